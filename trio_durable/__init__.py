@@ -1,0 +1,1 @@
+"""Ordinary trio code that survives ``kill -9``."""
