@@ -1,0 +1,1 @@
+"""Priorities, pausing, channels, limiters, arenas and pools for any trio code."""
