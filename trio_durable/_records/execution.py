@@ -1,0 +1,99 @@
+"""The one mutable record that each execution has."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+import msgspec
+
+FORMAT = 1
+
+# Started by name, so the first engine to claim it picks the version.
+ANY_VERSION = 0
+
+
+class Status(StrEnum):
+    """Where an execution is in its life. The last three are final."""
+
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    BLOCKED = "blocked"
+    RESOLVED = "resolved"
+    REJECTED = "rejected"
+    CANCELLED = "cancelled"
+
+
+FINAL = frozenset({Status.RESOLVED, Status.REJECTED, Status.CANCELLED})
+
+
+class Route(NamedTuple):
+    """What an engine must serve to claim an execution."""
+
+    target: str
+    function: str
+    version: int
+
+
+class Parent(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The run that started a child execution, and the key under which it awaits the result."""
+
+    id: str
+    token: bytes
+    key: bytes
+
+
+class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
+    """An execution's state, apart from its values. Times are Unix seconds on the store's clock."""
+
+    id: str
+    # Unique, and ordered by creation. It prefixes the keys of the execution's other records.
+    serial: bytes
+    # Random, and new for each run: the seed of idempotency keys and child ids.
+    token: bytes
+    function: str
+    version: int
+    target: str
+    priority: int
+    status: Status
+    created_at: float
+    starts_at: float
+    updated_at: float
+    # Place in the queue: when it joined, in nanoseconds, made unique.
+    ticket: int = 0
+    # The worker that runs it. Set exactly while the status is running.
+    owner: str | None = None
+    epoch: int = 0
+    # Journal entries so far.
+    position: int = 0
+    deadline: float | None = None
+    alarm_at: float | None = None
+    cancelled_at: float | None = None
+    blocked_reason: str | None = None
+    # Positions of the latest entry of the oldest few open calls, and how many are open in all.
+    open_calls: tuple[int, ...] = ()
+    open_count: int = 0
+    # Deaths of its process since the journal last grew, and the position that they began at.
+    crashes: int = 0
+    crash_position: int = 0
+    on_trial: bool = False
+    # Its arguments were stored without the annotations at hand.
+    by_name: bool = False
+    # Times that it has continued as new.
+    generation: int = 0
+    messages: int = 0
+    published: int = 0
+    # Children awaited, and permits held or wanted.
+    ties: int = 0
+    parent: Parent | None = None
+    schedule: str | None = None
+    # Shared with every execution that it starts: their trace id.
+    trace: bytes = b""
+
+    @property
+    def route(self) -> Route:
+        """What an engine must serve to claim it."""
+        return Route(self.target, self.function, self.version)
+
+
+encode_record = msgspec.msgpack.encode
+decode_execution = msgspec.msgpack.Decoder(Execution).decode

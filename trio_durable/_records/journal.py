@@ -1,0 +1,104 @@
+"""The entries of a journal. Values, arguments and errors in them are JSON bytes."""
+
+from enum import IntEnum, StrEnum
+
+import msgspec
+
+MAX_CALLS = 1_000_000
+
+
+class Kind(StrEnum):
+    """What a call does."""
+
+    STEP = "step"
+    WORKFLOW = "workflow"
+    RPC = "rpc"
+    DETACH = "detach"
+    SLEEP = "sleep"
+    DEADLINE = "deadline"
+    PROMISE = "promise"
+    RECEIVE = "receive"
+    SEND = "send"
+    LIMIT = "limit"
+    PUBLISH = "publish"
+    VALUE = "value"
+
+
+class Ending(IntEnum):
+    """How a call or an execution ended."""
+
+    VALUE = 0
+    ERROR = 1
+    CANCELLED = 2
+    TIMED_OUT = 3
+
+
+class _Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    at: float
+
+
+class Started(_Entry, tag=0, frozen=True):
+    """The first entry of every journal."""
+
+    arguments: bytes
+
+
+class Called(_Entry, tag=1, frozen=True):
+    """A call was made. ``deadline`` is when its timer fires; ``child`` is what it started."""
+
+    id: str
+    kind: Kind
+    name: str
+    arguments: bytes
+    deadline: float | None = None
+    child: str | None = None
+
+
+class Settled(_Entry, tag=2, frozen=True):
+    """The call at position ``called`` got its one outcome."""
+
+    id: str
+    called: int
+    ending: Ending
+    data: bytes = b""
+    attempts: int = 1
+
+
+class Retried(_Entry, tag=3, frozen=True):
+    """An attempt of the step at position ``called`` failed, and another follows."""
+
+    id: str
+    called: int
+    attempt: int
+    error: bytes
+    retry_at: float
+
+
+class Released(_Entry, tag=4, frozen=True):
+    """The permit that call ``id`` took was given back."""
+
+    id: str
+
+
+class Patched(_Entry, tag=5, frozen=True):
+    """``ctx.patched(name)`` is true from here on."""
+
+    name: str
+
+
+class Interrupted(_Entry, tag=6, frozen=True):
+    """The whole execution was cancelled from outside, or ran out of time."""
+
+    ending: Ending
+
+
+class Finished(_Entry, tag=7, frozen=True):
+    """The last entry: the execution's own outcome."""
+
+    ending: Ending
+    data: bytes = b""
+
+
+Entry = Started | Called | Settled | Retried | Released | Patched | Interrupted | Finished
+
+decode_entries = msgspec.msgpack.Decoder(list[Entry]).decode

@@ -1,0 +1,197 @@
+"""What the engine needs from a store.
+
+A store keeps execution records, which it indexes, and one ordered map from bytes to bytes that it
+doesn't interpret. It decides nothing about executions: transitions do, through a `Transaction`.
+Everything here blocks, and knows nothing of trio. Every failure of the storage itself, damaged
+records included, leaves `Store.read` and `Store.write` as a `StoreError` that names the cause.
+"""
+
+import os
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from .._errors import StoreError
+from .._records.execution import Execution, Route, Status
+
+T = TypeVar("T")
+
+MAX_KEY_BYTES = 400
+
+# Topics are hints that something changed. They can be lost, so a slow poll stands behind them.
+WORK = 0  # A worker may have something to do.
+ORPHANS = 1  # A worker may have died.
+
+
+def topic_of(execution_id: str) -> int:
+    """The 32-bit topic on which news of one execution is announced."""
+    return zlib.crc32(execution_id.encode()) | 2
+
+
+class CommitInDoubt(StoreError):
+    """The store can't tell whether a commit took place, so it must not simply be repeated."""
+
+
+class Tickets:
+    """Numbers that follow the clock, in nanoseconds, and never repeat in one open store."""
+
+    def __init__(self) -> None:
+        self._last = 0
+        self.salt = os.urandom(4)
+
+    def take(self, now: float) -> int:
+        """The next number. Only the thread that writes may ask."""
+        self._last = max(self._last + 1, int(now * 1e9))
+        return self._last
+
+
+class Reader(ABC):
+    """One consistent view of the store. It is valid only inside the function that is given it."""
+
+    now: float
+    """The store's clock when the view was opened."""
+
+    @abstractmethod
+    def execution(self, id: str) -> Execution | None:
+        """The execution with this id."""
+
+    @abstractmethod
+    def executions(
+        self,
+        *,
+        limit: int,
+        status: Status | None = None,
+        function: str | None = None,
+        prefix: str = "",
+        after: tuple[str, bytes] | None = None,
+        newest_first: bool = False,
+    ) -> list[Execution]:
+        """Up to ``limit`` matching executions that follow the id and serial in ``after``.
+
+        They are ordered by serial or, given a prefix of ids, by the id's bytes; ``newest_first``
+        reverses either. Without ``function`` the cost follows the page, not the store.
+        """
+
+    @abstractmethod
+    def counts(self) -> dict[Status, int]:
+        """How many executions have each status, at a cost that doesn't grow with them."""
+
+    @abstractmethod
+    def get(self, key: bytes) -> bytes | None:
+        """The value under a key."""
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        """The value under each key."""
+        return [self.get(key) for key in keys]
+
+    @abstractmethod
+    def scan(
+        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+    ) -> list[tuple[bytes, bytes]]:
+        """The items under a prefix, in key order. Keys, and ``after``, omit the prefix."""
+
+
+class Transaction(Reader):
+    """A write that is whole or absent, and that reads its own changes.
+
+    `execution` locks the id until the commit, whether or not it exists, and gives the same object
+    each time. Change that object, then `save` it. Other keys take no lock: a transition guards
+    them with their execution's lock or with `lock`.
+    """
+
+    def __init__(self, now: float, tickets: Tickets) -> None:
+        self.now = now
+        self.tickets = tickets
+        self.topics: set[int] = set()
+        """Add to this, and the commit announces them to every other open copy of the store."""
+
+    @abstractmethod
+    def save(self, execution: Execution) -> None:
+        """Store a new or changed execution, whose id was locked. Cheap to repeat."""
+
+    @abstractmethod
+    def remove(self, execution: Execution) -> None:
+        """Delete a locked execution's record."""
+
+    @abstractmethod
+    def put(self, key: bytes, value: bytes) -> None:
+        """Set a key, of at most `MAX_KEY_BYTES`."""
+
+    @abstractmethod
+    def delete(self, key: bytes) -> None:
+        """Delete a key if it is there."""
+
+    @abstractmethod
+    def clear(self, prefix: bytes, limit: int | None = None) -> int:
+        """Delete up to ``limit`` keys under a prefix, and say how many went."""
+
+    @abstractmethod
+    def lock(self, name: bytes) -> None:
+        """Keep out other transactions that lock this name, until the commit."""
+
+    @abstractmethod
+    def try_lock(self, name: bytes) -> bool:
+        """Like `lock`, but give up if another transaction has it."""
+
+    @abstractmethod
+    def queued(self, routes: Collection[Route], limit: int) -> Mapping[int, Iterator[Execution]]:
+        """For each priority, the queued executions on these routes, locked, by ticket.
+
+        No more than ``limit`` are taken from each iterator, and those taken may be changed
+        meanwhile. Executions that another transaction has locked are passed over.
+        """
+
+    @abstractmethod
+    def owned_by(self, worker: str) -> list[Execution]:
+        """The executions that a worker owns, locked."""
+
+    @abstractmethod
+    def orphans(self) -> list[Execution]:
+        """The executions whose owner is dead or has retired, locked."""
+
+
+class Store(ABC):
+    """An open store. Any thread may read; one thread at a time writes."""
+
+    poll_interval: float = 1.0
+    """Seconds between looks for news whose announcement was lost."""
+
+    local: bool = False
+    """Whether reading one record is quick enough to do on the event loop."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """Unix time on the clock that all users of the store share. It doesn't block."""
+
+    @abstractmethod
+    def read(self, query: Callable[[Reader], T]) -> T:
+        """Run a query, which may be run again if the store has to start over."""
+
+    @abstractmethod
+    def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
+        """Run a change and flush it, exactly once; one that writes nothing flushes nothing.
+
+        ``change`` may be run again on a fresh transaction, so it must have no other effect. If it
+        raises, nothing is stored. ``ids`` are executions that it will probably ask for. Unless a
+        `StoreError` is a `CommitInDoubt`, nothing was stored.
+        """
+
+    @abstractmethod
+    def enlist(self) -> str:
+        """Make a worker's name, of 16 hex digits, that lives until `retire` or process death."""
+
+    @abstractmethod
+    def retire(self, worker: str) -> None:
+        """End a worker's life. It never raises."""
+
+    @abstractmethod
+    def listen(self, callback: Callable[[set[int]], None]) -> None:
+        """From now on call back, on the store's own thread, with topics announced elsewhere.
+
+        The store adds `ORPHANS` when it notices a dead worker. It is called at most once.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop its threads and free its files and connections."""
