@@ -1,0 +1,54 @@
+"""Turns what LMDB and the system report into errors that name a cause and a remedy."""
+
+import errno
+from pathlib import Path
+
+import lmdb
+
+from ..._errors import StoreError
+
+MAP_SIZE_VARIABLE = "TRIO_DURABLE_MAP_SIZE"
+
+_DAMAGE = (
+    lmdb.CorruptedError,
+    lmdb.PageNotFoundError,
+    lmdb.InvalidError,
+    lmdb.CursorFullError,
+    lmdb.IncompatibleError,
+)
+
+
+def damaged(path: Path, detail: object) -> StoreError:
+    """The error for a store whose files aren't as they were written."""
+    return StoreError(f"The store at {path} is damaged: {detail}. Restore it from a backup.")
+
+
+def explain(path: Path, error: lmdb.Error | OSError) -> StoreError:
+    """The error to raise in place of a low-level one."""
+    if isinstance(error, _DAMAGE):
+        return damaged(path, error)
+    code = error.errno if isinstance(error, OSError) else getattr(error, "code", None)
+    if isinstance(error, lmdb.MapFullError | lmdb.MapResizedError):
+        advice = (
+            f"its map is full. Set {MAP_SIZE_VARIABLE} to more bytes, or unset it, "
+            "and open the store again"
+        )
+    elif isinstance(error, lmdb.ReadersFullError):
+        advice = "too many reads are under way at once. Try again with fewer"
+    elif isinstance(error, lmdb.PanicError):
+        advice = "an earlier write to the disk failed. Check the disk and open the store again"
+    elif code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        advice = "the disk is full, or a limit on files is reached. Make room and try again"
+    elif code == errno.EIO:
+        # LMDB reports a short write, the usual sign of a full disk, as an I/O error.
+        advice = "the disk is full or failing. Make room, or check the disk, and try again"
+    elif code == errno.ENOMEM:
+        advice = (
+            f"memory or address space ran out. Set {MAP_SIZE_VARIABLE} to fewer bytes, "
+            "or raise `ulimit -v`"
+        )
+    elif code in (errno.EACCES, errno.EPERM, errno.EROFS):
+        advice = "it is read-only or another user's. Run as its owner, or choose another path"
+    else:
+        return StoreError(f"The store at {path} can't be used: {error}")
+    return StoreError(f"The store at {path} can't be used: {advice}. ({error})")

@@ -1,0 +1,88 @@
+"""The keys and values of format 1, as docs/format-lmdb.md describes them. Nothing here may change.
+
+Everything is in one tree, because each named database would add dirty pages to every commit.
+"""
+
+import struct
+from functools import lru_cache
+from hashlib import blake2b
+from zlib import crc32
+
+from ..._records.execution import Execution, Route, Status
+
+SIGNATURE = b"!trio-durable"
+COUNTS = b"c"
+RECORDS = b"e"
+MAP = b"k"
+OWNED = b"o"
+QUEUE = b"q"
+
+BY_STATUS = {
+    Status.QUEUED: b"s0",
+    Status.RUNNING: b"s1",
+    Status.SUSPENDED: b"s2",
+    Status.BLOCKED: b"s3",
+    Status.RESOLVED: b"s4",
+    Status.REJECTED: b"s5",
+    Status.CANCELLED: b"s6",
+}
+
+COUNTERS = struct.Struct(">7Q")
+_PLACE = struct.Struct(">BQ")
+
+# Where the parts of a queue key end.
+ROUTE_END = len(QUEUE) + 16
+PRIORITY_END = ROUTE_END + 1
+TICKET_END = ROUTE_END + _PLACE.size
+
+
+def seal(key: bytes, value: bytes) -> bytes:
+    """A value followed by its checksum, which also ties it to its key."""
+    return value + crc32(value, crc32(key)).to_bytes(4)
+
+
+def unseal(key: bytes, sealed: bytes) -> bytes | None:
+    """The value, or None if it fails its checksum."""
+    value = sealed[:-4]
+    return value if crc32(value, crc32(key)).to_bytes(4) == sealed[-4:] else None
+
+
+def past(prefix: bytes) -> bytes:
+    """The least key that follows every key under a prefix."""
+    stem = prefix.rstrip(b"\xff")
+    return stem[:-1] + bytes([stem[-1] + 1])
+
+
+@lru_cache(maxsize=4096)
+def route_prefix(route: Route) -> bytes:
+    """The prefix of a route's queue. It is a digest, since two names can outgrow a key."""
+    target, function = route.target.encode(), route.function.encode()
+    spelling = b"%d:%b%d:%b%d" % (len(target), target, len(function), function, route.version)
+    return QUEUE + blake2b(spelling, digest_size=16).digest()
+
+
+def queue_key(execution: Execution) -> bytes:
+    """Where a queued execution stands in its route's queue."""
+    place = _PLACE.pack(execution.priority, execution.ticket)
+    return route_prefix(execution.route) + place + execution.id.encode()
+
+
+def owner_prefix(worker: str) -> bytes:
+    """The prefix of the executions that a worker owns."""
+    return OWNED + worker.encode() + b"\0"
+
+
+def owner_of(key: bytes) -> str:
+    """The worker named in a key under `OWNED`."""
+    return key[len(OWNED) :].partition(b"\0")[0].decode(errors="replace")
+
+
+def index_keys(execution: Execution | None) -> tuple[bytes, ...]:
+    """Every index key that leads to an execution."""
+    if execution is None:
+        return ()
+    if execution.owner is not None:
+        listed = owner_prefix(execution.owner) + execution.serial
+    else:
+        listed = BY_STATUS[execution.status] + execution.serial
+    return (listed, queue_key(execution)) if execution.status is Status.QUEUED else (listed,)

@@ -1,0 +1,311 @@
+"""A write transaction that calls LMDB as seldom as it can.
+
+Nearly every call into py-lmdb releases the GIL, and a busy event loop can then keep it for a whole
+switch interval. So changes wait in memory until a query or the commit needs them in the tree.
+"""
+
+import heapq
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+
+import lmdb
+from msgspec.structs import replace
+
+from ..._records.execution import Execution, Route, Status, encode_record
+from ..interface import MAX_KEY_BYTES, Tickets, Transaction
+from . import layout
+from .failures import damaged
+from .layout import MAP, PRIORITY_END, RECORDS, ROUTE_END, TICKET_END, seal
+from .reader import LmdbReader
+
+_MAX_CACHED = 16_384
+_QUEUED = Status.QUEUED
+
+
+class Cache:
+    """Counts and running executions as of one commit: good until another process commits."""
+
+    def __init__(self) -> None:
+        self.commit = -1
+        self.counts: dict[Status, int] | None = None
+        self.running: dict[str, Execution] = {}
+
+
+class LmdbTransaction(Transaction):
+    """LMDB admits one writer at a time, so everything is locked already."""
+
+    def __init__(
+        self,
+        txn: "lmdb.Transaction[bytes]",
+        path: Path,
+        now: float,
+        tickets: Tickets,
+        cache: Cache,
+        is_alive: Callable[[str], bool],
+    ) -> None:
+        super().__init__(now, tickets)
+        self.wrote = False
+        """Whether the tree has changed, so that a commit will advance LMDB's transaction id."""
+        self._txn = txn
+        self._path = path
+        self._tree = LmdbReader(txn, path, now)
+        self._cache = cache
+        self._is_alive = is_alive
+        # Each execution as the tree has it, and as the caller has it. They share no object.
+        self._stored: dict[str, Execution | None] = {}
+        self._given: dict[str, Execution | None] = {}
+        # Changes that haven't reached the tree. None deletes.
+        self._saved: dict[str, Execution | None] = {}
+        self._pending: dict[bytes, bytes | None] = {}
+        self._recounted = False
+        # Saved executions that are queued, and those that the last `queued` had to look at.
+        self._arrivals: dict[str, Execution] = {}
+        self._offered: list[str] = []
+
+    def execution(self, id: str) -> Execution | None:
+        """See `Reader.execution`."""
+        if id in self._given:
+            return self._given[id]
+        stored = self._stored[id] = self._cache.running.get(id) or self._tree.execution(id)
+        given = self._given[id] = None if stored is None else replace(stored)
+        return given
+
+    def executions(
+        self,
+        *,
+        limit: int,
+        status: Status | None = None,
+        function: str | None = None,
+        prefix: str = "",
+        after: tuple[str, bytes] | None = None,
+        newest_first: bool = False,
+    ) -> list[Execution]:
+        """See `Reader.executions`."""
+        self.flush()
+        found = self._tree.executions(
+            limit=limit,
+            status=status,
+            function=function,
+            prefix=prefix,
+            after=after,
+            newest_first=newest_first,
+        )
+        return [self._given.get(execution.id) or execution for execution in found]
+
+    def counts(self) -> dict[Status, int]:
+        """See `Reader.counts`."""
+        self.flush()
+        return dict(self._counts())
+
+    def get(self, key: bytes) -> bytes | None:
+        """See `Reader.get`."""
+        if MAP + key in self._pending:
+            return self._pending[MAP + key]
+        return self._tree.get(key)
+
+    def scan(
+        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+    ) -> list[tuple[bytes, bytes]]:
+        """See `Reader.scan`."""
+        self._write_pending()
+        return self._tree.scan(prefix, after=after, limit=limit)
+
+    def save(self, execution: Execution) -> None:
+        """See `Transaction.save`."""
+        id = execution.id
+        if id not in self._given:
+            self.execution(id)
+        self._given[id] = self._saved[id] = execution
+        if execution.status is _QUEUED:
+            self._arrivals[id] = execution
+
+    def remove(self, execution: Execution) -> None:
+        """See `Transaction.remove`."""
+        self.execution(execution.id)
+        self._given[execution.id] = self._saved[execution.id] = None
+        self._arrivals.pop(execution.id, None)
+
+    def put(self, key: bytes, value: bytes) -> None:
+        """See `Transaction.put`."""
+        if len(key) > MAX_KEY_BYTES:
+            raise ValueError(f"A key may have {MAX_KEY_BYTES} bytes, and this has {len(key)}.")
+        self._pending[MAP + key] = value
+
+    def delete(self, key: bytes) -> None:
+        """See `Transaction.delete`."""
+        self._pending[MAP + key] = None
+
+    def clear(self, prefix: bytes, limit: int | None = None) -> int:
+        """See `Transaction.clear`."""
+        self._write_pending()
+        keys = list(islice(self._tree.keys(MAP + prefix), limit))
+        self._pending = dict.fromkeys(keys)
+        return len(keys)
+
+    def lock(self, name: bytes) -> None:
+        """See `Transaction.lock`."""
+
+    def try_lock(self, name: bytes) -> bool:
+        """See `Transaction.try_lock`."""
+        return True
+
+    def queued(self, routes: Collection[Route], limit: int) -> Mapping[int, Iterator[Execution]]:
+        """See `Transaction.queued`.
+
+        Executions that this transaction queued are merged in from memory, so one that is claimed
+        at once never enters the queue's index.
+        """
+        if self._offered:
+            # Or each call would step over all that the earlier ones dealt with.
+            self._index([(id, self._saved.pop(id)) for id in self._offered if id in self._saved])
+            self._write_pending()
+        arrivals = [each for each in self._arrivals.values() if each.status is _QUEUED]
+        self._arrivals.clear()
+        self._offered = [execution.id for execution in arrivals]
+        if not arrivals and not self._counts()[_QUEUED]:
+            return {}
+        wanted = set(map(layout.route_prefix, routes))
+        lanes: defaultdict[int, list[Iterable[bytes]]] = defaultdict(list)
+        if self._counts()[_QUEUED]:
+            for head in self._heads(sorted(wanted)):
+                lanes[head[ROUTE_END]].append(self._lane(head))
+        fresh: defaultdict[int, list[bytes]] = defaultdict(list)
+        for key in map(layout.queue_key, arrivals):
+            if key[:ROUTE_END] in wanted:
+                fresh[key[ROUTE_END]].append(key)
+        for priority, keys in fresh.items():
+            lanes[priority].append(sorted(keys, key=_place))
+        return {
+            priority: islice(self._still_queued(heapq.merge(*keys, key=_place)), limit)
+            for priority, keys in lanes.items()
+        }
+
+    def owned_by(self, worker: str) -> list[Execution]:
+        """See `Transaction.owned_by`."""
+        self.flush()
+        return [self._indexed(id) for _, id in self._tree.items(layout.owner_prefix(worker))]
+
+    def orphans(self) -> list[Execution]:
+        """See `Transaction.orphans`."""
+        self.flush()
+        dead = [worker for worker in self._tree.owners() if not self._is_alive(worker)]
+        return [execution for worker in dead for execution in self.owned_by(worker)]
+
+    def flush(self) -> None:
+        """Put every waiting change into the tree."""
+        if self._saved:
+            self._index(self._saved.items())
+            self._saved.clear()
+            self._arrivals.clear()
+        if self._recounted:
+            self._pending[layout.COUNTS] = layout.COUNTERS.pack(*self._counts().values())
+            self._recounted = False
+        self._write_pending()
+
+    def _counts(self) -> dict[Status, int]:
+        if self._cache.counts is None:
+            self._cache.counts = self._tree.counts()
+        return self._cache.counts
+
+    def _indexed(self, id: bytes) -> Execution:
+        execution = self.execution(id.decode(errors="replace"))
+        if execution is None:
+            raise damaged(self._path, f"the execution {id!r} is indexed but has no record")
+        return execution
+
+    def _index(self, changes: Iterable[tuple[str, Execution | None]]) -> None:
+        """Turn saved and removed executions into pending keys."""
+        stored, pending, running = self._stored, self._pending, self._cache.running
+        if len(running) > _MAX_CACHED:
+            running.clear()
+        for id, new in changes:
+            old = stored[id]
+            if new == old:
+                continue
+            name = id.encode()
+            pending[RECORDS + name] = None if new is None else encode_record(new)
+            new = stored[id] = None if new is None else replace(new)
+            if new is None or new.owner is None:
+                running.pop(id, None)
+            else:
+                running[id] = new
+            if (
+                old is None
+                or new is None
+                or new.status is not old.status
+                or new.status is _QUEUED
+                or new.owner != old.owner
+                or new.serial != old.serial
+            ):
+                self._move(name, old, new)
+
+    def _move(self, id: bytes, old: Execution | None, new: Execution | None) -> None:
+        before, after = layout.index_keys(old), layout.index_keys(new)
+        for key in before:
+            # A serial may have passed to an execution that was indexed just before this one.
+            if key not in after and self._pending.get(key, id) == id:
+                self._pending[key] = None
+        for key in after:
+            if key not in before:
+                self._pending[key] = id
+        if old is None or new is None or old.status is not new.status:
+            counts = self._counts()
+            if old is not None:
+                counts[old.status] -= 1
+            if new is not None:
+                counts[new.status] += 1
+            self._recounted = True
+
+    def _write_pending(self) -> None:
+        if not self._pending:
+            return
+        txn = self._txn
+        for key, value in self._pending.items():
+            if value is not None:
+                self.wrote = True
+                txn.put(key, seal(key, value))
+            elif txn.delete(key):
+                self.wrote = True
+        self._pending.clear()
+
+    def _heads(self, routes: list[bytes]) -> Iterator[bytes]:
+        """The first key of each priority on these routes, leaping over all other routes."""
+        cursor = self._txn.cursor()
+        at = 0
+        start = b""
+        while at < len(routes) and cursor.set_range(start := max(start, routes[at])):
+            key = cursor.key()
+            if key < start:
+                raise damaged(self._path, f"the key {key!r} is out of order")
+            at = bisect_left(routes, key[:ROUTE_END], at)
+            if at < len(routes) and key.startswith(routes[at]):
+                yield key
+                start = layout.past(key[:PRIORITY_END])
+
+    def _lane(self, key: bytes) -> Iterator[bytes]:
+        """The keys of one route and priority. It seeks each, as the tree may change in between."""
+        cursor = self._txn.cursor()
+        prefix = key[:PRIORITY_END]
+        while key.startswith(prefix):
+            yield key
+            key = cursor.key() if cursor.set_range(key + b"\0") else b""
+
+    def _still_queued(self, keys: Iterable[bytes]) -> Iterator[Execution]:
+        taken = set()
+        for key in keys:
+            id = key[TICKET_END:].decode(errors="replace")
+            execution = self.execution(id)
+            self._offered.append(id)
+            if execution and execution.status is _QUEUED and layout.queue_key(execution) == key:
+                if id not in taken:
+                    taken.add(id)
+                    yield execution
+            elif self._stored[id] is None and not self.wrote and id not in self._saved:
+                raise damaged(self._path, f"the execution {id!r} is queued but has no record")
+
+
+def _place(key: bytes) -> bytes:
+    return key[PRIORITY_END:]
