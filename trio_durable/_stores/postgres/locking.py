@@ -1,0 +1,156 @@
+"""A transaction's locks, taken so that no two transactions can wait for each other.
+
+Only the locks known at the start are waited for, in one order: names, stored ids, absent ids.
+If a later one is taken, the transaction becomes a *rehearsal*: it lets go of everything and runs on
+without locks, only to learn which others it needs. The next attempt takes them all at the start.
+"""
+
+import zlib
+from collections.abc import Collection
+
+import attrs
+
+from ..._records.execution import Execution, Status
+from .link import LOCK_WAIT, WRITING, Link
+from .reader import PostgresReader, decode
+from .schema import lock_space
+from .session import CANCELLED, LOCK_TIMEOUT, Fault, Rows, Session, Statement, byteas, int8s
+
+# Names share this many advisory locks, so no batch can fill the server's lock table.
+_NAME_BUCKETS = 4096
+
+_LOCK_NAMES = """
+SELECT pg_advisory_xact_lock($1::int8::int4, bucket::int4) FROM unnest($2::int8[]) bucket
+"""
+_TRY_NAME = "SELECT pg_try_advisory_xact_lock($1::int8::int4, $2::int8::int4)"
+# Gives each id's record, and whether it has one that had to be passed over.
+_FETCH = """
+SELECT (SELECT record FROM {s}.executions WHERE id = wanted %s), %s FROM unnest($1::bytea[]) wanted
+"""
+_PEEK = _FETCH % ("", "false")
+_LOCK_ROWS = _FETCH % ("FOR UPDATE", "false")
+_TRY_ROWS = _FETCH % (
+    "FOR UPDATE SKIP LOCKED",
+    "(SELECT true FROM {s}.executions WHERE id = wanted)",
+)
+# An absent id has no row to lock. An uncommitted entry in a unique index does as well.
+_RESERVE = "INSERT INTO {s}.reservations SELECT unnest($1::bytea[]) ON CONFLICT DO NOTHING"
+_RELEASE = "DELETE FROM {s}.reservations WHERE id = ANY($1::bytea[])"
+_SET_LOCK_WAIT = "SELECT set_config('lock_timeout', $1::text, true)"
+
+
+@attrs.define
+class Wanted:
+    """The locks that the attempts of one write have asked for."""
+
+    ids: set[str]
+    buckets: set[int] = attrs.Factory(set)
+
+
+class LockingView(PostgresReader):
+    """The part of a transaction that locks executions and names."""
+
+    mode = WRITING
+
+    def __init__(self, link: Link, session: Session, wanted: Wanted) -> None:
+        PostgresReader.__init__(self, link, session)
+        self.rehearsing = False
+        self._wanted = wanted
+        self._space = lock_space(link.address.schema)
+        self._locked: dict[str, Execution | None] = {}
+        self._stored: dict[str, Status] = {}
+        self._reserved: list[str] = []
+        self._buckets = set(wanted.buckets)
+
+    def take_known_locks(self) -> None:
+        """Wait for every lock that is known to be wanted."""
+        statements: list[Statement] = []
+        if self._buckets:
+            statements.append((_LOCK_NAMES, self._space, int8s(sorted(self._buckets))))
+        if ids := sorted(self._wanted.ids):
+            rows = self.run(*statements, (_LOCK_ROWS, _array(ids)))[-1]
+            self._reserve(self._keep(ids, rows), wait=True)
+        elif statements:
+            self.run(*statements)
+        self.now = self._link.now()
+
+    def execution(self, id: str) -> Execution | None:
+        """See `Transaction`."""
+        if id not in self._locked:
+            self._lock_late([id])
+        return self._locked[id]
+
+    def lock(self, name: bytes) -> None:
+        """See `Transaction.lock`."""
+        self._wanted.buckets.add(_bucket(name))
+        if not self.try_lock(name):
+            self._rehearse()
+
+    def try_lock(self, name: bytes) -> bool:
+        """See `Transaction.try_lock`."""
+        bucket = _bucket(name)
+        if bucket not in self._buckets and not self.rehearsing:
+            [[(taken,)]] = self.run((_TRY_NAME, self._space, bucket))
+            if not taken:
+                return False
+            self._buckets.add(bucket)
+        return True
+
+    def _lock_late(self, ids: Collection[str]) -> None:
+        ids = [id for id in ids if id not in self._locked]
+        self._wanted.ids.update(ids)
+        if ids:
+            [rows] = self.run((_PEEK if self.rehearsing else _TRY_ROWS, _array(ids)))
+            self._reserve(self._keep(ids, rows), wait=False)
+
+    def _keep(self, ids: list[str], rows: Rows) -> list[str]:
+        """Remember what was fetched, and say which ids are absent."""
+        if any(record is None and exists for record, exists in rows):
+            self._rehearse()
+            [rows] = self.run((_PEEK, _array(ids)))
+        for id, (record, _) in zip(ids, rows, strict=True):
+            self._locked[id] = None
+            if record is not None:
+                self._adopt(record)
+        return [id for id in ids if self._locked[id] is None]
+
+    def _adopt(self, record: bytes) -> None:
+        execution = decode(record)
+        self._locked[execution.id] = execution
+        self._stored[execution.id] = execution.status
+
+    def _reserve(self, ids: list[str], *, wait: bool) -> None:
+        if not ids or self.rehearsing:
+            return
+        array = _array(ids)
+        statements: list[Statement] = [(_RESERVE, array)]
+        if not wait:
+            statements = [(_SET_LOCK_WAIT, "1ms"), *statements, (_SET_LOCK_WAIT, LOCK_WAIT)]
+        try:
+            # Whoever had a reservation before us may have made the execution.
+            rows = self.run(*statements, (_TRY_ROWS, array))[-1]
+        except Fault as fault:
+            # The server now and then reports a lock timeout as a cancellation.
+            if wait or fault.sqlstate not in (LOCK_TIMEOUT, CANCELLED):
+                raise
+            self.fault = None
+            self._rehearse()
+        else:
+            self._reserved += ids
+            self._keep(ids, rows)
+
+    def _release_reservations(self) -> list[Statement]:
+        return [(_RELEASE, _array(self._reserved))] if self._reserved else []
+
+    def _rehearse(self) -> None:
+        self.rehearsing = True
+        self._session.rollback()
+        self._begun = False
+
+
+def _array(ids: list[str]) -> bytes:
+    return byteas([id.encode() for id in ids])
+
+
+def _bucket(name: bytes) -> int:
+    return zlib.crc32(name) % _NAME_BUCKETS
