@@ -1,0 +1,184 @@
+"""Reading annotations: postponed names, type variables and the fields of classes."""
+
+import dataclasses
+import inspect
+import sys
+import typing
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get_origin
+
+import attrs
+from typing_extensions import ReadOnly, is_typeddict
+
+from ._form import Unstorable
+
+
+@attrs.frozen(eq=False)
+class Scope:
+    """Where an annotation was written."""
+
+    module: dict[str, Any] = attrs.field(factory=dict)
+    local: Mapping[str, Any] = attrs.field(factory=dict)
+    #: What ``Self`` means here.
+    owner: Any = None
+
+
+def show(annotation: Any) -> str:
+    if isinstance(annotation, typing.ForwardRef):
+        return annotation.__forward_arg__
+    if isinstance(annotation, str):
+        return annotation
+    return annotation.__name__ if isinstance(annotation, type) else repr(annotation)
+
+
+def resolve(annotation: Any, scope: Scope) -> Any:
+    holder = SimpleNamespace(__annotations__={"it": annotation})
+    try:
+        hints = typing.get_type_hints(holder, scope.module, dict(scope.local), include_extras=True)
+    except Exception as error:
+        raise Unstorable(
+            f"{show(annotation)} can't be evaluated ({type(error).__name__}: {error}); define or "
+            "import its names at the top level of the module, outside `if TYPE_CHECKING`"
+        ) from None
+    return hints["it"]
+
+
+def substitute(annotation: Any, bindings: Mapping[Any, Any]) -> Any:
+    if isinstance(annotation, TypeVar):
+        return bindings.get(annotation, annotation)
+    variables = getattr(annotation, "__parameters__", ()) if get_origin(annotation) else ()
+    if not any(variable in bindings for variable in variables):
+        return annotation
+    return annotation[tuple(bindings.get(variable, variable) for variable in variables)]
+
+
+def by_name(variables: Any) -> dict[str, Any]:
+    return {variable.__name__: variable for variable in variables}
+
+
+def function_scope(fn: Any) -> Scope:
+    fn = inspect.unwrap(getattr(fn, "func", fn))
+    if not inspect.isroutine(fn):
+        fn = inspect.unwrap(type(fn).__call__)
+    local = by_name(getattr(fn, "__type_params__", ()))
+    cells = getattr(fn, "__closure__", None) or ()
+    for name, cell in zip(fn.__code__.co_freevars if cells else (), cells, strict=True):
+        try:
+            if isinstance(cell.cell_contents, type):
+                local[name] = cell.cell_contents
+        except ValueError:
+            continue
+    return Scope(getattr(fn, "__globals__", {}), local)
+
+
+def module_of(thing: Any) -> dict[str, Any]:
+    return getattr(sys.modules.get(thing.__module__), "__dict__", {})
+
+
+def _class_scope(cls: type, owner: Any) -> Scope:
+    # Only classes, or the default in `date: date | None = None` would hide the type.
+    local = {name: item for name, item in vars(cls).items() if isinstance(item, type)}
+    local |= by_name(getattr(cls, "__type_params__", ()))
+    return Scope(module_of(cls), {cls.__name__: cls, **local}, owner)
+
+
+def _bindings(annotation: Any) -> dict[type, dict[Any, Any]]:
+    """What the type variables of a generic class, and of each of its bases, stand for."""
+    cls = get_origin(annotation) or annotation
+    own = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation), strict=False))
+    found = {cls: own}
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        if isinstance(get_origin(base) or base, type) and get_origin(base) is not typing.Generic:
+            found = _bindings(substitute(base, own)) | found
+    return found
+
+
+@attrs.frozen
+class Declared:
+    """A field as its class declares it."""
+
+    name: str
+    required: bool
+    keyword: str | None
+    fallback: Any = Any
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def has_fields(cls: type) -> bool:
+    return attrs.has(cls) or dataclasses.is_dataclass(cls) or is_named_tuple(cls)
+
+
+def declared_fields(cls: Any) -> list[Declared]:
+    if attrs.has(cls):
+        return [
+            Declared(
+                a.name,
+                a.init and a.default is attrs.NOTHING,
+                a.alias if a.init else None,
+                a.type or Any,
+            )
+            for a in attrs.fields(cls)
+        ]
+    if dataclasses.is_dataclass(cls):
+        return [
+            Declared(
+                f.name,
+                f.init and f.default is f.default_factory is dataclasses.MISSING,
+                f.name if f.init else None,
+            )
+            for f in dataclasses.fields(cls)
+        ]
+    if is_typeddict(cls):
+        return [Declared(name, name in cls.__required_keys__, name) for name in cls.__annotations__]
+    return [Declared(name, name not in cls._field_defaults, name) for name in cls._fields]
+
+
+def typed_fields(annotation: Any) -> Iterator[tuple[Declared, Any, Scope]]:
+    """Each field of a class, with its evaluated annotation and where that was written."""
+    cls = get_origin(annotation) or annotation
+    bindings = _bindings(annotation)
+    # A TypedDict copies its bases' annotations, so the first to have one is its author.
+    lineage = list(bindings) if is_typeddict(cls) else cls.__mro__
+    for field in declared_fields(cls):
+        author = next((c for c in lineage if field.name in inspect.get_annotations(c)), cls)
+        scope = _class_scope(author, annotation)
+        try:
+            hint = resolve(inspect.get_annotations(author).get(field.name, field.fallback), scope)
+        except Unstorable as error:
+            raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
+        if is_typeddict(cls):
+            field = attrs.evolve(field, required=_is_required(hint, field.required))
+        yield field, substitute(hint, bindings.get(author, {})), scope
+
+
+def _is_required(hint: Any, otherwise: bool) -> bool:
+    # __required_keys__ is wrong when annotations are postponed.
+    while get_origin(hint) in (Annotated, ReadOnly):
+        hint = get_args(hint)[0]
+    origin = get_origin(hint)
+    return origin is Required or (origin is not NotRequired and otherwise)
+
+
+def only_assigns_fields(cls: Any) -> bool:
+    """Whether the constructor is certain to keep its arguments as they are."""
+    if is_named_tuple(cls):
+        return "_fields" in vars(cls)
+    code = getattr(vars(cls).get("__init__"), "__code__", None)
+    hooks = ("__post_init__", "__attrs_post_init__", "__attrs_pre_init__")
+    if code is None or cls.__new__ is not object.__new__ or any(hasattr(cls, h) for h in hooks):
+        return False
+    if attrs.has(cls):
+        return code.co_filename.startswith("<attrs generated") and not any(
+            a.converter or a.validator for a in attrs.fields(cls)
+        )
+    fields = declared_fields(cls)
+    return (
+        code.co_qualname.startswith("__create_fn__")
+        and len(fields) == len(cls.__dataclass_fields__)
+        and (cls.__dataclass_params__.frozen or cls.__setattr__ is object.__setattr__)
+        and not any(hasattr(getattr(cls, field.name, None), "__get__") for field in fields)
+    )

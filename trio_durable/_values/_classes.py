@@ -1,0 +1,88 @@
+"""Finding a class by its stored name, among those already loaded. Nothing is imported."""
+
+import pathlib
+import sys
+import weakref
+from typing import Any
+
+from ._error_record import LINEAGE, ClassName
+
+MAIN = ("__main__", "__mp_main__")
+
+# A function makes a new local class on each call, all with one name. For each such name: the
+# one that was last stored, and the newest that existed at the time.
+_last_stored: dict[ClassName, tuple[weakref.ref[type], weakref.ref[type]]] = {}
+
+
+def main_module_name() -> str:
+    """The name that the running script would have if it were imported."""
+    names = getattr(sys.modules.get("__main__"), "__dict__", {})
+    spec = names.get("__spec__")
+    return spec.name if spec else pathlib.PurePath(names.get("__file__") or "").stem
+
+
+def name_of(cls: type) -> ClassName:
+    return str(cls.__module__), cls.__qualname__
+
+
+def remember(cls: type) -> None:
+    name = name_of(cls)
+    if _look_up(name) is not cls:
+        siblings: list[type] = type.__subclasses__(cls.__bases__[0])
+        newest = [sibling for sibling in siblings if _is_named(sibling, name)][-1]
+        _last_stored[name] = weakref.ref(cls), weakref.ref(newest)
+
+
+def _is_named(cls: type, name: ClassName) -> bool:
+    return cls.__qualname__ == name[1] and cls.__module__ == name[0]
+
+
+def _look_up(name: ClassName) -> type | None:
+    found: Any = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        # Not getattr(), because a module's __getattr__ may import.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _descendants(root: type, qualname: str) -> list[type]:
+    family, seen = [root], {id(root)}
+    for cls in family:
+        children: list[type] = type.__subclasses__(cls)
+        for child in children:
+            if id(child) not in seen:
+                seen.add(id(child))
+                family.append(child)
+    return [cls for cls in family if cls.__qualname__ == qualname and not _is_stand_in(cls)]
+
+
+def _is_stand_in(cls: type) -> bool:
+    return LINEAGE in vars(cls)
+
+
+def find_class(name: ClassName, root: type, script: str) -> type | None:
+    """The loaded subclass of ``root`` with this name, allowing for ``__main__`` on either side."""
+    found = _look_up(name)
+    if found is not None:
+        return found if issubclass(found, root) else None
+    module, qualname = name
+    namesakes = _descendants(root, qualname)
+    exact = [cls for cls in namesakes if cls.__module__ == module]
+    if exact:
+        stored, newest = (ref() for ref in _last_stored.get(name, (_nothing, _nothing)))
+        # Prefer the class that was raised, unless a replay has defined it afresh since.
+        return stored if stored in exact and newest is exact[-1] else exact[-1]
+    if module in MAIN:
+        moved = [c for c in namesakes if c.__module__ in MAIN or _same_file(c.__module__, script)]
+    else:
+        is_main = _same_file(module, main_module_name())
+        moved = [cls for cls in namesakes if is_main and cls.__module__ in MAIN]
+    return moved[-1] if moved else None
+
+
+def _nothing() -> None:
+    return None
+
+
+def _same_file(module: str, script: str) -> bool:
+    return str(module).rpartition(".")[2] == script.rpartition(".")[2]

@@ -1,0 +1,221 @@
+"""Forms of lists, tuples, sets and mappings."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from .._errors import SerializationError
+from ._form import Form, Mismatch, Nested, Unstorable, Walk, actual, brief
+from ._json import (
+    CONTENT,
+    ESCAPES,
+    PAIRS,
+    TAG,
+    envelope,
+    key_text,
+    parse,
+    tag_of,
+    to_json,
+    untagged,
+)
+
+
+class Items(Nested):
+    """A list, a deque, or a tuple of any length."""
+
+    kinds = frozenset({list})
+
+    def __init__(self, cls: type, item: Form) -> None:
+        self.cls = cls
+        self.item = item
+        self.label = f"{cls.__name__}[{item.label}{', ...' if cls is tuple else ''}]"
+        self.classes = (cls,)
+
+    def parts(self) -> Collection[Form]:
+        return (self.item,)
+
+    def dump_contents(self, value: Any, walk: Walk) -> Any:
+        if type(value) is not self.cls:
+            raise self.unexpected(value)
+        if self.cls is deque and value.maxlen is not None:
+            raise Mismatch("a deque's maxlen can't be stored; pass a deque without one")
+        walk.charge(2 * len(value))
+        return self.item.dump_all(value, walk)
+
+    def load(self, data: Any) -> Any:
+        if type(data) is not list:
+            raise self.unexpected(data)
+        items = self.item.load_all(data)
+        return items if self.cls is list else self.cls(items)
+
+
+class Members(Items):
+    """A set or frozenset, stored in an order that doesn't depend on hashes."""
+
+    def dump_contents(self, value: Any, walk: Walk) -> Any:
+        items = super().dump_contents(value, walk)
+        if set(map(type, items)) in ({int}, {str}):
+            return sorted(items)
+        by_text = dict(zip(map(to_json, items), items, strict=True))
+        if len(by_text) < len(items):
+            raise Mismatch("two different members would be stored alike")
+        return [by_text[text] for text in sorted(by_text)]
+
+    def load(self, data: Any) -> Any:
+        try:
+            return super().load(data)
+        except TypeError as error:
+            raise Mismatch(f"expected {self.label}, got an item with no hash: {error}") from None
+
+
+class Row(Nested):
+    """A tuple with a type for each position."""
+
+    kinds = frozenset({list})
+    classes = (tuple,)
+
+    def __init__(self, items: Sequence[Form]) -> None:
+        self._items = items
+        self.label = f"tuple[{', '.join(item.label for item in items) or '()'}]"
+
+    def parts(self) -> Collection[Form]:
+        return self._items
+
+    def _check(self, found: Any, cls: type) -> None:
+        if type(found) is not cls:
+            raise self.unexpected(found)
+        if len(found) != len(self._items):
+            raise Mismatch(f"expected {self.label}, got {len(found)} items")
+
+    def dump_contents(self, value: Any, walk: Walk) -> Any:
+        self._check(value, tuple)
+        walk.charge(2 * len(value))
+        done: list[Any] = []
+        try:
+            for form, item in zip(self._items, value, strict=True):
+                done.append(form.dump(item, walk))
+        except Mismatch as mismatch:
+            mismatch.at_item(len(done))
+            raise
+        return done
+
+    def load(self, data: Any) -> Any:
+        self._check(data, list)
+        done: list[Any] = []
+        try:
+            for form, item in zip(self._items, data, strict=True):
+                done.append(form.load(item))
+        except Mismatch as mismatch:
+            mismatch.at_item(len(done))
+            raise
+        return tuple(done)
+
+
+class Entries(Nested):
+    """A dict or one of its standard subclasses: an object where the keys allow, else pairs."""
+
+    kinds = frozenset({dict})
+
+    def __init__(self, cls: type, key: Form, item: Form) -> None:
+        self.cls = cls
+        self.key = key
+        self.item = item
+        self.label = f"{cls.__name__}[{key.label}, {item.label}]"
+        self.classes = (cls,)
+
+    def parts(self) -> Collection[Form]:
+        return (self.key, self.item)
+
+    def dump_contents(self, value: Any, walk: Walk) -> Any:
+        if type(value) is not self.cls:
+            raise self.unexpected(value)
+        walk.charge(4 * len(value))
+        try:
+            keys = self.key.dump_all(value, walk)
+        except Mismatch as mismatch:
+            raise Mismatch(f"a key doesn't fit: {mismatch.problem}") from mismatch.__cause__
+        try:
+            items = self.item.dump_all(value.values(), walk)
+        except Mismatch as mismatch:
+            index = int(mismatch.steps.pop()[1:-1])
+            mismatch.at_item(keys[index])
+            raise
+        kinds = set(map(type, keys))
+        if kinds <= {str}:
+            data = dict(zip(keys, items, strict=True))
+        elif self.can_quote_keys(kinds):
+            data = dict(zip(map(key_text, keys), items, strict=True))
+        else:
+            data = {}
+        if len(data) == len(keys) and TAG not in data:
+            return data
+        if len(set(map(to_json, keys))) < len(keys):
+            raise Mismatch("two different keys would be stored alike")
+        return envelope(PAIRS, [[key, item] for key, item in zip(keys, items, strict=True)])
+
+    def can_quote_keys(self, kinds: set[type]) -> bool:
+        """Whether a key's JSON text can stand for it, without being taken for a string."""
+        return str not in actual(self.key).kinds
+
+    def build(self, entries: dict[Any, Any]) -> Any:
+        return entries if self.cls is dict else self.cls(entries)
+
+    def load(self, data: Any) -> Any:
+        tag = tag_of(data)
+        if tag == PAIRS:
+            pairs, load_key = data.get(CONTENT), self.key.load
+            if type(pairs) is not list or any(type(p) is not list or len(p) != 2 for p in pairs):
+                raise Mismatch("expected a list of [key, value] pairs")
+        else:
+            content = data if tag is None or tag in ESCAPES else untagged(data)
+            if type(content) is not dict or tag in ESCAPES:
+                raise self.unexpected(data)
+            if tag is not None:
+                return self.load(content)
+            quoted = str not in actual(self.key).kinds
+            pairs, load_key = content.items(), self._unquote if quoted else self._load_text_key
+        entries = {}
+        load = self.item.load
+        for key, item in pairs:
+            try:
+                entries[load_key(key)] = load(item)
+            except Mismatch as mismatch:
+                mismatch.at_item(key)
+                raise
+            except TypeError as error:
+                raise Mismatch(f"a key has no hash: {error}") from None
+        if len(entries) < len(pairs):
+            raise Mismatch("two of the keys mean the same")
+        return self.build(entries)
+
+    def _unquote(self, text: str) -> Any:
+        try:
+            data = parse(text.encode())
+        except SerializationError:
+            raise Mismatch(f"expected a key of type {self.key.label}, got {brief(text)}") from None
+        return self.key.load(data)
+
+    def _load_text_key(self, text: str) -> Any:
+        try:
+            return self.key.load(text)
+        except Mismatch:
+            if actual(self.key).kinds == {str}:
+                raise
+        return self._unquote(text)
+
+
+class DefaultEntries(Entries):
+    """A defaultdict whose factory is the class of its values, the only one that can be known."""
+
+    def __init__(self, key: Form, item: Form) -> None:
+        super().__init__(defaultdict, key, item)
+        if len(item.classes) != 1:
+            raise Unstorable(f"the factory of {self.label} can't be known; declare a dict")
+
+    def dump_contents(self, value: Any, walk: Walk) -> Any:
+        if type(value) is defaultdict and value.default_factory is not self.item.classes[0]:
+            raise Mismatch(f"only {self.item.classes[0].__name__} can be stored as the factory")
+        return super().dump_contents(value, walk)
+
+    def build(self, entries: dict[Any, Any]) -> Any:
+        return defaultdict(self.item.classes[0], entries)

@@ -1,0 +1,301 @@
+"""Forms of the values that hold no others."""
+
+import base64
+import datetime as dt
+import enum
+import ipaddress
+import math
+import pathlib
+from collections.abc import Callable, Collection, Iterable
+from decimal import Decimal
+from fractions import Fraction
+from types import NoneType
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from . import _times
+from ._form import Form, Mismatch, Unstorable, Walk, brief, describe, raised_by
+from ._json import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of
+
+SMALL_INT = 2**63
+
+# Python may be set to refuse decimal text of more than 640 digits, which is slow to convert.
+_MAX_DECIMAL_BITS = 2048
+
+
+class Verbatim(Form):
+    """A type that JSON has too."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        self.label = "None" if cls is NoneType else cls.__name__
+        self.classes = (cls,)
+        self.kinds = frozenset(self.classes)
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is self.cls:
+            return value
+        raise self.unexpected(value)
+
+    def load(self, data: Any) -> Any:
+        if type(data) is self.cls:
+            return data
+        raise self.unexpected(data)
+
+    def all_exact(self, values: Collection[Any]) -> bool:
+        return len(values) > 4 and set(map(type, values)) == self.kinds
+
+    def load_all(self, items: list[Any]) -> list[Any]:
+        return items if self.all_exact(items) else super().load_all(items)
+
+
+class Str(Verbatim):
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is not str:
+            raise self.unexpected(value)
+        walk.charge(len(value))
+        if not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise Mismatch(
+                    "the text has a lone surrogate, which isn't valid Unicode; pass bytes instead"
+                ) from None
+        return value
+
+    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
+        if self.all_exact(values) and all(map(str.isascii, values)):
+            walk.charge(sum(map(len, values)))
+            return list(values)
+        return super().dump_all(values, walk)
+
+
+class Int(Verbatim):
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is not int:
+            raise self.unexpected(value)
+        if -SMALL_INT < value < SMALL_INT:
+            return value
+        walk.charge(value.bit_length() // 4)
+        return value if value.bit_length() <= _MAX_DECIMAL_BITS else envelope(BIG_INT, hex(value))
+
+    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
+        if self.all_exact(values) and min(values) > -SMALL_INT and max(values) < SMALL_INT:
+            return list(values)
+        return super().dump_all(values, walk)
+
+    def load(self, data: Any) -> Any:
+        if type(data) is int:
+            return data
+        if tag_of(data) == BIG_INT:
+            try:
+                return int(data.get(CONTENT), 16)
+            except (TypeError, ValueError):
+                pass
+        raise self.unexpected(data)
+
+
+def _widened(number: int) -> float:
+    """The equal float if there is one, so that nothing is rounded."""
+    return float(number) if number.bit_length() < 1024 and float(number) == number else number
+
+
+class Float(Verbatim):
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is float:
+            if math.isfinite(value):
+                return value
+            name = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+            return envelope(NON_FINITE, name)
+        if type(value) is not int:
+            raise self.unexpected(value)
+        number = _widened(value)
+        return number if type(number) is float else INT.dump(value, walk)
+
+    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
+        if self.all_exact(values) and all(map(math.isfinite, values)):
+            return list(values)
+        return super().dump_all(values, walk)
+
+    def load(self, data: Any) -> Any:
+        if type(data) is float:
+            return data
+        if type(data) is int or tag_of(data) == BIG_INT:
+            return _widened(INT.load(data))
+        name = data.get(CONTENT) if tag_of(data) == NON_FINITE else data
+        if type(name) is str and name in NON_FINITE_FLOATS:
+            return NON_FINITE_FLOATS[name]
+        raise self.unexpected(data)
+
+
+NONE = Verbatim(NoneType)
+BOOL = Verbatim(bool)
+STR = Str(str)
+INT = Int(int)
+FLOAT = Float(float)
+
+
+class Text(Form):
+    """A type that is stored as a string."""
+
+    kinds = frozenset({str})
+
+    def __init__(
+        self,
+        cls: type,
+        example: str,
+        write: Callable[[Any], str] = str,
+        read: Callable[[str], Any] | None = None,
+    ) -> None:
+        self.cls = cls
+        self.label = cls.__name__
+        self.classes = (cls,)
+        self._example = example
+        self._write = write
+        self._read = read or cls
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is not self.cls:
+            raise self.unexpected(value)
+        return STR.dump(self._write(value), walk)
+
+    def load(self, data: Any) -> Any:
+        if type(data) is str:
+            try:
+                return self._read(data)
+            except (ValueError, ArithmeticError, LookupError, OSError):
+                pass
+        raise Mismatch(
+            f'expected {self.label} as a string such as "{self._example}", got {describe(data)}'
+        )
+
+
+class Binary(Text):
+    def __init__(self, cls: type) -> None:
+        super().__init__(
+            cls,
+            "aGk=",
+            lambda value: base64.b64encode(value).decode(),
+            lambda text: cls(base64.b64decode(text, validate=True)),
+        )
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is self.cls and len(value) > walk.room:
+            walk.charge(len(value))
+        return super().dump(value, walk)
+
+
+class Exact(Text):
+    """A number that a JSON fraction would round, though a JSON integer is safe."""
+
+    def load(self, data: Any) -> Any:
+        return self.cls(data) if type(data) is int else super().load(data)
+
+
+def _read_fraction(text: str) -> Fraction:
+    # Fraction(text) would expand an exponent of any size.
+    numerator, _, denominator = text.partition("/")
+    return Fraction(int(numerator), int(denominator or 1))
+
+
+def _write_decimal(value: Decimal) -> str:
+    # The case of the exponent's letter depends on the thread's decimal context.
+    return str(value).replace("e", "E")
+
+
+_FORMS: list[Form] = [
+    NONE,
+    BOOL,
+    STR,
+    INT,
+    FLOAT,
+    Binary(bytes),
+    Binary(bytearray),
+    Exact(Decimal, "12.50", _write_decimal),
+    Exact(Fraction, "1/3", read=_read_fraction),
+    Text(complex, "1+2j"),
+    Text(UUID, "8f14e45f-ceea-467f-a0e6-1c3b5d9e7a21"),
+    Text(pathlib.PosixPath, "reports/june.csv"),
+    Text(pathlib.PurePosixPath, "reports/june.csv"),
+    Text(pathlib.PureWindowsPath, "reports/june.csv"),
+    Text(ipaddress.IPv4Address, "192.0.2.1"),
+    Text(ipaddress.IPv6Address, "2001:db8::1"),
+    Text(ipaddress.IPv4Network, "192.0.2.0/24"),
+    Text(ipaddress.IPv6Network, "2001:db8::/32"),
+    Text(dt.date, "2030-06-01", read=dt.date.fromisoformat),
+    Text(dt.datetime, "2030-06-01T09:30:00Z", _times.write_moment, _times.read_datetime),
+    Text(dt.time, "09:30:00", _times.write_moment, _times.read_time),
+    Text(dt.timedelta, "PT90S", _times.write_duration, _times.read_duration),
+    Text(dt.timezone, "+02:00", _times.write_offset, _times.read_offset),
+    Text(ZoneInfo, "Europe/Paris", _times.write_zone),
+]
+SCALARS: dict[type, Form] = {form.classes[0]: form for form in _FORMS}
+
+
+class Choice(Form):
+    """One of a fixed set of values: a Literal, or an enum."""
+
+    def __init__(self, label: str, options: Iterable[tuple[Any, Any]]) -> None:
+        pairs = list(options)
+        self.label = label
+        # The types are in the keys because True == 1.
+        self._data = {(type(value), value): data for value, data in pairs}
+        self._values = {(type(data), data): value for value, data in pairs}
+        if len(self._values) < len(self._data):
+            raise Unstorable(f"two of the values of {label} would be stored alike")
+        self.classes = tuple({cls for cls, _ in self._data})
+        self.kinds = frozenset(kind for kind, _ in self._values)
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        try:
+            return self._data[type(value), value]
+        except (KeyError, TypeError):
+            raise Mismatch(f"expected {self.label}, got {describe(value)}") from None
+
+    def resembles(self, data: Any) -> bool:
+        return type(data) in self.kinds and (type(data), data) in self._values
+
+    def load(self, data: Any) -> Any:
+        if self.resembles(data):
+            return self._values[type(data), data]
+        options = ", ".join(brief(option) for _, option in list(self._values)[:20])
+        raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}")
+
+
+class Flags(Form):
+    kinds = frozenset({int})
+
+    def __init__(self, cls: type[enum.Flag]) -> None:
+        self.label = cls.__name__
+        self.classes = (cls,)
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) not in self.classes:
+            raise self.unexpected(value)
+        return INT.dump(value.value, walk)
+
+    def load(self, data: Any) -> Any:
+        bits = INT.load(data)
+        try:
+            return self.classes[0](bits)
+        except Exception as error:
+            raise raised_by(self.label, error) from error
+
+
+def is_json_scalar(value: object) -> bool:
+    """Whether JSON holds the value as it is."""
+    if type(value) is int:
+        return value.bit_length() <= _MAX_DECIMAL_BITS
+    if type(value) is float:
+        return math.isfinite(value)
+    return type(value) in (NoneType, bool, str)
+
+
+def enum_form(cls: type[enum.Enum]) -> Form:
+    if issubclass(cls, enum.Flag):
+        return Flags(cls)
+    if not cls.__members__:
+        raise Unstorable(f"the enum {cls.__name__} has no members; declare one that has")
+    by_value = all(is_json_scalar(member.value) for member in cls)
+    return Choice(cls.__name__, ((m, m.value if by_value else m.name) for m in cls))

@@ -1,0 +1,260 @@
+"""A call's arguments to stored bytes and back.
+
+They are stored as one object. A key is a parameter's name, a keyword that ``**kwargs`` takes,
+or a position in digits: for ``*args``, and for any positional argument of a call by name.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+import attrs
+import msgspec
+
+from .._errors import DurableError, SerializationError
+from ._annotations import Scope, function_scope, resolve, show
+from ._compiler import Compiler
+from ._form import Form, Mismatch, Unstorable, Walk, actual, any_needs_trial, brief, describe
+from ._json import TAG, parse, same_data
+from ._records import Keys
+from ._shape import Shape, dump, is_trivial, load, write
+from ._untyped import PLAIN
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+_canonical = msgspec.json.Encoder(order="deterministic").encode
+
+
+@attrs.frozen
+class _Slot:
+    form: Form
+    default: Any = Parameter.empty
+    trial: bool = attrs.field(
+        default=attrs.Factory(lambda self: any_needs_trial(self.form), takes_self=True)
+    )
+
+
+def _is_position(key: str) -> bool:
+    return key.isascii() and key.isdigit()
+
+
+def check_keywords(kwargs: Mapping[str, Any]) -> None:
+    for key in kwargs:
+        if _is_position(key) or key == TAG or not key.isprintable():
+            raise SerializationError(f"{key!r} can't be stored as the name of an argument")
+
+
+class Signature:
+    """Stores the arguments and the result of one function."""
+
+    result: Shape
+
+    def __init__(
+        self, fn: Callable[..., Any], compiler: Compiler, limit: int, *, skip_first: bool, name: str
+    ) -> None:
+        self._name = name
+        self._limit = limit
+        written = inspect.signature(fn)
+        parameters = list(written.parameters.values())
+        if skip_first and parameters and parameters[0].kind in _POSITIONAL:
+            del parameters[0]
+        self._positional = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
+        self._positional_only = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
+        self._slots: dict[str, _Slot] = {}
+        self._more_args: _Slot | None = None
+        self._more_kwargs: _Slot | None = None
+        self._required: set[str] = set()
+        scope = function_scope(fn)
+        for parameter in parameters:
+            self._add(parameter, compiler, scope)
+        result = self._form("the result", written.return_annotation, compiler, scope)
+        self.result = Shape(result, limit, f"the result of {name}")
+        # The usual call passes every positional parameter by position, and nothing else.
+        self._usual = self._positional if self._required <= set(self._positional) else None
+        self._usual_count = -1 if self._usual is None else len(self._usual)
+        self._in_order = [(key, self._slots[key]) for key in self._positional]
+
+    def _form(
+        self, what: str, annotation: Any, compiler: Compiler, scope: Scope, *, unpack: bool = False
+    ) -> Form:
+        if annotation is Parameter.empty:
+            return PLAIN
+        try:
+            hint = resolve(annotation, scope)
+            if isinstance(hint, typing.ParamSpecArgs | typing.ParamSpecKwargs):
+                return PLAIN
+            return compiler.form(typing.get_args(hint)[0] if unpack else hint, scope)
+        except Unstorable as error:
+            raise SerializationError(
+                f"can't store {what} of {self._name}, annotated {show(annotation)}: {error}"
+            ) from None
+
+    def _add(self, parameter: Parameter, compiler: Compiler, scope: Scope) -> None:
+        what = f"parameter {parameter.name!r}"
+        annotation = parameter.annotation
+        if parameter.kind is Parameter.VAR_KEYWORD and "Unpack[" in show(annotation):
+            keys = actual(self._form(what, annotation, compiler, scope, unpack=True))
+            if isinstance(keys, Keys):
+                self._slots |= {key: _Slot(field.form) for key, field in keys.fields.items()}
+                self._required |= {key for key, field in keys.fields.items() if field.required}
+                return
+        slot = _Slot(self._form(what, annotation, compiler, scope), parameter.default)
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            self._more_args = slot
+        elif parameter.kind is Parameter.VAR_KEYWORD:
+            self._more_kwargs = slot
+        else:
+            self._slots[parameter.name] = slot
+            if parameter.default is Parameter.empty:
+                self._required.add(parameter.name)
+
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        """The arguments as one JSON object, without the defaults that were left out.
+
+        :raises TypeError: if the function can't be called with them.
+        :raises SerializationError: naming the parameter and the path that can't be stored.
+        :raises LimitExceeded: if together they are too large, or one is too deep.
+        """
+        data, walk = {}, None
+        if not kwargs and len(args) == self._usual_count:
+            slots, values = self._in_order, args
+        else:
+            slots, values = self._bind_call(args, kwargs)
+        for index, (key, slot) in enumerate(slots):
+            value = values[index]
+            if not is_trivial(slot.form, value):
+                walk = walk or Walk(self._limit)
+                try:
+                    value = dump(slot.form, value, walk, trial=slot.trial)
+                except Mismatch as mismatch:
+                    action = f"can't store argument {key!r} of {self._name}"
+                    raise mismatch.explain(action, _root(key))  # noqa: B904
+            data[key] = value
+        return write(data, self._limit)
+
+    def _bind_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[tuple[str, _Slot]], tuple[Any, ...]]:
+        check_keywords(kwargs)
+        given = {str(index): value for index, value in enumerate(args)} | kwargs
+        try:
+            for key in self._positional_only.intersection(kwargs):
+                if self._positional.index(key) >= len(args):
+                    raise TypeError(f"argument {key!r} is positional-only")
+            bound = self._bind(given)
+        except TypeError as error:
+            raise TypeError(f"{self._name}(): {error}") from None
+        return [(key, slot) for key, (slot, _) in bound.items()], tuple(
+            value for _, value in bound.values()
+        )
+
+    def _bind(self, given: dict[str, Any]) -> dict[str, tuple[_Slot, Any]]:
+        """Match arguments to slots, under the keys and in the order in which they are stored."""
+        rest = dict(given)
+        bound: dict[str, tuple[_Slot, Any]] = {}
+        for index, (name, slot) in enumerate(self._in_order):
+            position = str(index)
+            if position in rest and name in rest:
+                if name not in self._positional_only or self._more_kwargs is None:
+                    raise TypeError(f"argument {name!r} is given twice")
+                bound[position] = slot, rest.pop(position)
+            elif position in rest or name in rest:
+                bound[name] = slot, rest.pop(position if position in rest else name)
+            elif name in self._required:
+                raise TypeError(f"argument {name!r} is missing")
+        index = len(self._positional)
+        while self._more_args is not None and str(index) in rest:
+            bound[str(index)] = self._more_args, rest.pop(str(index))
+            index += 1
+        for name in list(self._slots)[len(self._positional) :]:
+            if name in rest:
+                bound[name] = self._slots[name], rest.pop(name)
+            elif name in self._required:
+                raise TypeError(f"argument {name!r} is missing")
+        for name, value in rest.items():
+            if _is_position(name):
+                raise TypeError(f"too many positional arguments (it takes {len(self._positional)})")
+            if self._more_kwargs is None:
+                raise TypeError(f"there is no parameter {brief(name)}")
+            bound[name] = self._more_kwargs, value
+        return bound
+
+    def decode(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
+        """New positional and keyword arguments, from either stored form.
+
+        :raises SerializationError: if they don't fit the function.
+        """
+        given = parse(data)
+        if type(given) is dict and tuple(given) == self._usual:
+            args = []
+            for key, slot in self._in_order:
+                try:
+                    args.append(load(slot.form, given[key]))
+                except Mismatch as mismatch:
+                    raise self._misfit(key, mismatch)  # noqa: B904
+            return args, {}
+        kwargs = {key: value for key, (_, value) in self._load(given).items()}
+        args = []
+        for index, (name, slot) in enumerate(self._in_order):
+            key = str(index) if str(index) in kwargs else name
+            args.append(kwargs.pop(key, slot.default))
+        while str(len(args)) in kwargs:
+            args.append(kwargs.pop(str(len(args))))
+        return args, kwargs
+
+    def _misfit(self, key: str, mismatch: Mismatch) -> SerializationError:
+        return mismatch.explain(f"argument {key!r} doesn't fit {self._name}", _root(key))
+
+    def _load(self, given: Any) -> dict[str, tuple[_Slot, Any]]:
+        try:
+            if type(given) is not dict:
+                raise TypeError(f"expected an object, got {describe(given)}")
+            bound = self._bind(given)
+        except TypeError as error:
+            raise SerializationError(f"the arguments don't fit {self._name}: {error}") from None
+        for key, (slot, data) in bound.items():
+            try:
+                bound[key] = slot, load(slot.form, data)
+            except Mismatch as mismatch:
+                raise self._misfit(key, mismatch)  # noqa: B904
+        return bound
+
+    def same(self, stored: bytes, current: bytes) -> bool:
+        """Whether the function would receive the same values from both.
+
+        :raises SerializationError: if either doesn't fit the function.
+        """
+        ours, theirs = self._load(parse(stored)), self._load(parse(current))
+        for key in ours.keys() | theirs.keys():
+            slot = (ours.get(key) or theirs[key])[0]
+            values = [side[key][1] if key in side else slot.default for side in (ours, theirs)]
+            try:
+                a, b = (dump(slot.form, value, Walk(self._limit), trial=False) for value in values)
+            except (Mismatch, DurableError):  # No default, or one that no caller could pass.
+                return False
+            if _canonical(a) != _canonical(b):
+                return False
+        return True
+
+
+def _root(key: str) -> str:
+    return f"args[{key}]" if _is_position(key) else key
+
+
+def same_untyped_arguments(a: bytes, b: bytes) -> bool:
+    """Whether two stored calls pass the same data. A position matches the name in its place."""
+    ours, theirs = parse(a), parse(b)
+    if type(ours) is not dict or type(theirs) is not dict or len(ours) != len(theirs):
+        return False
+    their_keys = list(theirs)
+    for index, (key, item) in enumerate(ours.items()):
+        if key not in theirs:
+            other = their_keys[index]
+            if other in ours or str(index) not in (key, other):
+                return False
+            key = other
+        if not same_data(item, theirs[key]):
+            return False
+    return True
