@@ -1,1 +1,40 @@
 """Priorities, pausing, channels, limiters, arenas and pools for any trio code."""
+
+from ._arena import Arena, ArenaFull
+from ._channel import ChannelStatistics, ReceiveChannel, SendChannel, open_channel
+from ._effects import current_arena, current_job, gather, race, yield_every, yield_now
+from ._job import Job, JobCancelled
+from ._limiter import PriorityLimiter
+from ._pool import Pool, PoolStatistics
+from ._scheduler import Scheduler, open_scheduler
+from ._slot import Slot, open_slot
+from ._status import JobStatus
+from ._tracing import JobEvent, PriorityStatistics, SchedulerStatistics
+
+__all__ = [
+    "Arena",
+    "ArenaFull",
+    "ChannelStatistics",
+    "Job",
+    "JobCancelled",
+    "JobEvent",
+    "JobStatus",
+    "Pool",
+    "PoolStatistics",
+    "PriorityLimiter",
+    "PriorityStatistics",
+    "ReceiveChannel",
+    "Scheduler",
+    "SchedulerStatistics",
+    "SendChannel",
+    "Slot",
+    "current_arena",
+    "current_job",
+    "gather",
+    "open_channel",
+    "open_scheduler",
+    "open_slot",
+    "race",
+    "yield_every",
+    "yield_now",
+]

@@ -38,7 +38,7 @@ def _check_setting(_policy: object, field: "attrs.Attribute[float]", value: obje
 class Policy:
     """Effective priority is ``base + boost * (1 - exp(-rate * wait))``, wait in seconds."""
 
-    boost: float = attrs.field(default=5, validator=_check_setting)
+    boost: float = attrs.field(default=5.0, validator=_check_setting)
     rate: float = attrs.field(default=2.0, validator=_check_setting)
 
     def effective(self, base: int, wait: float) -> float:

@@ -1,0 +1,42 @@
+"""A nursery that adds no exception group of its own to what its body raises."""
+
+from types import TracebackType
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+
+class QuietNursery:
+    """Failures of children come in a group. The body's own, or a cancellation, comes as itself."""
+
+    __slots__ = ("_manager",)
+
+    @enable_ki_protection
+    async def __aenter__(self) -> trio.Nursery:
+        self._manager = trio.open_nursery(strict_exception_groups=True)
+        return await self._manager.__aenter__()
+
+    @enable_ki_protection
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        own: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        try:
+            return await self._manager.__aexit__(kind, own, traceback)
+        except BaseExceptionGroup as group:
+            failures = [error for error in group.exceptions if not is_cancellation(error)]
+            if any(error is not own for error in failures):
+                raise
+            if own is not None:
+                return False
+            cancelled = group.exceptions[0]
+        raise cancelled
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether ``error`` is :exc:`trio.Cancelled`, or a group of nothing else."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    return isinstance(error, trio.Cancelled)
