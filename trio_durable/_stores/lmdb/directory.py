@@ -42,7 +42,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
     text = os.fspath(path)
     if not text.strip() or "\0" in text:
         raise StoreError(
-            f"The store's path, {text!r}, is empty or not a path. Name a directory, such as 'state'."
+            f"The store's path, {text!r}, is empty or invalid. Name a directory, such as 'state'."
         )
     return Path(os.path.realpath(os.path.expanduser(text)))
 

@@ -61,6 +61,12 @@ def route_prefix(route: Route) -> bytes:
     return QUEUE + blake2b(spelling, digest_size=16).digest()
 
 
+@lru_cache(maxsize=64)
+def route_prefixes(routes: frozenset[Route]) -> tuple[bytes, ...]:
+    """The prefixes of several routes' queues, in order."""
+    return tuple(sorted(map(route_prefix, routes)))
+
+
 def queue_key(execution: Execution) -> bytes:
     """Where a queued execution stands in its route's queue."""
     place = _PLACE.pack(execution.priority, execution.ticket)

@@ -62,6 +62,10 @@ class Presence:
         # A descriptor's own locks are invisible through it.
         self._held: set[int] = set()
 
+    def is_on(self, data_file: Path) -> bool:
+        """Whether a path still leads to the file that bears these locks."""
+        return os.path.samestat(os.stat(data_file), os.fstat(self.fd))
+
     def hold(self, group: int) -> str:
         """Make a name, and keep it alive in a group."""
         name = os.urandom(8).hex()

@@ -113,16 +113,17 @@ class LmdbReader(Reader):
             end = layout.past(prefix) if after is None else prefix + after
             if not (cursor.prev() if cursor.set_range(end) else cursor.last()):
                 return
-            items = cursor.iterprev()
+            keys = cursor.iterprev(values=False)
         else:
             if not cursor.set_range(prefix if after is None else prefix + after + b"\0"):
                 return
-            items = cursor.iternext()
+            keys = cursor.iternext(values=False)
         cut = len(prefix)
-        for key, sealed in items:
+        # Keys first, so as not to copy a large value that lies just past the prefix.
+        for key in keys:
             if not key.startswith(prefix):
                 return
-            yield key[cut:], self._checked(key, sealed)
+            yield key[cut:], self._checked(key, cursor.value())
 
     def _by_serial(
         self, status: Status | None, after: bytes | None, backwards: bool

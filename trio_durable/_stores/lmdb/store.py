@@ -224,8 +224,8 @@ class LmdbStore(Store):
                 self._env.begin().abort()
             except lmdb.PanicError:
                 raise CommitInDoubt(
-                    f"The disk failed at the end of a commit to the store at {self.path}, which may "
-                    f"or may not have been kept. Check the disk and open the store again. ({error})"
+                    f"The disk failed at the end of a commit to the store at {self.path}, so it "
+                    f"may or may not be kept. Check the disk and open the store again. ({error})"
                 ) from error
             raise
 

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from .directory import DATA
 from .presence import LISTENERS, Presence
 
 FOLDER = "listeners"
@@ -39,6 +40,8 @@ class Inbox:
     def __init__(self, store: Path, presence: Presence) -> None:
         # Held before the FIFO exists, so that no sweep takes it for a dead one.
         self.name = presence.hold(LISTENERS)
+        self._presence = presence
+        self._data_file = store / DATA
         self._path = store / FOLDER / self.name
         self._fd: int | None = None
         self._alarm = os.eventfd(0)
@@ -51,6 +54,9 @@ class Inbox:
         if self._fd is not None and os.path.exists(self._path):
             return
         with suppress(OSError):
+            # A store that was deleted must leave no litter in what has taken its place.
+            if not self._presence.is_on(self._data_file):
+                return
             self._drop()
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             os.mkfifo(self._path, 0o600)

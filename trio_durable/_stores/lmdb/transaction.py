@@ -18,7 +18,7 @@ from ..._records.execution import Execution, Route, Status, encode_record
 from ..interface import MAX_KEY_BYTES, Tickets, Transaction
 from . import layout
 from .failures import damaged
-from .layout import MAP, PRIORITY_END, RECORDS, ROUTE_END, TICKET_END, seal
+from .layout import MAP, PRIORITY_END, RECORDS, ROUTE_END, TICKET_END, index_keys, seal
 from .reader import LmdbReader
 
 _MAX_CACHED = 16_384
@@ -61,6 +61,8 @@ class LmdbTransaction(Transaction):
         self._saved: dict[str, Execution | None] = {}
         self._pending: dict[bytes, bytes | None] = {}
         self._recounted = False
+        # Once executions have gone into the tree, keys that were read before may be out of date.
+        self._reindexed = False
         # Saved executions that are queued, and those that the last `queued` had to look at.
         self._arrivals: dict[str, Execution] = {}
         self._offered: list[str] = []
@@ -167,15 +169,15 @@ class LmdbTransaction(Transaction):
         self._offered = [execution.id for execution in arrivals]
         if not arrivals and not self._counts()[_QUEUED]:
             return {}
-        wanted = set(map(layout.route_prefix, routes))
+        wanted = frozenset(routes)
         lanes: defaultdict[int, list[Iterable[bytes]]] = defaultdict(list)
         if self._counts()[_QUEUED]:
-            for head in self._heads(sorted(wanted)):
+            for head in self._heads(layout.route_prefixes(wanted)):
                 lanes[head[ROUTE_END]].append(self._lane(head))
         fresh: defaultdict[int, list[bytes]] = defaultdict(list)
-        for key in map(layout.queue_key, arrivals):
-            if key[:ROUTE_END] in wanted:
-                fresh[key[ROUTE_END]].append(key)
+        for execution in arrivals:
+            if execution.route in wanted:
+                fresh[execution.priority].append(layout.queue_key(execution))
         for priority, keys in fresh.items():
             lanes[priority].append(sorted(keys, key=_place))
         return {
@@ -219,6 +221,7 @@ class LmdbTransaction(Transaction):
     def _index(self, changes: Iterable[tuple[str, Execution | None]]) -> None:
         """Turn saved and removed executions into pending keys."""
         stored, pending, running = self._stored, self._pending, self._cache.running
+        self._reindexed = True
         if len(running) > _MAX_CACHED:
             running.clear()
         for id, new in changes:
@@ -243,7 +246,7 @@ class LmdbTransaction(Transaction):
                 self._move(name, old, new)
 
     def _move(self, id: bytes, old: Execution | None, new: Execution | None) -> None:
-        before, after = layout.index_keys(old), layout.index_keys(new)
+        before, after = index_keys(old), index_keys(new)
         for key in before:
             # A serial may have passed to an execution that was indexed just before this one.
             if key not in after and self._pending.get(key, id) == id:
@@ -271,7 +274,7 @@ class LmdbTransaction(Transaction):
                 self.wrote = True
         self._pending.clear()
 
-    def _heads(self, routes: list[bytes]) -> Iterator[bytes]:
+    def _heads(self, routes: tuple[bytes, ...]) -> Iterator[bytes]:
         """The first key of each priority on these routes, leaping over all other routes."""
         cursor = self._txn.cursor()
         at = 0
@@ -303,8 +306,8 @@ class LmdbTransaction(Transaction):
                 if id not in taken:
                     taken.add(id)
                     yield execution
-            elif self._stored[id] is None and not self.wrote and id not in self._saved:
-                raise damaged(self._path, f"the execution {id!r} is queued but has no record")
+            elif not (self._reindexed or id in self._saved or key in index_keys(self._stored[id])):
+                raise damaged(self._path, f"the queue's entry for {id!r} matches no record")
 
 
 def _place(key: bytes) -> bytes:
