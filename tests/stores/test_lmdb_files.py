@@ -6,6 +6,7 @@ import signal
 import stat
 import struct
 import zlib
+from contextlib import suppress
 
 import lmdb
 import pytest
@@ -255,6 +256,17 @@ def test_a_full_map_refuses_the_write_and_takes_it_once_enlarged(path, monkeypat
     with opened(path) as store:
         store.write(too_much)
         assert get(store, b"big") == bytes(2**21)
+
+
+def test_a_full_map_is_reported_even_if_the_change_catches_it(path, monkeypatch):
+    def careless(txn):
+        txn.put(b"big", bytes(2**21))
+        with suppress(Exception):
+            txn.scan(b"")
+
+    monkeypatch.setenv("TRIO_DURABLE_MAP_SIZE", str(2**20))
+    with opened(path) as store, pytest.raises(StoreError, match="map is full"):
+        store.write(careless)
 
 
 def test_a_full_disk_refuses_the_write_and_takes_it_once_there_is_room(path):

@@ -150,6 +150,22 @@ def test_killed_readers_neither_stop_reads_nor_swell_the_file(path, store):
     assert get(store, b"key") == b"99"
 
 
+def test_two_hundred_clients_killed_while_reading_leave_the_file_small(path, store):
+    code = """
+        for _ in range(200):
+            if not os.fork():
+                LmdbStore(path).read(die)
+            say(os.waitstatus_to_exitcode(os.wait()[1])); wait()
+    """
+    with child(path, code) as clients:
+        for number in range(200):
+            assert int(clients.hear()) == -signal.SIGKILL
+            put(store, b"key", b"%d" % number)
+            clients.tell()
+    assert get(store, b"key") == b"199"
+    assert (path / "data.mdb").stat().st_size < 32 * os.sysconf("SC_PAGE_SIZE")
+
+
 def test_reads_work_when_a_dead_process_has_every_reader_slot(path, store):
     code = """
         def read_forever(view=None):

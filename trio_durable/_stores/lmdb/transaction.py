@@ -61,6 +61,7 @@ class LmdbTransaction(Transaction):
         self._saved: dict[str, Execution | None] = {}
         self._pending: dict[bytes, bytes | None] = {}
         self._recounted = False
+        self._failure: lmdb.Error | None = None
         # Once executions have gone into the tree, keys that were read before may be out of date.
         self._reindexed = False
         # Saved executions that are queued, and those that the last `queued` had to look at.
@@ -263,15 +264,20 @@ class LmdbTransaction(Transaction):
             self._recounted = True
 
     def _write_pending(self) -> None:
-        if not self._pending:
-            return
+        # The change may have caught it, but LMDB would now only say that the transaction is bad.
+        if self._failure is not None:
+            raise self._failure
         txn = self._txn
-        for key, value in self._pending.items():
-            if value is not None:
-                self.wrote = True
-                txn.put(key, seal(key, value))
-            elif txn.delete(key):
-                self.wrote = True
+        try:
+            for key, value in self._pending.items():
+                if value is not None:
+                    self.wrote = True
+                    txn.put(key, seal(key, value))
+                elif txn.delete(key):
+                    self.wrote = True
+        except lmdb.Error as error:
+            self._failure = error
+            raise
         self._pending.clear()
 
     def _heads(self, routes: tuple[bytes, ...]) -> Iterator[bytes]:
