@@ -272,11 +272,16 @@ def _unavailable(reason):
     pytest.skip(reason)
 
 
+def need_psycopg():
+    """Skip, or fail, a test that can't run without the driver."""
+    if importlib.util.find_spec("psycopg") is None:
+        _unavailable("psycopg isn't installed (install the postgres extra)")
+
+
 @pytest.fixture(scope="session")
 def postgres_cluster():
     """This process's own cluster."""
-    if importlib.util.find_spec("psycopg") is None:
-        _unavailable("psycopg isn't installed (install the postgres extra)")
+    need_psycopg()
     binaries = find_binaries()
     if binaries is None:
         _unavailable("no PostgreSQL server is installed (initdb wasn't found)")

@@ -14,7 +14,9 @@ from ..._errors import StoreError
 MIN_LEASE = 0.1
 MAX_LEASE = 86_400
 
-_URL = re.compile(r"(postgres(?:ql)?://)((?:[^@/?]*@)?[^@?]*)(?:\?([^@]*))?", re.IGNORECASE)
+# Stricter than libpq, which would take a piece of a mistyped password for a host or a database,
+# and quote it in an error.
+_URL = re.compile(r"(postgres(?:ql)?://)((?:[^@/?]*@)?[^@?=]*)(?:\?([^@]*))?", re.IGNORECASE)
 _OWN_OPTIONS = {"lease": "15", "schema": "trio_durable"}
 _LIBPQ_DEFAULTS = {
     "connect_timeout": "5",
@@ -74,7 +76,8 @@ def _libpq_parameters(url: str) -> dict[str, str]:
     # libpq's complaints quote the URL, so they mustn't even be the context of ours.
     with suppress(psycopg.Error, UnicodeError):
         parameters = {name: str(value) for name, value in conninfo_to_dict(url).items()}
-        if re.fullmatch(r"[0-9,]*", parameters.get("port", "")):
+        port, user = parameters.get("port", ""), parameters.get("user", "")
+        if re.fullmatch(r"[0-9,]*", port) and ":" not in user:
             return parameters
     raise _malformed()
 
@@ -83,8 +86,8 @@ def _malformed() -> StoreError:
     return StoreError(
         "The PostgreSQL URL is malformed (it isn't shown, as it may hold a password). Write it as "
         "postgresql://USER:PASSWORD@HOST:PORT/DATABASE?OPTION=VALUE, with a numeric port and no "
-        "options but lease, schema and libpq's. Within a part, percent-encode @ / ? & % and space "
-        "as %40 %2F %3F %26 %25 and %20."
+        "options but lease, schema and libpq's. Within a part, percent-encode @ / ? & = % and "
+        "space as %40 %2F %3F %26 %3D %25 and %20."
     )
 
 

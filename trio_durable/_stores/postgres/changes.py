@@ -43,11 +43,12 @@ class Changes:
     def __init__(self) -> None:
         self.executions: dict[str, Execution | None] = {}
         self.items: dict[bytes, bytes | None] = {}
+        self._sent: dict[bytes, bytes | None] = {}
         self._sorted_keys: list[bytes] = []
         self._unsorted_keys: list[bytes] = []
 
     def __bool__(self) -> bool:
-        return bool(self.executions or self.items)
+        return bool(self.executions or self.items or self._sent)
 
     def set_item(self, key: bytes, value: bytes | None) -> None:
         """Put or delete a key."""
@@ -67,6 +68,21 @@ class Changes:
         self._unsorted_keys.clear()
         return {k: self.items[k] for k in keys[bisect_left(keys, low) : bisect_left(keys, high)]}
 
+    def send_early(self, low: bytes, high: bytes) -> list[Statement]:
+        """The statements that store a range of items, which from now on only the server knows."""
+        items = self.items_between(low, high)
+        keys = self._sorted_keys
+        del keys[bisect_left(keys, low) : bisect_left(keys, high)]
+        for key in items:
+            self._sent[key] = self.items.pop(key)
+        return list(_item_statements(items))
+
+    def take_back(self) -> None:
+        """Hold again what was sent early, because it has been rolled back."""
+        for key, value in self._sent.items():
+            self.set_item(key, self.items.get(key, value))
+        self._sent.clear()
+
     def saved(self) -> list[Execution]:
         """The executions that are new or changed."""
         return [execution for execution in self.executions.values() if execution is not None]
@@ -83,13 +99,17 @@ class Changes:
             yield _REMOVE, byteas(removed)
         if saved := self.saved():
             yield save_executions(saved)
-        items = sorted(self.items.items())
-        if deleted := [key for key, value in items if value is None]:
-            yield _DELETE, byteas(deleted)
-        yield from put_items([(key, value) for key, value in items if value is not None])
+        yield from _item_statements(self.items)
         difference = self.count_changes(stored)
         if any(difference.values()):
             yield add_counts(difference)
+
+
+def _item_statements(changed: dict[bytes, bytes | None]) -> Iterator[Statement]:
+    items = sorted(changed.items())
+    if deleted := [key for key, value in items if value is None]:
+        yield _DELETE, byteas(deleted)
+    yield from put_items([(key, value) for key, value in items if value is not None])
 
 
 def save_executions(executions: Sequence[Execution]) -> Statement:

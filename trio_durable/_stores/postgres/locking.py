@@ -5,19 +5,23 @@ If a later one is taken, the transaction becomes a *rehearsal*: it lets go of ev
 without locks, only to learn which others it needs. The next attempt takes them all at the start.
 """
 
+import time
 import zlib
 from collections.abc import Collection
 
 import attrs
 
+from ..._errors import StoreError
 from ..._records.execution import Execution, Status
-from .link import LOCK_WAIT, WRITING, Link
+from .link import LOCK_WAIT, READING, WRITING, Link
 from .reader import PostgresReader, decode
 from .schema import lock_space
 from .session import CANCELLED, LOCK_TIMEOUT, Fault, Rows, Session, Statement, byteas, int8s
 
 # Names share this many advisory locks, so no batch can fill the server's lock table.
 _NAME_BUCKETS = 4096
+# What a rehearsal reads may contradict what was read before it, and send a change round in circles.
+_LONGEST_REHEARSAL = 2.0
 
 _LOCK_NAMES = """
 SELECT pg_advisory_xact_lock($1::int8::int4, bucket::int4) FROM unnest($2::int8[]) bucket
@@ -55,12 +59,19 @@ class LockingView(PostgresReader):
     def __init__(self, link: Link, session: Session, wanted: Wanted) -> None:
         PostgresReader.__init__(self, link, session)
         self.rehearsing = False
+        self._rehearsal_ends = 0.0
         self._wanted = wanted
         self._space = lock_space(link.address.schema)
         self._locked: dict[str, Execution | None] = {}
         self._stored: dict[str, Status] = {}
         self._reserved: list[str] = []
         self._buckets = set(wanted.buckets)
+
+    def run(self, *statements: Statement) -> list[Rows]:
+        """The rows of each statement, unless a rehearsal has gone on too long."""
+        if self.rehearsing and time.monotonic() > self._rehearsal_ends:
+            raise StoreError("The transaction met another's lock, and will start over.")
+        return super().run(*statements)
 
     def take_known_locks(self) -> None:
         """Wait for every lock that is known to be wanted."""
@@ -144,7 +155,9 @@ class LockingView(PostgresReader):
 
     def _rehearse(self) -> None:
         self.rehearsing = True
+        self._rehearsal_ends = time.monotonic() + _LONGEST_REHEARSAL
         self._session.rollback()
+        self.mode = READING
         self._begun = False
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from operator import attrgetter
 
-from ..._errors import StoreError
 from ..._records.execution import Execution, Route, Status
 from ..interface import MAX_KEY_BYTES, Tickets, Transaction
 from .changes import Changes, add_counts, put_items, save_executions
@@ -54,6 +53,8 @@ _LOCK_TABLES = "LOCK TABLE {s}.executions, {s}.items IN EXCLUSIVE MODE"
 _HOLDS_ANYTHING = "SELECT EXISTS (SELECT FROM {s}.executions) OR EXISTS (SELECT FROM {s}.items)"
 
 _FIRST_CLAIM = 16
+# Or draining a range one item at a time would fetch every deleted item again for each.
+_MOST_TO_MERGE = 32
 _queue_order = attrgetter("ticket", "serial")
 
 
@@ -94,7 +95,7 @@ class PostgresTransaction(LockingView, Transaction):
     def put(self, key: bytes, value: bytes) -> None:
         """Hold back an item."""
         if len(key) > MAX_KEY_BYTES:
-            raise StoreError(f"A key of {len(key)} bytes is over the limit of {MAX_KEY_BYTES}.")
+            raise ValueError(f"A key may have {MAX_KEY_BYTES} bytes, and this has {len(key)}.")
         self._changes.set_item(key, value)
 
     def delete(self, key: bytes) -> None:
@@ -116,11 +117,20 @@ class PostgresTransaction(LockingView, Transaction):
 
     def _items(self, low: bytes, high: bytes, limit: int | None, *, values: bool) -> Rows:
         changed = self._changes.items_between(low, high)
+        if len(changed) > _MOST_TO_MERGE and self._begun and not self.rehearsing:
+            self.run(*self._changes.send_early(low, high))
+            changed = {}
         if not changed:
             return super()._items(low, high, limit, values=values)
         enough = None if limit is None else limit + list(changed.values()).count(None)
-        items = dict(super()._items(low, high, enough, values=values))
-        return sorted(item for item in (items | changed).items() if item[1] is not None)[:limit]
+        stored = super()._items(low, high, enough, values=values)
+        items = [item for item in stored if item[0] not in changed]
+        items += [item for item in changed.items() if item[1] is not None]
+        return sorted(items)[:limit]
+
+    def _rehearse(self) -> None:
+        super()._rehearse()
+        self._changes.take_back()
 
     def counts(self) -> dict[Status, int]:
         """Add this transaction's changes to the stored counts."""
