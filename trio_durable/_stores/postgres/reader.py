@@ -26,12 +26,14 @@ _SCAN_ITEMS = _SCAN % "value"
 _SCAN_KEYS = _SCAN % "''::bytea"
 _PAGE = """
 SELECT record FROM unnest($1::text[]) wanted, LATERAL (
-    SELECT %(key)s, record FROM {s}.executions
+    SELECT %(key)s AS place, record FROM {s}.executions
     WHERE status = wanted AND %(key)s >= $2::bytea AND %(key)s < $3::bytea
         AND ($4::bytea IS NULL OR function = $4::bytea)
     ORDER BY %(key)s %(direction)s LIMIT $5::int8
-) page ORDER BY %(key)s %(direction)s LIMIT $5::int8
+) page ORDER BY place %(direction)s LIMIT $5::int8
 """
+# As the index executions_by_id spells it.
+_LISTED_ID = "(id || ''::bytea)"
 _COUNTS = (
     f"SELECT {', '.join(f'sum({status})::int8' for status in Status)} "
     "FROM {s}.counts WHERE slot >= $1::int8"
@@ -106,7 +108,8 @@ class PostgresReader(Reader):
         newest_first: bool = False,
     ) -> list[Execution]:
         """See `Reader.executions`."""
-        sql = _PAGE % {"key": "id" if prefix else "serial", "direction": "DESC" * newest_first}
+        key = _LISTED_ID if prefix else "serial"
+        sql = _PAGE % {"key": key, "direction": "DESC" * newest_first}
         statuses = texts(Status if status is None else [status])
         low, high = page_range(prefix, after, newest_first)
         [rows] = self.run((sql, statuses, low, high, function, min(limit, _NO_LIMIT)))

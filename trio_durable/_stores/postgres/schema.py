@@ -22,7 +22,8 @@ _TABLES = (
         record bytea NOT NULL
     ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02)""",
     "CREATE INDEX executions_by_serial ON {s}.executions (status, serial)",
-    "CREATE INDEX executions_by_id ON {s}.executions (status, id)",
+    # An expression, or a plan made while the table is small may read all of this to find one id.
+    "CREATE INDEX executions_by_id ON {s}.executions (status, (id || ''::bytea))",
     """CREATE INDEX executions_queued
         ON {s}.executions (target, function, version, priority, ticket, serial)
         WHERE status = 'queued'""",
