@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -95,6 +95,19 @@ class Cluster:
     def restart(self, *, crash=False):
         self.stop(crash=crash)
         self.start()
+
+    @contextmanager
+    def as_standby(self):
+        """Restart as a standby that follows nobody, and as the primary afterwards."""
+        marker = self._directory / "data" / "standby.signal"
+        marker.touch()
+        shutil.chown(marker, self._as_owner.get("user", os.geteuid()))
+        try:
+            self.restart()
+            yield
+        finally:
+            marker.unlink()
+            self.restart()
 
     def log(self):
         return (self._directory / "log").read_text()

@@ -176,6 +176,20 @@ def test_a_restart_under_load_loses_and_doubles_nothing(
     assert results == list(range(1, total(stores[0]) + 1))
 
 
+def test_a_standby_is_not_taken_for_the_store(postgres_cluster, direct, monkeypatch):
+    direct.write(increment)
+    with postgres_cluster.as_standby(), monkeypatch.context() as patch:
+        patch.setattr(PATIENCE, 0.1)
+        with pytest.raises(StoreError, match="standby"):
+            total(direct)
+    assert direct.write(increment) == 2
+
+
+def test_a_session_that_forgets_its_statements_is_put_down_to_a_pooler(direct):
+    with pytest.raises(StoreError, match=r"pooler.*session mode"):
+        direct.write(lambda txn: (txn.get(b"n"), txn.run(("DEALLOCATE ALL",)), txn.get(b"n")))
+
+
 def test_the_clock_is_the_databases(postgres_cluster, postgres_url, opened, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 0.0)
     store = opened(postgres_url)

@@ -21,6 +21,8 @@ _OWN_OPTIONS = {"lease": "15", "schema": "trio_durable"}
 _LIBPQ_DEFAULTS = {
     "connect_timeout": "5",
     "fallback_application_name": "trio_durable",
+    # After a failover, a connection to a standby would refuse writes for ever, and read old data.
+    "target_session_attrs": "primary",
     # A server that vanishes without a word is given up after about 15 s.
     "keepalives_idle": "5",
     "keepalives_interval": "2",

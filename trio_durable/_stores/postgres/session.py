@@ -34,6 +34,8 @@ LOCK_TIMEOUT = "55P03"
 CANCELLED = "57014"
 # Lost connections, deadlocks, shutdowns, and a primary that has become a standby.
 _TRANSIENT = ("08", "40", "57", "25P03", "25006", LOCK_TIMEOUT)
+# A prepared statement is there already, or has gone: this isn't the session that we last spoke to.
+_SESSION_CHANGED = (b"42P05", b"26000")
 
 _INT4 = struct.Struct("!i").pack
 _INT8 = struct.Struct("!q").pack
@@ -203,6 +205,11 @@ class Session:
         # Only the primary message: the detail can quote stored values.
         message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
         reason = self._address.redact(message.decode(errors="replace"))
+        if sqlstate in _SESSION_CHANGED:
+            reason += (
+                ". A pooler seems to be sharing the connection. Put it in session mode, or connect "
+                "to the server directly."
+            )
         raise Fault(f"PostgreSQL refused: {reason}", sqlstate and sqlstate.decode())
 
     def notifications(self) -> list[bytes]:
