@@ -10,12 +10,13 @@ tick; one whose window has closed goes back to sleep.
 """
 
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from itertools import islice
 from time import perf_counter
 from typing import Any, TypeVar
 
 import attrs
+import outcome
 import trio
 from trio.lowlevel import Abort, disable_ki_protection, enable_ki_protection, reschedule
 
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 # Seconds of job code after which trio gets to poll I/O and timers.
 SLICE = 0.001
-_WIDEST_WINDOW = 64
+_WIDEST_WINDOW = 128
 
 
 def _message_of(trap: Coroutine[Any, Any, object]) -> object:
@@ -41,6 +42,22 @@ _YIELD = _message_of(trio.lowlevel.cancel_shielded_checkpoint())
 _SLEEP = _message_of(trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED))
 
 
+class _Nothing(outcome.Outcome[None]):
+    """A reusable ``Value(None)``. Making one for each wake-up would be a tenth of a switch."""
+
+    def unwrap(self) -> None:
+        return None
+
+    def send(self, gen: Generator[T, None, object]) -> T:
+        return gen.send(None)
+
+    async def asend(self, agen: AsyncGenerator[T, None]) -> T:
+        return await agen.asend(None)
+
+
+_NOTHING = _Nothing()
+
+
 @attrs.define(eq=False)
 class Seat:
     """One task's standing at the gate."""
@@ -53,6 +70,7 @@ class Seat:
     held: bool = False
     asleep: bool = False  # At the gate, so that waking it is up to us.
     window: int = -1
+    queued_at: float = 0.0
 
 
 @attrs.define
@@ -84,13 +102,14 @@ class Gate:
         self._step_started = 0.0
         self._slice_left = SLICE
         self._window = 0
+        self._upcoming: list[Seat] = []  # The rest of the window, last first.
         self._window_priority = 0
         self._window_steps = 0
         self._widths = [1 for _ in PRIORITIES]
 
     def arrive(self, seat: Seat) -> None:
         """Ask for a step."""
-        seat.ready = True
+        seat.ready, seat.queued_at = True, perf_counter()
         if seat.held:
             return
         now = self._now()
@@ -124,10 +143,11 @@ class Gate:
         if not self.queue.levels:
             self._turn = None
             self._window += 1
+            self._upcoming.clear()
             return
         turn, self._turn_passed_over = self.queue.peek(now)
         self._turn = turn
-        if turn.window != self._window or self._slice_left <= 0:
+        if turn.window != self._window or self._slice_left <= 0.0:
             self._open_window(turn)
 
     def _open_window(self, turn: Seat) -> None:
@@ -138,11 +158,13 @@ class Gate:
         self._window_priority, self._window_steps = turn.priority, 0
         if turn.asleep:  # It can't run before the next tick.
             self._slice_left = SLICE
-        for seat in islice(self.queue.levels[turn.priority], self._widths[turn.priority]):
+        seats = list(islice(self.queue.levels[turn.priority], self._widths[turn.priority]))
+        self._upcoming = seats[:0:-1]
+        for seat in seats:
             seat.window = window
             if seat.asleep:
                 seat.asleep = False
-                reschedule(seat.task)
+                reschedule(seat.task, _NOTHING)
 
     @types.coroutine
     @enable_ki_protection
@@ -150,35 +172,43 @@ class Gate:
         """Await ``coro`` in the current task, one step per turn. The seat has already arrived."""
         seat.task = trio.lowlevel.current_task()
         coro = _interruptible(coro)
-        resume: Callable[[Any], object] = coro.send
+        queue, send = self.queue, coro.send
+        resume: Callable[[Any], object] = send
         reply: Any = None
         while True:
-            while self._turn is not seat or self._slice_left <= 0:
+            while self._turn is not seat or self._slice_left <= 0.0:
                 if self._turn is seat:
                     self._slice_left = SLICE
-                seat.asleep = seat.window != self._window
-                yield _SLEEP if seat.asleep else _YIELD
+                if seat.window == self._window:
+                    yield _YIELD
+                else:
+                    seat.asleep = True
+                    yield _SLEEP
 
-            priority, message = seat.priority, None
-            waited = self._now() - self.queue.remove(seat, priority)
-            self.queue.passed_over = self._turn_passed_over
+            priority = seat.priority
+            queue.remove(seat, priority)
+            queue.passed_over = self._turn_passed_over
             self._running, self._turn = seat, None
             seat.ready, seat.window = False, -1
             self._step_started = perf_counter()
             try:
                 message = resume(reply)
             except StopIteration as stop:
+                self._end_step(seat, priority, False)
                 return stop.value  # type: ignore[no-any-return]
+            except BaseException:
+                self._end_step(seat, priority, False)
+                raise
             finally:
-                reply = None  # A sleeping job must not keep its last value alive.
-                self._end_step(seat, priority, waited, message is _YIELD)
+                resume, reply = send, None  # A sleeping job must not keep its last value alive.
 
-            resume = coro.send
             if message is _YIELD:
-                # It is back in the queue already, which saves a round trip through trio.
+                # Straight back into the queue, which saves a round trip through trio.
+                self._end_step(seat, priority, True)
                 seat.asleep = seat.window != self._window
                 reply = yield _SLEEP if seat.asleep else _YIELD
                 continue
+            self._end_step(seat, priority, False)
             try:
                 reply = yield message
             except GeneratorExit:
@@ -190,23 +220,29 @@ class Gate:
             if self._turn is seat:
                 yield _YIELD  # Something more urgent may have been woken in this same tick.
 
-    def _end_step(self, seat: Seat, priority: int, waited: float, wants_more: bool) -> None:
-        ran = perf_counter() - self._step_started
+    def _end_step(self, seat: Seat, priority: int, wants_more: bool) -> None:
+        started, ended = self._step_started, perf_counter()
+        waited, ran = started - seat.queued_at, ended - started
         self._slice_left -= ran
         self._window_steps += 1
         totals = self.totals[priority]
         totals.steps += 1
         totals.run_time += ran
-        if waited > 0:
-            totals.total_wait += waited
-            if waited > totals.max_wait:
-                totals.max_wait = waited
+        totals.total_wait += waited
+        if waited > totals.max_wait:
+            totals.max_wait = waited
         if seat.on_step is not None:
-            seat.on_step(priority, max(waited, 0.0), ran)
+            seat.on_step(priority, waited, ran)
         self._running = None
-        now = self._now()
+        now, queue = self._now(), self.queue
         if wants_more:
-            seat.ready = True
+            seat.ready, seat.queued_at = True, ended
             if not seat.held:
-                self.queue.add(seat, seat.priority, now)
+                queue.add(seat, seat.priority, now)
+        # The commonest pick, with nothing to decide and nobody to wake.
+        if self._upcoming and len(queue.levels) == 1 and self._slice_left > 0.0:
+            turn = self._upcoming.pop()
+            if turn.window == self._window:
+                self._turn, self._turn_passed_over = turn, 0
+                return
         self._pick(now)

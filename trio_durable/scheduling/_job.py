@@ -272,6 +272,11 @@ class Job(Generic[T]):
             self._runtime.return_arena(self._arena)
             self._arena = None
         self._set_status(status, kind)
+        # Left only by a task that this job started in a nursery that outlives it.
+        for orphan in list(self._children):
+            orphan._parent = None
+            orphan._refresh()
+        self._children.clear()
         if self._on_finish is not None:
             self._on_finish(self)
 

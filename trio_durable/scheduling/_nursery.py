@@ -27,12 +27,21 @@ class QuietNursery:
             return await self._manager.__aexit__(kind, own, traceback)
         except BaseExceptionGroup as group:
             failures = [error for error in group.exceptions if not is_cancellation(error)]
-            if any(error is not own for error in failures):
+            # Trio copies a nested group as it takes out the cancellations that end here, so the
+            # body's error is known by its leaves.
+            own_leaves = set() if own is None else _leaf_ids(own)
+            if any(not _leaf_ids(error) <= own_leaves for error in failures):
                 raise
-            if own is not None:
+            survivor = (failures or group.exceptions)[0]
+            if own is not None and (not failures or _leaf_ids(survivor) == own_leaves):
                 return False
-            cancelled = group.exceptions[0]
-        raise cancelled
+        raise survivor
+
+
+def _leaf_ids(error: BaseException) -> set[int]:
+    if isinstance(error, BaseExceptionGroup):
+        return set().union(*map(_leaf_ids, error.exceptions))
+    return {id(error)}
 
 
 def is_cancellation(error: BaseException) -> bool:

@@ -41,24 +41,22 @@ class Policy:
     boost: float = attrs.field(default=5.0, validator=_check_setting)
     rate: float = attrs.field(default=2.0, validator=_check_setting)
 
-    def effective(self, base: int, wait: float) -> float:
-        """The priority of a waiter after ``wait`` seconds. A negative wait counts as none."""
-        return base - self.boost * math.expm1(-self.rate * wait) if wait > 0 else base
-
     def choose(
         self, heads: Iterable[tuple[int, float]], now: float, passed_over: int
     ) -> tuple[int, int]:
         """Return the level to serve, and the ``passed_over`` to give to the next call.
 
-        ``heads`` holds ``(base priority, waiting since)`` for each non-empty level, in any order.
+        ``heads`` holds ``(base priority, waiting since)`` for each non-empty level, in any order;
+        a ``since`` later than ``now`` counts as no wait.
         ``passed_over`` starts at 0 and counts consecutive picks that bypassed the longest waiter.
         Because any other pick resets it, the fair share is taken from sustained load and not from
         an urgent waiter that turns up now and then.
         """
+        boost, rate = self.boost, self.rate
         best = oldest = -1
         best_score, oldest_since = -math.inf, math.inf
         for base, since in heads:
-            score = self.effective(base, now - since)
+            score = base - boost * math.expm1(rate * (since - now)) if now > since else base
             if score > best_score or (score == best_score and base > best):
                 best, best_score = base, score
             # On a coarse clock ties are common, and the lower level is the one that could starve.
@@ -66,7 +64,7 @@ class Policy:
                 oldest, oldest_since = base, since
         if best < 0:
             raise ValueError("there is no waiter to choose from")
-        if best == oldest or not self.boost:
+        if best == oldest or not boost:
             return best, 0
         if passed_over + 1 >= FAIR_SHARE:
             return oldest, 0

@@ -34,13 +34,11 @@ class WaitQueue(Generic[T]):
             level = self.levels[priority] = OrderedDict()
         level[waiter] = now
 
-    def remove(self, waiter: T, priority: int) -> float:
-        """Return when it began to wait."""
+    def remove(self, waiter: T, priority: int) -> None:
         level = self.levels[priority]
-        since = level.pop(waiter)
+        del level[waiter]
         if not level:
             del self.levels[priority]
-        return since
 
     def peek(self, now: float) -> tuple[T, int]:
         """Return who is next, and the value for ``passed_over`` once it has been served."""

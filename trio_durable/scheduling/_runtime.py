@@ -1,5 +1,6 @@
 """What the jobs of one scheduler share."""
 
+import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -28,8 +29,8 @@ class Runtime:
         arena_size: int = DEFAULT_ARENA_SIZE,
         shared_arenas: bool = False,
     ) -> None:
-        if tracer is not None and not callable(tracer):
-            raise TypeError(f"tracer must be a function that takes a JobEvent, got {tracer!r}")
+        if tracer is not None and (not callable(tracer) or inspect.iscoroutinefunction(tracer)):
+            raise TypeError(f"tracer must be a plain (not async) function, got {tracer!r}")
         self.gate = Gate(policy)
         self.tracer = tracer
         self.statuses: Counter[JobStatus] = Counter()

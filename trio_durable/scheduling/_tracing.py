@@ -15,7 +15,7 @@ class JobEvent:
     """What a scheduler's ``tracer`` is called with.
 
     A ``"step"`` is the code between two awaits. It ``waited`` for its turn and then ``ran``, both
-    in seconds; for other kinds both are 0.
+    in real seconds; for other kinds both are 0.
     """
 
     kind: EventKind
@@ -30,7 +30,7 @@ class JobEvent:
 class PriorityStatistics:
     """The jobs ``queued`` for a turn at one priority, and totals over the steps taken at it.
 
-    Waits are seconds on trio's clock. ``run_time`` is real seconds, even under a mock clock.
+    Times are real seconds, even under a mock clock.
     """
 
     queued: int
