@@ -35,7 +35,13 @@ from ._scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
 from ._unions import Union
 from ._untyped import PLAIN, Untyped
 
-Hooks = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
+
+class Hooks(typing.NamedTuple):
+    unstructure: Callable[[Any], Any]
+    structure: Callable[[Any, Any], Any]
+    #: The name of the one that the user left to us, if any.
+    built_in: str | None = None
+
 
 _NOWHERE = Scope()
 _TRANSPARENT = (Annotated, Final, extensions.Required, extensions.NotRequired, extensions.ReadOnly)
@@ -103,11 +109,21 @@ class Compiler:
         if hooks is None:
             form = self._build(annotation, scope)
         else:
-            form = Hooked(annotation, *hooks, self._hook_output)
+            form = self._hooked(annotation, scope, hooks)
         if form is deferred:
             raise Unstorable(f"{show(annotation)} is defined as itself")
         deferred.target = self._pending[key] = form
         return form
+
+    def _hooked(self, annotation: Any, scope: Scope, hooks: Hooks) -> Form:
+        if hooks.built_in:
+            try:
+                self._build(annotation, scope)
+            except Unstorable as error:
+                raise Unstorable(
+                    f"{show(annotation)} has no {hooks.built_in} hook, and without one {error}"
+                ) from None
+        return Hooked(annotation, hooks.unstructure, hooks.structure, self._hook_output)
 
     def _build(self, annotation: Any, scope: Scope) -> Form:
         origin, args = get_origin(annotation) or annotation, get_args(annotation)

@@ -1,5 +1,6 @@
 """The cattrs converter: strict hooks for every type, which the user's own hooks override."""
 
+import enum
 import pathlib
 import types
 import typing
@@ -69,11 +70,16 @@ class StrictConverter(cattrs.Converter):
             self.register_structure_hook(cls, _Structure(..., self))
             if cls not in (int, float):
                 self.register_unstructure_hook(cls, _Unstructure(..., self))
+        # cattrs 25 looks enums up by class too.
+        if not isinstance(self.get_structure_hook(enum.Enum), _Strict):
+            self.register_structure_hook(enum.Enum, _Structure(..., self))
 
     def user_hooks(self, annotation: Any) -> Hooks | None:
         """Both hooks for a type, if the user has registered either."""
-        hooks = self.get_unstructure_hook(annotation), self.get_structure_hook(annotation)
-        return None if all(isinstance(hook, _Strict) for hook in hooks) else hooks
+        write, read = self.get_unstructure_hook(annotation), self.get_structure_hook(annotation)
+        if isinstance(write, _Strict):
+            return None if isinstance(read, _Strict) else Hooks(write, read, "unstructure")
+        return Hooks(write, read, "structure" if isinstance(read, _Strict) else None)
 
     def register_structure_hook(self, cl: Any, func: Any = None) -> Any:
         # cattrs files a union's hook behind every factory, where ours would hide it.

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ._error_reader import read_error
-from ._error_record import ErrorRecord
+from ._error_record import ErrorRecord, check_depth
 from ._error_writer import write_error
 from ._form import Form, Mismatch, Walk
 from ._json import from_json, tag_of, to_json, untagged
@@ -29,8 +29,9 @@ class ErrorForm(Form):
 
     def load(self, data: Any) -> Any:
         try:
-            record = msgspec.convert(untagged(data) if tag_of(data) else data, ErrorRecord)
-        except msgspec.ValidationError:
+            content = untagged(data) if tag_of(data) else data
+            record = check_depth(msgspec.convert(content, ErrorRecord))
+        except (ValueError, msgspec.ValidationError):
             raise self.unexpected(data) from None
         error = read_error(record, self._form_of)
         if not isinstance(error, self._cls):

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator
-from types import MemberDescriptorType
+from types import ClassMethodDescriptorType, MemberDescriptorType
 from typing import Any
 
 import msgspec
@@ -17,6 +19,8 @@ from ._error_record import (
     ErrorRecord,
     Placeholder,
     TracebackNote,
+    blank,
+    check_depth,
     printed,
 )
 from ._form import Form
@@ -42,7 +46,11 @@ def read_error(record: ErrorRecord, form_of: Callable[[type], Form]) -> Exceptio
     lost = [f"args[{index}]" for index, arg in enumerate(args) if type(arg) is Placeholder]
     if members:
         args = [str(args[0]) if args else "", members]
-    error = _rebuild(record, args, attributes, dropped)
+    try:
+        new_args = list(_value(record.new_args, form_of)) if record.new_args else args
+    except Exception:
+        new_args = args
+    error = _rebuild(record, args, new_args, attributes, dropped)
     vars(error)["__notes__"] = [*record.notes, *_note(record, lost, dropped)]
     if record.cause is not None:
         _assign(error, "__cause__", read_error(record.cause, form_of))
@@ -56,6 +64,7 @@ def read_error(record: ErrorRecord, form_of: Callable[[type], Form]) -> Exceptio
 def _rebuild(
     record: ErrorRecord,
     args: list[Any],
+    new_args: list[Any],
     attributes: dict[str, Any],
     dropped: dict[str, tuple[str, str]],
 ) -> Exception:
@@ -67,15 +76,17 @@ def _rebuild(
             break
         for state in (attributes, attributes | placeholders) if dropped else (attributes,):
             try:
-                error = _instantiate(cls, args, state, bool(record.exceptions))
+                error = _allocate(cls, record, new_args)
+                _fill(error, args, state)
             except Exception:
                 break
             if LINEAGE in vars(cls):
                 vars(error)[MESSAGE] = record.message
             if printed(error) == record.message:
                 return error
-            unfaithful = unfaithful or error
-    return unfaithful or RemoteError(record.message)
+            if unfaithful is None:  # Not `or`: an exception with __len__ may be false.
+                unfaithful = error
+    return RemoteError(record.message) if unfaithful is None else unfaithful
 
 
 def _candidates(record: ErrorRecord) -> Iterator[type[Exception]]:
@@ -119,23 +130,43 @@ def _stand_in(lineage: tuple[ClassName, ...], bases: tuple[type, ...]) -> Any:
     return type(qualname.rpartition(".")[2], bases, namespace)
 
 
-def _instantiate(
-    cls: type[Exception], args: list[Any], attributes: dict[str, Any], is_group: bool
-) -> Exception:
-    native: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    if is_group:
-        error: Exception = BaseExceptionGroup.__new__(cls, *args)  # type: ignore[arg-type, assignment]
-    else:
-        native = OSError if issubclass(cls, OSError) else native
-        error = native.__new__(cls)
+def _allocate(cls: type[Exception], record: ErrorRecord, new_args: list[Any]) -> Exception:
+    if record.exceptions:
+        return BaseExceptionGroup.__new__(cls, *new_args)  # type: ignore[arg-type, return-value]
+    try:
+        return blank(cls)
+    except TypeError:
+        if record.factory == "__new__":
+            return cls.__new__(cls, *new_args)
+    # The stored name can pick only a compiled class method of an exception class.
+    method = inspect.getattr_static(cls, record.factory)
+    if type(method) is ClassMethodDescriptorType and issubclass(method.__objclass__, Exception):
+        error = method(cls, *new_args)
+        if type(error) is cls:
+            return error
+    raise TypeError(f"{record.factory} doesn't make an exception")
+
+
+def _fill(error: Exception, args: list[Any], attributes: dict[str, Any]) -> None:
+    cls = type(error)
     _assign(error, "args", tuple(args))
     for name, value in attributes.items():
+        if issubclass(cls, UnicodeError) and _is_unsafe_to_print(cls, name, value):
+            continue
         if type(getattr(cls, name, None)) is MemberDescriptorType:
             with contextlib.suppress(AttributeError, TypeError):
                 object.__setattr__(error, name, value)
         else:
             vars(error)[name] = value
-    return error
+
+
+def _is_unsafe_to_print(cls: type[UnicodeError], name: str, value: Any) -> bool:
+    """CPython indexes into a Unicode error's text unchecked, and so can crash on these."""
+    if not issubclass(cls, UnicodeDecodeError | UnicodeEncodeError | UnicodeTranslateError):
+        return False
+    if name == "object":
+        return type(value) is not (bytes if issubclass(cls, UnicodeDecodeError) else str)
+    return name in ("start", "end") and not (type(value) is int and 0 <= value <= sys.maxsize)
 
 
 def _assign(error: Exception, name: str, value: object) -> None:
@@ -175,7 +206,7 @@ def _value(data: Any, form_of: Callable[[type], Form]) -> Any:
     if kind == "text":
         return _placeholder(*map(str, content))
     if kind == "error":
-        return read_error(msgspec.convert(content, ErrorRecord), form_of)
+        return read_error(check_depth(msgspec.convert(content, ErrorRecord)), form_of)
     if kind == "scalar":
         return _SCALARS[content[0]].load(content[1])
     module, qualname, script, state = content

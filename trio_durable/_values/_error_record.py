@@ -8,6 +8,8 @@ import msgspec
 from .._errors import SerializationError
 
 MAX_TEXT = 32_000
+#: How far causes and nested groups are followed. A group at the end adds its leaves.
+MAX_LINKS = 20
 
 #: A class's module and qualified name.
 ClassName = tuple[str, str]
@@ -29,6 +31,10 @@ class ErrorRecord(msgspec.Struct, omit_defaults=True):
     #: A value is a JSON scalar or ``[kind, content]``.
     args: list[Any] = []
     attributes: dict[str, Any] = {}
+    #: For an extension class with hidden state: its own class method that makes one, and
+    #: the arguments for that.
+    factory: str = "__new__"
+    new_args: list[Any] = []
     #: The ``str`` and ``repr`` of each attribute that couldn't be stored.
     dropped: dict[str, tuple[str, str]] = {}
     notes: list[str] = []
@@ -54,6 +60,15 @@ class TracebackNote(str):
     dropped: dict[str, tuple[str, str]]
 
 
+def blank(cls: type[Exception]) -> Exception:
+    """An instance made by none of the class's own code.
+
+    Raises TypeError if the class is from an extension module that has its own ``__new__``.
+    """
+    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    return (OSError if issubclass(cls, OSError) else native).__new__(cls)
+
+
 def clip(text: str, limit: int = MAX_TEXT) -> str:
     """Valid Unicode of at most ``limit`` characters, with both ends kept."""
     if len(text) <= limit:
@@ -74,9 +89,24 @@ def printed(value: object, show: Any = str, limit: int = MAX_TEXT) -> str:
 _decoder = msgspec.json.Decoder(ErrorRecord)
 
 
+def check_depth(record: ErrorRecord) -> ErrorRecord:
+    """Raises ValueError for a record deeper than any that is written, since readers recurse."""
+    level = [record]
+    for _ in range(MAX_LINKS + 1):
+        level = [
+            link
+            for outer in level
+            for link in (outer.cause, outer.context, *outer.exceptions)
+            if link is not None
+        ]
+        if not level:
+            return record
+    raise ValueError("it is nested too deeply")
+
+
 def parse_error(data: bytes) -> ErrorRecord:
     try:
-        return _decoder.decode(data)
+        return check_depth(_decoder.decode(data))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise SerializationError(f"the value isn't a stored exception: {error}") from None
 

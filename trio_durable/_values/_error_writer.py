@@ -12,12 +12,14 @@ import msgspec
 from ._classes import MAIN, main_module_name, name_of, remember
 from ._error_record import (
     LINEAGE,
+    MAX_LINKS,
     MAX_TEXT,
     MESSAGE,
     ClassName,
     ErrorRecord,
     Placeholder,
     TracebackNote,
+    blank,
     clip,
     printed,
 )
@@ -28,7 +30,6 @@ from ._shape import dump
 
 _MAX_VALUE = 256 * 1024
 _MAX_ITEMS = 100
-_MAX_LINKS = 20
 _MAX_VALUE_DEPTH = 20
 # Past the first of these sizes, records lose their detail. Past the second, a group keeps only
 # one member of each class, which is enough for `except*` to behave the same.
@@ -81,6 +82,14 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
     yield from list(vars(error).items())
 
 
+def _needs_own_new(cls: type) -> bool:
+    try:
+        blank(cls)
+    except TypeError:
+        return True
+    return False
+
+
 def _leaves(group: BaseExceptionGroup[Any]) -> Iterator[BaseException]:
     pending: list[BaseException] = [group]
     seen = set()
@@ -113,7 +122,7 @@ class _Writer:
         try:
             if detailed:
                 self._add_text(record, error)
-                self._add_values(record, error)
+            self._add_values(record, error)
             if isinstance(error, BaseExceptionGroup):
                 record.args = [clip(error.message, MAX_TEXT if detailed else 200)]
                 self._add_members(record, error)
@@ -129,12 +138,12 @@ class _Writer:
         return (
             error is not None
             and id(error) not in self._path
-            and len(self._path) < _MAX_LINKS
+            and len(self._path) < MAX_LINKS
             and self._size < _DETAILED
         )
 
     def _add_members(self, record: ErrorRecord, group: BaseExceptionGroup[Any]) -> None:
-        nested = len(self._path) < _MAX_LINKS and self._size < _COMPLETE
+        nested = len(self._path) < MAX_LINKS and self._size < _COMPLETE
         for member in group.exceptions if nested else _leaves(group):
             if (
                 self._size < _COMPLETE
@@ -169,6 +178,12 @@ class _Writer:
                     record.args.append(self._whole_value(value))
                 except Exception:
                     record.args.append(["text", self._texts(value)])
+            if _needs_own_new(type(error)):
+                with contextlib.suppress(Exception):
+                    factory, arguments = error.__reduce__()[:2]
+                    record.new_args = self._whole_value(list(arguments))
+                    if getattr(factory, "__self__", None) is type(error):
+                        record.factory = getattr(factory, "__name__", "")
         for name, value in _attributes(error):
             if name in _NOT_ATTRIBUTES or type(name) is not str or name != clip(name, 200):
                 continue

@@ -90,7 +90,7 @@ class Walk:
     def __init__(self, limit: int) -> None:
         self.limit = self.room = limit
         self.depth = 0
-        self.seen: dict[int, tuple[object, Form, int, int, Any]] = {}
+        self.seen: dict[int | tuple[int, Form], tuple[object, Form, int, int, Any]] = {}
 
     def charge(self, size: int) -> None:
         self.room -= size
@@ -201,10 +201,15 @@ def actual(form: Form) -> Form:
     return form
 
 
-def any_needs_trial(form: Form) -> bool:
+def all_parts(form: Form) -> set[Form]:
+    """The form and every form inside it."""
     found, pending = {form}, [form]
     while pending:
         fresh = set(pending.pop().parts()) - found
         found |= fresh
         pending.extend(fresh)
-    return any(part.needs_trial for part in found)
+    return found
+
+
+def any_needs_trial(form: Form) -> bool:
+    return any(part.needs_trial for part in all_parts(form))

@@ -16,12 +16,25 @@ from zoneinfo import ZoneInfo
 
 from . import _times
 from ._form import Form, Mismatch, Unstorable, Walk, brief, describe, raised_by
-from ._json import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of
+from ._json import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of, to_json
 
 SMALL_INT = 2**63
 
 # Python may be set to refuse decimal text of more than 640 digits, which is slow to convert.
 _MAX_DECIMAL_BITS = 2048
+
+_LONG_LIST = 256
+_CHUNK = 65_536
+
+
+def _charge_digits(values: Collection[Any], walk: Walk) -> list[Any]:
+    """A container charges one digit for each number. In a long one the rest add up."""
+    numbers = list(values)
+    if len(numbers) > _LONG_LIST:
+        for start in range(0, len(numbers), _CHUNK):
+            chunk = numbers[start : start + _CHUNK]
+            walk.charge(len(to_json(chunk)) - 2 * len(chunk) - 1)
+    return numbers
 
 
 class Verbatim(Form):
@@ -82,7 +95,7 @@ class Int(Verbatim):
 
     def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
         if self.all_exact(values) and min(values) > -SMALL_INT and max(values) < SMALL_INT:
-            return list(values)
+            return _charge_digits(values, walk)
         return super().dump_all(values, walk)
 
     def load(self, data: Any) -> Any:
@@ -115,7 +128,7 @@ class Float(Verbatim):
 
     def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
         if self.all_exact(values) and all(map(math.isfinite, values)):
-            return list(values)
+            return _charge_digits(values, walk)
         return super().dump_all(values, walk)
 
     def load(self, data: Any) -> Any:

@@ -20,6 +20,12 @@ def write_zone(zone: ZoneInfo) -> str:
     return zone.key
 
 
+def _check_offset(zone: dt.timezone) -> None:
+    # fromisoformat() reads such an offset as UTC.
+    if dt.timedelta() < abs(zone.utcoffset(None)) < dt.timedelta(seconds=1):
+        raise Mismatch("a UTC offset of less than a second can't be stored; use datetime.UTC")
+
+
 def write_moment(moment: dt.datetime | dt.time) -> str:
     text, zone = moment.isoformat(), moment.tzinfo
     if type(zone) is ZoneInfo:
@@ -29,6 +35,8 @@ def write_moment(moment: dt.datetime | dt.time) -> str:
             f"a time zone of class {type(zone).__name__} can't be stored; "
             "convert to a ZoneInfo or datetime.UTC with astimezone()"
         )
+    elif zone is not None:
+        _check_offset(zone)
     return text + _FOLD if moment.fold else text
 
 
@@ -70,6 +78,7 @@ def read_duration(text: str) -> dt.timedelta:
 
 
 def write_offset(zone: dt.timezone) -> str:
+    _check_offset(zone)
     return dt.time(tzinfo=zone).isoformat().removeprefix("00:00:00")
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from ._form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, actual, brief
+from ._form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, actual, all_parts, brief
 from ._json import ESCAPES, TAG, kind_of, tag_of, tagged, untagged
 from ._records import Fields, Record, short_name
 from ._scalars import FLOAT, Text
@@ -13,7 +13,7 @@ from ._scalars import FLOAT, Text
 _MAX_ATTEMPTS = 64
 
 
-def _precedence(form: Form) -> tuple[int, str]:
+def _precedence(form: Form) -> tuple[int, bool, str]:
     """Who gets untagged data first: JSON's own types, then the choosier of the rest."""
     if not form.classes:
         rank = 4
@@ -23,7 +23,8 @@ def _precedence(form: Form) -> tuple[int, str]:
         rank = 3 if "Path" in form.label or "byte" in form.label else 2
     else:
         rank = 1
-    return rank, form.label
+    # A float takes an int too, so list[int] must be asked before list[float].
+    return rank, FLOAT in all_parts(form), form.label
 
 
 class Union(Form):
@@ -65,14 +66,24 @@ class Union(Form):
     def dump(self, value: Any, walk: Walk) -> Any:
         depth, room = walk.depth, walk.room
         failures: list[Mismatch] = []
-        for member in self._by_class.get(type(value), self._open):
+        members = self._by_class.get(type(value), self._open)
+        # Without this, each level of a recursive union would double the retries below it.
+        seen = walk.seen.get((id(value), self)) if len(members) > 1 else None
+        if seen is not None and seen[2] >= depth:
+            walk.charge(seen[3])
+            return seen[4]
+        for member in members:
             try:
                 data = member.dump(value, walk)
             except Mismatch as mismatch:
                 walk.depth, walk.room = depth, room
                 _note(failures, mismatch)
                 continue
-            return data if self._is_evident(member, data) else tagged(self._tags[member], data)
+            if not self._is_evident(member, data):
+                data = tagged(self._tags[member], data)
+            if failures and depth:
+                walk.seen[id(value), self] = (value, self, depth, room - walk.room, data)
+            return data
         raise self._best(failures, value)
 
     def _is_evident(self, member: Form, data: Any) -> bool:
@@ -125,6 +136,9 @@ class Union(Form):
 
     def _narrowed(self, members: list[Form], data: Any) -> Iterable[Form]:
         """The members worth trying. Classes are never chosen between by luck."""
+        if type(data) is dict and TAG not in data:
+            # A look at the keys and literals saves loading a whole tree for the wrong member.
+            members = sorted(members, key=lambda member: not member.resembles(data))
         records = [member for member in members if isinstance(member, Record)]
         if len(records) < 2:
             yield from members
