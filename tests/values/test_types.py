@@ -86,6 +86,8 @@ STORABLE = [
     (collections.defaultdict[str, list[int]], collections.defaultdict(list, a=[1])),
     (collections.deque[int], collections.deque([1])),
     (list[Sequence[int]], [[1], (1,)]),
+    (list[int] | Sequence[int], [1]),
+    (Box[Sequence[int]] | Box[Sequence[str]], Box(["a"])),
     (Mapping[str, int], {"a": 1}),
     (list[Cat | Dog], [Cat("a"), Dog("a")]),
     (list[Dog | Puppy], [Dog("a"), Puppy("a", 3)]),
@@ -208,6 +210,32 @@ def test_a_constructor_that_would_change_the_value_again_is_refused():
 
     with pytest.raises(SerializationError, match=r"\$\.cents, the value would come back changed"):
         codec.shape(Price).encode(Price(2))
+
+
+@dataclasses.dataclass
+class Meter:
+    name: str
+
+    def __post_init__(self):
+        self.lock = threading.Lock()
+        self.reading = 0
+
+
+def test_an_attribute_that_is_not_a_field_is_left_to_the_constructor():
+    meter = Meter("gas")
+    assert round_trip(Meter, meter).lock is not meter.lock
+
+
+def test_an_attribute_that_is_not_a_field_is_refused_if_equality_depends_on_it():
+    class Compared(Meter):
+        def __eq__(self, other):
+            return self.reading == other.reading
+
+    meter = Compared("gas")
+    assert round_trip(Compared, meter) == meter
+    meter.reading = 5
+    with pytest.raises(SerializationError, match="make fields of lock, reading"):
+        codec.shape(Compared).encode(meter)
 
 
 def test_a_field_that_the_constructor_does_not_take_is_kept():

@@ -152,7 +152,7 @@ class Compiler:
             raise Unstorable(f"{show(annotation)} isn't a type that can be stored")
         if origin in _CONCRETE:
             forms = [self._concrete(cls, args, scope) for cls in _CONCRETE[origin]]
-            return self._union(forms, show(origin))
+            return self._union(forms, self._label(origin, args, scope))
         if origin is tuple and annotation not in (tuple, typing.Tuple) and ... not in args:  # noqa: UP006
             return Row([self._part(item, scope) for item in args])
         if extensions.is_typeddict(origin) or (has_fields(origin) and not _is_special(origin)):
@@ -210,11 +210,13 @@ class Compiler:
         bindings = dict(zip(alias.__type_params__, args, strict=False))
         return self._part(substitute(resolve(value, scope), bindings), scope)
 
+    def _label(self, cls: type, args: tuple[Any, ...], scope: Scope) -> str:
+        labels = ", ".join(self._part(arg, scope).label for arg in args)
+        return f"{cls.__name__}[{labels}]" if args else cls.__name__
+
     def _record(self, annotation: Any, scope: Scope) -> Form:
         cls = get_origin(annotation) or annotation
-        label = cls.__name__
-        if args := get_args(annotation):
-            label += f"[{', '.join(self._part(arg, scope).label for arg in args)}]"
+        label = self._label(cls, get_args(annotation), scope)
         fields = []
         for field, hint, written_in in typed_fields(annotation):
             try:

@@ -1,7 +1,7 @@
 """Forms of lists, tuples, sets and mappings."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from .._errors import SerializationError
@@ -26,7 +26,7 @@ class Items(Nested):
     kinds = frozenset({list})
 
     def __init__(self, cls: type, item: Form) -> None:
-        self.cls = cls
+        self.cls: Any = cls
         self.item = item
         self.label = f"{cls.__name__}[{item.label}{', ...' if cls is tuple else ''}]"
         self.classes = (cls,)
@@ -81,7 +81,7 @@ class Row(Nested):
     def parts(self) -> Collection[Form]:
         return self._items
 
-    def _check(self, found: Any, cls: type) -> None:
+    def _check(self, found: Any, cls: type[list[Any] | tuple[Any, ...]]) -> None:
         if type(found) is not cls:
             raise self.unexpected(found)
         if len(found) != len(self._items):
@@ -117,7 +117,7 @@ class Entries(Nested):
     kinds = frozenset({dict})
 
     def __init__(self, cls: type, key: Form, item: Form) -> None:
-        self.cls = cls
+        self.cls: Any = cls
         self.key = key
         self.item = item
         self.label = f"{cls.__name__}[{key.label}, {item.label}]"
@@ -162,6 +162,7 @@ class Entries(Nested):
 
     def load(self, data: Any) -> Any:
         tag = tag_of(data)
+        load_key: Callable[[Any], Any]
         if tag == PAIRS:
             pairs, load_key = data.get(CONTENT), self.key.load
             if type(pairs) is not list or any(type(p) is not list or len(p) != 2 for p in pairs):

@@ -96,15 +96,16 @@ def _candidates(record: ErrorRecord) -> Iterator[type[Exception]]:
         yield own
         # Its __str__ needs something that wasn't stored. A subclass still matches `except`.
         with contextlib.suppress(Exception):
-            yield _stand_in(lineage, (own,))
+            only: tuple[type, ...] = (own,)
+            yield _stand_in(lineage, only)
     bases = [cls for name in record.bases if (cls := _loaded(name, record)) is not None]
     if record.exceptions:
         bases.append(ExceptionGroup)
     for start in range(len(bases) + 1):
-        rest = [*dict.fromkeys([RemoteError, *bases[start:]])]
+        rest: list[type] = [RemoteError, *(b for b in bases[start:] if b is not RemoteError)]
         nearest = [a for a in rest if not any(b is not a and issubclass(b, a) for b in rest)]
         with contextlib.suppress(Exception):
-            yield _stand_in(lineage, tuple(nearest))
+            yield _stand_in(lineage, tuple(dict.fromkeys(nearest)))
 
 
 def _loaded(name: ClassName, record: ErrorRecord) -> type[Exception] | None:
@@ -132,7 +133,7 @@ def _stand_in(lineage: tuple[ClassName, ...], bases: tuple[type, ...]) -> Any:
 
 def _allocate(cls: type[Exception], record: ErrorRecord, new_args: list[Any]) -> Exception:
     if record.exceptions:
-        return BaseExceptionGroup.__new__(cls, *new_args)  # type: ignore[arg-type, return-value]
+        return BaseExceptionGroup.__new__(cls, *new_args)  # type: ignore[type-var]
     try:
         return blank(cls)
     except TypeError:

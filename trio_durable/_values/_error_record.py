@@ -65,8 +65,9 @@ def blank(cls: type[Exception]) -> Exception:
 
     Raises TypeError if the class is from an extension module that has its own ``__new__``.
     """
-    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    return (OSError if issubclass(cls, OSError) else native).__new__(cls)
+    native: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error: Exception = (OSError if issubclass(cls, OSError) else native).__new__(cls)
+    return error
 
 
 def clip(text: str, limit: int = MAX_TEXT) -> str:

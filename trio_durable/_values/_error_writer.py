@@ -180,7 +180,7 @@ class _Writer:
                     record.args.append(["text", self._texts(value)])
             if _needs_own_new(type(error)):
                 with contextlib.suppress(Exception):
-                    factory, arguments = error.__reduce__()[:2]
+                    factory, arguments, *_ = tuple(error.__reduce__())
                     record.new_args = self._whole_value(list(arguments))
                     if getattr(factory, "__self__", None) is type(error):
                         record.factory = getattr(factory, "__name__", "")

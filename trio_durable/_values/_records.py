@@ -1,12 +1,13 @@
 """Forms of classes with fields: attrs, dataclasses, NamedTuple and TypedDict."""
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import attrs
 
 from ._form import Form, Mismatch, Nested, Walk, actual, brief, raised_by
-from ._json import ESCAPES, TAG, kind_of, tag_of, untagged
+from ._json import ESCAPES, TAG, from_json, kind_of, tag_of, to_json, untagged
 
 _ABSENT = object()
 
@@ -120,7 +121,22 @@ class Record(Fields):
             except Mismatch as mismatch:
                 mismatch.at_field(name)
                 raise
+        if self.needs_trial and (others := getattr(value, "__dict__", {}).keys() - data.keys()):
+            self._check_others(value, data, others)
         return data
+
+    def _check_others(self, value: Any, data: dict[str, Any], others: set[str]) -> None:
+        """Attributes that aren't fields are lost, which is fine unless ``==`` looks at them."""
+        if isinstance(value, tuple) or copy.copy(value) != value:
+            return
+        twin = self.load(from_json(to_json(data)))
+        for name in data:
+            object.__setattr__(twin, name, getattr(value, name))
+        if twin != value:
+            raise Mismatch(
+                f"this {self.label} wouldn't come back equal, because only its fields are stored; "
+                f"make fields of {', '.join(sorted(others))}"
+            )
 
     def load(self, data: Any) -> Any:
         if type(data) is dict and TAG in data:

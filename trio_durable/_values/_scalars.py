@@ -161,7 +161,7 @@ class Text(Form):
         write: Callable[[Any], str] = str,
         read: Callable[[str], Any] | None = None,
     ) -> None:
-        self.cls = cls
+        self.cls: Any = cls
         self.label = cls.__name__
         self.classes = (cls,)
         self._example = example

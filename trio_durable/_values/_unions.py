@@ -27,6 +27,15 @@ def _precedence(form: Form) -> tuple[int, bool, str]:
     return rank, FLOAT in all_parts(form), form.label
 
 
+def _identity(form: Form) -> tuple[str, frozenset[object]]:
+    """Equal for two spellings of one type, such as the lists in ``list[int] | Sequence[int]``."""
+    parts = all_parts(form)
+    return form.label, frozenset(
+        part if isinstance(part, Fields) or not (part.classes or part.parts()) else part.classes
+        for part in parts
+    )
+
+
 class Union(Form):
     def __init__(self, members: Sequence[Form], label: str | None = None) -> None:
         self._written = members
@@ -43,7 +52,8 @@ class Union(Form):
 
     def link(self) -> None:
         """Build the tables, once recursive members are complete."""
-        members = sorted(self._flattened({self}), key=_precedence)
+        distinct = {_identity(member): member for member in self._flattened({self})}
+        members = sorted(distinct.values(), key=_precedence)
         self.kinds = frozenset(kind for member in members for kind in member.kinds)
         self._tags = _distinct_tags(members, self.label)
         self._by_tag = {tag: member for member, tag in self._tags.items()}

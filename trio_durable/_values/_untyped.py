@@ -83,7 +83,9 @@ class Untyped(Form):
         ]
         if from_hook:
             forms += [NONE, BOOL, INT, FLOAT, STR, _HookEntries(dict, self, self)]
-        self._dumpers = {form.classes[0]: form.dump for form in forms}
+        self._dumpers: dict[type, Callable[[Any, Walk], Any]] = {
+            form.classes[0]: form.dump for form in forms
+        }
 
     def dump(self, value: Any, walk: Walk) -> Any:
         dump = self._dumpers.get(type(value))
