@@ -166,8 +166,8 @@ class Gate:
                 seat.asleep = False
                 reschedule(seat.task, _NOTHING)
 
+    @enable_ki_protection  # Outermost: it marks the code object, which types.coroutine replaces.
     @types.coroutine
-    @enable_ki_protection
     def drive(self, seat: Seat, coro: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
         """Await ``coro`` in the current task, one step per turn. The seat has already arrived."""
         seat.task = trio.lowlevel.current_task()
