@@ -59,6 +59,20 @@ async def test_the_channel_ends_when_the_last_sender_closes():
         await receive.receive()
 
 
+@pytest.mark.parametrize("overflow", overflows)
+async def test_a_send_that_has_delivered_is_not_cancelled(overflow):
+    send, receive = open_channel(1, overflow)
+    async with open_scheduler(boost=0) as scheduler:
+        sender = scheduler.spawn(send.send, "item")
+
+        async def cancel_it():
+            assert receive.receive_nowait() == "item"
+            sender.cancel()
+
+        scheduler.spawn(cancel_it)
+    assert sender.status == "completed"
+
+
 @pytest.mark.parametrize(
     ("size", "overflow", "message"),
     [(1, "sliding", "'slide'"), (0, "slide", "1 or more"), (-1, "block", "max_buffer_size")],

@@ -13,6 +13,7 @@ from trio_durable.scheduling import (
     gather,
     open_scheduler,
     race,
+    yield_now,
 )
 
 from .support import fail, give, note, tick
@@ -96,6 +97,22 @@ async def test_a_job_under_run_can_outlive_the_block(autojump_clock):
     assert log == ["answer"]
 
 
+async def test_a_job_under_run_can_outlive_the_job_that_started_its_caller(autojump_clock):
+    log = []
+
+    async def handler():
+        log.append(await scheduler.run(give, "answer", 10))
+
+    async def accept():
+        handlers.start_soon(handler)
+        await trio.sleep(1)
+
+    async with open_scheduler() as scheduler, trio.open_nursery() as handlers:
+        await scheduler.run(accept)
+        assert log == []
+    assert log == ["answer"]
+
+
 async def test_the_result_of_a_cancelled_job_is_an_error(autojump_clock):
     async with open_scheduler() as scheduler:
         job = scheduler.spawn(trio.sleep_forever)
@@ -127,6 +144,20 @@ async def test_a_job_paused_before_its_first_step_does_not_begin(autojump_clock)
         assert log == []
         job.resume()
     assert log == ["ran"]
+
+
+@pytest.mark.parametrize("wait", [trio.lowlevel.checkpoint, yield_now])
+async def test_a_job_that_pauses_itself_stops_at_its_next_await(wait, autojump_clock):
+    async def work():
+        current_job().pause()
+        await wait()
+        return trio.current_time()
+
+    async with open_scheduler() as scheduler:
+        job = scheduler.spawn(work)
+        await trio.sleep(10)
+        job.resume()
+    assert await job.result() == 10
 
 
 async def test_a_value_that_arrives_during_a_pause_is_kept(autojump_clock):

@@ -167,11 +167,12 @@ def test_ctrl_c_interrupts_a_jobs_own_code_at_once():
 
 
 def test_ctrl_c_inside_the_gate_goes_to_the_main_task_and_jobs_unwind():
-    jobs = []
+    jobs, log = [], []
 
     def tracer(event):
-        if event.kind == "step" and len(jobs) == 3 and jobs.pop():
+        if event.kind == "step" and not log:
             signal.raise_signal(signal.SIGINT)
+            log.append("carried on")
 
     async def main():
         async with open_scheduler(tracer=tracer) as scheduler:
@@ -179,7 +180,8 @@ def test_ctrl_c_inside_the_gate_goes_to_the_main_task_and_jobs_unwind():
 
     with pytest.RaisesGroup(KeyboardInterrupt):
         trio.run(main)
-    assert [job.status for job in jobs] == ["cancelled"] * 2
+    assert log == ["carried on"]
+    assert [job.status for job in jobs] == ["cancelled"] * 3
 
 
 def test_it_works_in_guest_mode_and_the_host_can_resume_a_job():

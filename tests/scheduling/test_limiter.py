@@ -84,6 +84,19 @@ async def test_releasing_without_a_token_is_an_error():
         PriorityLimiter(1).release()
 
 
+async def test_a_cancellation_just_after_the_grant_loses_no_token():
+    limiter, log = PriorityLimiter(1), []
+    async with open_scheduler(boost=0) as scheduler:
+        user = scheduler.spawn(use, limiter, log, "in")
+
+        async def cancel_it():
+            assert limiter.borrowed_tokens == 1
+            user.cancel()
+
+        scheduler.spawn(cancel_it)
+    assert (log, limiter.borrowed_tokens) == (["in"], 0)
+
+
 @pytest.mark.parametrize("total", [-1, 1.5, "2"])
 def test_a_bad_total_is_refused(total):
     with pytest.raises((TypeError, ValueError), match="total_tokens"):
