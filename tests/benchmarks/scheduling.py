@@ -1,7 +1,7 @@
 """The scheduler beside a plain nursery, and arenas and pools beside plain allocation.
 
 Run it with ``python -m tests.benchmarks.scheduling``. The two sides of each ratio alternate within
-one run, and costs are CPU time, so that other load on the machine matters little.
+one run. Costs are CPU time; wake-up delays are wall time, and need a free core.
 """
 
 import gc
@@ -129,11 +129,12 @@ def switch_ratio(label, jobs, switches, rounds, **options):
 def report_switches():
     print("A gated switch, in plain trio checkpoints")
     few = switch_ratio("1,000 jobs", 1000, 40_000, 7)
-    many = switch_ratio("100,000 jobs", 100_000, 300_000, 1)
+    many = switch_ratio("100,000 jobs", 100_000, 300_000, 3)
     switch_ratio("1 job", 1, 10_000, 3)
-    switch_ratio("1,000 jobs, 3 priorities", 1000, 40_000, 3, priorities=(2, 5, 8))
+    mixed = switch_ratio("1,000 jobs, 3 priorities", 1000, 40_000, 3, priorities=(2, 5, 8))
     switch_ratio("yield_now, 1 job", 1, 20_000, 3, switch=yield_now)
-    print(f"  target: at most 2.5x with 1,000 jobs, {verdict(few <= 2.5)}")
+    print(f"  target: at most 2.5x at one priority, {verdict(few <= 2.5)}")
+    print(f"  target: at most 2.5x across busy priorities, {verdict(mixed <= 2.5)}")
     print(f"  target: no more with 100,000, {verdict(many <= few)}")
 
 
