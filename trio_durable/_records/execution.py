@@ -1,9 +1,12 @@
 """The one mutable record that each execution has."""
 
+import os
 from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
+
+from . import keys
 
 FORMAT = 1
 
@@ -84,8 +87,12 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     published: int = 0
     # Children awaited, and permits held or wanted.
     ties: int = 0
+    # A fork waits for the permits that its copied history holds.
+    permits_owed: int = 0
     parent: Parent | None = None
     schedule: str | None = None
+    scheduled_at: float | None = None
+    forked_from: str | None = None
     # Shared with every execution that it starts: their trace id.
     trace: bytes = b""
 
@@ -93,6 +100,43 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     def route(self) -> Route:
         """What an engine must serve to claim it."""
         return Route(self.target, self.function, self.version)
+
+
+def new_token() -> bytes:
+    """A run's random token."""
+    return os.urandom(16)
+
+
+def draft(
+    id: str,
+    route: Route,
+    *,
+    token: bytes,
+    priority: int,
+    now: float,
+    by_name: bool = False,
+    delay: float = 0,
+    timeout: float | None = None,
+    trace: bytes = b"",
+) -> Execution:
+    """An execution that has yet to be stored. Its timeout counts from the end of its delay."""
+    return Execution(
+        id=id,
+        serial=b"",
+        token=token,
+        function=route.function,
+        version=route.version,
+        target=route.target,
+        priority=priority,
+        status=Status.QUEUED,
+        created_at=now,
+        starts_at=now + delay,
+        updated_at=now,
+        deadline=None if timeout is None else now + delay + timeout,
+        by_name=by_name,
+        # Traces leave the store, and the token must not.
+        trace=trace or keys.digest("trace", token),
+    )
 
 
 encode_record = msgspec.msgpack.encode

@@ -44,13 +44,15 @@ class Started(_Entry, tag=0, frozen=True):
 
 
 class Called(_Entry, tag=1, frozen=True):
-    """A call was made. ``deadline`` is when its timer fires; ``child`` is what it started."""
+    """A call was made. It times out at ``deadline``; a sleep ends at ``wake_at``."""
 
     id: str
     kind: Kind
     name: str
     arguments: bytes
     deadline: float | None = None
+    wake_at: float | None = None
+    # The execution that it started.
     child: str | None = None
 
 

@@ -1,0 +1,92 @@
+"""The smaller records in a store's ordered map."""
+
+from typing import Literal
+
+import msgspec
+
+from .journal import Ending
+
+Overlap = Literal["skip", "allow"]
+CatchUp = Literal["latest", "all", "none"]
+
+
+class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """An outcome that waits for its execution: a promise, a message or the answer to a call."""
+
+    at: float
+    ending: Ending = Ending.VALUE
+    data: bytes = b"null"
+
+
+class Tie(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Something to undo if the execution ends: a child, a place in a gate's queue, or a permit."""
+
+    child: str | None = None
+    gate: bytes = b""
+    place: bytes | None = None
+
+
+class Gate(msgspec.Struct, array_like=True, gc=False):
+    """A limit or, with ``per``, a throttle. It exists only while it is in use."""
+
+    capacity: float
+    per: float | None
+    waiting: list[int]
+    used: float = 0
+    passed_over: int = 0
+    last_expiry: float = 0
+    alarm_at: float | None = None
+
+
+class GateWaiter(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A call in a gate's queue."""
+
+    id: str
+    key: bytes
+    cost: float
+
+
+class StreamItem(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One published value."""
+
+    at: float
+    data: bytes
+    call_id: str
+    attempt: int
+
+
+class Schedule(msgspec.Struct, array_like=True, kw_only=True, gc=False):
+    """A cron schedule. ``next_at`` is the earliest tick that has not been started or dropped."""
+
+    name: str
+    cron: str
+    timezone: str
+    overlap: Overlap
+    catch_up: CatchUp
+    function: str
+    version: int
+    arguments: bytes
+    by_name: bool
+    target: str
+    priority: int
+    next_at: float | None = None
+    alarm_at: float | None = None
+    last_id: str | None = None
+
+
+class WorkerLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """How busy a worker is: a hint for those of the same ``group``, which serve the same routes."""
+
+    group: bytes
+    busy: int
+    capacity: int
+
+
+decode_signal = msgspec.msgpack.Decoder(Signal).decode
+decode_tie = msgspec.msgpack.Decoder(Tie).decode
+decode_gate = msgspec.msgpack.Decoder(Gate).decode
+decode_gate_waiter = msgspec.msgpack.Decoder(GateWaiter).decode
+decode_cost = msgspec.msgpack.Decoder(float).decode
+decode_stream_item = msgspec.msgpack.Decoder(StreamItem).decode
+decode_schedule = msgspec.msgpack.Decoder(Schedule).decode
+decode_worker_load = msgspec.msgpack.Decoder(WorkerLoad).decode

@@ -1,0 +1,80 @@
+"""The layout of a store's ordered map. Names go in as digests, so every key is short."""
+
+import struct
+from hashlib import blake2b
+
+# Under `of(serial, ...)`, which one prefix deletes:
+JOURNAL = b"j"  # + the position that follows a chunk of entries
+FIRST_ARGUMENTS = b"a"
+REPLY = b"r"  # + digest. A promise or the answer to a call, for this run only.
+MAIL = b"m"  # + digest of the topic + number
+SEND_KEY = b"k"  # + digest
+STREAM = b"s"  # + number
+TIE = b"t"  # + reply key
+WAITS = b"w"
+
+# Shared:
+ALARM = b"A"  # + time + kind + name
+FINISHED = b"F"  # + time + serial
+LIMIT = b"L"  # + digest
+NOTICE = b"N"  # + worker + serial + wait key
+RATE = b"R"  # + digest
+SCHEDULE = b"S"  # + name
+TRASH = b"T"  # + serial
+WORKER = b"W"  # + worker
+
+# The kind of an alarm is one of these, RATE or SCHEDULE.
+EXECUTION = b"e"
+
+_TIME = struct.Struct(">d")
+
+
+def of(serial: bytes, part: bytes = b"") -> bytes:
+    """The key, or key prefix, of one of an execution's records."""
+    return EXECUTION + serial + part
+
+
+def digest(text: str, token: bytes = b"") -> bytes:
+    """Sixteen bytes that stand for a text, in the run that has this token."""
+    return blake2b(text.encode(), digest_size=16, key=token).digest()
+
+
+def call_key(call_id: str, token: bytes) -> str:
+    """A call's idempotency key, which is also the id of the execution that it starts."""
+    return digest(call_id, token).hex()
+
+
+def promise(name: str) -> bytes:
+    """The wait key of a promise."""
+    return REPLY + digest("promise " + name)
+
+
+def reply(call_id: str) -> bytes:
+    """The wait key under which the store answers a call."""
+    return REPLY + digest("call " + call_id)
+
+
+def throttle(call_id: str, attempt: int, name: str) -> bytes:
+    """The wait key under which a throttle lets an attempt pass."""
+    return REPLY + digest(f"throttle {call_id} {attempt} {name}")
+
+
+def mailbox(topic: str) -> bytes:
+    """The wait key of a topic."""
+    return MAIL + digest(topic)
+
+
+def number(value: int) -> bytes:
+    """A count in a form that sorts."""
+    return value.to_bytes(8)
+
+
+def time(value: float) -> bytes:
+    """A time in a form that sorts."""
+    return _TIME.pack(value if value > 0 else 0.0)
+
+
+def time_at_start_of(key: bytes) -> float:
+    """The inverse of `time`."""
+    value: float = _TIME.unpack_from(key)[0]
+    return value

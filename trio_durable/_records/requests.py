@@ -1,0 +1,141 @@
+"""What a running execution asks of the store, and what it hears back. None of it is stored.
+
+A command with a ``key`` is answered by a signal under that key. Such a command is sent again
+whenever the execution resumes with the call still open, and the repeat does nothing.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from .execution import Execution
+from .items import Signal
+from .journal import Ending, Entry
+
+
+class _Message(msgspec.Struct, frozen=True, gc=False):
+    pass
+
+
+class StartChild(_Message, frozen=True):
+    """Start an execution. One with a parent answers with its result, any other with its id."""
+
+    key: bytes
+    child: Execution
+    arguments: bytes
+
+
+class CancelChild(_Message, frozen=True):
+    """Ask the child behind a key to stop."""
+
+    key: bytes
+
+
+class Send(_Message, frozen=True):
+    """Put a message in another execution's mailbox."""
+
+    key: bytes
+    id: str
+    topic: str
+    data: bytes
+
+
+class Acquire(_Message, frozen=True):
+    """Queue for a limit's permit or, with ``per``, for a throttle."""
+
+    key: bytes
+    name: str
+    priority: int
+    capacity: float
+    per: float | None = None
+    cost: float = 1
+
+
+class LeaveGate(_Message, frozen=True):
+    """Give up a permit, or the wait for one."""
+
+    key: bytes
+
+
+class Consume(_Message, frozen=True):
+    """Delete a signal that has been used."""
+
+    key: bytes
+
+
+class Publish(_Message, frozen=True):
+    """Add to the progress stream."""
+
+    data: bytes
+    call_id: str
+    attempt: int
+
+
+class BeginTrial(_Message, frozen=True):
+    """The execution now runs alone, so the next death of its process is its own doing."""
+
+
+Command = StartChild | CancelChild | Send | Acquire | LeaveGate | Consume | Publish | BeginTrial
+
+
+class Suspend(_Message, frozen=True):
+    """Sleep until ``wake_at`` or a signal on a watched key, unless there is news already."""
+
+    wake_at: float | None
+    cancel_seen: bool
+
+
+class Release(_Message, frozen=True):
+    """Go back to the queue; ``crashed`` if the execution's own code is ending the process."""
+
+    crashed: bool = False
+
+
+class Block(_Message, frozen=True):
+    """Stop until someone puts right what the reason says."""
+
+    reason: str
+
+
+class Finish(_Message, frozen=True):
+    """End the execution."""
+
+    ending: Ending
+    data: bytes = b""
+
+
+class Continue(_Message, frozen=True):
+    """Start over with a fresh journal."""
+
+    token: bytes
+    arguments: bytes
+
+
+Parting = Suspend | Release | Block | Finish | Continue
+
+
+class Append(_Message, frozen=True):
+    """One atomic write by an owner, refused unless token, epoch and position are as stored."""
+
+    id: str
+    token: bytes
+    epoch: int
+    position: int
+    entries: Sequence[Entry]
+    commands: Sequence[Command]
+    # Wait keys to look under, each with the last message number already fetched.
+    watches: dict[bytes, bytes]
+    open_calls: tuple[int, ...]
+    open_count: int
+    parting: Parting | None
+    # Set on the first write of an execution that began to run before its start was stored.
+    create: Execution | None = None
+
+
+class Ack(_Message, frozen=True):
+    """An append is on disk. ``signals`` are wait key, message number if any, and signal."""
+
+    now: float
+    signals: Sequence[tuple[bytes, bytes, Signal]]
+    cancelled_at: float | None
+    still_owned: bool

@@ -1,0 +1,81 @@
+"""Small moves that the other transitions are made of."""
+
+from collections.abc import Sequence
+
+from .._errors import NotFound
+from .._records import keys
+from .._records.execution import Execution, Status, encode_record
+from .._records.journal import Entry
+from .._stores.interface import WORK, Reader, Transaction
+
+# Reading one entry decodes its chunk, so chunks stay small.
+_CHUNK_ENTRIES = 128
+_CHUNK_BYTES = 1 << 20
+
+
+def existing(reader: Reader, id: str) -> Execution:
+    """The execution with this id, or `NotFound`."""
+    execution = reader.execution(id)
+    if execution is None:
+        raise NotFound(f"no execution has the id {id!r}; check the id and the store")
+    return execution
+
+
+def set_status(txn: Transaction, execution: Execution, status: Status) -> None:
+    """Move to a status that has no owner."""
+    execution.status = status
+    execution.owner = None
+    execution.blocked_reason = None
+    execution.updated_at = txn.now
+    txn.save(execution)
+
+
+def enqueue(txn: Transaction, execution: Execution, *, keep_place: bool = False) -> None:
+    """Make an execution claimable."""
+    set_status(txn, execution, Status.QUEUED)
+    if not keep_place:
+        execution.ticket = txn.tickets.take(txn.now)
+    # Its deadline must pass even if no worker ever serves it.
+    set_alarm(txn, execution, execution.deadline if execution.epoch == 0 else None)
+    txn.topics.add(WORK)
+
+
+def move_alarm(txn: Transaction, name: bytes, old: float | None, new: float | None) -> None:
+    """Change when a sweep looks at something. ``name`` begins with the alarm's kind."""
+    if old == new:
+        return
+    if old is not None:
+        txn.delete(keys.ALARM + keys.time(old) + name)
+    if new is not None:
+        txn.put(keys.ALARM + keys.time(new) + name, b"")
+        txn.topics.add(WORK)
+
+
+def set_alarm(txn: Transaction, execution: Execution, at: float | None) -> None:
+    """Change when a sweep looks at an execution."""
+    if execution.alarm_at != at:
+        move_alarm(txn, keys.EXECUTION + execution.id.encode(), execution.alarm_at, at)
+        execution.alarm_at = at
+    txn.save(execution)
+
+
+def chunk_key(execution: Execution, end: int) -> bytes:
+    """The key of the journal chunk whose last entry is at ``end - 1``."""
+    return keys.of(execution.serial, keys.JOURNAL + keys.number(end))
+
+
+def write_entries(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:
+    """Add to the end of a journal."""
+    if len(entries) > _CHUNK_ENTRIES:
+        for start in range(0, len(entries), _CHUNK_ENTRIES):
+            write_entries(txn, execution, entries[start : start + _CHUNK_ENTRIES])
+        return
+    chunk = encode_record(entries)
+    if len(chunk) > _CHUNK_BYTES and len(entries) > 1:
+        for entry in entries:
+            write_entries(txn, execution, [entry])
+        return
+    execution.position += len(entries)
+    execution.updated_at = txn.now
+    txn.put(chunk_key(execution, execution.position), chunk)
+    txn.save(execution)

@@ -1,0 +1,82 @@
+"""A new execution from the first part of another's history."""
+
+from msgspec.structs import replace
+
+from .._errors import Conflict, NotFound
+from .._records import keys
+from .._records.execution import Execution, Status, draft, encode_record
+from .._records.items import Signal
+from .._records.journal import Called, Ending, Entry, Kind, Released, Settled
+from .._records.requests import Acquire
+from .._stores.interface import Transaction
+from .._values import plain
+from . import gates, lifecycle, queries
+from .basics import enqueue, existing, set_status, write_entries
+
+
+def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> None:
+    """Copy the journal up to a call. Calls that were open there are made anew."""
+    source = existing(txn, id)
+    history, cut_at = _history_before(txn, source, before)
+    origin = f"{source.serial.hex()} {source.generation} {before}"
+    if taken := txn.execution(new_id):
+        if taken.forked_from == origin:
+            return
+        raise Conflict(f"execution {new_id!r} already exists; give the fork an unused id")
+    execution = draft(new_id, source.route, token=token, priority=source.priority, now=txn.now)
+    # Every timer that was running at the cut has as long left as it had then.
+    shift = txn.now - cut_at
+    execution.starts_at = source.starts_at + shift
+    execution.deadline = None if source.deadline is None else source.deadline + shift
+    execution.scheduled_at, execution.forked_from = source.scheduled_at, origin
+    execution = lifecycle.insert(txn, execution)
+    settled = {entry.called: entry for entry in history if isinstance(entry, Settled)}
+    released = {entry.id for entry in history if isinstance(entry, Released)}
+    held: list[Called] = []
+    for position, call in enumerate(history):
+        if not isinstance(call, Called):
+            continue
+        if (outcome := settled.get(position)) is None:
+            history[position] = _reopened(call, shift, token)
+        elif call.kind is Kind.PROMISE and outcome.ending in (Ending.VALUE, Ending.ERROR):
+            signal = Signal(outcome.at, outcome.ending, outcome.data)
+            txn.put(keys.of(execution.serial, keys.promise(call.name)), encode_record(signal))
+        elif call.kind is Kind.LIMIT and outcome.ending is Ending.VALUE and call.id not in released:
+            held.append(call)
+    write_entries(txn, execution, history)
+    _admit(txn, execution, held)
+
+
+def _history_before(txn: Transaction, source: Execution, before: str) -> tuple[list[Entry], float]:
+    history: list[Entry] = []
+    for _, entry in queries.entries(txn, source):
+        if isinstance(entry, Called) and entry.id == before:
+            return history, entry.at
+        history.append(entry)
+    raise NotFound(
+        f"execution {source.id!r} made no call with the id {before!r}; take one from its history"
+    )
+
+
+def _reopened(call: Called, shift: float, token: bytes) -> Called:
+    if call.child is not None:
+        call = replace(call, child=keys.call_key(call.id, token))
+    if call.deadline is not None:
+        call = replace(call, deadline=call.deadline + shift)
+    if call.wake_at is not None and call.name != "sleep_until":
+        call = replace(call, wake_at=call.wake_at + shift)
+    return call
+
+
+def _admit(txn: Transaction, execution: Execution, held: list[Called]) -> None:
+    """Queue the fork, once it has the permits that its history says it holds."""
+    if not held:
+        enqueue(txn, execution)
+        return
+    execution.permits_owed = len(held)
+    set_status(txn, execution, Status.SUSPENDED)
+    for call in held:
+        capacity = plain(call.arguments)["n"]
+        gates.acquire(
+            txn, execution, Acquire(keys.reply(call.id), call.name, execution.priority, capacity)
+        )

@@ -1,0 +1,192 @@
+"""How an execution begins, stops and ends."""
+
+from msgspec.structs import replace
+
+from .._errors import Conflict
+from .._records import keys
+from .._records.execution import FINAL, Execution, Status, encode_record
+from .._records.items import Signal, decode_schedule, decode_tie
+from .._records.journal import Ending, Finished, Started
+from .._records.requests import Continue
+from .._stores.interface import Transaction, topic_of
+from . import gates
+from .basics import enqueue, existing, move_alarm, set_alarm, set_status, write_entries
+from .queries import first_arguments
+from .signals import notify_owner, post
+
+# After this many deaths without progress an execution is run alone, and only deaths while it is
+# alone count further.
+SUSPECT_AFTER = 2
+BLOCK_AFTER = 5
+
+_STATUS_OF = {
+    Ending.VALUE: Status.RESOLVED,
+    Ending.ERROR: Status.REJECTED,
+    Ending.TIMED_OUT: Status.REJECTED,
+    Ending.CANCELLED: Status.CANCELLED,
+}
+
+
+def insert(txn: Transaction, draft: Execution) -> Execution:
+    """Store a copy of a draft, whose id is locked and free, with an empty journal."""
+    ticket = txn.tickets.take(txn.now)
+    execution = replace(draft, serial=keys.number(ticket) + txn.tickets.salt, ticket=ticket)
+    txn.save(execution)
+    return execution
+
+
+def start(txn: Transaction, draft: Execution, arguments: bytes) -> tuple[Execution, bytes] | None:
+    """Start an execution. If the id is taken, give what has it and its arguments instead."""
+    if taken := txn.execution(draft.id):
+        return replace(taken), first_arguments(txn, taken)
+    execution = insert(txn, draft)
+    write_entries(txn, execution, [Started(txn.now, arguments)])
+    if execution.starts_at > max(txn.now, execution.created_at):
+        set_status(txn, execution, Status.SUSPENDED)
+        set_alarm(txn, execution, execution.starts_at)
+    else:
+        enqueue(txn, execution, keep_place=True)
+    return None
+
+
+def on_alarm(txn: Transaction, id: str) -> None:
+    """A timer of an execution that nobody runs is due."""
+    execution = txn.execution(id)
+    if execution is None or execution.alarm_at is None or execution.alarm_at > txn.now:
+        return
+    if execution.epoch == 0 and execution.deadline is not None and execution.deadline <= txn.now:
+        finish(txn, execution, Ending.TIMED_OUT)
+    else:
+        enqueue(txn, execution)
+
+
+def cancel(txn: Transaction, id: str) -> None:
+    """Ask an execution to stop. It is harmless to repeat, or to ask too late."""
+    execution = existing(txn, id)
+    if execution.status in FINAL or execution.cancelled_at is not None:
+        return
+    execution.cancelled_at = txn.now
+    txn.save(execution)
+    if execution.epoch == 0 and execution.position == 1:
+        finish(txn, execution, Ending.CANCELLED)  # It never ran, so it has nothing to clean up.
+    elif execution.status is Status.RUNNING:
+        notify_owner(txn, execution)
+    elif _may_retry(execution) or (
+        execution.status is Status.SUSPENDED and not execution.permits_owed
+    ):
+        enqueue(txn, execution)
+
+
+def terminate(txn: Transaction, id: str) -> None:
+    """End an execution as cancelled, without its code."""
+    execution = existing(txn, id)
+    if execution.status not in FINAL:
+        notify_owner(txn, execution)
+        execution.epoch += 1
+        finish(txn, execution, Ending.CANCELLED)
+
+
+def resume(txn: Transaction, id: str) -> None:
+    """Queue a blocked execution, with a clean record."""
+    execution = existing(txn, id)
+    if execution.status in FINAL:
+        raise Conflict(f"execution {id!r} is already {execution.status}; fork it to run it again")
+    if execution.status is Status.BLOCKED:
+        execution.crashes = 0
+        enqueue(txn, execution)
+
+
+def retry_blocked(txn: Transaction, ids: list[str]) -> None:
+    """Queue the executions that are blocked by something that new code may have put right."""
+    for execution in map(txn.execution, ids):
+        if execution is not None and _may_retry(execution):
+            enqueue(txn, execution)
+
+
+def _may_retry(execution: Execution) -> bool:
+    return execution.status is Status.BLOCKED and execution.crashes < BLOCK_AFTER
+
+
+def block(txn: Transaction, execution: Execution, reason: str) -> None:
+    """Set an execution aside."""
+    set_status(txn, execution, Status.BLOCKED)
+    execution.blocked_reason = reason
+    txn.save(execution)
+    txn.topics.add(topic_of(execution.id))
+
+
+def release(txn: Transaction, execution: Execution, *, crashed: bool) -> None:
+    """Take an execution from its owner, and count it if the owner's process died."""
+    if crashed:
+        if not execution.crashes or execution.crash_position != execution.position:
+            execution.crashes, execution.crash_position = 1, execution.position
+        elif execution.crashes < SUSPECT_AFTER or execution.on_trial:
+            execution.crashes += 1
+    execution.on_trial = False
+    if execution.crashes < BLOCK_AFTER:
+        enqueue(txn, execution, keep_place=True)
+        return
+    reason = (
+        f"its process died {execution.crashes} times without the execution making progress, the "
+        "last time while it was tried alone; put right the step in flight, then resume it"
+    )
+    block(txn, execution, reason)
+
+
+def finish(txn: Transaction, execution: Execution, ending: Ending, data: bytes = b"") -> None:
+    """Record an execution's outcome, and free whatever waits for it or on it."""
+    write_entries(txn, execution, [Finished(txn.now, ending, data)])
+    set_status(txn, execution, _STATUS_OF[ending])
+    execution.open_calls, execution.open_count = (), 0
+    set_alarm(txn, execution, None)
+    txn.put(keys.FINISHED + keys.time(txn.now) + execution.serial, execution.id.encode())
+    txn.topics.add(topic_of(execution.id))
+    _cut_ties(txn, execution)
+    if link := execution.parent:
+        parent = txn.execution(link.id)
+        if parent is not None and parent.token == link.token and parent.ties:
+            gates.untie(txn, parent, link.key)
+            post(txn, parent, link.key, Signal(txn.now, ending, data))
+    if execution.schedule is not None:
+        _wake_schedule(txn, execution.schedule)
+
+
+def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> None:
+    """Replace the journal and promises. The mailbox, send keys and stream stay."""
+    if execution.generation == 0:
+        # A repeat of the original start must still be harmless.
+        original = first_arguments(txn, execution)
+        txn.put(keys.of(execution.serial, keys.FIRST_ARGUMENTS), original)
+    _cut_ties(txn, execution)
+    txn.clear(keys.of(execution.serial, keys.JOURNAL))
+    txn.clear(keys.of(execution.serial, keys.REPLY))
+    execution.generation += 1
+    execution.token = request.token
+    execution.position = 0
+    execution.by_name = False
+    write_entries(txn, execution, [Started(txn.now, request.arguments)])
+    enqueue(txn, execution)
+
+
+def _cut_ties(txn: Transaction, execution: Execution) -> None:
+    if not execution.ties:
+        return
+    prefix = keys.of(execution.serial, keys.TIE)
+    ties = [decode_tie(data) for _, data in txn.scan(prefix)]
+    txn.clear(prefix)
+    execution.ties = execution.permits_owed = 0
+    txn.save(execution)
+    gates.leave(txn, [tie for tie in ties if tie.child is None])
+    for tie in ties:
+        if tie.child is not None:
+            cancel(txn, tie.child)
+
+
+def _wake_schedule(txn: Transaction, name: str) -> None:
+    """A schedule that is working off missed ticks one at a time has no alarm of its own."""
+    key = keys.SCHEDULE + name.encode()
+    txn.lock(key)
+    if data := txn.get(key):
+        schedule = decode_schedule(data)
+        move_alarm(txn, key, schedule.alarm_at, schedule.next_at)
+        txn.put(key, encode_record(replace(schedule, alarm_at=schedule.next_at)))
