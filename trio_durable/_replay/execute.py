@@ -1,0 +1,84 @@
+"""Taking a run from its first entry to its parting."""
+
+import contextlib
+from typing import Any
+
+import trio
+
+from .._errors import LimitExceeded, SerializationError
+from .._records import requests
+from .._records.execution import new_token
+from .._records.journal import Ending, Started
+from .._values import describe_error
+from .calls import local_call, open_nursery
+from .context import ROOT_BRANCH, Context
+from .functions import AnyFunction
+from .journal import mismatch
+from .nursery import ContinueAsNew, drive, is_outcome
+from .run import Run
+
+
+# Ctrl-C goes to the main task instead of into workflow code, which might record its cleanup.
+@trio.lowlevel.enable_ki_protection
+async def execute(run: Run, fn: AnyFunction, arguments: bytes | None = None) -> None:
+    """Run the code until the run is closed and all has stopped. Pass ``arguments`` if unstored."""
+    if arguments is None:
+        started = run.journal.upcoming
+        assert isinstance(started, Started)
+        arguments = started.arguments
+        run.journal.consume()
+    else:
+        run.journal.record(Started(run.execution.created_at, arguments))
+    branch = run.turns.create(ROOT_BRANCH, run.execution.priority, None)
+    parting: requests.Parting | None = None
+    try:
+        await run.turns.first_turn(branch)
+        parting = await drive(run, branch, _run_code(run, fn, arguments))
+    except BaseException as error:
+        if isinstance(error, Exception):
+            parting = requests.Finish(Ending.ERROR, run.codec.encode_error(error))
+        elif not run.turns.closed and not is_outcome(error):
+            run.interrupt_process(error)
+    if (unread := run.journal.upcoming) is not None and not isinstance(parting, requests.Block):
+        parting = requests.Block(mismatch(unread, _how_it_ended(parting)))
+    run.close(parting)
+    run.turns.last_turn(branch)
+    await run.wait_unwound()
+
+
+async def _run_code(run: Run, fn: AnyFunction, arguments: bytes) -> requests.Parting:
+    execution, signature = run.execution, fn._signature(run.codec)
+    try:
+        args, kwargs = signature.decode(arguments)
+    except (SerializationError, LimitExceeded) as error:
+        if execution.by_name and execution.epoch == 1:
+            raise  # They never did fit, so it is the caller's mistake.
+        return requests.Block(
+            f"the stored arguments of {fn.name!r} no longer fit: {error}. Restore the signature, "
+            "or give the new parameter or field a default"
+        )
+    if execution.deadline is not None:
+        run.set_deadline(execution.deadline)
+    if fn._role == "workflow" and fn._timeout is not None:
+        run.set_deadline(execution.starts_at + fn._timeout)
+    run.context = Context(run, fn)
+    value: Any = None
+    async with open_nursery(run, "bare") as nursery:
+        run.root_scope = nursery.cancel_scope
+        with contextlib.suppress(ContinueAsNew):
+            if fn._role == "workflow":
+                value = await fn._plain(run.context, *args, **kwargs)
+            else:
+                value = await local_call(run, fn, tuple(args), kwargs)
+    if run.interrupted is not None and nursery.cancel_scope.cancelled_caught:
+        return requests.Finish(run.interrupted)
+    if run.continuing is not None:
+        return requests.Continue(new_token(), run.continuing)
+    return requests.Finish(Ending.VALUE, signature.result.encode(value))
+
+
+def _how_it_ended(parting: requests.Parting | None) -> str:
+    if isinstance(parting, requests.Finish) and parting.ending is Ending.ERROR:
+        error = describe_error(parting.data)
+        return f"the workflow raised {error.type}: {error.message[:500]}"
+    return "the workflow ended"

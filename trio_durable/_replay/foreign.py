@@ -1,0 +1,175 @@
+"""Catching workflow code that waits on something that isn't durable, and saying where."""
+
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Container, Coroutine, Generator, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import outcome
+import trio
+from trio.lowlevel import Task
+
+T = TypeVar("T")
+
+# How often code may swallow the request to unwind before it is left where it is.
+PATIENCE = 100
+
+_GIVE_UP = object()
+# Closing one of these would only set its loop going again.
+_abandoned: list[object] = []
+
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+_REPLACEMENTS = {
+    "sleep": "ctx.sleep",
+    "sleep_until": "ctx.sleep_until",
+    "NurseryManager": "ctx.open_nursery",
+    "Semaphore": "ctx.semaphore",
+    "Lock": "ctx.semaphore(1)",
+    "CapacityLimiter": "ctx.semaphore or ctx.limit",
+    "AsyncContextManagerMixin": "ctx.semaphore",
+    "MemorySendChannel": "ctx.open_channel",
+    "MemoryReceiveChannel": "ctx.open_channel",
+    "ReceiveChannel": "ctx.open_channel",
+    "Event": "ctx.promise or ctx.open_channel",
+}
+_A_STEP = "a step: move it into a @durable.function and call that with ctx.run"
+
+
+class Abandoned(BaseException):
+    """A branch's code would not unwind, and will never be resumed."""
+
+
+class _Watched(Protocol):
+    trusted: bool
+    refusals: int
+
+
+@types.coroutine
+def give_up() -> Generator[object, None, None]:
+    """Tell `watch` to stop driving the calling code."""
+    yield _GIVE_UP
+
+
+@types.coroutine
+def watch(
+    code: Coroutine[Any, Any, T],
+    branch: _Watched,
+    on_foreign: Callable[[str], BaseException],
+) -> Generator[Any, Any, T]:
+    """Drive a branch's code, and see every yield to trio.
+
+    ``on_foreign`` closes the run, and gives the exception that cuts the foreign wait short.
+    """
+    resume: Callable[[Any], Any] = code.send
+    value: Any = None
+    while True:
+        try:
+            message = resume(value)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        if branch.trusted:
+            resume, value = code.send, (yield message)
+            continue
+        branch.refusals += 1
+        if message is _GIVE_UP:
+            break
+        unwind = on_foreign(_awaited(code))
+        try:
+            # The wait has begun, so only trio can undo it: by cancelling, past any shield.
+            with trio.CancelScope() as scope:
+                scope.cancel()
+                resume, value = code.send, (yield message)
+        except TypeError:  # Trio's answer to another event loop's message.
+            resume, value = code.throw, unwind
+        if isinstance(value, outcome.Error):
+            resume, value = code.throw, unwind
+        if branch.refusals > PATIENCE:
+            break
+    _abandoned.append(code)
+    raise Abandoned
+
+
+def descends_from(task: Task, tasks: Container[Task]) -> bool:
+    """Whether a task runs, at any depth, in a nursery of one of these."""
+    while task.parent_nursery is not None:
+        task = task.parent_nursery.parent_task
+        if task in tasks:
+            return True
+    return False
+
+
+def misplaced_context() -> RuntimeError:
+    """The error for a durable call from outside its workflow."""
+    return RuntimeError(
+        "a Context works only in its own workflow's code, while that runs; this call comes from a "
+        "step, from another task or thread, or after the workflow ended. Have the step return a "
+        "value, and make the call in the workflow"
+    )
+
+
+def plain_deadline() -> str:
+    """The reason to block a durable call that is under one of trio's own deadlines."""
+    return (
+        f"the durable call at {_where(_stack())} is under a plain trio deadline, which a restart "
+        "would forget; use ctx.move_on_after or ctx.fail_after"
+    )
+
+
+def plain_nursery() -> str:
+    """The reason to block a durable call that is in one of trio's own nurseries."""
+    return (
+        f"the durable call at {_where(_stack())} is in a plain trio nursery, whose tasks run in "
+        "no fixed order; use ctx.open_nursery"
+    )
+
+
+def _awaited(code: Any) -> str:
+    frames = []
+    while frame := getattr(code, "cr_frame", None) or getattr(code, "gi_frame", None):
+        frames.append(frame)
+        code = getattr(code, "cr_await", None) or getattr(code, "gi_yieldfrom", None)
+    mine = _users_frame(reversed(frames))
+    inner = frames[frames.index(mine) + 1 :] if mine else []
+    what, replacement = "something", _A_STEP
+    if inner:
+        name = inner[0].f_code.co_qualname
+        what = f"{_package(inner[0])}.{name}"
+        if _package(inner[0]) in ("trio", "asyncio"):
+            replacement = _REPLACEMENTS.get(name.partition(".")[0], _A_STEP)
+            if "self" in inner[0].f_locals:
+                what = f"{_package(inner[0])}.{type(inner[0].f_locals['self']).__name__}"
+    return (
+        f"workflow code at {_where(reversed(frames))} awaits {what}, which isn't durable; "
+        f"use {replacement}"
+    )
+
+
+def _stack() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and _package(frame) != "trio":
+        yield frame
+        frame = frame.f_back
+
+
+def _package(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _users_frame(innermost_first: Iterable[types.FrameType]) -> types.FrameType | None:
+    """The innermost frame outside libraries or, in an installed program, the outermost."""
+    found = None
+    for frame in innermost_first:
+        if _package(frame) not in ("trio", "trio_durable", "contextlib"):
+            found = frame
+            if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+                break
+    return found
+
+
+def _where(innermost_first: Iterable[types.FrameType]) -> str:
+    frame = _users_frame(innermost_first)
+    if frame is None:
+        return "an unknown line"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} (in {frame.f_code.co_name})"

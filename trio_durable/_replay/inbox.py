@@ -1,0 +1,104 @@
+"""A run's remote waits: who listens on which key, and which keys to ask the store about."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from typing import Protocol
+
+from .._records import keys
+from .._records.items import Signal
+
+
+class Listener(Protocol):
+    """A call that waits for a signal."""
+
+    def on_signal(self, key: bytes, signal: Signal) -> None:
+        """The signal is there. For a mailbox it is an offer, until `Inbox.take_message`."""
+
+
+class Inbox:
+    """A mailbox offers one message at a time, so a cancelled receive can't reorder them."""
+
+    def __init__(self) -> None:
+        self.listeners: dict[bytes, OrderedDict[Listener, None]] = {}
+        self._messages: dict[bytes, deque[tuple[bytes, Signal]]] = {}
+        self._fetched: dict[bytes, bytes] = {}
+        # Keys on which people, rather than the store, answer.
+        self._outside: dict[bytes, None] = {}
+        self.to_watch: dict[bytes, None] = {}
+        # Until the store has answered, something older than anything in hand may be waiting.
+        self._must_ask = self._asking = False
+        self._checked_at = 0.0
+
+    @property
+    def unsure(self) -> bool:
+        """Whether delivering anything now could put outcomes out of order."""
+        return self._must_ask or self._asking
+
+    def listen(self, key: bytes, listener: Listener, *, outside: bool, old: bool) -> None:
+        """Begin a wait. It is ``old`` if an earlier run of the execution began it."""
+        self.listeners.setdefault(key, OrderedDict())[listener] = None
+        if outside:
+            self._outside[key] = None
+        if key not in self._messages:
+            self.to_watch[key] = None
+            self._must_ask = self._must_ask or outside or old
+        elif len(self.listeners[key]) == 1:
+            self._offer(key)
+
+    def leave(self, key: bytes, listener: Listener) -> None:
+        """End a wait, if it has begun."""
+        listeners = self.listeners.get(key)
+        if listeners is None or listener not in listeners:
+            return
+        was_first = next(iter(listeners)) is listener
+        del listeners[listener]
+        if not listeners:
+            del self.listeners[key]
+            self._outside.pop(key, None)
+        elif was_first and key in self._messages:
+            self._offer(key)
+        elif was_first and key.startswith(keys.MAIL):
+            self.to_watch[key] = None
+            self._must_ask = True
+
+    def take_message(self, key: bytes) -> bytes:
+        """Use up the message on offer, and give its key in the store."""
+        number, _ = self._messages[key].popleft()
+        if not self._messages[key]:
+            del self._messages[key]
+        return key + number
+
+    def notice(self, key: bytes) -> None:
+        """The store has something new under this key."""
+        if key in self.listeners and key not in self._messages:
+            self.to_watch[key] = None
+
+    def check_before(self, timer: float, now: float) -> None:
+        """Before a timer fires, ask whether anything beat it whose notice is still on its way."""
+        if self._outside and self._checked_at < timer:
+            self._checked_at = now
+            self.to_watch.update(self._outside)
+            self._must_ask = True
+
+    def take_watches(self, everything: bool) -> dict[bytes, bytes]:
+        """The keys to ask about in the next write."""
+        wanted, self.to_watch = self.listeners if everything else self.to_watch, {}
+        self._asking, self._must_ask = self._must_ask, False
+        return {key: self._fetched.get(key, b"") for key in wanted if key in self.listeners}
+
+    def answer(self, signals: Iterable[tuple[bytes, bytes, Signal]]) -> None:
+        """Hand out what the store found."""
+        self._asking = False
+        for key, number, signal in signals:
+            if number:
+                self._fetched[key] = number
+                messages = self._messages.setdefault(key, deque())
+                messages.append((number, signal))
+                if len(messages) == 1 and key in self.listeners:
+                    self._offer(key)
+            else:
+                for listener in list(self.listeners.get(key, ())):
+                    listener.on_signal(key, signal)
+
+    def _offer(self, key: bytes) -> None:
+        next(iter(self.listeners[key])).on_signal(key, self._messages[key][0][1])
