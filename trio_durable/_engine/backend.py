@@ -1,0 +1,182 @@
+"""An open store with its writer thread, shared by every engine in the process that names it."""
+
+import os
+import queue
+import re
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Protocol, TypeVar
+
+import trio
+
+from .._errors import StoreError
+from .._stores.interface import Store
+from .._stores.lmdb import LmdbStore
+from .._stores.lmdb.directory import locate
+from .commits import Batch, commit
+
+T = TypeVar("T")
+
+Location = str | os.PathLike[str]
+
+_READERS = 4
+
+
+class Member(Protocol):
+    """An engine, as its backend sees it. Any thread may call these."""
+
+    def committed(self, batch: Batch, topics: set[int], alone: bool) -> None:
+        """Its batch has results. It was ``alone`` if no other engine's shared the commit."""
+
+    def announced(self, topics: set[int]) -> None:
+        """Someone else has changed the store."""
+
+
+class Backend:
+    """Commits on the caller's own thread, which suits only a store that never waits for a disk."""
+
+    # Seconds between looks for lost news, and for jumps of the store's clock.
+    poll_interval = float("inf")
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.members: list[Member] = []
+
+    def submit(self, member: Member, batch: Batch) -> None:
+        """Have a batch written."""
+        self._commit([(member, batch)])
+
+    async def call(self, work: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+        """Do something with the store that may block."""
+        await trio.lowlevel.checkpoint()
+        return work()
+
+    def _commit(self, submitted: Sequence[tuple[Member, Batch]]) -> None:
+        topics = commit(self.store, [batch for _, batch in submitted])
+        for member, batch in submitted:
+            member.committed(batch, topics, len(submitted) == 1)
+        if topics and len(self.members) > len(submitted):
+            self.announce(topics, but=[member for member, _ in submitted])
+
+    def announce(self, topics: set[int], but: Sequence[Member] = ()) -> None:
+        """Pass news on to the engines."""
+        for member in self.members[:]:
+            if member not in but:
+                member.announced(topics)
+
+
+class ThreadedBackend(Backend):
+    """Whatever arrives during one flush goes into the next."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.poll_interval = store.poll_interval
+        self.users = 0
+        self._submitted: queue.SimpleQueue[tuple[Member, Batch] | None] = queue.SimpleQueue()
+        store.listen(self.announce)
+        self._thread = threading.Thread(target=self._write, name="trio-durable writer", daemon=True)
+        self._thread.start()
+
+    def submit(self, member: Member, batch: Batch) -> None:
+        """See `Backend.submit`."""
+        self._submitted.put((member, batch))
+
+    async def call(self, work: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+        """See `Backend.call`. A server may take long to answer, and the caller needn't wait."""
+        abandon = not self.store.local
+        return await trio.to_thread.run_sync(work, limiter=limiter, abandon_on_cancel=abandon)
+
+    def _write(self) -> None:
+        # The None comes only after every engine has had its last answer.
+        while first := self._submitted.get():
+            submitted = [first]
+            while not self._submitted.empty() and (more := self._submitted.get()):
+                submitted.append(more)
+            self._commit(submitted)
+            del first, submitted
+
+    def close(self) -> None:
+        """Stop the thread, and close the store."""
+        self._submitted.put(None)
+        self._thread.join()
+        self.store.close()
+
+
+_lock = threading.Lock()
+_backends: dict[str, ThreadedBackend] = {}
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _backends.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+
+
+def is_url(location: Location) -> bool:
+    """Whether a location names a PostgreSQL store rather than a directory."""
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(f"store must be a path or a postgresql:// URL, got {type(location)}")
+    scheme = re.match(r"\s*([A-Za-z][\w+.-]+):/", os.fspath(location))
+    if scheme is None:
+        return False
+    if scheme[1].lower() not in ("postgres", "postgresql") or not isinstance(location, str):
+        raise StoreError(
+            f"the store begins with {scheme[1]}:, and only a str that begins with postgresql:// is "
+            "a store's URL; give that, or the path of a directory"
+        )
+    return True
+
+
+def open_store(location: Location, *, create: bool) -> Store:
+    """Open the kind of store that a location names."""
+    if not is_url(location):
+        return LmdbStore(location, create=create)
+    try:
+        from .._stores.postgres import PostgresStore
+    except ImportError as error:
+        raise StoreError(
+            f"a PostgreSQL store needs psycopg ({error}); install trio-durable[postgres]"
+        ) from error
+    return PostgresStore(os.fspath(location), create=create)
+
+
+def _acquire(location: Location, create: bool) -> tuple[str, ThreadedBackend]:
+    key = os.fspath(location if is_url(location) else locate(location))
+    with _lock:
+        if key not in _backends:
+            store = open_store(location, create=create)
+            try:
+                _backends[key] = ThreadedBackend(store)
+            except BaseException:
+                store.close()
+                raise
+        _backends[key].users += 1
+        return key, _backends[key]
+
+
+def _release(key: str, backend: ThreadedBackend) -> None:
+    with _lock:
+        backend.users -= 1
+        if not backend.users and _backends.get(key) is backend:
+            _backends.pop(key).close()
+
+
+def reader_limiter() -> trio.CapacityLimiter:
+    """Threads of the engine's own, so that it goes on when trio's pool is full."""
+    return trio.CapacityLimiter(_READERS)
+
+
+@asynccontextmanager
+async def open_backend(location: Location, *, create: bool = True) -> AsyncIterator[Backend]:
+    """Open a store, or join the engines that have it open."""
+    limiter = reader_limiter()
+    key, backend = await trio.to_thread.run_sync(_acquire, location, create, limiter=limiter)
+    try:
+        yield backend
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(_release, key, backend, limiter=limiter)

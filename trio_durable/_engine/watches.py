@@ -1,0 +1,73 @@
+"""Callers that wait for news of an execution."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import islice
+
+import trio
+
+from .._records.requests import Finish
+from .._stores.interface import topic_of
+
+# News is rarely lost, so however many wait, a poll looks at only so many.
+_TOPICS_PER_POLL = 100
+
+
+class Watch:
+    """Enter it before reading the store, so that no news falls between the read and the wait."""
+
+    __slots__ = ("_news", "_topic", "_watches", "id", "known")
+
+    def __init__(self, watches: "Watches", id: str) -> None:
+        self.id = id
+        # What this engine saw at first hand, which spares the caller a read.
+        self.known: Finish | Exception | None = None
+        self._watches = watches
+        self._topic = topic_of(id)
+        self._news = trio.Event()
+
+    def __enter__(self) -> "Watch":
+        self._watches.by_topic.setdefault(self._topic, {})[self] = None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        watching = self._watches.by_topic[self._topic]
+        del watching[self]
+        if not watching:
+            del self._watches.by_topic[self._topic]
+
+    async def wait(self) -> None:
+        """Return once there may be news since the last wait."""
+        await self._news.wait()
+        self._news = trio.Event()
+
+    def wake(self) -> None:
+        """There may be news."""
+        self._news.set()
+
+
+class Watches:
+    """The watches of one engine."""
+
+    def __init__(self) -> None:
+        self.by_topic: OrderedDict[int, dict[Watch, None]] = OrderedDict()
+
+    def wake(self, topics: Iterable[int]) -> None:
+        """Something was announced on these topics."""
+        for topic in topics:
+            for watch in self.by_topic.get(topic, ()):
+                watch.wake()
+
+    def tell(self, id: str, known: Finish | Exception) -> None:
+        """An execution that this engine ran has finished, or its write has failed."""
+        for watch in self.by_topic.get(topic_of(id), ()):
+            if watch.id == id:
+                watch.known = known
+                watch.wake()
+
+    def poll(self) -> None:
+        """Have those look again that have gone longest without."""
+        topics = list(islice(self.by_topic, _TOPICS_PER_POLL))
+        for topic in topics:
+            self.by_topic.move_to_end(topic)
+        self.wake(topics)

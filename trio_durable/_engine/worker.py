@@ -1,0 +1,360 @@
+"""The part of an engine that runs executions: it claims them, carries them and lets them go."""
+
+import contextvars
+import functools
+import logging
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from .._errors import StoreError
+from .._records import requests
+from .._records.execution import Execution, Status
+from .._records.journal import decode_entries
+from .._replay.execute import execute
+from .._replay.functions import AnyFunction
+from .._replay.info import Info
+from .._replay.run import Run
+from .._transitions import queries
+from .._transitions.append import append
+from .._transitions.sweep import Sweep, Swept, sweep
+from .commits import Batch
+from .link import BATCH_LIMIT, Link
+from .options import Options
+from .slots import Slots
+from .stay import Stay
+from .sweeper import Sweeper
+from .timers import Timers
+from .trials import Trials
+
+logger = logging.getLogger("trio_durable")
+
+# So many idle executions may linger, or as many as there are slots if that is more.
+_LINGERING = 1000
+
+
+class Worker:
+    """The `Host` of its runs, and its link's `Contributor`."""
+
+    def __init__(
+        self,
+        name: str,
+        link: Link,
+        options: Options,
+        timers: Timers,
+        nursery: trio.Nursery,
+        stop_process: Callable[[BaseException], None],
+    ) -> None:
+        self.registry = options.registry
+        self.now = link.store.now
+        self.dependency = options.dependencies.find
+        self.stop_process = stop_process
+        self._call_step = options.call_step
+        self.slots = Slots(options.concurrency)
+        self.sweeper = Sweeper(name, link, options, self.slots, timers)
+        self.hear = self.sweeper.hear
+        self.stays: dict[str, Stay] = {}
+        self.draining = False
+        self._link = link
+        self._options = options
+        self._timers = timers
+        self._nursery = nursery
+        # Tasks copy it, and so see nobody's context variables.
+        self._context = contextvars.Context()
+        self._trials = Trials()
+        self._stay_of: dict[Run, Stay] = {}
+        self._lingering: OrderedDict[Run, float] = OrderedDict()
+        self._to_write: OrderedDict[Run, None] = OrderedDict()
+        self._sent: list[tuple[Run, requests.Append]] = []
+        self._sweep: Sweep | None = None
+
+    # Taking executions on.
+
+    def start_here(self, draft: Execution, arguments: bytes) -> Stay | None:
+        """Run a new execution at once if it would be next anyway, which saves it a commit."""
+        if not (
+            self.slots.uncontested
+            and self._link.store.local
+            and self._options.routes.get(draft.route) == draft.version
+            and self._trials.calm
+            and not (self.draining or self.sweeper.has_peers or draft.id in self.stays)
+        ):
+            return None
+        claimed = replace(draft, status=Status.RUNNING, owner=self.sweeper.name, epoch=1)
+        stay = self.stays[draft.id] = Stay(claimed)
+        stay.answered = trio.Event()
+        self.slots.busy += 1
+        self._context.run(self._nursery.start_soon, self._run, stay, (), arguments)
+        return stay
+
+    def _take_on(self, claims: list[tuple[Execution, bytes | None]]) -> None:
+        for execution, journal in claims:
+            previous = self.stays.get(execution.id)
+            stay = self.stays[execution.id] = Stay(execution)
+            stay.waiting = trio.CancelScope()
+            self.slots.busy += 1
+            begun = None
+            if self._trials.expect(execution):
+                begun, stay.trial = trio.Event(), trio.Event()
+                self._nursery.start_soon(self._trials.hold, execution, begun, stay.trial)
+            if previous is not None and previous.run is not None:
+                previous.run.close(None)  # It may not know yet that it had lost the execution.
+            self._context.run(
+                self._nursery.start_soon, self._resume, stay, journal, previous, begun
+            )
+
+    async def _resume(
+        self, stay: Stay, journal: bytes | None, previous: Stay | None, begun: trio.Event | None
+    ) -> None:
+        assert stay.waiting is not None
+        chunks = [journal] if journal else []
+        if previous is not None:
+            await previous.done.wait()
+        with stay.waiting:
+            if begun is not None:
+                await begun.wait()
+            elif not self._trials.calm:
+                await self._trials.wait_calm()
+            try:
+                chunks = chunks or await self._read_journal(stay.execution)
+            except StoreError as error:
+                stay.failure = error
+        if chunks and not self.draining:
+            await self._run(stay, chunks, None)
+        else:
+            self._end(stay)
+
+    async def _read_journal(self, execution: Execution) -> list[bytes]:
+        read = self._link.peek if execution.position < 32 else self._link.read
+        return await read(lambda reader: queries.chunks(reader, execution))
+
+    async def _run(self, stay: Stay, chunks: Sequence[bytes], arguments: bytes | None) -> None:
+        execution = stay.execution
+        stay.run = run = Run(self, execution, chain.from_iterable(map(decode_entries, chunks)))
+        self._stay_of[run] = stay
+        if self._link.observer is not None:
+            run.settled_calls = {}
+        if stay.trial is not None:
+            run.journal.command(requests.BeginTrial())
+            self.write_soon(run)
+            # The workflow's own code may be what kills, and it runs ahead of the disk.
+            stay.answered = trio.Event()
+            await stay.answered.wait()
+        if stay.noticed:
+            run.notice(b"")
+        if self.draining:
+            run.leave(requests.Release())
+        await execute(
+            run, self.registry.functions[execution.function, execution.version], arguments
+        )
+        self._free_slot(stay)
+        if run.parting is not None:
+            self.write_soon(run)
+            await stay.written.wait()
+        self._end(stay)
+
+    def _end(self, stay: Stay) -> None:
+        self._free_slot(stay)
+        if (run := stay.run) is not None:
+            del self._stay_of[run]
+            self._to_write.pop(run, None)
+            self._timers.drop(run.on_alarm)
+        if self.stays.get(stay.execution.id) is stay:
+            del self.stays[stay.execution.id]
+        for event in (stay.answered, stay.trial, stay.done):
+            if event is not None:
+                event.set()
+        if isinstance(stay.failure, StoreError):
+            self._link.watches.tell(stay.execution.id, stay.failure)
+            self.sweeper.failed(stay.failure)
+
+    # Slots and lingering.
+
+    def idle(self, run: Run) -> None:
+        """See `Host.idle`."""
+        stay = self._stay_of[run]
+        if run in self._lingering:
+            return
+        self._free_slot(stay)
+        if self.draining or not self._options.linger or (stay.trial and not stay.trial.is_set()):
+            run.suspend()
+            return
+        self._lingering[run] = until = self.now() + self._options.linger
+        if len(self._lingering) == 1:
+            self._timers.set(self._suspend_overdue, until)
+        elif len(self._lingering) > max(_LINGERING, self.slots.capacity):
+            self._lingering.popitem(last=False)[0].suspend()
+
+    def _suspend_overdue(self) -> None:
+        now = self.now()
+        while self._lingering:
+            run, until = next(iter(self._lingering.items()))
+            if until > now:
+                self._timers.set(self._suspend_overdue, until)
+                return
+            del self._lingering[run]
+            run.suspend()
+
+    def take_slot(self, run: Run) -> bool:
+        """See `Host.take_slot`."""
+        self._lingering.pop(run, None)
+        # A worker that is stopping starts no steps, so it has no need to ration.
+        if self.slots.uncontested or self.draining:
+            self.slots.busy += 1
+            self._stay_of[run].has_slot = True
+            return True
+        self.slots.queue(run, self.now())
+        if self.slots.busy < self.slots.capacity:
+            self.sweeper.force()
+        return False
+
+    def _grant(self, run: Run | None) -> None:
+        if run is not None and self.slots.unqueue(run):
+            self.slots.busy += 1
+            self._stay_of[run].has_slot = True
+            run.grant_slot()
+
+    def _free_slot(self, stay: Stay) -> None:
+        if stay.run is not None:
+            self._lingering.pop(stay.run, None)
+            self.slots.unqueue(stay.run)
+        if stay.has_slot:
+            stay.has_slot = False
+            self.slots.busy -= 1
+            self.sweeper.slot_freed()
+
+    # The rest of what runs ask for.
+
+    def write_soon(self, run: Run) -> None:
+        """See `Host.write_soon`."""
+        if run in self._stay_of:
+            self._to_write[run] = None
+            self._link.wake()
+
+    def wake_at(self, run: Run, at: float) -> None:
+        """See `Host.wake_at`."""
+        self._timers.set(run.on_alarm, at)
+
+    def spawn(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        """See `Host.spawn`."""
+        self._context.run(self._nursery.start_soon, attempt)
+
+    def invoke(
+        self, fn: AnyFunction, info: Info, args: Any, kwargs: dict[str, Any]
+    ) -> Awaitable[Any]:
+        """See `Host.invoke`."""
+        if (observer := self._link.observer) is None:
+            return self._call_step(fn, info, args, kwargs)
+        return observer.attempt(fn, info, lambda: self._call_step(fn, info, args, kwargs))
+
+    # Writing.
+
+    def fill(self, batch: Batch) -> None:
+        """See `Contributor.fill`."""
+        self._sent = []
+        while self._to_write and len(self._sent) < BATCH_LIMIT:
+            run = self._to_write.popitem(last=False)[0]
+            if run.turns.closed and (run.parting is None or self._stay_of[run].written.is_set()):
+                continue
+            request = run.take_append()
+            self._sent.append((run, request))
+            batch.operations.append(functools.partial(append, request=request))
+            batch.ids.append(request.id)
+        if self._to_write:
+            self._link.wake()
+        self._sweep = None if self.draining else self.sweeper.request(self.stays)
+        if self._sweep is not None and (batch.operations or self._sweep.forced):
+            batch.sweep = functools.partial(sweep, request=self._sweep)
+        else:
+            self.slots.offered = 0
+
+    def absorb(self, results: Sequence[Any], swept: Swept | Exception | None) -> None:
+        """See `Contributor.absorb`."""
+        sent, self._sent = self._sent, []
+        for (run, request), result in zip(sent, results, strict=True):
+            if (stay := self._stay_of.get(run)) is not None:
+                self._answer(stay, run, request, result)
+        self.slots.offered = 0
+        if isinstance(swept, Exception):
+            self.sweeper.failed(swept)
+        elif swept is not None:
+            assert self._sweep is not None
+            self._take_on(swept.claims)
+            for id in swept.granted:
+                self._grant(self.stays[id].run if id in self.stays else None)
+            for id, key in swept.notices:
+                self._notice(self.stays.get(id), key)
+            self.sweeper.absorb(self._sweep, swept)
+
+    def _answer(
+        self, stay: Stay, run: Run, request: requests.Append, result: requests.Ack | Exception
+    ) -> None:
+        if isinstance(result, Exception):
+            stay.failure = result
+            stay.refused = not request.position
+            self._forsake(stay, run)
+        else:
+            if self._link.observer is not None:
+                self._link.observer.flushed(run, request)
+            run.acknowledge(request, result)
+            if stay.trial is not None and request.entries:
+                stay.trial.set()
+            if not result.still_owned:
+                self._parted(request)
+                self._forsake(stay, run)
+        if stay.answered is not None:
+            stay.answered.set()
+
+    def _forsake(self, stay: Stay, run: Run) -> None:
+        """The store takes no more from this run, not even a parting."""
+        run.close(None)
+        stay.written.set()
+
+    def _parted(self, request: requests.Append) -> None:
+        if isinstance(request.parting, requests.Finish):
+            self._link.watches.tell(request.id, request.parting)
+        elif isinstance(request.parting, requests.Block):
+            logger.error("execution %r is blocked: %s", request.id, request.parting.reason)
+
+    def _notice(self, stay: Stay | None, key: bytes) -> None:
+        if stay is None:
+            return
+        if stay.run is None:
+            stay.noticed = True
+        else:
+            stay.run.notice(key)
+
+    # Stopping.
+
+    async def drain(self) -> None:
+        """Take on nothing more, and wait until every run has come to a stop of its own."""
+        self.draining = True
+        self._lingering.clear()
+        for stay in list(self.stays.values()):
+            if stay.run is not None:
+                stay.run.leave(requests.Release())
+                self._grant(stay.run)
+            elif stay.waiting is not None:
+                stay.waiting.cancel()
+        await self.wait_empty()
+
+    def stop_runs(self, parting: requests.Release | None) -> None:
+        """Stop every run where it is. With no parting, nothing more is written for them."""
+        self.draining = True
+        for stay in list(self.stays.values()):
+            if stay.run is not None and parting is None:
+                self._forsake(stay, stay.run)
+            elif stay.run is not None:
+                stay.run.close(parting)
+            elif stay.waiting is not None:
+                stay.waiting.cancel()
+
+    async def wait_empty(self) -> None:
+        """Wait until no execution is in memory."""
+        while self.stays:
+            for stay in list(self.stays.values()):
+                await stay.done.wait()
