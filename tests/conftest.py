@@ -3,8 +3,6 @@ import trio
 
 from .world import World
 
-pytest_plugins = ["tests.postgres"]
-
 
 @pytest.fixture(params=["lmdb", "postgres"])
 def location(request, tmp_path):

@@ -1,0 +1,20 @@
+"""Every Python snippet in the README and the docs is a test."""
+
+import pytest
+from sybil import Sybil
+from sybil.parsers.myst import PythonCodeBlockParser
+
+pytest_plugins = ["tests.postgres"]
+
+
+@pytest.fixture(scope="module")
+def page_directory(tmp_path_factory):
+    """The snippets of one page share an empty directory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("page"))
+        yield
+
+
+pytest_collect_file = Sybil(
+    parsers=[PythonCodeBlockParser()], patterns=["*.md"], fixtures=["page_directory"]
+).pytest()
