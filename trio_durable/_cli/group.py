@@ -1,0 +1,42 @@
+"""The command group, which turns every mistake into one line on stderr."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from click.exceptions import NoArgsIsHelpError
+
+from .._errors import DurableError
+from .text import printable
+
+
+class Group(click.Group):
+    """A command reports a mistake by raising `click.ClickException` or a `DurableError`."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        """Parse the group's own options."""
+        with _one_line():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Parse and run a command."""
+        with _one_line():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _one_line() -> Iterator[None]:
+    try:
+        yield
+    except NoArgsIsHelpError:
+        raise
+    except click.ClickException as error:
+        message = error.format_message()
+        if isinstance(error, click.UsageError) and error.ctx is not None:
+            message = f"{message.rstrip('.')} (see {error.ctx.command_path} --help)"
+        failure = click.ClickException(printable(message))
+        failure.exit_code = error.exit_code  # type: ignore[misc]
+        raise failure from None
+    except DurableError as error:
+        raise click.ClickException(printable(str(error))) from None
