@@ -1,0 +1,1 @@
+"""Engines in child processes, and finding their code by name."""
