@@ -1,5 +1,6 @@
 """Ordinary trio code that survives ``kill -9``."""
 
+from ._client import Client, connect
 from ._engine.engine import Engine, open_engine
 from ._engine.handle import Handle
 from ._engine.history import History, HistoryEntry
@@ -17,6 +18,7 @@ from ._errors import (
     SerializationError,
     StoreError,
 )
+from ._pool.supervisor import WorkerPool, open_worker_pool
 from ._records.execution import Status
 from ._replay.calls import Call
 from ._replay.context import Context
@@ -30,6 +32,7 @@ from ._values import make_converter
 __all__ = [
     "Blocked",
     "Call",
+    "Client",
     "Conflict",
     "Context",
     "Description",
@@ -54,7 +57,10 @@ __all__ = [
     "Status",
     "StoreError",
     "StreamEntry",
+    "WorkerPool",
+    "connect",
     "function",
     "make_converter",
     "open_engine",
+    "open_worker_pool",
 ]
