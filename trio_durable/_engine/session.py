@@ -35,7 +35,7 @@ class Session:
         self.worker: Worker | None = None
         self.body = trio.CancelScope()
         self.fatal: BaseException | None = None
-        self._timers = Timers(backend.store.now, backend.poll_interval)
+        self.timers = Timers(backend.store.now, backend.poll_interval)
         self._chores = trio.CancelScope()
         self._halted = False
         self._warned: set[str] = set()
@@ -53,6 +53,7 @@ class Session:
     def halt(self) -> None:
         """Stop as a killed process would: write nothing more, and leave the block."""
         self._halted = True
+        self.link.contributor = None
         if self.worker is not None:
             self.worker.stop_runs(None)
         self.body.cancel()
@@ -64,7 +65,7 @@ class Session:
             async with trio.open_nursery() as nursery:
                 if name is not None:
                     self.worker = link.contributor = Worker(
-                        name, link, self.options, self._timers, nursery, self._stop_process
+                        name, link, self.options, self.timers, nursery, self._stop_process
                     )
                 nursery.start_soon(self._do_chores)
                 task_status.started()
@@ -73,7 +74,7 @@ class Session:
     async def _do_chores(self) -> None:
         with self._chores:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._timers.serve)
+                nursery.start_soon(self.timers.serve)
                 if self.options.retention is not None:
                     nursery.start_soon(self._retain, self.options.retention)
                 while True:
@@ -92,7 +93,7 @@ class Session:
                 logger.error("old executions could not be purged: %s", error)
                 due = now() + 10
             event = trio.Event()
-            self._timers.set(event.set, max(due, now() + _PURGE_SPACING))
+            self.timers.set(event.set, max(due, now() + _PURGE_SPACING))
             await event.wait()
 
     async def purge(self, older_than: float) -> Purged:

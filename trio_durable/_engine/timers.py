@@ -44,6 +44,15 @@ class Timers:
             if len(self._heap) > 2 * len(self._plans) + 64:
                 self._heap = sorted(self._plans.values())
 
+    @property
+    def next_due(self) -> float:
+        """The earliest time that is set."""
+        return min((plan[0] for plan in self._plans.values()), default=math.inf)
+
+    def clock_jumped(self) -> None:
+        """Look at the time again now."""
+        self._nap.cancel()
+
     async def serve(self) -> NoReturn:
         """Call actions as they come due."""
         while True:

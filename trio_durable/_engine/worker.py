@@ -348,6 +348,8 @@ class Worker:
         for stay in list(self.stays.values()):
             if stay.run is not None and parting is None:
                 self._forsake(stay, stay.run)
+                if stay.trial is not None and stay.answered is not None:
+                    stay.answered.set()
             elif stay.run is not None:
                 stay.run.close(parting)
             elif stay.waiting is not None:

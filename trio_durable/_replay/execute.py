@@ -40,7 +40,7 @@ async def execute(run: Run, fn: AnyFunction, arguments: bytes | None = None) -> 
         elif not run.turns.closed and not is_outcome(error):
             run.interrupt_process(error)
     if (unread := run.journal.upcoming) is not None and not isinstance(parting, requests.Block):
-        parting = requests.Block(mismatch(unread, _how_it_ended(parting)))
+        parting = requests.Block(mismatch(unread, how_it_ended(parting)))
     run.close(parting)
     run.turns.last_turn(branch)
     await run.wait_unwound()
@@ -77,7 +77,8 @@ async def _run_code(run: Run, fn: AnyFunction, arguments: bytes) -> requests.Par
     return requests.Finish(Ending.VALUE, signature.result.encode(value))
 
 
-def _how_it_ended(parting: requests.Parting | None) -> str:
+def how_it_ended(parting: requests.Parting | None) -> str:
+    """What the code did, for a mismatch's reason."""
     if isinstance(parting, requests.Finish) and parting.ending is Ending.ERROR:
         error = describe_error(parting.data)
         return f"the workflow raised {error.type}: {error.message[:500]}"

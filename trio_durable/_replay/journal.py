@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .._records.journal import Called, Entry, Interrupted, Patched, Released
+from .._records.journal import Called, Ending, Entry, Finished, Interrupted, Patched, Released
 from .._records.requests import Command
 
 # Two entries a step, so that at most 100 finished deferred steps are not on the disk.
@@ -84,6 +84,8 @@ def show_entry(entry: Entry) -> str:
         return f"the release of the permit from call {entry.id}"
     if isinstance(entry, Interrupted):
         return "a cancel of the execution"
+    if isinstance(entry, Finished):
+        return "the workflow to " + ("return" if entry.ending is Ending.VALUE else "raise")
     return f"an outcome of call {getattr(entry, 'id', '?')}"
 
 

@@ -1,0 +1,103 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+import agent
+import checkout
+import pipeline
+from trio_durable.testing import crash_test
+
+EXAMPLES = Path(checkout.__file__).parent
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("checkout", ["exit status is -9", "seen before", "Charges for the order that crashed: 1"]),
+        ("checkout_service", ["resolved"]),
+        ("pipeline", ["Saved 1998 items, and the database has 1998"]),
+        ("agent", ["Refunds: ['order-1']"]),
+    ],
+)
+def test_it_runs_with_no_arguments(name, expected, tmp_path):
+    command = [sys.executable, EXAMPLES / f"{name}.py"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert [text for text in expected if text not in done.stdout] == []
+
+
+@pytest.mark.parametrize(
+    ("approved", "ledger"),
+    [
+        (True, ["reserve", "charge", "ship"]),
+        (False, ["reserve", "charge", "refund", "release"]),
+        (None, ["reserve", "charge", "refund", "release"]),
+    ],
+)
+async def test_checkout_survives_every_crash(approved, ledger):
+    partners = checkout.Simulation()
+
+    async def drive(engine, id):
+        if approved is not None:
+            await engine.resolve(id, "approval", approved)
+
+    await crash_test(
+        checkout.checkout,
+        checkout.Order("order-1", "kettle"),
+        drive=drive,
+        check=lambda result: partners.ledger.pop("order-1") == ledger,
+        dependencies=[partners],
+    )
+
+
+def client_of(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://example")
+
+
+async def test_the_pipeline_survives_every_crash(autojump_clock):
+    catalogue = pipeline.Catalogue(size=7)
+    with pipeline.open_database(":memory:") as database:
+
+        def setup():
+            catalogue.requests.clear()
+            database.execute("DELETE FROM items")
+
+        def check(report):
+            assert report == pipeline.Report(saved=5, failed={3: 404, 5: 503})
+            assert [id for (id,) in database.execute("SELECT id FROM items")] == [1, 2, 4, 6, 7]
+
+        async with client_of(catalogue.app) as http:
+            await crash_test(
+                pipeline.import_all, setup=setup, check=check, dependencies=[http, database]
+            )
+
+
+async def test_the_agent_survives_every_crash(autojump_clock):
+    shop = agent.Shop()
+
+    async def drive(engine, id):
+        seen = 0
+        for text in ("Please refund order-1.", "And refund order-2."):
+            await engine.send(id, "user", text)
+            seen = await agent.follow(engine, id, seen, approve="order-1" in text)
+        await engine.send(id, "user", None)
+
+    def check(messages):
+        assert [m.text for m in messages if m.role == "tool"] == [
+            "order-1 is refunded",
+            "not approved",
+        ]
+        assert list(shop.refunds.values()) == ["order-1"]
+
+    async with client_of(shop.app) as http:
+        await crash_test(
+            agent.chat,
+            [],
+            drive=drive,
+            setup=shop.refunds.clear,
+            check=check,
+            dependencies=[agent.ScriptedModel(), http],
+        )

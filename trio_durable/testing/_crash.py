@@ -1,0 +1,160 @@
+"""Crashing a workflow at every commit, and reporting the first crash that it doesn't survive."""
+
+import inspect
+import itertools
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import outcome
+
+from .._engine.history import History
+from .._records.journal import Ending, Finished
+from .._records.requests import Block, Finish
+from .._replay.functions import AnyFunction, check_function
+from .._replay.rehearsal import rehearse
+from .._values import plain, same_plain
+from ._engine import Replacements, step_caller
+from ._trial import Drive, Point, Stuck, Subject, Trial
+
+_CALLS_SHOWN = 20
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 100
+
+_ids = itertools.count(1)
+
+
+async def crash_test(
+    workflow: AnyFunction,
+    /,
+    *args: Any,
+    check: Callable[[Any], object] | None = None,
+    seed: int = 0,
+    setup: Callable[[], object] | None = None,
+    drive: Drive | None = None,
+    functions: Iterable[AnyFunction] = (),
+    replace: Replacements | None = None,
+    **options: Any,
+) -> int:
+    """Crash a workflow just before and just after each commit, and say how many crashes that was.
+
+    Each crash is a trial of its own, with a fresh store and id, in which a new engine recovers
+    the workflow and finishes it. The first trial has no crash. Steps really run. Durable sleeps
+    take no time, unless a step or ``drive`` is running meanwhile.
+
+    :param check: Called after each trial with the result or, if the workflow failed, with its
+        exception. It fails the test by raising or by returning False. It may be async.
+    :param seed: Varies the order in which steps end, and whether the workflow suspends.
+    :param setup: Called before each trial, to reset your fakes. It may be async.
+    :param drive: ``async def drive(engine, id)``, run beside each trial as the outside world:
+        it settles promises and sends messages. It doesn't crash.
+    :param functions: Those that the workflow starts by name.
+    :param replace: As for `open_test_engine`.
+    :param options: As for :func:`~trio_durable.open_engine`, such as ``dependencies``.
+    :raises AssertionError: Naming the crash and the seed, if replay diverges, ``check`` fails,
+        or the workflow can't finish. With no ``check``, also if the workflow raises.
+    """
+    __tracebackhide__ = True
+    subject = Subject(
+        check_function(workflow), args, list(functions), step_caller(replace or {}), drive, options
+    )
+    crashes = 0
+    for point in _points():
+        trial = Trial(subject, f"crash-test-{next(_ids)}", point, seed)
+        await _call(setup)
+        if (problem := await _problem(subject, trial, check)) is not None:
+            raise AssertionError(_report(subject, trial, seed, problem[0])) from problem[1]
+        if trial.at_crash is not None:
+            crashes += 1
+        elif point is not None:
+            break
+    return crashes
+
+
+def _points() -> Iterator[Point | None]:
+    yield None
+    for commit in itertools.count(1):
+        yield from (Point(commit, after=False), Point(commit, after=True))
+
+
+async def _call(hook: Callable[..., object] | None, *args: object) -> object:
+    answer = None if hook is None else hook(*args)
+    return await answer if inspect.isawaitable(answer) else answer
+
+
+async def _problem(
+    subject: Subject, trial: Trial, check: Callable[[Any], object] | None
+) -> tuple[str, BaseException | None] | None:
+    """Run a trial, and give what went wrong with the exception behind it."""
+    try:
+        ended = await trial.run()
+    except Stuck as stuck:
+        return str(stuck), None
+    if isinstance(ended, outcome.Error):
+        result = ended.error
+        if not isinstance(result, Exception):
+            raise result
+        if check is None:
+            return f"it raised {result!r}. If it is meant to, pass a check=, which gets it", result
+    else:
+        result = ended.unwrap()
+    try:
+        if await _call(check, result) is False:
+            return f"check({_short.repr(result)}) returned False", None
+    except Exception as error:
+        return f"check({_short.repr(result)}) raised {type(error).__name__}: {error}", error
+    assert trial.at_end is not None
+    difference = await _replay_difference(subject, trial.at_end)
+    return None if difference is None else (difference, None)
+
+
+async def _replay_difference(subject: Subject, history: History) -> str | None:
+    registry = subject.options(0).registry
+    parting = await rehearse(registry, subject.workflow, history._execution, history._journal)
+    if isinstance(parting, Block):
+        return f"a replay of its finished history diverged: {parting.reason}"
+    last = history._journal[-1]
+    if (
+        isinstance(last, Finished)
+        and isinstance(parting, Finish)
+        and last.ending is parting.ending is Ending.VALUE
+        and not same_plain(last.data, parting.data)
+    ):
+        return (
+            f"it returned {_short.repr(plain(last.data))}, and a replay of the same history "
+            f"returned {_short.repr(plain(parting.data))}. Workflow code must get times and "
+            "random values from ctx.now(), ctx.random() and ctx.uuid(), and all else from steps"
+        )
+    return None
+
+
+def _report(subject: Subject, trial: Trial, seed: int, problem: str) -> str:
+    when = "with no crash" if trial.at_crash is None else f"on a crash {trial.point}"
+    lines = [f"{subject.workflow.name} failed {when} (seed={seed}):", f"  {problem}"]
+    if trial.at_crash is not None:
+        lines += ["", "On the disk at the crash:", *_calls(trial.at_crash)]
+    if repeated := [(key, count) for key, count in trial.attempts.items() if count > 1]:
+        lines += ["", "In flight at the crash, and so run again:"]
+        for (execution, call, name, _), count in repeated[:_CALLS_SHOWN]:
+            where = "" if execution == trial.id else " of a child execution"
+            lines.append(f"  {name}, call {call}{where}, ran {count} times")
+        lines.append("A step with an outside effect should pass info.id as its idempotency key.")
+    if trial.at_end is not None:
+        lines += ["", "At the end:", *_calls(trial.at_end)]
+    return "\n".join(lines)
+
+
+def _calls(history: History) -> list[str]:
+    lines = [f"  ({len(history) - _CALLS_SHOWN} earlier calls)"] * (len(history) > _CALLS_SHOWN)
+    for call in history[-_CALLS_SHOWN:]:
+        line = f"  {call.id:<8} {call.kind} {call.function}"
+        if call.arguments:
+            line += f" {_short.repr(call.arguments)}"
+        line += f": {call.state}"
+        if call.error is not None:
+            line += f", {call.error.type}: {call.error.message[:200]}"
+        elif call.state == "resolved":
+            line += f", {_short.repr(call.result)}"
+        lines.append(line)
+    return lines or ["  (no calls)"]

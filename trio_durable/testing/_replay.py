@@ -1,0 +1,63 @@
+"""Today's code against yesterday's history."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import cattrs
+import msgspec
+
+from .._engine.history import History
+from .._errors import Blocked, NotFound, SerializationError
+from .._records.export import read_export
+from .._records.requests import Block
+from .._replay.functions import AnyFunction, Registry
+from .._replay.rehearsal import rehearse
+from .._values import Codec
+
+
+class Diverged(Blocked, AssertionError):
+    """A test fails with it, and an engine would block with it."""
+
+
+async def replay(
+    functions: Iterable[AnyFunction],
+    history: History | str | bytes | os.PathLike[str] | dict[str, Any],
+    *,
+    converter: cattrs.Converter | None = None,
+) -> None:
+    """Run workflow code against a recorded history. No step runs, and nothing is stored.
+
+    :param history: From `Handle.history`, or what ``trio-durable export`` wrote: the JSON, parsed
+        or not, or the `~pathlib.Path` of its file.
+    :raises AssertionError: If the code would diverge. It is also a :exc:`~trio_durable.Blocked`.
+    :raises NotFound: If ``functions`` lacks the history's function at its version.
+    """
+    registry = Registry(functions, Codec(converter))
+    execution, journal = read_export(_export_of(history))
+    fn = registry.functions.get((execution.function, execution.version))
+    if fn is None:
+        raise NotFound(
+            f"the history of {execution.id!r} needs function {execution.function!r}, version "
+            f"{execution.version}; add it to the functions"
+        )
+    if isinstance(parting := await rehearse(registry, fn, execution, journal), Block):
+        raise Diverged(f"execution {execution.id!r} would be blocked: {parting.reason}")
+
+
+def _export_of(history: object) -> str:
+    if isinstance(history, History):
+        return history.export()
+    if isinstance(history, dict):
+        return msgspec.json.encode(history).decode()
+    if isinstance(history, os.PathLike):
+        history = Path(history).read_bytes()
+    if isinstance(history, bytes):
+        try:
+            return history.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise SerializationError(f"the history isn't UTF-8 ({error}); save it so") from None
+    if isinstance(history, str):
+        return history.removeprefix("\ufeff")
+    raise TypeError(f"history must be a History, its export or a Path, got {type(history)}")

@@ -1,0 +1,227 @@
+"""One run of a workflow on a fresh store, with at most one crash in it."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import outcome
+import trio
+import trio.testing
+
+from .._engine.backend import Backend, Member
+from .._engine.commits import Batch
+from .._engine.engine import Engine
+from .._engine.history import History
+from .._engine.options import Options
+from .._engine.paging import stored_executions
+from .._engine.session import Session, open_session
+from .._engine.views import history
+from .._records.execution import FINAL, Route, Status
+from .._replay.functions import AnyFunction
+from .._replay.info import Info
+from .._replay.invoke import Invoke
+from .._stores.interface import Store
+from ._clock import trio_wall_clock
+from ._engine import throwaway_store
+
+Drive = Callable[[Engine, str], Awaitable[object]]
+
+
+class Point(NamedTuple):
+    """Where the process dies: just before a commit reaches the disk, or just after."""
+
+    commit: int
+    after: bool
+
+    def __str__(self) -> str:
+        return f"{'after' if self.after else 'before'} commit {self.commit}"
+
+
+class Stuck(Exception):
+    """The workflow can't reach its end. The message says why."""
+
+
+class Subject:
+    """A workflow under test, and what has been learned of the children that it starts."""
+
+    def __init__(
+        self,
+        workflow: AnyFunction,
+        args: tuple[Any, ...],
+        functions: list[AnyFunction],
+        call_step: Invoke,
+        drive: Drive | None,
+        options: dict[str, Any],
+    ) -> None:
+        self.workflow = workflow
+        self.args = args
+        self.call_step = call_step
+        self.drive = drive
+        self.functions = dict.fromkeys([workflow, *functions])
+        self._targets = {"default", *Options(**options).targets}
+        self._options = options
+        self.converter = options.get("converter")
+
+    def options(self, linger: float) -> Options:
+        """The settings of a worker that serves everything known so far."""
+        given: dict[str, Any] = {"linger": linger} | self._options | {"targets": self._targets}
+        options = Options(self.functions, **given)
+        bind = options.registry.bind
+
+        def learning_bind(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            bound = bind(fn, args, kwargs)
+            if bound[1] is not None:
+                self.functions.setdefault(bound[1])
+            return bound
+
+        options.registry.bind = learning_bind  # type: ignore[method-assign, assignment]
+        return options
+
+    def serve(self, route: Route) -> None:
+        """Have the next worker take the executions on a route."""
+        if not any(fn.name == route.function for fn in self.functions):
+            raise Stuck(f"it starts {route.function!r} by name; pass that in functions=[...]")
+        self._targets.add(route.target)
+
+
+class _Tripwire(Backend):
+    """Tells its trial of each commit."""
+
+    def __init__(self, store: Store, trial: "Trial") -> None:
+        super().__init__(store)
+        self._trial = trial
+
+    def submit(self, member: Member, batch: Batch) -> None:
+        trial = self._trial
+        # Claims, and the test's own writes, hold nothing that the workflow did.
+        counted = bool(batch.ids) and trial.session is not None and member is trial.session.link
+        trial.commits += counted
+        dies = counted and trial.point is not None and trial.point.commit == trial.commits
+        if dies and trial.point is not None and not trial.point.after:
+            member.committed(batch, set(), True)  # With no results, which nobody is left to hear.
+        else:
+            super().submit(member, batch)
+        if dies:
+            trial.crash()
+        trial.activity.set()
+
+
+class Trial:
+    """After `run`, its attributes say what happened."""
+
+    def __init__(self, subject: Subject, id: str, point: Point | None, seed: int) -> None:
+        self.id = id
+        self.point = point
+        self.commits = 0
+        self.session: Session | None = None
+        self.activity = trio.Event()
+        # The history as the crash left it, and as it ended.
+        self.at_crash: History | None = None
+        self.at_end: History | None = None
+        # How often each attempt of a step began, by execution, call id, name and attempt.
+        self.attempts: Counter[tuple[str, str, str, int]] = Counter()
+        self._subject = subject
+        self._random = random.Random(f"{seed} {point}")
+        self._driving = False
+        self._clock = trio_wall_clock()
+        self._skipped = 0.0
+
+    def _now(self) -> float:
+        return self._clock() + self._skipped
+
+    async def run(self) -> outcome.Outcome[Any]:
+        """The workflow's result or exception.
+
+        :raises Stuck: If it has neither.
+        """
+        with throwaway_store(self._now) as self._store:
+            backend = _Tripwire(self._store, self)
+            async with open_session(backend, Options(converter=self._subject.converter)) as session:
+                client = Engine(session)
+                handle = await client.start(self.id, self._subject.workflow, *self._subject.args)
+                try:
+                    await self._work_and_drive(backend, client)
+                finally:
+                    self.at_end = self._history()
+                ended: outcome.Outcome[Any] = await outcome.acapture(handle.result)
+        return ended
+
+    def crash(self) -> None:
+        """Kill the worker."""
+        assert self.session is not None
+        self.at_crash = self._history()
+        self.session.halt()
+
+    def _history(self) -> History:
+        return self._store.read(lambda reader: history(reader, self.id))
+
+    async def _work_and_drive(self, backend: Backend, client: Engine) -> None:
+        async def drive(script: Drive) -> None:
+            await script(client, self.id)
+            self._driving = False
+            self.activity.set()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                if self._subject.drive is not None:
+                    self._driving = True
+                    nursery.start_soon(drive, self._subject.drive)
+                while not await self._work(backend):
+                    # So that code which reads a virtual clock sees another time as well.
+                    if isinstance(clock := trio.lowlevel.current_clock(), trio.testing.MockClock):
+                        clock.jump(0.001)
+                while self._driving:
+                    await self._next_activity()
+        except BaseExceptionGroup as group:
+            raise group.exceptions[0] from group.exceptions[0].__cause__
+
+    async def _work(self, backend: Backend) -> bool:
+        """Run one worker, and say whether it saw the end."""
+        options = self._subject.options(self._random.choice([0, 5]))
+        options.call_step = self._call_step
+        ended = False
+        async with open_session(backend, options) as self.session:
+            ended = await self._watch(self.session)
+        return ended
+
+    async def _watch(self, session: Session) -> bool:
+        assert session.worker is not None
+        while True:
+            await trio.testing.wait_all_tasks_blocked()
+            self.activity = trio.Event()
+            async for each in stored_executions(session.link, Status.BLOCKED):
+                which = "it" if each.id == self.id else f"its child {each.function!r}"
+                raise Stuck(f"{which} is blocked: {each.blocked_reason}")
+            async for each in stored_executions(session.link, Status.QUEUED):
+                if each.route not in session.options.routes:
+                    self._subject.serve(each.route)
+                    return False
+            handle = await Engine(session).get(self.id)
+            if await handle.status() in FINAL:
+                return True
+            runs = [stay.run for stay in session.worker.stays.values() if stay.run is not None]
+            if self.activity.is_set():
+                continue
+            if self._driving or any(run.running_steps for run in runs):
+                await self.activity.wait()
+            elif (due := session.timers.next_due) < math.inf:
+                self._skipped += max(0, due - self._now()) + 1e-6
+                session.timers.clock_jumped()
+            else:
+                raise Stuck(
+                    "it waits for something that never comes. Settle its promises and send its "
+                    "messages in drive=, an async function of the engine and the id"
+                )
+
+    async def _next_activity(self) -> None:
+        self.activity = trio.Event()
+        await self.activity.wait()
+
+    async def _call_step(self, fn: AnyFunction, info: Info, args: Any, kwargs: Any) -> Any:
+        # Steps that run side by side then end in an order that varies with the seed.
+        for _ in range(self._random.choice([0, 0, 3, 9, 20])):
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        self.attempts[info.execution_id, info._call_id, fn.name, info.attempt] += 1
+        return await self._subject.call_step(fn, info, args, kwargs)
