@@ -2,10 +2,23 @@
 
 import click
 
+from . import check, reading, serving, show, steering, stores
 from .group import Group
 
 
-@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Group,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[
+        *serving.COMMANDS,
+        *steering.COMMANDS,
+        *reading.COMMANDS,
+        *stores.COMMANDS,
+        show.show,
+        check.check,
+    ],
+)
 @click.version_option(package_name="trio-durable")
-def main() -> None:
+@click.option("--store", metavar="PATH_OR_URL", help="As after the command.")
+def main(store: str | None) -> None:
     """Run, inspect and steer durable executions."""

@@ -1,9 +1,36 @@
-"""Options that several commands share."""
+"""What several commands share: options, opening the store, and output."""
+
+import functools
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import click
+import trio
+from click.core import ParameterSource
+from rich.console import Console
+from rich.progress import Progress
+
+from .._engine.engine import open_existing
+from .._operator.text import jsonable
+
+STATE_STYLES = {
+    "queued": "cyan",
+    "running": "blue",
+    "pending": "yellow",
+    "suspended": "yellow",
+    "blocked": "bold magenta",
+    "resolved": "green",
+    "rejected": "red",
+    "timed out": "red",
+    "cancelled": "dim",
+}
 
 
 def _check_store(context: click.Context, parameter: click.Parameter, store: str | None) -> str:
+    if context.get_parameter_source("store") is not ParameterSource.COMMANDLINE:
+        before_command = context.find_root().params.get("store")
+        store = store if before_command is None else before_command
     if store is None or not store.strip():
         raise click.UsageError("no store is named; give --store or set TRIO_DURABLE_STORE")
     return store
@@ -21,3 +48,44 @@ store_option = click.option(
 
 # Passes ``as_json: bool``.
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def with_engine(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Add ``--store``, and run the command in trio with a client of that store."""
+
+    @store_option
+    @functools.wraps(command)
+    def run(store: str, **parameters: Any) -> None:
+        async def main() -> None:
+            async with open_existing(store) as engine:
+                await command(engine, **parameters)
+
+        trio.run(main)
+
+    return run
+
+
+def json_text(value: Any) -> str:
+    """JSON that is all ASCII, so that no terminal obeys any of it."""
+    return json.dumps(jsonable(value))
+
+
+def print_json(value: Any) -> None:
+    """Write one JSON document to stdout."""
+    click.echo(json_text(value))
+
+
+def console() -> Console:
+    """Stdout. Nothing is read as markup, and lines that go to a pipe aren't wrapped."""
+    screen = Console(markup=False, emoji=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = 10_000
+    return screen
+
+
+def progress() -> Progress:
+    """Bars on stderr, if that is a terminal, which go when the work is done."""
+    screen = Console(stderr=True)
+    return Progress(
+        console=screen, transient=True, redirect_stdout=False, disable=not screen.is_terminal
+    )

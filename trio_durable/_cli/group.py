@@ -8,11 +8,12 @@ import click
 from click.exceptions import NoArgsIsHelpError
 
 from .._errors import DurableError
-from .text import printable
+from .._operator.text import printable
+from .._pool.loading import LoadError
 
 
 class Group(click.Group):
-    """A command reports a mistake by raising `click.ClickException` or a `DurableError`."""
+    """A command reports a mistake by raising a `click.ClickException`, or as the engine does."""
 
     def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
         """Parse the group's own options."""
@@ -38,5 +39,8 @@ def _one_line() -> Iterator[None]:
         failure = click.ClickException(printable(message))
         failure.exit_code = error.exit_code  # type: ignore[misc]
         raise failure from None
-    except DurableError as error:
+    except LoadError as error:
+        # It may hold the traceback of the user's own module.
+        raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
+    except (DurableError, ValueError) as error:
         raise click.ClickException(printable(str(error))) from None

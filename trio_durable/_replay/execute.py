@@ -25,7 +25,7 @@ async def execute(run: Run, fn: AnyFunction, arguments: bytes | None = None) -> 
     if arguments is None:
         started = run.journal.upcoming
         assert isinstance(started, Started)
-        arguments = started.arguments
+        arguments, run.began_at = started.arguments, started.at
         run.journal.consume()
     else:
         run.journal.record(Started(run.execution.created_at, arguments))

@@ -65,6 +65,7 @@ class Run:
         self.interrupted: Ending | None = None
         self.continuing: bytes | None = None
         self.context: object = None
+        self.began_at = execution.created_at
         # If an observer sets it, the calls that this run has given an outcome, by position.
         self.settled_calls: dict[int, Called] | None = None
         # Whether open calls act. They begin to when the journal has nothing more to give them.

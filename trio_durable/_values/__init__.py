@@ -6,10 +6,12 @@ from ._error_record import ErrorSummary, describe_error
 from ._json import plain, same_plain
 from ._shape import Shape
 from ._signature import Signature, same_untyped_arguments
+from ._untyped import JsonObject
 
 __all__ = [
     "Codec",
     "ErrorSummary",
+    "JsonObject",
     "Shape",
     "Signature",
     "describe_error",

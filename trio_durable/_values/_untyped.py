@@ -68,6 +68,10 @@ class _HookEntries(_AnyEntries):
         return {TAG: STR.dump(value[TAG], walk), **super().dump_contents(rest, walk)}
 
 
+class JsonObject(dict[str, Any]):
+    """An object that a person wrote as JSON, in which the reserved key is meant as a tag."""
+
+
 class Untyped(Form):
     """Any storable value, by its class at run time. The reader supplies the type."""
 
@@ -86,6 +90,8 @@ class Untyped(Form):
         self._dumpers: dict[type, Callable[[Any, Walk], Any]] = {
             form.classes[0]: form.dump for form in forms
         }
+        written = _HookEntries(dict, self, self)
+        self._dumpers[JsonObject] = lambda value, walk: written.dump(dict(value), walk)
 
     def dump(self, value: Any, walk: Walk) -> Any:
         dump = self._dumpers.get(type(value))

@@ -1,0 +1,95 @@
+"""``check``: the gate before a deploy."""
+
+import functools
+from collections import Counter
+
+import cattrs
+import click
+
+from .._engine.engine import Engine
+from .._engine.paging import stored_executions
+from .._operator.text import printable
+from .._pool.loading import load_converter, load_functions
+from .._records.execution import ANY_VERSION, FINAL, Execution
+from .._records.journal import Entry
+from .._records.requests import Block
+from .._replay.functions import AnyFunction, Registry
+from .._replay.rehearsal import rehearse
+from .._stores.interface import Reader
+from .._transitions import queries
+from .._values import Codec
+from .common import json_option, print_json, progress, with_engine
+
+
+@click.command()
+@click.argument(
+    "functions", metavar="MODULE:FUNCTIONS", callback=lambda _, __, name: load_functions(name)
+)
+@click.option(
+    "--converter",
+    metavar="MODULE:NAME",
+    callback=lambda _, __, name: name and load_converter(name),
+    help="As for worker.",
+)
+@click.option("--target", "targets", multiple=True, help="Check only these. May be repeated.")
+@click.option("--ignore-unlisted", is_flag=True, help="Pass over functions that others run.")
+@json_option
+@with_engine
+async def check(
+    engine: Engine,
+    functions: list[AnyFunction],
+    converter: cattrs.Converter | None,
+    targets: list[str],
+    ignore_unlisted: bool,
+    as_json: bool,
+) -> None:
+    """Replay unfinished executions against new code. No step runs, and nothing is stored.
+
+    It exits with 1, naming each execution, if any would be blocked or left without a worker.
+    """
+    registry, link = Registry(functions, Codec(converter)), engine._link
+    tally: Counter[str] = Counter()
+    failures = []
+    with progress() as bars:
+        total = sum((await link.read(lambda reader: reader.counts())).values())
+        bar = bars.add_task("Replaying", total=total)
+        # In order of creation and not by status, which may change while workers run.
+        async for listed in stored_executions(link):
+            bars.advance(bar)
+            if listed.status in FINAL:
+                continue
+            unlisted = (listed.function, ANY_VERSION) not in registry.functions
+            if (targets and listed.target not in targets) or (unlisted and ignore_unlisted):
+                tally["skipped"] += 1
+            elif found := await link.read(functools.partial(_journal, id=listed.id)):
+                tally["checked"] += 1
+                if (reason := await _objection(registry, *found)) is not None:
+                    failures.append({"id": listed.id, "reason": reason})
+    if as_json:
+        print_json({"checked": tally["checked"], "skipped": tally["skipped"], "failures": failures})
+    else:
+        for failure in failures:
+            click.echo(printable("{id}: {reason}".format_map(failure)))
+        click.echo(
+            f"Checked {tally['checked']:,}, skipped {tally['skipped']:,}, failed {len(failures):,}."
+        )
+    if failures:
+        raise click.exceptions.Exit(1)
+
+
+def _journal(reader: Reader, id: str) -> tuple[Execution, list[Entry]] | None:
+    if (execution := reader.execution(id)) is None or execution.status in FINAL:
+        return None
+    return execution, [entry for _, entry in queries.entries(reader, execution)]
+
+
+async def _objection(registry: Registry, execution: Execution, journal: list[Entry]) -> str | None:
+    if (fn := registry.functions.get((execution.function, execution.version))) is not None:
+        parting = await rehearse(registry, fn, execution, journal)
+        return parting.reason if isinstance(parting, Block) else None
+    if (execution.function, ANY_VERSION) in registry.functions:
+        return f"version {execution.version} of {execution.function!r} isn't listed; keep it listed"
+    return (
+        f"{execution.function!r} isn't listed; keep it listed or, if other workers run it, pass "
+        "--ignore-unlisted"
+    )

@@ -1,0 +1,97 @@
+"""Commands that run until they are told to stop."""
+
+import logging
+from typing import Any
+
+import click
+import trio
+
+from .._engine.engine import open_existing
+from .._engine.options import Options
+from .._pool.serving import log_to_stderr, serve, until_signalled
+from .._pool.supervisor import open_worker_pool, worker_settings
+from .common import store_option
+from .inputs import Seconds
+
+logger = logging.getLogger("trio_durable")
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("functions", metavar="MODULE:FUNCTIONS")
+@click.option("--processes", type=click.IntRange(min=1), help="Supervise so many child processes.")
+@click.option("--target", "targets", multiple=True, default=["default"], help="May be repeated.")
+@click.option("--dependencies", metavar="MODULE:NAME", help="A list, or a function that gives one.")
+@click.option("--converter", metavar="MODULE:NAME", help="One, or a function that gives one.")
+@click.option("--concurrency", type=click.IntRange(min=1), default=1000, help="For each process.")
+@click.option("--linger", type=Seconds(), default="5s", help="Before an idle execution suspends.")
+@click.option("--grace", type=Seconds(), default="5s", help="For running steps, when it stops.")
+@click.option("--retention", type=Seconds(), help="Purge executions this long after they end.")
+@store_option
+def worker(
+    store: str,
+    functions: str,
+    processes: int | None,
+    dependencies: str | None,
+    converter: str | None,
+    **options: Any,
+) -> None:
+    """Run executions until SIGTERM or Ctrl-C. It makes the store if there is none."""
+
+    def announce() -> None:
+        logger.info("ready: running %s", functions)
+
+    async def supervise(stop: trio.Event) -> None:
+        async with open_worker_pool(
+            store,
+            functions,
+            size=processes or 1,
+            dependencies=dependencies,
+            converter=converter,
+            **options,
+        ):
+            announce()
+            await stop.wait()
+
+    if processes is None:
+        serve(
+            worker_settings(store, functions, dependencies, converter, Options(**options)), announce
+        )
+    else:
+        log_to_stderr()
+        trio.run(until_signalled, supervise)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--host", default="127.0.0.1", help="Any but a loopback address needs --token.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8765, help="0 picks a free one.")
+@click.option("--token", envvar="TRIO_DURABLE_TOKEN", show_envvar=True, help="Asked of visitors.")
+@click.option("--allow-host", "hosts", multiple=True, help="A name that browsers reach it by.")
+@store_option
+def ui(store: str, host: str, port: int, token: str | None, hosts: list[str]) -> None:
+    """Serve the web page."""
+    try:
+        from .._web.access import is_loopback
+        from .._web.server import serve_page
+        from ..web import create_app
+    except ImportError as error:
+        raise click.ClickException(f"{error}; install trio-durable[web]") from None
+    if not token and (hosts or not is_loopback(host)):
+        raise click.UsageError(
+            "whoever reaches the page can steer executions, so beyond loopback it needs a token; "
+            "set TRIO_DURABLE_TOKEN or give --token"
+        )
+
+    async def work(stop: trio.Event) -> None:
+        async with open_existing(store) as engine:
+            app = create_app(engine, token=token or None, hosts=[host, *hosts] if token else [])
+            await serve_page(app, host, port, stop, lambda url: click.echo(f"Serving {url}"))
+
+    try:
+        trio.run(until_signalled, work)
+    except OSError as error:
+        raise click.ClickException(
+            f"can't listen on {host}, port {port}: {error.strerror}; try another --host or --port"
+        ) from None
+
+
+COMMANDS = [worker, ui]

@@ -1,0 +1,122 @@
+"""``show``: one execution, why it hasn't finished, and its calls as a tree."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import click
+from rich.text import Text
+
+from .._engine.engine import Engine
+from .._engine.history import HistoryEntry
+from .._operator.overview import Overview, overview
+from .._operator.text import (
+    brief,
+    brief_arguments,
+    brief_error,
+    jsonable,
+    printable,
+    relative,
+    span,
+    stamp,
+)
+from .._operator.window import WINDOW_ENTRIES, Row, tree
+from .common import STATE_STYLES, console, json_option, print_json, with_engine
+
+_DEEPEST_INDENT = 16
+
+
+@click.command()
+@click.argument("id")
+@click.option("--before", type=click.IntRange(min=1), help="Earlier calls; the last page names it.")
+@click.option("--all", "everything", is_flag=True, help="Every call, and not the latest 200 or so.")
+@json_option
+@with_engine
+async def show(
+    engine: Engine, id: str, before: int | None, everything: bool, as_json: bool
+) -> None:
+    """Show an execution: what it waits for, and its calls."""
+    id = (await engine.get(id)).id
+    seen = await overview(
+        engine._link, id, before=before, size=None if everything else WINDOW_ENTRIES
+    )
+    if as_json:
+        more = {"why": seen.reasons, "calls": seen.window.calls, "before": seen.window.earlier}
+        print_json(jsonable(seen.description) | more)
+    else:
+        console().print(Text("\n").join([*_summary(seen), *_calls(seen)]), soft_wrap=True)
+
+
+def _summary(seen: Overview) -> Iterator[Text]:
+    it = seen.description
+    yield Text.assemble((printable(it.id), "bold"), " is ", (it.status, STATE_STYLES[it.status]))
+    facts = {
+        "function": f"{it.function}({brief_arguments(it.arguments, 300)})",
+        "runs with": f"version {it.version or 'any'}, target {it.target}, priority {it.priority}",
+        "created": f"{stamp(it.created_at)}, {relative(it.created_at, seen.now)}",
+        "changed": f"{stamp(it.updated_at)}, {relative(it.updated_at, seen.now)}",
+        "parent": it.parent_id,
+        "published": brief(it.last_published, 300) if seen.progress else None,
+        "result": brief(it.result, 1000) if it.status == "resolved" else None,
+        "error": None if it.error is None else brief_error(it.error, 1000),
+    }
+    for name, fact in facts.items():
+        if fact is not None:
+            yield Text.assemble((f"  {name:<10} ", "dim"), printable(fact))
+    if it.error is not None:
+        for line in it.error.traceback.splitlines():
+            yield Text(f"    {printable(line)}", "dim")
+    if seen.reasons:
+        yield Text("\nWhy it hasn't finished", "bold")
+    for reason in seen.reasons:
+        child = f"{printable(reason.id)}: " if reason.depth else ""
+        yield Text.assemble("  " * (reason.depth + 1), (child, "dim"), reason.text)
+
+
+def _calls(seen: Overview) -> Iterator[Text]:
+    rows = tree(seen.window.calls)
+    if rows:
+        yield Text("\nCalls", "bold")
+    if seen.window.earlier is not None:
+        yield Text(f"  For earlier calls add --before {seen.window.earlier}, or --all.", "dim")
+    for row, guides in zip(rows, _guides(rows), strict=True):
+        line = Text.assemble((f"  {guides}{row.id} ", "dim"))
+        if row.call is None:
+            yield line + Text("branch", "dim")
+        else:
+            yield line + _call(row.call, seen.description.created_at, seen.now)
+
+
+def _guides(rows: list[Row]) -> list[str]:
+    """The lines that join each row to its parent. They depend on what is below, so go upwards."""
+    guides: list[str] = []
+    continues: set[int] = set()
+    for row in reversed(rows):
+        depth = min(row.depth, _DEEPEST_INDENT)
+        above = "".join("│  " if level in continues else "   " for level in range(depth))
+        guides.append(above + ("├─ " if depth in continues else "└─ "))
+        continues = {level for level in continues if level < depth} | {depth}
+    return guides[::-1]
+
+
+def _call(call: HistoryEntry, origin: datetime, now: datetime) -> Text:
+    notes = [
+        f"at +{span((call.started_at - origin).total_seconds())}",
+        f"for {span(((call.ended_at or now) - call.started_at).total_seconds())}",
+    ]
+    if call.state == "cancelled" and call.ended_at is None:
+        notes.pop()
+    if call.attempts > 1:
+        notes.append(f"attempt {call.attempts}")
+    if call.due_at is not None:
+        notes.append(f"due {relative(call.due_at, now)}")
+    if call.child_id is not None:
+        notes.append(f"child {printable(call.child_id)}")
+    outcome = f" {brief(call.result)}" if call.state == "resolved" else ""
+    return Text.assemble(
+        (f"{call.kind} ", "dim"),
+        (printable(call.function), "bold"),
+        f"({brief_arguments(call.arguments)}) ",
+        (call.state, STATE_STYLES[call.state]),
+        outcome if call.error is None else (f" {brief_error(call.error)}", "red"),
+        (f"  [{', '.join(notes)}]", "dim"),
+    )

@@ -1,0 +1,153 @@
+"""Commands that change executions."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import click
+
+from .._engine.engine import Engine
+from .._errors import DurableError, RemoteError
+from .._operator.text import printable
+from .common import json_option, print_json, progress, with_engine
+from .inputs import TAKES_JSON, Json, Seconds
+
+
+@click.command(context_settings=TAKES_JSON)
+@click.argument("id")
+@click.argument("function")
+@click.argument("arguments", nargs=-1, type=Json(), metavar="[JSON]...")
+@click.option("--kwarg", "keywords", type=(str, Json()), multiple=True, metavar="NAME JSON")
+@click.option("--priority", type=click.IntRange(0, 10), help="Higher first; 5 by default.")
+@click.option("--target", help="The target that a worker must serve.")
+@click.option("--timeout", type=Seconds(), help="The execution's deadline.")
+@click.option("--delay", type=Seconds(), help="Start it this much later.")
+@click.option("--wait", is_flag=True, help="Wait for the result, and print it as JSON.")
+@json_option
+@with_engine
+async def start(
+    engine: Engine,
+    id: str,
+    function: str,
+    arguments: list[tuple[Any]],
+    keywords: list[tuple[str, tuple[Any]]],
+    wait: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Start an execution, unless the same one exists. JSON may be @FILE, or - for stdin."""
+    kwargs = {name: value for name, (value,) in keywords}
+    if len(kwargs) < len(keywords):
+        raise click.UsageError("a --kwarg is given twice; keep one")
+    starting = engine.start(id, function, *[value for (value,) in arguments], **kwargs)
+    for name, value in options.items():
+        if value is not None:
+            getattr(starting, name)(value)
+    handle = await starting
+    if not wait:
+        await _report(engine, id, as_json)
+        return
+    try:
+        print_json(await handle.result())
+    except DurableError:
+        raise
+    except Exception as error:
+        raise click.ClickException(f"{id} failed: {type(error).__name__}: {error}") from None
+
+
+async def _report(engine: Engine, id: str, as_json: bool, news: str = "") -> None:
+    status = await (await engine.get(id)).status()
+    if as_json:
+        print_json({"id": id, "status": status})
+    else:
+        click.echo(printable(f"{news}{id} is {status}"))
+
+
+@click.command(context_settings=TAKES_JSON)
+@click.argument("id")
+@click.argument("name")
+@click.argument("value", type=Json(), metavar="JSON")
+@json_option
+@with_engine
+async def resolve(engine: Engine, id: str, name: str, value: tuple[Any], as_json: bool) -> None:
+    """Give a value to a promise. JSON may be @FILE, or - for stdin."""
+    await engine.resolve(id, name, *value)
+    await _report(engine, id, as_json, f"Promise {name!r} is resolved; ")
+
+
+@click.command()
+@click.argument("id")
+@click.argument("name")
+@click.argument("message")
+@json_option
+@with_engine
+async def reject(engine: Engine, id: str, name: str, message: str, as_json: bool) -> None:
+    """Make a promise raise a RemoteError with this message."""
+    await engine.reject(id, name, RemoteError(message))
+    await _report(engine, id, as_json, f"Promise {name!r} is rejected; ")
+
+
+@click.command(context_settings=TAKES_JSON)
+@click.argument("id")
+@click.argument("topic")
+@click.argument("value", type=Json(), metavar="JSON")
+@click.option("--key", help="Makes a repeat of this send harmless.")
+@json_option
+@with_engine
+async def send(
+    engine: Engine, id: str, topic: str, value: tuple[Any], key: str | None, as_json: bool
+) -> None:
+    """Put a message in a mailbox. JSON may be @FILE, or - for stdin."""
+    await engine.send(id, topic, *value, key=key)
+    await _report(engine, id, as_json, "The message is stored; ")
+
+
+def _by_id(action: Callable[[Engine, str], Awaitable[None]], help: str) -> click.Command:
+    @click.command(action.__name__, help=help)
+    @click.argument("id")
+    @json_option
+    @with_engine
+    async def command(engine: Engine, id: str, as_json: bool) -> None:
+        await action(engine, id)
+        await _report(engine, id, as_json)
+
+    return command
+
+
+@click.command()
+@click.argument("id")
+@click.argument("new_id")
+@click.option("--before", required=True, metavar="CALL", help="The first call to make afresh.")
+@json_option
+@with_engine
+async def fork(engine: Engine, id: str, new_id: str, before: str, as_json: bool) -> None:
+    """Start a new execution from the history before a call."""
+    await engine.fork(id, new_id, before=before)
+    await _report(engine, new_id, as_json)
+
+
+@click.command()
+@click.option("--older-than", required=True, type=Seconds(), help="Since they ended; such as 30d.")
+@json_option
+@with_engine
+async def purge(engine: Engine, older_than: float, as_json: bool) -> None:
+    """Delete finished executions."""
+    with progress() as bars:
+        bars.add_task("Purging", total=None)
+        deleted = await engine.purge(older_than=older_than)
+    if as_json:
+        print_json({"deleted": deleted})
+    else:
+        click.echo(f"Executions deleted: {deleted:,}")
+
+
+COMMANDS = [
+    start,
+    resolve,
+    reject,
+    send,
+    _by_id(Engine.cancel, "Ask an execution to stop. Its cleanup runs."),
+    _by_id(Engine.terminate, "End an execution at once, with no cleanup."),
+    _by_id(Engine.resume, "Try a blocked execution again."),
+    fork,
+    purge,
+]
