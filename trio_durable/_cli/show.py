@@ -113,7 +113,7 @@ def _call(call: HistoryEntry, origin: datetime, now: datetime) -> Text:
         notes.append(f"child {printable(call.child_id)}")
     outcome = f" {brief(call.result)}" if call.state == "resolved" else ""
     return Text.assemble(
-        (f"{call.kind} ", "dim"),
+        ("" if call.kind == call.function else f"{call.kind} ", "dim"),
         (printable(call.function), "bold"),
         f"({brief_arguments(call.arguments)}) ",
         (call.state, STATE_STYLES[call.state]),

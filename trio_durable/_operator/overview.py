@@ -85,7 +85,7 @@ class _Diagnosis:
         say(self._state(execution))
         if description.cancel_requested:
             say("It has been asked to cancel, and ends once its cleanup has run.")
-        for call in description.waiting_for:
+        for call in sorted(description.waiting_for, key=lambda call: call.kind == "deadline"):
             say(self._wait(execution, call))
             if call.kind == "rpc" and depth < _DEPTH and self._children < _CHILDREN:
                 self._children += 1

@@ -1,6 +1,7 @@
 """The page's routes."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import aclosing
 from importlib.resources import files
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
@@ -104,10 +105,11 @@ def _render(request: Request, template: str, code: int = 200, /, **values: Any) 
 
 async def _form(request: Request, limit: int) -> dict[str, str]:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise LimitExceeded(f"the form is over {limit:,} bytes; send less")
+    async with aclosing(request.stream()) as chunks:
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > limit:
+                raise LimitExceeded(f"the form is over {limit:,} bytes; send less")
     return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=10))
 
 
@@ -169,7 +171,6 @@ class _Site:
         id = check_name(query.get("id", ""), "an execution's id")
         before = max(1, int(query["before"])) if "before" in query else None
         seen = await overview(self._engine._link, id, before=before)
-        bars, seconds = timeline(seen)
         inputs = [
             (call.kind, call.function)
             for call in seen.description.waiting_for
@@ -182,8 +183,7 @@ class _Site:
             seen=seen,
             it=seen.description,
             finished=seen.description.status in FINAL,
-            bars=bars,
-            seconds=seconds,
+            timeline=timeline(seen),
             before=before,
             inputs=list(dict.fromkeys(inputs)),
             problem=problem and str(problem),

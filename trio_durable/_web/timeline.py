@@ -1,5 +1,7 @@
 """Where each call's bar lies."""
 
+import math
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from .._engine.history import HistoryEntry
@@ -9,6 +11,7 @@ from .._records.execution import FINAL
 
 # In percent, so that the briefest call can still be seen.
 _THINNEST = 0.6
+_NOTICEABLE_SECONDS = 0.02
 
 
 class Bar(NamedTuple):
@@ -20,8 +23,16 @@ class Bar(NamedTuple):
     seconds: float
 
 
-def timeline(seen: Overview) -> tuple[list[Bar], float]:
-    """The bars, and the seconds that they span. A branch's bar covers those of its calls."""
+class Timeline(NamedTuple):
+    """The bars, the seconds that they span, and whether long waits are drawn shorter."""
+
+    bars: list[Bar]
+    seconds: float
+    shortened: bool
+
+
+def timeline(seen: Overview) -> Timeline:
+    """Lay the calls out. A branch's bar covers those of its calls."""
     it = seen.description
     latest = it.updated_at if it.status in FINAL else seen.now
 
@@ -37,12 +48,27 @@ def timeline(seen: Overview) -> tuple[list[Bar], float]:
         began, ended = extents[row.id]
         first, last = extents.get(parent := row.id.rpartition(".")[0], (began, ended))
         extents[parent] = min(first, began), max(last, ended)
-    origin = min((began for began, _ in extents.values()), default=0)
-    total = max((ended for _, ended in extents.values()), default=0) - origin
-    scale = (100 - _THINNEST) / total if total else 0
+    times = sorted({time for pair in extents.values() for time in pair})
+    place, shortened = _places(times)
     bars = []
     for row in rows:
         began, ended = extents[row.id]
-        width = (ended - began) * scale + _THINNEST
-        bars.append(Bar(row, round((began - origin) * scale, 1), round(width, 1), ended - began))
-    return bars, total
+        width = place[ended] - place[began] + _THINNEST
+        bars.append(Bar(row, round(place[began], 1), round(width, 1), ended - began))
+    return Timeline(bars, times[-1] - times[0] if times else 0, shortened)
+
+
+def _places(times: list[float]) -> tuple[dict[float, float], bool]:
+    """Each time in percent. A wait of days would squeeze all work to nothing, so it is cut."""
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    longest = math.inf
+    worked = 0.0
+    for gap in sorted(gaps):
+        if worked > _NOTICEABLE_SECONDS and gap > 3 * worked:
+            longest = worked
+            break
+        worked += gap
+    offsets = list(accumulate((min(gap, longest) for gap in gaps), initial=0.0))
+    scale = (100 - _THINNEST) / (offsets[-1] or 1)
+    places = {time: offset * scale for time, offset in zip(times, offsets, strict=False)}
+    return places, longest < math.inf

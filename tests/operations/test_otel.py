@@ -1,0 +1,111 @@
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+import trio
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+
+import trio_durable as durable
+from tests import shop
+from tests.world import crash
+from trio_durable import otel
+from trio_durable.scheduling import open_scheduler
+
+
+@pytest.fixture(autouse=True)
+def uninstrumented():
+    yield
+    otel.uninstrument()
+
+
+def traced(**options):
+    provider, exporter = TracerProvider(**options), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    otel.instrument(tracer_provider=provider)
+    return provider, exporter
+
+
+@durable.function
+async def query(info: durable.Info) -> None:
+    info.dependency(TracerProvider).get_tracer("application").start_span("SELECT").end()
+
+
+@durable.function
+async def order(ctx: durable.Context) -> None:
+    await ctx.run(query)
+    await ctx.now()
+    await ctx.sleep(3600)
+    with suppress(ValueError):
+        await ctx.rpc(shop.fail, "no stock")
+
+
+async def test_one_trace_across_a_crash_a_suspension_and_rpc(world):
+    provider, exporter = traced()
+    async with world.engine([order, shop.fail], dependencies=[provider]) as engine:
+        await engine.start("one", order)
+        await trio.sleep(1)
+        crash(engine)
+    async with world.engine([order, shop.fail], linger=0) as engine:
+        await engine.run("one", order)
+
+    spans = exporter.get_finished_spans()
+    assert len({span.context.trace_id for span in spans}) == 1
+    names = {span.context.span_id: span.name for span in spans}
+    assert sorted((span.name, span.parent and names[span.parent.span_id]) for span in spans) == [
+        ("SELECT", "step query"),
+        ("execution fail", "rpc fail"),
+        ("execution order", None),
+        ("rpc fail", "execution order"),
+        ("sleep sleep", "execution order"),
+        ("step fail", "execution fail"),
+        ("step query", "execution order"),
+        ("value now", "execution order"),
+    ]
+    by_name = {span.name: span for span in spans}
+    slept = by_name["sleep sleep"]
+    assert (slept.end_time - slept.start_time) / 1e9 == pytest.approx(3600)
+    assert by_name["rpc fail"].status.description == "ValueError: no stock"
+
+
+async def test_sampling_keeps_or_drops_whole_traces(world):
+    _, exporter = traced(sampler=ParentBasedTraceIdRatio(0.5))
+    async with world.engine([shop.count]) as engine:
+        for i in range(40):
+            await engine.run(str(i), shop.count, 2)
+    sizes = Counter(span.context.trace_id for span in exporter.get_finished_spans())
+    assert set(sizes.values()) == {3} and len(sizes) < 40
+
+
+async def test_metrics(world):
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader])
+    otel.instrument(meter_provider=provider)
+    async with open_scheduler(tracer=otel.scheduler_tracer(provider)) as scheduler:
+        await scheduler.run(trio.sleep, 1, priority=8)
+    async with world.engine([shop.count]) as engine:
+        await engine.run("one", shop.count, 3)
+        await engine.start("two", shop.count, 3).target("nobody")
+        [resource] = reader.get_metrics_data().resource_metrics
+    points = {m.name: m.data.data_points for s in resource.scope_metrics for m in s.metrics}
+    depth = {p.attributes["durable.status"]: p.value for p in points["durable.executions"]}
+    assert (depth["queued"], depth["resolved"]) == (1, 1)
+    assert points["durable.step.duration"][0].count == 3
+    assert points["durable.commit.size"][0].count >= 4
+    assert points["durable.scheduler.wait"][0].attributes == {"durable.priority": 8}
+
+
+async def test_without_it_the_log_tells_of_retries_blocks_and_recoveries(world, caplog):
+    async with world.engine(shop.functions) as engine:
+        await engine.start("order", shop.checkout, "kettle")
+        await engine.start("nap", shop.careless)
+        await trio.sleep(1)
+        crash(engine)
+    async with world.engine(shop.functions):
+        pass
+    for news in ("attempt 1 of step 'charge' failed", "'nap' is blocked", "recovering 1 exec"):
+        assert news in caplog.text
