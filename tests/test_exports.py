@@ -1,0 +1,35 @@
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+OPTIONAL = [
+    "psycopg",
+    "starlette",
+    "jinja2",
+    "hypercorn",
+    "opentelemetry",
+    "httpx",
+    "click",
+    "rich",
+]
+
+
+def test_importing_loads_nothing_optional():
+    code = "import sys, trio_durable, trio_durable.testing; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [name for name in OPTIONAL if name in loaded] == []
+
+
+@pytest.mark.parametrize("package", ["", ".testing", ".scheduling", ".web", ".otel"])
+def test_public_names_are_listed_and_documented(package):
+    module = importlib.import_module(f"trio_durable{package}")
+    public = {
+        name
+        for name, value in vars(module).items()
+        if not name.startswith("_") and not inspect.ismodule(value)
+    }
+    assert public == set(module.__all__)
+    assert [name for name in public if not getattr(module, name).__doc__] == []

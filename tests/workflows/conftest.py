@@ -1,0 +1,8 @@
+import pytest
+
+from .support import Log
+
+
+@pytest.fixture
+def log():
+    return Log()

@@ -1,0 +1,99 @@
+import pytest
+import trio
+
+import trio_durable as durable
+from tests.world import crash
+
+from .support import finish, start_and_crash, work
+
+
+@durable.function
+async def listen(ctx: durable.Context) -> list:
+    await ctx.run(work, "busy", 10)
+    heard = [await ctx.promise("name", str).timeout(0), await ctx.receive("n", int).timeout(0)]
+    with ctx.move_on_after(1):
+        heard.append(await ctx.receive("n", int))
+    return heard
+
+
+@pytest.mark.parametrize("worker_is_up", [True, False])
+async def test_what_came_early_is_given_once_and_at_once(world, log, worker_is_up):
+    async with world.engine([listen] * worker_is_up, dependencies=[log]) as engine:
+        await engine.start("it", listen)
+        await trio.sleep(1)
+        for _ in range(2):
+            await engine.resolve("it", "name", "a")
+            await engine.send("it", "n", 1, key="first")
+        with pytest.raises(durable.Conflict):
+            await engine.resolve("it", "name", "b")
+    assert await finish(world, listen, dependencies=[log]) == ["a", 1]
+    async with world.engine() as client:
+        with pytest.raises(durable.Conflict):
+            await client.send("it", "n", 2)
+
+
+async def test_a_value_that_does_not_fit_is_consumed_and_raises(world):
+    @durable.function
+    async def flow(ctx: durable.Context) -> int:
+        with pytest.raises(durable.SerializationError):
+            await ctx.receive("n", int)
+        return await ctx.receive("n", int)
+
+    async with world.engine([flow], linger=0) as engine:
+        handle = await engine.start("it", flow)
+        await engine.send("it", "n", "one")
+        await engine.send("it", "n", 2)
+        assert await handle.result() == 2
+
+
+async def test_messages_cross_continue_as_new_once_and_in_order(world, log):
+    @durable.function
+    async def actor(ctx: durable.Context, left: int) -> None:
+        for _ in range(10):
+            await ctx.run(work, str(await ctx.receive("n", int)))
+        if left > 10:
+            await ctx.continue_as_new(left - 10)
+
+    async with world.engine([actor], dependencies=[log]) as engine:
+        handle = await engine.start("it", actor, 1000)
+        for n in range(1000):
+            await engine.send("it", "n", n)
+        await handle.result()
+        assert len(await handle.history()) == 20
+    assert log.done == [str(n) for n in range(1000)] and len(set(log.keys)) == 1000
+
+
+async def test_a_stream_has_no_repeats_and_resumes_from_a_cursor(world):
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        for n in range(5):
+            await ctx.publish(n)
+            await ctx.sleep(1)
+
+    await start_and_crash(world, flow, after=2.5)
+    async with world.engine([flow]) as engine:
+        assert (await (await engine.get("it")).describe()).last_published == 2
+        async for first in engine.subscribe("it"):
+            cursor = first.seq
+            break
+        assert [e.value async for e in engine.subscribe("it", after=cursor)] == [1, 2, 3, 4]
+
+
+async def test_a_send_between_workflows_happens_once(world):
+    @durable.function
+    async def sender(ctx: durable.Context) -> None:
+        await ctx.send("it", "n", 1)
+        await ctx.sleep(5)
+        await ctx.send("it", "n", 2)
+
+    @durable.function
+    async def receiver(ctx: durable.Context) -> list[int]:
+        return [await ctx.receive("n", int), await ctx.receive("n", int)]
+
+    async with world.engine([sender, receiver]) as engine:
+        await engine.start("it", receiver)
+        await engine.start("sender", sender)
+        await trio.sleep(1)
+        crash(engine)
+    async with world.engine([sender, receiver]) as engine:
+        assert await engine.run("it", receiver) == [1, 2]

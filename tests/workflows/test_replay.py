@@ -1,0 +1,200 @@
+import contextvars
+from collections import Counter
+from functools import partial
+
+import pytest
+import trio
+
+import trio_durable as durable
+from tests.world import crash
+from trio_durable.testing import crash_test
+
+from .support import assert_blocked, finish, start_and_crash, status, work
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_branches_get_their_own_results_at_every_crash(seed, log, autojump_clock):
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[list[str]]:
+        async def branch(name):
+            return [await ctx.run(work, f"{name}{i}", await ctx.random()) for i in range(3)]
+
+        return await ctx.gather(*(partial(branch, name) for name in "abc"))
+
+    def check(result):
+        assert result == [[f"{name}{i}" for i in range(3)] for name in "abc"]
+        again = [label for label, times in Counter(log.begun).items() if times > 1]
+        assert len({label[0] for label in again}) == len(again), "more than was in flight reran"
+
+    crashes = await crash_test(
+        flow, check=check, setup=log.begun.clear, seed=seed, dependencies=[log]
+    )
+    assert crashes >= 18
+
+
+async def test_replay_keeps_the_order_in_which_branches_ended(world, log):
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[str]:
+        order = []
+
+        async def branch(label, seconds):
+            order.append(await ctx.run(work, label, seconds))
+
+        await ctx.gather(partial(branch, "slow", 2), partial(branch, "fast", 1))
+        await ctx.sleep(10)
+        return order
+
+    await start_and_crash(world, flow, after=3, dependencies=[log])
+    assert await finish(world, flow) == ["fast", "slow"]
+    assert len(log.begun) == 2
+
+
+async def test_a_harmless_edit_resumes_and_a_swap_blocks_until_restored(world, log):
+    def flow(first, second, *, keyword=False):
+        @durable.function(name="flow")
+        async def workflow(ctx: durable.Context) -> str:
+            await (ctx.run(work, label=first, seconds=0) if keyword else ctx.run(work, first))
+            await ctx.run(work, second)
+            await ctx.sleep(100)
+            return "done"
+
+        return workflow
+
+    await start_and_crash(world, flow("a", "b"), after=1, dependencies=[log])
+    async with world.engine([flow("a", "b", keyword=True)], linger=0) as engine:
+        await trio.sleep(1)
+        assert await status(engine) == "suspended"
+    await assert_blocked(world, flow("b", "a"), r'expected call 0.1.*"a".*but .*"b"')
+    assert await finish(world, flow("a", "b")) == "done"
+    assert log.begun == ["a", "b"]
+
+
+async def test_two_functions_with_one_name_are_refused(world):
+    one, other = (durable.function(name="same")(lambda: None) for _ in range(2))
+    for functions in ([one, other], [other, one]):
+        with pytest.raises(ValueError, match="two functions are named 'same'"):
+            async with world.engine(functions):
+                pass
+
+
+async def test_a_missing_dependency_blocks_until_it_is_supplied(world, log):
+    await start_and_crash(world, work, "a", 5, after=1, dependencies=[log])
+    await assert_blocked(world, work, "dependency of type Log")
+    assert await finish(world, work, dependencies=[log]) == "a"
+
+
+async def test_a_context_is_refused_in_a_step_and_after_the_end(world, log):
+    leaked = []
+
+    @durable.function
+    async def meddle() -> None:
+        await leaked[0].run(work, "meddled")
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        leaked.append(ctx)
+        with pytest.raises(RuntimeError, match="step"):
+            await ctx.run(meddle)
+        await ctx.run(work, "next")
+
+    async with world.engine([flow], dependencies=[log]) as engine:
+        await engine.run("it", flow)
+        assert [call.id for call in await (await engine.get("it")).history()] == ["0.1", "0.2"]
+        with pytest.raises(RuntimeError, match="ended"):
+            await leaked[0].sleep(1)
+    assert log.begun == ["next"]
+
+
+async def _in_a_plain_nursery(ctx):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(trio.sleep, 1)
+
+
+async def _under_a_plain_deadline(ctx):
+    with trio.move_on_after(1):
+        await ctx.sleep(2)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda ctx: trio.sleep(1), "ctx.sleep"),
+        (lambda ctx: trio.Semaphore(0).acquire(), "ctx.semaphore"),
+        (_in_a_plain_nursery, "ctx.open_nursery"),
+        (_under_a_plain_deadline, "ctx.move_on_after"),
+    ],
+)
+async def test_a_non_durable_await_blocks_with_the_line_and_the_remedy(world, mistake, remedy):
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        await mistake(ctx)
+
+    async with world.engine([flow]) as engine:
+        with pytest.raises(durable.Blocked, match=rf"test_replay.py:\d+.*{remedy}"):
+            await engine.run("it", flow)
+
+
+async def test_callers_context_variables_are_never_seen(world):
+    tenant = contextvars.ContextVar("tenant", default="nobody")
+
+    @durable.function
+    async def peek() -> str:
+        return tenant.get()
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[str]:
+        before = await ctx.run(peek)
+        await ctx.sleep(5)
+        return [before, tenant.get(), await ctx.run(peek)]
+
+    async with world.engine([flow]) as engine:
+        for name in ("first", "second"):
+            tenant.set(name)
+            await engine.start(name, flow)
+        assert await engine.run("second", flow) == ["nobody"] * 3
+        await engine.start("it", flow)
+        await trio.sleep(1)
+        crash(engine)
+    assert await finish(world, flow) == ["nobody"] * 3
+
+
+async def test_simultaneous_starts_run_once_and_other_arguments_conflict(world, log):
+    async with (
+        world.engine([work], dependencies=[log]) as first,
+        world.engine([work], dependencies=[log]) as second,
+    ):
+        async with trio.open_nursery() as nursery:
+            for engine in [first, second] * 25:
+                nursery.start_soon(engine.run, "it", work, "a", 1)
+        with pytest.raises(durable.Conflict):
+            await first.start("it", work, "b")
+        assert await second.run("it", work, "a", seconds=1) == "a"
+    assert log.begun == ["a"]
+
+
+async def test_an_unused_call_warns_and_a_senseless_option_is_refused(world):
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        with pytest.warns(RuntimeWarning, match="never awaited"):
+            ctx.run(work, "forgotten")
+        with pytest.raises(TypeError):
+            ctx.sleep(1).target("elsewhere")
+
+    async with world.engine([flow]) as engine:
+        await engine.run("it", flow)
+        assert await (await engine.get("it")).history() == []
+
+
+async def test_time_and_chance_replay_and_the_logger_is_silent(world, caplog):
+    seen = []
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        ctx.logger.warning("said once")
+        seen.append((await ctx.now(), await ctx.random(), await ctx.uuid()))
+        await ctx.sleep(10)
+
+    await start_and_crash(world, flow, after=1)
+    await finish(world, flow)
+    assert len(seen) > 1 and len(set(seen)) == 1
+    assert caplog.text.count("said once") == 1
