@@ -102,7 +102,9 @@ class Worker:
                 begun, stay.trial = trio.Event(), trio.Event()
                 self._nursery.start_soon(self._trials.hold, execution, begun, stay.trial)
             if previous is not None and previous.run is not None:
-                previous.run.close(None)  # It may not know yet that it had lost the execution.
+                # It may not know yet that it had lost the execution, or the race to start it.
+                previous.refused = not previous.run.journal.flushed
+                self._forsake(previous, previous.run)
             self._context.run(
                 self._nursery.start_soon, self._resume, stay, journal, previous, begun
             )
@@ -313,6 +315,8 @@ class Worker:
         """The store takes no more from this run, not even a parting."""
         run.close(None)
         stay.written.set()
+        if stay.trial is not None and stay.answered is not None:
+            stay.answered.set()
 
     def _parted(self, request: requests.Append) -> None:
         if isinstance(request.parting, requests.Finish):
@@ -348,8 +352,6 @@ class Worker:
         for stay in list(self.stays.values()):
             if stay.run is not None and parting is None:
                 self._forsake(stay, stay.run)
-                if stay.trial is not None and stay.answered is not None:
-                    stay.answered.set()
             elif stay.run is not None:
                 stay.run.close(parting)
             elif stay.waiting is not None:

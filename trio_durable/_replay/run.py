@@ -337,10 +337,10 @@ class Run:
             self.close(None)
         if self.turns.closed:
             return
-        if isinstance(request.parting, requests.Suspend):
-            self._suspending = False
         self._see_cancel(ack.cancelled_at)
         self.inbox.answer(ack.signals)
+        if isinstance(request.parting, requests.Suspend) or self._holds_news:
+            self._suspending = False
         if effects := self._after_write.pop(self.journal.writes_flushed, None):
             self._make_due(effects)
         self.turns.advance()
@@ -365,8 +365,14 @@ class Run:
 
     def suspend(self) -> None:
         """Have an idle run give up its execution, unless the store has news for it."""
-        self._suspending = True
-        self.host.write_soon(self)
+        if not self._holds_news:
+            self._suspending = True
+            self.host.write_soon(self)
+
+    @property
+    def _holds_news(self) -> bool:
+        # The store wouldn't wake a suspended execution for what it has handed over already.
+        return self.agenda.next_arrival != math.inf
 
     def leave(self, parting: requests.Release | requests.Block) -> None:
         """Start no more steps, and close once the running ones are recorded."""

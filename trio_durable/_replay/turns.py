@@ -254,7 +254,7 @@ class Turns:
 
     def advance(self, parking: Branch | None = None) -> None:
         """If nobody has the turn, give it to the next branch, delivering outcomes as needed."""
-        if self.current is not None:
+        if self.current is not None or not self._created:
             return
         self._parking = parking
         while not self.closed:
