@@ -27,11 +27,11 @@ def node(name, *parts):
     return st.tuples(st.just(name), *parts).map(list)
 
 
-_MANNERS = ["plain", "plain", "deferred", "stubborn", "slow to stop", "flaky", "failing"]
-_steps = node("step", st.sampled_from(_MANNERS), seconds, st.none() | seconds)
+MANNERS = ["plain", "plain", "deferred", "stubborn", "slow to stop", "flaky", "failing"]
+_steps = node("step", st.sampled_from(MANNERS), seconds, st.none() | seconds)
 _leaves = st.one_of(
     _steps,
-    node("spawn", st.sampled_from(_MANNERS), seconds),
+    node("spawn", st.sampled_from(MANNERS), seconds),
     node("sleep", seconds),
     node("mark"),
     node("fail"),

@@ -1,0 +1,112 @@
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+
+import trio_durable as durable
+from tests.programs import COMMAND, line_with, running, until, worker
+
+from . import flows
+
+FUNCTIONS = "tests.processes.flows:functions"
+
+
+def is_gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+async def test_a_pool_spreads_work_replaces_the_dead_and_drains(store, effects, tmp_path):
+    async with (
+        durable.open_engine(store) as engine,
+        durable.open_worker_pool(
+            store, FUNCTIONS, size=2, targets=["far"], dependencies=f"{flows.__name__}:dependencies"
+        ) as pool,
+    ):
+        assert await engine.run("greeting", "greet").target("far") == "hello"
+        go = tmp_path / "go"
+        handles = [
+            await engine.start(str(n), flows.wait_on_loop, str(go)).target("far") for n in range(20)
+        ]
+        await trio.to_thread.run_sync(until, lambda: len(effects()) == 20)
+        assert {int(pid) for pid, _ in effects()} == set(pool.pids)
+        os.kill(victim := pool.pids[0], signal.SIGKILL)
+        await trio.to_thread.run_sync(until, lambda: len({victim, *pool.pids}) == 3)
+        go.touch()
+        assert {await handle.result() for handle in handles} <= set(pids := pool.pids)
+    assert all(map(is_gone, pids)) and str(effects()).count("closed") == 2
+
+
+async def test_an_import_error_is_reported_once(tmp_path, monkeypatch, capfd):
+    (tmp_path / "broken.py").write_text("import left_pad\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=r"(?s)broken.py\", line 1.*No module named 'left_pad'"):
+        async with durable.open_worker_pool(tmp_path / "store", "broken:functions", size=3):
+            pass
+    with pytest.raises(durable.StoreError, match="file"):
+        async with durable.open_worker_pool(tmp_path / "broken.py", FUNCTIONS, size=1):
+            pass
+    assert capfd.readouterr().err == ""
+
+
+SCRIPT = """
+import trio, trio_durable as durable
+
+@durable.function
+def block() -> None:
+    print("blocking", flush=True)
+    __import__("time").sleep(600)
+
+async def main():
+    async with durable.open_worker_pool("store", "__main__:block", size=2, grace=600) as pool:
+        print("pids", *pool.pids, flush=True)
+        async with durable.open_engine("store") as engine:
+            await engine.run("it", block)
+
+if GUARD:
+    trio.run(main)
+"""
+
+
+def test_a_killed_parent_leaves_no_orphans(tmp_path):
+    (tmp_path / "app.py").write_text(SCRIPT.replace("GUARD", "__name__ == '__main__'"))
+    with running(sys.executable, "app.py", cwd=tmp_path) as parent:
+        pids = line_with(parent, "pids").split()[1:]
+        line_with(parent, "blocking")
+    assert len(pids) == 2 and until(lambda: all(map(is_gone, pids)))
+
+
+def test_a_script_without_a_main_guard_is_told_so(tmp_path):
+    (tmp_path / "app.py").write_text(SCRIPT.replace("GUARD", "True"))
+    with running(sys.executable, "app.py", cwd=tmp_path) as parent:
+        line_with(parent, "if __name__ == '__main__'")
+        assert parent.wait() == 1
+
+
+@pytest.mark.parametrize("options", [[], ["--processes=2"]])
+def test_sigterm_drains_a_worker(tmp_path, effects, options):
+    store, go = tmp_path / "store", tmp_path / "go"
+    with durable.connect(store) as client:
+        with worker(store, FUNCTIONS, "--grace=1m", *options) as process:
+            client.start("it", flows.wait_in_thread, str(go))
+            until(effects)
+            process.terminate()
+            go.touch()
+            assert process.wait() == 0
+        assert client.result("it") == int(effects()[0][0])
+
+
+def test_a_password_stays_out_of_errors(postgres_url):
+    import psycopg.conninfo
+
+    where = psycopg.conninfo.conninfo_to_dict(postgres_url.partition("?")[0])
+    url = f"postgresql://nobody:hunter2@{where['host']}:{where['port']}/nothing"
+    with running(*COMMAND, "worker", FUNCTIONS, "--processes=2", "--store", url) as process:
+        output = process.stdout.read()
+        assert process.wait() == 1
+    assert output.count("Error:") == 1 and "hunter2" not in output

@@ -1,0 +1,104 @@
+"""A real store, behind a disk and a network that misbehave as the seed says."""
+
+import math
+from collections import Counter
+
+import trio
+
+from tests.world import Retimed
+from trio_durable import StoreError
+from trio_durable._engine.backend import Backend
+from trio_durable._engine.commits import commit
+from trio_durable._records.requests import Ack
+from trio_durable._stores.interface import ORPHANS, CommitInDoubt
+
+FAULTS = ("crash before", "crash after", "stall", "late answer", "failure", "lost answer", "jump")
+
+
+class Leased(Retimed):
+    """The workers in ``lapsed`` look dead to the others, as when a lease runs out."""
+
+    def __init__(self, store, clock):
+        super().__init__(store, clock)
+        self.lapsed = []
+
+    def write(self, change, ids=()):
+        def with_lapsed(txn):
+            dead = txn.orphans
+            txn.orphans = lambda: dead() + [e for w in self.lapsed for e in txn.owned_by(w)]
+            return change(txn)
+
+        return super().write(with_lapsed, ids)
+
+
+class FaultyBackend(Backend):
+    def __init__(self, store, random, referee, nursery):
+        super().__init__(Leased(store, self.now))
+        self.sessions = {}
+        self.injected = Counter()
+        self.log = []
+        self.fault_rate = random.choice([0.02, 0.1, 0.25])
+        self._faults = random.sample(FAULTS, random.randint(1, len(FAULTS)))
+        self._skew = 2e9
+        self._random = random
+        self._referee = referee
+        self._nursery = nursery
+
+    def now(self):
+        return self._skew + trio.current_time()
+
+    def stored(self, id):
+        return self.store.read(lambda reader: reader.execution(id))
+
+    def submit(self, member, batch):
+        self._nursery.start_soon(self._carry, member, batch)
+
+    async def _carry(self, member, batch):
+        with trio.CancelScope(shield=True):
+            random, session = self._random, self.sessions.get(member)
+            fault = random.choice(self._faults) if random.random() < self.fault_rate else None
+            if session is None and fault not in ("failure", "lost answer", "jump"):
+                fault = None
+            self.injected[fault] += 1
+            await trio.sleep(random.choice([0.001, 0.001, 0.01, 0.3]))
+            if fault == "jump":
+                self._jump(random.choice([-5, -0.5, 2, 3600]))
+            elif fault == "stall":
+                await self._stall(session)
+
+            topics = set() if fault in ("failure", "crash before") else self._write(batch)
+            self.log.append((self.now(), fault, batch.ids))
+            self.announce(topics, but=[member])
+            await trio.sleep(random.choice([0, 0, 0.01]))
+            if fault in ("failure", "lost answer"):
+                error = (StoreError if fault == "failure" else CommitInDoubt)("injected")
+                batch.results, batch.swept = [error] * len(batch.operations), batch.sweep and error
+            elif fault in ("crash before", "crash after"):
+                batch.results = [StoreError("dead")] * len(batch.operations)
+                session.halt()
+            elif fault == "late answer":
+                await self._stall(session)
+            member.committed(batch, topics, True)
+
+    def _write(self, batch):
+        requests = [getattr(each, "keywords", {}).get("request") for each in batch.operations]
+        before = [request and self.stored(request.id) for request in requests]
+        topics = commit(self.store, [batch])
+        for request, stored, result in zip(requests, before, batch.results, strict=True):
+            self._referee.expect(not isinstance(result, StoreError), "no write raises", result)
+            if isinstance(result, Ack):
+                self._referee.committed(request, stored)
+        self._referee.expect(not isinstance(batch.swept, Exception), "no sweep raises", batch.swept)
+        return topics
+
+    async def _stall(self, session):
+        self.store.lapsed.append(name := session.worker.sweeper.name)
+        self.announce({ORPHANS}, but=[session.link])
+        await trio.sleep(self._random.choice([0.005, 0.5, 20]))
+        self.store.lapsed.remove(name)
+
+    def _jump(self, seconds):
+        self._skew += seconds
+        for session in self.sessions.values():
+            if session.timers.next_due < math.inf:
+                session.timers.clock_jumped()
