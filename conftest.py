@@ -1,10 +1,15 @@
 """Every Python snippet in the README and the docs is a test."""
 
+import os
+
 import pytest
 from sybil import Sybil
 from sybil.parsers.myst import PythonCodeBlockParser
 
 pytest_plugins = ["tests.postgres"]
+
+# The tests start hundreds of processes, and each would compile every module afresh.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="module")

@@ -182,7 +182,8 @@ class Worker:
         if run in self._lingering:
             return
         self._free_slot(stay)
-        if self.draining or not self._options.linger or (stay.trial and not stay.trial.is_set()):
+        on_trial = stay.trial is not None and not stay.trial.is_set()
+        if self.draining or not self._options.linger or on_trial:
             run.suspend()
             return
         self._lingering[run] = until = self.now() + self._options.linger

@@ -5,6 +5,7 @@ the run is asked to deliver an outcome. Nothing here depends on the order in whi
 or calls abort functions, which is what makes replay exact.
 """
 
+import logging
 import math
 import sys
 from collections import OrderedDict, deque
@@ -20,6 +21,8 @@ from . import foreign
 
 if TYPE_CHECKING:
     from .nursery import Nursery
+
+logger = logging.getLogger("trio_durable")
 
 # A branch that never really waits, as in a long replay, lets other tasks run this often.
 _SLICE_SECONDS = 0.0005
@@ -264,8 +267,13 @@ class Turns:
                 self.current = branch = self._ready.popleft()
                 self._resume(branch)
                 return
-            if not self._driver.deliver():
-                return
+            try:
+                if not self._driver.deliver():
+                    return
+            except Exception as error:
+                # It would come out in whichever branch is parking, and be recorded as its own.
+                logger.exception("an outcome could not be delivered")
+                self._driver.block(f"the engine failed with {error!r}; resume it to try again")
 
     def close(self) -> None:
         """Wake every branch to unwind."""
