@@ -198,3 +198,26 @@ async def test_time_and_chance_replay_and_the_logger_is_silent(world, caplog):
     await finish(world, flow)
     assert len(seen) > 1 and len(set(seen)) == 1
     assert caplog.text.count("said once") == 1
+
+
+async def test_steps_share_no_context_variables_and_none_waits_for_another(world):
+    mark, seen, gate = contextvars.ContextVar("mark", default=None), [], trio.Event()
+
+    @durable.function
+    async def step(n: int) -> None:
+        seen.append(mark.get())
+        mark.set(n)
+        if n % 2:
+            await gate.wait()
+        elif n == 40:
+            gate.set()
+        assert mark.get() == n
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        for _ in range(2):
+            await ctx.gather(*(ctx.run(step, n) for n in range(41)))
+
+    async with world.engine([flow]) as engine:
+        await engine.run("it", flow)
+    assert seen == [None] * 82

@@ -129,6 +129,8 @@ class Session:
             if self.worker is not None:
                 await self._stop_worker(self.worker)
         finally:
+            if self.worker is not None:
+                self.worker.runners.close()
             self._chores.cancel()
             self.link.close()
 

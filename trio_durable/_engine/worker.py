@@ -25,6 +25,7 @@ from .._transitions.sweep import Sweep, Swept, sweep
 from .commits import Batch
 from .link import BATCH_LIMIT, Link
 from .options import Options
+from .runners import Runners
 from .slots import Slots
 from .stay import Stay
 from .sweeper import Sweeper
@@ -59,6 +60,8 @@ class Worker:
         self.hear = self.sweeper.hear
         self.stays: dict[str, Stay] = {}
         self.draining = False
+        self.runners = Runners(nursery)
+        self.spawn = self.runners.run
         self._link = link
         self._options = options
         self._timers = timers
@@ -241,10 +244,6 @@ class Worker:
     def wake_at(self, run: Run, at: float) -> None:
         """See `Host.wake_at`."""
         self._timers.set(run.on_alarm, at)
-
-    def spawn(self, attempt: Callable[[], Awaitable[None]]) -> None:
-        """See `Host.spawn`."""
-        self._context.run(self._nursery.start_soon, attempt)
 
     def invoke(
         self, fn: AnyFunction, info: Info, args: Any, kwargs: dict[str, Any]

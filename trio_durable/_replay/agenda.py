@@ -36,12 +36,12 @@ class Agenda:
     @property
     def next_timer(self) -> float:
         """When the first timer is due."""
-        return _first(self._timers)
+        return _first(self._timers) if self._timers else math.inf
 
     @property
     def next_arrival(self) -> float:
         """When the first undelivered thing happened."""
-        return _first(self._arrivals)
+        return _first(self._arrivals) if self._arrivals else math.inf
 
     def run_next(self, *, timer: bool) -> None:
         """Act on the first timer, or the first arrival."""

@@ -1,6 +1,6 @@
 """What a run needs from the engine that carries it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .functions import AnyFunction, Registry
@@ -30,7 +30,7 @@ class Host(Protocol):
     def take_slot(self, run: "Run") -> bool:
         """Give an idle run a slot now or, failing that, call `Run.grant_slot` later."""
 
-    def spawn(self, attempt: Callable[[], Awaitable[None]]) -> None:
+    def spawn(self, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run an attempt of a step in a task that nothing cancels."""
 
     def invoke(

@@ -82,6 +82,9 @@ class Inbox:
 
     def take_watches(self, everything: bool) -> dict[bytes, bytes]:
         """The keys to ask about in the next write."""
+        if not (everything or self.to_watch):
+            self._asking, self._must_ask = self._must_ask, False
+            return {}
         wanted, self.to_watch = self.listeners if everything else self.to_watch, {}
         self._asking, self._must_ask = self._must_ask, False
         return {key: self._fetched.get(key, b"") for key in wanted if key in self.listeners}
