@@ -1,10 +1,11 @@
-"""Every Python snippet in the README and the docs is a test."""
+"""Every snippet in the README and the docs is a test."""
 
 import os
 
 import pytest
 from sybil import Sybil
-from sybil.parsers.myst import PythonCodeBlockParser
+
+from tests.snippets import PARSERS
 
 pytest_plugins = ["tests.postgres"]
 
@@ -21,5 +22,5 @@ def page_directory(tmp_path_factory):
 
 
 pytest_collect_file = Sybil(
-    parsers=[PythonCodeBlockParser()], patterns=["*.md"], fixtures=["page_directory"]
+    parsers=PARSERS, patterns=["*.md"], fixtures=["page_directory"]
 ).pytest()

@@ -1,0 +1,10 @@
+project = "trio-durable"
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
+html_theme = "furo"
+html_title = project
+exclude_patterns = ["_build"]
+default_role = "py:obj"
+myst_heading_anchors = 3
+autodoc_member_order = "bysource"
+autodoc_typehints = "signature"
+python_maximum_signature_line_length = 88
