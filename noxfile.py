@@ -60,7 +60,8 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests, and every snippet in the docs. Arguments after ``--`` go to pytest."""
     session.install("-e", EVERYTHING, *group("tests", "types"))
-    session.run(*PYTEST, *session.posargs)
+    quick = [] if session.python == PYTHONS[0] else ["-m", "not slow"]
+    session.run(*PYTEST, *quick, *session.posargs)
 
 
 @nox.session

@@ -1,9 +1,9 @@
 """python -m tests.benchmarks [SECTION...]. Only ratios within one run mean anything."""
 
-import importlib
 import importlib.metadata
 import os
 import platform
+import subprocess
 import sys
 
 SECTIONS = ["peers", "scaling", "longevity", "processes", "scheduling"]
@@ -18,4 +18,6 @@ versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in
 print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {versions}")
 for section in sys.argv[1:] or SECTIONS:
     print(flush=True)
-    importlib.import_module(f"{__package__}.{section}").main()
+    # A process each, so that none reuses memory that another has freed.
+    code = f"from {__package__}.{section} import main; main()"
+    subprocess.run([sys.executable, "-uc", code], check=True)

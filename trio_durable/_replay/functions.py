@@ -47,6 +47,7 @@ class Function(Generic[P, R_co]):
         self._timeout = timeout
         self._deferred = deferred
         self._signatures: WeakKeyDictionary[Codec, Signature] = WeakKeyDictionary()
+        self._latest: tuple[Codec, Signature] | None = None
 
     if not TYPE_CHECKING:
         # Type checkers get the exact form from the decorator's overloads.
@@ -58,13 +59,14 @@ class Function(Generic[P, R_co]):
         return f"<durable function {self.name!r}, version {self.version}>"
 
     def _signature(self, codec: Codec) -> Signature:
-        try:
-            return self._signatures[codec]
-        except KeyError:
-            signature = codec.signature(
-                self._plain, skip_first=self._role != "step", name=self.name
-            )
-            return self._signatures.setdefault(codec, signature)
+        # Most programs have one codec, and a weak dictionary is slow for every call.
+        if (latest := self._latest) is not None and latest[0] is codec:
+            return latest[1]
+        if (signature := self._signatures.get(codec)) is None:
+            made = codec.signature(self._plain, skip_first=self._role != "step", name=self.name)
+            signature = self._signatures.setdefault(codec, made)
+        self._latest = codec, signature
+        return signature
 
 
 AnyFunction = Function[..., Any]

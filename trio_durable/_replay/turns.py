@@ -9,7 +9,7 @@ import logging
 import math
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, NoReturn, Protocol
@@ -68,10 +68,14 @@ class Branch:
         "refusals",
         "task",
         "trusted",
+        "turns",
         "wait",
     )
 
-    def __init__(self, id: str, order: int, priority: int, nursery: "Nursery | None") -> None:
+    def __init__(
+        self, turns: "Turns", id: str, order: int, priority: int, nursery: "Nursery | None"
+    ) -> None:
+        self.turns = turns
         self.id = id
         self.order = order
         self.priority = priority
@@ -93,6 +97,16 @@ class Branch:
         self.calls += 1
         return f"{self.id}.{self.calls}"
 
+    def sleep(self) -> Awaitable[object]:
+        """Yield to trio until `Turns` resumes the branch."""
+        self.parked = self.trusted = True
+        return wait_task_rescheduled(self._abort)
+
+    def _abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
+        self.raise_cancel = raise_cancel
+        self.turns.mark(self)
+        return Abort.FAILED
+
 
 class Turns:
     """Passes the turn among the branches of one run."""
@@ -110,7 +124,7 @@ class Turns:
 
     def create(self, id: str, priority: int, nursery: "Nursery | None") -> Branch:
         """Make a branch. The first has the turn; the others join the queue."""
-        branch = Branch(id, self._created, priority, nursery)
+        branch = Branch(self, id, self._created, priority, nursery)
         if self._created:
             self._ready.append(branch)
         else:
@@ -124,7 +138,8 @@ class Turns:
         branch.task = current_task()
         self.branches[branch.task] = branch
         if self.current is not branch and not self.closed:
-            await self._sleep(branch)
+            await branch.sleep()
+            self._begin_slice(branch)
         if self.closed:
             raise Unwind
 
@@ -195,7 +210,8 @@ class Turns:
             if perf_counter() > self._slice_ends:
                 await self.breathe(branch)
         elif not self.closed:
-            await self._sleep(branch)
+            await branch.sleep()
+            self._begin_slice(branch)
         if self.closed:
             raise Unwind
 
@@ -204,8 +220,7 @@ class Turns:
         if perf_counter() > self._slice_ends:
             branch.trusted = True
             await trio.lowlevel.cancel_shielded_checkpoint()
-            branch.trusted = False
-            self._slice_ends = perf_counter() + _SLICE_SECONDS
+            self._begin_slice(branch)
             if self.closed:
                 raise Unwind
 
@@ -220,18 +235,12 @@ class Turns:
             branch.trusted = False
         raise AssertionError("the branch was not cancelled")
 
-    async def _sleep(self, branch: Branch) -> None:
-        def abort(raise_cancel: Callable[[], NoReturn]) -> Abort:
-            branch.raise_cancel = raise_cancel
-            self._mark(branch)
-            return Abort.FAILED
-
-        branch.parked = branch.trusted = True
-        await wait_task_rescheduled(abort)
+    def _begin_slice(self, branch: Branch) -> None:
         branch.trusted = False
         self._slice_ends = perf_counter() + _SLICE_SECONDS
 
-    def _mark(self, branch: Branch) -> None:
+    def mark(self, branch: Branch) -> None:
+        """Note that a parked branch is cancelled."""
         if branch.wait is not None and not branch.cancelled:
             branch.cancelled = True
             self._marked.append(branch)
@@ -253,7 +262,7 @@ class Turns:
         """Cancel a scope between turns. Trio can't mark a branch that has yet to yield to it."""
         scope.cancel()
         if self._parking is not None and trio.current_effective_deadline() == -math.inf:
-            self._mark(self._parking)
+            self.mark(self._parking)
 
     def advance(self, parking: Branch | None = None) -> None:
         """If nobody has the turn, give it to the next branch, delivering outcomes as needed."""
