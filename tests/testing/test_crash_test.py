@@ -75,7 +75,8 @@ async def test_a_failure_with_no_check_fails_the_test():
         await crash_test(saga, True, dependencies=[Bank()])
 
 
-async def test_an_unkeyed_effect_is_caught_and_explained():
+@pytest.mark.parametrize("seed", range(10))
+async def test_an_unkeyed_effect_is_caught_and_explained(seed):
     bank = Bank()
 
     @durable.function(name="pay")
@@ -88,11 +89,11 @@ async def test_an_unkeyed_effect_is_caught_and_explained():
             pay,
             check=lambda _: bank.balance == 11,
             setup=bank.entries.clear,
-            seed=7,
+            seed=seed,
             dependencies=[bank],
         )
     report = str(caught.value)
-    assert re.match(r"pay failed on a crash before commit \d+ \(seed=7\)", report)
+    assert re.match(rf"pay failed on a crash before commit 3 \(seed={seed}\)", report)
     assert "check(None) returned False" in report
     assert re.search(r"at the crash:\n.*post.*resolved, 1\n.*post_unkeyed.*pending", report)
     assert re.search(r"post_unkeyed, call \S+, ran 2 times", report)

@@ -59,7 +59,7 @@ async def crash_test(
     subject = Subject(
         check_function(workflow), args, list(functions), step_caller(replace or {}), drive, options
     )
-    crashes = 0
+    crashes = most_commits = 0
     for point in _points():
         trial = Trial(subject, f"crash-test-{next(_ids)}", point, seed)
         await _call(setup)
@@ -67,7 +67,9 @@ async def crash_test(
             raise AssertionError(_report(subject, trial, seed, problem[0])) from problem[1]
         if trial.at_crash is not None:
             crashes += 1
-        elif point is not None:
+            continue
+        most_commits = max(most_commits, trial.commits)
+        if point is not None and point.commit > most_commits:
             break
     return crashes
 

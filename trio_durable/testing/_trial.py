@@ -14,6 +14,7 @@ from .._engine.backend import Backend, Member
 from .._engine.commits import Batch
 from .._engine.engine import Engine
 from .._engine.history import History
+from .._engine.link import Link
 from .._engine.options import Options
 from .._engine.paging import stored_executions
 from .._engine.session import Session, open_session
@@ -91,20 +92,24 @@ class _Tripwire(Backend):
 
     def __init__(self, store: Store, trial: "Trial") -> None:
         super().__init__(store)
+        self.client: Member | None = None
         self._trial = trial
 
     def submit(self, member: Member, batch: Batch) -> None:
         trial = self._trial
         # Claims, and the test's own writes, hold nothing that the workflow did.
-        counted = bool(batch.ids) and trial.session is not None and member is trial.session.link
+        counted = bool(batch.ids) and member is not self.client
         trial.commits += counted
         dies = counted and trial.point is not None and trial.point.commit == trial.commits
         if dies and trial.point is not None and not trial.point.after:
-            member.committed(batch, set(), True)  # With no results, which nobody is left to hear.
+            # Nothing is written, but a session that is still opening waits for an answer.
+            batch.results = [None] * len(batch.operations)
+            member.committed(batch, set(), True)
         else:
             super().submit(member, batch)
         if dies:
-            trial.crash()
+            assert isinstance(member, Link)
+            trial.crash(member)
         trial.activity.set()
 
 
@@ -123,7 +128,8 @@ class Trial:
         # How often each attempt of a step began, by execution, call id, name and attempt.
         self.attempts: Counter[tuple[str, str, str, int]] = Counter()
         self._subject = subject
-        self._random = random.Random(f"{seed} {point}")
+        # The same in every trial, so that a commit's number means much the same in each.
+        self._random = random.Random(seed)
         self._driving = False
         self._clock = trio_wall_clock()
         self._skipped = 0.0
@@ -139,7 +145,7 @@ class Trial:
         with throwaway_store(self._now) as self._store:
             backend = _Tripwire(self._store, self)
             async with open_session(backend, Options(converter=self._subject.converter)) as session:
-                client = Engine(session)
+                backend.client, client = session.link, Engine(session)
                 handle = await client.start(self.id, self._subject.workflow, *self._subject.args)
                 try:
                     await self._work_and_drive(backend, client)
@@ -148,11 +154,13 @@ class Trial:
                 ended: outcome.Outcome[Any] = await outcome.acapture(handle.result)
         return ended
 
-    def crash(self) -> None:
-        """Kill the worker."""
-        assert self.session is not None
+    def crash(self, link: Link) -> None:
+        """Kill the worker on a link."""
         self.at_crash = self._history()
-        self.session.halt()
+        if self.session is not None and self.session.link is link:
+            self.session.halt()
+        else:
+            link.contributor = None  # It is still opening: mute it now, and halt it once open.
 
     def _history(self) -> History:
         return self._store.read(lambda reader: history(reader, self.id))
@@ -183,6 +191,8 @@ class Trial:
         options.call_step = self._call_step
         ended = False
         async with open_session(backend, options) as self.session:
+            if self.session.link.contributor is None:
+                self.session.halt()
             ended = await self._watch(self.session)
         return ended
 
