@@ -27,11 +27,21 @@ def node(name, *parts):
     return st.tuples(st.just(name), *parts).map(list)
 
 
-MANNERS = ["plain", "plain", "deferred", "stubborn", "slow to stop", "flaky", "failing"]
+MANNERS = [
+    "plain",
+    "plain",
+    "deferred",
+    "stubborn",
+    "slow to stop",
+    "flaky",
+    "failing",
+    "throttled",
+]
 _steps = node("step", st.sampled_from(MANNERS), seconds, st.none() | seconds)
 _leaves = st.one_of(
     _steps,
     node("spawn", st.sampled_from(MANNERS), seconds),
+    node("rivals", st.sampled_from(MANNERS), seconds, seconds),
     node("sleep", seconds),
     node("mark"),
     node("fail"),
@@ -197,7 +207,8 @@ class Interpreter:
 
     def step(self, manner, duration):
         fn = deferred if manner == "deferred" else strict
-        return self.ctx.run(fn, manner, duration, self.digest)
+        call = self.ctx.run(fn, manner, duration, self.digest)
+        return call.throttle("api", 1) if manner == "throttled" else call
 
     async def do_step(self, path, scopes, manner, duration, timeout):
         digest, call = self.digest, self.step(manner, duration)
@@ -205,6 +216,10 @@ class Interpreter:
 
     async def do_spawn(self, path, scopes, manner, duration):
         self.futures.append(self.step(manner, duration).spawn())
+
+    async def do_rivals(self, path, scopes, manner, duration, nap):
+        self.futures.append(step := self.step(manner, duration).spawn())
+        return await self.ctx.race(step, self.ctx.sleep(nap).spawn())
 
     async def do_join(self, path, scopes):
         # A future may be that of the sub-workflow that this is in.

@@ -122,7 +122,10 @@ class Simulation:
             await persist(lambda id=id: client.start(id, workloads.relay, MESSAGES))
         for n, id in enumerate(senders):
             await trio.sleep(self.random.choice([0, 0.005, 0.5, 1, 5]))
-            await persist(lambda n=n, id=id: client.send(id, "numbers", n, key=str(n)))
+            try:
+                await persist(lambda n=n, id=id: client.send(id, "numbers", n, key=str(n)))
+            except durable.Conflict as ended_early:
+                self.referee.expect(False, "each message arrives once, in order", ended_early)
 
     async def run_program(self, id):
         client, random, program = self.client, self.random, workloads.program(self.random)

@@ -21,6 +21,7 @@ def _statement(random, depth):
             [
                 *[step] * 4,
                 ["spawn", pick(MANNERS), seconds],
+                ["rivals", pick(MANNERS), seconds, 1],
                 ["receive", pick(TOPICS), seconds],
                 ["post", pick(TOPICS)],
                 *([name, seconds] for name in ("sleep", "cancel", "put", "take", "promise")),

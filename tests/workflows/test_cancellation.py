@@ -105,3 +105,45 @@ async def test_a_step_in_a_thread_ends_before_it_is_undone(location, log):
         with pytest.raises(durable.ExecutionCancelled):
             await handle.result()
     assert log.done == ["charge", "refund"]
+
+
+async def test_compensation_waits_for_what_its_block_spawned(world, log):
+    @durable.function
+    async def charge(info: durable.Info) -> None:
+        with trio.CancelScope(shield=True):
+            await work(info, "charge", 10)
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> str:
+        outside = ctx.run(work, "outside", 20).spawn()
+        with pytest.raises(ValueError):
+            async with ctx.compensation() as undo:
+                undo.push(work, "refund")
+                async with ctx.compensation():
+                    ctx.run(charge).spawn()
+                ctx.promise("never", None).spawn()
+                await ctx.sleep(1)
+                raise ValueError
+        return await outside
+
+    async with world.engine([flow], dependencies=[log]) as engine:
+        with trio.fail_after(60):
+            await engine.run("it", flow)
+    assert log.done == ["charge", "refund", "outside"]
+
+
+async def test_a_race_cancels_futures_that_lose(world):
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[int]:
+        winner, loser = ctx.receive("a", int).spawn(), ctx.receive("b", int).spawn()
+        first = await ctx.race(winner, loser)
+        with pytest.raises(durable.ExecutionCancelled):
+            await loser
+        return [first, await ctx.receive("b", int)]
+
+    async with world.engine([flow], linger=0) as engine:
+        handle = await engine.start("it", flow)
+        for topic, number in [("a", 1), ("b", 2)]:
+            await trio.sleep(1)
+            await engine.send("it", topic, number)
+        assert await handle.result() == [1, 2]

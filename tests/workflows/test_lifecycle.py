@@ -70,3 +70,63 @@ async def test_retention_spares_what_a_live_execution_needs(world, log):
         await trio.sleep(2 * DAY)
         assert [each.id async for each in engine.executions()] == ["it"]
     assert await finish(world, parent) == "child" and log.done == ["child"]
+
+
+async def test_a_fork_whose_deadline_passes_in_the_queue_compensates(world, log):
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        async with ctx.compensation() as undo:
+            undo.push(work, "refund")
+            await ctx.run(work, "charge")
+            await ctx.sleep(1)
+
+    async with world.engine([flow], dependencies=[log]) as engine:
+        await engine.run("first", flow).timeout(10)
+    async with world.engine() as client:
+        await client.fork("first", "it", before="0.2")
+        await trio.sleep(20)
+    with pytest.raises(trio.TooSlowError):
+        await finish(world, flow, dependencies=[log])
+    assert log.done == ["charge", "refund"]
+
+
+async def test_a_fork_has_as_much_backoff_left_as_there_was(world):
+    @durable.function(retry=durable.Retry(on=OSError, initial=100, maximum=100, jitter=False))
+    async def flaky(info: durable.Info) -> None:
+        if info.attempt == 1:
+            raise OSError
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        retrying = ctx.run(flaky).spawn()
+        await ctx.sleep(30)
+        await ctx.sleep(0)
+        await retrying
+
+    async with world.engine([flow]) as engine:
+        await engine.run("it", flow)
+        began = trio.current_time()
+        await (await engine.fork("it", "again", before="0.3")).result()
+    assert trio.current_time() - began == pytest.approx(70, abs=1)
+
+
+async def test_continuing_as_new_is_off_if_a_failure_takes_its_place(world):
+    @durable.function
+    async def flow(ctx: durable.Context, again: bool) -> str:
+        async def fails_in_cleanup():
+            try:
+                await ctx.sleep(99)
+            finally:
+                raise ValueError
+
+        if again:
+            return "continued"
+        with pytest.raises(ExceptionGroup):
+            async with ctx.open_nursery() as nursery:
+                nursery.start_soon(fails_in_cleanup)
+                await ctx.sleep(1)
+                await ctx.continue_as_new(True)
+        return "handled"
+
+    async with world.engine([flow]) as engine:
+        assert await engine.run("it", flow, False) == "handled"

@@ -1,6 +1,7 @@
 """Slots, priorities, limits and throttles."""
 
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from itertools import pairwise
 
 import pytest
 import trio
@@ -126,3 +127,107 @@ async def test_an_urgent_execution_takes_the_next_slot_each_time(world, log):
     assert places[:3] == [2, 5, 8] and places[3] <= 13
     lows = list(dict.fromkeys(label for label in log.begun if label.isdigit()))
     assert lows == queued[: len(lows)]
+
+
+def metered(times):
+    @durable.function
+    async def call() -> None:
+        times.append(trio.current_time())
+
+    @durable.function(name="metered")
+    async def flow(ctx: durable.Context) -> None:
+        await ctx.run(call).throttle("api", 1, per=10)
+
+    return flow
+
+
+@pytest.mark.parametrize("linger", [0, 1000])
+@pytest.mark.parametrize("obstacle", ["no slot", "no worker"])
+async def test_waiters_that_cannot_run_for_a_while_make_no_burst(world, log, obstacle, linger):
+    flow = metered(times := [])
+    async with world.engine([work], targets=["other"]) as unrelated:
+        async with world.engine(
+            [flow, work], dependencies=[log], concurrency=1, linger=linger
+        ) as engine:
+            for number in range(6):
+                await engine.start(str(number), flow)
+            await trio.sleep(1)
+            if obstacle == "no slot":
+                await engine.run("hog", work, "hog", 95)
+                await trio.sleep(100)
+        await trio.sleep(95)
+        async with world.engine([flow]):
+            await trio.sleep(100)
+        await unrelated.purge(older_than=0)
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    assert gaps[0] > 90 and gaps[1:] == pytest.approx([10] * 4, abs=0.1)
+    assert world.store.read(lambda reader: reader.scan(b"")) == []
+
+
+async def test_waiters_without_a_worker_do_not_keep_a_throttle_shut(world):
+    flow = metered(times := [])
+    async with world.engine([flow], targets=["gone"]) as engine:
+        for number in range(3):
+            await engine.start(str(number), flow).target("gone")
+        await trio.sleep(1)
+    async with world.engine([flow]) as engine:
+        with trio.fail_after(31):
+            await engine.run("it", flow)
+    assert len(times) == 2
+
+
+async def test_a_fork_takes_its_permits_in_the_order_of_its_code(world, log):
+    @durable.function
+    async def flow(ctx: durable.Context, pause: float) -> None:
+        async with ctx.limit("outer", 1):
+            await ctx.sleep(pause)
+            async with ctx.limit("inner", 1):
+                await ctx.run(work, ctx.id)
+
+    async with world.engine([flow], dependencies=[log]) as engine:
+        await engine.run("source", flow, 0)
+        await engine.start("rival", flow, 10)
+        await trio.sleep(1)
+        with trio.fail_after(60):
+            await (await engine.fork("source", "fork", before="0.4")).result()
+        await engine.purge(older_than=0)
+    assert log.done == ["source", "rival", "fork"]
+    assert world.store.read(lambda reader: reader.scan(b"")) == []
+
+
+async def test_a_fork_does_not_undo_a_resize(world, log):
+    @durable.function
+    async def flow(ctx: durable.Context, size: int) -> None:
+        async with ctx.limit("printer", size):
+            await ctx.run(work, ctx.id, 10)
+
+    async with world.engine([flow], dependencies=[log]) as engine:
+        await engine.run("source", flow, 5)
+        await engine.start("holder", flow, 1)
+        await trio.sleep(1)
+        fork = await engine.fork("source", "fork", before="0.2")
+        await trio.sleep(1)
+        assert log.begun == ["source", "holder"]
+        await fork.result()
+
+
+@pytest.mark.filterwarnings("ignore:Async generator")
+async def test_a_limit_in_an_abandoned_generator_blocks_with_the_remedy(world):
+    @durable.function
+    async def flow(ctx: durable.Context, careful: bool) -> None:
+        async def pages():
+            async with ctx.limit(ctx.id, 1):
+                yield
+
+        if careful:
+            async with aclosing(pages()) as generator:
+                await anext(generator)
+        else:
+            await anext(pages())
+        async with ctx.limit(ctx.id, 1):
+            pass
+
+    async with world.engine([flow]) as engine:
+        await engine.run("careful", flow, True)
+        with pytest.raises(durable.Blocked, match="aclosing"), trio.fail_after(60):
+            await engine.run("careless", flow, False)

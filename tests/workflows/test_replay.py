@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 from collections import Counter
 from functools import partial
@@ -120,6 +121,7 @@ async def _under_a_plain_deadline(ctx):
     [
         (lambda ctx: trio.sleep(1), "ctx.sleep"),
         (lambda ctx: trio.Semaphore(0).acquire(), "ctx.semaphore"),
+        (lambda ctx: work(None, "direct"), "step 'work' directly.*ctx.run"),
         (_in_a_plain_nursery, "ctx.open_nursery"),
         (_under_a_plain_deadline, "ctx.move_on_after"),
     ],
@@ -221,3 +223,42 @@ async def test_steps_share_no_context_variables_and_none_waits_for_another(world
     async with world.engine([flow]) as engine:
         await engine.run("it", flow)
     assert seen == [None] * 82
+
+
+async def test_a_step_that_awaits_asyncio_fails_alone(world, log):
+    @durable.function
+    async def alien() -> None:
+        await asyncio.sleep(0)
+
+    async with world.engine([alien, work], dependencies=[log]) as engine:
+        with pytest.raises(TypeError, match="asyncio"):
+            await engine.run("it", alien)
+        assert await engine.run("next", work, "a") == "a"
+
+
+async def test_an_rpc_to_an_unlisted_function_is_warned_of_once(world, caplog):
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        await ctx.gather(ctx.rpc(work, "a"), ctx.rpc(work, "b"))
+
+    await start_and_crash(world, flow, after=1)
+    assert caplog.text.count("doesn't list function 'work'") == 1
+
+
+def test_an_engine_works_while_its_caller_handles_ctrl_c(tmp_path):
+    @durable.function
+    async def flow(ctx: durable.Context) -> str:
+        await ctx.sleep(0)
+        return "cleaned up"
+
+    async def clean_up():
+        try:
+            async with durable.open_engine(tmp_path, [flow]) as engine:
+                return await engine.run("it", flow)
+        except KeyboardInterrupt:
+            return "interrupted again"
+
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert trio.run(clean_up) == "cleaned up"

@@ -5,7 +5,7 @@ import trio
 
 import trio_durable as durable
 
-from .support import DAY
+from .support import DAY, work
 
 HOUR = 3600
 
@@ -67,3 +67,24 @@ async def test_a_bad_expression_or_zone_is_refused(world):
             await engine.schedule("bad", "61 * * * *", tick)
         with pytest.raises(ValueError, match="Mars"):
             await engine.schedule("bad", "0 * * * *", tick).timezone("Mars/Olympus")
+
+
+@pytest.mark.parametrize(("policy", "hours"), [("all", "1234"), ("latest", "14")])
+async def test_ticks_are_missed_while_only_other_functions_have_a_worker(world, policy, hours):
+    async with world.engine([work]) as unrelated:
+        await trio.sleep(1)
+        await unrelated.schedule("hourly", "0 * * * *", tick).catch_up(policy)
+        await trio.sleep(4.5 * HOUR)
+        async with world.engine([tick]) as engine:
+            await trio.sleep(60)
+            assert "".join(when[7] for when in await ticks(engine)) == hours
+
+
+async def test_a_slow_job_gets_to_the_end_of_its_backlog(world):
+    async with world.engine() as client:
+        await trio.sleep(1)
+        await client.schedule("hourly", "0 * * * *", tick, 1.4 * HOUR).catch_up("all")
+        await trio.sleep(3.5 * HOUR)
+    async with world.engine([tick]) as engine:
+        await trio.sleep(7 * HOUR)
+        assert [int(when[6:8]) for when in await ticks(engine)] == [1, 2, 3, 8, 10]

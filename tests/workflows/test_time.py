@@ -109,3 +109,23 @@ async def test_a_delay_and_a_deadline(world, log):
         with pytest.raises(trio.TooSlowError):
             await handle.result()
     assert (log.begun, log.done) == (["a"], [])
+
+
+async def test_a_loop_of_timers_that_are_due_starves_no_step(world, log):
+    @durable.function
+    async def flow(ctx: durable.Context) -> bool:
+        done = []
+
+        async def branch():
+            done.append(await ctx.run(work, "a"))
+
+        async with ctx.open_nursery() as nursery:
+            nursery.start_soon(branch)
+            for _ in range(20_000):
+                await ctx.sleep(0)
+                if done:
+                    break
+            return bool(done)
+
+    async with world.engine([flow], dependencies=[log]) as engine:
+        assert await engine.run("it", flow)

@@ -37,6 +37,7 @@ class Options:
         self.grace = check_duration(grace, "grace")
         self.retention = check_timeout(retention, "retention")
         self.call_step: Invoke = invoke
+        self.warns_of_unlisted = True
         # Each route that the engine serves, and the version that it runs there.
         self.routes = {
             Route(target, name, version): fn.version

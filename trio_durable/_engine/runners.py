@@ -64,16 +64,21 @@ class Runners:
     @types.coroutine
     def _drive(self, attempt: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
         """Run an attempt in a context of its own. If it waits, other tasks take the queue."""
-        resume, answer = contextvars.Context().run, None
+        in_context = contextvars.Context().run
+        resume: Callable[[Any], Any] = attempt.send
+        answer: object = None
         while True:
             try:
-                request = resume(attempt.send, answer)
+                request = in_context(resume, answer)
             except StopIteration:
                 return
             # One each, or a thousand attempts that wait would take a thousand ticks to begin.
             while answer is None and self._queue:
                 contextvars.Context().run(self._nursery.start_soon, self._queue.popleft())
-            answer = yield request
+            try:
+                resume, answer = attempt.send, (yield request)
+            except TypeError as error:  # Trio's answer to another event loop's message.
+                resume, answer = attempt.throw, error
 
 
 def _stay_parked(raise_cancel: object) -> Abort:

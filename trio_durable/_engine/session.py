@@ -38,17 +38,10 @@ class Session:
         self.timers = Timers(backend.store.now, backend.poll_interval)
         self._chores = trio.CancelScope()
         self._halted = False
-        self._warned: set[str] = set()
 
     def _stop_process(self, error: BaseException) -> None:
         self.fatal = self.fatal or error
         self.body.cancel()
-
-    def warn_once(self, message: str) -> None:
-        """Log a warning, unless this engine has already."""
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning("%s", message)
 
     def halt(self) -> None:
         """Stop as a killed process would: write nothing more, and leave the block."""

@@ -144,11 +144,8 @@ class Start(Lazy[T_co]):
     async def _queue(self, new: Execution) -> tuple[Execution, bytes] | None:
         session, arguments = self._session, self._call.arguments
         served = new.route in session.options.routes
-        if not served and session.worker is not None and new.target in session.options.targets:
-            session.warn_once(
-                f"this engine doesn't list function {new.function!r} (version {new.version}), so "
-                "its executions wait for a worker that does"
-            )
+        if session.worker is not None:
+            session.worker.warn_if_unlisted(new)
         slots = session.worker.slots if session.worker and served and not self._delay else None
         if slots is not None:
             slots.arriving += 1

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from .._errors import StoreError
 from .._records import requests
-from .._records.execution import Execution, Status
+from .._records.execution import Execution, Route, Status
 from .._records.journal import decode_entries
 from .._replay.execute import execute
 from .._replay.functions import AnyFunction
@@ -74,6 +74,7 @@ class Worker:
         self._to_write: OrderedDict[Run, None] = OrderedDict()
         self._sent: list[tuple[Run, requests.Append]] = []
         self._sweep: Sweep | None = None
+        self._warned_of: set[Route] = set()
 
     # Taking executions on.
 
@@ -93,6 +94,19 @@ class Worker:
         self.slots.busy += 1
         self._context.run(self._nursery.start_soon, self._run, stay, (), arguments)
         return stay
+
+    def warn_if_unlisted(self, new: Execution) -> None:
+        """Say, once, that a function on one of this worker's targets isn't among its own."""
+        options, route = self._options, new.route
+        if route in options.routes or route in self._warned_of or not options.warns_of_unlisted:
+            return
+        if new.target in options.targets:
+            self._warned_of.add(route)
+            logger.warning(
+                "this engine doesn't list function %r (version %d), so its executions wait for a "
+                "worker that does",
+                *(new.function, new.version),
+            )
 
     def _take_on(self, claims: list[tuple[Execution, bytes | None]]) -> None:
         for execution, journal in claims:
@@ -263,6 +277,9 @@ class Worker:
             if run.turns.closed and (run.parting is None or self._stay_of[run].written.is_set()):
                 continue
             request = run.take_append()
+            for command in request.commands:
+                if isinstance(command, requests.StartChild):
+                    self.warn_if_unlisted(command.child)
             self._sent.append((run, request))
             batch.operations.append(functools.partial(append, request=request))
             batch.ids.append(request.id)

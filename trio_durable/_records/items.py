@@ -18,6 +18,10 @@ class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
     data: bytes = b"null"
 
 
+# The data of a throttle's signal that lets a call start. Any other is an invitation.
+PASSED = b"null"
+
+
 class Tie(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Something to undo if the execution ends: a child, a place in a gate's queue, or a permit."""
 
@@ -36,6 +40,23 @@ class Gate(msgspec.Struct, array_like=True, gc=False):
     passed_over: int = 0
     last_expiry: float = 0
     alarm_at: float | None = None
+    # The part of a throttle's ``used`` that isn't only an invitation.
+    started: float = 0
+
+
+class Charge(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Room in a throttle's window, for a call that has started or is invited to."""
+
+    cost: float
+    started: bool
+
+
+class OwedPermit(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A permit that a fork's history says it holds, and which it has yet to ask for."""
+
+    key: bytes
+    name: str
+    capacity: float
 
 
 class GateWaiter(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -72,6 +93,8 @@ class Schedule(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     next_at: float | None = None
     alarm_at: float | None = None
     last_id: str | None = None
+    # Ticks up to this time were missed, so they don't count as overlapping.
+    missed_until: float = 0
 
 
 class WorkerLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -86,7 +109,8 @@ decode_signal = msgspec.msgpack.Decoder(Signal).decode
 decode_tie = msgspec.msgpack.Decoder(Tie).decode
 decode_gate = msgspec.msgpack.Decoder(Gate).decode
 decode_gate_waiter = msgspec.msgpack.Decoder(GateWaiter).decode
-decode_cost = msgspec.msgpack.Decoder(float).decode
+decode_charge = msgspec.msgpack.Decoder(Charge).decode
+decode_owed_permit = msgspec.msgpack.Decoder(OwedPermit).decode
 decode_stream_item = msgspec.msgpack.Decoder(StreamItem).decode
 decode_schedule = msgspec.msgpack.Decoder(Schedule).decode
 decode_worker_load = msgspec.msgpack.Decoder(WorkerLoad).decode

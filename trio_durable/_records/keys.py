@@ -9,6 +9,7 @@ FIRST_ARGUMENTS = b"a"
 REPLY = b"r"  # + digest. A promise or the answer to a call, for this run only.
 MAIL = b"m"  # + digest of the topic + number
 SEND_KEY = b"k"  # + digest
+OWED = b"o"  # + number
 STREAM = b"s"  # + number
 TIE = b"t"  # + reply key
 WAITS = b"w"

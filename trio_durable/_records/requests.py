@@ -51,6 +51,12 @@ class Acquire(_Message, frozen=True):
     cost: float = 1
 
 
+class Accept(_Message, frozen=True):
+    """Answer a throttle's invitation: pass if there is still room, or else queue again."""
+
+    request: Acquire
+
+
 class LeaveGate(_Message, frozen=True):
     """Give up a permit, or the wait for one."""
 
@@ -75,7 +81,9 @@ class BeginTrial(_Message, frozen=True):
     """The execution now runs alone, so the next death of its process is its own doing."""
 
 
-Command = StartChild | CancelChild | Send | Acquire | LeaveGate | Consume | Publish | BeginTrial
+Command = (
+    StartChild | CancelChild | Send | Acquire | Accept | LeaveGate | Consume | Publish | BeginTrial
+)
 
 
 class Suspend(_Message, frozen=True):

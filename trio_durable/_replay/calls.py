@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Literal, Self, TypeVar
 
+import trio
+
 from .._checks import Duration, check_duration, check_name, check_positive, check_timeout
 from .._records import keys, requests
 from .._records.execution import ANY_VERSION, Parent, Route, draft, new_token
@@ -99,7 +101,11 @@ class Call(Generic[T_co]):
         branch = self._run.turns.holder()
         nursery = branch.opened[-1] if branch.opened else branch.nursery
         assert nursery is not None
-        return nursery._start(body, branch.next_id(), branch.priority, fatal=False)
+        id, scope = branch.next_id(), trio.CancelScope()
+        future = nursery._start(body, id, branch.priority, fatal=False, scope=scope)
+        if branch.spawned is not None:
+            branch.spawned.append(future)
+        return future
 
     def __await__(self) -> Generator[Any, None, T_co]:
         self._use()

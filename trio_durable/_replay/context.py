@@ -250,8 +250,9 @@ class Context:
     def compensation(self) -> AbstractAsyncContextManager[groups.Compensation, None]:
         """Open a block whose pushed actions run if it fails or is cancelled: last first, shielded.
 
-        Suspension and shutdown don't run them. If some fail the rest still run, and their errors
-        are raised in a group with the original one.
+        Calls that the block spawned are cancelled first, and waited for. Suspension and shutdown
+        run no action. If some fail the rest still run, and their errors are raised in a group
+        with the original one.
         """
         return groups.Compensation(self._run)
 
@@ -291,8 +292,7 @@ class Context:
                 "continue_as_new works only in the execution's own workflow, not in a branch or "
                 "sub-workflow; return to it and continue from there"
             )
-        run.continuing = self._fn._signature(run.codec).encode(args, kwargs)
-        raise ContinueAsNew
+        raise ContinueAsNew(self._fn._signature(run.codec).encode(args, kwargs))
 
 
 def _nothing(_: bytes) -> None:

@@ -1,7 +1,7 @@
 """Taking a run from its first entry to its parting."""
 
-import contextlib
-from typing import Any
+import functools
+from typing import Any, NoReturn
 
 import trio
 
@@ -10,12 +10,14 @@ from .._records import requests
 from .._records.execution import new_token
 from .._records.journal import Ending, Started
 from .._values import describe_error
+from . import foreign
 from .calls import local_call, open_nursery
 from .context import ROOT_BRANCH, Context
-from .functions import AnyFunction
+from .functions import AnyFunction, step_guard
 from .journal import mismatch
 from .nursery import ContinueAsNew, drive, is_outcome
 from .run import Run
+from .turns import Unwind
 
 
 # Ctrl-C goes to the main task instead of into workflow code, which might record its cleanup.
@@ -31,6 +33,7 @@ async def execute(run: Run, fn: AnyFunction, arguments: bytes | None = None) -> 
         run.journal.record(Started(run.execution.created_at, arguments))
     branch = run.turns.create(ROOT_BRANCH, run.execution.priority, None)
     parting: requests.Parting | None = None
+    guard = step_guard.set(functools.partial(_refuse_step, run))
     try:
         await run.turns.first_turn(branch)
         parting = await drive(run, branch, _run_code(run, fn, arguments))
@@ -39,11 +42,17 @@ async def execute(run: Run, fn: AnyFunction, arguments: bytes | None = None) -> 
             parting = requests.Finish(Ending.ERROR, run.codec.encode_error(error))
         elif not run.turns.closed and not is_outcome(error):
             run.interrupt_process(error)
+    step_guard.reset(guard)
     if (unread := run.journal.upcoming) is not None and not isinstance(parting, requests.Block):
         parting = requests.Block(mismatch(unread, how_it_ended(parting)))
     run.close(parting)
     run.turns.last_turn(branch)
     await run.wait_unwound()
+
+
+def _refuse_step(run: Run, name: str) -> NoReturn:
+    run.block(foreign.direct_step(name))
+    raise Unwind
 
 
 async def _run_code(run: Run, fn: AnyFunction, arguments: bytes) -> requests.Parting:
@@ -63,17 +72,20 @@ async def _run_code(run: Run, fn: AnyFunction, arguments: bytes) -> requests.Par
         run.set_deadline(execution.starts_at + fn._timeout)
     run.context = Context(run, fn)
     value: Any = None
+    continuing = None
     async with open_nursery(run, "bare") as nursery:
         run.root_scope = nursery.cancel_scope
-        with contextlib.suppress(ContinueAsNew):
+        try:
             if fn._role == "workflow":
                 value = await fn._plain(run.context, *args, **kwargs)
             else:
                 value = await local_call(run, fn, tuple(args), kwargs)
+        except ContinueAsNew as request:
+            continuing = request.arguments
     if run.interrupted is not None and nursery.cancel_scope.cancelled_caught:
         return requests.Finish(run.interrupted)
-    if run.continuing is not None:
-        return requests.Continue(new_token(), run.continuing)
+    if continuing is not None:
+        return requests.Continue(new_token(), continuing)
     return requests.Finish(Ending.VALUE, signature.result.encode(value))
 
 

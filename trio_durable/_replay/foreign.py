@@ -125,6 +125,22 @@ def plain_nursery() -> str:
     )
 
 
+def direct_step(name: str) -> str:
+    """The reason to block workflow code that calls a step as a plain function."""
+    return (
+        f"workflow code at {_where(_stack())} calls step {name!r} directly, which records nothing "
+        "and would run it again on every replay; use ctx.run(step, *args)"
+    )
+
+
+def stray_limit(name: str) -> str:
+    """The reason to block a workflow whose limit is left by a task that didn't enter it."""
+    return (
+        f"the block of limit {name!r} was left in another task than entered it, as happens when "
+        "a loop breaks out of an async generator; wrap the generator in contextlib.aclosing"
+    )
+
+
 def _awaited(code: Any) -> str:
     frames = []
     while frame := getattr(code, "cr_frame", None) or getattr(code, "gi_frame", None):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -16,9 +17,15 @@ R_co = TypeVar("R_co", covariant=True)
 
 Role = Literal["workflow", "step", "step with info"]
 
+# In workflow code, what to do about a step that is called as a plain function.
+step_guard: ContextVar[Callable[[str], None] | None] = ContextVar("step_guard", default=None)
+
 
 class Function(Generic[P, R_co]):
-    """A workflow or step, made by :func:`function`. Calling it calls the plain function."""
+    """A workflow or step, made by :func:`function`. Calling it calls the plain function.
+
+    Workflow code that calls a step so, rather than through `Context.run`, is blocked.
+    """
 
     name: str
     """The name under which its calls and executions are stored."""
@@ -53,6 +60,8 @@ class Function(Generic[P, R_co]):
         # Type checkers get the exact form from the decorator's overloads.
         def __call__(self, /, *args, **kwargs):
             """Call the plain function, with nothing recorded."""
+            if self._role != "workflow" and (refuse := step_guard.get()) is not None:
+                refuse(self.name)
             return self._plain(*args, **kwargs)
 
     def __repr__(self) -> str:

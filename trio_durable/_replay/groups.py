@@ -10,7 +10,7 @@ import trio
 
 from .calls import Call, bind, local_call, open_nursery
 from .functions import Function
-from .nursery import Body, Future, is_outcome
+from .nursery import Body, Future, is_outcome, stop_futures
 from .run import Run
 from .turns import Branch, Lot
 
@@ -86,12 +86,17 @@ async def race(run: Run, items: Sequence[Any]) -> Any:
         raise ValueError("race needs at least one call")
     first: list[tuple[Any, Exception | None]] = []
 
-    def entrant(body: Body[Any]) -> Body[None]:
+    def entrant(body: Body[Any], item: object) -> Body[None]:
         async def run_one(branch: Branch) -> None:
             try:
                 first.append((await body(branch), None))
             except Exception as error:
                 first.append((None, error))
+            except trio.Cancelled:
+                if isinstance(item, Future):
+                    await stop_futures([item])
+                    item._seen = True  # A loser's outcome is dropped.
+                raise
             nursery.cancel_scope.cancel()
 
         return run_one
@@ -99,8 +104,8 @@ async def race(run: Run, items: Sequence[Any]) -> Any:
     with _bodies(run, items) as bodies:
         parent = run.turns.enter() or await run.turns.refuse()
         async with open_nursery(run, "bare") as nursery:
-            for body in bodies:
-                nursery._start(entrant(body), parent.next_id(), parent.priority)
+            for body, item in zip(bodies, items, strict=True):
+                nursery._start(entrant(body, item), parent.next_id(), parent.priority)
     value, error = first[0]
     if error is not None:
         raise error
@@ -136,7 +141,8 @@ class Compensation:
             self._undo.append(lambda: fn(*args, **kwargs))
 
     async def __aenter__(self) -> "Compensation":
-        self._run.turns.holder()
+        self._branch = branch = self._run.turns.holder()
+        self._spawned_outside, branch.spawned = branch.spawned, []
         self._undo = []
         return self
 
@@ -147,8 +153,12 @@ class Compensation:
         traceback: TracebackType | None,
     ) -> None:
         undo, self._undo = self._undo or [], None
+        spawned, self._branch.spawned = self._branch.spawned or [], self._spawned_outside
         if error is None or not is_outcome(error) or self._run.turns.closed:
+            if self._spawned_outside is not None:
+                self._spawned_outside += spawned
             return
+        await stop_futures(spawned)  # Or an effect could land after its undoing.
         failures = []
         with trio.CancelScope(shield=True):
             for action in reversed(undo):

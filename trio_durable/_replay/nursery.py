@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from types import TracebackType
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, TypeVarTuple, overload
 
@@ -21,9 +21,14 @@ Ts = TypeVarTuple("Ts")
 
 Body = Callable[[Branch], Awaitable[T]]
 
+_NO_RESULT = "this future was cancelled, so it has no result"
+
 
 class ContinueAsNew(BaseException):
     """Leaves a workflow that goes on with a fresh history."""
+
+    def __init__(self, arguments: bytes) -> None:
+        self.arguments = arguments
 
 
 class Future(Generic[T_co]):
@@ -32,10 +37,11 @@ class Future(Generic[T_co]):
     Awaiting one that was cancelled raises :exc:`ExecutionCancelled`.
     """
 
-    __slots__ = ("_done", "_error", "_run", "_seen", "_value", "_waiters")
+    __slots__ = ("_done", "_error", "_run", "_scope", "_seen", "_value", "_waiters")
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, scope: trio.CancelScope | None) -> None:
         self._run = run
+        self._scope = scope
         self._done = self._seen = False
         self._value: Any = None
         self._error: BaseException | None = None
@@ -45,24 +51,37 @@ class Future(Generic[T_co]):
         return self._wait().__await__()
 
     async def _wait(self) -> T_co:
-        turns = self._run.turns
-        branch = turns.enter() or await turns.refuse()
-        if not self._done:
-            if self._waiters is None:
-                self._waiters = Lot(turns)
-            await self._waiters.park(branch)
+        await self._settled()
         self._seen = True
         if self._error is None:
             value: T_co = self._value
             return value
         if isinstance(self._error, Exception):
             raise self._error
-        raise ExecutionCancelled("this future was cancelled, so it has no result")
+        raise ExecutionCancelled(_NO_RESULT)
+
+    async def _settled(self) -> None:
+        turns = self._run.turns
+        branch = turns.enter() or await turns.refuse()
+        if not self._done:
+            if self._waiters is None:
+                self._waiters = Lot(turns)
+            await self._waiters.park(branch)
 
     def _settle(self, value: object, error: BaseException | None) -> None:
         self._done, self._value, self._error = True, value, error
         if self._waiters is not None:
             self._waiters.wake_all()
+
+
+async def stop_futures(futures: Sequence[Future[object]]) -> None:
+    """Cancel what is behind these, and wait until all of it has settled."""
+    for future in futures:
+        assert future._scope is not None
+        future._scope.cancel()
+    with trio.CancelScope(shield=True):
+        for future in futures:
+            await future._settled()
 
 
 class Nursery:
@@ -98,11 +117,20 @@ class Nursery:
         if self._closed:
             raise RuntimeError("this nursery is closed; start its children inside its block")
         body = self._bind(fn, args, kwargs)
-        return self._start(body, parent.next_id(), parent.priority)
+        return self._start(body, parent.next_id(), parent.priority, scope=trio.CancelScope())
 
-    def _start(self, body: Body[T], id: str, priority: int, *, fatal: bool = True) -> Future[T]:
+    def _start(
+        self,
+        body: Body[T],
+        id: str,
+        priority: int,
+        *,
+        fatal: bool = True,
+        scope: trio.CancelScope | None = None,
+    ) -> Future[T]:
+        """Start a branch. One whose future the workflow gets needs a scope, to stop it alone."""
         branch = self._run.turns.create(id, priority, self)
-        future: Future[T] = Future(self._run)
+        future: Future[T] = Future(self._run, scope)
         self._children += 1
         self._tasks.start_soon(self._carry, branch, body, future, fatal, name=id)
         return future
@@ -114,11 +142,14 @@ class Nursery:
         value, failure = None, None
         try:
             await run.turns.first_turn(branch)
-            value = await drive(run, branch, _awaiting(body, branch))
+            with future._scope or contextlib.nullcontext():
+                value = await drive(run, branch, _awaiting(body, branch))
         except BaseException as error:
             failure = error
         if failure is not None and not run.turns.closed:
             self._child_failed(future, failure, fatal)
+        elif future._scope is not None and future._scope.cancelled_caught:
+            failure = ExecutionCancelled(_NO_RESULT)
         self._children -= 1
         if not run.turns.closed:
             future._settle(value, failure)

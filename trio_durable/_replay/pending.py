@@ -11,7 +11,7 @@ import trio
 
 from .._errors import ExecutionCancelled, LimitExceeded, SerializationError
 from .._records import keys, requests
-from .._records.items import Signal
+from .._records.items import PASSED, Signal
 from .._records.journal import Called, Ending, Kind, Retried, Settled
 from .._values import Shape
 from .agenda import AT_ONCE, Plan, call_off
@@ -301,20 +301,27 @@ class Throttles:
 
     def begin(self) -> None:
         """Queue at the next throttle, or call back if there is none."""
-        run = self._pending.run
         if self._index == len(self._requests):
             self._passed()
-            return
-        request = self._requests[self._index]
-        run.journal.command(request)
-        run.inbox.listen(request.key, self, outside=False, old=self._pending.old)
+        else:
+            self._ask(self._requests[self._index])
+
+    def _accept(self) -> None:
+        self._ask(requests.Accept(self._requests[self._index]))
+
+    def _ask(self, command: requests.Acquire | requests.Accept) -> None:
+        run = self._pending.run
+        run.journal.command(command)
+        key = self._requests[self._index].key
+        run.inbox.listen(key, self, outside=False, old=self._pending.old)
 
     def on_signal(self, key: bytes, signal: Signal) -> None:
-        """One throttle has let the attempt pass."""
+        """One throttle has let the attempt pass, or has invited it to ask once it has a slot."""
         run = self._pending.run
         run.inbox.leave(key, self)
-        self._index += 1
-        self._arrival = run.agenda.arrive(signal.at, self.begin)
+        passed = signal.data == PASSED
+        self._index += passed
+        self._arrival = run.agenda.arrive(signal.at, self.begin if passed else self._accept)
 
     def end(self) -> None:
         """Use up the grants, and leave any queue."""

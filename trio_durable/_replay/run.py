@@ -63,7 +63,6 @@ class Run:
         self._steps_stopped: trio.Event | None = None
         self.root_scope: trio.CancelScope | None = None
         self.interrupted: Ending | None = None
-        self.continuing: bytes | None = None
         self.context: object = None
         self.began_at = execution.created_at
         # If an observer sets it, the calls that this run has given an outcome, by position.
@@ -210,7 +209,8 @@ class Run:
             if len(self.journal.entries) > DEFERRED_ENTRIES // 2:
                 self.host.write_soon(self)
             # What piled up comes first, as it may cancel a step. A busy run mustn't starve one.
-            if self._effects_due and not timer_first and arrival > self._effects_due_since:
+            since = self._effects_due_since
+            if self._effects_due and (timer >= since if timer_first else arrival > since):
                 self._start_effects()
             self.agenda.run_next(timer=timer_first)
             return True

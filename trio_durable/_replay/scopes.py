@@ -7,7 +7,7 @@ import trio
 
 from .._records import keys, requests
 from .._records.journal import Called, Ending, Kind, Released
-from . import pending
+from . import foreign, pending
 from .run import Run
 
 
@@ -81,7 +81,11 @@ class Limit:
         run = self._run
         if run.turns.closed:
             return
-        id = self._held[trio.lowlevel.current_task()].pop()
+        held = self._held.get(trio.lowlevel.current_task())
+        if not held:
+            run.block(foreign.stray_limit(self._name))
+            return
+        id = held.pop()
         run.turns.holder()
         if run.note(Released(run.host.now(), id)):
             run.journal.command(requests.LeaveGate(keys.reply(id)))

@@ -20,7 +20,7 @@ from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_resch
 from . import foreign
 
 if TYPE_CHECKING:
-    from .nursery import Nursery
+    from .nursery import Future, Nursery
 
 logger = logging.getLogger("trio_durable")
 
@@ -66,6 +66,7 @@ class Branch:
         "priority",
         "raise_cancel",
         "refusals",
+        "spawned",
         "task",
         "trusted",
         "turns",
@@ -81,6 +82,8 @@ class Branch:
         self.priority = priority
         self.nursery = nursery
         self.opened: list[Nursery] = []
+        # What it has spawned in its innermost compensation block, while it is in one.
+        self.spawned: list[Future[object]] | None = None
         self.calls = 0
         self.task: Task | None = None
         self.wait: Wait | None = None
@@ -121,6 +124,8 @@ class Turns:
         self._parking: Branch | None = None
         self._created = 0
         self._slice_ends = 0.0
+        # Every task sees what the caller of trio.run is handling.
+        self._handled_outside = sys.exception()
 
     def create(self, id: str, priority: int, nursery: "Nursery | None") -> Branch:
         """Make a branch. The first has the turn; the others join the queue."""
@@ -196,7 +201,9 @@ class Turns:
             return branch
         if len(task.child_nurseries) != len(branch.opened):
             self._driver.block(foreign.plain_nursery())
-        elif isinstance(stop := sys.exception(), KeyboardInterrupt | SystemExit):
+        elif (stop := sys.exception()) is not self._handled_outside and isinstance(
+            stop, KeyboardInterrupt | SystemExit
+        ):
             # A signal handler raised it inside workflow code, whose cleanup must not be recorded.
             self._driver.interrupt_process(stop)
         return branch

@@ -81,6 +81,8 @@ def _obey(txn: Transaction, execution: Execution, command: requests.Command) -> 
         case requests.CancelChild(key):
             if (tie := gates.find_tie(txn, execution, key)) and tie.child is not None:
                 lifecycle.cancel(txn, tie.child)
+        case requests.Accept(request):
+            gates.accept(txn, execution, request)
         case requests.LeaveGate(key):
             txn.delete(keys.of(execution.serial, key))
             if tie := gates.find_tie(txn, execution, key):

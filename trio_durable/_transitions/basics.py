@@ -21,6 +21,11 @@ def existing(reader: Reader, id: str) -> Execution:
     return execution
 
 
+def never_ran(execution: Execution) -> bool:
+    """Whether it has nothing to clean up. A fork may have, before anyone has claimed it."""
+    return execution.epoch == 0 and execution.position == 1
+
+
 def set_status(txn: Transaction, execution: Execution, status: Status) -> None:
     """Move to a status that has no owner."""
     execution.status = status
@@ -36,7 +41,7 @@ def enqueue(txn: Transaction, execution: Execution, *, keep_place: bool = False)
     if not keep_place:
         execution.ticket = txn.tickets.take(txn.now)
     # Its deadline must pass even if no worker ever serves it.
-    set_alarm(txn, execution, execution.deadline if execution.epoch == 0 else None)
+    set_alarm(txn, execution, execution.deadline if never_ran(execution) else None)
     txn.topics.add(WORK)
 
 

@@ -5,9 +5,8 @@ from msgspec.structs import replace
 from .._errors import Conflict, NotFound
 from .._records import keys
 from .._records.execution import Execution, Status, draft, encode_record
-from .._records.items import Signal
-from .._records.journal import Called, Ending, Entry, Kind, Released, Settled
-from .._records.requests import Acquire
+from .._records.items import OwedPermit, Signal
+from .._records.journal import Called, Ending, Entry, Kind, Released, Retried, Settled
 from .._stores.interface import Transaction
 from .._values import plain
 from . import gates, lifecycle, queries
@@ -34,6 +33,8 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
     released = {entry.id for entry in history if isinstance(entry, Released)}
     held: list[Called] = []
     for position, call in enumerate(history):
+        if isinstance(call, Retried) and call.called not in settled:
+            history[position] = replace(call, retry_at=call.retry_at + shift)
         if not isinstance(call, Called):
             continue
         if (outcome := settled.get(position)) is None:
@@ -73,10 +74,6 @@ def _admit(txn: Transaction, execution: Execution, held: list[Called]) -> None:
     if not held:
         enqueue(txn, execution)
         return
-    execution.permits_owed = len(held)
     set_status(txn, execution, Status.SUSPENDED)
-    for call in held:
-        capacity = plain(call.arguments)["n"]
-        gates.acquire(
-            txn, execution, Acquire(keys.reply(call.id), call.name, execution.priority, capacity)
-        )
+    owed = [OwedPermit(keys.reply(call.id), call.name, plain(call.arguments)["n"]) for call in held]
+    gates.owe(txn, execution, owed)

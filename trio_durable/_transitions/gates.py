@@ -1,48 +1,85 @@
 """Limits and throttles: queues, shared by all executions, that grant by priority.
 
 A limit's permit comes back when its holder leaves. A throttle's comes back ``per`` seconds after
-it was granted, so no window of that length ever holds more than the rate.
+its call started. A waiter may be slow to run once it is woken, so a throttle only invites it, and
+decides when it comes: invitations can't pile up into a burst, and an unanswered one just expires.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .._records import keys
-from .._records.execution import Execution, Status, encode_record
+from .._records.execution import Execution, encode_record
 from .._records.items import (
+    PASSED,
+    Charge,
     Gate,
     GateWaiter,
+    OwedPermit,
     Signal,
     Tie,
-    decode_cost,
     decode_gate,
     decode_gate_waiter,
+    decode_owed_permit,
+    decode_signal,
     decode_tie,
 )
 from .._records.requests import Acquire
 from .._stores.interface import Transaction
 from ..scheduling._policy import PRIORITIES, Policy
-from .basics import enqueue, existing, move_alarm
+from . import window
+from .basics import enqueue, existing, set_alarm
 from .signals import post
 
-# Under a gate's own key:
-_QUEUE = b"q"  # + priority + ticket
-_SPENT = b"s"  # + expiry + ticket
+_QUEUE = b"q"  # Under a gate's own key, + priority + ticket.
 
 _POLICY = Policy()
-_ROUNDING = 1e-9
-_EXPIRIES_PER_SCAN = 32
 
 
 def acquire(txn: Transaction, execution: Execution, request: Acquire) -> None:
     """Join a gate's queue, and pass at once if there is room."""
-    name = (keys.LIMIT if request.per is None else keys.RATE) + keys.digest(request.name)
-    gate = _load(txn, name) or Gate(0, None, [0 for _ in PRIORITIES])
+    name, gate = _open(txn, request)
     gate.capacity, gate.per = request.capacity, request.per
-    place = bytes([request.priority]) + keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
-    waiter = GateWaiter(execution.id, request.key, request.cost)
-    txn.put(name + _QUEUE + place, encode_record(waiter))
-    gate.waiting[request.priority] += 1
-    tie(txn, execution, request.key, Tie(gate=name, place=place))
+    _admit(txn, name, gate, present=_join(txn, name, gate, execution, request))
+
+
+def accept(txn: Transaction, execution: Execution, request: Acquire) -> None:
+    """An invited call is ready to start. If the room has gone, it gets its old place back."""
+    answer = keys.of(execution.serial, request.key)
+    stored = txn.get(answer)
+    if not stored or (invitation := decode_signal(stored).data) == PASSED:
+        return
+    name, gate = _open(txn, request)
+    window.refund(txn, name, gate, invitation)
+    window.expire(txn, name, gate)
+    ticket = window.ticket_of(invitation)
+    if window.may_start(gate, request.cost):
+        window.charge(txn, name, gate, Charge(request.cost, started=True), ticket)
+        txn.put(answer, encode_record(Signal(txn.now, data=PASSED)))
+    else:
+        txn.delete(answer)
+        _join(txn, name, gate, execution, request, ticket)
+    _admit(txn, name, gate)
+
+
+def owe(txn: Transaction, execution: Execution, permits: Sequence[OwedPermit]) -> None:
+    """Get a suspended fork its permits in the order given, as its code would, and then queue it."""
+    for number, permit in enumerate(reversed(permits), 1):
+        txn.put(keys.of(execution.serial, keys.OWED + keys.number(number)), encode_record(permit))
+    execution.permits_owed = len(permits)
+    ask_for_owed(txn, execution)
+
+
+def ask_for_owed(txn: Transaction, execution: Execution) -> None:
+    """Queue a fork for its next permit. An old history doesn't resize a limit that is in use."""
+    key = keys.of(execution.serial, keys.OWED + keys.number(execution.permits_owed))
+    stored = txn.get(key)
+    assert stored is not None
+    permit = decode_owed_permit(stored)
+    txn.delete(key)
+    set_alarm(txn, execution, None)
+    request = Acquire(permit.key, permit.name, execution.priority, permit.capacity)
+    name, gate = _open(txn, request)
+    _join(txn, name, gate, execution, request)
     _admit(txn, name, gate)
 
 
@@ -96,10 +133,35 @@ def _load(txn: Transaction, name: bytes) -> Gate | None:
     return decode_gate(data) if data else None
 
 
-def _admit(txn: Transaction, name: bytes, gate: Gate) -> None:
-    """Grant what fits, then store the gate or, if it is unused, delete it."""
+def _open(txn: Transaction, request: Acquire) -> tuple[bytes, Gate]:
+    name = (keys.LIMIT if request.per is None else keys.RATE) + keys.digest(request.name)
+    return name, _load(txn, name) or Gate(request.capacity, request.per, [0 for _ in PRIORITIES])
+
+
+def _join(
+    txn: Transaction,
+    name: bytes,
+    gate: Gate,
+    execution: Execution,
+    request: Acquire,
+    ticket: bytes | None = None,
+) -> GateWaiter:
+    ticket = ticket or keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
+    place = bytes([request.priority]) + ticket
+    waiter = GateWaiter(execution.id, request.key, request.cost)
+    txn.put(name + _QUEUE + place, encode_record(waiter))
+    gate.waiting[request.priority] += 1
+    tie(txn, execution, request.key, Tie(gate=name, place=place))
+    return waiter
+
+
+def _admit(txn: Transaction, name: bytes, gate: Gate, present: GateWaiter | None = None) -> None:
+    """Grant what fits, then store the gate or, if it is unused, delete it.
+
+    The ``present`` waiter is running just now, so it needs no invitation.
+    """
     if gate.per is not None:
-        _expire(txn, name, gate)
+        window.expire(txn, name, gate)
     heads: dict[int, tuple[bytes, bytes]] = {}
     while any(gate.waiting) and gate.used < gate.capacity:
         for priority in PRIORITIES:
@@ -109,58 +171,36 @@ def _admit(txn: Transaction, name: bytes, gate: Gate) -> None:
         priority, passed_over = _POLICY.choose(waits, txn.now, gate.passed_over)
         ticket, data = heads.pop(priority)
         waiter = decode_gate_waiter(data)
-        if gate.used and gate.used + waiter.cost > gate.capacity + _ROUNDING:
+        if gate.used and gate.used + waiter.cost > gate.capacity + window.ROUNDING:
             break
         gate.passed_over = passed_over
         gate.waiting[priority] -= 1
         txn.delete(name + _QUEUE + bytes([priority]) + ticket)
-        _grant(txn, name, gate, waiter, ticket)
+        execution = existing(txn, waiter.id)
+        if gate.per is None:
+            gate.used += waiter.cost
+            _give_permit(txn, name, execution, waiter.key)
+        else:
+            untie(txn, execution, waiter.key)
+            starts = waiter == present
+            key = window.charge(txn, name, gate, Charge(waiter.cost, starts), ticket)
+            post(txn, execution, waiter.key, Signal(txn.now, data=PASSED if starts else key))
     if gate.per is not None:
-        _set_alarm(txn, name, gate)
+        window.set_alarm(txn, name, gate)
     if gate.used or any(gate.waiting):
         txn.put(name, encode_record(gate))
     else:
         txn.delete(name)
 
 
-def _grant(txn: Transaction, name: bytes, gate: Gate, waiter: GateWaiter, ticket: bytes) -> None:
-    execution = existing(txn, waiter.id)
-    gate.used += waiter.cost
-    if gate.per is None:
-        txn.put(keys.of(execution.serial, keys.TIE + waiter.key), encode_record(Tie(gate=name)))
-    else:
-        untie(txn, execution, waiter.key)
-        # A cost above the rate passes alone, and keeps the gate shut for longer.
-        expiry = txn.now + gate.per * max(1, waiter.cost / gate.capacity)
-        txn.put(name + _SPENT + keys.time(expiry) + ticket, encode_record(float(waiter.cost)))
-        gate.last_expiry = max(gate.last_expiry, expiry)
+def _give_permit(txn: Transaction, name: bytes, execution: Execution, key: bytes) -> None:
+    txn.put(keys.of(execution.serial, keys.TIE + key), encode_record(Tie(gate=name)))
     if not execution.permits_owed:
-        post(txn, execution, waiter.key, Signal(txn.now))
+        post(txn, execution, key, Signal(txn.now))
         return
     execution.permits_owed -= 1
-    txn.save(execution)
-    if not execution.permits_owed and execution.status is Status.SUSPENDED:
+    if execution.permits_owed:
+        # It can't ask for the next from here, as that gate may be half-way through a change.
+        set_alarm(txn, execution, txn.now)
+    else:
         enqueue(txn, execution)
-
-
-def _expire(txn: Transaction, name: bytes, gate: Gate) -> None:
-    if gate.last_expiry <= txn.now:
-        if gate.used:
-            txn.clear(name + _SPENT)
-        gate.used = 0
-        return
-    while True:
-        for key, data in txn.scan(name + _SPENT, limit=_EXPIRIES_PER_SCAN):
-            if keys.time_at_start_of(key) > txn.now:
-                return
-            txn.delete(name + _SPENT + key)
-            gate.used -= decode_cost(data)
-
-
-def _set_alarm(txn: Transaction, name: bytes, gate: Gate) -> None:
-    at = gate.last_expiry if gate.used else None
-    if any(gate.waiting):
-        [(first, _)] = txn.scan(name + _SPENT, limit=1)
-        at = keys.time_at_start_of(first)
-    move_alarm(txn, name, gate.alarm_at, at)
-    gate.alarm_at = at

@@ -10,7 +10,7 @@ from .._records.journal import Ending, Finished, Started
 from .._records.requests import Continue
 from .._stores.interface import Transaction, topic_of
 from . import gates
-from .basics import enqueue, existing, move_alarm, set_alarm, set_status, write_entries
+from .basics import enqueue, existing, move_alarm, never_ran, set_alarm, set_status, write_entries
 from .queries import first_arguments
 from .signals import notify_owner, post
 
@@ -54,7 +54,9 @@ def on_alarm(txn: Transaction, id: str) -> None:
     execution = txn.execution(id)
     if execution is None or execution.alarm_at is None or execution.alarm_at > txn.now:
         return
-    if execution.epoch == 0 and execution.deadline is not None and execution.deadline <= txn.now:
+    if execution.permits_owed:
+        gates.ask_for_owed(txn, execution)
+    elif never_ran(execution) and execution.deadline is not None and execution.deadline <= txn.now:
         finish(txn, execution, Ending.TIMED_OUT)
     else:
         enqueue(txn, execution)
@@ -67,8 +69,8 @@ def cancel(txn: Transaction, id: str) -> None:
         return
     execution.cancelled_at = txn.now
     txn.save(execution)
-    if execution.epoch == 0 and execution.position == 1:
-        finish(txn, execution, Ending.CANCELLED)  # It never ran, so it has nothing to clean up.
+    if never_ran(execution):
+        finish(txn, execution, Ending.CANCELLED)
     elif execution.status is Status.RUNNING:
         notify_owner(txn, execution)
     elif _may_retry(execution) or (

@@ -13,7 +13,7 @@ from .._records.execution import FINAL, Route, draft, encode_record, new_token
 from .._records.items import Schedule, decode_schedule
 from .._stores.interface import Transaction
 from . import lifecycle
-from .basics import move_alarm
+from .basics import move_alarm, never_ran
 
 # A tick later than this was missed, as far as catching up goes.
 ON_TIME_SECONDS = 60
@@ -35,7 +35,7 @@ def upsert(txn: Transaction, new: Schedule) -> None:
     if old := _load(txn, new.name):
         schedule.alarm_at, schedule.last_id = old.alarm_at, old.last_id
         if (old.cron, old.timezone) == (new.cron, new.timezone):
-            schedule.next_at = old.next_at
+            schedule.next_at, schedule.missed_until = old.next_at, old.missed_until
     _save(txn, schedule, schedule.next_at)
 
 
@@ -61,11 +61,19 @@ def on_alarm(txn: Transaction, name: str) -> None:
         last = None
         if schedule.overlap == "skip" and schedule.last_id is not None:
             last = txn.execution(schedule.last_id)
-        if last is not None and last.status not in FINAL and tick <= last.created_at:
-            # It was missed rather than overlapping, so it takes its turn when that one ends.
-            _save(txn, schedule, None)
+        if last is None or (last.status in FINAL and last.updated_at <= tick):
+            schedule.missed_until = txn.now
+            _start(txn, schedule, tick)
+        elif last.status not in FINAL and never_ran(last):
+            # No worker has taken it, so the ticks that come meanwhile are missed too.
+            if last.created_at < txn.now:
+                schedule.missed_until = txn.now
+            _save(txn, schedule, next(ticks(schedule.cron, schedule.timezone, txn.now), None))
             return
-        if last is None or (last.status in FINAL and not last.created_at < tick < last.updated_at):
+        elif tick <= schedule.missed_until:
+            if last.status not in FINAL:
+                _save(txn, schedule, None)  # It takes its turn when that one ends.
+                return
             _start(txn, schedule, tick)
         schedule.next_at = next(ticks(schedule.cron, schedule.timezone, tick), None)
     _save(txn, schedule, schedule.next_at)

@@ -69,6 +69,7 @@ class Subject:
         """The settings of a worker that serves everything known so far."""
         given: dict[str, Any] = {"linger": linger} | self._options | {"targets": self._targets}
         options = Options(self.functions, **given)
+        options.warns_of_unlisted = False  # The next worker will list them.
         bind = options.registry.bind
 
         def learning_bind(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
