@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Iterable
 
 from .._records import keys
 from .._records.items import WorkerLoad
@@ -11,6 +11,7 @@ from .._transitions.sweep import Sweep, Swept
 from .link import Link
 from .options import Options
 from .slots import Slots
+from .stay import Stay
 from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
@@ -62,11 +63,12 @@ class Sweeper:
         if self._slots.backlog or self._slots.woken or self.has_peers:
             self.force()
 
-    def request(self, in_memory: Collection[str]) -> Sweep | None:
+    def request(self, stays: Iterable[Stay]) -> Sweep | None:
         """The sweep for the batch that is about to go."""
         if self._resting:
             return None
         slots = self._slots
+        claims = ((stay.execution.token, stay.execution.epoch) for stay in stays)
         request = Sweep(
             worker=self.name,
             routes=self._routes,
@@ -77,7 +79,7 @@ class Sweeper:
             forced=self._forced,
             recover=self._recover,
             recount=self._recount,
-            in_memory=frozenset(in_memory) if self._lost_track else None,
+            in_memory=frozenset(claims) if self._lost_track else None,
         )
         self._forced = self._recover = self._recount = self._lost_track = False
         return request

@@ -285,7 +285,7 @@ class Worker:
             batch.ids.append(request.id)
         if self._to_write:
             self._link.wake()
-        self._sweep = None if self.draining else self.sweeper.request(self.stays)
+        self._sweep = None if self.draining else self.sweeper.request(self.stays.values())
         if self._sweep is not None and (batch.operations or self._sweep.forced):
             batch.sweep = functools.partial(sweep, request=self._sweep)
         else:

@@ -45,8 +45,9 @@ class Sweep:
     # Whether to look for orphans, and whether a worker is known to have come or gone.
     recover: bool
     recount: bool
-    # If given, the worker has lost track of whatever else it owns.
-    in_memory: frozenset[str] | None
+    # The token and epoch of each execution that it runs. If given, it has lost track of whatever
+    # else it owns. An id wouldn't do: it may still run an earlier claim of the same execution.
+    in_memory: frozenset[tuple[bytes, int]] | None
 
 
 @attrs.define
@@ -74,7 +75,7 @@ def sweep(txn: Transaction, request: Sweep) -> Swept | None:
         _forget_workers(txn)
     if request.in_memory is not None:
         for execution in txn.owned_by(request.worker):
-            if execution.id not in request.in_memory:
+            if (execution.token, execution.epoch) not in request.in_memory:
                 lifecycle.release(txn, execution, crashed=False)
     _fire_alarms(txn, swept)
     _take_notices(txn, request.worker, swept)

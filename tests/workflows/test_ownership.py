@@ -1,0 +1,41 @@
+"""An engine that loses an execution while it runs it."""
+
+import trio
+
+import trio_durable as durable
+from trio_durable._stores.interface import WORK, CommitInDoubt
+from trio_durable._transitions import lifecycle
+
+from .support import DAY
+
+
+async def test_a_claim_whose_answer_is_lost_is_not_mistaken_for_an_earlier_one(world):
+    begun, go_on = trio.Event(), trio.Event()
+
+    @durable.function
+    async def slow() -> int:
+        begun.set()
+        await go_on.wait()
+        return 1
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> int:
+        return await ctx.run(slow)
+
+    def lose_the_answer(change, ids=()):
+        del world.store.write
+        world.store.write(change, ids)
+        raise CommitInDoubt("the connection was cut")
+
+    async with world.engine([flow]) as engine:
+        handle = await engine.start("x", flow)
+        await begun.wait()
+        await trio.sleep(1)
+        # As when its lease lapses, and it is the first to find the execution in the queue.
+        world.store.write(lambda txn: lifecycle.release(txn, txn.execution("x"), crashed=False))
+        world.store.write = lose_the_answer
+        world.backend.announce({WORK})
+        await trio.sleep(60)
+        go_on.set()
+        with trio.fail_after(DAY):
+            assert await handle.result() == 1
