@@ -1,6 +1,7 @@
 """python -m tests.simulation --seeds 10000, or --first SEED --seeds 1 to replay one."""
 
 import argparse
+import signal
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -8,12 +9,21 @@ from concurrent.futures import ProcessPoolExecutor
 from .simulate import simulate
 
 
+def give_up(*_):
+    raise TimeoutError("the simulation hangs")
+
+
 def attempt(seed):
+    # Virtual time can't end a deadlock under a shield.
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(120)
     try:
         return simulate(seed)[:2]
     except Exception as error:
         error.add_note(f"in seed {seed}")
         raise
+    finally:
+        signal.alarm(0)
 
 
 if __name__ == "__main__":

@@ -118,13 +118,19 @@ class Worker:
             if self._trials.expect(execution):
                 begun, stay.trial = trio.Event(), trio.Event()
                 self._nursery.start_soon(self._trials.hold, execution, begun, stay.trial)
-            if previous is not None and previous.run is not None:
-                # It may not know yet that it had lost the execution, or the race to start it.
-                previous.refused = not previous.run.journal.flushed
-                self._forsake(previous, previous.run)
+            if previous is not None:
+                self._supersede(previous)
             self._context.run(
                 self._nursery.start_soon, self._resume, stay, journal, previous, begun
             )
+
+    def _supersede(self, stay: Stay) -> None:
+        """It may not know yet that it had lost the execution, or the race to start it."""
+        stay.refused = stay.run is None or not stay.run.journal.flushed
+        if stay.run is not None:
+            self._forsake(stay, stay.run)
+        elif stay.waiting is not None:
+            stay.waiting.cancel()
 
     async def _resume(
         self, stay: Stay, journal: bytes | None, previous: Stay | None, begun: trio.Event | None
@@ -152,6 +158,10 @@ class Worker:
         return await read(lambda reader: queries.chunks(reader, execution))
 
     async def _run(self, stay: Stay, chunks: Sequence[bytes], arguments: bytes | None) -> None:
+        if stay.refused:
+            # It is no longer in `stays`, so nothing could stop its run.
+            self._end(stay)
+            return
         execution = stay.execution
         stay.run = run = Run(self, execution, chain.from_iterable(map(decode_entries, chunks)))
         self._stay_of[run] = stay
