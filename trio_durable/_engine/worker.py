@@ -98,14 +98,14 @@ class Worker:
     def warn_if_unlisted(self, new: Execution) -> None:
         """Say, once, that a function on one of this worker's targets isn't among its own."""
         options, route = self._options, new.route
-        if route in options.routes or route in self._warned_of or not options.warns_of_unlisted:
-            return
-        if new.target in options.targets:
+        unlisted = route not in options.routes and new.target in options.targets
+        if unlisted and options.warns_of_unlisted and route not in self._warned_of:
             self._warned_of.add(route)
             logger.warning(
                 "this engine doesn't list function %r (version %d), so its executions wait for a "
                 "worker that does",
-                *(new.function, new.version),
+                new.function,
+                new.version,
             )
 
     def _take_on(self, claims: list[tuple[Execution, bytes | None]]) -> None:

@@ -64,14 +64,14 @@ def accept(txn: Transaction, execution: Execution, request: Acquire) -> None:
 def owe(txn: Transaction, execution: Execution, permits: Sequence[OwedPermit]) -> None:
     """Get a suspended fork its permits in the order given, as its code would, and then queue it."""
     for number, permit in enumerate(reversed(permits), 1):
-        txn.put(keys.of(execution.serial, keys.OWED + keys.number(number)), encode_record(permit))
+        txn.put(_owed_key(execution, number), encode_record(permit))
     execution.permits_owed = len(permits)
     ask_for_owed(txn, execution)
 
 
 def ask_for_owed(txn: Transaction, execution: Execution) -> None:
     """Queue a fork for its next permit. An old history doesn't resize a limit that is in use."""
-    key = keys.of(execution.serial, keys.OWED + keys.number(execution.permits_owed))
+    key = _owed_key(execution, execution.permits_owed)
     stored = txn.get(key)
     assert stored is not None
     permit = decode_owed_permit(stored)
@@ -125,6 +125,10 @@ def on_alarm(txn: Transaction, name: bytes) -> None:
     """Some of a throttle's permits have come back."""
     if gate := _load(txn, name):
         _admit(txn, name, gate)
+
+
+def _owed_key(execution: Execution, number: int) -> bytes:
+    return keys.of(execution.serial, keys.OWED + keys.number(number))
 
 
 def _load(txn: Transaction, name: bytes) -> Gate | None:

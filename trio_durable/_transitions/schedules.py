@@ -31,7 +31,7 @@ def ticks(cron: str, timezone: str, after: float) -> Iterator[float]:
 
 def upsert(txn: Transaction, new: Schedule) -> None:
     """Create or replace a schedule. With the same timing, it still owes the ticks it missed."""
-    schedule = replace(new, next_at=next(ticks(new.cron, new.timezone, txn.now), None))
+    schedule = replace(new, next_at=_tick_after(new, txn.now))
     if old := _load(txn, new.name):
         schedule.alarm_at, schedule.last_id = old.alarm_at, old.last_id
         if (old.cron, old.timezone) == (new.cron, new.timezone):
@@ -68,15 +68,19 @@ def on_alarm(txn: Transaction, name: str) -> None:
             # No worker has taken it, so the ticks that come meanwhile are missed too.
             if last.created_at < txn.now:
                 schedule.missed_until = txn.now
-            _save(txn, schedule, next(ticks(schedule.cron, schedule.timezone, txn.now), None))
+            _save(txn, schedule, _tick_after(schedule, txn.now))
             return
         elif tick <= schedule.missed_until:
             if last.status not in FINAL:
                 _save(txn, schedule, None)  # It takes its turn when that one ends.
                 return
             _start(txn, schedule, tick)
-        schedule.next_at = next(ticks(schedule.cron, schedule.timezone, tick), None)
+        schedule.next_at = _tick_after(schedule, tick)
     _save(txn, schedule, schedule.next_at)
+
+
+def _tick_after(schedule: Schedule, time: float) -> float | None:
+    return next(ticks(schedule.cron, schedule.timezone, time), None)
 
 
 def _drop_missed(schedule: Schedule, now: float) -> None:
@@ -93,7 +97,7 @@ def _drop_missed(schedule: Schedule, now: float) -> None:
             break
         schedule.next_at = tick
     if schedule.catch_up == "none" and now - schedule.next_at > ON_TIME_SECONDS:
-        schedule.next_at = next(ticks(schedule.cron, schedule.timezone, now), None)
+        schedule.next_at = _tick_after(schedule, now)
 
 
 def tick_id(name: str, tick: float) -> str:
