@@ -144,7 +144,7 @@ class Start(Lazy[T_co]):
     async def _queue(self, new: Execution) -> tuple[Execution, bytes] | None:
         session, arguments = self._session, self._call.arguments
         served = new.route in session.options.routes
-        if session.worker is not None:
+        if not served and session.worker is not None:
             session.worker.warn_if_unlisted(new)
         slots = session.worker.slots if session.worker and served and not self._delay else None
         if slots is not None:
