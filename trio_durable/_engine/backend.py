@@ -2,7 +2,6 @@
 
 import os
 import queue
-import re
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -10,15 +9,12 @@ from typing import Protocol, TypeVar
 
 import trio
 
-from .._errors import StoreError
 from .._stores.interface import Store
-from .._stores.lmdb import LmdbStore
 from .._stores.lmdb.directory import locate
+from .._stores.location import Location, is_url, open_store
 from .commits import Batch, commit
 
 T = TypeVar("T")
-
-Location = str | os.PathLike[str]
 
 _READERS = 4
 
@@ -114,34 +110,6 @@ def _forget_parent() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_parent)
-
-
-def is_url(location: Location) -> bool:
-    """Whether a location names a PostgreSQL store rather than a directory."""
-    if not isinstance(location, str | os.PathLike):
-        raise TypeError(f"store must be a path or a postgresql:// URL, got {type(location)}")
-    scheme = re.match(r"\s*([A-Za-z][\w+.-]+):/", os.fspath(location))
-    if scheme is None:
-        return False
-    if scheme[1].lower() not in ("postgres", "postgresql") or not isinstance(location, str):
-        raise StoreError(
-            f"the store begins with {scheme[1]}:, and only a str that begins with postgresql:// is "
-            "a store's URL; give that, or the path of a directory"
-        )
-    return True
-
-
-def open_store(location: Location, *, create: bool) -> Store:
-    """Open the kind of store that a location names."""
-    if not is_url(location):
-        return LmdbStore(location, create=create)
-    try:
-        from .._stores.postgres import PostgresStore
-    except ImportError as error:
-        raise StoreError(
-            f"a PostgreSQL store needs psycopg ({error}); install trio-durable[postgres]"
-        ) from error
-    return PostgresStore(os.fspath(location), create=create)
 
 
 def _acquire(location: Location, create: bool) -> tuple[str, ThreadedBackend]:

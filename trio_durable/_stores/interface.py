@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 MAX_KEY_BYTES = 400
 
+# The longest that a call waits for a store that doesn't answer.
+TIMEOUT_SECONDS = 30.0
+
 # Topics are hints that something changed. They can be lost, so a slow poll stands behind them.
 WORK = 0  # A worker may have something to do.
 ORPHANS = 1  # A worker may have died.
@@ -31,6 +34,10 @@ def topic_of(execution_id: str) -> int:
 
 class CommitInDoubt(StoreError):
     """The store can't tell whether a commit took place, so it must not simply be repeated."""
+
+
+class Unavailable(StoreError):
+    """The store gave no answer in time. Nothing was stored, and no one change is to blame."""
 
 
 class Tickets:
@@ -184,6 +191,15 @@ class Store(ABC):
     @abstractmethod
     def retire(self, worker: str) -> None:
         """End a worker's life. It never raises."""
+
+    def tenure(self, worker: str) -> int | None:
+        """The number of the unbroken stretch of life that a worker is in, or None if in doubt.
+
+        While the number stays the same, nobody can have taken the worker for dead. It is None
+        from the moment that a lease may have lapsed, and a new number after the next renewal.
+        Any thread may ask, and it never blocks. A life that rests on a file lock has no gaps.
+        """
+        return 0
 
     @abstractmethod
     def listen(self, callback: Callable[[set[int]], None]) -> None:
