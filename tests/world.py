@@ -4,10 +4,11 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
 from trio_durable import Engine
-from trio_durable._engine.backend import Backend, is_url, open_store
-from trio_durable._engine.options import Options
-from trio_durable._engine.session import open_session
+from trio_durable._api.runtime import open_runtime
+from trio_durable._commit.writer import Writer
 from trio_durable._stores.lmdb import LmdbStore
+from trio_durable._stores.location import is_url, open_store
+from trio_durable._worker.options import Options
 from trio_durable.testing._engine import step_caller
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -46,7 +47,7 @@ class World:
         else:
             store = LmdbStore(location, throwaway=True)
         self.store = Retimed(store, self.now)
-        self.backend = Backend(self.store)
+        self.writer = Writer(self.store)
 
     def __enter__(self):
         return self
@@ -66,10 +67,10 @@ class World:
         """Like `open_engine`. Several may be open at once."""
         settings = Options(functions, **options)
         settings.call_step = step_caller(replace or {})
-        async with open_session(self.backend, settings) as session:
-            yield Engine(session)
+        async with open_runtime(self.writer, settings) as runtime:
+            yield Engine(runtime)
 
 
 def crash(engine):
     """Stop an engine as kill -9 would. Its block ends, silently, at the next await."""
-    engine._session.halt()
+    engine._runtime.halt()

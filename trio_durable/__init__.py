@@ -1,12 +1,11 @@
 """Ordinary trio code that survives ``kill -9``."""
 
+from ._api.decorator import function
+from ._api.engine import Engine, open_engine
+from ._api.handle import Handle
+from ._api.schedules import Scheduling
+from ._api.starts import Start
 from ._client import Client, connect
-from ._engine.engine import Engine, open_engine
-from ._engine.handle import Handle
-from ._engine.history import History, HistoryEntry
-from ._engine.schedules import Scheduling
-from ._engine.starts import Start
-from ._engine.views import Description, ExecutionInfo, StreamEntry
 from ._errors import (
     Blocked,
     Conflict,
@@ -18,16 +17,17 @@ from ._errors import (
     SerializationError,
     StoreError,
 )
+from ._functions.function import Function
+from ._functions.retry import Retry
+from ._inspect.history import History, HistoryEntry
+from ._inspect.views import Description, ExecutionInfo, StreamEntry
 from ._pool.supervisor import WorkerPool, open_worker_pool
 from ._records.execution import Status
-from ._replay.calls import Call
-from ._replay.context import Context
-from ._replay.decorator import function
-from ._replay.functions import Function
-from ._replay.info import Info
-from ._replay.nursery import Future, Nursery
-from ._replay.retry import Retry
+from ._steps.info import Info
 from ._values import make_converter
+from ._workflow.calls import Call
+from ._workflow.context import Context
+from ._workflow.nursery import Future, Nursery
 
 __all__ = [
     "Blocked",

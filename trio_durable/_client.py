@@ -12,11 +12,11 @@ import attrs
 import cattrs
 import trio
 
+from ._api.engine import Engine, open_engine
 from ._checks import Duration, check_duration
-from ._engine.backend import Location
-from ._engine.engine import Engine, open_engine
+from ._functions.function import AnyFunction, Function, check_function
 from ._records.execution import Status
-from ._replay.functions import AnyFunction, Function, check_function
+from ._stores.location import Location
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class Client:
             handle = await engine.get(id)
             with trio.move_on_after(patience):
                 return await handle.result()
-            if await engine._link.peek(handle._outcome) is not None:
+            if await engine._batcher.peek(handle._outcome) is not None:
                 return await handle.result()
             raise TimeoutError(f"execution {id!r} has no result after {patience:g} s; it goes on")
 

@@ -61,7 +61,7 @@ async def seconds(awaitable):
 
 
 async def until_count(engine, status, count):
-    while (await engine._link.read(lambda reader: reader.counts()))[status] < count:
+    while (await engine._batcher.read(lambda reader: reader.counts()))[status] < count:
         await trio.sleep(0.01)
 
 

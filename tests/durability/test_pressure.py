@@ -84,7 +84,7 @@ async def test_a_sleeper_lives_through_200_crashes(world):
 
 async def test_a_fault_of_the_engine_is_never_the_workflows_outcome(world, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("trio_durable._replay.run.Run._rest", lambda *_: 1 / 0)
+        patch.setattr("trio_durable._core.run.Run._rest", lambda *_: 1 / 0)
         async with world.engine([sleeper]) as engine:
             with pytest.raises(durable.Blocked, match="ZeroDivisionError"):
                 await engine.run("it", sleeper, 1)

@@ -21,7 +21,7 @@ import trio.testing
 import trio_durable as durable
 from tests.postgres import Cluster, find_binaries
 from tests.world import World, crash
-from trio_durable._engine.backend import open_store
+from trio_durable._stores.location import open_store
 from trio_durable._stores.migrate import migrate
 from trio_durable._values import Codec
 

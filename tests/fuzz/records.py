@@ -21,8 +21,8 @@ import trio.testing
 
 from tests import shop
 from trio_durable import DurableError
-from trio_durable._engine.history import fold
-from trio_durable._engine.views import execution_info
+from trio_durable._inspect.history import fold
+from trio_durable._inspect.views import execution_info
 from trio_durable._operator.text import jsonable
 from trio_durable._records import items
 from trio_durable._records.execution import decode_execution, encode_record
@@ -35,7 +35,7 @@ READERS = [
     lambda data: trio.run(replay, shop.functions, data),
     items.decode_signal,
     items.decode_schedule,
-    items.decode_gate,
+    items.decode_limiter,
     items.decode_stream_item,
 ]
 
@@ -60,7 +60,7 @@ async def samples():
                 b"\1" + encode_record(history._execution),
                 b"\2" + history.export().encode(),
             ]
-        for _, value in await engine._link.read(lambda reader: reader.scan(b"")):
+        for _, value in await engine._batcher.read(lambda reader: reader.scan(b"")):
             found += [bytes([reader]) + value for reader in range(3, len(READERS))]
     return found
 

@@ -108,7 +108,7 @@ def hold(txn):
 async def main():
     async with durable.open_engine(sys.argv[1], flows.functions) as engine:
         await engine.start("it", flows.wait_on_loop, sys.argv[2])
-        await engine._link.write(hold)
+        await engine._batcher.write(hold)
 
 trio.run(main)
 """

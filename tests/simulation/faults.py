@@ -7,8 +7,8 @@ import trio
 
 from tests.world import Retimed
 from trio_durable import StoreError
-from trio_durable._engine.backend import Backend
-from trio_durable._engine.commits import commit
+from trio_durable._commit.batch import commit
+from trio_durable._commit.writer import Writer
 from trio_durable._records.requests import Ack
 from trio_durable._stores.interface import ORPHANS, CommitInDoubt
 
@@ -31,10 +31,10 @@ class Leased(Retimed):
         return super().write(with_lapsed, ids)
 
 
-class FaultyBackend(Backend):
+class FaultyWriter(Writer):
     def __init__(self, store, random, referee, nursery):
         super().__init__(Leased(store, self.now))
-        self.sessions = {}
+        self.runtimes = {}
         self.injected = Counter()
         self.log = []
         self.fault_rate = random.choice([0.02, 0.1, 0.25])
@@ -55,16 +55,16 @@ class FaultyBackend(Backend):
 
     async def _carry(self, member, batch):
         with trio.CancelScope(shield=True):
-            random, session = self._random, self.sessions.get(member)
+            random, runtime = self._random, self.runtimes.get(member)
             fault = random.choice(self._faults) if random.random() < self.fault_rate else None
-            if session is None and fault not in ("failure", "lost answer", "jump"):
+            if runtime is None and fault not in ("failure", "lost answer", "jump"):
                 fault = None
             self.injected[fault] += 1
             await trio.sleep(random.choice([0.001, 0.001, 0.01, 0.3]))
             if fault == "jump":
                 self._jump(random.choice([-5, -0.5, 2, 3600]))
             elif fault == "stall":
-                await self._stall(session)
+                await self._stall(runtime)
 
             topics = set() if fault in ("failure", "crash before") else self._write(batch)
             self.log.append((self.now(), fault, batch.ids))
@@ -75,9 +75,9 @@ class FaultyBackend(Backend):
                 batch.results, batch.swept = [error] * len(batch.operations), batch.sweep and error
             elif fault in ("crash before", "crash after"):
                 batch.results = [StoreError("dead")] * len(batch.operations)
-                session.halt()
+                runtime.halt()
             elif fault == "late answer":
-                await self._stall(session)
+                await self._stall(runtime)
             member.committed(batch, topics, True)
 
     def _write(self, batch):
@@ -91,14 +91,14 @@ class FaultyBackend(Backend):
         self._referee.expect(not isinstance(batch.swept, Exception), "no sweep raises", batch.swept)
         return topics
 
-    async def _stall(self, session):
-        self.store.lapsed.append(name := session.worker.sweeper.name)
-        self.announce({ORPHANS}, but=[session.link])
+    async def _stall(self, runtime):
+        self.store.lapsed.append(name := runtime.worker.sweeper.name)
+        self.announce({ORPHANS}, but=[runtime.batcher])
         await trio.sleep(self._random.choice([0.005, 0.5, 20]))
         self.store.lapsed.remove(name)
 
     def _jump(self, seconds):
         self._skew += seconds
-        for session in self.sessions.values():
-            if session.timers.next_due < math.inf:
-                session.timers.clock_jumped()
+        for runtime in self.runtimes.values():
+            if runtime.timers.next_due < math.inf:
+                runtime.timers.clock_jumped()

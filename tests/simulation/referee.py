@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from trio_durable._records import requests
-from trio_durable._records.journal import Called, Ending, Kind, Released, Retried, Settled
+from trio_durable._records.journal import Called, Kind, OutcomeKind, Released, Retried, Settled
 
 
 class Referee:
@@ -28,13 +28,13 @@ class Referee:
             if isinstance(entry, Settled):
                 again = any(isinstance(e, Settled) and e.id == entry.id for e in journal)
                 self.expect(not again, "a promise settles once", request.id, entry.id)
-                if journal[entry.called].kind is Kind.LIMIT and entry.ending is Ending.VALUE:
+                if journal[entry.called].kind is Kind.LIMIT and entry.ending is OutcomeKind.VALUE:
                     self._holders.add((request.token, entry.id))
                     self.expect(len(self._holders) == 1, "a limit holds", self._holders)
             elif isinstance(entry, Released):
                 self._holders.discard((request.token, entry.id))
             journal.append(entry)
-        if isinstance(request.parting, requests.Finish):
+        if isinstance(request.exit_reason, requests.Finish):
             self._holders = {each for each in self._holders if each[0] != request.token}
 
     def step_begins(self, fn, info, stored):

@@ -11,17 +11,17 @@ import trio.testing
 
 import trio_durable as durable
 from tests.generated.programs import TOPICS, interpret, is_expected, seen
-from trio_durable._engine.options import Options
-from trio_durable._engine.session import open_session
+from trio_durable._api.runtime import open_runtime
 from trio_durable._records.execution import FINAL
-from trio_durable._replay import turns
-from trio_durable._replay.invoke import invoke
+from trio_durable._steps.invoke import invoke
 from trio_durable._stores.interface import ORPHANS
 from trio_durable._stores.lmdb import LmdbStore
+from trio_durable._worker.options import Options
+from trio_durable._workflow import turns
 from trio_durable.testing import replay
 
 from . import workloads
-from .faults import FaultyBackend
+from .faults import FaultyWriter
 from .referee import Referee
 
 # Virtual seconds with faults, and then without. Nothing polls, so a lost wake-up is a hang.
@@ -42,7 +42,7 @@ def simulate(seed):
     ):
         simulation = Simulation(Random(seed))
         trio.run(simulation.run, store, clock=trio.testing.MockClock(autojump_threshold=0))
-    return simulation.referee.violations, simulation.backend.injected, simulation.backend.log
+    return simulation.referee.violations, simulation.writer.injected, simulation.writer.log
 
 
 @contextlib.contextmanager
@@ -72,12 +72,12 @@ class Simulation:
 
     async def run(self, store):
         async with trio.open_nursery() as disk:
-            self.backend = FaultyBackend(store, self.random, self.referee, disk)
+            self.writer = FaultyWriter(store, self.random, self.referee, disk)
             async with (
-                open_session(self.backend, Options()) as session,
+                open_runtime(self.writer, Options()) as runtime,
                 trio.open_nursery() as workers,
             ):
-                self.client = durable.Engine(session)
+                self.client = durable.Engine(runtime)
                 for _ in range(self.random.randint(1, 3)):
                     workers.start_soon(self.work)
                 async with trio.open_nursery() as clients:
@@ -85,7 +85,7 @@ class Simulation:
                     for number in range(self.random.randint(1, 3)):
                         clients.start_soon(self.run_program, f"program-{number}")
                     await trio.sleep(STORM)
-                    self.backend.fault_rate = 0
+                    self.writer.fault_rate = 0
                 await trio.sleep(CALM)
                 await self.resume_suspects()
                 await trio.sleep(CALM)
@@ -93,7 +93,7 @@ class Simulation:
                 workers.cancel_scope.cancel()
 
     async def work(self):
-        random, backend = self.random, self.backend
+        random, writer = self.random, self.writer
         while True:
             options = Options(
                 workloads.functions,
@@ -103,16 +103,16 @@ class Simulation:
             )
             options.call_step = self.call_step
             with contextlib.suppress(durable.StoreError):
-                async with open_session(backend, options) as session:
-                    backend.sessions[session.link] = session
+                async with open_runtime(writer, options) as runtime:
+                    writer.runtimes[runtime.batcher] = runtime
                     await trio.sleep(random.uniform(0, 2 * STORM))
-                    if not backend.fault_rate:
+                    if not writer.fault_rate:
                         await trio.sleep_forever()
-            backend.announce({ORPHANS})
+            writer.announce({ORPHANS})
             await trio.sleep(random.choice([0.01, 1, 4]))
 
     async def call_step(self, fn, info, args, kwargs):
-        self.referee.step_begins(fn, info, self.backend.stored(info.execution_id))
+        self.referee.step_begins(fn, info, self.writer.stored(info.execution_id))
         return await invoke(fn, info, args, kwargs)
 
     async def feed_relays(self):
@@ -140,7 +140,7 @@ class Simulation:
     async def resume_suspects(self):
         """So many crashes in a row can get an innocent execution blocked."""
         async for each in self.client.executions(status="blocked"):
-            if self.backend.stored(each.id).crashes:
+            if self.writer.stored(each.id).crashes:
                 await self.client.resume(each.id)
 
     async def judge(self):

@@ -3,9 +3,9 @@ import textwrap
 
 import pytest
 
-from trio_durable._engine.sweeper import Sweeper
-from trio_durable._replay.journal import Journal
+from trio_durable._core.journal import Journal
 from trio_durable._transitions import append
+from trio_durable._worker.sweeper import Sweeper
 
 from .simulate import simulate
 
@@ -47,21 +47,21 @@ BUGS = {
         "everything finishes",
     ),
     "a message that is never deleted": (
-        append._obey,
+        append._apply_command,
         "case requests.Consume(key):",
         "case requests.Consume(key):\n            return",
         "each message arrives once",
     ),
     "a send that is repeated on recovery": (
-        append._already_obeyed,
+        append._already_applied,
         "any(txn.get_many([answer, tie]))",
         "txn.get(tie) is not None",
         "each message arrives once",
     ),
     "one permit too many": (
         append._begin,
-        "gates.acquire(txn, execution, command)",
-        "gates.acquire(txn, execution, requests.Acquire(command.key, command.name, 5, 2))",
+        "limiters.acquire(txn, execution, command)",
+        "limiters.acquire(txn, execution, requests.Acquire(command.key, command.name, 5, 2))",
         "a limit holds",
     ),
     "forgetting a failed write": (

@@ -272,35 +272,35 @@ def test_executions_may_be_changed_as_they_are_taken_from_the_queue(store):
 
 
 def test_workers_have_distinct_names_of_sixteen_hex_digits(store):
-    names = {store.enlist() for _ in range(3)}
+    names = {store.register() for _ in range(3)}
     assert len(names) == 3
     assert all(re.fullmatch("[0-9a-f]{16}", name) for name in names)
 
 
 def test_only_a_retired_workers_executions_are_orphans(store):
-    stays, goes = store.enlist(), store.enlist()
+    stays, goes = store.register(), store.register()
     add(store, sample("a", 1, status=Status.RUNNING, owner=stays))
     add(store, sample("b", 2, status=Status.RUNNING, owner=goes))
     assert store.write(lambda txn: txn.orphans()) == []
-    store.retire(goes)
+    store.unregister(goes)
     assert ids(store.write(lambda txn: txn.orphans())) == ["b"]
 
 
 def test_retiring_never_raises(place):
     with closing(open_at(place)) as store:
-        worker = store.enlist()
-        store.retire(worker)
-        store.retire(worker)
-        store.retire("0" * 16)
-        last = store.enlist()
-    assert store.retire(last) is None
+        worker = store.register()
+        store.unregister(worker)
+        store.unregister(worker)
+        store.unregister("0" * 16)
+        last = store.register()
+    assert store.unregister(last) is None
 
 
 def test_a_killed_workers_executions_are_reported_and_orphaned(place, store):
     ear = Ear(store)
-    store.enlist()
+    store.register()
     brief = place + "&lease=0.3" if "://" in place else place
-    code = "import os\nprint(store.enlist(), flush=True)\nos.kill(os.getpid(), 9)"
+    code = "import os\nprint(store.register(), flush=True)\nos.kill(os.getpid(), 9)"
     add(store, sample("a", status=Status.RUNNING, owner=run_elsewhere(brief, code)))
     ear.until(ORPHANS)
     assert ids(store.write(lambda txn: txn.orphans())) == ["a"]
@@ -366,7 +366,7 @@ def test_closing_stops_the_stores_threads(place):
     before = set(threading.enumerate())
     with closing(open_at(place)) as store:
         Ear(store)
-        store.enlist()
+        store.register()
     assert set(threading.enumerate()) <= before
 
 
@@ -499,8 +499,8 @@ def random_change(rng, txn, number, workers):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_store_agrees_with_the_model(store, seed):
-    workers = [store.enlist() for _ in range(3)]
-    store.retire(workers[0])
+    workers = [store.register() for _ in range(3)]
+    store.unregister(workers[0])
     model = Model(dead=workers[0])
     for batch in range(60):
 

@@ -15,7 +15,7 @@ from .test_lmdb_support import PATIENCE, add, child, execution, get, opened, put
 WORKER = """
 store = LmdbStore(path)
 store.listen(lambda topics: None)
-add(store, execution(1, owner=store.enlist()))
+add(store, execution(1, owner=store.register()))
 """
 
 
@@ -73,10 +73,10 @@ def test_a_worker_lives_as_long_as_its_process(path, store):
 @pytest.mark.parametrize("throwaway", [False, True])
 def test_a_worker_of_this_process_lives_until_it_retires(path, throwaway):
     with opened(path, throwaway=throwaway) as store:
-        worker = store.enlist()
+        worker = store.register()
         add(store, execution(1, owner=worker))
         assert (store.has_workers(), orphans(store)) == (True, [])
-        store.retire(worker)
+        store.unregister(worker)
         assert (store.has_workers(), orphans(store)) == (False, ["x1"])
 
 

@@ -25,12 +25,12 @@ def is_empty(store):
 @pytest.fixture
 def source(tmp_path):
     with closing(open_at(str(tmp_path / "source"))) as store:
-        worker = store.enlist()
+        worker = store.register()
         statuses = [Status.QUEUED, Status.SUSPENDED, Status.RESOLVED]
         add(store, *[sample(str(n), n, status=statuses[n % 3]) for n in range(1, COUNT)])
         add(store, sample("in flight", status=Status.RUNNING, owner=worker))
         put(store, {n.to_bytes(2): bytes(n % 7) for n in range(COUNT)})
-        store.retire(worker)
+        store.unregister(worker)
         yield store
 
 
@@ -59,7 +59,7 @@ def test_progress_runs_from_nothing_to_the_total(source, destination):
 
 
 def test_live_workers_are_refused(source, destination):
-    source.enlist()
+    source.register()
     with pytest.raises(StoreError, match="live workers"):
         migrate(source, destination)
     assert is_empty(destination)
@@ -67,7 +67,7 @@ def test_live_workers_are_refused(source, destination):
 
 def test_a_worker_that_starts_meanwhile_undoes_the_copy(source, destination):
     with pytest.raises(StoreError, match="live workers"):
-        migrate(source, destination, lambda *_: source.enlist())
+        migrate(source, destination, lambda *_: source.register())
     assert is_empty(destination)
 
 

@@ -18,7 +18,7 @@ from .test_conformance import WAIT, Ear, add, ids, increment, open_at, sample
 from .test_postgres_opening import schema_of
 
 LEASE = 0.5
-PATIENCE = "trio_durable._stores.postgres.link.PATIENCE"
+PATIENCE = "trio_durable._stores.postgres.connector.PATIENCE"
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def orphans(store):
 
 
 def employ(store):
-    add(store, sample("job", status=Status.RUNNING, owner=store.enlist()))
+    add(store, sample("job", status=Status.RUNNING, owner=store.register()))
 
 
 def test_a_commit_whose_answer_is_lost_gives_that_attempts_result(proxied, postgres_proxy):
@@ -259,7 +259,7 @@ import os, signal, sys
 from trio_durable._stores.postgres import PostgresStore
 
 store = PostgresStore(sys.argv[1])
-print(store.enlist(), flush=True)
+print(store.register(), flush=True)
 sys.stdin.readline()
 attempts = []
 

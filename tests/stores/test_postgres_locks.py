@@ -198,7 +198,7 @@ def test_plans_made_for_an_empty_store_do_not_scan_a_full_one(
         f"ALTER TABLE {schema}.executions SET (autovacuum_enabled = off);"
         f"ANALYZE {schema}.executions, {schema}.items"
     )
-    worker = store.enlist()
+    worker = store.register()
     pages = (
         "SELECT sum(pg_stat_get_xact_blocks_fetched(oid))::int8 FROM pg_class "
         f"WHERE relnamespace = '{schema}'::regnamespace",

@@ -93,7 +93,7 @@ def test_owning_an_empty_schema_is_privilege_enough(postgres_cluster, postgres_u
     )
     url = postgres_url.replace(f"{USER}:{PASSWORD}", f"{role}:a%40b%2Fc%3F")
     with closing(open_at(url)) as store:
-        store.enlist()
+        store.register()
         assert store.write(increment) == 1
 
 
@@ -191,4 +191,4 @@ def test_a_wrong_password_is_reported_but_not_shown(postgres_url):
 
 def test_no_repr_shows_the_password(postgres_url):
     with closing(open_at(postgres_url)) as store:
-        assert PASSWORD not in repr([store, vars(store), vars(store._link)])
+        assert PASSWORD not in repr([store, vars(store), vars(store._connector)])

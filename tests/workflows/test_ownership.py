@@ -34,7 +34,7 @@ async def test_a_claim_whose_answer_is_lost_is_not_mistaken_for_an_earlier_one(w
         # As when its lease lapses, and it is the first to find the execution in the queue.
         world.store.write(lambda txn: lifecycle.release(txn, txn.execution("x"), crashed=False))
         world.store.write = lose_the_answer
-        world.backend.announce({WORK})
+        world.writer.announce({WORK})
         await trio.sleep(60)
         go_on.set()
         with trio.fail_after(DAY):

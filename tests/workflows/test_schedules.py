@@ -38,7 +38,7 @@ async def test_a_daily_job_fires_once_on_the_days_that_clocks_change(world, cron
     [("latest", ["02:00"]), ("all", ["00:30", "01:00", "01:30", "02:00"]), ("none", [])],
 )
 async def test_a_jump_of_the_clock_obeys_the_catch_up_policy(world, policy, expected):
-    world.backend.poll_interval = 1
+    world.writer.poll_interval = 1
     async with world.engine([tick]) as engine:
         await trio.sleep(1)
         await engine.schedule("often", "*/30 * * * *", tick).catch_up(policy)

@@ -24,7 +24,7 @@ async def test_it_suspends_only_once_every_local_child_has_settled(world, log, d
         await trio.sleep(59)
         assert await status(engine) == "running"
         await trio.sleep(2)
-        assert await status(engine) == "suspended" and not engine._session.worker.stays
+        assert await status(engine) == "suspended" and not engine._runtime.worker.stays
         await engine.resolve("it", "go", "now")
         assert await handle.result() == ["slow", "now"]
     assert log.begun == ["slow"]

@@ -6,18 +6,18 @@ from collections import Counter
 import cattrs
 import click
 
-from .._engine.engine import Engine
-from .._engine.paging import stored_executions
+from .._api.engine import Engine
+from .._functions.function import AnyFunction, Registry
+from .._inspect.paging import stored_executions
 from .._operator.text import printable
 from .._pool.loading import load_converter, load_functions
 from .._records.execution import ANY_VERSION, FINAL, Execution
 from .._records.journal import Entry
 from .._records.requests import Block
-from .._replay.functions import AnyFunction, Registry
-from .._replay.rehearsal import rehearse
 from .._stores.interface import Reader
 from .._transitions import queries
 from .._values import Codec
+from .._workflow.dry_replay import dry_replay
 from .common import json_option, print_json, progress, with_engine
 
 
@@ -47,21 +47,21 @@ async def check(
 
     It exits with 1, naming each execution, if any would be blocked or left without a worker.
     """
-    registry, link = Registry(functions, Codec(converter)), engine._link
+    registry, batcher = Registry(functions, Codec(converter)), engine._batcher
     tally: Counter[str] = Counter()
     failures = []
     with progress() as bars:
-        total = sum((await link.read(lambda reader: reader.counts())).values())
+        total = sum((await batcher.read(lambda reader: reader.counts())).values())
         bar = bars.add_task("Replaying", total=total)
         # In order of creation and not by status, which may change while workers run.
-        async for listed in stored_executions(link):
+        async for listed in stored_executions(batcher):
             bars.advance(bar)
             if listed.status in FINAL:
                 continue
             unlisted = (listed.function, ANY_VERSION) not in registry.functions
             if (targets and listed.target not in targets) or (unlisted and ignore_unlisted):
                 tally["skipped"] += 1
-            elif found := await link.read(functools.partial(_journal, id=listed.id)):
+            elif found := await batcher.read(functools.partial(_journal, id=listed.id)):
                 tally["checked"] += 1
                 if (reason := await _objection(registry, *found)) is not None:
                     failures.append({"id": listed.id, "reason": reason})
@@ -85,8 +85,8 @@ def _journal(reader: Reader, id: str) -> tuple[Execution, list[Entry]] | None:
 
 async def _objection(registry: Registry, execution: Execution, journal: list[Entry]) -> str | None:
     if (fn := registry.functions.get((execution.function, execution.version))) is not None:
-        parting = await rehearse(registry, fn, execution, journal)
-        return parting.reason if isinstance(parting, Block) else None
+        exit_reason = await dry_replay(registry, fn, execution, journal)
+        return exit_reason.reason if isinstance(exit_reason, Block) else None
     if (execution.function, ANY_VERSION) in registry.functions:
         return f"version {execution.version} of {execution.function!r} isn't listed; keep it listed"
     return (

@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from rich.console import Console
 from rich.progress import Progress
 
-from .._engine.engine import open_existing
+from .._api.engine import open_existing
 from .._operator.text import jsonable
 
 STATE_STYLES = {

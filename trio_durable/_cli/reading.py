@@ -8,10 +8,10 @@ import click
 from rich.table import Table
 from rich.text import Text
 
+from .._api.engine import Engine
 from .._checks import check_name
-from .._engine.engine import Engine
-from .._engine.history import moment
-from .._engine.views import ExecutionInfo
+from .._inspect.history import moment
+from .._inspect.views import ExecutionInfo
 from .._operator.listing import page
 from .._operator.text import printable, relative, stamp
 from .._records.execution import Status
@@ -42,7 +42,9 @@ async def list_executions(
     shown: list[ExecutionInfo] = []
     opening, more = "[", True
     while more and left:
-        found, more = await page(engine._link, size=int(min(left, _PAGE)), status=wanted, **filters)
+        found, more = await page(
+            engine._batcher, size=int(min(left, _PAGE)), status=wanted, **filters
+        )
         left -= len(found)
         for each in found:
             filters["after"] = each.id
@@ -54,7 +56,7 @@ async def list_executions(
     if as_json:
         click.echo("[]" if opening == "[" else "]")
     else:
-        now = moment(engine._link.store.now())
+        now = moment(engine._batcher.store.now())
         rows = [
             (e.id, e.function, e.status, stamp(e.created_at), relative(e.updated_at, now))
             for e in shown
@@ -79,7 +81,7 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_none
 @with_engine
 async def schedules(engine: Engine, as_json: bool) -> None:
     """List cron schedules."""
-    found = await engine._link.read(queries.schedules)
+    found = await engine._batcher.read(queries.schedules)
     names = ("name", "cron", "timezone", "function", "overlap", "catch_up")
     if as_json:
         print_json(

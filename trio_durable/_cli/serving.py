@@ -6,10 +6,10 @@ from typing import Any
 import click
 import trio
 
-from .._engine.engine import open_existing
-from .._engine.options import Options
+from .._api.engine import open_existing
 from .._pool.serving import log_to_stderr, serve, until_signalled
 from .._pool.supervisor import open_worker_pool, worker_settings
+from .._worker.options import Options
 from .common import store_option
 from .inputs import Seconds
 

@@ -6,8 +6,8 @@ from datetime import datetime
 import click
 from rich.text import Text
 
-from .._engine.engine import Engine
-from .._engine.history import HistoryEntry
+from .._api.engine import Engine
+from .._inspect.history import HistoryEntry
 from .._operator.overview import Overview, overview
 from .._operator.text import (
     brief,
@@ -37,7 +37,7 @@ async def show(
     """Show an execution: what it waits for, and its calls."""
     id = (await engine.get(id)).id
     seen = await overview(
-        engine._link, id, before=before, size=None if everything else WINDOW_ENTRIES
+        engine._batcher, id, before=before, size=None if everything else WINDOW_ENTRIES
     )
     if as_json:
         more = {"why": seen.reasons, "calls": seen.window.calls, "before": seen.window.earlier}

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from .._engine.engine import Engine
+from .._api.engine import Engine
 from .._errors import DurableError, RemoteError
 from .._operator.text import printable
 from .common import json_option, print_json, progress, with_engine

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from .._engine.backend import is_url, open_store
 from .._operator.text import printable
 from .._stores import migrate as migration
 from .._stores.lmdb import LmdbStore
+from .._stores.location import is_url, open_store
 from .common import json_option, print_json, progress, store_option
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .._engine.link import Link
-from .._engine.views import ExecutionInfo, execution_info
+from .._commit.batcher import Batcher
+from .._inspect.views import ExecutionInfo, execution_info
 from .._records.execution import Status
 from .._stores.interface import Reader
 from .._transitions.basics import existing
@@ -17,7 +17,7 @@ class Page(NamedTuple):
 
 
 async def page(
-    link: Link, *, size: int, status: Status | None, function: str, prefix: str, after: str
+    batcher: Batcher, *, size: int, status: Status | None, function: str, prefix: str, after: str
 ) -> Page:
     """The executions that follow id ``after``. Given a prefix they come in order of id."""
 
@@ -32,4 +32,4 @@ async def page(
         )
         return Page([execution_info(each) for each in found[:size]], len(found) > size)
 
-    return await link.read(read)
+    return await batcher.read(read)

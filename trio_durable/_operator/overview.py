@@ -4,9 +4,9 @@ from datetime import datetime
 
 import attrs
 
-from .._engine.history import HistoryEntry, moment
-from .._engine.link import Link
-from .._engine.views import Description, StreamEntry, describe, stream_entry
+from .._commit.batcher import Batcher
+from .._inspect.history import HistoryEntry, moment
+from .._inspect.views import Description, StreamEntry, describe, stream_entry
 from .._records.execution import FINAL, Execution, Status
 from .._stores.interface import Reader
 from .._transitions import queries
@@ -43,12 +43,12 @@ class Overview:
 
 
 async def overview(
-    link: Link, id: str, *, before: int | None = None, size: int | None = WINDOW_ENTRIES
+    batcher: Batcher, id: str, *, before: int | None = None, size: int | None = WINDOW_ENTRIES
 ) -> Overview:
     """Read an execution's overview, with ``size`` journal entries or with all."""
     orphans: set[str] = set()
-    if (await link.peek(lambda reader: reader.counts())).get(Status.RUNNING):
-        orphans = await link.write(lambda txn: {each.id for each in txn.orphans()})
+    if (await batcher.peek(lambda reader: reader.counts())).get(Status.RUNNING):
+        orphans = await batcher.write(lambda txn: {each.id for each in txn.orphans()})
 
     def read(reader: Reader) -> Overview:
         execution, description = existing(reader, id), describe(reader, id)
@@ -64,7 +64,7 @@ async def overview(
             [stream_entry(*item) for item in progress],
         )
 
-    return await link.read(read)
+    return await batcher.read(read)
 
 
 class _Diagnosis:

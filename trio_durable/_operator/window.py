@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from .._engine.history import HistoryEntry, fold
+from .._inspect.history import HistoryEntry, fold
 from .._records.execution import FINAL, Execution
 from .._records.journal import Called, Entry, Retried, Settled
 from .._stores.interface import Reader

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import cattrs
 
 from .._errors import DurableError
-from .._replay.functions import AnyFunction, Function
+from .._functions.function import AnyFunction, Function
 
 
 class LoadError(DurableError, ImportError):

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import trio
 
-from .._engine.engine import open_engine
+from .._api.engine import open_engine
 from .loading import LoadError, load, load_converter, load_functions, users_traceback
 
 logger = logging.getLogger("trio_durable")

@@ -13,9 +13,9 @@ import attrs
 import trio
 
 from .._checks import Duration, check_count
-from .._engine.backend import Location, is_url
-from .._engine.options import Options
 from .._errors import DurableError, StoreError
+from .._stores.location import Location, is_url
+from .._worker.options import Options
 from . import child
 from .loading import LoadError, split_reference
 from .serving import WorkerSettings

@@ -86,7 +86,7 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     messages: int = 0
     published: int = 0
     # Children awaited, and permits held or wanted.
-    ties: int = 0
+    cleanups: int = 0
     # A fork waits for the permits that its copied history holds.
     permits_owed: int = 0
     parent: Parent | None = None

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from .._errors import SerializationError
 from .execution import FORMAT, Execution, Status
-from .journal import Ending, Entry, Started
+from .journal import Entry, OutcomeKind, Started
 
 _ENTRY_TYPES = {kind.__name__.lower(): kind for kind in get_args(Entry)}
 _JSON_FIELDS = ("arguments", "data", "error")
@@ -46,7 +46,7 @@ def write_export(execution: Execution, journal: Sequence[Entry]) -> str:
 def _write_entry(entry: Entry) -> dict[str, Any]:
     fields: dict[str, Any] = {"entry": type(entry).__name__.lower()}
     for name, value in asdict(entry).items():
-        if isinstance(value, Ending):
+        if isinstance(value, OutcomeKind):
             fields[name] = value.name.lower()
         elif value not in (None, b""):
             fields[name] = msgspec.Raw(value) if name in _JSON_FIELDS else value
@@ -87,7 +87,7 @@ def _read_entry(raw: dict[str, msgspec.Raw]) -> Entry:
     }
     kind = _ENTRY_TYPES[fields.pop("entry")]
     if "ending" in fields:
-        fields["ending"] = Ending[str(fields["ending"]).upper()]
+        fields["ending"] = OutcomeKind[str(fields["ending"]).upper()]
     # A constructor checks no types, and the record's own decoder does.
     entry: Entry = msgspec.msgpack.decode(msgspec.msgpack.encode(kind(**fields)), type=kind)
     return entry

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from .journal import Ending
+from .journal import OutcomeKind
 
 Overlap = Literal["skip", "allow"]
 CatchUp = Literal["latest", "all", "none"]
@@ -14,7 +14,7 @@ class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """An outcome that waits for its execution: a promise, a message or the answer to a call."""
 
     at: float
-    ending: Ending = Ending.VALUE
+    ending: OutcomeKind = OutcomeKind.VALUE
     data: bytes = b"null"
 
 
@@ -22,15 +22,15 @@ class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
 PASSED = b"null"
 
 
-class Tie(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Something to undo if the execution ends: a child, a place in a gate's queue, or a permit."""
+class Cleanup(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Something to undo if the execution ends: a child, a place in a queue, or a permit."""
 
     child: str | None = None
-    gate: bytes = b""
+    limiter: bytes = b""
     place: bytes | None = None
 
 
-class Gate(msgspec.Struct, array_like=True, gc=False):
+class Limiter(msgspec.Struct, array_like=True, gc=False):
     """A limit or, with ``per``, a throttle. It exists only while it is in use."""
 
     capacity: float
@@ -59,8 +59,8 @@ class OwedPermit(msgspec.Struct, array_like=True, frozen=True, gc=False):
     capacity: float
 
 
-class GateWaiter(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """A call in a gate's queue."""
+class LimiterWaiter(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A call in a limiter's queue."""
 
     id: str
     key: bytes
@@ -106,9 +106,9 @@ class WorkerLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 decode_signal = msgspec.msgpack.Decoder(Signal).decode
-decode_tie = msgspec.msgpack.Decoder(Tie).decode
-decode_gate = msgspec.msgpack.Decoder(Gate).decode
-decode_gate_waiter = msgspec.msgpack.Decoder(GateWaiter).decode
+decode_cleanup = msgspec.msgpack.Decoder(Cleanup).decode
+decode_limiter = msgspec.msgpack.Decoder(Limiter).decode
+decode_limiter_waiter = msgspec.msgpack.Decoder(LimiterWaiter).decode
 decode_charge = msgspec.msgpack.Decoder(Charge).decode
 decode_owed_permit = msgspec.msgpack.Decoder(OwedPermit).decode
 decode_stream_item = msgspec.msgpack.Decoder(StreamItem).decode

@@ -24,7 +24,7 @@ class Kind(StrEnum):
     VALUE = "value"
 
 
-class Ending(IntEnum):
+class OutcomeKind(IntEnum):
     """How a call or an execution ended."""
 
     VALUE = 0
@@ -61,7 +61,7 @@ class Settled(_Entry, tag=2, frozen=True):
 
     id: str
     called: int
-    ending: Ending
+    ending: OutcomeKind
     data: bytes = b""
     attempts: int = 1
 
@@ -91,13 +91,13 @@ class Patched(_Entry, tag=5, frozen=True):
 class Interrupted(_Entry, tag=6, frozen=True):
     """The whole execution was cancelled from outside, or ran out of time."""
 
-    ending: Ending
+    ending: OutcomeKind
 
 
 class Finished(_Entry, tag=7, frozen=True):
     """The last entry: the execution's own outcome."""
 
-    ending: Ending
+    ending: OutcomeKind
     data: bytes = b""
 
 

@@ -11,7 +11,7 @@ MAIL = b"m"  # + digest of the topic + number
 SEND_KEY = b"k"  # + digest
 OWED = b"o"  # + number
 STREAM = b"s"  # + number
-TIE = b"t"  # + reply key
+CLEANUP = b"t"  # + reply key
 WAITS = b"w"
 
 # Shared:

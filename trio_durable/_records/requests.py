@@ -10,7 +10,7 @@ import msgspec
 
 from .execution import Execution
 from .items import Signal
-from .journal import Ending, Entry
+from .journal import Entry, OutcomeKind
 
 
 class _Message(msgspec.Struct, frozen=True, gc=False):
@@ -57,7 +57,7 @@ class Accept(_Message, frozen=True):
     request: Acquire
 
 
-class LeaveGate(_Message, frozen=True):
+class LeaveLimiter(_Message, frozen=True):
     """Give up a permit, or the wait for one."""
 
     key: bytes
@@ -82,7 +82,15 @@ class BeginTrial(_Message, frozen=True):
 
 
 Command = (
-    StartChild | CancelChild | Send | Acquire | Accept | LeaveGate | Consume | Publish | BeginTrial
+    StartChild
+    | CancelChild
+    | Send
+    | Acquire
+    | Accept
+    | LeaveLimiter
+    | Consume
+    | Publish
+    | BeginTrial
 )
 
 
@@ -108,7 +116,7 @@ class Block(_Message, frozen=True):
 class Finish(_Message, frozen=True):
     """End the execution."""
 
-    ending: Ending
+    ending: OutcomeKind
     data: bytes = b""
 
 
@@ -119,7 +127,7 @@ class Continue(_Message, frozen=True):
     arguments: bytes
 
 
-Parting = Suspend | Release | Block | Finish | Continue
+ExitReason = Suspend | Release | Block | Finish | Continue
 
 
 class Append(_Message, frozen=True):
@@ -135,7 +143,7 @@ class Append(_Message, frozen=True):
     watches: dict[bytes, bytes]
     open_calls: tuple[int, ...]
     open_count: int
-    parting: Parting | None
+    exit_reason: ExitReason | None
     # Set on the first write of an execution that began to run before its start was stored.
     create: Execution | None = None
 

@@ -155,7 +155,7 @@ class Transaction(Reader):
 
     @abstractmethod
     def orphans(self) -> list[Execution]:
-        """The executions whose owner is dead or has retired, locked."""
+        """The executions whose owner is dead or has unregistered, locked."""
 
 
 class Store(ABC):
@@ -185,11 +185,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def enlist(self) -> str:
-        """Make a worker's name, of 16 hex digits, that lives until `retire` or process death."""
+    def register(self) -> str:
+        """Make a worker's name, of 16 hex digits, that lives until `unregister` or death."""
 
     @abstractmethod
-    def retire(self, worker: str) -> None:
+    def unregister(self, worker: str) -> None:
         """End a worker's life. It never raises."""
 
     def tenure(self, worker: str) -> int | None:

@@ -1,15 +1,15 @@
-"""An owner's write: journal entries, the commands that go with them, and perhaps a parting."""
+"""An owner's write: journal entries, the commands that go with them, and perhaps a exit_reason."""
 
 from typing import assert_never
 
 from .._errors import Conflict, DurableError, NotFound
 from .._records import keys, requests
 from .._records.execution import Execution, Status, encode_record
-from .._records.items import Signal, StreamItem, Tie
-from .._records.journal import Ending
+from .._records.items import Cleanup, Signal, StreamItem
+from .._records.journal import OutcomeKind
 from .._stores.interface import Transaction, topic_of
 from .._values import Codec
-from . import gates, lifecycle, signals
+from . import lifecycle, limiters, signals
 from .basics import set_alarm, set_status, write_entries
 
 _CODEC = Codec()
@@ -36,12 +36,12 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
         execution.open_calls, execution.open_count = request.open_calls, request.open_count
         write_entries(txn, execution, request.entries)
     for command in request.commands:
-        _obey(txn, execution, command)
-    if execution.crashes and (request.entries or isinstance(request.parting, requests.Suspend)):
+        _apply_command(txn, execution, command)
+    if execution.crashes and (request.entries or isinstance(request.exit_reason, requests.Suspend)):
         execution.crashes, execution.on_trial = 0, False
         txn.save(execution)
     found = signals.fetch(txn, execution, request.watches) if request.watches else ()
-    if request.parting is not None:
+    if request.exit_reason is not None:
         _part(txn, execution, request, has_signals=bool(found))
     return requests.Ack(txn.now, found, execution.cancelled_at, execution.owner is not None)
 
@@ -49,7 +49,7 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
 def _part(
     txn: Transaction, execution: Execution, request: requests.Append, *, has_signals: bool
 ) -> None:
-    match request.parting:
+    match request.exit_reason:
         case requests.Finish(ending, data):
             lifecycle.finish(txn, execution, ending, data)
         case requests.Suspend(wake_at, cancel_seen):
@@ -62,10 +62,10 @@ def _part(
         case requests.Block(reason):
             lifecycle.block(txn, execution, reason)
         case requests.Continue():
-            lifecycle.continue_as_new(txn, execution, request.parting)
+            lifecycle.continue_as_new(txn, execution, request.exit_reason)
 
 
-def _obey(txn: Transaction, execution: Execution, command: requests.Command) -> None:
+def _apply_command(txn: Transaction, execution: Execution, command: requests.Command) -> None:
     match command:
         case requests.Consume(key):
             txn.delete(keys.of(execution.serial, key))
@@ -76,18 +76,20 @@ def _obey(txn: Transaction, execution: Execution, command: requests.Command) -> 
             txn.save(execution)
             txn.topics.add(topic_of(execution.id))
         case requests.StartChild() | requests.Send() | requests.Acquire():
-            if not _already_obeyed(txn, execution, command.key):
+            if not _already_applied(txn, execution, command.key):
                 _begin(txn, execution, command)
         case requests.CancelChild(key):
-            if (tie := gates.find_tie(txn, execution, key)) and tie.child is not None:
-                lifecycle.cancel(txn, tie.child)
+            if (
+                cleanup := limiters.find_cleanup(txn, execution, key)
+            ) and cleanup.child is not None:
+                lifecycle.cancel(txn, cleanup.child)
         case requests.Accept(request):
-            gates.accept(txn, execution, request)
-        case requests.LeaveGate(key):
+            limiters.accept(txn, execution, request)
+        case requests.LeaveLimiter(key):
             txn.delete(keys.of(execution.serial, key))
-            if tie := gates.find_tie(txn, execution, key):
-                gates.untie(txn, execution, key)
-                gates.leave(txn, [tie])
+            if cleanup := limiters.find_cleanup(txn, execution, key):
+                limiters.remove_cleanup(txn, execution, key)
+                limiters.leave(txn, [cleanup])
         case requests.BeginTrial():
             execution.on_trial = True
             txn.save(execution)
@@ -95,9 +97,9 @@ def _obey(txn: Transaction, execution: Execution, command: requests.Command) -> 
             assert_never(command)
 
 
-def _already_obeyed(txn: Transaction, execution: Execution, key: bytes) -> bool:
-    answer, tie = keys.of(execution.serial, key), keys.of(execution.serial, keys.TIE + key)
-    return any(txn.get_many([answer, tie]))
+def _already_applied(txn: Transaction, execution: Execution, key: bytes) -> bool:
+    answer, cleanup = keys.of(execution.serial, key), keys.of(execution.serial, keys.CLEANUP + key)
+    return any(txn.get_many([answer, cleanup]))
 
 
 def _begin(
@@ -107,18 +109,20 @@ def _begin(
 ) -> None:
     answer = Signal(txn.now)
     if isinstance(command, requests.Acquire):
-        gates.acquire(txn, execution, command)
+        limiters.acquire(txn, execution, command)
         return
     if isinstance(command, requests.StartChild):
         child = command.child
         lifecycle.start(txn, child, command.arguments)
         if child.parent is not None:
-            gates.tie(txn, execution, command.key, Tie(child=child.id))
+            limiters.add_cleanup(txn, execution, command.key, Cleanup(child=child.id))
             return
         answer = Signal(txn.now, data=_CODEC.encode_untyped(child.id))
     else:
         try:
             signals.send(txn, command.id, command.topic, command.data)
         except (NotFound, Conflict) as error:
-            answer = Signal(txn.now, Ending.ERROR, _CODEC.encode_error(error.with_traceback(None)))
+            answer = Signal(
+                txn.now, OutcomeKind.ERROR, _CODEC.encode_error(error.with_traceback(None))
+            )
     signals.post(txn, execution, command.key, answer)

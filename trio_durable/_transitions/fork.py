@@ -6,10 +6,10 @@ from .._errors import Conflict, NotFound
 from .._records import keys
 from .._records.execution import Execution, Status, draft, encode_record
 from .._records.items import OwedPermit, Signal
-from .._records.journal import Called, Ending, Entry, Kind, Released, Retried, Settled
+from .._records.journal import Called, Entry, Kind, OutcomeKind, Released, Retried, Settled
 from .._stores.interface import Transaction
 from .._values import plain
-from . import gates, lifecycle, queries
+from . import lifecycle, limiters, queries
 from .basics import enqueue, existing, set_status, write_entries
 
 
@@ -39,10 +39,14 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
             continue
         if (outcome := settled.get(position)) is None:
             history[position] = _reopened(call, shift, token)
-        elif call.kind is Kind.PROMISE and outcome.ending in (Ending.VALUE, Ending.ERROR):
+        elif call.kind is Kind.PROMISE and outcome.ending in (OutcomeKind.VALUE, OutcomeKind.ERROR):
             signal = Signal(outcome.at, outcome.ending, outcome.data)
             txn.put(keys.of(execution.serial, keys.promise(call.name)), encode_record(signal))
-        elif call.kind is Kind.LIMIT and outcome.ending is Ending.VALUE and call.id not in released:
+        elif (
+            call.kind is Kind.LIMIT
+            and outcome.ending is OutcomeKind.VALUE
+            and call.id not in released
+        ):
             held.append(call)
     write_entries(txn, execution, history)
     _admit(txn, execution, held)
@@ -76,4 +80,4 @@ def _admit(txn: Transaction, execution: Execution, held: list[Called]) -> None:
         return
     set_status(txn, execution, Status.SUSPENDED)
     owed = [OwedPermit(keys.reply(call.id), call.name, plain(call.arguments)["n"]) for call in held]
-    gates.owe(txn, execution, owed)
+    limiters.owe(txn, execution, owed)

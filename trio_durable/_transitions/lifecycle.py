@@ -5,11 +5,11 @@ from msgspec.structs import replace
 from .._errors import Conflict
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, encode_record
-from .._records.items import Signal, decode_schedule, decode_tie
-from .._records.journal import Ending, Finished, Started
+from .._records.items import Signal, decode_cleanup, decode_schedule
+from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
 from .._stores.interface import Transaction, topic_of
-from . import gates
+from . import limiters
 from .basics import enqueue, existing, move_alarm, never_ran, set_alarm, set_status, write_entries
 from .queries import first_arguments
 from .signals import notify_owner, post
@@ -20,10 +20,10 @@ SUSPECT_AFTER = 2
 BLOCK_AFTER = 5
 
 _STATUS_OF = {
-    Ending.VALUE: Status.RESOLVED,
-    Ending.ERROR: Status.REJECTED,
-    Ending.TIMED_OUT: Status.REJECTED,
-    Ending.CANCELLED: Status.CANCELLED,
+    OutcomeKind.VALUE: Status.RESOLVED,
+    OutcomeKind.ERROR: Status.REJECTED,
+    OutcomeKind.TIMED_OUT: Status.REJECTED,
+    OutcomeKind.CANCELLED: Status.CANCELLED,
 }
 
 
@@ -55,9 +55,9 @@ def on_alarm(txn: Transaction, id: str) -> None:
     if execution is None or execution.alarm_at is None or execution.alarm_at > txn.now:
         return
     if execution.permits_owed:
-        gates.ask_for_owed(txn, execution)
+        limiters.ask_for_owed(txn, execution)
     elif never_ran(execution) and execution.deadline is not None and execution.deadline <= txn.now:
-        finish(txn, execution, Ending.TIMED_OUT)
+        finish(txn, execution, OutcomeKind.TIMED_OUT)
     else:
         enqueue(txn, execution)
 
@@ -70,7 +70,7 @@ def cancel(txn: Transaction, id: str) -> None:
     execution.cancelled_at = txn.now
     txn.save(execution)
     if never_ran(execution):
-        finish(txn, execution, Ending.CANCELLED)
+        finish(txn, execution, OutcomeKind.CANCELLED)
     elif execution.status is Status.RUNNING:
         notify_owner(txn, execution)
     elif _may_retry(execution) or (
@@ -85,7 +85,7 @@ def terminate(txn: Transaction, id: str) -> None:
     if execution.status not in FINAL:
         notify_owner(txn, execution)
         execution.epoch += 1
-        finish(txn, execution, Ending.CANCELLED)
+        finish(txn, execution, OutcomeKind.CANCELLED)
 
 
 def resume(txn: Transaction, id: str) -> None:
@@ -135,7 +135,7 @@ def release(txn: Transaction, execution: Execution, *, crashed: bool) -> None:
     block(txn, execution, reason)
 
 
-def finish(txn: Transaction, execution: Execution, ending: Ending, data: bytes = b"") -> None:
+def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: bytes = b"") -> None:
     """Record an execution's outcome, and free whatever waits for it or on it."""
     write_entries(txn, execution, [Finished(txn.now, ending, data)])
     set_status(txn, execution, _STATUS_OF[ending])
@@ -143,11 +143,11 @@ def finish(txn: Transaction, execution: Execution, ending: Ending, data: bytes =
     set_alarm(txn, execution, None)
     txn.put(keys.FINISHED + keys.time(txn.now) + execution.serial, execution.id.encode())
     txn.topics.add(topic_of(execution.id))
-    _cut_ties(txn, execution)
+    _clean_up(txn, execution)
     if link := execution.parent:
         parent = txn.execution(link.id)
-        if parent is not None and parent.token == link.token and parent.ties:
-            gates.untie(txn, parent, link.key)
+        if parent is not None and parent.token == link.token and parent.cleanups:
+            limiters.remove_cleanup(txn, parent, link.key)
             post(txn, parent, link.key, Signal(txn.now, ending, data))
     if execution.schedule is not None:
         _wake_schedule(txn, execution.schedule)
@@ -159,7 +159,7 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
         # A repeat of the original start must still be harmless.
         original = first_arguments(txn, execution)
         txn.put(keys.of(execution.serial, keys.FIRST_ARGUMENTS), original)
-    _cut_ties(txn, execution)
+    _clean_up(txn, execution)
     txn.clear(keys.of(execution.serial, keys.JOURNAL))
     txn.clear(keys.of(execution.serial, keys.REPLY))
     execution.generation += 1
@@ -170,18 +170,18 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
     enqueue(txn, execution)
 
 
-def _cut_ties(txn: Transaction, execution: Execution) -> None:
-    if not execution.ties:
+def _clean_up(txn: Transaction, execution: Execution) -> None:
+    if not execution.cleanups:
         return
-    prefix = keys.of(execution.serial, keys.TIE)
-    ties = [decode_tie(data) for _, data in txn.scan(prefix)]
+    prefix = keys.of(execution.serial, keys.CLEANUP)
+    cleanups = [decode_cleanup(data) for _, data in txn.scan(prefix)]
     txn.clear(prefix)
-    execution.ties = execution.permits_owed = 0
+    execution.cleanups = execution.permits_owed = 0
     txn.save(execution)
-    gates.leave(txn, [tie for tie in ties if tie.child is None])
-    for tie in ties:
-        if tie.child is not None:
-            cancel(txn, tie.child)
+    limiters.leave(txn, [cleanup for cleanup in cleanups if cleanup.child is None])
+    for cleanup in cleanups:
+        if cleanup.child is not None:
+            cancel(txn, cleanup.child)
 
 
 def _wake_schedule(txn: Transaction, name: str) -> None:

@@ -4,7 +4,7 @@ from .._errors import Conflict
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, encode_record
 from .._records.items import Signal, decode_signal
-from .._records.journal import Ending
+from .._records.journal import OutcomeKind
 from .._stores.interface import WORK, Reader, Transaction
 from .._values import describe_error, same_plain
 from .basics import enqueue, existing
@@ -48,7 +48,7 @@ def fetch(
     return found
 
 
-def settle_promise(txn: Transaction, id: str, name: str, ending: Ending, data: bytes) -> None:
+def settle_promise(txn: Transaction, id: str, name: str, ending: OutcomeKind, data: bytes) -> None:
     """Resolve or reject a promise, once."""
     execution = existing(txn, id)
     key = keys.promise(name)
@@ -80,10 +80,10 @@ def send(txn: Transaction, id: str, topic: str, data: bytes, key: str | None = N
     post(txn, execution, mailbox, Signal(txn.now, data=data), keys.number(execution.messages))
 
 
-def _same_outcome(stored: Signal, ending: Ending, data: bytes) -> bool:
+def _same_outcome(stored: Signal, ending: OutcomeKind, data: bytes) -> bool:
     if stored.ending is not ending:
         return False
-    if ending is Ending.VALUE:
+    if ending is OutcomeKind.VALUE:
         return same_plain(stored.data, data)
     # Tracebacks differ from one repeat to the next.
     old, new = describe_error(stored.data), describe_error(data)

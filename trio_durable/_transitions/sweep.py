@@ -13,7 +13,7 @@ from .._records.execution import Execution, Route, Status, encode_record
 from .._records.items import WorkerLoad, decode_worker_load
 from .._stores.interface import WORK, Transaction
 from ..scheduling._policy import Policy
-from . import gates, lifecycle, schedules
+from . import lifecycle, limiters, schedules
 from .basics import chunk_key, set_alarm
 
 # How long work is left for a less busy worker before anyone may take it.
@@ -126,7 +126,7 @@ def _fire_alarms(txn: Transaction, swept: Swept) -> None:
         if kind == keys.EXECUTION:
             lifecycle.on_alarm(txn, name.decode())
         elif kind == keys.RATE:
-            gates.on_alarm(txn, kind + name)
+            limiters.on_alarm(txn, kind + name)
         else:
             schedules.on_alarm(txn, name.decode())
     if first:

@@ -2,26 +2,26 @@
 
 from .._records import keys
 from .._records.execution import encode_record
-from .._records.items import Charge, Gate, decode_charge
+from .._records.items import Charge, Limiter, decode_charge
 from .._stores.interface import Transaction
 from .basics import move_alarm
 
 ROUNDING = 1e-9
 
-_CHARGES = b"s"  # Under a gate's own key, + expiry + ticket.
+_CHARGES = b"s"  # Under a limiter's own key, + expiry + ticket.
 _EXPIRIES_PER_SCAN = 32
 
 
-def charge(txn: Transaction, name: bytes, gate: Gate, new: Charge, ticket: bytes) -> bytes:
+def charge(txn: Transaction, name: bytes, limiter: Limiter, new: Charge, ticket: bytes) -> bytes:
     """Take room in the window, and give the charge's key."""
-    assert gate.per is not None
-    # A cost above the rate passes alone, and keeps the gate shut for longer.
-    expiry = txn.now + gate.per * max(1, new.cost / gate.capacity)
+    assert limiter.per is not None
+    # A cost above the rate passes alone, and keeps the limiter shut for longer.
+    expiry = txn.now + limiter.per * max(1, new.cost / limiter.capacity)
     key = keys.time(expiry) + ticket
     txn.put(name + _CHARGES + key, encode_record(new))
-    gate.used += new.cost
-    gate.started += new.cost * new.started
-    gate.last_expiry = max(gate.last_expiry, expiry)
+    limiter.used += new.cost
+    limiter.started += new.cost * new.started
+    limiter.last_expiry = max(limiter.last_expiry, expiry)
     return key
 
 
@@ -30,43 +30,43 @@ def ticket_of(key: bytes) -> bytes:
     return key[8:]
 
 
-def refund(txn: Transaction, name: bytes, gate: Gate, key: bytes) -> None:
+def refund(txn: Transaction, name: bytes, limiter: Limiter, key: bytes) -> None:
     """Take a charge back, unless it has expired."""
     if data := txn.get(name + _CHARGES + key):
-        _drop(txn, name, gate, key, data)
+        _drop(txn, name, limiter, key, data)
 
 
-def may_start(gate: Gate, cost: float) -> bool:
+def may_start(limiter: Limiter, cost: float) -> bool:
     """Whether there is room, if those who are only invited don't count."""
-    return gate.started <= ROUNDING or gate.started + cost <= gate.capacity + ROUNDING
+    return limiter.started <= ROUNDING or limiter.started + cost <= limiter.capacity + ROUNDING
 
 
-def expire(txn: Transaction, name: bytes, gate: Gate) -> None:
+def expire(txn: Transaction, name: bytes, limiter: Limiter) -> None:
     """Drop the charges that have left the window."""
-    if gate.last_expiry <= txn.now and gate.used:
+    if limiter.last_expiry <= txn.now and limiter.used:
         txn.clear(name + _CHARGES)
-    while gate.last_expiry > txn.now and (
+    while limiter.last_expiry > txn.now and (
         charges := txn.scan(name + _CHARGES, limit=_EXPIRIES_PER_SCAN)
     ):
         for key, data in charges:
             if keys.time_at_start_of(key) > txn.now:
                 return
-            _drop(txn, name, gate, key, data)
-    gate.used = gate.started = 0
+            _drop(txn, name, limiter, key, data)
+    limiter.used = limiter.started = 0
 
 
-def set_alarm(txn: Transaction, name: bytes, gate: Gate) -> None:
+def set_alarm(txn: Transaction, name: bytes, limiter: Limiter) -> None:
     """Look again when there may be room for a waiter or, with none, when the window is empty."""
-    at = gate.last_expiry if gate.used else None
-    if any(gate.waiting):
+    at = limiter.last_expiry if limiter.used else None
+    if any(limiter.waiting):
         [(first, _)] = txn.scan(name + _CHARGES, limit=1)
         at = keys.time_at_start_of(first)
-    move_alarm(txn, name, gate.alarm_at, at)
-    gate.alarm_at = at
+    move_alarm(txn, name, limiter.alarm_at, at)
+    limiter.alarm_at = at
 
 
-def _drop(txn: Transaction, name: bytes, gate: Gate, key: bytes, data: bytes) -> None:
+def _drop(txn: Transaction, name: bytes, limiter: Limiter, key: bytes, data: bytes) -> None:
     old = decode_charge(data)
     txn.delete(name + _CHARGES + key)
-    gate.used -= old.cost
-    gate.started -= old.cost * old.started
+    limiter.used -= old.cost
+    limiter.started -= old.cost * old.started

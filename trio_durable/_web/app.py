@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from .._api.engine import Engine, check_status
 from .._checks import check_name
-from .._engine.engine import Engine, check_status
-from .._engine.history import moment
 from .._errors import Conflict, DurableError, LimitExceeded, NotFound, StoreError
+from .._inspect.history import moment
 from .._operator import text
 from .._operator.json_input import MAX_JSON_BYTES, read_json
 from .._operator.listing import page
@@ -148,18 +148,18 @@ class _Site:
         return response
 
     async def index(self, request: Request) -> Response:
-        link, query = self._engine._link, request.query_params
+        batcher, query = self._engine._batcher, request.query_params
         status = check_status(query["status"]) if query.get("status") else None
         typed = {name: query.get(name, "").strip() for name in ("prefix", "function")}
         typed["after"] = query.get("after", "")
         filters = {name: value and check_name(value, name) for name, value in typed.items()}
-        counts = await link.read(lambda reader: reader.counts())
+        counts = await batcher.read(lambda reader: reader.counts())
         return _render(
             request,
             "index.html",
             counts={each: counts.get(each, 0) for each in Status},
-            page=await page(link, size=_PAGE, status=status, **filters),
-            now=moment(link.store.now()),
+            page=await page(batcher, size=_PAGE, status=status, **filters),
+            now=moment(batcher.store.now()),
             status=status,
             **filters,
         )
@@ -170,7 +170,7 @@ class _Site:
         query = request.query_params
         id = check_name(query.get("id", ""), "an execution's id")
         before = max(1, int(query["before"])) if "before" in query else None
-        seen = await overview(self._engine._link, id, before=before)
+        seen = await overview(self._engine._batcher, id, before=before)
         inputs = [
             (call.kind, call.function)
             for call in seen.description.waiting_for

@@ -4,7 +4,7 @@ import math
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from .._engine.history import HistoryEntry
+from .._inspect.history import HistoryEntry
 from .._operator.overview import Overview
 from .._operator.window import Row, tree
 from .._records.execution import FINAL

@@ -7,12 +7,12 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from .._engine import observing
+from .._core.run import Run
+from .._functions.function import AnyFunction
+from .._inspect import observing
 from .._records.journal import Kind, Settled
 from .._records.requests import Append, Continue, Finish
-from .._replay.functions import AnyFunction
-from .._replay.info import Info
-from .._replay.run import Run
+from .._steps.info import Info
 from .._stores.interface import Store
 from ._metrics import Instruments
 from ._spans import Spans
@@ -41,9 +41,9 @@ class _Telemetry:
                     call = calls.pop(entry.called, None)
                     if call is not None and call.kind is not Kind.STEP:
                         self._spans.call(run.execution, call, entry)
-            if isinstance(request.parting, Finish | Continue):
+            if isinstance(request.exit_reason, Finish | Continue):
                 times = run.began_at, self._store.now()
-                self._spans.execution(run.execution, times, request.parting)
+                self._spans.execution(run.execution, times, request.exit_reason)
         except Exception:
             logger.exception("a span could not be recorded")  # It must not stop the engine.
 

@@ -10,9 +10,9 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
 from .._records import keys
 from .._records.execution import Execution
-from .._records.journal import Called, Ending, Kind, Settled
+from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._records.requests import Continue, Finish
-from .._replay.info import Info
+from .._steps.info import Info
 from .._values import describe_error
 
 # The trace and span id that the next span must have.
@@ -70,7 +70,7 @@ class Spans:
         )
 
     def execution(
-        self, execution: Execution, times: tuple[float, float], parting: Finish | Continue
+        self, execution: Execution, times: tuple[float, float], exit_reason: Finish | Continue
     ) -> None:
         """Make the span of a whole execution, or of its run up to ``continue_as_new``."""
         parent = execution.parent
@@ -80,7 +80,7 @@ class Spans:
             _span_id("execution", execution.token),
             None if parent is None else _span_id(f"start of {execution.id}", parent.token),
             times,
-            parting if isinstance(parting, Finish) else None,
+            exit_reason if isinstance(exit_reason, Finish) else None,
             {"durable.version": execution.version, "durable.target": execution.target},
         )
 
@@ -104,10 +104,10 @@ class Spans:
             )
         finally:
             _chosen.reset(reset)
-        if end is not None and end.ending is Ending.ERROR:
+        if end is not None and end.ending is OutcomeKind.ERROR:
             error = describe_error(end.data)
             span.set_status(trace.StatusCode.ERROR, f"{error.type}: {error.message}")
-        elif end is not None and end.ending is Ending.TIMED_OUT:
+        elif end is not None and end.ending is OutcomeKind.TIMED_OUT:
             span.set_status(trace.StatusCode.ERROR, "timed out")
         span.end(int(max(times) * 1e9))
 

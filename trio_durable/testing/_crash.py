@@ -8,12 +8,12 @@ from typing import Any
 
 import outcome
 
-from .._engine.history import History
-from .._records.journal import Ending, Finished
+from .._functions.function import AnyFunction, check_function
+from .._inspect.history import History
+from .._records.journal import Finished, OutcomeKind
 from .._records.requests import Block, Finish
-from .._replay.functions import AnyFunction, check_function
-from .._replay.rehearsal import rehearse
 from .._values import plain, same_plain
+from .._workflow.dry_replay import dry_replay
 from ._engine import Replacements, step_caller
 from ._trial import Drive, Point, Stuck, Subject, Trial
 
@@ -113,19 +113,19 @@ async def _problem(
 
 async def _replay_difference(subject: Subject, history: History) -> str | None:
     registry = subject.options(0).registry
-    parting = await rehearse(registry, subject.workflow, history._execution, history._journal)
-    if isinstance(parting, Block):
-        return f"a replay of its finished history diverged: {parting.reason}"
+    exit_reason = await dry_replay(registry, subject.workflow, history._execution, history._journal)
+    if isinstance(exit_reason, Block):
+        return f"a replay of its finished history diverged: {exit_reason.reason}"
     last = history._journal[-1]
     if (
         isinstance(last, Finished)
-        and isinstance(parting, Finish)
-        and last.ending is parting.ending is Ending.VALUE
-        and not same_plain(last.data, parting.data)
+        and isinstance(exit_reason, Finish)
+        and last.ending is exit_reason.ending is OutcomeKind.VALUE
+        and not same_plain(last.data, exit_reason.data)
     ):
         return (
             f"it returned {_short.repr(plain(last.data))}, and a replay of the same history "
-            f"returned {_short.repr(plain(parting.data))}. Workflow code must get times and "
+            f"returned {_short.repr(plain(exit_reason.data))}. Workflow code must get times and "
             "random values from ctx.now(), ctx.random() and ctx.uuid(), and all else from steps"
         )
     return None

@@ -6,15 +6,15 @@ from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import datetime
 from typing import Any
 
-from .._engine.backend import Backend
-from .._engine.engine import Engine
-from .._engine.options import Options
-from .._engine.session import open_session
-from .._replay.functions import AnyFunction, Function, check_function
-from .._replay.info import Info
-from .._replay.invoke import Invoke, invoke
+from .._api.engine import Engine
+from .._api.runtime import open_runtime
+from .._commit.writer import Writer
+from .._functions.function import AnyFunction, Function, check_function
+from .._steps.info import Info
+from .._steps.invoke import Invoke, invoke
 from .._stores.interface import Store
 from .._stores.lmdb import LmdbStore
+from .._worker.options import Options
 from ._clock import trio_wall_clock, without_jumps
 
 Replacements = Mapping[AnyFunction, Callable[..., Any]]
@@ -74,5 +74,5 @@ async def open_test_engine(
     settings = Options(functions, **options)
     settings.call_step = step_caller(replace or {})
     with throwaway_store(trio_wall_clock(start)) as store:
-        async with open_session(Backend(store), settings) as session:
-            yield Engine(session)
+        async with open_runtime(Writer(store), settings) as runtime:
+            yield Engine(runtime)

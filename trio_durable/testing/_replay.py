@@ -8,13 +8,13 @@ from typing import Any
 import cattrs
 import msgspec
 
-from .._engine.history import History
 from .._errors import Blocked, NotFound, SerializationError
+from .._functions.function import AnyFunction, Registry
+from .._inspect.history import History
 from .._records.export import read_export
 from .._records.requests import Block
-from .._replay.functions import AnyFunction, Registry
-from .._replay.rehearsal import rehearse
 from .._values import Codec
+from .._workflow.dry_replay import dry_replay
 
 
 class Diverged(Blocked, AssertionError):
@@ -42,8 +42,8 @@ async def replay(
             f"the history of {execution.id!r} needs function {execution.function!r}, version "
             f"{execution.version}; add it to the functions"
         )
-    if isinstance(parting := await rehearse(registry, fn, execution, journal), Block):
-        raise Diverged(f"execution {execution.id!r} would be blocked: {parting.reason}")
+    if isinstance(exit_reason := await dry_replay(registry, fn, execution, journal), Block):
+        raise Diverged(f"execution {execution.id!r} would be blocked: {exit_reason.reason}")
 
 
 def _export_of(history: object) -> str:

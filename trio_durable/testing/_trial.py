@@ -10,20 +10,20 @@ import outcome
 import trio
 import trio.testing
 
-from .._engine.backend import Backend, Member
-from .._engine.commits import Batch
-from .._engine.engine import Engine
-from .._engine.history import History
-from .._engine.link import Link
-from .._engine.options import Options
-from .._engine.paging import stored_executions
-from .._engine.session import Session, open_session
-from .._engine.views import history
+from .._api.engine import Engine
+from .._api.runtime import Runtime, open_runtime
+from .._commit.batch import Batch
+from .._commit.batcher import Batcher
+from .._commit.writer import Member, Writer
+from .._functions.function import AnyFunction
+from .._inspect.history import History
+from .._inspect.paging import stored_executions
+from .._inspect.views import history
 from .._records.execution import FINAL, Route, Status
-from .._replay.functions import AnyFunction
-from .._replay.info import Info
-from .._replay.invoke import Invoke
+from .._steps.info import Info
+from .._steps.invoke import Invoke
 from .._stores.interface import Store
+from .._worker.options import Options
 from ._clock import trio_wall_clock
 from ._engine import throwaway_store
 
@@ -88,7 +88,7 @@ class Subject:
         self._targets.add(route.target)
 
 
-class _Tripwire(Backend):
+class _Tripwire(Writer):
     """Tells its trial of each commit."""
 
     def __init__(self, store: Store, trial: "Trial") -> None:
@@ -103,13 +103,13 @@ class _Tripwire(Backend):
         trial.commits += counted
         dies = counted and trial.point is not None and trial.point.commit == trial.commits
         if dies and trial.point is not None and not trial.point.after:
-            # Nothing is written, but a session that is still opening waits for an answer.
+            # Nothing is written, but a runtime that is still opening waits for an answer.
             batch.results = [None] * len(batch.operations)
             member.committed(batch, set(), True)
         else:
             super().submit(member, batch)
         if dies:
-            assert isinstance(member, Link)
+            assert isinstance(member, Batcher)
             trial.crash(member)
         trial.activity.set()
 
@@ -121,7 +121,7 @@ class Trial:
         self.id = id
         self.point = point
         self.commits = 0
-        self.session: Session | None = None
+        self.runtime: Runtime | None = None
         self.activity = trio.Event()
         # The history as the crash left it, and as it ended.
         self.at_crash: History | None = None
@@ -144,29 +144,29 @@ class Trial:
         :raises Stuck: If it has neither.
         """
         with throwaway_store(self._now) as self._store:
-            backend = _Tripwire(self._store, self)
-            async with open_session(backend, Options(converter=self._subject.converter)) as session:
-                backend.client, client = session.link, Engine(session)
+            writer = _Tripwire(self._store, self)
+            async with open_runtime(writer, Options(converter=self._subject.converter)) as runtime:
+                writer.client, client = runtime.batcher, Engine(runtime)
                 handle = await client.start(self.id, self._subject.workflow, *self._subject.args)
                 try:
-                    await self._work_and_drive(backend, client)
+                    await self._work_and_drive(writer, client)
                 finally:
                     self.at_end = self._history()
                 ended: outcome.Outcome[Any] = await outcome.acapture(handle.result)
         return ended
 
-    def crash(self, link: Link) -> None:
-        """Kill the worker on a link."""
+    def crash(self, batcher: Batcher) -> None:
+        """Kill the worker on a batcher."""
         self.at_crash = self._history()
-        if self.session is not None and self.session.link is link:
-            self.session.halt()
+        if self.runtime is not None and self.runtime.batcher is batcher:
+            self.runtime.halt()
         else:
-            link.contributor = None  # It is still opening: mute it now, and halt it once open.
+            batcher.contributor = None  # It is still opening: mute it now, and halt it once open.
 
     def _history(self) -> History:
         return self._store.read(lambda reader: history(reader, self.id))
 
-    async def _work_and_drive(self, backend: Backend, client: Engine) -> None:
+    async def _work_and_drive(self, writer: Writer, client: Engine) -> None:
         async def drive(script: Drive) -> None:
             await script(client, self.id)
             self._driving = False
@@ -177,7 +177,7 @@ class Trial:
                 if self._subject.drive is not None:
                     self._driving = True
                     nursery.start_soon(drive, self._subject.drive)
-                while not await self._work(backend):
+                while not await self._work(writer):
                     # So that code which reads a virtual clock sees another time as well.
                     if isinstance(clock := trio.lowlevel.current_clock(), trio.testing.MockClock):
                         clock.jump(0.001)
@@ -186,40 +186,40 @@ class Trial:
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from group.exceptions[0].__cause__
 
-    async def _work(self, backend: Backend) -> bool:
+    async def _work(self, writer: Writer) -> bool:
         """Run one worker, and say whether it saw the end."""
         options = self._subject.options(self._random.choice([0, 5]))
         options.call_step = self._call_step
         ended = False
-        async with open_session(backend, options) as self.session:
-            if self.session.link.contributor is None:
-                self.session.halt()
-            ended = await self._watch(self.session)
+        async with open_runtime(writer, options) as self.runtime:
+            if self.runtime.batcher.contributor is None:
+                self.runtime.halt()
+            ended = await self._watch(self.runtime)
         return ended
 
-    async def _watch(self, session: Session) -> bool:
-        assert session.worker is not None
+    async def _watch(self, runtime: Runtime) -> bool:
+        assert runtime.worker is not None
         while True:
             await trio.testing.wait_all_tasks_blocked()
             self.activity = trio.Event()
-            async for each in stored_executions(session.link, Status.BLOCKED):
+            async for each in stored_executions(runtime.batcher, Status.BLOCKED):
                 which = "it" if each.id == self.id else f"its child {each.function!r}"
                 raise Stuck(f"{which} is blocked: {each.blocked_reason}")
-            async for each in stored_executions(session.link, Status.QUEUED):
-                if each.route not in session.options.routes:
+            async for each in stored_executions(runtime.batcher, Status.QUEUED):
+                if each.route not in runtime.options.routes:
                     self._subject.serve(each.route)
                     return False
-            handle = await Engine(session).get(self.id)
+            handle = await Engine(runtime).get(self.id)
             if await handle.status() in FINAL:
                 return True
-            runs = [stay.run for stay in session.worker.stays.values() if stay.run is not None]
+            runs = [stay.run for stay in runtime.worker.stays.values() if stay.run is not None]
             if self.activity.is_set():
                 continue
             if self._driving or any(run.running_steps for run in runs):
                 await self.activity.wait()
-            elif (due := session.timers.next_due) < math.inf:
+            elif (due := runtime.timers.next_due) < math.inf:
                 self._skipped += max(0, due - self._now()) + 1e-6
-                session.timers.clock_jumped()
+                runtime.timers.clock_jumped()
             else:
                 raise Stuck(
                     "it waits for something that never comes. Settle its promises and send its "

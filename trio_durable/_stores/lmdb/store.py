@@ -94,8 +94,8 @@ class LmdbStore(Store):
                 self._announcer.announce(topics)
         return result
 
-    def enlist(self) -> str:
-        """See `Store.enlist`."""
+    def register(self) -> str:
+        """See `Store.register`."""
         self._check_usable()
         try:
             worker = os.urandom(8).hex() if self._throwaway else self._presence.hold(WORKERS)
@@ -104,8 +104,8 @@ class LmdbStore(Store):
         self._workers.add(worker)
         return worker
 
-    def retire(self, worker: str) -> None:
-        """See `Store.retire`."""
+    def unregister(self, worker: str) -> None:
+        """See `Store.unregister`."""
         self._workers.discard(worker)
         if not (self._throwaway or self._closed) and os.getpid() == self._pid:
             with suppress(OSError, ValueError):

@@ -13,7 +13,7 @@ import attrs
 
 from ..._errors import StoreError
 from ..._records.execution import Execution, Status
-from .link import LOCK_WAIT, READING, WRITING, Link
+from .connector import LOCK_WAIT, READING, WRITING, Connector
 from .reader import PostgresReader, decode
 from .schema import lock_space
 from .session import CANCELLED, LOCK_TIMEOUT, Fault, Rows, Session, Statement, byteas, int8s
@@ -56,12 +56,12 @@ class LockingView(PostgresReader):
 
     mode = WRITING
 
-    def __init__(self, link: Link, session: Session, wanted: Wanted) -> None:
-        PostgresReader.__init__(self, link, session)
+    def __init__(self, connector: Connector, session: Session, wanted: Wanted) -> None:
+        PostgresReader.__init__(self, connector, session)
         self.rehearsing = False
         self._rehearsal_ends = 0.0
         self._wanted = wanted
-        self._space = lock_space(link.address.schema)
+        self._space = lock_space(connector.address.schema)
         self._locked: dict[str, Execution | None] = {}
         self._stored: dict[str, Status] = {}
         self._reserved: list[str] = []
@@ -83,7 +83,7 @@ class LockingView(PostgresReader):
             self._reserve(self._keep(ids, rows), wait=True)
         elif statements:
             self.run(*statements)
-        self.now = self._link.now()
+        self.now = self._connector.now()
 
     def execution(self, id: str) -> Execution | None:
         """See `Transaction`."""

@@ -7,7 +7,7 @@ import msgspec
 from ..._errors import StoreError
 from ..._records.execution import Execution, Status, decode_execution
 from ..interface import MAX_KEY_BYTES, Reader
-from .link import READING, Link
+from .connector import READING, Connector
 from .session import Fault, Rows, Session, Statement, byteas, texts
 
 _NO_LIMIT = 2**62
@@ -71,9 +71,9 @@ class PostgresReader(Reader):
 
     mode = READING
 
-    def __init__(self, link: Link, session: Session) -> None:
-        self.now = link.now()
-        self._link = link
+    def __init__(self, connector: Connector, session: Session) -> None:
+        self.now = connector.now()
+        self._connector = connector
         self._session = session
         self._begun = False
         self.fault: Fault | None = None
@@ -87,7 +87,7 @@ class PostgresReader(Reader):
             if self._begun:
                 return self._session.run(*statements)
             self._begun = True
-            return self._link.begin(self._session, self.mode, *statements)
+            return self._connector.begin(self._session, self.mode, *statements)
         except Fault as fault:
             self.fault = fault
             raise

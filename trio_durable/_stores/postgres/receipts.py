@@ -6,7 +6,7 @@ status of a transaction id wouldn't do: a server that has crashed can give the s
 """
 
 from ..interface import CommitInDoubt
-from .link import NOW, WRITING, Link
+from .connector import NOW, WRITING, Connector
 from .session import Session, Statement
 
 _KEEP_SECONDS = 7 * 86_400
@@ -35,8 +35,8 @@ DELETE FROM {{s}}.receipts WHERE writer IN (
 class Receipts:
     """The numbered commits of one writer."""
 
-    def __init__(self, link: Link, writer: str) -> None:
-        self._link = link
+    def __init__(self, connector: Connector, writer: str) -> None:
+        self._connector = connector
         self._writer = writer
         self._batch = 0
         self._stamped_at = 0.0
@@ -44,14 +44,14 @@ class Receipts:
     def stamp(self) -> list[Statement]:
         """The statements that number the next commit."""
         self._batch += 1
-        self._stamped_at = self._link.now()
+        self._stamped_at = self._connector.now()
         stamp = (_STAMP, self._writer, self._batch)
         return [stamp, (_FORGET_OLD, _KEEP_SECONDS)] if self._batch == 1 else [stamp]
 
     def committed(self, session: Session) -> bool:
         """Whether the latest commit took place. If it didn't, it never will."""
         ask = (_ASK, self._writer, self._batch)
-        [(committed,)], _ = self._link.begin(session, WRITING, ask, ("COMMIT",))
-        if not committed and self._link.now() - self._stamped_at > _KEEP_SECONDS:
+        [(committed,)], _ = self._connector.begin(session, WRITING, ask, ("COMMIT",))
+        if not committed and self._connector.now() - self._stamped_at > _KEEP_SECONDS:
             raise CommitInDoubt("Its receipt would have been deleted by now.")
         return bool(committed)

@@ -10,8 +10,8 @@ from typing import TypeVar
 from ..._errors import StoreError
 from ..interface import CommitInDoubt, Reader, Store, Tickets, Transaction
 from .address import parse_address
-from .keeper import Keeper
-from .link import WRITING, Link
+from .connector import WRITING, Connector
+from .heartbeat import Heartbeat
 from .locking import Wanted
 from .reader import PostgresReader
 from .receipts import Receipts
@@ -38,38 +38,38 @@ class PostgresStore(Store):
     """
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        self._link = link = Link(parse_address(url))
-        self._keeper = Keeper(link, self._show_life)
-        self._receipts = Receipts(link, self._keeper.name)
+        self._connector = connector = Connector(parse_address(url))
+        self._heartbeat = Heartbeat(connector, self._show_life)
+        self._receipts = Receipts(connector, self._heartbeat.name)
         self._tickets = Tickets()
         self._writer: Session | None = None
         self._writing = threading.Lock()
         self._idle: list[Session] = []
         self._reader_slots = threading.Semaphore(_MAX_READERS)
         try:
-            session = link.connect()
-            link.begin(session, WRITING, ("SET LOCAL lock_timeout = '30s'",))
-            ensure_schema(session, link.address.schema, create=create)
+            session = connector.connect()
+            connector.begin(session, WRITING, ("SET LOCAL lock_timeout = '30s'",))
+            ensure_schema(session, connector.address.schema, create=create)
             session.run(("COMMIT",))
-            self._keeper.start(session)
+            self._heartbeat.start(session)
         except BaseException as error:
-            link.close()
+            connector.close()
             if isinstance(error, Fault):
                 raise StoreError(f"Can't open the store. {error}") from None
             raise
 
     def __repr__(self) -> str:
-        return f"<PostgresStore in schema {self._link.address.schema!r}>"
+        return f"<PostgresStore in schema {self._connector.address.schema!r}>"
 
     def now(self) -> float:
         """The database's clock, carried forward on this host's monotonic one."""
-        return self._link.now()
+        return self._connector.now()
 
     def read(self, query: Callable[[Reader], T]) -> T:
         """Run a query on one snapshot, reconnecting if need be."""
 
         def attempt(session: Session) -> T:
-            reader = PostgresReader(self._link, session)
+            reader = PostgresReader(self._connector, session)
             try:
                 return query(reader)
             finally:
@@ -80,13 +80,13 @@ class PostgresStore(Store):
             with self._reader_slots:
                 return self._borrow(attempt)
 
-        return self._link.persist(in_turn)
+        return self._connector.persist(in_turn)
 
     def _borrow(self, use: Callable[[Session], T]) -> T:
         session = None
         with suppress(IndexError):
             session = self._idle.pop()
-        session = session or self._link.connect()
+        session = session or self._connector.connect()
         try:
             return use(session)
         finally:
@@ -99,12 +99,14 @@ class PostgresStore(Store):
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         """Run a change and commit it exactly once, through contention and lost connections."""
         with self._writing:
-            return self._link.persist(partial(self._write, change, Wanted(set(ids))))
+            return self._connector.persist(partial(self._write, change, Wanted(set(ids))))
 
     def _write(self, change: Callable[[Transaction], T], wanted: Wanted) -> T:
         while True:
             session = self._writer_session()
-            attempt = PostgresTransaction(self._link, session, wanted, self._tickets, self._keeper)
+            attempt = PostgresTransaction(
+                self._connector, session, wanted, self._tickets, self._heartbeat
+            )
             try:
                 attempt.take_known_locks()
                 try:
@@ -128,7 +130,7 @@ class PostgresStore(Store):
         if attempt.changed:
             statements += self._receipts.stamp()
         if attempt.topics:
-            statements.append(self._keeper.announcement(attempt.topics))
+            statements.append(self._heartbeat.announcement(attempt.topics))
         try:
             attempt.run(*statements, ("COMMIT",))
         except Fault as fault:
@@ -144,7 +146,7 @@ class PostgresStore(Store):
                 session.rollback()
 
         try:
-            return self._link.persist(ask)
+            return self._connector.persist(ask)
         except StoreError as error:
             raise CommitInDoubt(
                 "PostgreSQL didn't answer a commit, and whether it took place can't be learned. "
@@ -153,38 +155,38 @@ class PostgresStore(Store):
 
     def _writer_session(self) -> Session:
         if self._writer is None or self._writer.closed:
-            self._writer = self._link.connect()
+            self._writer = self._connector.connect()
         return self._writer
 
     def _show_life(self, patience: float) -> None:
         if writer := self._writer:
             writer.show_life(patience)
 
-    def enlist(self) -> str:
+    def register(self) -> str:
         """Start a lease, which the store's thread renews."""
         worker = os.urandom(8).hex()
-        self._link.persist(partial(self._borrow, partial(self._keeper.enlist, worker)))
+        self._connector.persist(partial(self._borrow, partial(self._heartbeat.register, worker)))
         return worker
 
-    def retire(self, worker: str) -> None:
+    def unregister(self, worker: str) -> None:
         """End a lease. If the server can't be told, it runs out instead."""
-        self._keeper.stop_renewing(worker)
+        self._heartbeat.stop_renewing(worker)
 
         def end(session: Session) -> None:
             usual, session.silence = session.silence, 5.0
             try:
-                self._keeper.end_lease(worker, session)
+                self._heartbeat.end_lease(worker, session)
             finally:
                 session.silence = usual
 
         with suppress(StoreError):
-            self._link.persist(partial(self._borrow, end), _RETIRE_PATIENCE)
+            self._connector.persist(partial(self._borrow, end), _RETIRE_PATIENCE)
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
         """Report announcements, and both `WORK` and `ORPHANS` after any may have been missed."""
-        self._keeper.callback = callback
+        self._heartbeat.callback = callback
 
     def close(self) -> None:
         """Disconnect. Reads and writes that are waiting on other threads fail."""
-        self._link.close()
-        self._keeper.join()
+        self._connector.close()
+        self._heartbeat.join()

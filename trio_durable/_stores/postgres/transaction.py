@@ -9,8 +9,8 @@ from operator import attrgetter
 from ..._records.execution import Execution, Route, Status
 from ..interface import MAX_KEY_BYTES, Tickets, Transaction
 from .changes import Changes, add_counts, put_items, save_executions
-from .keeper import Keeper
-from .link import Link
+from .connector import Connector
+from .heartbeat import Heartbeat
 from .locking import LockingView, Wanted
 from .reader import key_range, page_range
 from .session import Rows, Session, Statement, byteas, int8s, texts
@@ -62,11 +62,16 @@ class PostgresTransaction(LockingView, Transaction):
     """One attempt at a write. See `Transaction` for what its methods promise."""
 
     def __init__(
-        self, link: Link, session: Session, wanted: Wanted, tickets: Tickets, keeper: Keeper
+        self,
+        connector: Connector,
+        session: Session,
+        wanted: Wanted,
+        tickets: Tickets,
+        heartbeat: Heartbeat,
     ) -> None:
-        LockingView.__init__(self, link, session, wanted)
+        LockingView.__init__(self, connector, session, wanted)
         Transaction.__init__(self, self.now, tickets)
-        self._keeper = keeper
+        self._heartbeat = heartbeat
         self._changes = Changes()
         self._loaded = False
 
@@ -233,7 +238,7 @@ class PostgresTransaction(LockingView, Transaction):
     def orphans(self) -> list[Execution]:
         """Lock the executions of every owner that has no lease."""
         owners = {each.owner for each in self._changes.saved() if each.owner}
-        dead = {name for (name,) in self.run(self._keeper.dead_owners(owners))[0]}
+        dead = {name for (name,) in self.run(self._heartbeat.dead_owners(owners))[0]}
         return self._owned(dead) if dead else []
 
     def _owned(self, owners: set[str]) -> list[Execution]:

@@ -1,0 +1,1 @@
+"""What users hold: the engine, its handles and builders, and the decorator."""

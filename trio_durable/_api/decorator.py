@@ -1,0 +1,181 @@
+"""``@function``: telling workflows from steps, for the engine and for type checkers."""
+
+import inspect
+import typing
+from collections.abc import Callable, Coroutine
+from types import SimpleNamespace
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from .._checks import Duration, check_count, check_name, check_timeout
+from .._functions.function import AnyFunction, Function, Role, is_async
+from .._functions.retry import Retry
+from .._steps.info import Info
+from .._workflow.context import Context
+
+P = ParamSpec("P")
+R = TypeVar("R")
+First = TypeVar("First")
+Out = TypeVar("Out")
+
+_Async = Coroutine[Any, Any, R]
+
+if TYPE_CHECKING:
+
+    class _Plain(Function[P, R], Generic[P, R, Out]):
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
+
+    class _Given(Function[P, R], Generic[First, P, R, Out]):
+        def __call__(self, first: First, /, *args: P.args, **kwargs: P.kwargs) -> Out: ...
+
+    class _Unrelated:
+        """Only a parameter that takes anything takes this, and it isn't a Context or Info."""
+
+    class _Options(TypedDict, total=False):
+        name: str | None
+        version: int
+        retry: Retry | None
+        timeout: Duration | None
+        durability: Literal["strict", "deferred"]
+
+    class _Decorator(Protocol):
+        @overload
+        def __call__(
+            self, fn: Callable[Concatenate[_Unrelated, P], _Async[R]], /
+        ) -> "_Plain[..., R, _Async[R]]": ...
+        @overload
+        def __call__(
+            self, fn: Callable[Concatenate[_Unrelated, P], R], /
+        ) -> "_Plain[..., R, R]": ...
+        @overload
+        def __call__(  # type: ignore[overload-overlap]
+            self, fn: Callable[Concatenate[Context, P], _Async[R]], /
+        ) -> _Given[Context, P, R, _Async[R]]: ...
+        @overload
+        def __call__(  # type: ignore[overload-overlap]
+            self, fn: Callable[Concatenate[Info, P], _Async[R]], /
+        ) -> _Given[Info, P, R, _Async[R]]: ...
+        @overload
+        def __call__(self, fn: Callable[Concatenate[Info, P], R], /) -> _Given[Info, P, R, R]: ...
+        @overload
+        def __call__(self, fn: Callable[P, _Async[R]], /) -> _Plain[P, R, _Async[R]]: ...
+        @overload
+        def __call__(self, fn: Callable[P, R], /) -> _Plain[P, R, R]: ...
+
+
+@overload
+def function(
+    fn: "Callable[Concatenate[_Unrelated, P], _Async[R]]", /, **options: "Unpack[_Options]"
+) -> "_Plain[..., R, _Async[R]]": ...
+@overload
+def function(
+    fn: "Callable[Concatenate[_Unrelated, P], R]", /, **options: "Unpack[_Options]"
+) -> "_Plain[..., R, R]": ...
+@overload
+def function(  # type: ignore[overload-overlap]
+    fn: Callable[Concatenate[Context, P], _Async[R]], /, **options: "Unpack[_Options]"
+) -> "_Given[Context, P, R, _Async[R]]": ...
+@overload
+def function(  # type: ignore[overload-overlap]
+    fn: Callable[Concatenate[Info, P], _Async[R]], /, **options: "Unpack[_Options]"
+) -> "_Given[Info, P, R, _Async[R]]": ...
+@overload
+def function(
+    fn: Callable[Concatenate[Info, P], R], /, **options: "Unpack[_Options]"
+) -> "_Given[Info, P, R, R]": ...
+@overload
+def function(
+    fn: Callable[P, _Async[R]], /, **options: "Unpack[_Options]"
+) -> "_Plain[P, R, _Async[R]]": ...
+@overload
+def function(fn: Callable[P, R], /, **options: "Unpack[_Options]") -> "_Plain[P, R, R]": ...
+@overload
+def function(**options: "Unpack[_Options]") -> "_Decorator": ...
+def function(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    version: int = 1,
+    retry: Retry | None = None,
+    timeout: Duration | None = None,
+    durability: Literal["strict", "deferred"] = "strict",
+) -> Any:
+    """Make a durable function: a workflow if it takes a :class:`Context` first, else a step.
+
+    A workflow is ``async def``, and is run again from the top on recovery. A step does the real
+    work, may take an :class:`Info` first, and runs in a thread if it is a plain ``def``.
+
+    :param name: What is stored; by default ``__qualname__``, without the module.
+    :param version: An execution stays on the version that it started with.
+    :param retry: For a step. Without it there is one attempt.
+    :param timeout: For one attempt of a step, or the whole life of a workflow. Running out
+        raises :exc:`trio.TooSlowError`.
+    :param durability: ``"deferred"`` lets a step start without waiting for the disk. In return,
+        up to 100 finished deferred steps may run again after a crash.
+    """
+    check_count(version, "version")
+    seconds = check_timeout(timeout)
+    if durability not in ("strict", "deferred"):
+        raise ValueError(f"durability must be 'strict' or 'deferred', got {durability!r}")
+    if retry is not None and not isinstance(retry, Retry):
+        raise TypeError(f"retry must be a durable.Retry(on=...), got {retry!r}")
+
+    def decorate(plain: Callable[..., Any]) -> AnyFunction:
+        role = _role_of(plain)
+        if role == "workflow" and (retry is not None or durability == "deferred"):
+            raise TypeError(
+                f"{plain.__qualname__} is a workflow, and retry= and durability= are for steps; "
+                "put them on the steps that it runs"
+            )
+        return Function(
+            plain,
+            name=check_name(plain.__qualname__ if name is None else name, "a function's name"),
+            version=version,
+            role=role,
+            retry=retry,
+            timeout=seconds,
+            deferred=durability == "deferred",
+        )
+
+    return decorate if fn is None else decorate(fn)
+
+
+def _role_of(plain: Callable[..., Any]) -> Role:
+    if not inspect.isroutine(plain) or isinstance(plain, Function):
+        raise TypeError(f"@function takes a def or async def, and keyword options; got {plain!r}")
+    name = plain.__qualname__
+    if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
+        raise TypeError(f"{name} is a generator; return a list, or publish each value")
+    given = [_given(plain, each) for each in inspect.signature(plain).parameters.values()]
+    if any(given[1:]):
+        raise TypeError(f"{name} takes a Context or Info, but not as its first parameter")
+    first = given[0] if given else None
+    if first is Context and not is_async(plain):
+        raise TypeError(f"{name} takes a Context, so it is a workflow; make it `async def`")
+    return "workflow" if first is Context else "step with info" if first is Info else "step"
+
+
+def _given(plain: Callable[..., Any], parameter: inspect.Parameter) -> type | None:
+    """Context or Info, if the parameter is annotated with one."""
+    annotation = parameter.annotation
+    if isinstance(annotation, str):
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        try:
+            namespace = getattr(inspect.unwrap(plain), "__globals__", {})
+            annotation = typing.get_type_hints(holder, namespace)["it"]
+        except Exception:
+            # Imported only for type checkers, or a fault that the codec will report.
+            return {"Context": Context, "Info": Info}.get(annotation.rpartition(".")[2])
+    return annotation if annotation is Context or annotation is Info else None

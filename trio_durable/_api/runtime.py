@@ -1,0 +1,175 @@
+"""An engine's life: its tasks, recovery on the way in, and the drain on the way out."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator
+
+import trio
+
+from .._commit.batcher import Batcher
+from .._commit.writer import Writer
+from .._errors import StoreError
+from .._inspect import observing
+from .._inspect.paging import stored_executions
+from .._records.execution import Status
+from .._records.requests import Release
+from .._transitions import lifecycle, sweep
+from .._transitions.purge import Purged, purge
+from .._worker.options import Options
+from .._worker.timers import Timers
+from .._worker.worker import Worker
+
+logger = logging.getLogger("trio_durable")
+
+# So that retention deletes in batches, not once for each execution.
+_PURGE_SPACING = 0.5
+
+
+class Runtime:
+    """Everything behind one `Engine`. Without functions it has no worker."""
+
+    def __init__(self, writer: Writer, options: Options) -> None:
+        self.options = options
+        self.batcher = Batcher(writer, self._stop_process)
+        self.worker: Worker | None = None
+        self.body = trio.CancelScope()
+        self.fatal: BaseException | None = None
+        self.timers = Timers(writer.store.now, writer.poll_interval)
+        self._chores = trio.CancelScope()
+        self._halted = False
+
+    def _stop_process(self, error: BaseException) -> None:
+        self.fatal = self.fatal or error
+        self.body.cancel()
+
+    def halt(self) -> None:
+        """Stop as a killed process would: write nothing more, and leave the block."""
+        self._halted = True
+        self.batcher.contributor = None
+        if self.worker is not None:
+            self.worker.stop_runs(None)
+        self.body.cancel()
+
+    async def serve(self, name: str | None, task_status: trio.TaskStatus[None]) -> None:
+        """Run the engine's tasks, which the caller's cancellation doesn't reach."""
+        batcher = self.batcher
+        with trio.CancelScope(shield=True):
+            async with trio.open_nursery() as nursery:
+                if name is not None:
+                    self.worker = batcher.contributor = Worker(
+                        name, batcher, self.options, self.timers, nursery, self._stop_process
+                    )
+                nursery.start_soon(self._do_chores)
+                task_status.started()
+                await batcher.serve()
+
+    async def _do_chores(self) -> None:
+        with self._chores:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.timers.serve)
+                if self.options.retention is not None:
+                    nursery.start_soon(self._retain, self.options.retention)
+                while True:
+                    await trio.sleep(self.batcher.writer.poll_interval)
+                    self.batcher.watches.poll()
+                    if self.worker is not None:
+                        self.worker.sweeper.poll()
+
+    async def _retain(self, retention: float) -> None:
+        now = self.batcher.store.now
+        while True:
+            try:
+                oldest = (await self.purge(retention)).oldest_left
+                due = (now() if oldest is None else oldest) + retention
+            except StoreError as error:
+                logger.error("old executions could not be purged: %s", error)
+                due = now() + 10
+            event = trio.Event()
+            self.timers.set(event.set, max(due, now() + _PURGE_SPACING))
+            await event.wait()
+
+    async def purge(self, older_than: float) -> Purged:
+        """Delete what finished at least so long ago, one bounded commit after another."""
+        batch = functools.partial(purge, finished_by=self.batcher.store.now() - older_than)
+        deleted = 0
+        while True:
+            purged = await self.batcher.write(batch)
+            deleted += purged.deleted
+            if not purged.more:
+                return purged._replace(deleted=deleted)
+
+    async def recover(self) -> None:
+        """Queue what is blocked, since the code may have changed, and do the first sweep."""
+        if self.worker is None:
+            return
+        self.worker.sweeper.force()
+        routes = self.options.routes
+        blocked = [
+            execution.id
+            async for execution in stored_executions(self.batcher, status=Status.BLOCKED)
+            if execution.route in routes
+        ]
+        # Even with none this waits for a batch, on which the sweep rides.
+        for start in range(0, len(blocked) or 1, 200):
+            ids = blocked[start : start + 200]
+            retry = functools.partial(lifecycle.retry_blocked, ids=ids)
+            await self.batcher.write(retry)
+
+    async def stop(self) -> None:
+        """Give running steps their grace, then hand everything back."""
+        try:
+            if self.worker is not None:
+                await self._stop_worker(self.worker)
+        finally:
+            if self.worker is not None:
+                self.worker.runners.close()
+            self._chores.cancel()
+            self.batcher.close()
+
+    async def _stop_worker(self, worker: Worker) -> None:
+        try:
+            with trio.move_on_after(self.options.grace):
+                await worker.drain()
+        finally:
+            worker.stop_runs(Release())
+            await worker.wait_empty()
+            if not self._halted:
+                # If it can't be said, others find out as they would after a crash.
+                with contextlib.suppress(StoreError):
+                    await self.batcher.write(lambda txn: sweep.leave(txn, worker.sweeper.name))
+
+
+@contextlib.asynccontextmanager
+async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtime]:
+    """Run an engine for the length of a block, whose own exception comes out bare."""
+    runtime = Runtime(writer, options)
+    batcher, store = runtime.batcher, writer.store
+    name = failure = None
+    try:
+        if options.routes:
+            with trio.CancelScope(shield=True):
+                name = await batcher.call(store.register)
+        if observing.make_observer is not None:
+            batcher.observer = observing.make_observer(store)
+        async with trio.open_nursery() as nursery:
+            with trio.CancelScope(shield=True):
+                await nursery.start(runtime.serve, name)
+            try:
+                with runtime.body:
+                    await runtime.recover()
+                    yield runtime
+            except BaseException as error:
+                failure = error
+            try:
+                with trio.CancelScope(shield=True):
+                    await runtime.stop()
+            except KeyboardInterrupt as impatience:
+                failure = impatience
+    finally:
+        if batcher.observer is not None:
+            batcher.observer.close()
+        if name is not None:
+            await batcher.unregister(name)
+    if failure := runtime.fatal or failure:
+        raise failure

@@ -1,0 +1,1 @@
+"""Getting writes to the store: batches, the writer thread, and watches for news."""

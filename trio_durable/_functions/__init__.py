@@ -1,0 +1,1 @@
+"""Durable functions, their retry policies, and the set that an engine knows."""

@@ -1,0 +1,52 @@
+"""Async iterators that hold nothing between items, so they are safe to abandon."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from .._commit.batcher import Batcher
+from .._records.execution import Execution, Status
+
+T = TypeVar("T")
+
+_PAGE = 200
+
+
+class Pages(AsyncIterator[T]):
+    """The items of each page that ``fetch`` gives, until it gives an empty one."""
+
+    def __init__(self, fetch: Callable[[], Awaitable[Iterable[T]]]) -> None:
+        self._fetch = fetch
+        self._items: deque[T] = deque()
+
+    async def __anext__(self) -> T:
+        if not self._items:
+            self._items.extend(await self._fetch())
+        if not self._items:
+            raise StopAsyncIteration
+        return self._items.popleft()
+
+
+def execution_pages(
+    batcher: Batcher, *, status: Status | None = None, function: str | None = None, prefix: str = ""
+) -> Callable[[], Awaitable[list[Execution]]]:
+    """A function that gives the next page of matching executions each time."""
+    after: tuple[str, bytes] | None = None
+
+    async def fetch() -> list[Execution]:
+        nonlocal after
+        page = await batcher.read(
+            lambda reader: reader.executions(
+                limit=_PAGE, status=status, function=function, prefix=prefix, after=after
+            )
+        )
+        if page:
+            after = page[-1].id, page[-1].serial
+        return page
+
+    return fetch
+
+
+def stored_executions(batcher: Batcher, status: Status | None = None) -> AsyncIterator[Execution]:
+    """The records of the executions that have a status."""
+    return Pages(execution_pages(batcher, status=status))

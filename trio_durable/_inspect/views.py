@@ -1,0 +1,147 @@
+"""What users are told about executions. None of it needs their code."""
+
+from datetime import datetime
+from typing import Any
+
+import attrs
+
+from .._records.execution import Execution, Status
+from .._records.items import StreamItem
+from .._records.journal import Called, OutcomeKind, Retried, Started
+from .._stores.interface import Reader
+from .._transitions import queries
+from .._transitions.basics import existing
+from .._values import ErrorSummary, describe_error, plain
+from .history import History, HistoryEntry, history_entry, moment
+
+
+@attrs.frozen(kw_only=True)
+class ExecutionInfo:
+    """One execution, as `Engine.executions` lists it. Times are in UTC."""
+
+    id: str
+    """The id that it was started under."""
+    function: str
+    """The name of its function."""
+    version: int | None
+    """Its function's version; None if it was started by name and no worker has taken it yet."""
+    status: Status
+    """Where it is in its life."""
+    target: str
+    """The target that a worker must serve to run it."""
+    priority: int
+    """From 0 to 10, higher first."""
+    created_at: datetime
+    """When it was started."""
+    updated_at: datetime
+    """When its status or history last changed."""
+    parent_id: str | None
+    """The execution that awaits it through `Context.rpc`."""
+    blocked_reason: str | None
+    """Why it is blocked, and the remedy."""
+
+
+@attrs.frozen(kw_only=True)
+class Description(ExecutionInfo):
+    """An execution in full, apart from its history. Values are plain data."""
+
+    arguments: Any
+    """By parameter name or, if it was started by name, by position."""
+    waiting_for: tuple[HistoryEntry, ...]
+    """Its pending calls: the oldest 20, if there are more."""
+    waiting_count: int
+    """How many calls are pending."""
+    starts_at: datetime
+    """When its delay ends."""
+    deadline: datetime | None
+    """When the timeout that it was started with runs out."""
+    cancel_requested: bool
+    """Whether it has been asked to stop."""
+    last_published: Any
+    """The latest value in its progress stream, or None."""
+    result: Any
+    """Its value, if it is resolved."""
+    error: ErrorSummary | None
+    """Why it was rejected."""
+
+
+@attrs.frozen(kw_only=True)
+class StreamEntry:
+    """One value of a progress stream."""
+
+    seq: int
+    """Its number, from 1. Give it as ``after`` to go on from here."""
+    value: Any
+    """What was published, as plain data."""
+    call_id: str
+    """The call that published it."""
+    attempt: int
+    """The attempt of that call. A step that runs again publishes again."""
+
+
+_TIMED_OUT = ErrorSummary("TooSlowError", "the execution's deadline passed", "")
+
+
+def _listed(execution: Execution) -> dict[str, Any]:
+    return {
+        "id": execution.id,
+        "function": execution.function,
+        "version": execution.version or None,
+        "status": execution.status,
+        "target": execution.target,
+        "priority": execution.priority,
+        "created_at": moment(execution.created_at),
+        "updated_at": moment(execution.updated_at),
+        "parent_id": execution.parent.id if execution.parent else None,
+        "blocked_reason": execution.blocked_reason,
+    }
+
+
+def execution_info(execution: Execution) -> ExecutionInfo:
+    """A record, for a listing."""
+    return ExecutionInfo(**_listed(execution))
+
+
+def stream_entry(seq: int, item: StreamItem) -> StreamEntry:
+    """A stream's item, for a subscriber."""
+    return StreamEntry(seq=seq, value=plain(item.data), call_id=item.call_id, attempt=item.attempt)
+
+
+def describe(reader: Reader, id: str) -> Description:
+    """An execution's description, at a cost that doesn't grow with its history."""
+    execution = existing(reader, id)
+    started = queries.entry_at(reader, execution, 0)
+    assert isinstance(started, Started)
+    _, latest = queries.stream(reader, id, max(execution.published - 1, 0), 1)
+    result = error = None
+    if (finished := queries.outcome(reader, execution)) is not None:
+        if finished.ending is OutcomeKind.VALUE:
+            result = plain(finished.data)
+        elif finished.ending is not OutcomeKind.CANCELLED:
+            error = describe_error(finished.data) if finished.data else _TIMED_OUT
+    return Description(
+        **_listed(execution),
+        arguments=plain(started.arguments),
+        waiting_for=tuple(_open_call(reader, execution, at) for at in execution.open_calls),
+        waiting_count=execution.open_count,
+        starts_at=moment(execution.starts_at),
+        deadline=None if execution.deadline is None else moment(execution.deadline),
+        cancel_requested=execution.cancelled_at is not None,
+        last_published=plain(latest[0][1].data) if latest else None,
+        result=result,
+        error=error,
+    )
+
+
+def _open_call(reader: Reader, execution: Execution, position: int) -> HistoryEntry:
+    latest = queries.entry_at(reader, execution, position)
+    retried = latest if isinstance(latest, Retried) else None
+    call = latest if retried is None else queries.entry_at(reader, execution, retried.called)
+    assert isinstance(call, Called)
+    return history_entry(call, retried)
+
+
+def history(reader: Reader, id: str) -> History:
+    """An execution's whole history."""
+    execution = existing(reader, id)
+    return History(execution, [entry for _, entry in queries.entries(reader, execution)])

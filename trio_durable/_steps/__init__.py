@@ -1,0 +1,1 @@
+"""Running steps: attempts, retries, threads, and the call of the user's function."""

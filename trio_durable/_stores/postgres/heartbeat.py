@@ -1,0 +1,200 @@
+"""The store's own thread, which renews leases, notices deaths and hears announcements."""
+
+import logging
+import math
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from ..._errors import StoreError
+from ..interface import ORPHANS, WORK
+from .connector import NOW, WRITING, Connector
+from .session import Session, Statement, texts
+
+_log = logging.getLogger("trio_durable")
+
+# A payload must be under 8,000 bytes, and a topic takes up to nine.
+_TOPICS_PER_PAYLOAD = 800
+# The sender of news about workers, which every store hears, even the one that it came from.
+_ROSTER = "-"
+_LONGEST_ROUND = 5.0
+_KEEP_DEAD_SECONDS = 3600
+
+_NOTIFY = "SELECT pg_notify($1::text, payload) FROM unnest($2::text[]) payload"
+# Nobody could renew while the server was down, or perhaps before our own contact resumed ($1).
+_EXPIRY = """
+greatest(renewed_at, date_part('epoch', pg_postmaster_start_time()), $1::float8) + term
+"""
+_RENEW = f"""
+INSERT INTO {{s}}.workers SELECT unnest($1::text[]), {NOW}, $2::float8
+ON CONFLICT (name) DO UPDATE SET renewed_at = excluded.renewed_at
+"""
+_TIME_LEFT = f"SELECT name, {_EXPIRY} - {NOW} FROM {{s}}.workers"
+_FORGET_DEAD = f"""
+DELETE FROM {{s}}.workers WHERE name IN (
+    SELECT name FROM {{s}}.workers WHERE {_EXPIRY} < {NOW} - {_KEEP_DEAD_SECONDS}
+    FOR UPDATE SKIP LOCKED)
+"""
+_RETIRE = "DELETE FROM {s}.workers WHERE name = $1::text"
+_DEAD_OWNERS = f"""
+WITH RECURSIVE owners (owner) AS (
+    SELECT min(owner) FROM {{s}}.executions WHERE owner IS NOT NULL
+    UNION ALL
+    SELECT (SELECT min(owner) FROM {{s}}.executions WHERE owner > previous.owner)
+    FROM owners previous WHERE owner IS NOT NULL
+)
+SELECT owner FROM (TABLE owners UNION SELECT unnest($2::text[])) everyone
+WHERE owner IS NOT NULL AND owner <> ALL($3::text[])
+    AND NOT EXISTS (SELECT FROM {{s}}.workers WHERE name = owner AND {_EXPIRY} > {NOW})
+"""
+
+
+class Heartbeat:
+    """The workers of one open store, and its news of the others."""
+
+    def __init__(self, connector: Connector, on_round: Callable[[float], None]) -> None:
+        self.name = os.urandom(8).hex()
+        self.callback: Callable[[set[int]], None] | None = None
+        self._connector = connector
+        self._on_round = on_round
+        self._interval = min(connector.address.lease / 4, _LONGEST_ROUND)
+        self._workers: frozenset[str] = frozenset()
+        self._workers_lock = threading.Lock()
+        # Held during a renewal, which would bring back a worker that unregistered meanwhile.
+        self._renewing = threading.Lock()
+        self._dead: set[str] = set()
+        self._last_contact = time.monotonic()
+        self._resumed_at = 0.0
+        self._thread = threading.Thread(target=self._keep, name="trio_durable leases", daemon=True)
+
+    def start(self, session: Session) -> None:
+        """Listen from now on, taking over this connection."""
+        self._subscribe(session)
+        self._session = session
+        self._last_contact = time.monotonic()
+        self._thread.start()
+
+    def join(self) -> None:
+        """Once the connector is closed, wait for the thread, unless it is stuck in connecting."""
+        if self._thread is not threading.current_thread():
+            self._thread.join(1)
+
+    def announcement(self, topics: Collection[int]) -> Statement:
+        """The statement that tells the other stores of these topics."""
+        words = [f"{topic:x}" for topic in topics]
+        payloads = [
+            " ".join([self.name, *words[start : start + _TOPICS_PER_PAYLOAD]])
+            for start in range(0, len(words), _TOPICS_PER_PAYLOAD)
+        ]
+        return _NOTIFY, self._connector.address.schema, texts(payloads)
+
+    def dead_owners(self, others: Collection[str]) -> Statement:
+        """The query for the dead among the stored owners and these others."""
+        return _DEAD_OWNERS, self._in_contact_since(), texts(others), texts(self._workers)
+
+    def register(self, worker: str, session: Session) -> None:
+        """Give a worker its first lease, and renew it from then on."""
+        self._connector.begin(
+            session,
+            WRITING,
+            (_FORGET_DEAD, self._in_contact_since()),
+            (_RENEW, texts([worker]), self._connector.address.term),
+            (_NOTIFY, self._connector.address.schema, texts([_ROSTER])),
+            ("COMMIT",),
+        )
+        with self._workers_lock:
+            self._workers |= {worker}
+
+    def stop_renewing(self, worker: str) -> None:
+        """Let a worker's lease run out."""
+        with self._workers_lock:
+            self._workers -= {worker}
+        if self._renewing.acquire(timeout=1):
+            self._renewing.release()
+
+    def end_lease(self, worker: str, session: Session) -> None:
+        """End a lease at once, and tell everyone."""
+        news = (_NOTIFY, self._connector.address.schema, texts([f"{_ROSTER} {ORPHANS:x}"]))
+        self._connector.begin(session, WRITING, (_RETIRE, worker), news, ("COMMIT",))
+
+    def _in_contact_since(self) -> float:
+        """When our last outage ended. The others may have shared it, so their leases restart."""
+        # In this order, since `_round` sets them in the other.
+        if time.monotonic() - self._last_contact > self._interval * 2.5:
+            return self._connector.now()
+        return self._resumed_at
+
+    def _subscribe(self, session: Session) -> None:
+        session.silence = max(self._connector.address.lease / 2, _LONGEST_ROUND)
+        session.run(("LISTEN {s}",))
+
+    def _keep(self) -> None:
+        while not self._connector.closing.is_set():
+            try:
+                self._serve(self._session)
+            except StoreError as error:
+                self._session.close()
+                if not self._connector.closing.is_set():
+                    _log.warning("%s Reconnecting.", error)
+                    self._reconnect()
+
+    def _reconnect(self) -> None:
+        pause = 0.01
+        while not self._connector.closing.wait(pause):
+            pause = min(pause * 2, self._interval, 1.0)
+            with suppress(StoreError):
+                self._session = self._connector.connect()
+                self._subscribe(self._session)
+                self._round(self._session)
+                _log.info("Reconnected to PostgreSQL.")
+                self._report({WORK, ORPHANS})
+                return
+            self._session.close()
+
+    def _serve(self, session: Session) -> None:
+        poller = select.poll()
+        with suppress(ValueError):  # Closed already, as the first round will find.
+            poller.register(session, select.POLLIN)
+        next_round = 0.0
+        while True:
+            if time.monotonic() >= next_round:
+                next_round = self._round(session)
+            topics: set[int] = set()
+            for payload in session.notifications():
+                sender, *words = payload.decode(errors="replace").split(" ")
+                if sender == _ROSTER:
+                    next_round = 0.0
+                if sender != self.name:
+                    with suppress(ValueError):  # Anyone may notify any channel.
+                        topics.update([int(word, 16) for word in words])
+            self._report(topics)
+            poller.poll(math.ceil(max(0.0, next_round - time.monotonic()) * 1000))
+
+    def _round(self, session: Session) -> float:
+        """Renew our leases and look at the others'. Say when to do so again."""
+        started = time.monotonic()
+        with self._renewing:
+            own = self._workers
+            renewal = [(_RENEW, texts(sorted(own)), self._connector.address.term)] if own else []
+            survey = (_TIME_LEFT, self._in_contact_since())
+            leases = self._connector.begin(session, WRITING, *renewal, survey, ("COMMIT",))[-2]
+        self._resumed_at = self._in_contact_since()
+        self._last_contact = time.monotonic()
+        dead = {name for name, left in leases if left <= 0}
+        if dead - self._dead:
+            self._report({ORPHANS})
+        self._dead = dead
+        self._on_round(session.silence)
+        expiries = [self._last_contact + left for _, left in leases if left > 0]
+        return min([started + self._interval, *expiries])
+
+    def _report(self, topics: set[int]) -> None:
+        if topics and self.callback and not self._connector.closing.is_set():
+            try:
+                self.callback(topics)
+            except Exception:
+                # The leases depend on this thread.
+                _log.exception("The store's listener failed.")

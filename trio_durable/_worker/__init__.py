@@ -1,0 +1,1 @@
+"""Taking executions on and letting them go: claims, slots, quarantine and sweeps."""

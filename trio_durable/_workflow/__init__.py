@@ -1,0 +1,1 @@
+"""The trio side of workflow code: turns, nurseries, scopes, channels and guards."""
