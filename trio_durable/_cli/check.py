@@ -1,6 +1,5 @@
 """``check``: the gate before a deploy."""
 
-import functools
 from collections import Counter
 
 import cattrs
@@ -8,17 +7,15 @@ import click
 
 from .._api.engine import Engine
 from .._functions.function import AnyFunction, Registry
-from .._inspect.paging import stored_executions
+from .._inspect.listing import Filter
 from .._operator.text import printable
 from .._pool.loading import load_converter, load_functions
 from .._records.execution import ANY_VERSION, FINAL, Execution
 from .._records.journal import Entry
 from .._records.requests import Block
-from .._stores.interface import Reader
-from .._transitions import queries
 from .._values import Codec
 from .._workflow.dry_replay import dry_replay
-from .common import json_option, print_json, progress, with_engine
+from .common import inspector_of, json_option, print_json, progress, with_engine
 
 
 @click.command()
@@ -47,21 +44,21 @@ async def check(
 
     It exits with 1, naming each execution, if any would be blocked or left without a worker.
     """
-    registry, batcher = Registry(functions, Codec(converter)), engine._batcher
+    registry, inspector = Registry(functions, Codec(converter)), inspector_of(engine)
     tally: Counter[str] = Counter()
     failures = []
     with progress() as bars:
-        total = sum((await batcher.read(lambda reader: reader.counts())).values())
+        total = sum((await inspector.counts()).values())
         bar = bars.add_task("Replaying", total=total)
         # In order of creation and not by status, which may change while workers run.
-        async for listed in stored_executions(batcher):
+        async for listed in inspector.records(Filter()):
             bars.advance(bar)
             if listed.status in FINAL:
                 continue
             unlisted = (listed.function, ANY_VERSION) not in registry.functions
             if (targets and listed.target not in targets) or (unlisted and ignore_unlisted):
                 tally["skipped"] += 1
-            elif found := await batcher.read(functools.partial(_journal, id=listed.id)):
+            elif found := await inspector.unfinished_journal(listed.id):
                 tally["checked"] += 1
                 if (reason := await _objection(registry, *found)) is not None:
                     failures.append({"id": listed.id, "reason": reason})
@@ -75,12 +72,6 @@ async def check(
         )
     if failures:
         raise click.exceptions.Exit(1)
-
-
-def _journal(reader: Reader, id: str) -> tuple[Execution, list[Entry]] | None:
-    if (execution := reader.execution(id)) is None or execution.status in FINAL:
-        return None
-    return execution, [entry for _, entry in queries.entries(reader, execution)]
 
 
 async def _objection(registry: Registry, execution: Execution, journal: list[Entry]) -> str | None:

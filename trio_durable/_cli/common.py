@@ -11,7 +11,8 @@ from click.core import ParameterSource
 from rich.console import Console
 from rich.progress import Progress
 
-from .._api.engine import open_existing
+from .._api.engine import Engine, open_existing
+from .._inspect.inspector import Inspector
 from .._operator.text import jsonable
 
 STATE_STYLES = {
@@ -63,6 +64,11 @@ def with_engine(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
         trio.run(main)
 
     return run
+
+
+def inspector_of(engine: Engine) -> Inspector:
+    """The engine's door for reading."""
+    return Inspector(engine._batcher)
 
 
 def json_text(value: Any) -> str:

@@ -11,13 +11,21 @@ from rich.text import Text
 from .._api.engine import Engine
 from .._checks import check_name
 from .._inspect.history import moment
+from .._inspect.listing import Filter
 from .._inspect.views import ExecutionInfo
-from .._operator.listing import page
 from .._operator.text import printable, relative, stamp
 from .._records.execution import Status
 from .._transitions import queries
 from .._values import plain
-from .common import STATE_STYLES, console, json_option, json_text, print_json, with_engine
+from .common import (
+    STATE_STYLES,
+    console,
+    inspector_of,
+    json_option,
+    json_text,
+    print_json,
+    with_engine,
+)
 
 _SCREEN = 50
 _PAGE = 1000
@@ -38,12 +46,17 @@ async def list_executions(
     for name, text in filters.items():
         filters[name] = text and check_name(text, f"--{name}")
     left = limit or (math.inf if as_json else _SCREEN)
-    wanted = Status(status) if status else None
+    inspector = inspector_of(engine)
+    wanted = Filter(
+        status=Status(status) if status else None,
+        function=filters["function"] or None,
+        prefix=filters["prefix"],
+    )
     shown: list[ExecutionInfo] = []
     opening, more = "[", True
     while more and left:
-        found, more = await page(
-            engine._batcher, size=int(min(left, _PAGE)), status=wanted, **filters
+        found, more = await inspector.page(
+            wanted, size=int(min(left, _PAGE)), after=filters["after"]
         )
         left -= len(found)
         for each in found:
@@ -56,7 +69,7 @@ async def list_executions(
     if as_json:
         click.echo("[]" if opening == "[" else "]")
     else:
-        now = moment(engine._batcher.store.now())
+        now = inspector.now()
         rows = [
             (e.id, e.function, e.status, stamp(e.created_at), relative(e.updated_at, now))
             for e in shown
@@ -81,7 +94,7 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_none
 @with_engine
 async def schedules(engine: Engine, as_json: bool) -> None:
     """List cron schedules."""
-    found = await engine._batcher.read(queries.schedules)
+    found = await inspector_of(engine).read(queries.schedules)
     names = ("name", "cron", "timezone", "function", "overlap", "catch_up")
     if as_json:
         print_json(

@@ -8,7 +8,9 @@ from rich.text import Text
 
 from .._api.engine import Engine
 from .._inspect.history import HistoryEntry
-from .._operator.overview import Overview, overview
+from .._inspect.overview import Overview
+from .._inspect.window import WINDOW_ENTRIES, Row, tree
+from .._operator.reasons import reasons
 from .._operator.text import (
     brief,
     brief_arguments,
@@ -19,8 +21,7 @@ from .._operator.text import (
     span,
     stamp,
 )
-from .._operator.window import WINDOW_ENTRIES, Row, tree
-from .common import STATE_STYLES, console, json_option, print_json, with_engine
+from .common import STATE_STYLES, console, inspector_of, json_option, print_json, with_engine
 
 _DEEPEST_INDENT = 16
 
@@ -36,11 +37,11 @@ async def show(
 ) -> None:
     """Show an execution: what it waits for, and its calls."""
     id = (await engine.get(id)).id
-    seen = await overview(
-        engine._batcher, id, before=before, size=None if everything else WINDOW_ENTRIES
+    seen = await inspector_of(engine).overview(
+        id, before=before, size=None if everything else WINDOW_ENTRIES
     )
     if as_json:
-        more = {"why": seen.reasons, "calls": seen.window.calls, "before": seen.window.earlier}
+        more = {"why": reasons(seen), "calls": seen.window.calls, "before": seen.window.earlier}
         print_json(jsonable(seen.description) | more)
     else:
         console().print(Text("\n").join([*_summary(seen), *_calls(seen)]), soft_wrap=True)
@@ -65,9 +66,9 @@ def _summary(seen: Overview) -> Iterator[Text]:
     if it.error is not None:
         for line in it.error.traceback.splitlines():
             yield Text(f"    {printable(line)}", "dim")
-    if seen.reasons:
+    if reasons(seen):
         yield Text("\nWhy it hasn't finished", "bold")
-    for reason in seen.reasons:
+    for reason in reasons(seen):
         child = f"{printable(reason.id)}: " if reason.depth else ""
         yield Text.assemble("  " * (reason.depth + 1), (child, "dim"), reason.text)
 

@@ -1,1 +1,1 @@
-"""The read-only door through which the command line, page, client and telemetry look."""
+"""The door through which the command line, page, client and telemetry look at a store."""

@@ -115,3 +115,8 @@ class History(list[HistoryEntry]):
     def export(self) -> str:
         """The history as JSON, for `testing.replay`. It has every argument and result."""
         return write_export(self._execution, self._journal)
+
+
+def records_of(history: History) -> tuple[Execution, Sequence[Entry]]:
+    """The record and the journal that a history was made from, which users don't see."""
+    return history._execution, history._journal  # noqa: SLF001, RUF100

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from .._commit.batcher import Batcher
 from .._records.execution import Execution, Status
+from .listing import Filter, find
 
 T = TypeVar("T")
 
@@ -27,19 +28,13 @@ class Pages(AsyncIterator[T]):
         return self._items.popleft()
 
 
-def execution_pages(
-    batcher: Batcher, *, status: Status | None = None, function: str | None = None, prefix: str = ""
-) -> Callable[[], Awaitable[list[Execution]]]:
+def record_pages(batcher: Batcher, wanted: Filter) -> Callable[[], Awaitable[list[Execution]]]:
     """A function that gives the next page of matching executions each time."""
     after: tuple[str, bytes] | None = None
 
     async def fetch() -> list[Execution]:
         nonlocal after
-        page = await batcher.read(
-            lambda reader: reader.executions(
-                limit=_PAGE, status=status, function=function, prefix=prefix, after=after
-            )
-        )
+        page = await batcher.read(lambda reader: find(reader, wanted, limit=_PAGE, after=after))
         if page:
             after = page[-1].id, page[-1].serial
         return page
@@ -47,6 +42,13 @@ def execution_pages(
     return fetch
 
 
+def execution_pages(
+    batcher: Batcher, *, status: Status | None = None, function: str | None = None, prefix: str = ""
+) -> Callable[[], Awaitable[list[Execution]]]:
+    """`record_pages`, with the filter spelled out."""
+    return record_pages(batcher, Filter(status=status, function=function, prefix=prefix))
+
+
 def stored_executions(batcher: Batcher, status: Status | None = None) -> AsyncIterator[Execution]:
     """The records of the executions that have a status."""
-    return Pages(execution_pages(batcher, status=status))
+    return Pages(record_pages(batcher, Filter(status=status)))

@@ -15,11 +15,11 @@ from starlette.routing import Route
 from .._api.engine import Engine, check_status
 from .._checks import check_name
 from .._errors import Conflict, DurableError, LimitExceeded, NotFound, StoreError
-from .._inspect.history import moment
+from .._inspect.inspector import Inspector
+from .._inspect.listing import Filter
 from .._operator import text
 from .._operator.json_input import MAX_JSON_BYTES, read_json
-from .._operator.listing import page
-from .._operator.overview import overview
+from .._operator.reasons import reasons
 from .._records.execution import FINAL, Status
 from .access import COOKIE, Access
 from .timeline import timeline
@@ -120,6 +120,7 @@ def _status_of(error: Exception) -> int:
 class _Site:
     def __init__(self, engine: Engine, access: Access) -> None:
         self._engine = engine
+        self._inspector = Inspector(engine._batcher)
         self._access = access
 
     def guard(self, endpoint: Endpoint, *, public: bool = False) -> Endpoint:
@@ -148,18 +149,21 @@ class _Site:
         return response
 
     async def index(self, request: Request) -> Response:
-        batcher, query = self._engine._batcher, request.query_params
+        inspector, query = self._inspector, request.query_params
         status = check_status(query["status"]) if query.get("status") else None
         typed = {name: query.get(name, "").strip() for name in ("prefix", "function")}
         typed["after"] = query.get("after", "")
         filters = {name: value and check_name(value, name) for name, value in typed.items()}
-        counts = await batcher.read(lambda reader: reader.counts())
+        counts = await inspector.counts()
+        wanted = Filter(
+            status=status, function=filters["function"] or None, prefix=filters["prefix"]
+        )
         return _render(
             request,
             "index.html",
             counts={each: counts.get(each, 0) for each in Status},
-            page=await page(batcher, size=_PAGE, status=status, **filters),
-            now=moment(batcher.store.now()),
+            page=await inspector.page(wanted, size=_PAGE, after=filters["after"]),
+            now=inspector.now(),
             status=status,
             **filters,
         )
@@ -170,7 +174,7 @@ class _Site:
         query = request.query_params
         id = check_name(query.get("id", ""), "an execution's id")
         before = max(1, int(query["before"])) if "before" in query else None
-        seen = await overview(self._engine._batcher, id, before=before)
+        seen = await self._inspector.overview(id, before=before)
         inputs = [
             (call.kind, call.function)
             for call in seen.description.waiting_for
@@ -181,6 +185,7 @@ class _Site:
             "execution.html",
             200 if problem is None else _status_of(problem),
             seen=seen,
+            reasons=reasons(seen),
             it=seen.description,
             finished=seen.description.status in FINAL,
             timeline=timeline(seen),

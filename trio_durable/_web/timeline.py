@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from .._inspect.history import HistoryEntry
-from .._operator.overview import Overview
-from .._operator.window import Row, tree
+from .._inspect.overview import Overview
+from .._inspect.window import Row, tree
 from .._records.execution import FINAL
 
 # In percent, so that the briefest call can still be seen.

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from .._inspect.history import HistoryEntry, fold
 from .._records.execution import FINAL, Execution
 from .._records.journal import Called, Entry, Retried, Settled
 from .._stores.interface import Reader
 from .._transitions import queries
+from .history import HistoryEntry, fold
 
 # Two for each call, as a rule.
 WINDOW_ENTRIES = 400
