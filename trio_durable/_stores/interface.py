@@ -2,14 +2,20 @@
 
 A store keeps execution records, which it indexes, and one ordered map from bytes to bytes that it
 doesn't interpret. It decides nothing about executions: transitions do, through a `Transaction`.
-Everything here blocks, and knows nothing of trio. Every failure of the storage itself, damaged
-records included, leaves `Store.read` and `Store.write` as a `StoreError` that names the cause.
+Everything here blocks, and knows nothing of trio. Every failure of the storage itself leaves
+`Store.read` and `Store.write` as a `StoreError` that names the cause.
+
+Damage stays as small as its cause. No query raises for an execution whose record can't be read:
+each gives a stand-in (see `damage`) or passes over it. A transaction that meets such a record, in
+`execution`, `queued`, `owned_by` or `orphans`, also saves the stand-in, mends the indexes and
+counts, and keeps the original bytes. A damaged value in the map raises `Damaged` for that key only.
 """
 
 import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from .._errors import StoreError
@@ -38,6 +44,13 @@ class CommitInDoubt(StoreError):
 
 class Unavailable(StoreError):
     """The store gave no answer in time. Nothing was stored, and no one change is to blame."""
+
+
+class Damaged(StoreError):
+    """One stored value can't be read. Only what needs that value is affected.
+
+    The view that raised it stays usable, and the key can be overwritten, deleted or cleared.
+    """
 
 
 class Tickets:
@@ -86,7 +99,10 @@ class Reader(ABC):
 
     @abstractmethod
     def get(self, key: bytes) -> bytes | None:
-        """The value under a key."""
+        """The value under a key.
+
+        :raises Damaged: if the store can tell that the value isn't as it was written.
+        """
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """The value under each key."""
@@ -96,7 +112,20 @@ class Reader(ABC):
     def scan(
         self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
     ) -> list[tuple[bytes, bytes]]:
-        """The items under a prefix, in key order. Keys, and ``after``, omit the prefix."""
+        """The items under a prefix, in key order. Keys, and ``after``, omit the prefix.
+
+        :raises Damaged: if any of the values is.
+        """
+
+    def salvage(
+        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+    ) -> Sequence[tuple[bytes, bytes | None]]:
+        """Like `scan`, but a damaged value is logged once and given as None.
+
+        It is for a scan that serves many executions, where one value must not hide the rest. A
+        store that can tell a damaged value overrides it.
+        """
+        return self.scan(prefix, after=after, limit=limit)
 
 
 class Transaction(Reader):
@@ -207,6 +236,13 @@ class Store(ABC):
 
         The store adds `ORPHANS` when it notices a dead worker. It is called at most once.
         """
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Be the store's only user: nobody else can open it until the block ends.
+
+        :raises StoreError: if another process has the store open.
+        """
+        raise StoreError(f"A {type(self).__name__} can't keep other processes out.")
 
     @abstractmethod
     def close(self) -> None:
