@@ -18,7 +18,7 @@ from .test_conformance import WAIT, Ear, add, ids, increment, open_at, sample
 from .test_postgres_opening import schema_of
 
 LEASE = 0.5
-PATIENCE = "trio_durable._stores.postgres.connector.PATIENCE"
+TIMEOUT = "trio_durable._stores.postgres.connector.TIMEOUT_SECONDS"
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_a_commit_that_arrives_after_it_was_given_up_is_void(proxied, postgres_p
 
 
 def test_a_commit_is_in_doubt_only_if_the_server_stays_away(proxied, postgres_proxy, monkeypatch):
-    monkeypatch.setattr(PATIENCE, 0.1)
+    monkeypatch.setattr(TIMEOUT, 0.1)
     postgres_proxy.cut_after_commit(then_refuse=True)
     with pytest.raises(CommitInDoubt):
         proxied.write(increment)
@@ -88,7 +88,7 @@ def test_a_commit_is_in_doubt_only_if_the_server_stays_away(proxied, postgres_pr
 
 
 def test_an_outage_before_the_commit_leaves_no_doubt(proxied, postgres_proxy, monkeypatch):
-    monkeypatch.setattr(PATIENCE, 0.1)
+    monkeypatch.setattr(TIMEOUT, 0.1)
     proxied.write(increment)
     postgres_proxy.disconnect(refuse=True)
     for use in (total, lambda store: store.write(lambda txn: txn.put(b"n", b"9"))):
@@ -179,7 +179,7 @@ def test_a_restart_under_load_loses_and_doubles_nothing(
 def test_a_standby_is_not_taken_for_the_store(postgres_cluster, direct, monkeypatch):
     direct.write(increment)
     with postgres_cluster.as_standby(), monkeypatch.context() as patch:
-        patch.setattr(PATIENCE, 0.1)
+        patch.setattr(TIMEOUT, 0.1)
         with pytest.raises(StoreError, match="standby"):
             total(direct)
     assert direct.write(increment) == 2

@@ -55,7 +55,7 @@ def test_a_late_lock_that_is_taken_makes_the_write_start_over(stores, lock):
     assert attempts == [1, 2]
 
 
-def test_one_rehearsal_learns_every_lock(stores):
+def test_one_discovery_pass_learns_every_lock(stores):
     names = [str(n) for n in range(20)]
     add(stores[0], *[sample(name, int(name)) for name in names])
     attempts = []
@@ -73,7 +73,7 @@ def test_one_rehearsal_learns_every_lock(stores):
     assert len(attempts) == 2
 
 
-def test_a_rehearsal_reads_its_own_changes_and_leaves_none(stores):
+def test_a_discovery_pass_reads_its_own_changes_and_leaves_none(stores):
     seen = []
     with holding(stores[0], LOCKS["name"]) as release:
 
@@ -84,15 +84,15 @@ def test_a_rehearsal_reads_its_own_changes_and_leaves_none(stores):
             txn.lock(b"name")
             seen.append(len(txn.scan(b"")))
             release.set()
-            assert len(seen) == 2, "what a rehearsal raises is ignored"
+            assert len(seen) == 2, "what a discovery pass raises is ignored"
 
         stores[1].write(change)
     assert seen == [100, 100]
     assert stores[1].read(lambda r: (len(r.scan(b"\0")), len(r.scan(b"\1")))) == (0, 100)
 
 
-def test_a_rehearsal_that_goes_round_in_circles_is_ended(stores, monkeypatch):
-    monkeypatch.setattr("trio_durable._stores.postgres.locking._LONGEST_REHEARSAL", 0.05)
+def test_a_discovery_pass_that_goes_round_in_circles_is_ended(stores, monkeypatch):
+    monkeypatch.setattr("trio_durable._stores.postgres.locking._LONGEST_DISCOVERY", 0.05)
     with holding(stores[0], lambda txn: (txn.lock(b"name"), increment(txn))) as release:
 
         def change(txn):

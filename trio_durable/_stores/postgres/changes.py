@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..._records.execution import Execution, Status, encode_record
-from .session import Statement, byteas, int8s, texts
+from .connection import Statement, byteas, int8s, texts
 
 # A message to the server can't pass 1 GiB, and it is copied several times on the way.
 _STATEMENT_BYTES = 8 << 20

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..._errors import StoreError
+from ..interface import TIMEOUT_SECONDS, Unavailable
 from .address import Address
-from .session import LOCK_TIMEOUT, Fault, Rows, Session, Statement
+from .connection import LOCK_TIMEOUT, Connection, Fault, Rows, Statement
 
 T = TypeVar("T")
 
-# Seconds for which reads and writes ride out an outage.
-PATIENCE = 30.0
 LOCK_WAIT = "5s"
 
 NOW = "date_part('epoch', clock_timestamp())"
@@ -50,29 +49,29 @@ class Connector:
         self.address = address
         self.closing = threading.Event()
         self._offset = -math.inf
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def now(self) -> float:
         """The database's clock."""
         return time.monotonic() + self._offset
 
-    def connect(self) -> Session:
+    def connect(self) -> Connection:
         """A new connection, which `close` will end."""
         self.check_open()
-        session = Session(self.address)
+        connection = Connection(self.address)
         with self._lock:
             if not self.closing.is_set():
-                self._sessions.add(session)
-                return session
-        session.close()
+                self._connections.add(connection)
+                return connection
+        connection.close()
         raise _closed()
 
-    def begin(self, session: Session, mode: str, *statements: Statement) -> list[Rows]:
+    def begin(self, connection: Connection, mode: str, *statements: Statement) -> list[Rows]:
         """Open a transaction and run its first statements, checking the clock on the way."""
         idle = self.address.term if mode == WRITING else _READER_IDLE_SECONDS
         asked = time.monotonic()
-        _, settings, *results = session.run(
+        _, settings, *results = connection.run(
             (mode,), (_SETTINGS, str(int(idle * 1000))), *statements
         )
         answered = time.monotonic()
@@ -94,12 +93,12 @@ class Connector:
                 if not fault.transient:
                     raise StoreError(str(fault)) from None
                 first_fault = first_fault or time.monotonic()
-                allowed = PATIENCE if patience is None else patience
+                allowed = TIMEOUT_SECONDS if patience is None else patience
                 if patience is None and fault.sqlstate == LOCK_TIMEOUT:
                     # A frozen worker may keep its locks for that long.
                     allowed += self.address.lease
                 if time.monotonic() - first_fault >= allowed:
-                    raise StoreError(f"Gave up after {allowed:g} s. {fault}") from None
+                    raise Unavailable(f"Gave up after {allowed:g} s. {fault}") from None
             self.closing.wait(pause)
             pause = min(pause * 2 + 0.01, 0.5)
 
@@ -112,10 +111,10 @@ class Connector:
         """End every connection, and all waiting."""
         with self._lock:
             self.closing.set()
-            sessions = list(self._sessions)
-        for session in sessions:
-            session.interrupt()
-            session.close()
+            connections = list(self._connections)
+        for connection in connections:
+            connection.interrupt()
+            connection.close()
 
 
 def _closed() -> StoreError:

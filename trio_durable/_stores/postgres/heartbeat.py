@@ -11,8 +11,9 @@ from contextlib import suppress
 
 from ..._errors import StoreError
 from ..interface import ORPHANS, WORK
+from .connection import Connection, Statement, texts
 from .connector import NOW, WRITING, Connector
-from .session import Session, Statement, texts
+from .leases import Leases, lease_clock
 
 _log = logging.getLogger("trio_durable")
 
@@ -38,7 +39,15 @@ DELETE FROM {{s}}.workers WHERE name IN (
     SELECT name FROM {{s}}.workers WHERE {_EXPIRY} < {NOW} - {_KEEP_DEAD_SECONDS}
     FOR UPDATE SKIP LOCKED)
 """
-_RETIRE = "DELETE FROM {s}.workers WHERE name = $1::text"
+_END_LEASE = "DELETE FROM {s}.workers WHERE name = $1::text"
+# The transaction's start, since a clock read after the statement's snapshot could pass the expiry
+# of a lease whose renewal committed in time, but too late for the snapshot.
+_HAS_LEASE = f"""
+EXISTS (SELECT FROM {{s}}.workers WHERE name = owner AND {_EXPIRY} > date_part('epoch', now()))
+"""
+_DEAD_AMONG = f"""
+SELECT owner FROM unnest($2::text[]) owner WHERE owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
+"""
 _DEAD_OWNERS = f"""
 WITH RECURSIVE owners (owner) AS (
     SELECT min(owner) FROM {{s}}.executions WHERE owner IS NOT NULL
@@ -47,8 +56,7 @@ WITH RECURSIVE owners (owner) AS (
     FROM owners previous WHERE owner IS NOT NULL
 )
 SELECT owner FROM (TABLE owners UNION SELECT unnest($2::text[])) everyone
-WHERE owner IS NOT NULL AND owner <> ALL($3::text[])
-    AND NOT EXISTS (SELECT FROM {{s}}.workers WHERE name = owner AND {_EXPIRY} > {NOW})
+WHERE owner IS NOT NULL AND owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
 """
 
 
@@ -61,8 +69,7 @@ class Heartbeat:
         self._connector = connector
         self._on_round = on_round
         self._interval = min(connector.address.lease / 4, _LONGEST_ROUND)
-        self._workers: frozenset[str] = frozenset()
-        self._workers_lock = threading.Lock()
+        self.leases = Leases(connector.address.term)
         # Held during a renewal, which would bring back a worker that unregistered meanwhile.
         self._renewing = threading.Lock()
         self._dead: set[str] = set()
@@ -70,10 +77,10 @@ class Heartbeat:
         self._resumed_at = 0.0
         self._thread = threading.Thread(target=self._keep, name="trio_durable leases", daemon=True)
 
-    def start(self, session: Session) -> None:
+    def start(self, connection: Connection) -> None:
         """Listen from now on, taking over this connection."""
-        self._subscribe(session)
-        self._session = session
+        self._subscribe(connection)
+        self._connection = connection
         self._last_contact = time.monotonic()
         self._thread.start()
 
@@ -93,32 +100,35 @@ class Heartbeat:
 
     def dead_owners(self, others: Collection[str]) -> Statement:
         """The query for the dead among the stored owners and these others."""
-        return _DEAD_OWNERS, self._in_contact_since(), texts(others), texts(self._workers)
+        return _DEAD_OWNERS, self._in_contact_since(), texts(others), texts(self.leases.workers())
 
-    def register(self, worker: str, session: Session) -> None:
+    def dead_among(self, workers: Collection[str]) -> Statement:
+        """The query for the dead among these workers."""
+        return _DEAD_AMONG, self._in_contact_since(), texts(workers), texts(self.leases.workers())
+
+    def register(self, worker: str, connection: Connection) -> None:
         """Give a worker its first lease, and renew it from then on."""
+        sent_at = lease_clock()
         self._connector.begin(
-            session,
+            connection,
             WRITING,
             (_FORGET_DEAD, self._in_contact_since()),
             (_RENEW, texts([worker]), self._connector.address.term),
             (_NOTIFY, self._connector.address.schema, texts([_ROSTER])),
             ("COMMIT",),
         )
-        with self._workers_lock:
-            self._workers |= {worker}
+        self.leases.add(worker, sent_at)
 
     def stop_renewing(self, worker: str) -> None:
         """Let a worker's lease run out."""
-        with self._workers_lock:
-            self._workers -= {worker}
+        self.leases.remove(worker)
         if self._renewing.acquire(timeout=1):
             self._renewing.release()
 
-    def end_lease(self, worker: str, session: Session) -> None:
+    def end_lease(self, worker: str, connection: Connection) -> None:
         """End a lease at once, and tell everyone."""
         news = (_NOTIFY, self._connector.address.schema, texts([f"{_ROSTER} {ORPHANS:x}"]))
-        self._connector.begin(session, WRITING, (_RETIRE, worker), news, ("COMMIT",))
+        self._connector.begin(connection, WRITING, (_END_LEASE, worker), news, ("COMMIT",))
 
     def _in_contact_since(self) -> float:
         """When our last outage ended. The others may have shared it, so their leases restart."""
@@ -127,16 +137,16 @@ class Heartbeat:
             return self._connector.now()
         return self._resumed_at
 
-    def _subscribe(self, session: Session) -> None:
-        session.silence = max(self._connector.address.lease / 2, _LONGEST_ROUND)
-        session.run(("LISTEN {s}",))
+    def _subscribe(self, connection: Connection) -> None:
+        connection.silence = max(self._connector.address.lease / 2, _LONGEST_ROUND)
+        connection.run(("LISTEN {s}",))
 
     def _keep(self) -> None:
         while not self._connector.closing.is_set():
             try:
-                self._serve(self._session)
+                self._serve(self._connection)
             except StoreError as error:
-                self._session.close()
+                self._connection.close()
                 if not self._connector.closing.is_set():
                     _log.warning("%s Reconnecting.", error)
                     self._reconnect()
@@ -146,24 +156,24 @@ class Heartbeat:
         while not self._connector.closing.wait(pause):
             pause = min(pause * 2, self._interval, 1.0)
             with suppress(StoreError):
-                self._session = self._connector.connect()
-                self._subscribe(self._session)
-                self._round(self._session)
+                self._connection = self._connector.connect()
+                self._subscribe(self._connection)
+                self._round(self._connection)
                 _log.info("Reconnected to PostgreSQL.")
                 self._report({WORK, ORPHANS})
                 return
-            self._session.close()
+            self._connection.close()
 
-    def _serve(self, session: Session) -> None:
+    def _serve(self, connection: Connection) -> None:
         poller = select.poll()
         with suppress(ValueError):  # Closed already, as the first round will find.
-            poller.register(session, select.POLLIN)
+            poller.register(connection, select.POLLIN)
         next_round = 0.0
         while True:
             if time.monotonic() >= next_round:
-                next_round = self._round(session)
+                next_round = self._round(connection)
             topics: set[int] = set()
-            for payload in session.notifications():
+            for payload in connection.notifications():
                 sender, *words = payload.decode(errors="replace").split(" ")
                 if sender == _ROSTER:
                     next_round = 0.0
@@ -173,21 +183,24 @@ class Heartbeat:
             self._report(topics)
             poller.poll(math.ceil(max(0.0, next_round - time.monotonic()) * 1000))
 
-    def _round(self, session: Session) -> float:
+    def _round(self, connection: Connection) -> float:
         """Renew our leases and look at the others'. Say when to do so again."""
         started = time.monotonic()
         with self._renewing:
-            own = self._workers
-            renewal = [(_RENEW, texts(sorted(own)), self._connector.address.term)] if own else []
+            own, sent_at = self.leases.workers(), lease_clock()
+            renewal = [(_RENEW, texts(own), self._connector.address.term)] if own else []
             survey = (_TIME_LEFT, self._in_contact_since())
-            leases = self._connector.begin(session, WRITING, *renewal, survey, ("COMMIT",))[-2]
+            leases = self._connector.begin(connection, WRITING, *renewal, survey, ("COMMIT",))[-2]
+        if self.leases.renewed(own, sent_at):
+            _log.warning("A lease was renewed late, so other workers may have taken over its work.")
+            self._report({WORK})
         self._resumed_at = self._in_contact_since()
         self._last_contact = time.monotonic()
         dead = {name for name, left in leases if left <= 0}
         if dead - self._dead:
             self._report({ORPHANS})
         self._dead = dead
-        self._on_round(session.silence)
+        self._on_round(connection.silence)
         expiries = [self._last_contact + left for _, left in leases if left > 0]
         return min([started + self._interval, *expiries])
 

@@ -1,8 +1,8 @@
 """A transaction's locks, taken so that no two transactions can wait for each other.
 
 Only the locks known at the start are waited for, in one order: names, stored ids, absent ids.
-If a later one is taken, the transaction becomes a *rehearsal*: it lets go of everything and runs on
-without locks, only to learn which others it needs. The next attempt takes them all at the start.
+If a later one is taken, the transaction becomes a *discovery pass*: it lets go of everything and
+runs on without locks, only to learn which others it needs. The next attempt takes them all first.
 """
 
 import time
@@ -13,15 +13,15 @@ import attrs
 
 from ..._errors import StoreError
 from ..._records.execution import Execution, Status
+from .connection import CANCELLED, LOCK_TIMEOUT, Connection, Fault, Rows, Statement, byteas, int8s
 from .connector import LOCK_WAIT, READING, WRITING, Connector
 from .reader import PostgresReader, decode
 from .schema import lock_space
-from .session import CANCELLED, LOCK_TIMEOUT, Fault, Rows, Session, Statement, byteas, int8s
 
 # Names share this many advisory locks, so no batch can fill the server's lock table.
 _NAME_BUCKETS = 4096
-# What a rehearsal reads may contradict what was read before it, and send a change round in circles.
-_LONGEST_REHEARSAL = 2.0
+# A discovery pass may read what contradicts its earlier reads, and send a change round in circles.
+_LONGEST_DISCOVERY = 2.0
 
 _LOCK_NAMES = """
 SELECT pg_advisory_xact_lock($1::int8::int4, bucket::int4) FROM unnest($2::int8[]) bucket
@@ -56,10 +56,10 @@ class LockingView(PostgresReader):
 
     mode = WRITING
 
-    def __init__(self, connector: Connector, session: Session, wanted: Wanted) -> None:
-        PostgresReader.__init__(self, connector, session)
-        self.rehearsing = False
-        self._rehearsal_ends = 0.0
+    def __init__(self, connector: Connector, connection: Connection, wanted: Wanted) -> None:
+        PostgresReader.__init__(self, connector, connection)
+        self.discovering = False
+        self._discovery_ends = 0.0
         self._wanted = wanted
         self._space = lock_space(connector.address.schema)
         self._locked: dict[str, Execution | None] = {}
@@ -68,8 +68,8 @@ class LockingView(PostgresReader):
         self._buckets = set(wanted.buckets)
 
     def run(self, *statements: Statement) -> list[Rows]:
-        """The rows of each statement, unless a rehearsal has gone on too long."""
-        if self.rehearsing and time.monotonic() > self._rehearsal_ends:
+        """The rows of each statement, unless a discovery pass has gone on too long."""
+        if self.discovering and time.monotonic() > self._discovery_ends:
             raise StoreError("The transaction met another's lock, and will start over.")
         return super().run(*statements)
 
@@ -95,12 +95,12 @@ class LockingView(PostgresReader):
         """See `Transaction.lock`."""
         self._wanted.buckets.add(_bucket(name))
         if not self.try_lock(name):
-            self._rehearse()
+            self._start_discovery()
 
     def try_lock(self, name: bytes) -> bool:
         """See `Transaction.try_lock`."""
         bucket = _bucket(name)
-        if bucket not in self._buckets and not self.rehearsing:
+        if bucket not in self._buckets and not self.discovering:
             [[(taken,)]] = self.run((_TRY_NAME, self._space, bucket))
             if not taken:
                 return False
@@ -111,13 +111,13 @@ class LockingView(PostgresReader):
         ids = [id for id in ids if id not in self._locked]
         self._wanted.ids.update(ids)
         if ids:
-            [rows] = self.run((_PEEK if self.rehearsing else _TRY_ROWS, _array(ids)))
+            [rows] = self.run((_PEEK if self.discovering else _TRY_ROWS, _array(ids)))
             self._reserve(self._keep(ids, rows), wait=False)
 
     def _keep(self, ids: list[str], rows: Rows) -> list[str]:
         """Remember what was fetched, and say which ids are absent."""
         if any(record is None and exists for record, exists in rows):
-            self._rehearse()
+            self._start_discovery()
             [rows] = self.run((_PEEK, _array(ids)))
         for id, (record, _) in zip(ids, rows, strict=True):
             self._locked[id] = None
@@ -131,7 +131,7 @@ class LockingView(PostgresReader):
         self._stored[execution.id] = execution.status
 
     def _reserve(self, ids: list[str], *, wait: bool) -> None:
-        if not ids or self.rehearsing:
+        if not ids or self.discovering:
             return
         array = _array(ids)
         statements: list[Statement] = [(_RESERVE, array)]
@@ -145,7 +145,7 @@ class LockingView(PostgresReader):
             if wait or fault.sqlstate not in (LOCK_TIMEOUT, CANCELLED):
                 raise
             self.fault = None
-            self._rehearse()
+            self._start_discovery()
         else:
             self._reserved += ids
             self._keep(ids, rows)
@@ -153,10 +153,10 @@ class LockingView(PostgresReader):
     def _release_reservations(self) -> list[Statement]:
         return [(_RELEASE, _array(self._reserved))] if self._reserved else []
 
-    def _rehearse(self) -> None:
-        self.rehearsing = True
-        self._rehearsal_ends = time.monotonic() + _LONGEST_REHEARSAL
-        self._session.rollback()
+    def _start_discovery(self) -> None:
+        self.discovering = True
+        self._discovery_ends = time.monotonic() + _LONGEST_DISCOVERY
+        self._connection.rollback()
         self.mode = READING
         self._begun = False
 

@@ -7,8 +7,8 @@ import msgspec
 from ..._errors import StoreError
 from ..._records.execution import Execution, Status, decode_execution
 from ..interface import MAX_KEY_BYTES, Reader
+from .connection import Connection, Fault, Rows, Statement, byteas, texts
 from .connector import READING, Connector
-from .session import Fault, Rows, Session, Statement, byteas, texts
 
 _NO_LIMIT = 2**62
 # Sorts after every key, id and serial.
@@ -71,10 +71,10 @@ class PostgresReader(Reader):
 
     mode = READING
 
-    def __init__(self, connector: Connector, session: Session) -> None:
+    def __init__(self, connector: Connector, connection: Connection) -> None:
         self.now = connector.now()
         self._connector = connector
-        self._session = session
+        self._connection = connection
         self._begun = False
         self.fault: Fault | None = None
         """What ended the transaction, kept in case the function that was given it catches it."""
@@ -85,9 +85,9 @@ class PostgresReader(Reader):
             raise self.fault
         try:
             if self._begun:
-                return self._session.run(*statements)
+                return self._connection.run(*statements)
             self._begun = True
-            return self._connector.begin(self._session, self.mode, *statements)
+            return self._connector.begin(self._connection, self.mode, *statements)
         except Fault as fault:
             self.fault = fault
             raise

@@ -6,8 +6,8 @@ status of a transaction id wouldn't do: a server that has crashed can give the s
 """
 
 from ..interface import CommitInDoubt
+from .connection import Connection, Statement
 from .connector import NOW, WRITING, Connector
-from .session import Session, Statement
 
 _KEEP_SECONDS = 7 * 86_400
 
@@ -48,10 +48,10 @@ class Receipts:
         stamp = (_STAMP, self._writer, self._batch)
         return [stamp, (_FORGET_OLD, _KEEP_SECONDS)] if self._batch == 1 else [stamp]
 
-    def committed(self, session: Session) -> bool:
+    def committed(self, connection: Connection) -> bool:
         """Whether the latest commit took place. If it didn't, it never will."""
         ask = (_ASK, self._writer, self._batch)
-        [(committed,)], _ = self._connector.begin(session, WRITING, ask, ("COMMIT",))
+        [(committed,)], _ = self._connector.begin(connection, WRITING, ask, ("COMMIT",))
         if not committed and self._connector.now() - self._stamped_at > _KEEP_SECONDS:
             raise CommitInDoubt("Its receipt would have been deleted by now.")
         return bool(committed)

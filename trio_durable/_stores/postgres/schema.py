@@ -4,7 +4,7 @@ import zlib
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
-from .session import Session
+from .connection import Connection
 
 _MARKER = "trio_durable_format"
 _OLDEST_SERVER = 130000
@@ -60,9 +60,9 @@ def lock_space(schema: str) -> int:
     return zlib.crc32(schema.encode()) >> 1
 
 
-def ensure_schema(session: Session, schema: str, *, create: bool) -> None:
+def ensure_schema(connection: Connection, schema: str, *, create: bool) -> None:
     """In an open transaction, accept a store of this format, make one, or refuse."""
-    [(server,)], _, found = session.run(
+    [(server,)], _, found = connection.run(
         ("SELECT current_setting('server_version_num')::int4",),
         (f"SELECT pg_advisory_xact_lock({lock_space(schema)}, {_CREATION_LOCK})",),
         (_SURVEY, schema),
@@ -71,7 +71,7 @@ def ensure_schema(session: Session, schema: str, *, create: bool) -> None:
         raise StoreError(f"The server runs PostgreSQL {server // 10000}. Use 13 or later.")
     contents = found[0][0] if found else []
     if _MARKER in contents:
-        _check_format(session, schema)
+        _check_format(connection, schema)
     elif contents:
         raise StoreError(
             f"The PostgreSQL schema {schema!r} is not a trio_durable store: it holds "
@@ -85,11 +85,11 @@ def ensure_schema(session: Session, schema: str, *, create: bool) -> None:
     else:
         # CREATE SCHEMA IF NOT EXISTS would need a privilege that a schema's owner may lack.
         commands = _TABLES if found else ("CREATE SCHEMA {s}", *_TABLES)
-        session.run(*[(command,) for command in commands])
+        connection.run(*[(command,) for command in commands])
 
 
-def _check_format(session: Session, schema: str) -> None:
-    [[(version,)]] = session.run(("SELECT max(version) FROM {s}.trio_durable_format",))
+def _check_format(connection: Connection, schema: str) -> None:
+    [[(version,)]] = connection.run(("SELECT max(version) FROM {s}.trio_durable_format",))
     if version == FORMAT:
         return
     if isinstance(version, int) and version > FORMAT:

@@ -10,13 +10,13 @@ from typing import TypeVar
 from ..._errors import StoreError
 from ..interface import CommitInDoubt, Reader, Store, Tickets, Transaction
 from .address import parse_address
+from .connection import Connection, Fault
 from .connector import WRITING, Connector
 from .heartbeat import Heartbeat
 from .locking import Wanted
 from .reader import PostgresReader
 from .receipts import Receipts
 from .schema import ensure_schema
-from .session import Fault, Session
 from .transaction import PostgresTransaction
 
 T = TypeVar("T")
@@ -42,16 +42,16 @@ class PostgresStore(Store):
         self._heartbeat = Heartbeat(connector, self._show_life)
         self._receipts = Receipts(connector, self._heartbeat.name)
         self._tickets = Tickets()
-        self._writer: Session | None = None
+        self._writer: Connection | None = None
         self._writing = threading.Lock()
-        self._idle: list[Session] = []
+        self._idle: list[Connection] = []
         self._reader_slots = threading.Semaphore(_MAX_READERS)
         try:
-            session = connector.connect()
-            connector.begin(session, WRITING, ("SET LOCAL lock_timeout = '30s'",))
-            ensure_schema(session, connector.address.schema, create=create)
-            session.run(("COMMIT",))
-            self._heartbeat.start(session)
+            connection = connector.connect()
+            connector.begin(connection, WRITING, ("SET LOCAL lock_timeout = '30s'",))
+            ensure_schema(connection, connector.address.schema, create=create)
+            connection.run(("COMMIT",))
+            self._heartbeat.start(connection)
         except BaseException as error:
             connector.close()
             if isinstance(error, Fault):
@@ -68,8 +68,8 @@ class PostgresStore(Store):
     def read(self, query: Callable[[Reader], T]) -> T:
         """Run a query on one snapshot, reconnecting if need be."""
 
-        def attempt(session: Session) -> T:
-            reader = PostgresReader(self._connector, session)
+        def attempt(connection: Connection) -> T:
+            reader = PostgresReader(self._connector, connection)
             try:
                 return query(reader)
             finally:
@@ -82,19 +82,19 @@ class PostgresStore(Store):
 
         return self._connector.persist(in_turn)
 
-    def _borrow(self, use: Callable[[Session], T]) -> T:
-        session = None
+    def _borrow(self, use: Callable[[Connection], T]) -> T:
+        connection = None
         with suppress(IndexError):
-            session = self._idle.pop()
-        session = session or self._connector.connect()
+            connection = self._idle.pop()
+        connection = connection or self._connector.connect()
         try:
-            return use(session)
+            return use(connection)
         finally:
-            session.rollback()
-            if session.closed or len(self._idle) >= _MAX_READERS:
-                session.close()
+            connection.rollback()
+            if connection.closed or len(self._idle) >= _MAX_READERS:
+                connection.close()
             else:
-                self._idle.append(session)
+                self._idle.append(connection)
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         """Run a change and commit it exactly once, through contention and lost connections."""
@@ -103,9 +103,9 @@ class PostgresStore(Store):
 
     def _write(self, change: Callable[[Transaction], T], wanted: Wanted) -> T:
         while True:
-            session = self._writer_session()
+            connection = self._writer_connection()
             attempt = PostgresTransaction(
-                self._connector, session, wanted, self._tickets, self._heartbeat
+                self._connector, connection, wanted, self._tickets, self._heartbeat
             )
             try:
                 attempt.take_known_locks()
@@ -113,15 +113,15 @@ class PostgresStore(Store):
                     result = change(attempt)
                 except Exception:
                     # What a change makes of a broken or unlocked view means nothing.
-                    if not (attempt.fault or attempt.rehearsing):
+                    if not (attempt.fault or attempt.discovering):
                         raise
                 if attempt.fault:
                     raise attempt.fault
-                if not attempt.rehearsing:
+                if not attempt.discovering:
                     self._commit(attempt)
                     return result
             finally:
-                session.rollback()
+                connection.rollback()
 
     def _commit(self, attempt: PostgresTransaction) -> None:
         if not (attempt.changed or attempt.topics):
@@ -139,11 +139,11 @@ class PostgresStore(Store):
 
     def _committed_after_all(self) -> bool:
         def ask() -> bool:
-            session = self._writer_session()
+            connection = self._writer_connection()
             try:
-                return self._receipts.committed(session)
+                return self._receipts.committed(connection)
             finally:
-                session.rollback()
+                connection.rollback()
 
         try:
             return self._connector.persist(ask)
@@ -153,7 +153,7 @@ class PostgresStore(Store):
                 f"{error}"
             ) from None
 
-    def _writer_session(self) -> Session:
+    def _writer_connection(self) -> Connection:
         if self._writer is None or self._writer.closed:
             self._writer = self._connector.connect()
         return self._writer
@@ -172,15 +172,19 @@ class PostgresStore(Store):
         """End a lease. If the server can't be told, it runs out instead."""
         self._heartbeat.stop_renewing(worker)
 
-        def end(session: Session) -> None:
-            usual, session.silence = session.silence, 5.0
+        def end(connection: Connection) -> None:
+            usual, connection.silence = connection.silence, 5.0
             try:
-                self._heartbeat.end_lease(worker, session)
+                self._heartbeat.end_lease(worker, connection)
             finally:
-                session.silence = usual
+                connection.silence = usual
 
         with suppress(StoreError):
             self._connector.persist(partial(self._borrow, end), _RETIRE_PATIENCE)
+
+    def tenure(self, worker: str) -> int | None:
+        """See `Store.tenure`."""
+        return self._heartbeat.leases.tenure(worker)
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
         """Report announcements, and both `WORK` and `ORPHANS` after any may have been missed."""

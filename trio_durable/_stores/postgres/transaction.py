@@ -9,11 +9,11 @@ from operator import attrgetter
 from ..._records.execution import Execution, Route, Status
 from ..interface import MAX_KEY_BYTES, Tickets, Transaction
 from .changes import Changes, add_counts, put_items, save_executions
+from .connection import Connection, Rows, Statement, byteas, int8s, texts
 from .connector import Connector
 from .heartbeat import Heartbeat
 from .locking import LockingView, Wanted
 from .reader import key_range, page_range
-from .session import Rows, Session, Statement, byteas, int8s, texts
 
 _ROUTES = "unnest($1::bytea[], $2::bytea[], $3::int8[]) route (target, function, version)"
 _QUEUED_ON_ROUTE = """
@@ -64,12 +64,12 @@ class PostgresTransaction(LockingView, Transaction):
     def __init__(
         self,
         connector: Connector,
-        session: Session,
+        connection: Connection,
         wanted: Wanted,
         tickets: Tickets,
         heartbeat: Heartbeat,
     ) -> None:
-        LockingView.__init__(self, connector, session, wanted)
+        LockingView.__init__(self, connector, connection, wanted)
         Transaction.__init__(self, self.now, tickets)
         self._heartbeat = heartbeat
         self._changes = Changes()
@@ -122,7 +122,7 @@ class PostgresTransaction(LockingView, Transaction):
 
     def _items(self, low: bytes, high: bytes, limit: int | None, *, values: bool) -> Rows:
         changed = self._changes.items_between(low, high)
-        if len(changed) > _MOST_TO_MERGE and self._begun and not self.rehearsing:
+        if len(changed) > _MOST_TO_MERGE and self._begun and not self.discovering:
             self.run(*self._changes.send_early(low, high))
             changed = {}
         if not changed:
@@ -133,8 +133,8 @@ class PostgresTransaction(LockingView, Transaction):
         items += [item for item in changed.items() if item[1] is not None]
         return sorted(items)[:limit]
 
-    def _rehearse(self) -> None:
-        super()._rehearse()
+    def _start_discovery(self) -> None:
+        super()._start_discovery()
         self._changes.take_back()
 
     def counts(self) -> dict[Status, int]:
@@ -178,7 +178,7 @@ class PostgresTransaction(LockingView, Transaction):
 
     def queued(self, routes: Collection[Route], limit: int) -> Mapping[int, Iterator[Execution]]:
         """Merge the stored queues with what this transaction has queued."""
-        if not routes or limit <= 0 or self.rehearsing:
+        if not routes or limit <= 0 or self.discovering:
             return {}
         served = set(routes)
         stored = defaultdict(list)
@@ -214,7 +214,7 @@ class PostgresTransaction(LockingView, Transaction):
         while routes:
             [rows] = self.run((_CANDIDATES, *_columns(routes), priority, *mark, window))
             waiting = [(id, ticket) for ticket, _, id in rows if id.decode() not in changed]
-            while waiting and not self.rehearsing:
+            while waiting and not self.discovering:
                 ids, tickets = zip(*waiting, strict=True)
                 most = max(1, min(max(step, given), limit - given))
                 [claimed] = self.run((_CLAIM, byteas(ids), int8s(tickets), most))
@@ -227,7 +227,7 @@ class PostgresTransaction(LockingView, Transaction):
                     if each and each.priority == priority and each.route in routes:
                         given += 1
                         yield each
-            if len(rows) < window or self.rehearsing:
+            if len(rows) < window or self.discovering:
                 return
             mark = rows[-1][:2]
 
@@ -239,7 +239,17 @@ class PostgresTransaction(LockingView, Transaction):
         """Lock the executions of every owner that has no lease."""
         owners = {each.owner for each in self._changes.saved() if each.owner}
         dead = {name for (name,) in self.run(self._heartbeat.dead_owners(owners))[0]}
-        return self._owned(dead) if dead else []
+        if not dead:
+            return []
+        locked = self._owned(dead)
+        # Before the rows were locked, an owner may have renewed its lease and had a write accepted,
+        # and it then trusts that it owns the execution. From now on its writes wait for our commit.
+        still_dead = self.dead_workers(dead)
+        return [each for each in locked if each.owner in still_dead]
+
+    def dead_workers(self, workers: Collection[str]) -> set[str]:
+        """Those of these workers that have no lease."""
+        return {name for (name,) in self.run(self._heartbeat.dead_among(workers))[0]}
 
     def _owned(self, owners: set[str]) -> list[Execution]:
         ids = {id.decode() for (id,) in self.run((_OWNED, texts(owners)))[0]}

@@ -87,14 +87,14 @@ def _binary(value: Parameter) -> bytes | None:
     return value
 
 
-class Session:
+class Connection:
     """A connection. Every failure is a `Fault`, chained to nothing that knows the password."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._connection = self._connect()
-        self._pgconn = self._connection.pgconn
-        self._loader = Transformer(self._connection)
+        self._driver = self._connect()
+        self._pgconn = self._driver.pgconn
+        self._loader = Transformer(self._driver)
         self._prepared: dict[str, bytes] = {}
         self._lock = threading.RLock()
         # A duplicate, so that `interrupt` can't hit a descriptor that libpq has given back.
@@ -251,5 +251,5 @@ class Session:
         """Disconnect."""
         with self._lock:
             self.closed = True
-            self._connection.close()
+            self._driver.close()
             self._socket.close()
