@@ -1,9 +1,7 @@
 """``@function``: telling workflows from steps, for the engine and for type checkers."""
 
 import inspect
-import typing
 from collections.abc import Callable, Coroutine
-from types import SimpleNamespace
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -12,6 +10,7 @@ from typing import (
     Literal,
     ParamSpec,
     Protocol,
+    Self,
     TypedDict,
     TypeVar,
     Unpack,
@@ -22,6 +21,7 @@ from .._checks import Duration, check_count, check_name, check_timeout
 from .._functions.function import AnyFunction, Function, Role, is_async
 from .._functions.retry import Retry
 from .._steps.info import Info
+from .._values import signature_of, underlying
 from .._workflow.context import Context
 
 P = ParamSpec("P")
@@ -158,7 +158,11 @@ def _role_of(plain: Callable[..., Any]) -> Role:
     name = plain.__qualname__
     if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
         raise TypeError(f"{name} is a generator; return a list, or publish each value")
-    given = [_given(plain, each) for each in inspect.signature(plain).parameters.values()]
+    # A classmethod object isn't callable, so it has no signature of its own.
+    written = signature_of(plain.__func__ if isinstance(plain, classmethod) else plain)
+    parameters = list(written.parameters.values())
+    _refuse_method(plain, parameters)
+    given = [_given(plain, each) for each in parameters]
     if any(given[1:]):
         raise TypeError(f"{name} takes a Context or Info, but not as its first parameter")
     first = given[0] if given else None
@@ -167,15 +171,30 @@ def _role_of(plain: Callable[..., Any]) -> Role:
     return "workflow" if first is Context else "step with info" if first is Info else "step"
 
 
+def _refuse_method(plain: Callable[..., Any], parameters: list[inspect.Parameter]) -> None:
+    """Refuse a function that needs an instance or class, which no call could store.
+
+    A bound or static method needs neither, and a ``self`` with a storable annotation is an
+    argument like any other.
+    """
+    owner = plain.__qualname__.rpartition(".")[0]
+    if not owner or owner.endswith("<locals>") or not parameters:
+        return
+    if inspect.ismethod(plain) or isinstance(plain, staticmethod):
+        return
+    first = parameters[0]
+    if first.name in ("self", "cls") and underlying(first.annotation, plain) in (first.empty, Self):
+        raise TypeError(
+            f"{plain.__qualname__} is a method, and its {first.name!r} can't be stored. Make it a "
+            f"function, pass the object in open_engine(dependencies=[...]), and get it in a step "
+            f"with info.dependency({owner.rpartition('.')[2]})"
+        )
+
+
 def _given(plain: Callable[..., Any], parameter: inspect.Parameter) -> type | None:
     """Context or Info, if the parameter is annotated with one."""
-    annotation = parameter.annotation
+    annotation = underlying(parameter.annotation, plain)
     if isinstance(annotation, str):
-        holder = SimpleNamespace(__annotations__={"it": annotation})
-        try:
-            namespace = getattr(inspect.unwrap(plain), "__globals__", {})
-            annotation = typing.get_type_hints(holder, namespace)["it"]
-        except Exception:
-            # Imported only for type checkers, or a fault that the codec will report.
-            return {"Context": Context, "Info": Info}.get(annotation.rpartition(".")[2])
+        # Imported only for type checkers, or a fault that the codec will report.
+        return {"Context": Context, "Info": Info}.get(annotation.rpartition(".")[2])
     return annotation if annotation is Context or annotation is Info else None

@@ -1,5 +1,6 @@
 """The serialization boundary: values, arguments and exceptions to JSON bytes and back."""
 
+from ._annotations import signature_of, underlying
 from ._codec import Codec
 from ._converter import make_converter
 from ._error_record import ErrorSummary, describe_error
@@ -19,4 +20,6 @@ __all__ = [
     "plain",
     "same_plain",
     "same_untyped_arguments",
+    "signature_of",
+    "underlying",
 ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Iterator, Mapping
@@ -9,9 +10,23 @@ from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get_origin
 
 import attrs
-from typing_extensions import ReadOnly, is_typeddict
+from typing_extensions import (
+    Format,
+    NoDefault,
+    ReadOnly,
+    TypeAliasType,
+    get_annotations,
+    is_typeddict,
+)
 
 from ._form import Unstorable
+
+ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
+
+# From Python 3.14, looking at a signature evaluates it, and so fails on a name defined later.
+_LAZILY: dict[str, Any] = (
+    {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
+)
 
 
 @attrs.frozen(eq=False)
@@ -42,6 +57,54 @@ def resolve(annotation: Any, scope: Scope) -> Any:
             "import its names at the top level of the module, outside `if TYPE_CHECKING`"
         ) from None
     return hints["it"]
+
+
+def signature_of(fn: Any, *, follow_wrapped: bool = True) -> inspect.Signature:
+    """A function's signature, in which names that aren't defined yet are left as references."""
+    return inspect.signature(fn, follow_wrapped=follow_wrapped, **_LAZILY)
+
+
+def underlying(annotation: Any, fn: Any) -> Any:
+    """What one of a function's annotations stands for, behind aliases and ``Annotated``.
+
+    A name that can't be evaluated comes back as a string.
+    """
+    scope, seen = function_scope(fn), []
+    while annotation not in seen:
+        seen.append(annotation)
+        origin = get_origin(annotation) or annotation
+        try:
+            if isinstance(annotation, str | typing.ForwardRef):
+                annotation = resolve(annotation, scope)
+            elif origin is Annotated:
+                annotation = get_args(annotation)[0]
+            elif isinstance(origin, ALIASES):
+                annotation, scope = alias_value(origin, get_args(annotation))
+        except Unstorable:
+            text = show(annotation).strip("'\"")
+            wrapped = re.match(r"(?:\w+\.)?Annotated\[\s*['\"]?([\w.]+)['\"]?\s*,", text)
+            annotation = wrapped[1] if wrapped else text
+    return annotation
+
+
+def alias_value(alias: Any, args: tuple[Any, ...]) -> tuple[Any, Scope]:
+    """What a ``type`` statement stands for, given its arguments, and where it was written."""
+    scope = Scope(module_of(alias), {alias.__name__: alias, **by_name(alias.__type_params__)})
+    try:
+        value = alias.__value__
+    except Exception as error:
+        raise Unstorable(f"{alias.__name__} can't be evaluated ({error})") from None
+    return substitute(resolve(value, scope), _bind(alias.__type_params__, args, scope)), scope
+
+
+def _bind(variables: tuple[Any, ...], args: tuple[Any, ...], scope: Scope) -> dict[Any, Any]:
+    """Each type variable's argument or, if it was given none, its default."""
+    bound = dict(zip(variables, args, strict=False))
+    for variable in variables[len(args) :]:
+        default = getattr(variable, "__default__", NoDefault)
+        if isinstance(variable, TypeVar) and default is not NoDefault:
+            bound[variable] = substitute(resolve(default, scope), bound)
+    return bound
 
 
 def substitute(annotation: Any, bindings: Mapping[Any, Any]) -> Any:
@@ -86,7 +149,7 @@ def _class_scope(cls: type, owner: Any) -> Scope:
 def _bindings(annotation: Any) -> dict[type, dict[Any, Any]]:
     """What the type variables of a generic class, and of each of its bases, stand for."""
     cls = get_origin(annotation) or annotation
-    own = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation), strict=False))
+    own = _bind(getattr(cls, "__parameters__", ()), get_args(annotation), Scope(module_of(cls)))
     found = {cls: own}
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         if isinstance(get_origin(base) or base, type) and get_origin(base) is not typing.Generic:
@@ -112,6 +175,10 @@ def has_fields(cls: type) -> bool:
     return attrs.has(cls) or dataclasses.is_dataclass(cls) or is_named_tuple(cls)
 
 
+def _written(cls: type) -> dict[str, Any]:
+    return get_annotations(cls, format=Format.FORWARDREF)
+
+
 def declared_fields(cls: Any) -> list[Declared]:
     if attrs.has(cls):
         return [
@@ -133,7 +200,7 @@ def declared_fields(cls: Any) -> list[Declared]:
             for f in dataclasses.fields(cls)
         ]
     if is_typeddict(cls):
-        return [Declared(name, name in cls.__required_keys__, name) for name in cls.__annotations__]
+        return [Declared(name, name in cls.__required_keys__, name) for name in _written(cls)]
     return [Declared(name, name not in cls._field_defaults, name) for name in cls._fields]
 
 
@@ -144,10 +211,10 @@ def typed_fields(annotation: Any) -> Iterator[tuple[Declared, Any, Scope]]:
     # A TypedDict copies its bases' annotations, so the first to have one is its author.
     lineage = list(bindings) if is_typeddict(cls) else cls.__mro__
     for field in declared_fields(cls):
-        author = next((c for c in lineage if field.name in inspect.get_annotations(c)), cls)
+        author = next((c for c in lineage if field.name in _written(c)), cls)
         scope = _class_scope(author, annotation)
         try:
-            hint = resolve(inspect.get_annotations(author).get(field.name, field.fallback), scope)
+            hint = resolve(_written(author).get(field.name, field.fallback), scope)
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
         if is_typeddict(cls):

@@ -15,14 +15,13 @@ from zoneinfo import ZoneInfo
 import typing_extensions as extensions
 
 from ._annotations import (
+    ALIASES,
     Scope,
-    by_name,
+    alias_value,
     has_fields,
-    module_of,
     only_assigns_fields,
     resolve,
     show,
-    substitute,
     typed_fields,
 )
 from ._containers import DefaultEntries, Entries, Items, Members, Row
@@ -45,7 +44,6 @@ class Hooks(typing.NamedTuple):
 
 _NOWHERE = Scope()
 _TRANSPARENT = (Annotated, Final, extensions.Required, extensions.NotRequired, extensions.ReadOnly)
-_ALIASES = (extensions.TypeAliasType, getattr(typing, "TypeAliasType", extensions.TypeAliasType))
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 # The concrete classes that may be passed for an abstract one.
@@ -146,8 +144,8 @@ class Compiler:
             return self._union([self._part(member, scope) for member in args])
         if origin is Literal:
             return self._literal(args)
-        if isinstance(origin, _ALIASES):
-            return self._alias(origin, args)
+        if isinstance(origin, ALIASES):
+            return self._part(*alias_value(origin, args))
         if not isinstance(origin, type):
             raise Unstorable(f"{show(annotation)} isn't a type that can be stored")
         if origin in _CONCRETE:
@@ -200,15 +198,6 @@ class Compiler:
                 raise Unstorable(f"this {type(value).__name__} can't be stored in a Literal")
             options.append((value, data))
         return Choice(f"Literal[{', '.join(sorted(map(repr, values)))}]", options)
-
-    def _alias(self, alias: Any, args: tuple[Any, ...]) -> Form:
-        scope = Scope(module_of(alias), {alias.__name__: alias, **by_name(alias.__type_params__)})
-        try:
-            value = alias.__value__
-        except Exception as error:
-            raise Unstorable(f"{alias.__name__} can't be evaluated ({error})") from None
-        bindings = dict(zip(alias.__type_params__, args, strict=False))
-        return self._part(substitute(resolve(value, scope), bindings), scope)
 
     def _label(self, cls: type, args: tuple[Any, ...], scope: Scope) -> str:
         labels = ", ".join(self._part(arg, scope).label for arg in args)

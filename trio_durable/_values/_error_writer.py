@@ -36,6 +36,9 @@ _MAX_VALUE_DEPTH = 20
 _DETAILED = 1024 * 1024
 _COMPLETE = 3 * 1024 * 1024
 
+# The packages whose frames lie between the engine and the user's function.
+_CALLERS = {"trio_durable", "trio", "outcome", "asyncio", "concurrent", "contextlib"}
+
 _CONTAINERS = (list, tuple, set, frozenset)
 _NOT_ATTRIBUTES = {"__notes__", "__suppress_context__", "__weakref__", "__dict__", MESSAGE}
 
@@ -104,6 +107,25 @@ def _leaves(group: BaseExceptionGroup[Any]) -> Iterator[BaseException]:
             yield error
 
 
+def _user_frames(error: BaseException, *, is_copy: bool) -> str:
+    """The traceback from the user's first frame on.
+
+    A stored exception's copy is raised by us, so there our last frames are left out too, and
+    the workflow's frame leads straight to the step's.
+    """
+    frames = list(traceback.walk_tb(error.__traceback__))
+    users = [
+        index
+        for index, (frame, _) in enumerate(frames)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _CALLERS
+    ]
+    if not users:
+        return ""
+    end = users[-1] + 1 if is_copy else len(frames)
+    summary = traceback.extract_tb(error.__traceback__, limit=users[0] - len(frames))
+    return "".join(traceback.format_list(summary[: end - users[0]][-_MAX_ITEMS:]))
+
+
 class _Writer:
     def __init__(self, form_of: Callable[[type], Form]) -> None:
         self._form_of = form_of
@@ -158,9 +180,10 @@ class _Writer:
         return fresh and self._size < 2 * _COMPLETE
 
     def _add_text(self, record: ErrorRecord, error: BaseException) -> None:
-        frames = "".join(traceback.format_tb(error.__traceback__, limit=-_MAX_ITEMS))
         notes = vars(error).get("__notes__")
-        for note in notes[:_MAX_ITEMS] if isinstance(notes, list) else ():
+        notes = notes[:_MAX_ITEMS] if isinstance(notes, list) else []
+        frames = _user_frames(error, is_copy=any(isinstance(n, TracebackNote) for n in notes))
+        for note in notes:
             if isinstance(note, TracebackNote):
                 frames += note.traceback
                 record.dropped.update(note.dropped)

@@ -2,9 +2,14 @@
 
 They are stored as one object. A key is a parameter's name, a keyword that ``**kwargs`` takes,
 or a position in digits: for ``*args``, and for any positional argument of a call by name.
+
+A decorator's wrapper can tell a keyword from a position. So for a function that has one, the
+object's tag says how the call was written: "call 2 3 2" is two arguments by position, then the
+object's keys 3 and 2 as keywords. Like any tag, it is neither shown nor compared.
 """
 
 import inspect
+import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
@@ -14,15 +19,17 @@ import attrs
 import msgspec
 
 from .._errors import DurableError, SerializationError
-from ._annotations import Scope, function_scope, resolve, show
+from ._annotations import Scope, function_scope, resolve, show, signature_of
 from ._compiler import Compiler
 from ._form import Form, Mismatch, Unstorable, Walk, actual, any_needs_trial, brief, describe
-from ._json import TAG, parse, same_data
+from ._json import TAG, parse, same_data, tag_of, tagged, untagged
 from ._records import Keys
 from ._shape import Shape, dump, is_trivial, load, write
 from ._untyped import PLAIN
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+_PASSED = re.compile(r"call((?: [0-9]{1,9})+)")
 
 _canonical = msgspec.json.Encoder(order="deterministic").encode
 
@@ -38,6 +45,34 @@ class _Slot:
 
 def _is_position(key: str) -> bool:
     return key.isascii() and key.isdigit()
+
+
+def _wrappers_of(fn: Callable[..., Any]) -> list[inspect.Signature]:
+    """What each decorator's wrapper around a function really takes, outermost first."""
+    layers: list[Any] = []
+    inspect.unwrap(fn, stop=layers.append)
+    if not layers and hasattr(fn, "__signature__"):
+        layers.append(fn)
+    return [
+        signature_of(each, follow_wrapped=False) if inspect.isfunction(each) else _TAKES_ANYTHING
+        for each in layers
+    ]
+
+
+_TAKES_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+def _takes(wrapper: inspect.Signature, count: int, keywords: list[str]) -> bool:
+    try:
+        wrapper.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _parse_arguments(stored: bytes) -> Any:
+    given = parse(stored)
+    return given if tag_of(given) is None else untagged(given)
 
 
 def check_keywords(kwargs: Mapping[str, Any]) -> None:
@@ -56,7 +91,9 @@ class Signature:
     ) -> None:
         self._name = name
         self._limit = limit
-        written = inspect.signature(fn)
+        written = signature_of(fn)
+        self._wrappers = _wrappers_of(fn)
+        self._skipped = int(skip_first)
         parameters = list(written.parameters.values())
         if skip_first and parameters and parameters[0].kind in _POSITIONAL:
             del parameters[0]
@@ -72,7 +109,8 @@ class Signature:
         result = self._form("the result", written.return_annotation, compiler, scope)
         self.result = Shape(result, limit, f"the result of {name}")
         # The usual call passes every positional parameter by position, and nothing else.
-        self._usual = self._positional if self._required <= set(self._positional) else None
+        simple = self._required <= set(self._positional) and not self._wrappers
+        self._usual = self._positional if simple else None
         self._usual_count = -1 if self._usual is None else len(self._usual)
         self._in_order = [(key, self._slots[key]) for key in self._positional]
 
@@ -132,6 +170,10 @@ class Signature:
                     action = f"can't store argument {key!r} of {self._name}"
                     raise mismatch.explain(action, _root(key))  # noqa: B904
             data[key] = value
+        if self._wrappers:
+            places = {key: index for index, key in enumerate(data)}
+            numbers = len(args), *(places[key] for key in kwargs)
+            data = tagged(f"call {' '.join(map(str, numbers))}", data)
         return write(data, self._limit)
 
     def _bind_call(
@@ -195,14 +237,41 @@ class Signature:
                 except Mismatch as mismatch:
                     raise self._misfit(key, mismatch)  # noqa: B904
             return args, {}
+        tag = tag_of(given)
+        given = given if tag is None else untagged(given)
         kwargs = {key: value for key, (_, value) in self._load(given).items()}
+        count, keywords = self._how_passed(tag, given)
         args = []
         for index, (name, slot) in enumerate(self._in_order):
-            key = str(index) if str(index) in kwargs else name
-            args.append(kwargs.pop(key, slot.default))
+            if index < count or (name in self._positional_only and name in kwargs):
+                # Only a parameter that was added since the call can be missing here.
+                args += [skipped.default for _, skipped in self._in_order[len(args) : index]]
+                args.append(kwargs.pop(str(index) if str(index) in kwargs else name, slot.default))
         while str(len(args)) in kwargs:
             args.append(kwargs.pop(str(len(args))))
-        return args, kwargs
+        return args, {key: kwargs[key] for key in (*keywords, *kwargs) if key in kwargs}
+
+    def _how_passed(self, tag: str | None, given: dict[str, Any]) -> tuple[int, list[str]]:
+        """How many arguments to pass by position, and the order of the keywords."""
+        keys = list(given)
+        least = max((int(key) + 1 for key in keys if _is_position(key)), default=0)
+        most = least
+        while most < len(self._positional) and self._positional[most] in given:
+            most += 1
+        if not self._wrappers:
+            return most, keys
+        if passed := _PASSED.fullmatch(tag or ""):
+            count, *order = map(int, passed[1].split())
+            return max(least, min(count, most)), [keys[i] for i in order if i < len(keys)]
+        # The call was made by name, or stored before its function had a wrapper or in format 1.
+        # A guard such as dry_run=True is looked for among the keywords, so prefer those.
+        for count in range(least, most):
+            keywords = [
+                k for k in keys if not _is_position(k) and k not in self._positional[:count]
+            ]
+            if all(_takes(each, self._skipped + count, keywords) for each in self._wrappers):
+                return count, keys
+        return most, keys
 
     def _misfit(self, key: str, mismatch: Mismatch) -> SerializationError:
         return mismatch.explain(f"argument {key!r} doesn't fit {self._name}", _root(key))
@@ -226,7 +295,7 @@ class Signature:
 
         :raises SerializationError: if either doesn't fit the function.
         """
-        ours, theirs = self._load(parse(stored)), self._load(parse(current))
+        ours, theirs = self._load(_parse_arguments(stored)), self._load(_parse_arguments(current))
         for key in ours.keys() | theirs.keys():
             slot = (ours.get(key) or theirs[key])[0]
             values = [side[key][1] if key in side else slot.default for side in (ours, theirs)]
@@ -245,7 +314,7 @@ def _root(key: str) -> str:
 
 def same_untyped_arguments(a: bytes, b: bytes) -> bool:
     """Whether two stored calls pass the same data. A position matches the name in its place."""
-    ours, theirs = parse(a), parse(b)
+    ours, theirs = _parse_arguments(a), _parse_arguments(b)
     if type(ours) is not dict or type(theirs) is not dict or len(ours) != len(theirs):
         return False
     their_keys = list(theirs)
