@@ -1,6 +1,7 @@
 from collections import Counter
 from contextlib import suppress
 
+import psycopg
 import pytest
 import trio
 from opentelemetry.sdk.metrics import MeterProvider
@@ -90,13 +91,48 @@ async def test_metrics(world):
     async with world.engine([shop.count]) as engine:
         await engine.run("one", shop.count, 3)
         await engine.start("two", shop.count, 3).target("nobody")
-        [resource] = reader.get_metrics_data().resource_metrics
+        [resource] = (await trio.to_thread.run_sync(reader.get_metrics_data)).resource_metrics
     points = {m.name: m.data.data_points for s in resource.scope_metrics for m in s.metrics}
     depth = {p.attributes["durable.status"]: p.value for p in points["durable.executions"]}
     assert (depth["queued"], depth["resolved"]) == (1, 1)
     assert points["durable.step.duration"][0].count == 3
     assert points["durable.commit.size"][0].count >= 4
     assert points["durable.scheduler.wait"][0].attributes == {"durable.priority": 8}
+
+
+def stored_counts(reader):
+    data = reader.get_metrics_data()
+    return {
+        point.attributes["durable.status"]: point.value
+        for resource in (data.resource_metrics if data else ())
+        for scope in resource.scope_metrics
+        for metric in scope.metrics
+        if metric.name == "durable.executions"
+        for point in metric.data.data_points
+    }
+
+
+async def test_a_stalled_database_holds_up_neither_engines_nor_collection(postgres_url, tmp_path):
+    reader = InMemoryMetricReader()
+    otel.instrument(meter_provider=MeterProvider([reader]))
+    server, _, schema = postgres_url.partition("?schema=")
+    waiters = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = %s::regclass"
+    async with durable.open_engine(postgres_url) as engine:
+        await engine.start("one", shop.count, 1)
+        with psycopg.connect(server) as admin:
+            admin.execute(f"LOCK {schema}.counts")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(trio.to_thread.run_sync, stored_counts, reader)
+                while not admin.execute(waiters, [f"{schema}.counts"]).fetchone()[0]:
+                    await trio.sleep(0.01)
+                async with durable.open_engine(tmp_path):
+                    pass
+            assert stored_counts(reader) == {}
+            # The one query is still stalled, so nothing above waited for it to end.
+            assert admin.execute(waiters, [f"{schema}.counts"]).fetchone() == (1,)
+        while not (counts := await trio.to_thread.run_sync(stored_counts, reader)):
+            await trio.sleep(0.01)
+        assert counts["queued"] == 1
 
 
 async def test_without_it_the_log_tells_of_retries_blocks_and_recoveries(world, caplog):

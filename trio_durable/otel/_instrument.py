@@ -14,6 +14,7 @@ from .._records.journal import Kind, Settled
 from .._records.requests import Append, Continue, Finish
 from .._steps.info import Info
 from .._stores.interface import Store
+from . import _counts
 from ._metrics import Instruments
 from ._spans import Spans
 
@@ -27,7 +28,7 @@ class _Telemetry:
         self._store = store
         self._spans = spans
         self._instruments = instruments
-        instruments.watch(store)
+        _counts.watch(store)
 
     def committed(self, operations: int, seconds: float) -> None:
         self._instruments.commit_size.record(operations)
@@ -63,7 +64,7 @@ class _Telemetry:
             self._instruments.step_time.record(perf_counter() - began, labels)
 
     def close(self) -> None:
-        self._instruments.forget(self._store)
+        _counts.forget(self._store)
 
 
 def instrument(

@@ -1,34 +1,13 @@
 """The instruments."""
 
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from opentelemetry import metrics
 
-from .._errors import StoreError
-from .._records.execution import Status
-from .._stores.interface import Store
 from ..scheduling import JobEvent
+from ._counts import count_executions
 
 _SECONDS = [0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600]
-
-# A store is here once for each engine that has it open. The lock keeps it open while it is read.
-_stores: list[Store] = []
-_lock = threading.Lock()
-
-
-def _count_executions(options: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    counts: Counter[Status] = Counter()
-    with _lock:
-        if not _stores:
-            return []
-        try:
-            for store in set(_stores):
-                counts.update(store.read(lambda reader: reader.counts()))
-        except StoreError:
-            return []
-    return [metrics.Observation(counts[each], {"durable.status": each.value}) for each in Status]
 
 
 def _timer(meter: metrics.Meter, name: str, description: str) -> metrics.Histogram:
@@ -38,7 +17,7 @@ def _timer(meter: metrics.Meter, name: str, description: str) -> metrics.Histogr
 
 
 class Instruments:
-    """Those of the engines."""
+    """The metrics that every engine records to."""
 
     def __init__(self, provider: metrics.MeterProvider | None) -> None:
         meter = metrics.get_meter("trio_durable", meter_provider=provider)
@@ -48,18 +27,8 @@ class Instruments:
         )
         self.commit_size = meter.create_histogram("durable.commit.size", "{write}", "One batch")
         meter.create_observable_gauge(
-            "durable.executions", [_count_executions], "{execution}", "Those stored, by status"
+            "durable.executions", [count_executions], "{execution}", "Those stored, by status"
         )
-
-    def watch(self, store: Store) -> None:
-        """Count this store's executions, until `forget`."""
-        with _lock:
-            _stores.append(store)
-
-    def forget(self, store: Store) -> None:
-        """The store is about to close."""
-        with _lock:
-            _stores.remove(store)
 
 
 def scheduler_tracer(
