@@ -92,9 +92,20 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     parent: Parent | None = None
     schedule: str | None = None
     scheduled_at: float | None = None
-    forked_from: str | None = None
+    # The serial, generation and call that a fork was cut at, which tell a repeat from a clash.
+    fork_point: str | None = None
     # Shared with every execution that it starts: their trace id.
     trace: bytes = b""
+    # Copies of a record share this dict, so replace it rather than change it.
+    tags: dict[str, str] = {}
+    started_by: str | None = None
+    forked_from: str | None = None
+    # Open steps that have had a failed attempt. It is in the retrying index while there are any.
+    retrying: int = 0
+    # Times that it has been retried in place, each of which rewrote its journal.
+    retries: int = 0
+    # Whether there may be anything under `keys.SAVED`.
+    has_saved: bool = False
 
     @property
     def route(self) -> Route:

@@ -11,7 +11,7 @@ from .execution import FORMAT, Execution, Status
 from .journal import Entry, OutcomeKind, Started
 
 _ENTRY_TYPES = {kind.__name__.lower(): kind for kind in get_args(Entry)}
-_JSON_FIELDS = ("arguments", "data", "error")
+_JSON_FIELDS = ("arguments", "data", "error", "expects")
 
 
 class _Header(msgspec.Struct):
@@ -56,10 +56,10 @@ def _write_entry(entry: Entry) -> dict[str, Any]:
 def read_export(text: str) -> tuple[Execution, list[Entry]]:
     """The inverse of `write_export`, with a blank token."""
     try:
-        if (format := msgspec.json.decode(text, type=_Header).format) != FORMAT:
+        if not 1 <= (format := msgspec.json.decode(text, type=_Header).format) <= FORMAT:
             raise SerializationError(
-                f"this history is in format {format}, and this release reads format {FORMAT}; "
-                "upgrade trio-durable"
+                f"this history is in format {format}, and this release reads up to format "
+                f"{FORMAT}; upgrade trio-durable"
             )
         document = msgspec.json.decode(text, type=_Document)
         journal = [_read_entry(fields) for fields in document.journal]
@@ -86,6 +86,8 @@ def _read_entry(raw: dict[str, msgspec.Raw]) -> Entry:
         for name, value in raw.items()
     }
     kind = _ENTRY_TYPES[fields.pop("entry")]
+    if "base" in fields:
+        raise ValueError("a call's arguments aren't whole")
     if "ending" in fields:
         fields["ending"] = OutcomeKind[str(fields["ending"]).upper()]
     # A constructor checks no types, and the record's own decoder does.

@@ -42,6 +42,19 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
     alarm_at: float | None = None
     # The part of a throttle's ``used`` that isn't only an invitation.
     started: float = 0
+    name: str = ""
+    # For each priority that a limit has had waiters at: the turn that it served last, and the
+    # latest turn taken without a ``fair_by`` key. See `_transitions.turns`.
+    served: dict[int, int] = {}
+    unkeyed: dict[int, int] = {}
+    first_turn: int = 0
+
+
+class KeyTurns(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The waiters of one ``fair_by`` key at one priority: how many, and the last one's turn."""
+
+    waiting: int
+    latest: int
 
 
 class Charge(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -65,6 +78,31 @@ class LimiterWaiter(msgspec.Struct, array_like=True, frozen=True, gc=False):
     id: str
     key: bytes
     cost: float
+    call_id: str = ""
+
+
+class Holder(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A call that has one of a limit's permits."""
+
+    id: str
+    call_id: str
+
+
+class SavedCall(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A step's latest checkpoint or, if ``done``, a call's result that a retry in place kept."""
+
+    call_id: str
+    at: float
+    data: bytes
+    done: bool = False
+
+
+class StreamRun(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The claim and attempt in which a call last published, and the number that they were given."""
+
+    epoch: int
+    attempt: int
+    run: int
 
 
 class StreamItem(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -74,6 +112,8 @@ class StreamItem(msgspec.Struct, array_like=True, frozen=True, gc=False):
     data: bytes
     call_id: str
     attempt: int
+    # Rises each time that the call's code starts again. Format 1 didn't count, and reads as 0.
+    run: int = 0
 
 
 class Schedule(msgspec.Struct, array_like=True, kw_only=True, gc=False):
@@ -109,6 +149,10 @@ decode_signal = msgspec.msgpack.Decoder(Signal).decode
 decode_cleanup = msgspec.msgpack.Decoder(Cleanup).decode
 decode_limiter = msgspec.msgpack.Decoder(Limiter).decode
 decode_limiter_waiter = msgspec.msgpack.Decoder(LimiterWaiter).decode
+decode_key_turns = msgspec.msgpack.Decoder(KeyTurns).decode
+decode_holder = msgspec.msgpack.Decoder(Holder).decode
+decode_saved_call = msgspec.msgpack.Decoder(SavedCall).decode
+decode_stream_run = msgspec.msgpack.Decoder(StreamRun).decode
 decode_charge = msgspec.msgpack.Decoder(Charge).decode
 decode_owed_permit = msgspec.msgpack.Decoder(OwedPermit).decode
 decode_stream_item = msgspec.msgpack.Decoder(StreamItem).decode

@@ -22,6 +22,7 @@ class Kind(StrEnum):
     LIMIT = "limit"
     PUBLISH = "publish"
     VALUE = "value"
+    TAG = "tag"
 
 
 class OutcomeKind(IntEnum):
@@ -43,7 +44,7 @@ class Started(_Entry, tag=0, frozen=True):
     arguments: bytes
 
 
-class Called(_Entry, tag=1, frozen=True):
+class Called(_Entry, tag=1, frozen=True, omit_defaults=True):
     """A call was made. It times out at ``deadline``; a sleep ends at ``wake_at``."""
 
     id: str
@@ -54,6 +55,10 @@ class Called(_Entry, tag=1, frozen=True):
     wake_at: float | None = None
     # The execution that it started.
     child: str | None = None
+    # JSON that describes the type that a promise or receive waits for. Replay doesn't compare it.
+    expects: bytes = b""
+    # Only in the store: ``arguments`` is a difference from those of the call at this position.
+    base: int | None = None
 
 
 class Settled(_Entry, tag=2, frozen=True):
@@ -103,4 +108,16 @@ class Finished(_Entry, tag=7, frozen=True):
 
 Entry = Started | Called | Settled | Retried | Released | Patched | Interrupted | Finished
 
+
+class Failure(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What a retry in place took out of a journal. Its positions no longer hold; its ids do."""
+
+    at: float
+    # The calls that were opened again, without their arguments, which the journal still has.
+    calls: list[Called]
+    entries: list[Entry]
+
+
+decode_failure = msgspec.msgpack.Decoder(Failure).decode
+# Arguments come out as they are stored. To read a journal, go through `deltas`.
 decode_entries = msgspec.msgpack.Decoder(list[Entry]).decode

@@ -6,6 +6,9 @@ from hashlib import blake2b
 # Under `of(serial, ...)`, which one prefix deletes:
 JOURNAL = b"j"  # + the position that follows a chunk of entries
 FIRST_ARGUMENTS = b"a"
+SAVED = b"c"  # + digest of the call id
+FAILURE = b"f"  # + number of the retry
+STREAM_RUN = b"p"  # + digest of the call id
 REPLY = b"r"  # + digest. A promise or the answer to a call, for this run only.
 MAIL = b"m"  # + digest of the topic + number
 SEND_KEY = b"k"  # + digest
@@ -13,16 +16,27 @@ OWED = b"o"  # + number
 STREAM = b"s"  # + number
 CLEANUP = b"t"  # + reply key
 WAITS = b"w"
+# b"!" holds the bytes of a damaged record: see `_stores.damage`.
 
 # Shared:
 ALARM = b"A"  # + time + kind + name
 FINISHED = b"F"  # + time + serial
+INDEX = b"I"  # + list + serial: see `indexes`
+KEYRING = b"K"
 LIMIT = b"L"  # + digest
 NOTICE = b"N"  # + worker + serial + wait key
 RATE = b"R"  # + digest
 SCHEDULE = b"S"  # + name
 TRASH = b"T"  # + serial
 WORKER = b"W"  # + worker
+
+# B, P and V are defined beside their records, in `schedule` and `worker`.
+
+# Under a limit's or a throttle's own key:
+QUEUE = b"q"  # + place
+HOLDER = b"h"  # + serial + reply key
+TURNS = b"f"  # + priority + digest of a fair_by key
+CHARGE = b"s"  # + expiry + ticket
 
 # The kind of an alarm is one of these, RATE or SCHEDULE.
 EXECUTION = b"e"
@@ -63,6 +77,16 @@ def throttle(call_id: str, attempt: int, name: str) -> bytes:
 def mailbox(topic: str) -> bytes:
     """The wait key of a topic."""
     return MAIL + digest(topic)
+
+
+def saved(serial: bytes, call_id: str) -> bytes:
+    """The key of what is saved for an open call."""
+    return of(serial, SAVED + digest(call_id))
+
+
+def finished(at: float, serial: bytes) -> bytes:
+    """The key that lists a finished execution for purging."""
+    return FINISHED + time(at) + serial
 
 
 def number(value: int) -> bytes:

@@ -49,6 +49,9 @@ class Acquire(_Message, frozen=True):
     capacity: float
     per: float | None = None
     cost: float = 1
+    # Only for a limit: waiters with different keys take turns.
+    fair_by: str | None = None
+    call_id: str = ""
 
 
 class Accept(_Message, frozen=True):
@@ -70,11 +73,26 @@ class Consume(_Message, frozen=True):
 
 
 class Publish(_Message, frozen=True):
-    """Add to the progress stream."""
+    """Add to the progress stream; ``once`` if the call can never publish again."""
 
     data: bytes
     call_id: str
     attempt: int
+    once: bool = False
+
+
+class Checkpoint(_Message, frozen=True):
+    """Keep a step's progress, in place of any earlier, until its call is settled."""
+
+    call_id: str
+    data: bytes
+
+
+class Tag(_Message, frozen=True):
+    """Add or replace tags. The answer is an error if that would make too many."""
+
+    key: bytes
+    tags: dict[str, str]
 
 
 class BeginTrial(_Message, frozen=True):
@@ -90,6 +108,8 @@ Command = (
     | LeaveLimiter
     | Consume
     | Publish
+    | Checkpoint
+    | Tag
     | BeginTrial
 )
 
@@ -155,3 +175,6 @@ class Ack(_Message, frozen=True):
     signals: Sequence[tuple[bytes, bytes, Signal]]
     cancelled_at: float | None
     still_owned: bool
+    # Limits that it has begun to wait for although it, or the ancestors that wait for it, hold
+    # every permit: the name of each, and the ids of the holders.
+    self_waits: Sequence[tuple[str, list[str]]] = ()

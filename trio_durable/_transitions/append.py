@@ -1,15 +1,19 @@
-"""An owner's write: journal entries, the commands that go with them, and perhaps a exit_reason."""
+"""An owner's write: journal entries, the commands that go with them, and perhaps an exit."""
 
+from collections.abc import Sequence
 from typing import assert_never
 
-from .._errors import Conflict, DurableError, NotFound
+from msgspec.structs import replace
+
+from .._errors import Conflict, DurableError, LimitExceeded, NotFound
 from .._records import keys, requests
-from .._records.execution import Execution, Status, encode_record
-from .._records.items import Cleanup, Signal, StreamItem
+from .._records.execution import FINAL, Execution, Status
+from .._records.items import Cleanup, Signal
 from .._records.journal import OutcomeKind
-from .._stores.interface import Transaction, topic_of
+from .._stores.damage import is_stand_in
+from .._stores.interface import Transaction
 from .._values import Codec
-from . import lifecycle, limiters, signals
+from . import index, lifecycle, limit_usage, limiters, progress, retry, signals
 from .basics import set_alarm, set_status, write_entries
 
 _CODEC = Codec()
@@ -35,18 +39,21 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
     if request.entries:
         execution.open_calls, execution.open_count = request.open_calls, request.open_count
         write_entries(txn, execution, request.entries)
-    for command in request.commands:
-        _apply_command(txn, execution, command)
+    self_waits = _apply_commands(txn, execution, request.commands) if request.commands else ()
+    if execution.has_saved and request.entries:
+        progress.drop_settled(txn, execution, request.entries)
     if execution.crashes and (request.entries or isinstance(request.exit_reason, requests.Suspend)):
         execution.crashes, execution.on_trial = 0, False
         txn.save(execution)
     found = signals.fetch(txn, execution, request.watches) if request.watches else ()
     if request.exit_reason is not None:
-        _part(txn, execution, request, has_signals=bool(found))
-    return requests.Ack(txn.now, found, execution.cancelled_at, execution.owner is not None)
+        _exit(txn, execution, request, has_signals=bool(found))
+    return requests.Ack(
+        txn.now, found, execution.cancelled_at, execution.owner is not None, self_waits
+    )
 
 
-def _part(
+def _exit(
     txn: Transaction, execution: Execution, request: requests.Append, *, has_signals: bool
 ) -> None:
     match request.exit_reason:
@@ -65,36 +72,44 @@ def _part(
             lifecycle.continue_as_new(txn, execution, request.exit_reason)
 
 
-def _apply_command(txn: Transaction, execution: Execution, command: requests.Command) -> None:
-    match command:
-        case requests.Consume(key):
-            txn.delete(keys.of(execution.serial, key))
-        case requests.Publish(data, call_id, attempt):
-            execution.published += 1
-            key = keys.of(execution.serial, keys.STREAM + keys.number(execution.published))
-            txn.put(key, encode_record(StreamItem(txn.now, data, call_id, attempt)))
-            txn.save(execution)
-            txn.topics.add(topic_of(execution.id))
-        case requests.StartChild() | requests.Send() | requests.Acquire():
-            if not _already_applied(txn, execution, command.key):
-                _begin(txn, execution, command)
-        case requests.CancelChild(key):
-            if (
-                cleanup := limiters.find_cleanup(txn, execution, key)
-            ) and cleanup.child is not None:
-                lifecycle.cancel(txn, cleanup.child)
-        case requests.Accept(request):
-            limiters.accept(txn, execution, request)
-        case requests.LeaveLimiter(key):
-            txn.delete(keys.of(execution.serial, key))
-            if cleanup := limiters.find_cleanup(txn, execution, key):
-                limiters.remove_cleanup(txn, execution, key)
-                limiters.leave(txn, [cleanup])
-        case requests.BeginTrial():
-            execution.on_trial = True
-            txn.save(execution)
-        case _:
-            assert_never(command)
+def _apply_commands(
+    txn: Transaction, execution: Execution, commands: Sequence[requests.Command]
+) -> list[tuple[str, list[str]]]:
+    """Apply the commands in order, and give `Ack.self_waits`."""
+    runs: dict[tuple[str, int], int] = {}
+    queued: dict[str, requests.Acquire] = {}
+    for command in commands:
+        match command:
+            case requests.Consume(key):
+                txn.delete(keys.of(execution.serial, key))
+            case requests.Publish():
+                progress.publish(txn, execution, command, runs)
+            case requests.Checkpoint(call_id, data):
+                progress.save(txn, execution, call_id, data)
+            case requests.StartChild() | requests.Send() | requests.Tag():
+                if not _already_applied(txn, execution, command.key):
+                    _answer(txn, execution, command)
+            case requests.Acquire():
+                if not _already_applied(txn, execution, command.key):
+                    is_full = limiters.acquire(txn, execution, command)
+                    if is_full and command.per is None:
+                        queued[command.name] = command
+            case requests.CancelChild(key):
+                _cancel_child(txn, execution, key)
+            case requests.Accept(request):
+                limiters.accept(txn, execution, request)
+            case requests.LeaveLimiter(key):
+                limiters.give_up(txn, execution, key)
+            case requests.BeginTrial():
+                execution.on_trial = True
+                txn.save(execution)
+            case _:
+                assert_never(command)
+    return [
+        (name, holders)
+        for name, request in queued.items()
+        if (holders := limit_usage.holders_that_wait(txn, execution, request))
+    ]
 
 
 def _already_applied(txn: Transaction, execution: Execution, key: bytes) -> bool:
@@ -102,27 +117,48 @@ def _already_applied(txn: Transaction, execution: Execution, key: bytes) -> bool
     return any(txn.get_many([answer, cleanup]))
 
 
-def _begin(
+def _answer(
     txn: Transaction,
     execution: Execution,
-    command: requests.StartChild | requests.Send | requests.Acquire,
+    command: requests.StartChild | requests.Send | requests.Tag,
 ) -> None:
     answer = Signal(txn.now)
-    if isinstance(command, requests.Acquire):
-        limiters.acquire(txn, execution, command)
-        return
     if isinstance(command, requests.StartChild):
-        child = command.child
-        lifecycle.start(txn, child, command.arguments)
-        if child.parent is not None:
+        child = replace(
+            command.child, tags=execution.tags | command.child.tags, started_by=execution.id
+        )
+        taken = txn.execution(child.id)
+        if taken is None:
+            lifecycle.start(txn, child, command.arguments)
+        if child.parent is None:
+            answer = Signal(txn.now, data=_CODEC.encode_untyped(child.id))
+        elif taken is None:
             limiters.add_cleanup(txn, execution, command.key, Cleanup(child=child.id))
             return
-        answer = Signal(txn.now, data=_CODEC.encode_untyped(child.id))
+        else:
+            retry.await_again(txn, execution, command.key, taken)
+            return
     else:
         try:
-            signals.send(txn, command.id, command.topic, command.data)
-        except (NotFound, Conflict) as error:
+            if isinstance(command, requests.Tag):
+                index.add_tags(txn, execution, command.tags)
+            else:
+                signals.send(txn, command.id, command.topic, command.data)
+        except (NotFound, Conflict, LimitExceeded) as error:
             answer = Signal(
                 txn.now, OutcomeKind.ERROR, _CODEC.encode_error(error.with_traceback(None))
             )
     signals.post(txn, execution, command.key, answer)
+
+
+def _cancel_child(txn: Transaction, execution: Execution, key: bytes) -> None:
+    cleanup = limiters.find_cleanup(txn, execution, key)
+    if cleanup is None or cleanup.child is None:
+        return
+    child = txn.execution(cleanup.child)
+    if child is None or child.status in FINAL or is_stand_in(child):
+        # Its record was lost or damaged, and its link to this parent too, so it will never answer.
+        limiters.remove_cleanup(txn, execution, key)
+        signals.post(txn, execution, key, Signal(txn.now, OutcomeKind.CANCELLED, b""))
+    else:
+        lifecycle.cancel(txn, child.id)

@@ -1,12 +1,21 @@
 """Small moves that the other transitions are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import msgspec
 
 from .._errors import NotFound
-from .._records import keys
+from .._records import indexes, keys
 from .._records.execution import Execution, Status, encode_record
-from .._records.journal import Entry
-from .._stores.interface import WORK, Reader, Transaction
+from .._records.journal import Entry, Retried, Settled
+from .._stores import damage
+from .._stores.interface import WORK, Damaged, Reader, Transaction
+
+T = TypeVar("T")
+
+# A store without checksums shows damage only when a value is decoded.
+UNREADABLE = (Damaged, msgspec.DecodeError, UnicodeDecodeError)
 
 # Reading one entry decodes its chunk, so chunks stay small.
 _CHUNK_ENTRIES = 128
@@ -19,6 +28,39 @@ def existing(reader: Reader, id: str) -> Execution:
     if execution is None:
         raise NotFound(f"no execution has the id {id!r}; check the id and the store")
     return execution
+
+
+def load(reader: Reader, key: bytes, decode: Callable[[bytes], T]) -> T | None:
+    """The record under a key. One that is damaged is logged, and taken for absent."""
+    try:
+        data = reader.get(key)
+        return None if data is None else decode(data)
+    except UNREADABLE as error:
+        _report(key, error)
+        return None
+
+
+def load_all(
+    reader: Reader,
+    prefix: bytes,
+    decode: Callable[[bytes], T],
+    *,
+    after: bytes | None = None,
+    limit: int | None = None,
+) -> list[tuple[bytes, T | None]]:
+    """The records under a prefix. One that is damaged is logged, and given as None."""
+    records: list[tuple[bytes, T | None]] = []
+    for key, data in reader.salvage(prefix, after=after, limit=limit):
+        try:
+            records.append((key, None if data is None else decode(data)))
+        except UNREADABLE as error:
+            _report(prefix + key, error)
+            records.append((key, None))
+    return records
+
+
+def _report(key: bytes, error: Exception) -> None:
+    damage.report(f"the damaged record under {key!r} is passed over: {error}", key)
 
 
 def never_ran(execution: Execution) -> bool:
@@ -71,14 +113,36 @@ def chunk_key(execution: Execution, end: int) -> bytes:
 
 def write_entries(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:
     """Add to the end of a journal."""
+    retrying = execution.retrying
+    for entry in entries:
+        if type(entry) is Settled:
+            if entry.attempts > 1:
+                retrying -= 1
+        elif type(entry) is Retried and entry.attempt == 1:
+            retrying += 1
+    if retrying != execution.retrying:
+        set_retrying(txn, execution, max(retrying, 0))
+    _write_chunks(txn, execution, entries)
+
+
+def set_retrying(txn: Transaction, execution: Execution, steps: int) -> None:
+    """Change the count of retrying steps, and the index with it. The caller saves the record."""
+    if steps and not execution.retrying:
+        txn.put(indexes.RETRYING + execution.serial, execution.id.encode())
+    elif execution.retrying and not steps:
+        txn.delete(indexes.RETRYING + execution.serial)
+    execution.retrying = steps
+
+
+def _write_chunks(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:
     if len(entries) > _CHUNK_ENTRIES:
         for start in range(0, len(entries), _CHUNK_ENTRIES):
-            write_entries(txn, execution, entries[start : start + _CHUNK_ENTRIES])
+            _write_chunks(txn, execution, entries[start : start + _CHUNK_ENTRIES])
         return
     chunk = encode_record(entries)
     if len(chunk) > _CHUNK_BYTES and len(entries) > 1:
         for entry in entries:
-            write_entries(txn, execution, [entry])
+            _write_chunks(txn, execution, [entry])
         return
     execution.position += len(entries)
     execution.updated_at = txn.now

@@ -4,22 +4,22 @@ from msgspec.structs import replace
 
 from .._errors import Conflict, NotFound
 from .._records import keys
-from .._records.execution import Execution, Status, draft, encode_record
-from .._records.items import OwedPermit, Signal
-from .._records.journal import Called, Entry, Kind, OutcomeKind, Released, Retried, Settled
+from .._records.execution import Execution, draft, encode_record
+from .._records.items import Signal
+from .._records.journal import Called, Entry, Kind, OutcomeKind, Retried, Settled
 from .._stores.interface import Transaction
-from .._values import plain
 from . import lifecycle, limiters, queries
-from .basics import enqueue, existing, set_status, write_entries
+from .basics import existing, write_entries
 
 
 def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> None:
     """Copy the journal up to a call. Calls that were open there are made anew."""
     source = existing(txn, id)
+    lifecycle.refuse_if_damaged(source)
     history, cut_at = _history_before(txn, source, before)
     origin = f"{source.serial.hex()} {source.generation} {before}"
     if taken := txn.execution(new_id):
-        if taken.forked_from == origin:
+        if taken.fork_point == origin:
             return
         raise Conflict(f"execution {new_id!r} already exists; give the fork an unused id")
     execution = draft(new_id, source.route, token=token, priority=source.priority, now=txn.now)
@@ -27,11 +27,10 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
     shift = txn.now - cut_at
     execution.starts_at = source.starts_at + shift
     execution.deadline = None if source.deadline is None else source.deadline + shift
-    execution.scheduled_at, execution.forked_from = source.scheduled_at, origin
+    execution.scheduled_at, execution.tags = source.scheduled_at, source.tags
+    execution.forked_from, execution.fork_point = source.id, origin
     execution = lifecycle.insert(txn, execution)
     settled = {entry.called: entry for entry in history if isinstance(entry, Settled)}
-    released = {entry.id for entry in history if isinstance(entry, Released)}
-    held: list[Called] = []
     for position, call in enumerate(history):
         if isinstance(call, Retried) and call.called not in settled:
             history[position] = replace(call, retry_at=call.retry_at + shift)
@@ -42,19 +41,14 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
         elif call.kind is Kind.PROMISE and outcome.ending in (OutcomeKind.VALUE, OutcomeKind.ERROR):
             signal = Signal(outcome.at, outcome.ending, outcome.data)
             txn.put(keys.of(execution.serial, keys.promise(call.name)), encode_record(signal))
-        elif (
-            call.kind is Kind.LIMIT
-            and outcome.ending is OutcomeKind.VALUE
-            and call.id not in released
-        ):
-            held.append(call)
     write_entries(txn, execution, history)
-    _admit(txn, execution, held)
+    limiters.queue_with_permits(txn, execution, history)
 
 
 def _history_before(txn: Transaction, source: Execution, before: str) -> tuple[list[Entry], float]:
+    # Entries keep their positions in the copy, so arguments stored as differences stay valid.
     history: list[Entry] = []
-    for _, entry in queries.entries(txn, source):
+    for _, entry in queries.stored_entries(txn, source):
         if isinstance(entry, Called) and entry.id == before:
             return history, entry.at
         history.append(entry)
@@ -71,13 +65,3 @@ def _reopened(call: Called, shift: float, token: bytes) -> Called:
     if call.wake_at is not None and call.name != "sleep_until":
         call = replace(call, wake_at=call.wake_at + shift)
     return call
-
-
-def _admit(txn: Transaction, execution: Execution, held: list[Called]) -> None:
-    """Queue the fork, once it has the permits that its history says it holds."""
-    if not held:
-        enqueue(txn, execution)
-        return
-    set_status(txn, execution, Status.SUSPENDED)
-    owed = [OwedPermit(keys.reply(call.id), call.name, plain(call.arguments)["n"]) for call in held]
-    limiters.owe(txn, execution, owed)

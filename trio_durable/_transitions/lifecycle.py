@@ -8,9 +8,21 @@ from .._records.execution import FINAL, Execution, Status, encode_record
 from .._records.items import Signal, decode_cleanup, decode_schedule
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
+from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction, topic_of
-from . import limiters
-from .basics import enqueue, existing, move_alarm, never_ran, set_alarm, set_status, write_entries
+from . import index, limiters
+from .basics import (
+    enqueue,
+    existing,
+    load,
+    load_all,
+    move_alarm,
+    never_ran,
+    set_alarm,
+    set_retrying,
+    set_status,
+    write_entries,
+)
 from .queries import first_arguments
 from .signals import notify_owner, post
 
@@ -32,6 +44,7 @@ def insert(txn: Transaction, draft: Execution) -> Execution:
     ticket = txn.tickets.take(txn.now)
     execution = replace(draft, serial=keys.number(ticket) + txn.tickets.salt, ticket=ticket)
     txn.save(execution)
+    index.register(txn, execution)
     return execution
 
 
@@ -40,8 +53,10 @@ def start(txn: Transaction, draft: Execution, arguments: bytes) -> tuple[Executi
     if taken := txn.execution(draft.id):
         return replace(taken), first_arguments(txn, taken)
     execution = insert(txn, draft)
+    # Listings select by the time in the serial, so the time that they show must be the same.
+    execution.created_at = txn.now
     write_entries(txn, execution, [Started(txn.now, arguments)])
-    if execution.starts_at > max(txn.now, execution.created_at):
+    if execution.starts_at > max(txn.now, draft.created_at):
         set_status(txn, execution, Status.SUSPENDED)
         set_alarm(txn, execution, execution.starts_at)
     else:
@@ -93,9 +108,17 @@ def resume(txn: Transaction, id: str) -> None:
     execution = existing(txn, id)
     if execution.status in FINAL:
         raise Conflict(f"execution {id!r} is already {execution.status}; fork it to run it again")
+    refuse_if_damaged(execution)
     if execution.status is Status.BLOCKED:
         execution.crashes = 0
         enqueue(txn, execution)
+
+
+def refuse_if_damaged(execution: Execution) -> None:
+    """Raise `Conflict` for the stand-in of a damaged record, which has no code to run."""
+    if is_stand_in(execution):
+        reason = execution.blocked_reason or "its record was damaged"
+        raise Conflict(f"execution {execution.id!r} can't run again: {reason}")
 
 
 def retry_blocked(txn: Transaction, ids: list[str]) -> None:
@@ -106,7 +129,11 @@ def retry_blocked(txn: Transaction, ids: list[str]) -> None:
 
 
 def _may_retry(execution: Execution) -> bool:
-    return execution.status is Status.BLOCKED and execution.crashes < BLOCK_AFTER
+    return (
+        execution.status is Status.BLOCKED
+        and execution.crashes < BLOCK_AFTER
+        and not is_stand_in(execution)
+    )
 
 
 def block(txn: Transaction, execution: Execution, reason: str) -> None:
@@ -139,14 +166,15 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     """Record an execution's outcome, and free whatever waits for it or on it."""
     write_entries(txn, execution, [Finished(txn.now, ending, data)])
     set_status(txn, execution, _STATUS_OF[ending])
-    execution.open_calls, execution.open_count = (), 0
+    _forget_open_calls(txn, execution)
     set_alarm(txn, execution, None)
-    txn.put(keys.FINISHED + keys.time(txn.now) + execution.serial, execution.id.encode())
+    txn.put(keys.finished(txn.now, execution.serial), execution.id.encode())
     txn.topics.add(topic_of(execution.id))
     _clean_up(txn, execution)
     if link := execution.parent:
         parent = txn.execution(link.id)
-        if parent is not None and parent.token == link.token and parent.cleanups:
+        # A child that was retried alone ends again after its parent has stopped waiting for it.
+        if parent and parent.token == link.token and limiters.has_cleanup(txn, parent, link.key):
             limiters.remove_cleanup(txn, parent, link.key)
             post(txn, parent, link.key, Signal(txn.now, ending, data))
     if execution.schedule is not None:
@@ -160,6 +188,9 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
         original = first_arguments(txn, execution)
         txn.put(keys.of(execution.serial, keys.FIRST_ARGUMENTS), original)
     _clean_up(txn, execution)
+    _forget_open_calls(txn, execution)
+    if execution.retries:
+        txn.clear(keys.of(execution.serial, keys.FAILURE))
     txn.clear(keys.of(execution.serial, keys.JOURNAL))
     txn.clear(keys.of(execution.serial, keys.REPLY))
     execution.generation += 1
@@ -170,17 +201,27 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
     enqueue(txn, execution)
 
 
+def _forget_open_calls(txn: Transaction, execution: Execution) -> None:
+    execution.open_calls, execution.open_count = (), 0
+    if execution.retrying:
+        set_retrying(txn, execution, 0)
+    if execution.has_saved:
+        txn.clear(keys.of(execution.serial, keys.SAVED))
+        execution.has_saved = False
+
+
 def _clean_up(txn: Transaction, execution: Execution) -> None:
     if not execution.cleanups:
         return
     prefix = keys.of(execution.serial, keys.CLEANUP)
-    cleanups = [decode_cleanup(data) for _, data in txn.scan(prefix)]
+    cleanups = load_all(txn, prefix, decode_cleanup)
     txn.clear(prefix)
     execution.cleanups = execution.permits_owed = 0
     txn.save(execution)
-    limiters.leave(txn, [cleanup for cleanup in cleanups if cleanup.child is None])
-    for cleanup in cleanups:
-        if cleanup.child is not None:
+    limiters.leave(txn, execution, cleanups)
+    # This goes one level down: a child that has run cancels its own children when it runs again.
+    for _, cleanup in cleanups:
+        if cleanup and cleanup.child is not None and txn.execution(cleanup.child):
             cancel(txn, cleanup.child)
 
 
@@ -188,7 +229,6 @@ def _wake_schedule(txn: Transaction, name: str) -> None:
     """A schedule that is working off missed ticks one at a time has no alarm of its own."""
     key = keys.SCHEDULE + name.encode()
     txn.lock(key)
-    if data := txn.get(key):
-        schedule = decode_schedule(data)
+    if schedule := load(txn, key, decode_schedule):
         move_alarm(txn, key, schedule.alarm_at, schedule.next_at)
         txn.put(key, encode_record(replace(schedule, alarm_at=schedule.next_at)))

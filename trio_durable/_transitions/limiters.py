@@ -5,14 +5,15 @@ its call started. A waiter may be slow to run once it is woken, so a throttle on
 decides when it comes: invitations can't pile up into a burst, and an unanswered one just expires.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._records import keys
-from .._records.execution import Execution, encode_record
+from .._records.execution import FINAL, Execution, Status, encode_record
 from .._records.items import (
     PASSED,
     Charge,
     Cleanup,
+    Holder,
     Limiter,
     LimiterWaiter,
     OwedPermit,
@@ -23,23 +24,25 @@ from .._records.items import (
     decode_owed_permit,
     decode_signal,
 )
+from .._records.journal import Called, Entry, Kind, OutcomeKind, Released, Settled
 from .._records.requests import Acquire
-from .._stores.interface import Transaction
+from .._stores.damage import is_stand_in
+from .._stores.interface import Reader, Transaction
+from .._values import plain
 from ..scheduling._policy import PRIORITIES, Policy
-from . import window
-from .basics import enqueue, existing, set_alarm
+from . import turns, window
+from .basics import UNREADABLE, enqueue, load, load_all, set_alarm, set_status
 from .signals import post
-
-_QUEUE = b"q"  # Under a limiter's own key, + priority + ticket.
 
 _POLICY = Policy()
 
 
-def acquire(txn: Transaction, execution: Execution, request: Acquire) -> None:
-    """Join a limiter's queue, and pass at once if there is room."""
+def acquire(txn: Transaction, execution: Execution, request: Acquire) -> bool:
+    """Join a limiter's queue, and pass at once if there is room. Say whether any still wait."""
     name, limiter = _open(txn, request)
     limiter.capacity, limiter.per = request.capacity, request.per
     _admit(txn, name, limiter, present=_join(txn, name, limiter, execution, request))
+    return any(limiter.waiting)
 
 
 def accept(txn: Transaction, execution: Execution, request: Acquire) -> None:
@@ -61,16 +64,32 @@ def accept(txn: Transaction, execution: Execution, request: Acquire) -> None:
     _admit(txn, name, limiter)
 
 
-def owe(txn: Transaction, execution: Execution, permits: Sequence[OwedPermit]) -> None:
-    """Get a suspended fork its permits in the order given, as its code would, and then queue it."""
-    for number, permit in enumerate(reversed(permits), 1):
+def queue_with_permits(txn: Transaction, execution: Execution, history: Sequence[Entry]) -> None:
+    """Queue a fork or a retry, once it has the permits that its history says it holds.
+
+    It asks for them one at a time, in the order that its code did, so it can't cause a deadlock
+    that the code wouldn't.
+    """
+    held: dict[str, Called] = {}
+    for entry in history:
+        if isinstance(entry, Settled) and entry.ending is OutcomeKind.VALUE:
+            if isinstance(call := history[entry.called], Called) and call.kind is Kind.LIMIT:
+                held[call.id] = call
+        elif isinstance(entry, Released):
+            held.pop(entry.id, None)
+    if not held:
+        enqueue(txn, execution)
+        return
+    set_status(txn, execution, Status.SUSPENDED)
+    for number, call in enumerate(reversed(held.values()), 1):
+        permit = OwedPermit(keys.reply(call.id), call.name, plain(call.arguments)["n"])
         txn.put(_owed_key(execution, number), encode_record(permit))
-    execution.permits_owed = len(permits)
+    execution.permits_owed = len(held)
     ask_for_owed(txn, execution)
 
 
 def ask_for_owed(txn: Transaction, execution: Execution) -> None:
-    """Queue a fork for its next permit. An old history doesn't resize a limit that is in use."""
+    """Ask for the next owed permit. An old history doesn't resize a limit that is in use."""
     key = _owed_key(execution, execution.permits_owed)
     stored = txn.get(key)
     assert stored is not None
@@ -97,28 +116,51 @@ def remove_cleanup(txn: Transaction, execution: Execution, key: bytes) -> None:
     txn.save(execution)
 
 
+def has_cleanup(txn: Transaction, execution: Execution, key: bytes) -> bool:
+    """Whether there is a cleanup under a reply key, readable or not."""
+    return bool(execution.cleanups) and _exists(txn, keys.of(execution.serial, keys.CLEANUP + key))
+
+
 def find_cleanup(txn: Transaction, execution: Execution, key: bytes) -> Cleanup | None:
     """The cleanup under a reply key."""
-    data = txn.get(keys.of(execution.serial, keys.CLEANUP + key)) if execution.cleanups else None
-    return decode_cleanup(data) if data else None
+    if not execution.cleanups:
+        return None
+    return load(txn, keys.of(execution.serial, keys.CLEANUP + key), decode_cleanup)
 
 
-def leave(txn: Transaction, cleanups: Iterable[Cleanup]) -> None:
-    """Give up permits and places, all before any is granted again, so none returns to its giver."""
+def give_up(txn: Transaction, execution: Execution, key: bytes) -> None:
+    """Give up the permit, grant or place that is under a reply key, if there is one."""
+    txn.delete(keys.of(execution.serial, key))
+    if cleanup := find_cleanup(txn, execution, key):
+        remove_cleanup(txn, execution, key)
+        leave(txn, execution, [(key, cleanup)])
+
+
+def leave(
+    txn: Transaction, execution: Execution, cleanups: Iterable[tuple[bytes, Cleanup | None]]
+) -> None:
+    """Give up permits and places, all before any is granted again, so none returns to its giver.
+
+    Each cleanup comes with its reply key, and is None if it is damaged.
+    """
     limiters: dict[bytes, Limiter | None] = {}
-    for each in cleanups:
+    for key, cleanup in cleanups:
+        holder = keys.HOLDER + execution.serial + key
+        each = cleanup or _find_permit(txn, holder)
+        if each is None or each.child is not None:
+            continue
         if each.limiter not in limiters:
             limiters[each.limiter] = _load(txn, each.limiter)
-        limiter = limiters[each.limiter]
-        assert limiter is not None, "a limiter exists while anything is tied to it"
+        if (limiter := limiters[each.limiter]) is None:
+            continue
         if each.place is None:
-            limiter.used -= 1
-        else:
-            txn.delete(each.limiter + _QUEUE + each.place)
-            limiter.waiting[each.place[0]] -= 1
+            txn.delete(each.limiter + holder)
+            limiter.used = max(limiter.used - 1, 0)
+        elif _exists(txn, each.limiter + keys.QUEUE + each.place):
+            _dequeue(txn, each.limiter, limiter, each.place)
     for name, limiter in limiters.items():
-        assert limiter is not None
-        _admit(txn, name, limiter)
+        if limiter is not None:
+            _admit(txn, name, limiter)
 
 
 def on_alarm(txn: Transaction, name: bytes) -> None:
@@ -127,19 +169,56 @@ def on_alarm(txn: Transaction, name: bytes) -> None:
         _admit(txn, name, limiter)
 
 
+def in_use(reader: Reader, kind: bytes) -> Iterator[bytes]:
+    """The key of every limit, or of every throttle, at one seek each."""
+    after = None
+    while first := reader.salvage(kind, after=after, limit=1):
+        digest = first[0][0][:16]
+        yield kind + digest
+        after = digest + b"\xff"
+
+
+def _find_permit(txn: Transaction, holder: bytes) -> Cleanup | None:
+    """What a damaged cleanup said, if it was for a permit."""
+    held = (name for name in in_use(txn, keys.LIMIT) if _exists(txn, name + holder))
+    return next((Cleanup(limiter=name) for name in held), None)
+
+
+def _exists(txn: Transaction, key: bytes) -> bool:
+    try:
+        return txn.get(key) is not None
+    except UNREADABLE:
+        return True
+
+
 def _owed_key(execution: Execution, number: int) -> bytes:
     return keys.of(execution.serial, keys.OWED + keys.number(number))
 
 
 def _load(txn: Transaction, name: bytes) -> Limiter | None:
     txn.lock(name)
-    data = txn.get(name)
-    return decode_limiter(data) if data else None
+    try:
+        data = txn.get(name)
+        return None if data is None else decode_limiter(data)
+    except UNREADABLE:
+        return load(txn, name, decode_limiter) or _rebuild(txn, name)
+
+
+def _rebuild(txn: Transaction, name: bytes) -> Limiter:
+    """Count a damaged limiter's holders and waiters. It is strict until a caller sizes it."""
+    limiter = Limiter(1, None if name.startswith(keys.LIMIT) else 1, [0 for _ in PRIORITIES])
+    limiter.used = len(txn.salvage(name + keys.HOLDER))
+    for place, _ in txn.salvage(name + keys.QUEUE):
+        limiter.waiting[place[0]] += 1
+    txn.clear(name + keys.CHARGE)
+    return limiter
 
 
 def _open(txn: Transaction, request: Acquire) -> tuple[bytes, Limiter]:
     name = (keys.LIMIT if request.per is None else keys.RATE) + keys.digest(request.name)
-    return name, _load(txn, name) or Limiter(request.capacity, request.per, [0 for _ in PRIORITIES])
+    limiter = _load(txn, name) or Limiter(request.capacity, request.per, [0 for _ in PRIORITIES])
+    limiter.name = request.name
+    return name, limiter
 
 
 def _join(
@@ -151,12 +230,18 @@ def _join(
     ticket: bytes | None = None,
 ) -> LimiterWaiter:
     ticket = ticket or keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
-    place = bytes([request.priority]) + ticket
-    waiter = LimiterWaiter(execution.id, request.key, request.cost)
-    txn.put(name + _QUEUE + place, encode_record(waiter))
+    place = turns.take(txn, name, limiter, request, ticket)
+    waiter = LimiterWaiter(execution.id, request.key, request.cost, request.call_id)
+    txn.put(name + keys.QUEUE + place, encode_record(waiter))
     limiter.waiting[request.priority] += 1
     add_cleanup(txn, execution, request.key, Cleanup(limiter=name, place=place))
     return waiter
+
+
+def _dequeue(txn: Transaction, name: bytes, limiter: Limiter, place: bytes) -> None:
+    txn.delete(name + keys.QUEUE + place)
+    limiter.waiting[place[0]] -= 1
+    turns.give_back(txn, name, place)
 
 
 def _admit(
@@ -168,28 +253,27 @@ def _admit(
     """
     if limiter.per is not None:
         window.expire(txn, name, limiter)
-    heads: dict[int, tuple[bytes, bytes]] = {}
-    while any(limiter.waiting) and limiter.used < limiter.capacity:
-        for priority in PRIORITIES:
-            if limiter.waiting[priority] and priority not in heads:
-                [heads[priority]] = txn.scan(name + _QUEUE + bytes([priority]), limit=1)
-        waits = [(level, int.from_bytes(head[0][:8]) / 1e9) for level, head in heads.items()]
+    heads: dict[int, tuple[bytes, LimiterWaiter | None]] = {}
+    while limiter.used < limiter.capacity and _find_heads(txn, name, limiter, heads):
+        waits = [(priority, turns.joined_at(place)) for priority, (place, _) in heads.items()]
         priority, passed_over = _POLICY.choose(waits, txn.now, limiter.passed_over)
-        ticket, data = heads.pop(priority)
-        waiter = decode_limiter_waiter(data)
-        if limiter.used and limiter.used + waiter.cost > limiter.capacity + window.ROUNDING:
+        place, waiter = heads.pop(priority)
+        cost = waiter.cost if waiter else 0
+        if limiter.used and limiter.used + cost > limiter.capacity + window.ROUNDING:
             break
         limiter.passed_over = passed_over
-        limiter.waiting[priority] -= 1
-        txn.delete(name + _QUEUE + bytes([priority]) + ticket)
-        execution = existing(txn, waiter.id)
+        _dequeue(txn, name, limiter, place)
+        turns.serve(limiter, place)
+        execution = txn.execution(waiter.id) if waiter else None
+        if not waiter or not execution or execution.status in FINAL or is_stand_in(execution):
+            continue  # Its records are damaged or lost, so it would never give a permit back.
         if limiter.per is None:
-            limiter.used += waiter.cost
-            _give_permit(txn, name, execution, waiter.key)
+            limiter.used += cost
+            _give_permit(txn, name, execution, waiter)
         else:
             remove_cleanup(txn, execution, waiter.key)
             starts = waiter == present
-            key = window.charge(txn, name, limiter, Charge(waiter.cost, starts), ticket)
+            key = window.charge(txn, name, limiter, Charge(cost, starts), place[1:])
             post(txn, execution, waiter.key, Signal(txn.now, data=PASSED if starts else key))
     if limiter.per is not None:
         window.set_alarm(txn, name, limiter)
@@ -199,7 +283,33 @@ def _admit(
         txn.delete(name)
 
 
-def _give_permit(txn: Transaction, name: bytes, execution: Execution, key: bytes) -> None:
+def _find_heads(
+    txn: Transaction,
+    name: bytes,
+    limiter: Limiter,
+    heads: dict[int, tuple[bytes, LimiterWaiter | None]],
+) -> bool:
+    """Fill in the first place and waiter of each priority, and say whether there are any."""
+    for priority in PRIORITIES:
+        if limiter.waiting[priority] and priority not in heads:
+            level = bytes([priority])
+            after = turns.served_before(limiter, priority)
+            first = load_all(
+                txn, name + keys.QUEUE + level, decode_limiter_waiter, after=after, limit=1
+            )
+            if first:
+                heads[priority] = level + first[0][0], first[0][1]
+            else:
+                limiter.waiting[priority] = 0
+    return bool(heads)
+
+
+def _give_permit(
+    txn: Transaction, name: bytes, execution: Execution, waiter: LimiterWaiter
+) -> None:
+    key = waiter.key
+    holder = Holder(execution.id, waiter.call_id)
+    txn.put(name + keys.HOLDER + execution.serial + key, encode_record(holder))
     txn.put(keys.of(execution.serial, keys.CLEANUP + key), encode_record(Cleanup(limiter=name)))
     if not execution.permits_owed:
         post(txn, execution, key, Signal(txn.now))

@@ -7,7 +7,7 @@ from .._records.items import Signal, decode_signal
 from .._records.journal import OutcomeKind
 from .._stores.interface import WORK, Reader, Transaction
 from .._values import describe_error, same_plain
-from .basics import enqueue, existing
+from .basics import enqueue, existing, load, never_ran
 
 _MESSAGES_PER_FETCH = 16
 
@@ -27,8 +27,16 @@ def post(
     txn.put(keys.of(execution.serial, key + number), encode_record(signal))
     if execution.status is not Status.SUSPENDED:
         notify_owner(txn, execution, key)
-    elif key in (txn.get(keys.of(execution.serial, keys.WAITS)) or b""):
+    elif _waits_for(txn, execution, key):
         enqueue(txn, execution)
+
+
+def _waits_for(txn: Transaction, execution: Execution, key: bytes) -> bool:
+    if never_ran(execution) or execution.permits_owed:
+        return False
+    # Waking it for nothing is harmless, so a damaged list of waits counts as a match.
+    waits = load(txn, keys.of(execution.serial, keys.WAITS), bytes)
+    return waits is None or key in waits
 
 
 def fetch(

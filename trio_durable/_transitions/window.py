@@ -4,11 +4,10 @@ from .._records import keys
 from .._records.execution import encode_record
 from .._records.items import Charge, Limiter, decode_charge
 from .._stores.interface import Transaction
-from .basics import move_alarm
+from .basics import load, load_all, move_alarm
 
 ROUNDING = 1e-9
 
-_CHARGES = b"s"  # Under a limiter's own key, + expiry + ticket.
 _EXPIRIES_PER_SCAN = 32
 
 
@@ -18,7 +17,7 @@ def charge(txn: Transaction, name: bytes, limiter: Limiter, new: Charge, ticket:
     # A cost above the rate passes alone, and keeps the limiter shut for longer.
     expiry = txn.now + limiter.per * max(1, new.cost / limiter.capacity)
     key = keys.time(expiry) + ticket
-    txn.put(name + _CHARGES + key, encode_record(new))
+    txn.put(name + keys.CHARGE + key, encode_record(new))
     limiter.used += new.cost
     limiter.started += new.cost * new.started
     limiter.last_expiry = max(limiter.last_expiry, expiry)
@@ -32,8 +31,8 @@ def ticket_of(key: bytes) -> bytes:
 
 def refund(txn: Transaction, name: bytes, limiter: Limiter, key: bytes) -> None:
     """Take a charge back, unless it has expired."""
-    if data := txn.get(name + _CHARGES + key):
-        _drop(txn, name, limiter, key, data)
+    if old := load(txn, name + keys.CHARGE + key, decode_charge):
+        _drop(txn, name, limiter, key, old)
 
 
 def may_start(limiter: Limiter, cost: float) -> bool:
@@ -44,14 +43,15 @@ def may_start(limiter: Limiter, cost: float) -> bool:
 def expire(txn: Transaction, name: bytes, limiter: Limiter) -> None:
     """Drop the charges that have left the window."""
     if limiter.last_expiry <= txn.now and limiter.used:
-        txn.clear(name + _CHARGES)
+        txn.clear(name + keys.CHARGE)
     while limiter.last_expiry > txn.now and (
-        charges := txn.scan(name + _CHARGES, limit=_EXPIRIES_PER_SCAN)
+        charges := load_all(txn, name + keys.CHARGE, decode_charge, limit=_EXPIRIES_PER_SCAN)
     ):
-        for key, data in charges:
+        for key, old in charges:
             if keys.time_at_start_of(key) > txn.now:
                 return
-            _drop(txn, name, limiter, key, data)
+            # What a damaged charge took comes back when the window is empty.
+            _drop(txn, name, limiter, key, old or Charge(0, started=False))
     limiter.used = limiter.started = 0
 
 
@@ -59,14 +59,13 @@ def set_alarm(txn: Transaction, name: bytes, limiter: Limiter) -> None:
     """Look again when there may be room for a waiter or, with none, when the window is empty."""
     at = limiter.last_expiry if limiter.used else None
     if any(limiter.waiting):
-        [(first, _)] = txn.scan(name + _CHARGES, limit=1)
+        [(first, _)] = txn.salvage(name + keys.CHARGE, limit=1)
         at = keys.time_at_start_of(first)
     move_alarm(txn, name, limiter.alarm_at, at)
     limiter.alarm_at = at
 
 
-def _drop(txn: Transaction, name: bytes, limiter: Limiter, key: bytes, data: bytes) -> None:
-    old = decode_charge(data)
-    txn.delete(name + _CHARGES + key)
+def _drop(txn: Transaction, name: bytes, limiter: Limiter, key: bytes, old: Charge) -> None:
+    txn.delete(name + keys.CHARGE + key)
     limiter.used -= old.cost
     limiter.started -= old.cost * old.started

@@ -1,0 +1,175 @@
+"""Storing a call's large arguments as a difference from an earlier call's.
+
+Calls whose arguments resemble each other, such as the turns of a conversation, form a *series*.
+Each is based on the one before it, except that every 16th is based on the one 16 before, every
+256th on the one 256 before, and so on. So reading one call applies at most 15 differences for each
+of those levels, and what is new is stored once for each level.
+
+Only ``Called.base`` is part of the format. How bases are chosen may change.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from .difference import difference, patch
+from .journal import Called, Entry, decode_entries
+
+# Smaller arguments are stored whole, and never serve as a base.
+LARGE = 2048
+
+_FAN = 16
+# Five levels are enough for the most calls that a journal can hold.
+_LEVELS = 5
+_MOST_SERIES = 16
+_SERIES_TRIED = 3
+_REMEMBERED_BYTES = 32 << 20
+_LONGEST_PAUSE = 16
+
+# A call's position, and its whole arguments.
+_Version = tuple[int, bytes]
+
+
+class Expander:
+    """Makes stored calls whole. It remembers the latest few, so reading in order is cheap."""
+
+    def __init__(self, stored_at: Callable[[int], Entry]) -> None:
+        self._stored_at = stored_at
+        self._recent: dict[int, bytes] = {}
+        self._size = 0
+
+    def expand(self, position: int, call: Called) -> Called:
+        """The call that is stored at a position, as it was made."""
+        if call.base is None:
+            if len(call.arguments) >= LARGE:
+                self._remember(position, call.arguments)
+            return call
+        differences = []
+        at, link = position, call
+        while (whole := self._recent.get(at)) is None and link.base is not None:
+            differences.append(link.arguments)
+            if not 0 <= link.base < at:
+                raise msgspec.DecodeError(f"call {link.id} is based on a later one")
+            at = link.base
+            if at not in self._recent:
+                if not isinstance(base := self._stored_at(at), Called):
+                    raise msgspec.DecodeError(f"call {link.id} is based on what isn't a call")
+                link = base
+        arguments = link.arguments if whole is None else whole
+        for each in reversed(differences):
+            arguments = patch(arguments, each)
+        self._remember(position, arguments)
+        return replace(call, arguments=arguments, base=None)
+
+    def _remember(self, position: int, arguments: bytes) -> None:
+        recent = self._recent
+        self._size += len(arguments) - len(recent.get(position, b""))
+        recent[position] = arguments
+        while len(recent) > 2 * _FAN or (self._size > _REMEMBERED_BYTES and len(recent) > 1):
+            self._size -= len(recent.pop(next(iter(recent))))
+
+
+class _Series:
+    __slots__ = ("bases", "branch", "length", "name")
+
+    def __init__(self, call: Called, version: _Version) -> None:
+        # For each level, the latest version whose number is a multiple of 16 to that power.
+        self.bases = [version] * _LEVELS
+        self.length = 1
+        self.name, self.branch = call.name, _branch_of(call)
+
+    def next_level(self) -> int:
+        level = 0
+        while level < _LEVELS - 1 and self.length % _FAN ** (level + 1) == 0:
+            level += 1
+        return level
+
+    def add(self, call: Called, version: _Version) -> None:
+        levels = self.next_level() + 1
+        self.bases[:levels] = [version] * levels
+        self.length += 1
+        self.name, self.branch = call.name, _branch_of(call)
+
+
+def _branch_of(call: Called) -> str:
+    return call.id.rpartition(".")[0]
+
+
+class Deltas:
+    """Reads one run's journal and then writes to it, so that a series goes on across runs."""
+
+    __slots__ = ("_misses", "_series")
+
+    def __init__(self) -> None:
+        # The latest used comes first.
+        self._series: list[_Series] = []
+        # For each function, how many calls in a row have resembled nothing.
+        self._misses: dict[str, int] = {}
+
+    def replay(self, chunks: Iterable[bytes]) -> Iterator[Entry]:
+        """The entries of a whole stored journal, as they were made."""
+        large: dict[int, Called] = {}
+
+        def stored_at(position: int) -> Called:
+            if position not in large:
+                raise msgspec.DecodeError(f"a call is based on entry {position}, which is no base")
+            return large[position]
+
+        expander = Expander(stored_at)
+        position = 0
+        for chunk in chunks:
+            for entry in decode_entries(chunk):
+                if type(entry) is Called and (
+                    entry.base is not None or len(entry.arguments) >= LARGE
+                ):
+                    large[position] = entry
+                    call = expander.expand(position, entry)
+                    self._follow(position, call, entry.base)
+                    yield call
+                else:
+                    yield entry
+                position += 1
+
+    def shrink(self, position: int, entries: list[Entry]) -> list[Entry]:
+        """New entries, the first of which goes at ``position``, in the form to store."""
+        stored = entries
+        for index, entry in enumerate(entries):
+            if type(entry) is Called and len(entry.arguments) >= LARGE:
+                if stored is entries:
+                    stored = entries.copy()
+                stored[index] = call = self._smallest(entry)
+                self._follow(position + index, entry, call.base)
+        return stored
+
+    def _smallest(self, call: Called) -> Called:
+        # A function whose arguments never repeat is tried ever less often, so it pays little.
+        misses = self._misses.get(call.name, 0)
+        self._misses[call.name] = misses + 1
+        if misses > _LONGEST_PAUSE and misses % _LONGEST_PAUSE:
+            return call
+        branch = _branch_of(call)
+        likeliest = sorted(self._series, key=lambda it: (it.branch != branch, it.name != call.name))
+        best, size = call, len(call.arguments) * 3 // 4
+        for series in likeliest[:_SERIES_TRIED]:
+            position, base = series.bases[series.next_level()]
+            if len(changes := difference(base, call.arguments)) < size:
+                best, size = replace(call, arguments=changes, base=position), len(changes)
+                self._misses[call.name] = 0
+                if size * 8 < len(call.arguments):
+                    break
+        return best
+
+    def _follow(self, position: int, call: Called, base: int | None) -> None:
+        """Note a large call that is stored whole, or as a difference from the call at ``base``."""
+        version = position, call.arguments
+        if base is None:
+            self._series.insert(0, _Series(call, version))
+        else:
+            for index, series in enumerate(self._series):
+                if series.bases[series.next_level()][0] == base:
+                    series.add(call, version)
+                    self._series.insert(0, self._series.pop(index))
+                    break
+        # Later series are taken to be about as large as this one.
+        del self._series[min(_MOST_SERIES, 2 + _REMEMBERED_BYTES // (_LEVELS * len(version[1]))) :]

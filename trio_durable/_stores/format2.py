@@ -1,0 +1,76 @@
+"""From format 1 to 2: the indexes of listings, the holders of limits, and who started whom."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from .._records import indexes, keys
+from .._records.execution import FINAL, Execution, encode_record
+from .._records.items import Holder, decode_cleanup, decode_limiter
+from .._records.journal import Called, Kind, Retried, Settled, decode_entries
+from . import damage
+from .interface import Damaged, Transaction
+
+_PAGE = 500
+
+
+def upgrade(txn: Transaction) -> Iterator[None]:
+    """Bring every execution up to date, yielding after each page of them."""
+    after = None
+    while page := [(each.id, each.serial) for each in txn.executions(limit=_PAGE, after=after)]:
+        for id, _ in page:
+            execution = txn.execution(id)
+            if execution is not None and not damage.is_stand_in(execution):
+                _upgrade(txn, execution)
+        after = page[-1]
+        yield
+
+
+def _upgrade(txn: Transaction, execution: Execution) -> None:
+    if execution.parent is not None:
+        execution.started_by = execution.parent.id
+    if execution.fork_point is not None:
+        execution.forked_from = _id_of(txn, bytes.fromhex(execution.fork_point.split()[0]))
+    if execution.status not in FINAL:
+        try:
+            _upgrade_open_calls(txn, execution)
+        except (Damaged, msgspec.DecodeError, UnicodeDecodeError) as error:
+            damage.report(f"execution {execution.id!r} is damaged: {error}", execution.serial)
+    if execution.started_by or execution.forked_from or execution.retrying:
+        txn.save(execution)
+    for key in indexes.keys_of(execution):
+        txn.put(key, execution.id.encode())
+
+
+def _id_of(txn: Transaction, serial: bytes) -> str | None:
+    before = (int.from_bytes(serial) - 1).to_bytes(len(serial))
+    found = txn.executions(limit=1, after=("", before))
+    return found[0].id if found and found[0].serial == serial else None
+
+
+def _upgrade_open_calls(txn: Transaction, execution: Execution) -> None:
+    retrying: set[str] = set()
+    limits: dict[bytes, Called] = {}
+    journal, after = keys.of(execution.serial, keys.JOURNAL), None
+    while chunks := txn.scan(journal, after=after, limit=16):
+        after = chunks[-1][0]
+        for entry in (entry for _, chunk in chunks for entry in decode_entries(chunk)):
+            if isinstance(entry, Retried):
+                retrying.add(entry.id)
+            elif isinstance(entry, Settled):
+                retrying.discard(entry.id)
+            elif isinstance(entry, Called) and entry.kind is Kind.LIMIT:
+                limits[keys.reply(entry.id)] = entry
+    execution.retrying = len(retrying)
+    if not execution.cleanups:
+        return
+    for key, data in txn.scan(keys.of(execution.serial, keys.CLEANUP)):
+        cleanup, call = decode_cleanup(data), limits.get(key)
+        if call is None or not (stored := txn.get(cleanup.limiter)):
+            continue
+        limiter = decode_limiter(stored)
+        limiter.name = call.name
+        txn.put(cleanup.limiter, encode_record(limiter))
+        if cleanup.place is None:
+            holder = cleanup.limiter + keys.HOLDER + execution.serial + key
+            txn.put(holder, encode_record(Holder(execution.id, call.id)))

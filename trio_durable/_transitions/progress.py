@@ -1,0 +1,59 @@
+"""What a call stores while it is open: entries of the progress stream, and checkpoints."""
+
+from collections.abc import Sequence
+
+from .._records import keys
+from .._records.execution import Execution, encode_record
+from .._records.items import SavedCall, StreamItem, StreamRun, decode_stream_run
+from .._records.journal import Entry, Settled
+from .._records.requests import Publish
+from .._stores.interface import Transaction, topic_of
+from .basics import load
+
+
+def publish(
+    txn: Transaction, execution: Execution, request: Publish, runs: dict[tuple[str, int], int]
+) -> None:
+    """Add to the stream. ``runs`` remembers, for one append, the run of each call and attempt."""
+    attempt = request.call_id, request.attempt
+    if attempt not in runs:
+        runs[attempt] = 1 if request.once else _run_of(txn, execution, *attempt)
+    execution.published += 1
+    item = StreamItem(txn.now, request.data, *attempt, runs[attempt])
+    key = keys.of(execution.serial, keys.STREAM + keys.number(execution.published))
+    txn.put(key, encode_record(item))
+    txn.save(execution)
+    txn.topics.add(topic_of(execution.id))
+
+
+def _run_of(txn: Transaction, execution: Execution, call_id: str, attempt: int) -> int:
+    # A call's code starts once for each attempt in each claim, and every claim has a new epoch.
+    # The record lasts as long as the stream does, so the count goes on over a retry in place.
+    key = keys.of(execution.serial, keys.STREAM_RUN + keys.digest(call_id))
+    last = load(txn, key, decode_stream_run)
+    if last and (last.epoch, last.attempt) == (execution.epoch, attempt):
+        return last.run
+    run = max(last.run + 1 if last else 1, attempt)
+    txn.put(key, encode_record(StreamRun(execution.epoch, attempt, run)))
+    return run
+
+
+def save(
+    txn: Transaction, execution: Execution, call_id: str, data: bytes, *, done: bool = False
+) -> None:
+    """Keep a checkpoint or, if ``done``, a result, until the journal settles the call."""
+    record = SavedCall(call_id, txn.now, data, done)
+    txn.put(keys.saved(execution.serial, call_id), encode_record(record))
+    if not execution.has_saved:
+        execution.has_saved = True
+        txn.save(execution)
+
+
+def drop_settled(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:
+    """Delete what was saved for the calls that these new entries settle."""
+    for entry in entries:
+        if type(entry) is Settled:
+            txn.delete(keys.saved(execution.serial, entry.id))
+    if not execution.open_count:
+        execution.has_saved = False
+        txn.save(execution)
