@@ -22,7 +22,7 @@ from .._records.journal import (
     Retried,
     Settled,
 )
-from .._values._error_record import ErrorRecord, parse_error
+from .._values import ErrorRecord, parse_error
 
 # An error's class and message, by which a failed call is recognized in the execution's own error.
 _Mark = tuple[str, str]

@@ -1,22 +1,24 @@
 """The serialization boundary: values, arguments and exceptions to JSON bytes and back."""
 
-from ._annotations import signature_of, underlying
-from ._codec import Codec
-from ._converter import make_converter
-from ._error_record import ErrorSummary, describe_error
-from ._json import plain, same_plain
-from ._shape import Shape
-from ._signature import Signature, same_untyped_arguments
-from ._untyped import JsonObject
+from .annotations import signature_of, underlying
+from .codec import Codec
+from .converter import make_converter
+from .data import plain, same_plain
+from .errors.record import ErrorRecord, ErrorSummary, describe_error, parse_error
+from .shape import Shape
+from .signature import Signature, same_untyped_arguments
+from .types.untyped import JsonObject
 
 __all__ = [
     "Codec",
+    "ErrorRecord",
     "ErrorSummary",
     "JsonObject",
     "Shape",
     "Signature",
     "describe_error",
     "make_converter",
+    "parse_error",
     "plain",
     "same_plain",
     "same_untyped_arguments",

@@ -14,9 +14,9 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from . import _times
-from ._form import Form, Mismatch, Unstorable, Walk, brief, describe, raised_by
-from ._json import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of, to_json
+from ..data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of, to_json
+from . import times
+from .form import Form, Mismatch, Unstorable, Walk, brief, describe, raised_by
 
 SMALL_INT = 2**63
 
@@ -164,7 +164,7 @@ class Text(Form):
         self.cls: Any = cls
         self.label = cls.__name__
         self.classes = (cls,)
-        self._example = example
+        self.example = example
         self._write = write
         self._read = read or cls
 
@@ -180,7 +180,7 @@ class Text(Form):
             except (ValueError, ArithmeticError, LookupError, OSError):
                 pass
         raise Mismatch(
-            f'expected {self.label} as a string such as "{self._example}", got {describe(data)}'
+            f'expected {self.label} as a string such as "{self.example}", got {describe(data)}'
         )
 
 
@@ -237,11 +237,11 @@ _FORMS: list[Form] = [
     Text(ipaddress.IPv4Network, "192.0.2.0/24"),
     Text(ipaddress.IPv6Network, "2001:db8::/32"),
     Text(dt.date, "2030-06-01", read=dt.date.fromisoformat),
-    Text(dt.datetime, "2030-06-01T09:30:00Z", _times.write_moment, _times.read_datetime),
-    Text(dt.time, "09:30:00", _times.write_moment, _times.read_time),
-    Text(dt.timedelta, "PT90S", _times.write_duration, _times.read_duration),
-    Text(dt.timezone, "+02:00", _times.write_offset, _times.read_offset),
-    Text(ZoneInfo, "Europe/Paris", _times.write_zone),
+    Text(dt.datetime, "2030-06-01T09:30:00Z", times.write_moment, times.read_datetime),
+    Text(dt.time, "09:30:00", times.write_moment, times.read_time),
+    Text(dt.timedelta, "PT90S", times.write_duration, times.read_duration),
+    Text(dt.timezone, "+02:00", times.write_offset, times.read_offset),
+    Text(ZoneInfo, "Europe/Paris", times.write_zone),
 ]
 SCALARS: dict[type, Form] = {form.classes[0]: form for form in _FORMS}
 
@@ -252,6 +252,7 @@ class Choice(Form):
     def __init__(self, label: str, options: Iterable[tuple[Any, Any]]) -> None:
         pairs = list(options)
         self.label = label
+        self.options = [data for _, data in pairs]
         # The types are in the keys because True == 1.
         self._data = {(type(value), value): data for value, data in pairs}
         self._values = {(type(data), data): value for value, data in pairs}
@@ -272,7 +273,7 @@ class Choice(Form):
     def load(self, data: Any) -> Any:
         if self.resembles(data):
             return self._values[type(data), data]
-        options = ", ".join(brief(option) for _, option in list(self._values)[:20])
+        options = ", ".join(brief(option) for option in self.options[:20])
         raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}")
 
 

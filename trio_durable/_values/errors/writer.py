@@ -9,8 +9,12 @@ from typing import Any, TypeGuard
 
 import msgspec
 
-from ._classes import MAIN, main_module_name, name_of, remember
-from ._error_record import (
+from ..data import to_json
+from ..shape import dump
+from ..types.form import Form, Mismatch, Walk, any_needs_trial
+from ..types.scalars import SCALARS
+from .classes import MAIN, main_module_name, name_of, remember
+from .record import (
     LINEAGE,
     MAX_LINKS,
     MAX_TEXT,
@@ -23,10 +27,6 @@ from ._error_record import (
     clip,
     printed,
 )
-from ._form import Form, Mismatch, Walk, any_needs_trial
-from ._json import to_json
-from ._scalars import SCALARS
-from ._shape import dump
 
 _MAX_VALUE = 256 * 1024
 _MAX_ITEMS = 100

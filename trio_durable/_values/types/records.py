@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
-from ._form import Form, Mismatch, Nested, Walk, actual, brief, raised_by
-from ._json import ESCAPES, TAG, from_json, kind_of, tag_of, to_json, untagged
+from ..data import ESCAPES, TAG, from_json, kind_of, tag_of, to_json, untagged
+from .form import Form, Mismatch, Nested, Walk, actual, brief, raised_by
 
 _ABSENT = object()
 

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from ._form import Mismatch
+from .form import Mismatch
 
 _Moment = TypeVar("_Moment", dt.datetime, dt.time)
 

@@ -4,9 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from .._errors import SerializationError
-from ._form import Form, Mismatch, Nested, Unstorable, Walk, actual, brief
-from ._json import (
+from ..._errors import SerializationError
+from ..data import (
     CONTENT,
     ESCAPES,
     PAIRS,
@@ -18,6 +17,7 @@ from ._json import (
     to_json,
     untagged,
 )
+from .form import Form, Mismatch, Nested, Unstorable, Walk, actual, brief
 
 
 class Items(Nested):

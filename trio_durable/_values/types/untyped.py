@@ -4,12 +4,12 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ._annotations import declared_fields, has_fields
-from ._containers import Entries, Items, Members
-from ._form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, describe
-from ._json import TAG, tagged, without_tags
-from ._records import Field, Record
-from ._scalars import BOOL, FLOAT, INT, NONE, STR
+from ..annotations import declared_fields, has_fields
+from ..data import TAG, tagged, without_tags
+from .containers import Entries, Items, Members
+from .form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, describe
+from .records import Field, Record
+from .scalars import BOOL, FLOAT, INT, NONE, STR
 
 
 class Plain(Form):

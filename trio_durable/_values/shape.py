@@ -3,9 +3,9 @@
 from typing import Any
 
 from .._errors import DurableError, LimitExceeded
-from ._form import Form, Mismatch, Walk, any_needs_trial, brief, raised_by, too_big, too_deep
-from ._json import from_json, parse, to_json
-from ._scalars import BOOL, INT, NONE, SMALL_INT
+from .data import from_json, parse, to_json
+from .types.form import Form, Mismatch, Walk, any_needs_trial, brief, raised_by, too_big, too_deep
+from .types.scalars import BOOL, INT, NONE, SMALL_INT
 
 
 def dump(form: Form, value: Any, walk: Walk, *, trial: bool) -> Any:
@@ -77,10 +77,10 @@ def is_trivial(form: Form, value: Any) -> bool:
 class Shape:
     """Stores the values of one annotation."""
 
-    __slots__ = ("_form", "_limit", "_subject", "_trial")
+    __slots__ = ("_limit", "_subject", "_trial", "form")
 
     def __init__(self, form: Form, limit: int, subject: str = "the value") -> None:
-        self._form = form
+        self.form = form
         self._limit = limit
         self._subject = subject
         self._trial = any_needs_trial(form)
@@ -91,9 +91,9 @@ class Shape:
         :raises SerializationError: with the path to the part that wouldn't.
         :raises LimitExceeded: if the value is too large, too deep or contains itself.
         """
-        if not is_trivial(self._form, value):
+        if not is_trivial(self.form, value):
             try:
-                value = dump(self._form, value, Walk(self._limit), trial=self._trial)
+                value = dump(self.form, value, Walk(self._limit), trial=self._trial)
             except Mismatch as mismatch:
                 raise mismatch.explain(f"can't store {self._subject}")  # noqa: B904
         return write(value, self._limit)
@@ -104,7 +104,7 @@ class Shape:
         :raises SerializationError: with the path to the part that doesn't fit.
         """
         try:
-            return load(self._form, parse(data))
+            return load(self.form, parse(data))
         except Mismatch as mismatch:
-            action = f"{self._subject} doesn't fit {self._form.label}"
+            action = f"{self._subject} doesn't fit {self.form.label}"
             raise mismatch.explain(action)  # noqa: B904

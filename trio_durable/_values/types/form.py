@@ -5,8 +5,8 @@ from collections.abc import Collection
 from types import NoneType
 from typing import Any
 
-from .._errors import LimitExceeded, SerializationError
-from ._json import kind_of
+from ..._errors import LimitExceeded, SerializationError
+from ..data import kind_of
 
 MAX_DEPTH = 100
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})

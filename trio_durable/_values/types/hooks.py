@@ -5,10 +5,10 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, get_origin
 
-from ._annotations import show
-from ._form import JSON_KINDS, Form, Mismatch, Walk, describe, raised_by
-from ._json import ESCAPES, from_json, tag_of, to_json, untagged
-from ._records import short_name
+from ..annotations import show
+from ..data import ESCAPES, from_json, tag_of, to_json, untagged
+from .form import JSON_KINDS, Form, Mismatch, Walk, describe, raised_by
+from .records import short_name
 
 
 class Hooked(Form):

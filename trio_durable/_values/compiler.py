@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 
 import typing_extensions as extensions
 
-from ._annotations import (
+from .annotations import (
     ALIASES,
     Scope,
     alias_value,
@@ -24,15 +24,15 @@ from ._annotations import (
     show,
     typed_fields,
 )
-from ._containers import DefaultEntries, Entries, Items, Members, Row
-from ._error_form import ErrorForm
-from ._form import Deferred, Form, Mismatch, Unstorable, Walk
-from ._hooks import Hooked
-from ._json import TAG
-from ._records import Field, Keys, Record
-from ._scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
-from ._unions import Union
-from ._untyped import PLAIN, Untyped
+from .data import TAG
+from .errors.form import ErrorForm
+from .types.containers import DefaultEntries, Entries, Items, Members, Row
+from .types.form import Deferred, Form, Mismatch, Unstorable, Walk
+from .types.hooks import Hooked
+from .types.records import Field, Keys, Record
+from .types.scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
+from .types.unions import Union
+from .types.untyped import PLAIN, Untyped
 
 
 class Hooks(typing.NamedTuple):

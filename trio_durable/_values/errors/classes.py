@@ -5,7 +5,7 @@ import sys
 import weakref
 from typing import Any
 
-from ._error_record import LINEAGE, ClassName
+from .record import LINEAGE, ClassName
 
 MAIN = ("__main__", "__mp_main__")
 

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from .._errors import SerializationError
+from ..._errors import SerializationError
 
 MAX_TEXT = 32_000
 #: How far causes and nested groups are followed. A group at the end adds its leaves.

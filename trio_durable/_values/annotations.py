@@ -19,7 +19,7 @@ from typing_extensions import (
     is_typeddict,
 )
 
-from ._form import Unstorable
+from .types.form import Unstorable
 
 ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from ._error_reader import read_error
-from ._error_record import ErrorRecord, check_depth
-from ._error_writer import write_error
-from ._form import Form, Mismatch, Walk
-from ._json import from_json, tag_of, to_json, untagged
+from ..data import from_json, tag_of, to_json, untagged
+from ..types.form import Form, Mismatch, Walk
+from .reader import read_error
+from .record import ErrorRecord, check_depth
+from .writer import write_error
 
 
 class ErrorForm(Form):

@@ -7,17 +7,17 @@ from typing import Any
 import cattrs
 
 from .._errors import SerializationError
-from ._annotations import show
-from ._compiler import Compiler
-from ._converter import StrictConverter, make_converter
-from ._error_reader import read_error
-from ._error_record import parse_error
-from ._error_writer import write_error
-from ._form import Mismatch, Unstorable, Walk
-from ._json import to_json
-from ._shape import Shape, dump, write
-from ._signature import Signature, check_keywords
-from ._untyped import Untyped
+from .annotations import show
+from .compiler import Compiler
+from .converter import StrictConverter, make_converter
+from .data import to_json
+from .errors.reader import read_error
+from .errors.record import parse_error
+from .errors.writer import write_error
+from .shape import Shape, dump, write
+from .signature import Signature, check_keywords
+from .types.form import Mismatch, Unstorable, Walk
+from .types.untyped import Untyped
 
 
 class _Caches:

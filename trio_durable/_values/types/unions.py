@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from ._form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, actual, all_parts, brief
-from ._json import ESCAPES, TAG, kind_of, tag_of, tagged, untagged
-from ._records import Fields, Record, short_name
-from ._scalars import FLOAT, Text
+from ..data import ESCAPES, TAG, kind_of, tag_of, tagged, untagged
+from .form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, actual, all_parts, brief
+from .records import Fields, Record, short_name
+from .scalars import FLOAT, Text
 
 # Recursive unions would otherwise retry every member at every level above a bad leaf.
 _MAX_ATTEMPTS = 64

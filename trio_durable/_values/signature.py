@@ -19,13 +19,13 @@ import attrs
 import msgspec
 
 from .._errors import DurableError, SerializationError
-from ._annotations import Scope, function_scope, resolve, show, signature_of
-from ._compiler import Compiler
-from ._form import Form, Mismatch, Unstorable, Walk, actual, any_needs_trial, brief, describe
-from ._json import TAG, parse, same_data, tag_of, tagged, untagged
-from ._records import Keys
-from ._shape import Shape, dump, is_trivial, load, write
-from ._untyped import PLAIN
+from .annotations import Scope, function_scope, resolve, show, signature_of
+from .compiler import Compiler
+from .data import TAG, parse, same_data, tag_of, tagged, untagged
+from .shape import Shape, dump, is_trivial, load, write
+from .types.form import Form, Mismatch, Unstorable, Walk, actual, any_needs_trial, brief, describe
+from .types.records import Keys
+from .types.untyped import PLAIN
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 

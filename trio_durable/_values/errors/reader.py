@@ -10,9 +10,11 @@ from typing import Any
 
 import msgspec
 
-from .._errors import RemoteError
-from ._classes import find_class
-from ._error_record import (
+from ..._errors import RemoteError
+from ..types.form import Form
+from ..types.scalars import SCALARS
+from .classes import find_class
+from .record import (
     LINEAGE,
     MESSAGE,
     ClassName,
@@ -23,8 +25,6 @@ from ._error_record import (
     check_depth,
     printed,
 )
-from ._form import Form
-from ._scalars import SCALARS
 
 _SCALARS = {cls.__name__: form for cls, form in SCALARS.items()}
 _CONTAINERS = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}

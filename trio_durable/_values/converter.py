@@ -9,8 +9,8 @@ from typing import Any, Self
 import cattrs
 
 from .._errors import SerializationError
-from ._compiler import Compiler, Hooks
-from ._form import Form, Mismatch, Unstorable, Walk
+from .compiler import Compiler, Hooks
+from .types.form import Form, Mismatch, Unstorable, Walk
 
 DEFAULT_MAX_VALUE_BYTES = 16 * 1024 * 1024
 

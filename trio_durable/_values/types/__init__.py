@@ -1,0 +1,1 @@
+"""How each kind of type turns into data and back."""
