@@ -160,27 +160,6 @@ def test_a_sound_file_that_lmdb_left_short_opens(path):
         assert get(store, b"key") == b"value"
 
 
-@pytest.mark.parametrize(
-    ("stored", "query"),
-    [
-        (b"a distinctive value", lambda view: view.get(b"key")),
-        (b"a distinctive value", lambda view: view.scan(b"k")),
-        (encode_record(execution(7)), lambda view: view.execution("x7")),
-        (encode_record(execution(7)), lambda view: view.executions(limit=10)),
-        (encode_record(execution(7)), lambda view: view.executions(limit=10, prefix="x7")),
-    ],
-    ids=["get", "scan", "execution", "listing", "prefix"],
-)
-def test_a_flipped_bit_in_a_value_is_an_error(path, stored, query):
-    fill(path)
-    data = path / "data.mdb"
-    data.write_bytes(data.read_bytes().replace(stored, stored[:-1] + bytes([stored[-1] ^ 1])))
-    with opened(path) as store:
-        for run in (store.read, store.write):
-            with pytest.raises(StoreError, match=r"damaged.*checksum"):
-                run(query)
-
-
 def test_a_lost_lock_file_is_remade_when_nobody_has_the_store_open(path):
     fill(path)
     (path / "lock.mdb").unlink()

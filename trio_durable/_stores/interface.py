@@ -110,9 +110,16 @@ class Reader(ABC):
 
     @abstractmethod
     def scan(
-        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+        self,
+        prefix: bytes,
+        *,
+        after: bytes | None = None,
+        limit: int | None = None,
+        backwards: bool = False,
     ) -> list[tuple[bytes, bytes]]:
         """The items under a prefix, in key order. Keys, and ``after``, omit the prefix.
+
+        With ``backwards`` the order is reversed, and the items are those below ``after``.
 
         :raises Damaged: if any of the values is.
         """
@@ -126,6 +133,12 @@ class Reader(ABC):
         store that can tell a damaged value overrides it.
         """
         return self.scan(prefix, after=after, limit=limit)
+
+    def salvage_many(
+        self, wanted: Sequence[tuple[bytes, int | None]]
+    ) -> list[Sequence[tuple[bytes, bytes | None]]]:
+        """`salvage` for each prefix and limit, in one round trip if the store makes any."""
+        return [self.salvage(prefix, limit=limit) for prefix, limit in wanted]
 
 
 class Transaction(Reader):
@@ -186,6 +199,10 @@ class Transaction(Reader):
     def orphans(self) -> list[Execution]:
         """The executions whose owner is dead or has unregistered, locked."""
 
+    @abstractmethod
+    def dead_workers(self, workers: Collection[str]) -> set[str]:
+        """Those of these workers that are dead or have unregistered."""
+
 
 class Store(ABC):
     """An open store. Any thread may read; one thread at a time writes."""
@@ -212,6 +229,13 @@ class Store(ABC):
         raises, nothing is stored. ``ids`` are executions that it will probably ask for. Unless a
         `StoreError` is a `CommitInDoubt`, nothing was stored.
         """
+
+    def write_alone(self, change: Callable[[Transaction], T]) -> T:
+        """Like `write`, but no other write is in progress anywhere between its start and commit.
+
+        A store that admits several writers at a time overrides it.
+        """
+        return self.write(change)
 
     @abstractmethod
     def register(self) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 import lmdb
 
 from ..._errors import StoreError
+from ..interface import Damaged
 
 MAP_SIZE_VARIABLE = "TRIO_DURABLE_MAP_SIZE"
 
@@ -21,6 +22,14 @@ _DAMAGE = (
 def damaged(path: Path, detail: object) -> StoreError:
     """The error for a store whose files aren't as they were written."""
     return StoreError(f"The store at {path} is damaged: {detail}. Restore it from a backup.")
+
+
+def damaged_value(path: Path, key: bytes) -> Damaged:
+    """The error for one value that isn't as it was written."""
+    return Damaged(
+        f"The store at {path} is damaged: the value under {key!r} fails its checksum. Restore it "
+        "from a backup, or remove what the value belongs to."
+    )
 
 
 def explain(path: Path, error: lmdb.Error | OSError) -> StoreError:

@@ -27,6 +27,9 @@ BY_STATUS = {
     Status.CANCELLED: b"s6",
 }
 
+_STATUS_BY_PREFIX = {prefix: status for status, prefix in BY_STATUS.items()}
+
+SERIAL_BYTES = 12
 COUNTERS = struct.Struct(">7Q")
 _PLACE = struct.Struct(">BQ")
 
@@ -83,8 +86,13 @@ def owner_of(key: bytes) -> str:
     return key[len(OWNED) :].partition(b"\0")[0].decode(errors="replace")
 
 
+def status_of(listing: bytes) -> Status:
+    """The status that a key under `OWNED` or `BY_STATUS` stands for."""
+    return _STATUS_BY_PREFIX.get(listing[:2], Status.RUNNING)
+
+
 def index_keys(execution: Execution | None) -> tuple[bytes, ...]:
-    """Every index key that leads to an execution."""
+    """Every index key that leads to an execution. The first is its listing, which all have."""
     if execution is None:
         return ()
     if execution.owner is not None:

@@ -14,7 +14,9 @@ from pathlib import Path
 import lmdb
 from msgspec.structs import replace
 
+from ..._records import keys as item_keys
 from ..._records.execution import Execution, Route, Status, encode_record
+from ..damage import ORIGINAL, report
 from ..interface import MAX_KEY_BYTES, Tickets, Transaction
 from . import layout
 from .failures import damaged
@@ -73,6 +75,8 @@ class LmdbTransaction(Transaction):
         if id in self._given:
             return self._given[id]
         stored = self._stored[id] = self._cache.running.get(id) or self._tree.execution(id)
+        if stored is not None and id in self._tree.unreadable:
+            return self._replace_damaged(stored)
         given = self._given[id] = None if stored is None else replace(stored)
         return given
 
@@ -110,11 +114,23 @@ class LmdbTransaction(Transaction):
         return self._tree.get(key)
 
     def scan(
-        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+        self,
+        prefix: bytes,
+        *,
+        after: bytes | None = None,
+        limit: int | None = None,
+        backwards: bool = False,
     ) -> list[tuple[bytes, bytes]]:
         """See `Reader.scan`."""
         self._write_pending()
-        return self._tree.scan(prefix, after=after, limit=limit)
+        return self._tree.scan(prefix, after=after, limit=limit, backwards=backwards)
+
+    def salvage(
+        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+    ) -> list[tuple[bytes, bytes | None]]:
+        """See `Reader.salvage`."""
+        self._write_pending()
+        return self._tree.salvage(prefix, after=after, limit=limit)
 
     def save(self, execution: Execution) -> None:
         """See `Transaction.save`."""
@@ -189,13 +205,31 @@ class LmdbTransaction(Transaction):
     def owned_by(self, worker: str) -> list[Execution]:
         """See `Transaction.owned_by`."""
         self.flush()
-        return [self._indexed(id) for _, id in self._tree.items(layout.owner_prefix(worker))]
+        owned = []
+        for listing, sealed in list(self._tree.sealed_items(layout.owner_prefix(worker))):
+            id = self._tree.listed_id(listing, sealed) or sealed[:-4]
+            execution = self.execution(id.decode(errors="replace"))
+            if execution is None or listing not in index_keys(self._stored[execution.id]):
+                self._drop_stray(listing, id)
+            if execution is not None and execution.owner == worker:
+                owned.append(execution)
+        return owned
 
     def orphans(self) -> list[Execution]:
         """See `Transaction.orphans`."""
         self.flush()
-        dead = [worker for worker in self._tree.owners() if not self._is_alive(worker)]
+        dead = sorted(self.dead_workers(self._tree.owners()))
         return [execution for worker in dead for execution in self.owned_by(worker)]
+
+    def dead_workers(self, workers: Collection[str]) -> set[str]:
+        """See `Transaction.dead_workers`."""
+        return {worker for worker in workers if not self._is_alive(worker)}
+
+    def spill(self) -> None:
+        """Flush, and forget every execution that was given, so that memory stays bounded."""
+        self.flush()
+        self._stored.clear()
+        self._given.clear()
 
     def flush(self) -> None:
         """Put every waiting change into the tree."""
@@ -210,14 +244,39 @@ class LmdbTransaction(Transaction):
 
     def _counts(self) -> dict[Status, int]:
         if self._cache.counts is None:
-            self._cache.counts = self._tree.counts()
+            stored = self._tree.stored_counts()
+            self._recounted |= stored is None
+            self._cache.counts = stored or self._tree.recount()
         return self._cache.counts
 
-    def _indexed(self, id: bytes) -> Execution:
-        execution = self.execution(id.decode(errors="replace"))
-        if execution is None:
-            raise damaged(self._path, f"the execution {id!r} is indexed but has no record")
-        return execution
+    def _replace_damaged(self, stand_in: Execution) -> Execution:
+        """Save a stand-in as a new execution, and stop indexing and counting the damaged one."""
+        id, name = stand_in.id, stand_in.id.encode()
+        if original := self._txn.get(RECORDS + name):
+            self.put(item_keys.of(stand_in.serial, ORIGINAL), original)
+        if listing := self._tree.unreadable.pop(id):
+            counts, status = self._counts(), layout.status_of(listing)
+            counts[status] = max(0, counts[status] - 1)
+            self._pending[listing] = None
+            if status is _QUEUED:
+                for key in self._tree.keys(layout.QUEUE):
+                    if key[TICKET_END:] == name:
+                        self._pending[key] = None
+        self._stored[id] = None
+        self._given[id] = self._saved[id] = stand_in
+        return stand_in
+
+    def _drop_stray(self, key: bytes, id: bytes) -> None:
+        """Delete an index entry that disagrees with its record, and restore the right ones."""
+        name = id.decode(errors="replace")
+        self._pending[key] = None
+        if name in self._saved:
+            return
+        report(f"The store at {self._path} is damaged: the index entry {key!r} was stray.", key)
+        if stored := self._stored[name]:
+            self._pending.update(dict.fromkeys(index_keys(stored), id))
+        elif stand_in := self._tree.lost_record(id):
+            self._replace_damaged(stand_in)
 
     def _index(self, changes: Iterable[tuple[str, Execution | None]]) -> None:
         """Turn saved and removed executions into pending keys."""
@@ -258,7 +317,7 @@ class LmdbTransaction(Transaction):
         if old is None or new is None or old.status is not new.status:
             counts = self._counts()
             if old is not None:
-                counts[old.status] -= 1
+                counts[old.status] = max(0, counts[old.status] - 1)
             if new is not None:
                 counts[new.status] += 1
             self._recounted = True
@@ -313,7 +372,7 @@ class LmdbTransaction(Transaction):
                     taken.add(id)
                     yield execution
             elif not (self._reindexed or id in self._saved or key in index_keys(self._stored[id])):
-                raise damaged(self._path, f"the queue's entry for {id!r} matches no record")
+                self._drop_stray(key, key[TICKET_END:])
 
 
 def _place(key: bytes) -> bytes:
