@@ -1,7 +1,7 @@
 import os
 import signal
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import trio
@@ -15,10 +15,8 @@ FUNCTIONS = "tests.processes.flows:functions"
 
 
 def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] in (b"", b"Z")
 
 
 async def test_a_pool_spreads_work_replaces_the_dead_and_drains(store, effects, tmp_path):

@@ -7,9 +7,9 @@ import click
 import trio
 
 from .._api.engine import open_existing
-from .._pool.serving import log_to_stderr, serve, until_signalled
-from .._pool.supervisor import open_worker_pool, worker_settings
-from .._worker.options import Options
+from .._pool.serving import log_to_stderr, serve, worker_settings
+from .._pool.supervisor import open_worker_pool
+from .._processes.stopping import EXIT_SECONDS, Stop, run_until_signalled
 from .common import store_option
 from .inputs import Seconds
 
@@ -40,25 +40,21 @@ def worker(
     def announce() -> None:
         logger.info("ready: running %s", functions)
 
-    async def supervise(stop: trio.Event) -> None:
+    async def keep_pool(size: int) -> None:
         async with open_worker_pool(
-            store,
-            functions,
-            size=processes or 1,
-            dependencies=dependencies,
-            converter=converter,
-            **options,
+            store, functions, size=size, dependencies=dependencies, converter=converter, **options
         ):
             announce()
-            await stop.wait()
+            await trio.sleep_forever()
 
+    settings = worker_settings(store, functions, dependencies, converter, **options)
     if processes is None:
-        serve(
-            worker_settings(store, functions, dependencies, converter, Options(**options)), announce
-        )
+        serve(settings, announce)
     else:
         log_to_stderr()
-        trio.run(until_signalled, supervise)
+        # The workers have their own deadline, and this process must be there to enforce it.
+        grace = settings.options["grace"] + EXIT_SECONDS
+        run_until_signalled(lambda stop: stop.cancels(keep_pool, processes), grace)
 
 
 @click.command(context_settings={"show_default": True})
@@ -81,13 +77,13 @@ def ui(store: str, host: str, port: int, token: str | None, hosts: list[str]) ->
             "set TRIO_DURABLE_TOKEN or give --token"
         )
 
-    async def work(stop: trio.Event) -> None:
+    async def work(stop: Stop) -> None:
         async with open_existing(store) as engine:
             app = create_app(engine, token=token or None, hosts=[host, *hosts] if token else [])
-            await serve_page(app, host, port, stop, lambda url: click.echo(f"Serving {url}"))
+            await serve_page(app, host, port, stop.event, lambda url: click.echo(f"Serving {url}"))
 
     try:
-        trio.run(until_signalled, work)
+        run_until_signalled(work, grace=5)
     except OSError as error:
         raise click.ClickException(
             f"can't listen on {host}, port {port}: {error.strerror}; try another --host or --port"

@@ -4,15 +4,19 @@ import contextlib
 import inspect
 import logging
 import os
-import signal
 from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 from typing import Any
 
 import attrs
-import trio
 
 from .._api.engine import open_engine
-from .loading import LoadError, load, load_converter, load_functions, users_traceback
+from .._processes.child import Parent
+from .._processes.loading import LoadError, importable, load, load_converter, users_traceback
+from .._processes.stopping import Stop, run_until_signalled
+from .._stores.location import Location, is_url
+from .._worker.options import Options
+from .loading import load_functions
 
 logger = logging.getLogger("trio_durable")
 
@@ -26,6 +30,20 @@ class WorkerSettings:
     dependencies: str | None
     converter: str | None
     options: dict[str, Any]
+
+
+def worker_settings(
+    store: Location, functions: str, dependencies: str | None, converter: str | None, **options: Any
+) -> WorkerSettings:
+    """Check the options here, where a mistake is reported once, and make them plain data."""
+    checked = Options(**options)
+    return WorkerSettings(
+        os.fspath(store) if is_url(store) else os.fspath(Path(store).expanduser().absolute()),
+        importable(functions, "functions"),
+        None if dependencies is None else importable(dependencies, "dependencies"),
+        None if converter is None else importable(converter, "converter"),
+        {name: getattr(checked, name) for name in options},
+    )
 
 
 def log_to_stderr() -> None:
@@ -43,7 +61,7 @@ def serve(settings: WorkerSettings, on_ready: Callable[[], None]) -> None:
     converter = None if settings.converter is None else load_converter(settings.converter)
     log_to_stderr()
 
-    async def work(stop: trio.Event) -> None:
+    async def work(stop: Stop) -> None:
         async with (
             _dependencies(settings.dependencies) as dependencies,
             open_engine(
@@ -55,32 +73,14 @@ def serve(settings: WorkerSettings, on_ready: Callable[[], None]) -> None:
             ),
         ):
             on_ready()
-            await stop.wait()
+            await stop.event.wait()
 
-    trio.run(until_signalled, work)
+    run_until_signalled(work, settings.options["grace"])
 
 
-async def until_signalled(work: Callable[[trio.Event], Any]) -> None:
-    """Run ``work(stop)``. The first signal sets the event, and a second Ctrl-C ends the process."""
-    stop = trio.Event()
-
-    async def listen(signals: AsyncIterator[int]) -> None:
-        async for number in signals:
-            if stop.is_set() and number == signal.SIGINT:
-                os._exit(130)
-            stop.set()
-
-    failure = None
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(listen, signals)
-            try:
-                await work(stop)
-            except BaseException as error:
-                failure = error  # So that it comes out bare, and not in a group.
-            nursery.cancel_scope.cancel()
-    if failure is not None:
-        raise failure
+def serve_in_pool(settings: dict[str, Any], parent: Parent) -> None:
+    """What each process of a pool runs."""
+    serve(WorkerSettings(**settings), parent.report_ready)
 
 
 @contextlib.asynccontextmanager

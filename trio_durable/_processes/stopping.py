@@ -1,0 +1,162 @@
+"""How a process that exists only to work is stopped: by a signal, and within a known time."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import trio
+
+logger = logging.getLogger("trio_durable")
+
+#: After its grace, a process has this long to write, close its dependencies and exit.
+EXIT_SECONDS = 5
+# Once the work is over, threads that Python would wait for have this long.
+_THREAD_SECONDS = 2
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Stop:
+    """A request to stop.
+
+    The signal handler itself sets `requested`, so it is true before any task can see something
+    else that the same signal caused, such as the death of a program in our process group.
+    """
+
+    def __init__(self) -> None:
+        self.requested = False
+        self.event = trio.Event()
+
+    async def cancels(self, fn: Callable[..., Awaitable[object]], *args: object) -> None:
+        """Await ``fn(*args)``, and cancel it at the request. Its error comes out as itself."""
+
+        async def cancel_at_request() -> None:
+            await self.event.wait()
+            nursery.cancel_scope.cancel()
+
+        failure = None
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(cancel_at_request)
+            try:
+                await fn(*args)
+            except Exception as error:
+                failure = error
+            nursery.cancel_scope.cancel()
+        if failure is not None:
+            raise failure
+
+
+def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float) -> None:
+    """Run ``work(stop)`` under trio, as the last thing that this process does.
+
+    SIGTERM or SIGINT requests the stop, and the process then ends within ``grace`` and
+    `EXIT_SECONDS` whatever its tasks and threads do. A second Ctrl-C ends it at once.
+    """
+    stop = Stop()
+    deadline = _ExitDeadline(grace + EXIT_SECONDS)
+    _restore_signals_in_forks()
+
+    async def main() -> None:
+        token = trio.lowlevel.current_trio_token()
+
+        # Trio's signal receiver would hear nothing while a task blocks the event loop.
+        def on_signal(number: int, _frame: object) -> None:
+            if stop.requested and number == signal.SIGINT:
+                os._exit(130)
+            stop.requested = True
+            deadline.begin()
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(stop.event.set)
+
+        for number in _SIGNALS:
+            signal.signal(number, on_signal)
+        await work(stop)
+
+    status = 1
+    try:
+        trio.run(main)
+        status = 0
+    finally:
+        deadline.work_ended(status)
+
+
+def _restore_signals_in_forks() -> None:
+    """Give a forked child the handlers of now, before ours are installed.
+
+    With ours it would ignore `terminate()`, and wake this process through trio's wakeup socket.
+    """
+    handlers = {number: signal.getsignal(number) or signal.SIG_DFL for number in _SIGNALS}
+    forking = threading.local()
+
+    # The signals are held back over the fork, or one sent straight after it would be lost.
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        if handlers:
+            signal.set_wakeup_fd(-1)
+        while handlers:  # Emptied, so that the child's own forks keep what the child installs.
+            signal.signal(*handlers.popitem())
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+class _ExitDeadline:
+    """A thread that ends the process if stopping takes too long."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        # None for a signal, or the exit status. A signal handler may safely put to this queue.
+        self._news: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        threading.Thread(target=self._watch, name="exit deadline", daemon=True).start()
+
+    def begin(self) -> None:
+        self._news.put(None)
+
+    def work_ended(self, status: int) -> None:
+        self._news.put(status)
+
+    def _watch(self) -> None:
+        status = self._news.get()
+        deadline = time.monotonic() + (self._seconds if status is None else EXIT_SECONDS)
+        while status is None:
+            try:
+                status = self._news.get(timeout=_seconds_until(deadline))
+            except queue.Empty:
+                logger.error("still busy %g s after the signal to stop; exiting", self._seconds)
+                exit_now(1)
+        time.sleep(min(_THREAD_SECONDS, _seconds_until(deadline)))
+        # The main thread counts as alive while Python waits for an executor's threads.
+        if any(thread.is_alive() and not thread.daemon for thread in threading.enumerate()):
+            logger.warning("exiting without waiting for threads that are still busy")
+            exit_now(status)
+        time.sleep(min(EXIT_SECONDS, _seconds_until(deadline)))
+        logger.warning("exiting without waiting for exit handlers or child processes")
+        exit_now(status)
+
+
+def _seconds_until(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX / 2)
+
+
+def exit_now(status: int) -> NoReturn:
+    """End this process and its `multiprocessing` children, which would wait for it for ever."""
+    try:
+        for child in multiprocessing.active_children():
+            child.kill()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)

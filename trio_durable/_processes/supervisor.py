@@ -1,0 +1,281 @@
+"""Keeping a number of child processes alive."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeAlias
+
+import trio
+
+from .._errors import DurableError, StoreError
+from . import child, watchdog
+from .loading import LoadError
+from .stopping import EXIT_SECONDS
+
+logger = logging.getLogger("trio_durable")
+
+_FIRST_BACKOFF = 0.1
+_LONGEST_BACKOFF = 10
+# A worker that lived this long wasn't dying as it started.
+_HEALTHY_SECONDS = 10
+# A wait is logged each time that it has taken this much longer.
+SLOW_SECONDS = 30
+START_LIMIT_SECONDS = 600
+# A worker that keeps to its own deadline never needs this second. Nor does SIGKILL, unless the
+# worker is stuck in the kernel.
+_SPARE_SECONDS = 1
+_KILL_SECONDS = 5
+
+#: Talks to a process that has started, over its socket. It returns when it has no more use for it.
+Attend: TypeAlias = Callable[[trio.Process, trio.SocketStream], Awaitable[object]]
+
+
+async def _wait_for_exit(process: trio.Process, _connection: trio.SocketStream) -> None:
+    await process.wait()
+
+
+class Supervisor:
+    """Runs ``entry(settings, parent)`` in each of its processes, and replaces those that end.
+
+    :param entry: A function at the top of a module. It calls ``parent.report_ready()``.
+    :param settings: Anything that JSON can hold. No other process can see it.
+    :param grace: The time that ``entry`` gives to `run_until_signalled`.
+    :param on_failed_restart: Told why, each time that a replacement can't start.
+    """
+
+    def __init__(
+        self,
+        entry: Callable[[Any, child.Parent], None],
+        settings: object,
+        *,
+        grace: float,
+        attend: Attend = _wait_for_exit,
+        on_failed_restart: Callable[[DurableError], None] = lambda problem: None,
+    ) -> None:
+        self._orders = {"entry": f"{entry.__module__}:{entry.__name__}", "settings": settings}
+        self._stop_seconds = grace + EXIT_SECONDS + _SPARE_SECONDS
+        self._attend = attend
+        self._on_failed_restart = on_failed_restart
+        self._directory = os.getcwd()
+        self._watchdog = _Watchdog()
+        self._last_problem = ""
+        #: The processes that have started and not ended.
+        self.working: list[trio.Process] = []
+
+    @contextlib.asynccontextmanager
+    async def running(self, size: int) -> AsyncIterator[None]:
+        """The block begins when all have started, and stops them as it ends.
+
+        They are kept up until then even if the block is cancelled, so that it can use them to
+        unwind. An error of the block comes out as itself.
+        """
+        send, starts = trio.open_memory_channel[DurableError | None](size)
+        keeping, watching = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
+
+        async def keep_all() -> None:
+            with watching:
+                async with trio.open_nursery() as outer:
+                    await outer.start(self._watchdog.run)
+                    with keeping:
+                        async with trio.open_nursery() as keepers:
+                            for _ in range(size):
+                                keepers.start_soon(self._keep, send)
+                    watching.cancel()
+
+        failure = None
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep_all)
+            try:
+                for _ in range(size):
+                    if (problem := await starts.receive()) is not None:
+                        raise problem
+                yield
+            except BaseException as error:
+                failure = error
+            keeping.cancel()
+            # Or a cancellation that arrives as the processes stop would replace the failure.
+            nursery.cancel_scope.shield = failure is not None
+        if failure is not None:
+            raise failure
+
+    async def _keep(self, first_start: trio.MemorySendChannel[DurableError | None]) -> None:
+        """Keep one process alive. Only its first start may fail for good."""
+        backoff = _FIRST_BACKOFF
+        started_once = False
+
+        def on_started() -> None:
+            nonlocal started_once
+            if not started_once:
+                first_start.send_nowait(None)
+            started_once, self._last_problem = True, ""
+
+        while True:
+            began = trio.current_time()
+            if (problem := await self._run_one(on_started)) is not None:
+                if not started_once:
+                    first_start.send_nowait(problem)
+                    return
+                if str(problem) != self._last_problem:
+                    self._last_problem = str(problem)
+                    logger.error("a worker won't restart; it will be tried again: %s", problem)
+                self._on_failed_restart(problem)
+            if trio.current_time() - began > _HEALTHY_SECONDS:
+                backoff = _FIRST_BACKOFF
+            await trio.sleep(backoff)
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
+
+    async def _run_one(self, on_started: Callable[[], None]) -> DurableError | None:
+        """See one process through its life. Gives the reason if it couldn't start."""
+        try:
+            process, connection = await self._spawn()
+        except OSError as error:
+            return LoadError(f"a worker process can't be started: {error}")
+        with connection.socket:
+            try:
+                await self._watchdog.watch(process.pid)
+                if (problem := await self._start(process, connection)) is not None:
+                    return problem
+                self.working.append(process)
+                try:
+                    on_started()
+                    await self._attend(process, connection)
+                finally:
+                    self.working.remove(process)
+            finally:
+                with trio.CancelScope(shield=True):
+                    await self._stop(process)
+                    await self._watchdog.forget(process.pid)
+        status = process.returncode
+        logger.warning("worker %d ended with status %s; another takes over", process.pid, status)
+        return None
+
+    async def _spawn(self) -> tuple[trio.Process, trio.SocketStream]:
+        ours, theirs = trio.socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_error, trio.CancelScope(shield=True):
+            on_error.enter_context(ours)
+            # In a session of its own, so that Ctrl-C reaches only the parent.
+            process = await trio.lowlevel.open_process(
+                [sys.executable, "-c", child.BOOTSTRAP, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                cwd=self._directory,
+                start_new_session=True,
+            )
+            on_error.pop_all()
+        return process, trio.SocketStream(ours)
+
+    async def _start(
+        self, process: trio.Process, connection: trio.SocketStream
+    ) -> DurableError | None:
+        """Send the orders, and wait for the report on them."""
+        orders = self._orders | {"path": [os.fspath(entry) for entry in sys.path]}
+        report = bytearray()
+
+        async def converse() -> None:
+            assert process.stdin is not None
+            with contextlib.suppress(trio.BrokenResourceError):
+                await process.stdin.send_all(json.dumps(orders).encode() + b"\n")
+                await process.stdin.aclose()
+                while more := await connection.receive_some():
+                    report.extend(more)
+                    if report.endswith(b"\n"):
+                        return
+            await process.wait()
+
+        slow = f"worker {process.pid} is still importing its module or opening what it needs"
+        if not await _finishes(converse, START_LIMIT_SECONDS, slow):
+            return LoadError(f"a worker had not started after {START_LIMIT_SECONDS} s")
+        if not report.endswith(b"\n"):
+            status = process.returncode
+            return LoadError(f"a worker ended with status {status} while it was starting")
+        if (problem := json.loads(report)) is None:
+            return None
+        return (StoreError if problem["store"] else LoadError)(problem["message"])
+
+    async def _stop(self, process: trio.Process) -> None:
+        assert process.stdin is not None
+        process.terminate()
+        await process.stdin.aclose()
+        pid, limit = process.pid, self._stop_seconds
+        if await _finishes(process.wait, limit, f"worker {pid} is still stopping"):
+            return
+        logger.warning("worker %d has not stopped in %g s; killing it", pid, limit)
+        watchdog.signal_group(pid, signal.SIGKILL)
+        if not await _finishes(process.wait, _KILL_SECONDS, f"worker {pid} is still dying"):
+            logger.error("worker %d is stuck in the kernel, and is left behind", pid)
+
+
+async def _finishes(wait: Callable[[], Awaitable[object]], limit: float, slow: str) -> bool:
+    """Whether a wait ends within the limit. These are real seconds, also under a mock clock."""
+    finished = False
+
+    async def keep_time() -> None:
+        began = time.monotonic()
+        warn_at = SLOW_SECONDS
+        while (waited := time.monotonic() - began) < limit:
+            if waited >= warn_at:
+                logger.warning("%s, after %d s", slow, waited)
+                warn_at += SLOW_SECONDS
+            await trio.sleep(min(limit, warn_at) - min(waited, warn_at))
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(keep_time)
+        await wait()
+        finished = True
+        nursery.cancel_scope.cancel()
+    return finished
+
+
+class _Watchdog:
+    """Keeps the watchdog program running, and tells it which children are alive."""
+
+    def __init__(self) -> None:
+        self._pids: set[int] = set()
+        self._input: trio.abc.SendStream | None = None
+        self._sending = trio.Lock()
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        while True:
+            with trio.CancelScope(shield=True):
+                process = await trio.lowlevel.open_process(
+                    [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid())],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            assert process.stdin is not None
+            try:
+                self._input = process.stdin
+                await self._send()
+                task_status.started()
+                task_status = trio.TASK_STATUS_IGNORED
+                await process.wait()
+            finally:
+                self._input = None
+                process.kill()
+                with trio.CancelScope(shield=True):
+                    await process.stdin.aclose()
+                    await process.wait()
+            await trio.sleep(_FIRST_BACKOFF)
+
+    async def watch(self, pid: int) -> None:
+        self._pids.add(pid)
+        await self._send()
+
+    async def forget(self, pid: int) -> None:
+        self._pids.discard(pid)
+        await self._send()
+
+    async def _send(self) -> None:
+        async with self._sending:
+            # If the watchdog has died, its replacement is sent the list.
+            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                if self._input is not None:
+                    await self._input.send_all(" ".join(map(str, self._pids)).encode() + b"\n")
