@@ -10,8 +10,11 @@ import pytest
 
 from tests.postgres import PASSWORD, USER, need_psycopg
 from trio_durable._errors import StoreError
+from trio_durable._records import keys
+from trio_durable._records.execution import FORMAT, Status
+from trio_durable._stores.damage import ORIGINAL, is_stand_in
 
-from .test_conformance import add, increment, open_at, sample
+from .test_conformance import add, ids, increment, open_at, queues, sample
 
 
 @pytest.fixture
@@ -55,15 +58,15 @@ def test_many_openers_make_one_store(postgres_cluster, postgres_url):
     with ThreadPoolExecutor(8) as pool:
         assert sorted(pool.map(join, range(8))) == list(range(1, 9))
     marker = f"{schema_of(postgres_url)}.trio_durable_format"
-    assert postgres_cluster.sql(f"TABLE {marker}") == [(1,)]
+    assert postgres_cluster.sql(f"TABLE {marker}") == [(FORMAT,)]
 
 
 def test_a_newer_format_is_refused_untouched(postgres_cluster, postgres_url):
     schema = schema_of(postgres_url)
     postgres_cluster.sql(
-        f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.trio_durable_format AS SELECT 2 AS version"
+        f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.trio_durable_format AS SELECT 99 AS version"
     )
-    with pytest.raises(StoreError, match=r"format 2.*Upgrade"):
+    with pytest.raises(StoreError, match=r"format 99.*Upgrade"):
         open_at(postgres_url)
     assert tables(postgres_cluster, postgres_url) == ["trio_durable_format"]
 
@@ -121,13 +124,26 @@ def test_the_servers_defaults_do_not_weaken_a_write(postgres_url):
         assert store.write(lambda txn: txn.run(*shown)) == [[("on",)], [("read committed",)]]
 
 
-def test_a_damaged_record_is_a_store_error(postgres_cluster, postgres_url):
+@pytest.mark.parametrize("meet", ["execution", "queued", "orphans"])
+def test_a_write_that_meets_a_damaged_record_replaces_it(postgres_cluster, postgres_url, meet):
+    state = {"status": Status.RUNNING, "owner": "0" * 16} if meet == "orphans" else {}
+    meetings = {
+        "execution": lambda txn: ids([txn.execution("a"), txn.execution("b")])[1:],
+        "queued": lambda txn: queues(txn)[2],
+        "orphans": lambda txn: ids(txn.orphans()),
+    }
     with closing(open_at(postgres_url)) as store:
-        add(store, sample("a"))
-        postgres_cluster.sql(f"UPDATE {schema_of(postgres_url)}.executions SET record = 'junk'")
-        for use in (store.read, store.write):
-            with pytest.raises(StoreError, match="damaged"):
-                use(lambda view: view.execution("a"))
+        add(store, damaged := sample("a", 1, **state), sample("b", 2, **state))
+        postgres_cluster.sql(
+            f"UPDATE {schema_of(postgres_url)}.executions SET record = 'junk' WHERE id = 'a'"
+        )
+        assert ids(store.read(lambda reader: reader.executions(limit=9))) == ["a", "b"]
+        assert store.write(meetings[meet]) == ["b"]
+        [blocked] = store.read(lambda reader: reader.executions(limit=9, status=Status.BLOCKED))
+        assert is_stand_in(blocked) and "damaged" in blocked.blocked_reason
+        assert store.read(lambda reader: reader.get(keys.of(damaged.serial, ORIGINAL))) == b"junk"
+        counts = store.read(lambda reader: reader.counts())
+        assert (counts[Status.BLOCKED], sum(counts.values())) == (1, 2)
 
 
 def test_a_dropped_table_is_a_store_error(postgres_cluster, postgres_url):

@@ -8,7 +8,7 @@ import msgspec
 
 from . import keys
 
-FORMAT = 1
+FORMAT = 2
 
 # Started by name, so the first engine to claim it picks the version.
 ANY_VERSION = 0

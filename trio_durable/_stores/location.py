@@ -2,31 +2,78 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from .._errors import StoreError
+from .cipher import Cipher
+from .encryption import KeyedStore
 from .interface import Store
 from .lmdb import LmdbStore
+from .lmdb.directory import MARKER, locate
 
 Location = str | os.PathLike[str]
 
+_LONGEST_PATH = 4096
+_SCHEME = re.compile(r"\s*([A-Za-z][\w+.-]+):/")
+_QUOTES = "[\"'`\u2018\u201c<]"
+_SETTING = r"(?:host|hostaddr|port|dbname|user|password|service|sslmode|server|database|uid|pwd)"
+# Ways in which a database's address is often written. Taken for a path, each would make a new
+# local store that accepts work which no other host ever sees. None matches after a leading ./ or /.
+_MISTAKES = [
+    (rf"\s*\\?{_QUOTES}\s*[a-z][\w+.:-]+:/", "a URL in quotes"),
+    (r"\s*jdbc:", "a JDBC URL"),
+    (r"[^/]*\bpostgres(?:ql)?(?:\+\w+)?:/", "a PostgreSQL URL with something before it"),
+    (
+        rf"\s*{_QUOTES}?(?:\w[\w ]*=(?:.*[\s;])?)?{_SETTING}\s*=",
+        "a connection string of key=value settings",
+    ),
+]
+
 
 def is_url(location: Location) -> bool:
-    """Whether a location names a PostgreSQL store rather than a directory."""
+    """Whether a location names a PostgreSQL store rather than a directory.
+
+    :raises StoreError: if it is some other address of a database. The error doesn't quote it.
+    """
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"store must be a path or a postgresql:// URL, got {type(location)}")
-    scheme = re.match(r"\s*([A-Za-z][\w+.-]+):/", os.fspath(location))
-    if scheme is None:
-        return False
-    if scheme[1].lower() not in ("postgres", "postgresql") or not isinstance(location, str):
+    text = os.fspath(location)
+    if scheme := _SCHEME.match(text):
+        if scheme[1].lower() in ("postgres", "postgresql") and isinstance(location, str):
+            return True
         raise StoreError(
             f"the store begins with {scheme[1]}:, and only a str that begins with postgresql:// is "
             "a store's URL; give that, or the path of a directory"
         )
-    return True
+    for pattern, mistake in _MISTAKES:
+        if re.match(pattern, text[:_LONGEST_PATH], re.IGNORECASE) and not _is_store(text):
+            raise StoreError(
+                f"the store looks like {mistake} (it isn't shown, as it may hold a password). "
+                "Write a PostgreSQL store as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or put "
+                "./ before the name if you do mean a directory"
+            )
+    return False
 
 
-def open_store(location: Location, *, create: bool) -> Store:
-    """Open the kind of store that a location names."""
+def _is_store(path: str) -> bool:
+    return "\0" not in path and os.path.isfile(locate(path) / MARKER)
+
+
+def open_store(
+    location: Location, *, create: bool, keys: Sequence[str] | Cipher | None = None
+) -> Store:
+    """Open the store that a location names, with these keys or else the environment's."""
+    cipher = Cipher.from_keys(keys)
+    raw = open_raw_store(location, create=create)
+    try:
+        return KeyedStore(raw, cipher)
+    except BaseException:
+        raw.close()
+        raise
+
+
+def open_raw_store(location: Location, *, create: bool) -> Store:
+    """Open a store without keys, to copy its values as they are."""
     if not is_url(location):
         return LmdbStore(location, create=create)
     try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from .._errors import StoreError
 from .._records.execution import Execution
+from .encryption import KeyedStore
 from .interface import Reader, Store, Transaction
 from .lmdb import LmdbStore
 
@@ -25,6 +26,8 @@ def migrate(
     :raises StoreError: if the source isn't LMDB or has live workers, or the destination isn't
         PostgreSQL or isn't empty. Neither store is changed.
     """
+    # Encrypted values are copied as they are, and the keyring with them.
+    source, destination = _raw(source), _raw(destination)
     if not isinstance(source, LmdbStore):
         raise StoreError("The source of a migration must be an LMDB store: give its directory.")
     if isinstance(destination, LmdbStore):
@@ -53,7 +56,11 @@ def migrate(
         _require_stopped(source)
         return copied
 
-    return destination.write(lambda into: source.read(lambda reader: copy(into, reader)))
+    return destination.write_alone(lambda into: source.read(lambda reader: copy(into, reader)))
+
+
+def _raw(store: Store) -> Store:
+    return store.raw if isinstance(store, KeyedStore) else store
 
 
 def _require_stopped(source: LmdbStore) -> None:

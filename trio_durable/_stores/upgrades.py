@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .._records.execution import FORMAT
+from . import format2
 from .interface import Transaction
 
 _logger = logging.getLogger("trio_durable")
@@ -27,7 +28,9 @@ class Upgrade(NamedTuple):
     apply: Callable[[Transaction], Iterator[None]]
 
 
-UPGRADES: tuple[Upgrade, ...] = ()
+UPGRADES: tuple[Upgrade, ...] = (
+    Upgrade(2, "indexing every execution, and naming the holders of limits.", format2.upgrade),
+)
 
 
 def upgrade(txn: Transaction, found: int, *, spill: Callable[[], None], store: str) -> None:

@@ -21,8 +21,6 @@ _OWN_OPTIONS = {"lease": "15", "schema": "trio_durable"}
 _LIBPQ_DEFAULTS = {
     "connect_timeout": "5",
     "fallback_application_name": "trio_durable",
-    # After a failover, a connection to a standby would refuse writes for ever, and read old data.
-    "target_session_attrs": "primary",
     # A server that vanishes without a word is given up after about 15 s.
     "keepalives_idle": "5",
     "keepalives_interval": "2",
@@ -67,6 +65,10 @@ def parse_address(url: str) -> Address:
         else:
             others.append(option)
     parameters = _libpq_parameters(f"{scheme.lower()}{location}?{'&'.join(others)}")
+    # libpq judges that by a greeting that a pooler repeats from before a promotion. The connector
+    # asks the server instead.
+    if parameters.get("target_session_attrs") == "primary":
+        del parameters["target_session_attrs"]
     return Address(
         _LIBPQ_DEFAULTS | parameters | {"client_encoding": "UTF8"},
         _schema(own["schema"]),

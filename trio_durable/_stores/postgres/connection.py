@@ -21,19 +21,19 @@ from psycopg.adapt import Transformer
 
 from ..._errors import StoreError
 from .address import Address
+from .timeout import Timeout
 
 Parameter = bytes | str | int | float | None
 # SQL, then its parameters. `{s}` is the schema. Casts give the types: int is int8, float float8.
 Statement = tuple[str, *tuple[Parameter, ...]]
 Rows = list[tuple[Any, ...]]
 
-# Seconds without a byte from a server that is still reachable, before it counts as hung.
-SILENCE = 60.0
-
 LOCK_TIMEOUT = "55P03"
 CANCELLED = "57014"
+DEADLOCK = "40P01"
+READ_ONLY = "25006"
 # Lost connections, deadlocks, shutdowns, and a primary that has become a standby.
-_TRANSIENT = ("08", "40", "57", "25P03", "25006", LOCK_TIMEOUT)
+_TRANSIENT = ("08", "40", "57", "25P03", READ_ONLY, LOCK_TIMEOUT)
 # A prepared statement is there already, or has gone: this isn't the session that we last spoke to.
 _SESSION_CHANGED = (b"42P05", b"26000")
 
@@ -90,9 +90,9 @@ def _binary(value: Parameter) -> bytes | None:
 class Connection:
     """A connection. Every failure is a `Fault`, chained to nothing that knows the password."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, driver: psycopg.Connection[Any], timeout: Timeout) -> None:
         self._address = address
-        self._driver = self._connect()
+        self._driver = driver
         self._pgconn = self._driver.pgconn
         self._loader = Transformer(self._driver)
         self._prepared: dict[str, bytes] = {}
@@ -101,16 +101,9 @@ class Connection:
         self._socket = socket.socket(fileno=os.dup(self._pgconn.socket))
         self._pgconn.nonblocking = 1
         self._pgconn.enter_pipeline_mode()
-        self.silence = SILENCE
+        self.timeout = timeout
+        """That of the call which is using the connection."""
         self.closed = False
-
-    def _connect(self) -> psycopg.Connection[Any]:
-        parameters: dict[str, Any] = self._address.parameters
-        try:
-            return psycopg.connect(autocommit=True, **parameters)
-        except (psycopg.Error, OSError, UnicodeError) as error:
-            reason = self._address.redact(str(error))
-        raise Fault(f"Can't connect to PostgreSQL: {reason}")
 
     def fileno(self) -> int:
         """The socket, which is readable when there may be notifications."""
@@ -129,13 +122,13 @@ class Connection:
                 raise Fault("Lost the connection to PostgreSQL.")
             try:
                 results = self._exchange(encoded)
-            except (psycopg.Error, OSError) as error:
+            except (psycopg.Error, OSError, StoreError) as error:
                 reason = self._address.redact(str(error))
             except BaseException:
                 self.close()
                 raise
             else:
-                return [self._rows(result) for result in results]
+                return self._all_rows(results)
             self.close()
         raise Fault(f"Lost the connection to PostgreSQL: {reason}")
 
@@ -191,9 +184,20 @@ class Connection:
     def _await(self, events: int) -> None:
         poller = select.poll()
         poller.register(self._socket, events)
-        if not poller.poll(self.silence * 1000):
-            raise TimeoutError(f"no answer for {self.silence:g} s")
+        self.timeout.wait_for_answer(lambda seconds: poller.poll(seconds * 1000))
         self._pgconn.consume_input()
+
+    def _all_rows(self, results: list[Any]) -> list[Rows]:
+        try:
+            return [self._rows(result) for result in results]
+        except Fault as fault:
+            if fault.sqlstate == READ_ONLY:
+                # A session that began in a read-only spell stays read-only after it. Merely
+                # disconnecting would leave it in a pooler, to be given to us again.
+                with suppress(Fault):
+                    self.run(("ROLLBACK",), ("SELECT pg_terminate_backend(pg_backend_pid())",))
+                self.close()
+            raise
 
     def _rows(self, result: Any) -> Rows:
         if result.status in (pq.ExecStatus.COMMAND_OK, pq.ExecStatus.EMPTY_QUERY):
@@ -228,18 +232,18 @@ class Connection:
                 except Fault:
                     self.close()
 
-    def show_life(self, patience: float) -> None:
+    def show_life(self, timeout: Timeout) -> None:
         """From another thread, restart the idle timeout of a transaction whose thread is busy."""
         if not self._lock.acquire(blocking=False):
             return
-        usual, self.silence = self.silence, patience
+        usual, self.timeout = self.timeout, timeout
         try:
             if self.in_transaction:
                 self.run(("",))
         except Fault:
             self.close()
         finally:
-            self.silence = usual
+            self.timeout = usual
             self._lock.release()
 
     def interrupt(self) -> None:

@@ -1,16 +1,21 @@
-"""What all the threads of a store share: connections, the database's clock, and patience."""
+"""What all the threads of a store share: connections, the database's clock, and retries."""
 
 import math
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.conninfo import conninfo_attempts
 
 from ..._errors import StoreError
 from ..interface import TIMEOUT_SECONDS, Unavailable
 from .address import Address
 from .connection import LOCK_TIMEOUT, Connection, Fault, Rows, Statement
+from .timeout import Timeout, closed
 
 T = TypeVar("T")
 
@@ -56,16 +61,41 @@ class Connector:
         """The database's clock."""
         return time.monotonic() + self._offset
 
-    def connect(self) -> Connection:
-        """A new connection, which `close` will end."""
-        self.check_open()
-        connection = Connection(self.address)
-        with self._lock:
-            if not self.closing.is_set():
+    def timeout(self, seconds: float | None = None) -> Timeout:
+        """The bound for one call. With the usual length, a long wait is logged."""
+        return Timeout(seconds or TIMEOUT_SECONDS, self.closing, warn=seconds is None)
+
+    def connect(self, timeout: Timeout) -> Connection:
+        """A new connection to the first of the URL's hosts that is a primary. `close` ends it."""
+        parameters: dict[str, Any] = self.address.parameters
+        reasons = []
+        try:
+            for host in timeout.call(partial(conninfo_attempts, parameters)):
+                try:
+                    return self._connect_to(host, timeout)
+                except (psycopg.Error, Fault) as error:
+                    reasons.append(str(error))
+        except (psycopg.Error, OSError, UnicodeError) as error:
+            reasons.append(str(error))
+        # Outside the handlers, whose errors may know the password.
+        raise Fault(f"Can't connect to PostgreSQL: {self.address.redact('; '.join(reasons))}")
+
+    def _connect_to(self, host: dict[str, Any], timeout: Timeout) -> Connection:
+        driver = timeout.call(
+            lambda: psycopg.connect(autocommit=True, **host), discard=psycopg.Connection.close
+        )
+        connection = Connection(self.address, driver, timeout)
+        try:
+            with self._lock:
+                self.check_open()
                 self._connections.add(connection)
-                return connection
-        connection.close()
-        raise _closed()
+            # A standby would refuse writes for ever, and give old data.
+            if connection.run(("SELECT pg_is_in_recovery()",))[0][0][0]:
+                raise Fault("the server is a standby; give the address of the primary")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     def begin(self, connection: Connection, mode: str, *statements: Statement) -> list[Rows]:
         """Open a transaction and run its first statements, checking the clock on the way."""
@@ -81,31 +111,30 @@ class Connector:
         self._offset = min(max(self._offset, clock - answered), clock - asked)
         return results
 
-    def persist(self, attempt: Callable[[], T], patience: float | None = None) -> T:
-        """Repeat an attempt through transient faults, for a bounded time from the first."""
-        first_fault = None
+    def persist(self, attempt: Callable[[], T], timeout: Timeout) -> T:
+        """Repeat an attempt through transient faults, until the timeout is used up."""
         pause = 0.0
         while True:
             self.check_open()
             try:
                 return attempt()
             except Fault as fault:
+                self.check_open()
                 if not fault.transient:
                     raise StoreError(str(fault)) from None
-                first_fault = first_fault or time.monotonic()
-                allowed = TIMEOUT_SECONDS if patience is None else patience
-                if patience is None and fault.sqlstate == LOCK_TIMEOUT:
-                    # A frozen worker may keep its locks for that long.
-                    allowed += self.address.lease
-                if time.monotonic() - first_fault >= allowed:
+                timeout.failed(fault)
+                if fault.sqlstate == LOCK_TIMEOUT:
+                    timeout.extend(self.address.lease)  # A frozen worker keeps its locks that long.
+                allowed = timeout.seconds
+                timeout.wait(self.closing.wait, min(pause, allowed - timeout.waited))
+                if timeout.waited >= allowed:
                     raise Unavailable(f"Gave up after {allowed:g} s. {fault}") from None
-            self.closing.wait(pause)
             pause = min(pause * 2 + 0.01, 0.5)
 
     def check_open(self) -> None:
         """Refuse to go on with a closed store."""
         if self.closing.is_set():
-            raise _closed()
+            raise closed()
 
     def close(self) -> None:
         """End every connection, and all waiting."""
@@ -114,8 +143,5 @@ class Connector:
             connections = list(self._connections)
         for connection in connections:
             connection.interrupt()
+        for connection in connections:
             connection.close()
-
-
-def _closed() -> StoreError:
-    return StoreError("The PostgreSQL store is closed.")

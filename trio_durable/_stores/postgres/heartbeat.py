@@ -10,10 +10,12 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ..._errors import StoreError
+from ..._records.execution import FORMAT
 from ..interface import ORPHANS, WORK
 from .connection import Connection, Statement, texts
 from .connector import NOW, WRITING, Connector
 from .leases import Leases, lease_clock
+from .timeout import Timeout
 
 _log = logging.getLogger("trio_durable")
 
@@ -22,6 +24,7 @@ _TOPICS_PER_PAYLOAD = 800
 # The sender of news about workers, which every store hears, even the one that it came from.
 _ROSTER = "-"
 _LONGEST_ROUND = 5.0
+_SHORTEST_TIMEOUT = 7.5
 _KEEP_DEAD_SECONDS = 3600
 
 _NOTIFY = "SELECT pg_notify($1::text, payload) FROM unnest($2::text[]) payload"
@@ -30,7 +33,7 @@ _EXPIRY = """
 greatest(renewed_at, date_part('epoch', pg_postmaster_start_time()), $1::float8) + term
 """
 _RENEW = f"""
-INSERT INTO {{s}}.workers SELECT unnest($1::text[]), {NOW}, $2::float8
+INSERT INTO {{s}}.workers SELECT unnest($1::text[]), {NOW}, $2::float8, {FORMAT}
 ON CONFLICT (name) DO UPDATE SET renewed_at = excluded.renewed_at
 """
 _TIME_LEFT = f"SELECT name, {_EXPIRY} - {NOW} FROM {{s}}.workers"
@@ -45,6 +48,7 @@ _END_LEASE = "DELETE FROM {s}.workers WHERE name = $1::text"
 _HAS_LEASE = f"""
 EXISTS (SELECT FROM {{s}}.workers WHERE name = owner AND {_EXPIRY} > date_part('epoch', now()))
 """
+_LIVING = f"SELECT owner FROM (SELECT name AS owner FROM {{s}}.workers) everyone WHERE {_HAS_LEASE}"
 _DEAD_AMONG = f"""
 SELECT owner FROM unnest($2::text[]) owner WHERE owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
 """
@@ -63,7 +67,7 @@ WHERE owner IS NOT NULL AND owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
 class Heartbeat:
     """The workers of one open store, and its news of the others."""
 
-    def __init__(self, connector: Connector, on_round: Callable[[float], None]) -> None:
+    def __init__(self, connector: Connector, on_round: Callable[[Timeout], None]) -> None:
         self.name = os.urandom(8).hex()
         self.callback: Callable[[set[int]], None] | None = None
         self._connector = connector
@@ -85,7 +89,7 @@ class Heartbeat:
         self._thread.start()
 
     def join(self) -> None:
-        """Once the connector is closed, wait for the thread, unless it is stuck in connecting."""
+        """Once the connector is closed, wait for the thread, unless its listener is stuck."""
         if self._thread is not threading.current_thread():
             self._thread.join(1)
 
@@ -105,6 +109,10 @@ class Heartbeat:
     def dead_among(self, workers: Collection[str]) -> Statement:
         """The query for the dead among these workers."""
         return _DEAD_AMONG, self._in_contact_since(), texts(workers), texts(self.leases.workers())
+
+    def living(self) -> Statement:
+        """The query for the workers that have a lease."""
+        return _LIVING, self._in_contact_since()
 
     def register(self, worker: str, connection: Connection) -> None:
         """Give a worker its first lease, and renew it from then on."""
@@ -137,8 +145,11 @@ class Heartbeat:
             return self._connector.now()
         return self._resumed_at
 
+    def _timeout(self) -> Timeout:
+        """Short enough that a new connection can still renew a lease after a hung one."""
+        return self._connector.timeout(max(self._connector.address.lease / 2, _SHORTEST_TIMEOUT))
+
     def _subscribe(self, connection: Connection) -> None:
-        connection.silence = max(self._connector.address.lease / 2, _LONGEST_ROUND)
         connection.run(("LISTEN {s}",))
 
     def _keep(self) -> None:
@@ -156,7 +167,7 @@ class Heartbeat:
         while not self._connector.closing.wait(pause):
             pause = min(pause * 2, self._interval, 1.0)
             with suppress(StoreError):
-                self._connection = self._connector.connect()
+                self._connection = self._connector.connect(self._timeout())
                 self._subscribe(self._connection)
                 self._round(self._connection)
                 _log.info("Reconnected to PostgreSQL.")
@@ -186,6 +197,7 @@ class Heartbeat:
     def _round(self, connection: Connection) -> float:
         """Renew our leases and look at the others'. Say when to do so again."""
         started = time.monotonic()
+        connection.timeout = self._timeout()
         with self._renewing:
             own, sent_at = self.leases.workers(), lease_clock()
             renewal = [(_RENEW, texts(own), self._connector.address.term)] if own else []
@@ -200,7 +212,7 @@ class Heartbeat:
         if dead - self._dead:
             self._report({ORPHANS})
         self._dead = dead
-        self._on_round(connection.silence)
+        self._on_round(self._timeout())
         expiries = [self._last_contact + left for _, left in leases if left > 0]
         return min([started + self._interval, *expiries])
 

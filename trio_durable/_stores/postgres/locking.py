@@ -12,11 +12,14 @@ from collections.abc import Collection
 import attrs
 
 from ..._errors import StoreError
+from ..._records import keys
 from ..._records.execution import Execution, Status
+from ..damage import ORIGINAL
+from .changes import Changes
 from .connection import CANCELLED, LOCK_TIMEOUT, Connection, Fault, Rows, Statement, byteas, int8s
 from .connector import LOCK_WAIT, READING, WRITING, Connector
 from .reader import PostgresReader, decode
-from .schema import lock_space
+from .schema import WRITERS_LOCK, lock_space
 
 # Names share this many advisory locks, so no batch can fill the server's lock table.
 _NAME_BUCKETS = 4096
@@ -26,6 +29,8 @@ _LONGEST_DISCOVERY = 2.0
 _LOCK_NAMES = """
 SELECT pg_advisory_xact_lock($1::int8::int4, bucket::int4) FROM unnest($2::int8[]) bucket
 """
+_JOIN_WRITERS = f"SELECT pg_advisory_xact_lock_shared($1::int8::int4, {WRITERS_LOCK})"
+_EXCLUDE_WRITERS = f"SELECT pg_advisory_xact_lock($1::int8::int4, {WRITERS_LOCK})"
 _TRY_NAME = "SELECT pg_try_advisory_xact_lock($1::int8::int4, $2::int8::int4)"
 # Gives each id's record, and whether it has one that had to be passed over.
 _FETCH = """
@@ -49,6 +54,7 @@ class Wanted:
 
     ids: set[str]
     buckets: set[int] = attrs.Factory(set)
+    alone: bool = False
 
 
 class LockingView(PostgresReader):
@@ -64,6 +70,7 @@ class LockingView(PostgresReader):
         self._space = lock_space(connector.address.schema)
         self._locked: dict[str, Execution | None] = {}
         self._stored: dict[str, Status] = {}
+        self._changes = Changes()
         self._reserved: list[str] = []
         self._buckets = set(wanted.buckets)
 
@@ -73,6 +80,11 @@ class LockingView(PostgresReader):
             raise StoreError("The transaction met another's lock, and will start over.")
         return super().run(*statements)
 
+    def _first_locks(self) -> list[Statement]:
+        if self.discovering:
+            return []
+        return [(_EXCLUDE_WRITERS if self._wanted.alone else _JOIN_WRITERS, self._space)]
+
     def take_known_locks(self) -> None:
         """Wait for every lock that is known to be wanted."""
         statements: list[Statement] = []
@@ -81,7 +93,7 @@ class LockingView(PostgresReader):
         if ids := sorted(self._wanted.ids):
             rows = self.run(*statements, (_LOCK_ROWS, _array(ids)))[-1]
             self._reserve(self._keep(ids, rows), wait=True)
-        elif statements:
+        elif statements or self._wanted.alone:
             self.run(*statements)
         self.now = self._connector.now()
 
@@ -100,7 +112,7 @@ class LockingView(PostgresReader):
     def try_lock(self, name: bytes) -> bool:
         """See `Transaction.try_lock`."""
         bucket = _bucket(name)
-        if bucket not in self._buckets and not self.discovering:
+        if bucket not in self._buckets and not (self.discovering or self._wanted.alone):
             [[(taken,)]] = self.run((_TRY_NAME, self._space, bucket))
             if not taken:
                 return False
@@ -122,13 +134,16 @@ class LockingView(PostgresReader):
         for id, (record, _) in zip(ids, rows, strict=True):
             self._locked[id] = None
             if record is not None:
-                self._adopt(record)
+                self._adopt(id, record)
         return [id for id in ids if self._locked[id] is None]
 
-    def _adopt(self, record: bytes) -> None:
-        execution = decode(record)
-        self._locked[execution.id] = execution
-        self._stored[execution.id] = execution.status
+    def _adopt(self, id: str, record: bytes) -> None:
+        if execution := decode(id, record):
+            self._locked[id], self._stored[id] = execution, execution.status
+        else:
+            execution, self._stored[id] = self._stand_in(id)
+            self._locked[id] = self._changes.executions[id] = execution
+            self._changes.set_item(keys.of(execution.serial, ORIGINAL), record)
 
     def _reserve(self, ids: list[str], *, wait: bool) -> None:
         if not ids or self.discovering:
@@ -157,6 +172,7 @@ class LockingView(PostgresReader):
         self.discovering = True
         self._discovery_ends = time.monotonic() + _LONGEST_DISCOVERY
         self._connection.rollback()
+        self._changes.take_back()
         self.mode = READING
         self._begun = False
 

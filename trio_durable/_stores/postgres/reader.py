@@ -1,11 +1,13 @@
 """Queries of what is committed."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from ..._errors import StoreError
 from ..._records.execution import Execution, Status, decode_execution
+from ..._records.keys import KEYRING
+from ..damage import stand_in
 from ..interface import MAX_KEY_BYTES, Reader
 from .connection import Connection, Fault, Rows, Statement, byteas, texts
 from .connector import READING, Connector
@@ -15,18 +17,18 @@ _NO_LIMIT = 2**62
 _LAST = b"\xff" * (MAX_KEY_BYTES + 1)
 
 _RECORD = "SELECT record FROM {s}.executions WHERE id = $1::bytea"
+_COLUMNS = "SELECT serial, status FROM {s}.executions WHERE id = $1::bytea"
+_VALUE = "SELECT value FROM {s}.items WHERE key = $1::bytea"
 _VALUES = """
 SELECT (SELECT value FROM {s}.items WHERE key = wanted) FROM unnest($1::bytea[]) wanted
 """
 _SCAN = """
 SELECT key, %s FROM {s}.items WHERE key >= $1::bytea AND key < $2::bytea
-ORDER BY key LIMIT $3::int8
+ORDER BY key %s LIMIT $3::int8
 """
-_SCAN_ITEMS = _SCAN % "value"
-_SCAN_KEYS = _SCAN % "''::bytea"
 _PAGE = """
-SELECT record FROM unnest($1::text[]) wanted, LATERAL (
-    SELECT %(key)s AS place, record FROM {s}.executions
+SELECT id, record FROM unnest($1::text[]) wanted, LATERAL (
+    SELECT %(key)s AS place, id, record FROM {s}.executions
     WHERE status = wanted AND %(key)s >= $2::bytea AND %(key)s < $3::bytea
         AND ($4::bytea IS NULL OR function = $4::bytea)
     ORDER BY %(key)s %(direction)s LIMIT $5::int8
@@ -40,19 +42,36 @@ _COUNTS = (
 )
 
 
-def decode(record: bytes) -> Execution:
-    """The execution in a ``record`` column."""
+def decode(id: str, record: bytes) -> Execution | None:
+    """The execution in a ``record`` column, or None if that is damaged."""
     try:
-        return decode_execution(record)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise StoreError(
-            f"An execution's record in PostgreSQL is damaged ({error}). Restore it from a backup."
-        ) from error
+        execution = decode_execution(record)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return execution if execution.id == id else None
 
 
-def key_range(prefix: bytes, after: bytes | None) -> tuple[bytes, bytes]:
-    """The first key of a scan, and the first beyond it."""
-    return prefix if after is None else prefix + after + b"\0", prefix + _LAST
+class Scan(NamedTuple):
+    """Up to ``limit`` items, from the key ``low`` up to but not including ``high``."""
+
+    low: bytes
+    high: bytes
+    limit: int | None
+    values: bool = True
+    backwards: bool = False
+
+    def statement(self) -> Statement:
+        """The query for what is stored."""
+        sql = _SCAN % ("value" if self.values else "''::bytea", "DESC" * self.backwards)
+        most = _NO_LIMIT if self.limit is None else min(self.limit, _NO_LIMIT)
+        return sql, self.low, self.high, most
+
+
+def key_range(prefix: bytes, after: bytes | None, backwards: bool = False) -> tuple[bytes, bytes]:
+    """The lowest key of a scan, and the first above it."""
+    if after is None:
+        return prefix, prefix + _LAST
+    return (prefix, prefix + after) if backwards else (prefix + after + b"\0", prefix + _LAST)
 
 
 def page_range(
@@ -76,6 +95,8 @@ class PostgresReader(Reader):
         self._connector = connector
         self._connection = connection
         self._begun = False
+        # Every transaction asks for the keyring, so it comes with the first round trip.
+        self._keyring: bytes | None = None
         self.fault: Fault | None = None
         """What ended the transaction, kept in case the function that was given it catches it."""
 
@@ -87,15 +108,30 @@ class PostgresReader(Reader):
             if self._begun:
                 return self._connection.run(*statements)
             self._begun = True
-            return self._connector.begin(self._connection, self.mode, *statements)
+            first = [*self._first_locks(), (_VALUE, KEYRING)]
+            results = self._connector.begin(self._connection, self.mode, *first, *statements)
         except Fault as fault:
             self.fault = fault
             raise
+        keyring = results[len(first) - 1]
+        self._keyring = keyring[0][0] if keyring else None
+        return results[len(first) :]
+
+    def _first_locks(self) -> list[Statement]:
+        return []
+
+    def _stand_in(self, id: str) -> tuple[Execution, Status]:
+        """What replaces a damaged record, and the status under which that is counted."""
+        [[(serial, status)]] = self.run((_COLUMNS, id))
+        return stand_in(self, id, serial, "can't be decoded"), Status(status)
+
+    def _execution_in(self, id: str, record: bytes) -> Execution:
+        return decode(id, record) or self._stand_in(id)[0]
 
     def execution(self, id: str) -> Execution | None:
         """See `Reader.execution`."""
         [rows] = self.run((_RECORD, id))
-        return decode(rows[0][0]) if rows else None
+        return self._execution_in(id, rows[0][0]) if rows else None
 
     def executions(
         self,
@@ -113,7 +149,7 @@ class PostgresReader(Reader):
         statuses = texts(Status if status is None else [status])
         low, high = page_range(prefix, after, newest_first)
         [rows] = self.run((sql, statuses, low, high, function, min(limit, _NO_LIMIT)))
-        return [decode(record) for (record,) in rows]
+        return [self._execution_in(id.decode(), record) for id, record in rows]
 
     def counts(self) -> dict[Status, int]:
         """See `Reader.counts`."""
@@ -126,15 +162,34 @@ class PostgresReader(Reader):
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """See `Reader.get_many`."""
+        if keys == [KEYRING]:
+            if not self._begun:
+                self.run()
+            return [self._keyring]
         return [value for (value,) in self.run((_VALUES, byteas(keys)))[0]] if keys else []
 
     def scan(
-        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+        self,
+        prefix: bytes,
+        *,
+        after: bytes | None = None,
+        limit: int | None = None,
+        backwards: bool = False,
     ) -> list[tuple[bytes, bytes]]:
         """See `Reader.scan`."""
-        items = self._items(*key_range(prefix, after), limit, values=True)
-        return [(key[len(prefix) :], value) for key, value in items]
+        scan = Scan(*key_range(prefix, after, backwards), limit, backwards=backwards)
+        return _without(prefix, self._scan_all([scan])[0])
 
-    def _items(self, low: bytes, high: bytes, limit: int | None, *, values: bool) -> Rows:
-        most = _NO_LIMIT if limit is None else min(limit, _NO_LIMIT)
-        return self.run((_SCAN_ITEMS if values else _SCAN_KEYS, low, high, most))[0]
+    def salvage_many(
+        self, wanted: Sequence[tuple[bytes, int | None]]
+    ) -> list[Sequence[tuple[bytes, bytes | None]]]:
+        """See `Reader.salvage_many`. This store can't tell that a value is damaged."""
+        found = self._scan_all([Scan(*key_range(prefix, None), limit) for prefix, limit in wanted])
+        return [_without(prefix, items) for (prefix, _), items in zip(wanted, found, strict=True)]
+
+    def _scan_all(self, scans: Sequence[Scan]) -> list[Rows]:
+        return self.run(*[scan.statement() for scan in scans])
+
+
+def _without(prefix: bytes, items: Rows) -> list[tuple[bytes, bytes]]:
+    return [(key[len(prefix) :], value) for key, value in items]

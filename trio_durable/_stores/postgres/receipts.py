@@ -5,6 +5,7 @@ there already, so the answer stays true even if the lost commit reaches the serv
 status of a transaction id wouldn't do: a server that has crashed can give the same id out again.
 """
 
+from ..._records.execution import FORMAT
 from ..interface import CommitInDoubt
 from .connection import Connection, Statement
 from .connector import NOW, WRITING, Connector
@@ -13,13 +14,13 @@ _KEEP_SECONDS = 7 * 86_400
 
 # A number that was voided becomes NULL, which the column refuses.
 _STAMP = f"""
-INSERT INTO {{s}}.receipts AS receipt VALUES ($1::text, $2::int8, true, {NOW})
+INSERT INTO {{s}}.receipts AS receipt VALUES ($1::text, $2::int8, true, {NOW}, {FORMAT})
 ON CONFLICT (writer) DO UPDATE SET
     batch = CASE WHEN receipt.batch < excluded.batch THEN excluded.batch END,
     committed = true, written_at = excluded.written_at
 """
 _ASK = f"""
-INSERT INTO {{s}}.receipts AS receipt VALUES ($1::text, $2::int8, false, {NOW})
+INSERT INTO {{s}}.receipts AS receipt VALUES ($1::text, $2::int8, false, {NOW}, {FORMAT})
 ON CONFLICT (writer) DO UPDATE SET
     batch = greatest(receipt.batch, excluded.batch),
     committed = receipt.committed AND receipt.batch >= excluded.batch,

@@ -1,4 +1,4 @@
-"""The tables of format 1, and how a store is recognised or made. See docs/format-postgres.md."""
+"""The tables, and how a store is recognised, made or upgraded. See docs/format-postgres.md."""
 
 import zlib
 
@@ -8,12 +8,15 @@ from .connection import Connection
 
 _MARKER = "trio_durable_format"
 _OLDEST_SERVER = 130000
-# Advisory locks have two keys: the schema's, then a bucket of names or this.
+# Advisory locks have two keys: the schema's, then a bucket of names or one of these. Every write
+# shares the second, but for one that must be alone.
 _CREATION_LOCK = -1
+WRITERS_LOCK = -2
 
+# As format 1 had them. A new store then gets `_THIS_FORMAT`, as an upgraded one does.
 _TABLES = (
     "CREATE TABLE {s}.trio_durable_format (version int8 NOT NULL)",
-    f"INSERT INTO {{s}}.trio_durable_format VALUES ({FORMAT})",
+    "INSERT INTO {s}.trio_durable_format VALUES (1)",
     # Spare room in each page lets a journal's progress be saved without touching an index.
     """CREATE TABLE {s}.executions (
         version int8 NOT NULL, priority int8 NOT NULL, ticket int8 NOT NULL,
@@ -46,6 +49,19 @@ _TABLES = (
     "CREATE UNLOGGED TABLE {s}.reservations (id bytea PRIMARY KEY)",
 )
 
+# Every commit writes a receipt, and every renewal a lease, each with its writer's format. Format 1
+# names none, and gets the default. So a process of an older release that is still running can
+# neither change the store nor stay alive in it. Its error quotes the constraint's name.
+_FENCE = f"the store now has format {FORMAT}, so upgrade trio-durable"
+_THIS_FORMAT = (
+    f"UPDATE {{s}}.trio_durable_format SET version = {FORMAT}",
+    *[
+        f"""ALTER TABLE {{s}}.{table} ADD COLUMN IF NOT EXISTS format int8 NOT NULL DEFAULT 1,
+            ADD CONSTRAINT "{_FENCE}" CHECK (format >= {FORMAT}) NOT VALID"""
+        for table in ("receipts", "workers")
+    ],
+)
+
 _SURVEY = """
 SELECT ARRAY(
     SELECT relname::text FROM pg_class WHERE relnamespace = n.oid
@@ -60,8 +76,11 @@ def lock_space(schema: str) -> int:
     return zlib.crc32(schema.encode()) >> 1
 
 
-def ensure_schema(connection: Connection, schema: str, *, create: bool) -> None:
-    """In an open transaction, accept a store of this format, make one, or refuse."""
+def ensure_schema(connection: Connection, schema: str, *, create: bool) -> int:
+    """In an open transaction, find a store or make one, and give its format; or refuse.
+
+    Until the transaction ends, nobody else can open the store.
+    """
     [(server,)], _, found = connection.run(
         ("SELECT current_setting('server_version_num')::int4",),
         (f"SELECT pg_advisory_xact_lock({lock_space(schema)}, {_CREATION_LOCK})",),
@@ -71,27 +90,33 @@ def ensure_schema(connection: Connection, schema: str, *, create: bool) -> None:
         raise StoreError(f"The server runs PostgreSQL {server // 10000}. Use 13 or later.")
     contents = found[0][0] if found else []
     if _MARKER in contents:
-        _check_format(connection, schema)
-    elif contents:
+        return _read_format(connection, schema)
+    if contents:
         raise StoreError(
             f"The PostgreSQL schema {schema!r} is not a trio_durable store: it holds "
             f"{contents[0]!r}. Name a new or empty schema with ?schema=NAME in the URL."
         )
-    elif not create:
+    if not create:
         raise StoreError(
             f"There is no store in the schema {schema!r} of this PostgreSQL database. Check the "
             "URL's database and its schema option, or open an engine on it to make the store."
         )
-    else:
-        # CREATE SCHEMA IF NOT EXISTS would need a privilege that a schema's owner may lack.
-        commands = _TABLES if found else ("CREATE SCHEMA {s}", *_TABLES)
-        connection.run(*[(command,) for command in commands])
+    # CREATE SCHEMA IF NOT EXISTS would need a privilege that a schema's owner may lack.
+    commands = _TABLES if found else ("CREATE SCHEMA {s}", *_TABLES)
+    connection.run(*[(command,) for command in commands])
+    adopt_format(connection)
+    return FORMAT
 
 
-def _check_format(connection: Connection, schema: str) -> None:
+def adopt_format(connection: Connection) -> None:
+    """Mark the store with this release's format, and shut out the writers of older ones."""
+    connection.run(*[(command,) for command in _THIS_FORMAT])
+
+
+def _read_format(connection: Connection, schema: str) -> int:
     [[(version,)]] = connection.run(("SELECT max(version) FROM {s}.trio_durable_format",))
-    if version == FORMAT:
-        return
+    if isinstance(version, int) and 1 <= version <= FORMAT:
+        return version
     if isinstance(version, int) and version > FORMAT:
         raise StoreError(
             f"The store in the PostgreSQL schema {schema!r} has format {version}, which is newer "

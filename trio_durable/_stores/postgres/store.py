@@ -2,27 +2,33 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from ..._errors import StoreError
-from ..interface import CommitInDoubt, Reader, Store, Tickets, Transaction
+from ..._records.execution import FORMAT
+from ..interface import CommitInDoubt, Reader, Store, Tickets, Transaction, Unavailable
+from ..upgrades import upgrade
 from .address import parse_address
-from .connection import Connection, Fault
+from .connection import DEADLOCK, LOCK_TIMEOUT, Connection, Fault
 from .connector import WRITING, Connector
 from .heartbeat import Heartbeat
 from .locking import Wanted
 from .reader import PostgresReader
 from .receipts import Receipts
-from .schema import ensure_schema
+from .schema import adopt_format, ensure_schema
+from .timeout import Timeout
 from .transaction import PostgresTransaction
 
 T = TypeVar("T")
 
 _MAX_READERS = 4
-_RETIRE_PATIENCE = 0.5
+_UNREGISTER_TIMEOUT = 2.0
+_NOT_OWNER = "42501"
+# No heartbeat shows life for an upgrade, and the usual limit may be a fraction of a second.
+_ALLOW_PAUSES = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
 
 
 class PostgresStore(Store):
@@ -34,7 +40,7 @@ class PostgresStore(Store):
         (seconds, 15 by default) and ``schema`` (``trio_durable``).
     :param create: Whether to make the store if it isn't there.
     :raises StoreError: if the URL is bad, the server can't be reached, or the schema holds
-        anything but a store of this format.
+        anything but a store of this format or an older one, which is upgraded.
     """
 
     def __init__(self, url: str, *, create: bool = True) -> None:
@@ -43,20 +49,56 @@ class PostgresStore(Store):
         self._receipts = Receipts(connector, self._heartbeat.name)
         self._tickets = Tickets()
         self._writer: Connection | None = None
-        self._writing = threading.Lock()
+        self._writing = threading.Semaphore()
         self._idle: list[Connection] = []
         self._reader_slots = threading.Semaphore(_MAX_READERS)
         try:
-            connection = connector.connect()
-            connector.begin(connection, WRITING, ("SET LOCAL lock_timeout = '30s'",))
-            ensure_schema(connection, connector.address.schema, create=create)
-            connection.run(("COMMIT",))
+            timeout = connector.timeout()
+            connection = connector.persist(partial(self._open, timeout, create=create), timeout)
             self._heartbeat.start(connection)
         except BaseException as error:
             connector.close()
             if isinstance(error, Fault):
                 raise StoreError(f"Can't open the store. {error}") from None
             raise
+
+    def _open(self, timeout: Timeout, *, create: bool) -> Connection:
+        """Make, check or upgrade the store. Only a clash over locks is worth another attempt."""
+        connection = None
+        try:
+            connection = self._connector.connect(timeout)
+            self._connector.begin(connection, WRITING, (_ALLOW_PAUSES,))
+            found = ensure_schema(connection, self._connector.address.schema, create=create)
+            if found < FORMAT:
+                self._upgrade(connection, found)
+            connection.run(("COMMIT",))
+            return connection
+        except Fault as fault:
+            if connection:
+                connection.close()
+            if fault.sqlstate in (LOCK_TIMEOUT, DEADLOCK):
+                raise Fault(
+                    f"{fault}. Another process may be upgrading the store; open it again later.",
+                    fault.sqlstate,
+                ) from None
+            raise StoreError(f"Can't open the store. {fault}") from None
+
+    def _upgrade(self, connection: Connection, found: int) -> None:
+        txn = self._transaction(connection, Wanted(set(), alone=True))
+        txn.continue_open_transaction()
+        try:
+            txn.lock_tables()
+            adopt_format(connection)
+        except Fault as fault:
+            if fault.sqlstate != _NOT_OWNER:
+                raise
+            raise StoreError(
+                f"The store has format {found} and needs an upgrade, which this role may not make. "
+                f"Open it once as the role that owns its tables. {fault}"
+            ) from None
+        name = f"the store in the PostgreSQL schema {self._connector.address.schema!r}"
+        upgrade(txn, found, spill=txn.spill, store=name)
+        txn.spill()
 
     def __repr__(self) -> str:
         return f"<PostgresStore in schema {self._connector.address.schema!r}>"
@@ -76,37 +118,58 @@ class PostgresStore(Store):
                 if reader.fault:
                     raise reader.fault
 
-        def in_turn() -> T:
-            with self._reader_slots:
-                return self._borrow(attempt)
+        timeout = self._connector.timeout()
+        with _turn(self._reader_slots, timeout):
+            return self._with_spare_connection(attempt, timeout)
 
-        return self._connector.persist(in_turn)
+    def _with_spare_connection(self, use: Callable[[Connection], T], timeout: Timeout) -> T:
+        def attempt() -> T:
+            connection = None
+            with suppress(IndexError):
+                connection = self._idle.pop()
+            connection = connection or self._connector.connect(timeout)
+            connection.timeout = timeout
+            try:
+                return use(connection)
+            finally:
+                connection.rollback()
+                self._give_back(connection)
 
-    def _borrow(self, use: Callable[[Connection], T]) -> T:
-        connection = None
-        with suppress(IndexError):
-            connection = self._idle.pop()
-        connection = connection or self._connector.connect()
-        try:
-            return use(connection)
-        finally:
-            connection.rollback()
-            if connection.closed or len(self._idle) >= _MAX_READERS:
-                connection.close()
-            else:
-                self._idle.append(connection)
+        return self._connector.persist(attempt, timeout)
+
+    def _give_back(self, connection: Connection) -> None:
+        if connection.closed:
+            # The idle ones are probably lost too, and each could take a long silence to find out.
+            with suppress(IndexError):
+                while True:
+                    self._idle.pop().close()
+        elif len(self._idle) >= _MAX_READERS:
+            connection.close()
+        else:
+            self._idle.append(connection)
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         """Run a change and commit it exactly once, through contention and lost connections."""
-        with self._writing:
-            return self._connector.persist(partial(self._write, change, Wanted(set(ids))))
+        return self._write_with(Wanted(set(ids)), change)
 
-    def _write(self, change: Callable[[Transaction], T], wanted: Wanted) -> T:
+    def write_alone(self, change: Callable[[Transaction], T]) -> T:
+        """See `Store.write_alone`."""
+        return self._write_with(Wanted(set(), alone=True), change)
+
+    def _write_with(self, wanted: Wanted, change: Callable[[Transaction], T]) -> T:
+        timeout = self._connector.timeout()
+        with _turn(self._writing, timeout):
+            return self._connector.persist(partial(self._write, change, wanted, timeout), timeout)
+
+    def _transaction(self, connection: Connection, wanted: Wanted) -> PostgresTransaction:
+        return PostgresTransaction(
+            self._connector, connection, wanted, self._tickets, self._heartbeat
+        )
+
+    def _write(self, change: Callable[[Transaction], T], wanted: Wanted, timeout: Timeout) -> T:
         while True:
-            connection = self._writer_connection()
-            attempt = PostgresTransaction(
-                self._connector, connection, wanted, self._tickets, self._heartbeat
-            )
+            connection = self._writer_connection(timeout)
+            attempt = self._transaction(connection, wanted)
             try:
                 attempt.take_known_locks()
                 try:
@@ -118,12 +181,12 @@ class PostgresStore(Store):
                 if attempt.fault:
                     raise attempt.fault
                 if not attempt.discovering:
-                    self._commit(attempt)
+                    self._commit(attempt, timeout)
                     return result
             finally:
                 connection.rollback()
 
-    def _commit(self, attempt: PostgresTransaction) -> None:
+    def _commit(self, attempt: PostgresTransaction, timeout: Timeout) -> None:
         if not (attempt.changed or attempt.topics):
             return
         statements = attempt.final_statements()
@@ -134,53 +197,59 @@ class PostgresStore(Store):
         try:
             attempt.run(*statements, ("COMMIT",))
         except Fault as fault:
-            if fault.sqlstate or not attempt.changed or not self._committed_after_all():
+            if fault.sqlstate or not attempt.changed:
+                raise
+            timeout.failed(fault)
+            if not self._committed_after_all(timeout):
                 raise
 
-    def _committed_after_all(self) -> bool:
+    def _committed_after_all(self, timeout: Timeout) -> bool:
         def ask() -> bool:
-            connection = self._writer_connection()
+            connection = self._writer_connection(timeout)
             try:
                 return self._receipts.committed(connection)
             finally:
                 connection.rollback()
 
         try:
-            return self._connector.persist(ask)
+            return self._connector.persist(ask, timeout)
         except StoreError as error:
             raise CommitInDoubt(
                 "PostgreSQL didn't answer a commit, and whether it took place can't be learned. "
                 f"{error}"
             ) from None
 
-    def _writer_connection(self) -> Connection:
+    def _writer_connection(self, timeout: Timeout) -> Connection:
         if self._writer is None or self._writer.closed:
-            self._writer = self._connector.connect()
+            self._writer = self._connector.connect(timeout)
+        self._writer.timeout = timeout
         return self._writer
 
-    def _show_life(self, patience: float) -> None:
+    def _show_life(self, timeout: Timeout) -> None:
         if writer := self._writer:
-            writer.show_life(patience)
+            writer.show_life(timeout)
 
     def register(self) -> str:
         """Start a lease, which the store's thread renews."""
         worker = os.urandom(8).hex()
-        self._connector.persist(partial(self._borrow, partial(self._heartbeat.register, worker)))
+        register = partial(self._heartbeat.register, worker)
+        self._with_spare_connection(register, self._connector.timeout())
         return worker
 
     def unregister(self, worker: str) -> None:
-        """End a lease. If the server can't be told, it runs out instead."""
+        """End a lease. If the server can't be told soon, the lease runs out instead."""
         self._heartbeat.stop_renewing(worker)
-
-        def end(connection: Connection) -> None:
-            usual, connection.silence = connection.silence, 5.0
-            try:
-                self._heartbeat.end_lease(worker, connection)
-            finally:
-                connection.silence = usual
-
+        end = partial(self._heartbeat.end_lease, worker)
         with suppress(StoreError):
-            self._connector.persist(partial(self._borrow, end), _RETIRE_PATIENCE)
+            self._with_spare_connection(end, self._connector.timeout(_UNREGISTER_TIMEOUT))
+
+    def workers(self) -> set[str]:
+        """See `Store.workers`."""
+
+        def ask(connection: Connection) -> set[str]:
+            return {name for (name,) in connection.run(self._heartbeat.living())[0]}
+
+        return self._with_spare_connection(ask, self._connector.timeout())
 
     def tenure(self, worker: str) -> int | None:
         """See `Store.tenure`."""
@@ -194,3 +263,16 @@ class PostgresStore(Store):
         """Disconnect. Reads and writes that are waiting on other threads fail."""
         self._connector.close()
         self._heartbeat.join()
+
+
+@contextmanager
+def _turn(turns: threading.Semaphore, timeout: Timeout) -> Iterator[None]:
+    """Wait behind this process's other calls, on the caller's own time."""
+    if not timeout.wait(lambda seconds: turns.acquire(timeout=seconds)):
+        raise Unavailable(
+            f"Gave up after {timeout.seconds:g} s behind other calls that wait for PostgreSQL."
+        )
+    try:
+        yield
+    finally:
+        turns.release()

@@ -13,7 +13,7 @@ from .connection import Connection, Rows, Statement, byteas, int8s, texts
 from .connector import Connector
 from .heartbeat import Heartbeat
 from .locking import LockingView, Wanted
-from .reader import key_range, page_range
+from .reader import Scan, key_range, page_range
 
 _ROUTES = "unnest($1::bytea[], $2::bytea[], $3::int8[]) route (target, function, version)"
 _QUEUED_ON_ROUTE = """
@@ -72,7 +72,6 @@ class PostgresTransaction(LockingView, Transaction):
         LockingView.__init__(self, connector, connection, wanted)
         Transaction.__init__(self, self.now, tickets)
         self._heartbeat = heartbeat
-        self._changes = Changes()
         self._loaded = False
 
     @property
@@ -109,7 +108,7 @@ class PostgresTransaction(LockingView, Transaction):
 
     def clear(self, prefix: bytes, limit: int | None = None) -> int:
         """Find the keys, without their values, and delete each."""
-        items = self._items(*key_range(prefix, None), limit, values=False)
+        [items] = self._scan_all([Scan(*key_range(prefix, None), limit, values=False)])
         for key, _ in items:
             self.delete(key)
         return len(items)
@@ -120,22 +119,17 @@ class PostgresTransaction(LockingView, Transaction):
         fetched = iter(super().get_many([key for key in keys if key not in changed]))
         return [changed[key] if key in changed else next(fetched) for key in keys]
 
-    def _items(self, low: bytes, high: bytes, limit: int | None, *, values: bool) -> Rows:
-        changed = self._changes.items_between(low, high)
-        if len(changed) > _MOST_TO_MERGE and self._begun and not self.discovering:
-            self.run(*self._changes.send_early(low, high))
-            changed = {}
-        if not changed:
-            return super()._items(low, high, limit, values=values)
-        enough = None if limit is None else limit + list(changed.values()).count(None)
-        stored = super()._items(low, high, enough, values=values)
-        items = [item for item in stored if item[0] not in changed]
-        items += [item for item in changed.items() if item[1] is not None]
-        return sorted(items)[:limit]
+    def _scan_all(self, scans: Sequence[Scan]) -> list[Rows]:
+        held = [self._held_back(scan) for scan in scans]
+        stored = super()._scan_all(list(map(_past_deletions, scans, held)))
+        return list(map(_merged, scans, stored, held))
 
-    def _start_discovery(self) -> None:
-        super()._start_discovery()
-        self._changes.take_back()
+    def _held_back(self, scan: Scan) -> dict[bytes, bytes | None]:
+        changed = self._changes.items_between(scan.low, scan.high)
+        if len(changed) > _MOST_TO_MERGE and self._begun and not self.discovering:
+            self.run(*self._changes.send_early(scan.low, scan.high))
+            return {}
+        return changed
 
     def counts(self) -> dict[Status, int]:
         """Add this transaction's changes to the stored counts."""
@@ -222,7 +216,7 @@ class PostgresTransaction(LockingView, Transaction):
                 taken = [ids[place - 1].decode() for place, _ in claimed]
                 for id, (_, record) in zip(taken, claimed, strict=True):
                     if id not in self._locked:
-                        self._adopt(record)
+                        self._adopt(id, record)
                 for each in map(self._locked.get, taken):
                     if each and each.priority == priority and each.route in routes:
                         given += 1
@@ -258,9 +252,27 @@ class PostgresTransaction(LockingView, Transaction):
         owned = [each for each in candidates if each and each.owner in owners]
         return sorted(owned, key=attrgetter("serial"))
 
+    def continue_open_transaction(self) -> None:
+        """Use the transaction that the connection is in already, instead of beginning one."""
+        self._begun = True
+
+    def lock_tables(self) -> None:
+        """Keep out every other writer, of any release, until the commit."""
+        self.run((_LOCK_TABLES,))
+
     def seize_if_empty(self) -> bool:
-        """Keep out every other writer until the commit, and say whether the store is empty."""
-        return not self.run((_LOCK_TABLES,), (_HOLDS_ANYTHING,))[1][0][0]
+        """Lock the tables, and say whether the store is empty."""
+        self.lock_tables()
+        return not self.run((_HOLDS_ANYTHING,))[0][0][0]
+
+    def spill(self) -> None:
+        """After `lock_tables`, send the changes so far, and forget every execution."""
+        self._loaded = True
+        if statements := self.final_statements():
+            self.run(*statements)
+        self._changes = Changes()
+        for each in (self._locked, self._stored, self._reserved, self._wanted.ids):
+            each.clear()
 
     def load(
         self, *, executions: Sequence[Execution] = (), items: Sequence[tuple[bytes, bytes]] = ()
@@ -272,6 +284,20 @@ class PostgresTransaction(LockingView, Transaction):
             counts = Counter(each.status for each in executions)
             statements += [save_executions(executions), add_counts(counts)]
         self.run(*statements)
+
+
+def _past_deletions(scan: Scan, changed: dict[bytes, bytes | None]) -> Scan:
+    if scan.limit is None or not changed:
+        return scan
+    return scan._replace(limit=scan.limit + list(changed.values()).count(None))
+
+
+def _merged(scan: Scan, stored: Rows, changed: dict[bytes, bytes | None]) -> Rows:
+    if not changed:
+        return stored
+    items = [item for item in stored if item[0] not in changed]
+    items += [item for item in changed.items() if item[1] is not None]
+    return sorted(items, reverse=scan.backwards)[: scan.limit]
 
 
 def _columns(routes: Collection[Route]) -> tuple[bytes, bytes, bytes]:

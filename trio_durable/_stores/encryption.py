@@ -1,0 +1,134 @@
+"""The store that the engine sees: another store, under the keys of this process.
+
+Encryption lies below every transition, so everything that compares values sees them plain.
+"""
+
+import logging
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TypeVar
+
+from .._records.execution import encode_record
+from .._records.keys import KEYRING
+from .cipher import Cipher, MissingKey
+from .encrypted_views import DecryptingReader, EncryptingTransaction
+from .interface import Reader, Store, Transaction
+from .keyring import Keyring, read_keyring
+
+T = TypeVar("T")
+
+_logger = logging.getLogger("trio_durable")
+
+
+class _UnlistedKey(Exception):
+    """A transaction used a key that the keyring doesn't name yet, so it must not commit."""
+
+
+class KeyedStore(Store):
+    """Encrypts if it has keys. With none it still looks, in every transaction, for a need of them.
+
+    A key is entered in the keyring when it first writes, so a process that only reads never makes
+    others need its key.
+
+    :raises MissingKey: here or in any later call, if the store needs a key that ``cipher`` lacks.
+    """
+
+    def __init__(self, raw: Store, cipher: Cipher) -> None:
+        self.raw = raw
+        self.cipher = cipher
+        self.local, self.poll_interval = raw.local, raw.poll_interval
+        raw.read(self._check)
+
+    def __repr__(self) -> str:
+        return repr(self.raw)
+
+    def read(self, query: Callable[[Reader], T]) -> T:
+        """See `Store.read`."""
+
+        def checked(reader: Reader) -> T:
+            # Afterwards, because by then a server has sent the keyring along with other answers.
+            try:
+                return query(DecryptingReader(reader, self.cipher) if self.cipher else reader)
+            finally:
+                self._check(reader)
+
+        return self.raw.read(checked)
+
+    def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
+        """See `Store.write`."""
+        return self._with_listed_key(partial(self.raw.write, partial(self._apply, change), ids))
+
+    def write_alone(self, change: Callable[[Transaction], T]) -> T:
+        """See `Store.write_alone`."""
+        return self._with_listed_key(partial(self.raw.write_alone, partial(self._apply, change)))
+
+    def _check(self, reader: Reader) -> None:
+        try:
+            read_keyring(reader).check(self.cipher)
+        except MissingKey as error:
+            # Whatever a query made of ciphertext would only mislead.
+            raise error from None
+
+    def _apply(self, change: Callable[[Transaction], T], txn: Transaction) -> T:
+        if not self.cipher:
+            self._check(txn)
+            return change(txn)
+        encrypting = EncryptingTransaction(txn, self.cipher)
+        result = change(encrypting)
+        if encrypting.finish() not in (None, *encrypting.keyring.needed):
+            raise _UnlistedKey
+        return result
+
+    def _with_listed_key(self, write: Callable[[], T]) -> T:
+        while True:
+            try:
+                return write()
+            except _UnlistedKey:
+                pass
+            if self.raw.write_alone(self._list_key).has_plain:
+                _logger.warning(
+                    "The store is encrypted from now on, but what it already holds is plain. "
+                    "Run `trio-durable rekey` to encrypt that too."
+                )
+
+    def _list_key(self, txn: Transaction) -> Keyring:
+        keyring = read_keyring(txn)
+        keyring.check(self.cipher)
+        if not (keyring.needed or txn.salvage(b"", limit=1) or any(txn.counts().values())):
+            keyring = Keyring(has_plain=False)
+        keyring = keyring.with_key(keyring.writing_key(self.cipher))
+        txn.put(KEYRING, encode_record(keyring))
+        return keyring
+
+    def now(self) -> float:
+        """See `Store.now`."""
+        return self.raw.now()
+
+    def register(self) -> str:
+        """See `Store.register`."""
+        return self.raw.register()
+
+    def unregister(self, worker: str) -> None:
+        """See `Store.unregister`."""
+        self.raw.unregister(worker)
+
+    def workers(self) -> set[str]:
+        """See `Store.workers`."""
+        return self.raw.workers()
+
+    def tenure(self, worker: str) -> int | None:
+        """See `Store.tenure`."""
+        return self.raw.tenure(worker)
+
+    def listen(self, callback: Callable[[set[int]], None]) -> None:
+        """See `Store.listen`."""
+        self.raw.listen(callback)
+
+    def close(self) -> None:
+        """See `Store.close`."""
+        self.raw.close()
+
+
+def cipher_of(store: Store) -> Cipher:
+    """The keys with which a store was opened. They are none if it was opened raw."""
+    return store.cipher if isinstance(store, KeyedStore) else Cipher()
