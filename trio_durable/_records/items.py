@@ -48,6 +48,7 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
     served: dict[int, int] = {}
     unkeyed: dict[int, int] = {}
     first_turn: int = 0
+    served_key: bytes = b""
 
 
 class KeyTurns(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -34,7 +34,8 @@ def take(txn: Transaction, name: bytes, limiter: Limiter, request: Acquire, tick
     digest = keys.digest(request.fair_by)
     key = name + keys.TURNS + level + digest
     taken = load(txn, key, decode_key_turns) or KeyTurns(0, 0)
-    turn = max(turn, taken.latest + 2)
+    # The key that was served last has just had its turn, so others that come go first.
+    turn = max(turn + (digest == limiter.served_key), taken.latest + 2)
     txn.put(key, encode_record(KeyTurns(taken.waiting + 1, turn)))
     return level + keys.number(turn) + ticket + digest
 
@@ -54,6 +55,7 @@ def serve(limiter: Limiter, place: bytes) -> None:
     """The first waiter of a priority has had its turn."""
     if len(place) > _PLAIN:
         limiter.served[place[0]] = int.from_bytes(place[1:9])
+        limiter.served_key = place[_UNKEYED:]
 
 
 def served_before(limiter: Limiter, priority: int) -> bytes | None:
