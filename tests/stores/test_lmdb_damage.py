@@ -76,7 +76,9 @@ def test_a_damaged_value_raises_alone_and_can_be_deleted(path, caplog):
 
 
 @pytest.mark.parametrize("id", ["x1", "x3"])
-@pytest.mark.parametrize("at", [0, 4, 12, 40, -1], ids="header id serial field checksum".split())
+@pytest.mark.parametrize(
+    "at", [0, 4, 12, 40, -1], ids=["header", "id", "serial", "field", "checksum"]
+)
 def test_a_flipped_bit_anywhere_in_a_record_blocks_only_its_execution(path, id, at):
     flip(path, b"e" + id.encode(), at)
     with opened(path) as store:

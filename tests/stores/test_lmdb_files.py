@@ -12,10 +12,10 @@ import lmdb
 import pytest
 
 from trio_durable._errors import StoreError
-from trio_durable._records.execution import Status, encode_record
-from trio_durable._stores.lmdb import LmdbStore
+from trio_durable._records.execution import FORMAT, Status, encode_record
+from trio_durable._stores.lmdb import LmdbStore, layout
 
-from .test_lmdb_support import add, child, execution, get, opened, put, snapshot
+from .test_lmdb_support import add, child, execution, get, opened, put, snapshot, used_bytes
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -122,7 +122,7 @@ def test_another_applications_data_file_in_a_store_is_refused(path, tmp_path):
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [
-        (lambda path: (path / "format").write_text("trio-durable 2\n"), "format 2.*Upgrade"),
+        (lambda path: (path / "format").write_text("trio-durable 99\n"), "format 99.*Upgrade"),
         (lambda path: (path / "format").write_text(""), "damaged.*'format'"),
         (lambda path: (path / "format").unlink(), "lost its file 'format'"),
         (lambda path: (path / "data.mdb").chmod(0o400), "read-only"),
@@ -131,7 +131,7 @@ def test_another_applications_data_file_in_a_store_is_refused(path, tmp_path):
         (lambda path: os.truncate(path / "data.mdb", 100), "truncated"),
         (lambda path: os.truncate(path / "data.mdb", PAGE), "truncated"),
         (lambda path: os.truncate(path / "data.mdb", 5 * PAGE), "truncated"),
-        (lambda path: os.truncate(f := path / "data.mdb", f.stat().st_size - 1), "truncated"),
+        (lambda path: os.truncate(path / "data.mdb", used_bytes(path) - 1), "truncated"),
         (lambda path: overwrite(path / "data.mdb", 0, bytes(64)), "no valid LMDB header"),
         (lambda path: overwrite(path / "data.mdb", PAGE, bytes(64)), "no valid LMDB header"),
         (lambda path: overwrite(path / "data.mdb", 146, b"\1"), "headers that disagree"),
@@ -176,7 +176,7 @@ def test_a_lost_lock_file_is_refused_until_its_users_have_gone(path, replaced):
         (path / "lock.mdb").unlink()
         if replaced:
             (path / "lock.mdb").touch()
-        assert_refused(path, r"lock\.mdb.*Stop them all")
+        assert_refused(path, r"lock\.mdb.*deleted or replaced.*Stop them all", timeout=0.2)
     with opened(path) as store:
         assert get(store, b"k") == b"v"
 
@@ -210,7 +210,7 @@ def test_a_creation_that_was_killed_is_started_over(path, flush):
     with opened(path) as store:
         put(store, b"key", b"value")
         assert get(store, b"key") == b"value"
-    assert sorted(os.listdir(path)) == ["data.mdb", "format", "lock.mdb"]
+    assert sorted(os.listdir(path)) == ["data.mdb", "format", "lock.mdb", "presence"]
 
 
 @pytest.mark.parametrize("size", ["1GB", "0", "-5", "9" * 30])
@@ -303,14 +303,14 @@ def test_a_backup_that_was_killed_is_not_taken_for_a_store(path, tmp_path):
     assert_refused(tmp_path / "store2", "unfinished backup")
 
 
-def test_the_files_are_in_format_1(path):
+def test_the_files_are_as_documented(path):
     queued, running = execution(1), execution(2, owner="0123456789abcdef")
     with opened(path) as store:
         add(store, queued, running)
         put(store, b"key", b"value")
     route = bytes.fromhex("ea36ee009bd2f7820d82a7dee13f0a01")
     expected = {
-        b"!trio-durable": b"",
+        b"!trio-durable": layout.signature(FORMAT)[:-4],
         b"c": struct.pack(">7Q", 1, 1, 0, 0, 0, 0, 0),
         b"ex1": encode_record(queued),
         b"ex2": encode_record(running),
@@ -319,7 +319,7 @@ def test_the_files_are_in_format_1(path):
         b"q" + route + b"\5" + (1).to_bytes(8) + b"x1": b"x1",
         b"s0" + queued.serial: b"x1",
     }
-    assert (path / "format").read_text() == "trio-durable 1\n"
+    assert (path / "format").read_text() == f"trio-durable {FORMAT}\n"
     with lmdb.open(str(path), readonly=True) as env, env.begin() as txn:
         assert dict(iter(txn.cursor())) == {
             key: value + zlib.crc32(key + value).to_bytes(4) for key, value in expected.items()

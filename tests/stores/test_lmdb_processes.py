@@ -10,7 +10,7 @@ import pytest
 
 from trio_durable._stores.interface import ORPHANS
 
-from .test_lmdb_support import PATIENCE, add, child, execution, get, opened, put
+from .test_lmdb_support import PATIENCE, add, child, execution, get, opened, put, used_bytes
 
 WORKER = """
 store = LmdbStore(path)
@@ -163,7 +163,8 @@ def test_two_hundred_clients_killed_while_reading_leave_the_file_small(path, sto
             put(store, b"key", b"%d" % number)
             clients.tell()
     assert get(store, b"key") == b"199"
-    assert (path / "data.mdb").stat().st_size < 32 * os.sysconf("SC_PAGE_SIZE")
+    store.close()
+    assert used_bytes(path) < 32 * os.sysconf("SC_PAGE_SIZE")
 
 
 def test_reads_work_when_a_dead_process_has_every_reader_slot(path, store):

@@ -7,6 +7,8 @@ import textwrap
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import lmdb
+
 from trio_durable._records.execution import Execution, Status
 from trio_durable._stores.lmdb import LmdbStore
 
@@ -61,6 +63,12 @@ def put(store, key, value):
 
 def get(store, key):
     return store.read(lambda reader: reader.get(key))
+
+
+def used_bytes(path):
+    """How far into the data file of a closed store LMDB has written. The rest is its reserve."""
+    with lmdb.open(str(path), readonly=True, lock=False) as env:
+        return (env.info()["last_pgno"] + 1) * env.stat()["psize"]
 
 
 def snapshot(root):

@@ -245,6 +245,10 @@ class Store(ABC):
     def unregister(self, worker: str) -> None:
         """End a worker's life. It never raises."""
 
+    def workers(self) -> set[str]:
+        """The names of the workers that are alive, in any process."""
+        raise StoreError(f"A {type(self).__name__} can't list its workers.")
+
     def tenure(self, worker: str) -> int | None:
         """The number of the unbroken stretch of life that a worker is in, or None if in doubt.
 

@@ -39,6 +39,11 @@ def find_damage(fd: int, *, in_use: bool) -> str | None:
     return None
 
 
+def last_commit(fd: int) -> int:
+    """The number of the newest commit whose header has been written."""
+    return max((meta.commit for meta in _metas(fd)), default=0)
+
+
 def _metas(fd: int) -> list[_Meta]:
     """Those of the two meta pages that are valid, up to the first that isn't."""
     metas: list[_Meta] = []

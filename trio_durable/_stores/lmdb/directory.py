@@ -1,319 +1,268 @@
-"""Creates, checks, opens and copies a store's directory. A refusal changes nothing in it."""
+"""Opens and closes a store's files, beside the other processes that have them open.
+
+Three locks order this, each a ``flock`` on a different file:
+
+- The marker's is held while opening or closing, so the store's users don't change meanwhile.
+- The directory's is held while creating or writing. Take it after the marker's, never before.
+- The data file's is shared by every process that has the store open.
+"""
 
 import fcntl
+import logging
 import os
-import re
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import lmdb
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
-from . import layout
-from .datafile import find_damage
-from .failures import MAP_SIZE_VARIABLE, damaged
-from .presence import USERS, Presence, close_private, open_private
+from ..interface import CommitInDoubt, Unavailable
+from . import files, upgrading
+from .datafile import find_damage, last_commit
+from .failures import damaged, explain, forked
+from .files import DATA, LOCK, MARKER
+from .files import locate as locate
+from .lock_file import READER_SLOTS, LockFile, is_range_locked
+from .locks import close_private, held_up, locked, open_private, try_flock, wait_until
+from .presence import PROCESSES, Presence
+from .room import Room, configured_limit, with_reserve
+from .semaphore import WriteSemaphore
+from .write_lock import WriteLock
 
-DATA = "data.mdb"
-LOCK = "lock.mdb"
-MARKER = "format"
-# The marker's name until the data file is whole. Only an unfinished creation may be started over.
-_CREATING = "format.creating"
-_COPYING = "format.copying"
-_MARKER_TEXT = f"trio-durable {FORMAT}\n"
+_logger = logging.getLogger("trio_durable")
 
-# What a new volume, or a directory kept in Git, has in it while still meant as empty.
-_CLUTTER = frozenset({"lost+found", ".gitkeep", ".gitignore", ".keep"})
-
-_READER_SLOTS = 4096
-_SLOT_BYTES = 64
-_MIN_MAP = 2**16
-_MAX_MAP = 2**46
+# Each process of format 1 holds an exclusive lock on one of this many bytes of the data file.
+_FORMAT_1_USER_BYTES = 2**61
+# A process that has dropped LMDB's locks takes them again within a fraction of this.
+_RETAKE_SECONDS = 5.0
+_CLOSING_SECONDS = 1.0
 
 # Opening a data file twice would drop the process's locks on the lock file.
 _opened_by: dict[tuple[int, int], int] = {}
 
 
-def locate(path: str | os.PathLike[str]) -> Path:
-    """The absolute path that a user means."""
-    text = os.fspath(path)
-    if not text.strip() or "\0" in text:
-        raise StoreError(
-            f"The store's path, {text!r}, is empty or invalid. Name a directory, such as 'state'."
-        )
-    return Path(os.path.realpath(os.path.expanduser(text)))
-
-
 class Directory:
-    """An open store's files."""
+    """An open store's files. A refusal to open changes nothing in them."""
 
-    def __init__(self, path: Path, *, create: bool, throwaway: bool) -> None:
+    def __init__(self, path: Path, *, create: bool, throwaway: bool, timeout: float) -> None:
         self.path = path
-        self._durable = not throwaway
+        self._timeout = timeout
         # Tests keep many stores open, and a process has room for only about 100 full-size maps.
-        self._map_size = _map_size(default=2**36 if throwaway else 2**40)
-        if not path.exists():
-            if not create:
-                raise _no_store(path)
-            _make_directory(path, self._durable)
-        _require_writable_directory(path)
-        with _exclusively(path), ExitStack() as undo:
-            if not (path / MARKER).exists():
-                _require_vacant(path)
-                if not create:
-                    raise _no_store(path)
-                self._create()
-            _check_marker(path)
-            self._identity = _check_files(path)
-            self.presence = Presence(path / DATA)
-            undo.callback(self.presence.close)
-            self._check_data()
-            self.env = self._open()
-            undo.callback(self.env.close)
-            self.env.reader_check()
-            self.presence.hold(USERS)
-            _opened_by[self._identity] = os.getpid()
-            undo.pop_all()
+        limit = configured_limit(default=2**36 if throwaway else 2**40)
+        files.ensure_store(path, create=create, durable=not throwaway, timeout=timeout)
+        files.read_marker(path)
+        with self._keeping_others_out(timeout), ExitStack() as stack:
+            marked = files.read_marker(path)
+            identity = _unopened_identity(path)
+            self._data_fd = open_private(path / DATA, os.O_RDWR)
+            stack.callback(close_private, self._data_fd)
+            self.write_lock = WriteLock(path)
+            stack.callback(self.write_lock.close)
+            if marked < FORMAT:
+                self._shut_out_older_releases(marked)
+            try:
+                self._open(stack, limit, durable=not throwaway)
+            except Exception:
+                if marked < FORMAT:
+                    files.write_marker(path, marked)
+                raise
+            upgrading.bring_up_to_date(self.env, path, self.write_transaction)
+            _opened_by[identity] = os.getpid()
+            stack.callback(_opened_by.pop, identity)
+            self._opened = stack.pop_all()
 
-    def copy(self, destination: Path) -> None:
-        """Write one snapshot as a store in a new or empty directory."""
-        if not destination.exists():
-            _make_directory(destination, durable=True)
-        _require_writable_directory(destination)
-        with _exclusively(destination), ExitStack() as undo:
-            if set(os.listdir(destination)) - _CLUTTER:
+    @contextmanager
+    def write_transaction(self) -> Iterator["lmdb.Transaction[bytes]"]:
+        """A write that is committed unless the block raises.
+
+        :raises Unavailable: if another process keeps the write lock for too long.
+        """
+        self._take_write_lock()
+        try:
+            if self._semaphore is not None:
+                self._semaphore.recover()
+            txn = self.env.begin(write=True)
+            try:
+                yield txn
+            except BaseException:
+                txn.abort()
+                raise
+            self._commit(txn)
+        finally:
+            self.write_lock.release()
+
+    def clear_dead_readers(self) -> None:
+        """Free the slots of readers that were killed, and the pages that they keep from reuse."""
+        # LMDB would take a process that has dropped its lock for dead, and reuse what it reads.
+        with suppress(OSError, ValueError):
+            others = self.presence.others(PROCESSES)
+            if all(self._lock_file.is_locked(int(pid)) for pid in others):
+                self.env.reader_check()
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """See `Store.exclusive`."""
+        with self._keeping_others_out(self._timeout):
+            try:
+                is_shared = self._has_other_users()
+            finally:
+                fcntl.flock(self._data_fd, fcntl.LOCK_SH)
+            if is_shared:
                 raise StoreError(
-                    f"{destination} is not empty. Back up into a new or empty directory."
+                    f"Another process has the store at {self.path} open. Stop every worker and "
+                    "client of it, then try again."
                 )
-            undo.callback((destination / _COPYING).unlink, missing_ok=True)
-            undo.callback((destination / DATA).unlink, missing_ok=True)
-            _begin(destination, _COPYING, durable=True)
-            with open(destination / DATA, "xb", opener=_for_owner) as file:
-                # Only a compacting copy does without the write lock.
-                self.env.copyfd(file.fileno(), compact=True)
-            _finish(destination, _COPYING, durable=True)
-            undo.pop_all()
+            yield
 
     def close(self) -> None:
         """Close the files."""
         with ExitStack() as stack:
-            # LMDB's last user destroys its mutexes, perhaps under a process that is just opening.
-            with suppress(OSError):
-                stack.enter_context(_exclusively(self.path))
-            self.presence.close()
-            self.env.close()
-            del _opened_by[self._identity]
+            # LMDB's last user removes its semaphores, which would fail a process that is just
+            # opening. That loses nothing, so it isn't worth a long wait.
+            with suppress(OSError, Unavailable):
+                stack.enter_context(self._keeping_others_out(_CLOSING_SECONDS))
+            self._opened.close()
 
-    def _create(self) -> None:
-        for name in (DATA, LOCK):
-            (self.path / name).unlink(missing_ok=True)
-        _begin(self.path, _CREATING, self._durable)
-        counts = bytes(layout.COUNTERS.size)
-        with self._open_alone(readonly=False) as env, env.begin(write=True) as txn:
-            txn.put(layout.SIGNATURE, layout.seal(layout.SIGNATURE, b""))
-            txn.put(layout.COUNTS, layout.seal(layout.COUNTS, counts))
-        _finish(self.path, _CREATING, self._durable)
+    def _take_write_lock(self) -> None:
+        try:
+            if self.write_lock.acquire(self._timeout):
+                return
+            others = ", ".join(sorted(self.presence.others(PROCESSES))) or "none found"
+        except OSError as error:
+            raise explain(self.path, error) from error
+        activity = f"in the middle of a write (ids of the store's other processes: {others})"
+        raise held_up(self.path, self._timeout, activity)
 
-    def _check_data(self) -> None:
-        in_use = self.presence.held_elsewhere(USERS)
-        if damage := find_damage(self.presence.fd, in_use=in_use):
-            raise damaged(self.path, f"{DATA} {damage}")
-        if in_use and self._shares_lock_file():
-            return
-        with self._open_alone(readonly=True) as env, env.begin() as txn:
-            if txn.get(layout.SIGNATURE) is None:
-                raise damaged(self.path, f"{DATA} is overwritten or another application's")
+    def _keeping_others_out(self, seconds: float) -> AbstractContextManager[None]:
+        refusal = held_up(self.path, seconds, "opening, upgrading or rekeying it")
+        return locked(self.path / MARKER, seconds, refusal)
 
-    def _shares_lock_file(self) -> bool:
-        """Whether others use the lock file that is there now; False if they have all gone."""
-        # A dying process loses its locks on the two files a moment apart.
-        for _ in range(25):
-            if _is_locked(self.path / LOCK):
+    def _has_other_users(self) -> bool:
+        """Only ask with the marker locked. It gives up this process's own share of the lock."""
+        is_alone = try_flock(self._data_fd)
+        fcntl.flock(self._data_fd, fcntl.LOCK_UN)
+        return not is_alone
+
+    def _shut_out_older_releases(self, marked: int) -> None:
+        """Wait for their processes to leave, and write the marker that makes them refuse."""
+        self._check_data(in_use=True)
+
+        def try_to_shut_out() -> bool:
+            # Format 1 opens and closes under the directory's lock, so don't keep it in between.
+            refusal = held_up(self.path, self._timeout, "opening it with an older release")
+            with locked(self.path, self._timeout, refusal):
+                if self._has_other_users() or is_range_locked(
+                    self._data_fd, 0, _FORMAT_1_USER_BYTES
+                ):
+                    return False
+                self._check_data(in_use=False)
+                self._check_signature()
+                files.write_marker(self.path, FORMAT)
                 return True
-            if not self.presence.held_elsewhere(USERS):
-                return False
-            time.sleep(0.01)
-        raise StoreError(
-            f"The lock file of the store at {self.path}, {LOCK}, was deleted or replaced while "
-            "other processes have the store open, so writing now could corrupt it. Stop them all "
-            "and open it again; nothing is lost."
-        )
 
-    def _open_alone(self, *, readonly: bool) -> lmdb.Environment:
-        return lmdb.Environment(
+        if try_to_shut_out():
+            return
+        _logger.warning(
+            "The store at %s needs an upgrade, but an older release has it open. Waiting up to "
+            "%g s for its processes to leave.",
+            self.path,
+            self._timeout,
+        )
+        if not wait_until(try_to_shut_out, self._timeout):
+            raise StoreError(
+                f"The store at {self.path} is in format {marked}, and can't be upgraded to "
+                f"{FORMAT} while an older release of trio-durable has it open. Stop all its "
+                "workers and clients, then open it again. Nothing was changed."
+            )
+
+    def _open(self, stack: ExitStack, limit: int, *, durable: bool) -> None:
+        in_use = self._has_other_users()
+        self._check_data(in_use=in_use)
+        lock_file = self._join_other_users() if in_use else None
+        if lock_file is None:
+            self._check_signature()
+            lock_file = LockFile(self.path / LOCK, create=True)
+        self._lock_file = lock_file
+        stack.callback(lock_file.close)
+        if durable and not in_use:
+            lock_file.fill()
+        self.env = lmdb.Environment(
             str(self.path),
-            map_size=_MIN_MAP * 16,
-            readonly=readonly,
-            lock=False,
-            sync=self._durable,
+            map_size=with_reserve(limit),
+            max_readers=READER_SLOTS,
+            sync=durable,
             create=False,
             mode=0o600,
-            lib_version=0,
         )
+        stack.callback(self.env.close)
+        fcntl.flock(self._data_fd, fcntl.LOCK_SH)
+        self._semaphore = WriteSemaphore.find(lock_file.fd, self._data_fd)
+        if self._semaphore is not None:
+            stack.callback(self._semaphore.close)
+        self.room = Room(self.env, self._data_fd, limit, on_disk=durable)
+        self.presence = Presence(self.path, self._data_fd, lock_file)
+        stack.callback(self.presence.close)
+        self.presence.hold(PROCESSES, str(os.getpid()))
+        self.clear_dead_readers()
 
-    def _open(self) -> lmdb.Environment:
-        if self._durable:
-            # LMDB would leave it sparse, and touching a hole on a full disk is a SIGBUS.
-            with open(self.path / LOCK, "ab", opener=_for_owner) as file:
-                os.posix_fallocate(file.fileno(), 0, (_READER_SLOTS + 2) * _SLOT_BYTES)
-        return lmdb.Environment(
-            str(self.path),
-            map_size=self._map_size,
-            max_readers=_READER_SLOTS,
-            sync=self._durable,
-            create=False,
-            mode=0o600,
-        )
+    def _check_data(self, *, in_use: bool) -> None:
+        if damage := find_damage(self._data_fd, in_use=in_use):
+            raise damaged(self.path, f"{DATA} {damage}")
 
+    def _check_signature(self) -> None:
+        """Only while nobody has the store open, since it reads without LMDB's locks."""
+        with files.open_alone(self.path, readonly=True) as env:
+            upgrading.stored_format(env, self.path)
 
-def _map_size(default: int) -> int:
-    text = os.environ.get(MAP_SIZE_VARIABLE, "").strip()
-    with suppress(ValueError):
-        if _MIN_MAP <= (size := int(text or default)) <= _MAX_MAP:
-            return size
-    raise StoreError(
-        f"{MAP_SIZE_VARIABLE} is {text!r}. Set it to a whole number of bytes "
-        f"from {_MIN_MAP} to {_MAX_MAP}, or unset it."
-    )
+    def _join_other_users(self) -> LockFile | None:
+        """The lock file, if it is safe to share with its users. None if they have all gone."""
+        with ExitStack() as undo:
+            lock_file = None
+            with suppress(FileNotFoundError):
+                lock_file = LockFile(self.path / LOCK, create=False)
+                undo.callback(lock_file.close)
 
+            def is_settled() -> bool:
+                # A dying process loses its locks on the two files a moment apart.
+                return bool(lock_file and lock_file.has_users()) or not self._has_other_users()
 
-def _no_store(path: Path) -> StoreError:
-    return StoreError(
-        f"There is no store at {path}. Check the path, or open an engine there first."
-    )
+            if not wait_until(is_settled, min(self._timeout, _RETAKE_SECONDS)):
+                raise _lock_file_lost(self.path)
+            if lock_file is None or not self._has_other_users():
+                return None
+            if lock_file.has_user_in_other_namespace():
+                raise _other_namespace(self.path)
+            undo.pop_all()
+            return lock_file
 
+    def _commit(self, txn: "lmdb.Transaction[bytes]") -> None:
+        number = txn.id()
+        try:
+            txn.commit()
+        except lmdb.Error as error:
+            if self._may_have_committed(number):
+                raise CommitInDoubt(
+                    f"The disk failed at the end of a commit to the store at {self.path}, so it "
+                    f"may or may not be kept. Check the disk and open the store again. ({error})"
+                ) from error
+            raise
 
-def _for_owner(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-@contextmanager
-def _exclusively(path: Path) -> Iterator[None]:
-    """Keep out whoever else would create, open or close the store."""
-    fd = open_private(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        close_private(fd)
-
-
-def _is_locked(lock_file: Path) -> bool:
-    # Each of LMDB's users has a shared lock on the first byte.
-    try:
-        with open(lock_file, "r+b") as file:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
+    def _may_have_committed(self, number: int) -> bool:
+        # A commit counts once its header is written. LMDB panics if that write fails, but not if
+        # the flush that follows it on macOS does.
+        try:
+            with suppress(lmdb.ReadersFullError):
+                self.env.begin().abort()
+            return last_commit(self._data_fd) == number
+        except (lmdb.PanicError, OSError):
+            return True
 
 
-def _require_writable(path: Path) -> None:
-    # Root may write anywhere, but the mode still says what its owner wants.
-    if not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK, effective_ids=True):
-        raise StoreError(
-            f"{path} is read-only for this user, and a store has to write there. "
-            "Make it writable, or choose another path."
-        )
-
-
-def _require_writable_directory(path: Path) -> None:
-    if not path.is_dir():
-        raise StoreError(
-            f"{path} is a file, not a directory. A store is a directory, so name one instead."
-        )
-    _require_writable(path)
-
-
-def _make_directory(path: Path, durable: bool) -> None:
-    base = next(parent for parent in path.parents if parent.exists())
-    _require_writable_directory(base)
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if durable:
-        for parent in path.parents[1 : path.parents.index(base) + 1]:
-            _sync(parent)
-
-
-def _require_vacant(path: Path) -> None:
-    names = set(os.listdir(path)) - _CLUTTER
-    if not names or (_CREATING in names and names <= {_CREATING, DATA, LOCK}):
-        return
-    if _COPYING in names:
-        raise StoreError(f"{path} holds an unfinished backup. Delete it and back up again.")
-    if DATA in names:
-        raise StoreError(
-            f"{path} holds another application's LMDB database, or a store that has lost its "
-            f"file {MARKER!r}. Choose a new or empty directory, or put that file back."
-        )
-    raise _something_else(path, min(names))
-
-
-def _something_else(path: Path, example: str) -> StoreError:
-    return StoreError(
-        f"{path} is not a store and is not empty: it holds other files, such as {example!r}. "
-        "Choose a new or empty directory."
-    )
-
-
-def _begin(path: Path, draft: str, durable: bool) -> None:
-    # A mounted volume may be writable without being ours. The files are private either way.
-    with suppress(PermissionError):
-        path.chmod(0o700)
-    with open(path / draft, "w", encoding="ascii", opener=_for_owner) as file:
-        file.write(_MARKER_TEXT)
-    if durable:
-        _sync(path / draft)
-        _sync(path)
-
-
-def _finish(path: Path, draft: str, durable: bool) -> None:
-    if durable:
-        _sync(path / DATA)
-        _sync(path)
-    (path / draft).rename(path / MARKER)
-    if durable:
-        _sync(path)
-        # A parent that can't be listed can't be flushed, and was not made by us.
-        with suppress(PermissionError):
-            _sync(path.parent)
-
-
-def _check_marker(path: Path) -> None:
-    found = None
-    if (path / MARKER).is_file():
-        with open(path / MARKER, "rb") as file:
-            found = re.match(rb"trio-durable ([1-9]\d*)\b", file.read(64))
-    if found is None:
-        if (path / DATA).exists():
-            raise damaged(path, f"its file {MARKER!r} doesn't name a format")
-        raise _something_else(path, MARKER)
-    if int(found[1]) > FORMAT:
-        raise StoreError(
-            f"The store at {path} is in format {int(found[1])}, which is newer than the format "
-            f"{FORMAT} that this release reads. Upgrade trio-durable."
-        )
-
-
-def _check_files(path: Path) -> tuple[int, int]:
-    """Refuse files that can't be opened, and give the data file's identity."""
-    if not (path / DATA).is_file():
-        raise damaged(path, f"{DATA} is missing")
-    _require_writable(path / DATA)
-    if (path / LOCK).exists():
-        _require_writable(path / LOCK)
+def _unopened_identity(path: Path) -> tuple[int, int]:
+    """The identity of the data file, unless it can't be opened or this process has it open."""
+    files.require_usable_files(path)
     status = (path / DATA).stat()
     identity = (status.st_dev, status.st_ino)
     if _opened_by.get(identity) == os.getpid():
@@ -323,9 +272,19 @@ def _check_files(path: Path) -> tuple[int, int]:
     return identity
 
 
-def forked(path: Path) -> StoreError:
-    """The error for a process that has inherited an open store."""
+def _lock_file_lost(path: Path) -> StoreError:
     return StoreError(
-        f"The store at {path} was open when this process was forked, and LMDB can't be used across "
-        "a fork. Start the process with the 'spawn' method, or fork before opening the store."
+        f"Other processes have the store at {path} open, but hold no lock on its file {LOCK}, so "
+        "opening it now could corrupt it. Either that file was deleted or replaced, or a process "
+        "has read or copied it, which drops its lock, and is now paused. Stop them all and open "
+        "the store again; nothing is lost."
+    )
+
+
+def _other_namespace(path: Path) -> StoreError:
+    return StoreError(
+        f"The store at {path} is open in another PID namespace, such as another container. LMDB "
+        "tells its users apart by process id, so sharing it could lose data. Run this in that "
+        "container (`docker exec`), give both one namespace (`--pid=container:NAME` in Docker, "
+        "`shareProcessNamespace` in Kubernetes), or use a PostgreSQL store."
     )

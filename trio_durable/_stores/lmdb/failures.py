@@ -6,10 +6,12 @@ from pathlib import Path
 import lmdb
 
 from ..._errors import StoreError
+from ..._records.execution import FORMAT
 from ..interface import Damaged
 
 MAP_SIZE_VARIABLE = "TRIO_DURABLE_MAP_SIZE"
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _DAMAGE = (
     lmdb.CorruptedError,
     lmdb.PageNotFoundError,
@@ -32,6 +34,27 @@ def damaged_value(path: Path, key: bytes) -> Damaged:
     )
 
 
+def too_new(path: Path, found: int) -> StoreError:
+    """The error for a store that a later release has made or upgraded."""
+    return StoreError(
+        f"The store at {path} is in format {found}, which is newer than the format {FORMAT} that "
+        "this release reads. Upgrade trio-durable."
+    )
+
+
+def forked(path: Path) -> StoreError:
+    """The error for a process that has inherited an open store."""
+    return StoreError(
+        f"The store at {path} was open when this process was forked, and LMDB can't be used across "
+        "a fork. Start the process with the 'spawn' method, or fork before opening the store."
+    )
+
+
+def is_lack_of_room(error: lmdb.Error) -> bool:
+    """Whether LMDB found no page to write to, in its map or on the disk."""
+    return isinstance(error, lmdb.MapFullError) or getattr(error, "code", None) in _NO_ROOM
+
+
 def explain(path: Path, error: lmdb.Error | OSError) -> StoreError:
     """The error to raise in place of a low-level one."""
     if isinstance(error, _DAMAGE):
@@ -39,7 +62,7 @@ def explain(path: Path, error: lmdb.Error | OSError) -> StoreError:
     code = error.errno if isinstance(error, OSError) else getattr(error, "code", None)
     if isinstance(error, lmdb.MapFullError | lmdb.MapResizedError):
         advice = (
-            f"its map is full. Set {MAP_SIZE_VARIABLE} to more bytes, or unset it, "
+            f"its map is full. Purge finished executions, or raise or unset {MAP_SIZE_VARIABLE} "
             "and open the store again"
         )
     elif isinstance(error, lmdb.ReadersFullError):
@@ -47,7 +70,10 @@ def explain(path: Path, error: lmdb.Error | OSError) -> StoreError:
     elif isinstance(error, lmdb.PanicError):
         advice = "an earlier write to the disk failed. Check the disk and open the store again"
     elif code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        advice = "the disk is full, or a limit on files is reached. Make room and try again"
+        advice = (
+            "the disk is full, or a limit on files is reached. Purge finished executions or make "
+            "room, and try again"
+        )
     elif code == errno.EIO:
         # LMDB reports a short write, the usual sign of a full disk, as an I/O error.
         advice = "the disk is full or failing. Make room, or check the disk, and try again"

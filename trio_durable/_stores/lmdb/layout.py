@@ -1,4 +1,4 @@
-"""The keys and values of format 1, as docs/format-lmdb.md describes them. Nothing here may change.
+"""The keys and values that docs/format-lmdb.md describes. A change here needs a new format.
 
 Everything is in one tree, because each named database would add dirty pages to every commit.
 """
@@ -48,6 +48,19 @@ def unseal(key: bytes, sealed: bytes) -> bytes | None:
     """The value, or None if it fails its checksum."""
     value = sealed[:-4]
     return value if crc32(value, crc32(key)).to_bytes(4) == sealed[-4:] else None
+
+
+def signature(format: int) -> bytes:
+    """What is stored under `SIGNATURE`. Format 1 left its number out."""
+    return seal(SIGNATURE, b"" if format == 1 else b"%d" % format)
+
+
+def format_in(sealed: bytes | None) -> int | None:
+    """The inverse of `signature`, or None for anything else."""
+    text = unseal(SIGNATURE, sealed) if sealed else None
+    if text == b"":
+        return 1
+    return int(text) if text and text.isdigit() else None
 
 
 def past(prefix: bytes) -> bytes:

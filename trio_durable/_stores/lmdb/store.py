@@ -1,30 +1,30 @@
-"""The LMDB store: transactions, workers and the thread that listens."""
+"""The LMDB store: its transactions and workers."""
 
-import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import lmdb
 
 from ..._errors import StoreError
-from ..interface import ORPHANS, CommitInDoubt, Reader, Store, Tickets, Transaction
-from .directory import Directory, forked, locate
-from .failures import explain
+from ..._records.execution import FORMAT
+from ..interface import TIMEOUT_SECONDS, Reader, Store, Tickets, Transaction, Unavailable
+from . import layout
+from .directory import Directory
+from .failures import explain, forked, is_lack_of_room
+from .files import back_up, locate
 from .presence import WORKERS
 from .reader import LmdbReader
-from .topics import Announcer, Inbox, sweep
+from .topics import Announcer, sweep
 from .transaction import Cache, LmdbTransaction
+from .watcher import Watcher
 
 T = TypeVar("T")
 
-_logger = logging.getLogger("trio_durable")
-
-_WATCH_SECONDS = 0.15
 # A killed reader pins every page that is freed after it, so the file grows until it is cleared.
 _COMMITS_PER_READER_CHECK = 32
 
@@ -33,7 +33,8 @@ class LmdbStore(Store):
     """A store in a directory on a local disk. A process may have each path open once.
 
     A ``throwaway`` store is for tests in one process: it never flushes, and it neither tells nor
-    hears other processes.
+    hears other processes. ``timeout`` is the longest wait for a lock, after which a call raises
+    `Unavailable`.
 
     :raises StoreError: if the path holds no usable store and, given ``create``, none can be made.
     """
@@ -47,25 +48,31 @@ class LmdbStore(Store):
         create: bool = True,
         clock: Callable[[], float] = time.time,
         throwaway: bool = False,
+        timeout: float = TIMEOUT_SECONDS,
     ) -> None:
         self.path = locate(path)
         try:
-            self._directory = Directory(self.path, create=create, throwaway=throwaway)
+            self._directory = Directory(
+                self.path, create=create, throwaway=throwaway, timeout=timeout
+            )
         except (lmdb.Error, OSError) as error:
             raise explain(self.path, error) from error
         self._env = self._directory.env
         self._presence = self._directory.presence
         self._clock = clock
         self._throwaway = throwaway
+        self._timeout = timeout
         self._pid = os.getpid()
         self._closed = False
         self._tickets = Tickets()
         self._cache = Cache()
         self._commits = 0
+        # The last commit of `_free_recent_pages`, which can't help again until another follows.
+        self._freed_at = -1
         self._workers: set[str] = set()
         self._writing = threading.RLock()
         self._announcer = Announcer(self.path, self._presence)
-        self._listener: tuple[threading.Thread, Inbox] | None = None
+        self._watcher: Watcher | None = None
         if not throwaway:
             sweep(self.path, self._presence)
 
@@ -81,60 +88,63 @@ class LmdbStore(Store):
         """See `Store.write`."""
         # Before the lock, which a fork may have copied while it was held.
         self._check_usable()
-        with self._writing:
+        self._wait_for_own_write()
+        try:
             try:
                 result, topics = self._transact(change)
             except lmdb.Error as error:
-                self._check_usable()
-                # Stale readers may be all that fills the map or the disk.
-                with suppress(lmdb.Error):
-                    self._env.reader_check()
-                raise explain(self.path, error) from error
+                if not (is_lack_of_room(error) and self._free_recent_pages()):
+                    raise
+                result, topics = self._transact(change)
             if topics and not self._throwaway:
                 self._announcer.announce(topics)
-        return result
+            return result
+        except lmdb.Error as error:
+            self._check_usable()
+            raise explain(self.path, error) from error
+        except Unavailable:
+            self._check_usable()
+            raise
+        finally:
+            self._writing.release()
 
     def register(self) -> str:
         """See `Store.register`."""
-        self._check_usable()
-        try:
-            worker = os.urandom(8).hex() if self._throwaway else self._presence.hold(WORKERS)
-        except OSError as error:
-            raise explain(self.path, error) from error
+        worker = os.urandom(8).hex()
+        with self._using_files():
+            if not self._throwaway:
+                self._presence.hold(WORKERS, worker)
         self._workers.add(worker)
         return worker
 
     def unregister(self, worker: str) -> None:
         """See `Store.unregister`."""
         self._workers.discard(worker)
-        if not (self._throwaway or self._closed) and os.getpid() == self._pid:
-            with suppress(OSError, ValueError):
-                self._presence.release(WORKERS, worker)
+        with suppress(StoreError), self._using_files():
+            self._presence.release(WORKERS, worker)
+
+    def workers(self) -> set[str]:
+        """See `Store.workers`."""
+        with self._using_files():
+            return self._workers | self._presence.others(WORKERS)
 
     def has_workers(self) -> bool:
         """Whether any process, this one included, has a live worker on the store."""
-        self._check_usable()
-        return bool(self._workers) or self._presence.held_elsewhere(WORKERS)
+        return bool(self.workers())
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
         """See `Store.listen`."""
-        self._check_usable()
-        if self._throwaway:
-            return
-        try:
-            inbox = Inbox(self.path, self._presence)
-            workers = self._presence.others(WORKERS)
-        except OSError as error:
-            raise explain(self.path, error) from error
-        self._announcer.own = inbox.name
-        thread = threading.Thread(
-            target=self._listen,
-            args=(inbox, workers, callback),
-            name="trio-durable listener",
-            daemon=True,
-        )
-        thread.start()
-        self._listener = thread, inbox
+        with self._using_files():
+            if not self._throwaway:
+                self._watcher = Watcher(self.path, self._presence, self._has_orphans, callback)
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """See `Store.exclusive`."""
+        with ExitStack() as stack:
+            with self._using_files():
+                stack.enter_context(self._directory.exclusively())
+            yield
 
     def backup(self, destination: Path) -> None:
         """Copy the store as of one commit, while others go on using it.
@@ -144,28 +154,32 @@ class LmdbStore(Store):
         self._check_usable()
         target = locate(destination)
         try:
-            self._directory.copy(target)
+            back_up(self._env, target, self._timeout)
         except (lmdb.Error, OSError) as error:
             raise StoreError(
                 f"The backup of {self.path} failed. {explain(target, error)}"
             ) from error
 
     def close(self) -> None:
-        """See `Store.close`. In a forked child it does nothing: the files are the parent's."""
+        """See `Store.close`. In a forked child it does nothing: the files are the parent's.
+
+        A write that waits for another process fails at once.
+
+        :raises Unavailable: if a write of this process doesn't end. Call it again later.
+        """
         if os.getpid() != self._pid:
             return
-        with self._writing:
-            if self._closed:
-                return
-            self._closed = True
-        if self._listener is not None:
-            thread, inbox = self._listener
-            inbox.interrupt()
-            if thread is not threading.current_thread():
-                thread.join()
-            inbox.close()
-        self._announcer.close()
-        self._directory.close()
+        self._closed = True
+        self._directory.write_lock.interrupt()
+        self._wait_for_own_write()
+        try:
+            watcher, self._watcher = self._watcher, None
+            if watcher is not None:
+                watcher.stop(self._timeout)
+            self._announcer.close()
+            self._directory.close()
+        finally:
+            self._writing.release()
 
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -173,8 +187,35 @@ class LmdbStore(Store):
         if self._closed:
             raise StoreError(f"The store at {self.path} is closed. Open it again to use it.")
 
+    @contextmanager
+    def _using_files(self) -> Iterator[None]:
+        """Refuse a store that is closed or inherited, and explain what the system raises."""
+        self._check_usable()
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            # A ValueError comes from a descriptor that another thread has just closed.
+            self._check_usable()
+            if isinstance(error, ValueError):
+                raise
+            raise explain(self.path, error) from error
+
+    def _wait_for_own_write(self) -> None:
+        if not self._writing.acquire(timeout=self._timeout):
+            raise Unavailable(
+                f"A write of this process to the store at {self.path} hasn't ended in "
+                f"{self._timeout:g} s. Check that the disk answers, and that no other process of "
+                "the store is paused."
+            )
+
     def _is_alive(self, worker: str) -> bool:
-        return worker in self._workers or self._presence.is_held(WORKERS, worker)
+        if worker in self._workers:
+            return True
+        with self._using_files():
+            return self._presence.is_held(WORKERS, worker)
+
+    def _has_orphans(self) -> bool:
+        return not all(map(self._is_alive, self._read(LmdbReader.owners)))
 
     def _read(self, query: Callable[[LmdbReader], T]) -> T:
         self._check_usable()
@@ -182,7 +223,7 @@ class LmdbStore(Store):
             try:
                 txn = self._env.begin()
             except lmdb.ReadersFullError:
-                self._env.reader_check()
+                self._directory.clear_dead_readers()
                 txn = self._env.begin()
             with txn:
                 return query(LmdbReader(txn, self.path, self._clock()))
@@ -194,9 +235,8 @@ class LmdbStore(Store):
         self._check_usable()
         if self._commits >= _COMMITS_PER_READER_CHECK:
             self._commits = 0
-            self._env.reader_check()
-        txn = self._env.begin(write=True)
-        try:
+            self._directory.clear_dead_readers()
+        with self._directory.write_transaction() as txn:
             number = txn.id()
             if self._cache.commit != number - 1:
                 self._cache = Cache()
@@ -207,49 +247,25 @@ class LmdbStore(Store):
             )
             result = change(transaction)
             transaction.flush()
-        except BaseException:
-            txn.abort()
-            raise
-        self._commit(txn)
+            try:
+                self._directory.room.require(txn, transaction.bytes_put)
+            except (lmdb.MapFullError, OSError) as error:
+                raise explain(self.path, error) from error
         self._cache.commit = number if transaction.wrote else number - 1
         self._commits += transaction.wrote
         return result, transaction.topics
 
-    def _commit(self, txn: "lmdb.Transaction[bytes]") -> None:
-        try:
-            txn.commit()
-        except lmdb.Error as error:
-            # LMDB panics if it was the last write that failed: the one that makes a commit count.
-            try:
-                self._env.begin().abort()
-            except lmdb.PanicError:
-                raise CommitInDoubt(
-                    f"The disk failed at the end of a commit to the store at {self.path}, so it "
-                    f"may or may not be kept. Check the disk and open the store again. ({error})"
-                ) from error
-            raise
+    def _free_recent_pages(self) -> bool:
+        """Make freed pages usable, and say whether there can have been any.
 
-    def _listen(
-        self, inbox: Inbox, workers: set[int], callback: Callable[[set[int]], None]
-    ) -> None:
-        watch_at = time.monotonic()
-        while not self._closed:
-            topics = inbox.receive(watch_at - time.monotonic())
-            if self._closed:
-                return
-            if time.monotonic() >= watch_at:
-                watch_at = time.monotonic() + _WATCH_SECONDS
-                inbox.repair()
-                # A store that can't be read says so to whoever uses it next.
-                with suppress(StoreError, OSError):
-                    before, workers = workers, self._presence.others(WORKERS)
-                    if before - workers:
-                        topics.add(ORPHANS)
-                        sweep(self.path, self._presence)
-                    elif not all(map(self._is_alive, self._read(LmdbReader.owners))):
-                        topics.add(ORPHANS)
-            if topics:
-                try:
-                    callback(topics)
-                except Exception:
-                    _logger.exception("A listener of the store at %s failed", self.path)
+        Dead readers keep pages from reuse. So does LMDB, with those that the last commit freed,
+        until another commit follows it. In a full store none would, so this makes a tiny one.
+        """
+        self._directory.clear_dead_readers()
+        if self._env.info()["last_txnid"] == self._freed_at:
+            return False
+        with self._directory.write_transaction() as txn:
+            number = txn.id()
+            txn.put(layout.SIGNATURE, layout.signature(FORMAT))
+        self._freed_at = number
+        return True

@@ -4,18 +4,18 @@ import os
 import select
 import stat
 import struct
+import threading
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from .directory import DATA
-from .presence import LISTENERS, Presence
+from .presence import PROCESSES, Presence
 
 FOLDER = "listeners"
 
 # With both ends open, a write can't raise SIGPIPE and a read never meets the end of the file.
-_BOTH_ENDS = os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW
+_BOTH_ENDS = os.O_RDWR | os.O_NOFOLLOW
 _WORD = 4
 
 
@@ -27,7 +27,7 @@ def sweep(store: Path, presence: Presence) -> list[str]:
             with suppress(OSError):
                 if not stat.S_ISFIFO(entry.stat(follow_symlinks=False).st_mode):
                     continue
-                if entry.name.isascii() and presence.is_held(LISTENERS, entry.name):
+                if presence.is_held(PROCESSES, entry.name):
                     live.append(entry.name)
                 else:
                     os.unlink(entry)
@@ -35,69 +35,78 @@ def sweep(store: Path, presence: Presence) -> list[str]:
 
 
 class Inbox:
-    """This process's FIFO."""
+    """This process's FIFO, and the thread that passes on what arrives in it."""
 
-    def __init__(self, store: Path, presence: Presence) -> None:
-        # Held before the FIFO exists, so that no sweep takes it for a dead one.
-        self.name = presence.hold(LISTENERS)
+    def __init__(
+        self, store: Path, presence: Presence, deliver: Callable[[set[int]], None]
+    ) -> None:
         self._presence = presence
-        self._data_file = store / DATA
-        self._path = store / FOLDER / self.name
-        self._fd: int | None = None
-        self._alarm = os.eventfd(0)
-        self._poll = select.poll()
-        self._poll.register(self._alarm, select.POLLIN)
+        self._deliver = deliver
+        self._path = store / FOLDER / str(os.getpid())
+        self._receiver: _Receiver | None = None
         self.repair()
 
     def repair(self) -> None:
         """Make the FIFO if it isn't there. Topics are only hints, so failure can wait."""
-        if self._fd is not None and os.path.exists(self._path):
+        if self._receiver is not None and os.path.exists(self._path):
             return
         with suppress(OSError):
-            # A store that was deleted must leave no litter in what has taken its place.
-            if not self._presence.is_on(self._data_file):
+            if not self._presence.is_in_place():
                 return
-            self._drop()
+            self.close(0)
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             os.mkfifo(self._path, 0o600)
-            self._fd = os.open(self._path, _BOTH_ENDS)
-            self._poll.register(self._fd, select.POLLIN)
+            self._receiver = _Receiver(self._path, self._deliver)
             # Announcers watch this time, and the kernel's own stamp is too coarse to be new.
             now = time.time_ns()
             os.utime(self._path.parent, ns=(now, now))
 
-    def receive(self, timeout: float) -> set[int]:
-        """The topics that have come, or that come within ``timeout`` seconds."""
-        if self._poll.poll(max(timeout, 0) * 1000) and self._fd is not None:
-            with suppress(BlockingIOError):
-                data = os.read(self._fd, 65536)
-                return set(struct.unpack_from(f"={len(data) // _WORD}I", data))
-        return set()
-
-    def interrupt(self) -> None:
-        """Make `receive` return at once from now on."""
-        os.eventfd_write(self._alarm, 1)
-
-    def close(self) -> None:
-        """Remove the FIFO."""
+    def close(self, seconds: float) -> None:
+        """Remove the FIFO, and wait that long for its thread."""
+        receiver, self._receiver = self._receiver, None
+        if receiver is not None:
+            receiver.stop(seconds)
         with suppress(OSError):
-            self._drop()
-        os.close(self._alarm)
+            self._path.unlink()
 
-    def _drop(self) -> None:
-        if self._fd is not None:
-            self._poll.unregister(self._fd)
-            os.close(self._fd)
-            self._fd = None
-        self._path.unlink(missing_ok=True)
+
+class _Receiver:
+    """A thread that blocks in ``read``, because macOS can't be trusted to poll a FIFO."""
+
+    def __init__(self, fifo: Path, deliver: Callable[[set[int]], None]) -> None:
+        self._stopped = False
+        with ExitStack() as undo:
+            self._waker = os.open(fifo, _BOTH_ENDS | os.O_NONBLOCK)
+            undo.callback(os.close, self._waker)
+            fd = os.open(fifo, _BOTH_ENDS)
+            undo.callback(os.close, fd)
+            self._thread = threading.Thread(
+                target=self._receive, args=(fd, deliver), name="trio-durable listener", daemon=True
+            )
+            self._thread.start()
+            undo.pop_all()
+
+    def stop(self, seconds: float) -> None:
+        self._stopped = True
+        # If the FIFO is full, the thread is about to wake anyway.
+        with suppress(BlockingIOError):
+            os.write(self._waker, bytes(_WORD))
+        os.close(self._waker)
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+    def _receive(self, fd: int, deliver: Callable[[set[int]], None]) -> None:
+        try:
+            while (data := os.read(fd, 65536)) and not self._stopped:
+                deliver(set(struct.unpack_from(f"={len(data) // _WORD}I", data)))
+        finally:
+            os.close(fd)
 
 
 class Announcer:
     """Writes to the other processes' FIFOs. With none, an announcement costs one ``stat``."""
 
     def __init__(self, store: Path, presence: Presence) -> None:
-        self.own: str | None = None
-        """The name of this process's inbox, which is passed over."""
         self._store = store
         self._folder = str(store / FOLDER)
         self._presence = presence
@@ -130,8 +139,9 @@ class Announcer:
     def _connect(self) -> None:
         self.close()
         for name in sweep(self._store, self._presence):
-            if name != self.own:
+            if name != str(os.getpid()):
                 try:
-                    self._fifos.append(os.open(os.path.join(self._folder, name), _BOTH_ENDS))
+                    fifo = os.path.join(self._folder, name)
+                    self._fifos.append(os.open(fifo, _BOTH_ENDS | os.O_NONBLOCK))
                 except OSError:
                     self._listed_at = None

@@ -51,6 +51,7 @@ class LmdbTransaction(Transaction):
         super().__init__(now, tickets)
         self.wrote = False
         """Whether the tree has changed, so that a commit will advance LMDB's transaction id."""
+        self.bytes_put = 0
         self._txn = txn
         self._path = path
         self._tree = LmdbReader(txn, path, now)
@@ -331,6 +332,7 @@ class LmdbTransaction(Transaction):
             for key, value in self._pending.items():
                 if value is not None:
                     self.wrote = True
+                    self.bytes_put += len(key) + len(value)
                     txn.put(key, seal(key, value))
                 elif txn.delete(key):
                     self.wrote = True

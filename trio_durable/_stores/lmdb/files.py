@@ -1,0 +1,224 @@
+"""Creates, checks and copies a store's files. A refusal changes nothing in the directory."""
+
+import fcntl
+import os
+import re
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import lmdb
+
+from ..._errors import StoreError
+from ..._records.execution import FORMAT
+from . import layout
+from .failures import damaged, too_new
+from .locks import held_up, locked
+
+DATA = "data.mdb"
+LOCK = "lock.mdb"
+MARKER = "format"
+# The marker's name until the data file is whole. Only an unfinished creation may be started over.
+_CREATING = "format.creating"
+_COPYING = "format.copying"
+
+# What a new volume, or a directory kept in Git, has in it while still meant as empty.
+_CLUTTER = frozenset({"lost+found", ".gitkeep", ".gitignore", ".keep"})
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The absolute path that a user means."""
+    text = os.fspath(path)
+    if not text.strip() or "\0" in text:
+        raise StoreError(
+            f"The store's path, {text!r}, is empty or invalid. Name a directory, such as 'state'."
+        )
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def ensure_store(path: Path, *, create: bool, durable: bool, timeout: float) -> None:
+    """Make sure that a directory has a marker, by making a store there if need be."""
+    if not path.exists():
+        if not create:
+            raise _no_store(path)
+        _make_directory(path, durable)
+    _require_writable_directory(path)
+    if (path / MARKER).exists():
+        return
+    with locked(path, timeout, held_up(path, timeout, "creating it or backing up into it")):
+        if not (path / MARKER).exists():
+            _require_vacant(path)
+            if not create:
+                raise _no_store(path)
+            _create(path, durable)
+
+
+def back_up(env: lmdb.Environment, destination: Path, timeout: float) -> None:
+    """Write one snapshot as a store in a new or empty directory."""
+    if not destination.exists():
+        _make_directory(destination, durable=True)
+    _require_writable_directory(destination)
+    refusal = held_up(destination, timeout, "writing in that directory")
+    with locked(destination, timeout, refusal), ExitStack() as undo:
+        if set(os.listdir(destination)) - _CLUTTER:
+            raise StoreError(f"{destination} is not empty. Back up into a new or empty directory.")
+        undo.callback((destination / _COPYING).unlink, missing_ok=True)
+        undo.callback((destination / DATA).unlink, missing_ok=True)
+        _begin(destination, _COPYING, durable=True)
+        with open(destination / DATA, "xb", opener=_for_owner) as file:
+            # Only a compacting copy does without the write lock.
+            env.copyfd(file.fileno(), compact=True)
+        _finish(destination, _COPYING, durable=True)
+        undo.pop_all()
+
+
+def open_alone(path: Path, *, readonly: bool) -> lmdb.Environment:
+    """Open the database without its lock file, and without flushes. Nobody else may be using it."""
+    return lmdb.Environment(
+        str(path),
+        map_size=2**20,
+        readonly=readonly,
+        lock=False,
+        sync=False,
+        create=False,
+        mode=0o600,
+        lib_version=0,
+    )
+
+
+def read_marker(path: Path) -> int:
+    """The format that the marker names, if this release can use it."""
+    found = None
+    if (path / MARKER).is_file():
+        with open(path / MARKER, "rb") as file:
+            found = re.match(rb"trio-durable ([1-9]\d*)\b", file.read(64))
+    if found is None:
+        if (path / DATA).exists():
+            raise damaged(path, f"its file {MARKER!r} doesn't name a format")
+        raise _something_else(path, MARKER)
+    if int(found[1]) > FORMAT:
+        raise too_new(path, int(found[1]))
+    return int(found[1])
+
+
+def write_marker(path: Path, format: int) -> None:
+    """Change the marker in place, since it bears a lock. One short write is whole or absent."""
+    with open(path / MARKER, "r+b", buffering=0) as file:
+        file.write(_marker_text(format))
+        file.truncate()
+    _sync(path / MARKER)
+
+
+def require_usable_files(path: Path) -> None:
+    """Refuse a store whose files can't be opened."""
+    if not (path / DATA).is_file():
+        raise damaged(path, f"{DATA} is missing")
+    _require_writable(path / DATA)
+    if (path / LOCK).exists():
+        _require_writable(path / LOCK)
+
+
+def _create(path: Path, durable: bool) -> None:
+    for name in (DATA, LOCK):
+        (path / name).unlink(missing_ok=True)
+    _begin(path, _CREATING, durable)
+    counts = bytes(layout.COUNTERS.size)
+    with open_alone(path, readonly=False) as env, env.begin(write=True) as txn:
+        txn.put(layout.SIGNATURE, layout.signature(FORMAT))
+        txn.put(layout.COUNTS, layout.seal(layout.COUNTS, counts))
+    _finish(path, _CREATING, durable)
+
+
+def _marker_text(format: int) -> bytes:
+    return b"trio-durable %d\n" % format
+
+
+def _no_store(path: Path) -> StoreError:
+    return StoreError(
+        f"There is no store at {path}. Check the path, or open an engine there first."
+    )
+
+
+def _for_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        # On macOS, fsync leaves the data in the drive's cache.
+        if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
+            fcntl.fcntl(fd, full_flush)
+        else:
+            os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _require_writable(path: Path) -> None:
+    # Root may write anywhere, but the mode still says what its owner wants.
+    if not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK, effective_ids=True):
+        raise StoreError(
+            f"{path} is read-only for this user, and a store has to write there. "
+            "Make it writable, or choose another path."
+        )
+
+
+def _require_writable_directory(path: Path) -> None:
+    if not path.is_dir():
+        raise StoreError(
+            f"{path} is a file, not a directory. A store is a directory, so name one instead."
+        )
+    _require_writable(path)
+
+
+def _make_directory(path: Path, durable: bool) -> None:
+    base = next(parent for parent in path.parents if parent.exists())
+    _require_writable_directory(base)
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if durable:
+        for parent in path.parents[1 : path.parents.index(base) + 1]:
+            _sync(parent)
+
+
+def _require_vacant(path: Path) -> None:
+    names = set(os.listdir(path)) - _CLUTTER
+    if not names or (_CREATING in names and names <= {_CREATING, DATA, LOCK}):
+        return
+    if _COPYING in names:
+        raise StoreError(f"{path} holds an unfinished backup. Delete it and back up again.")
+    if DATA in names:
+        raise StoreError(
+            f"{path} holds another application's LMDB database, or a store that has lost its "
+            f"file {MARKER!r}. Choose a new or empty directory, or put that file back."
+        )
+    raise _something_else(path, min(names))
+
+
+def _something_else(path: Path, example: str) -> StoreError:
+    return StoreError(
+        f"{path} is not a store and is not empty: it holds other files, such as {example!r}. "
+        "Choose a new or empty directory."
+    )
+
+
+def _begin(path: Path, draft: str, durable: bool) -> None:
+    # A mounted volume may be writable without being ours. The files are private either way.
+    with suppress(PermissionError):
+        path.chmod(0o700)
+    with open(path / draft, "wb", opener=_for_owner) as file:
+        file.write(_marker_text(FORMAT))
+    if durable:
+        _sync(path / draft)
+        _sync(path)
+
+
+def _finish(path: Path, draft: str, durable: bool) -> None:
+    if durable:
+        _sync(path / DATA)
+        _sync(path)
+    (path / draft).rename(path / MARKER)
+    if durable:
+        _sync(path)
+        # A parent that can't be listed can't be flushed, and was not made by us.
+        with suppress(PermissionError):
+            _sync(path.parent)
