@@ -106,8 +106,40 @@ class Cluster:
             self.restart()
             yield
         finally:
-            marker.unlink()
+            marker.unlink(missing_ok=True)  # A promotion removes it.
             self.restart()
+
+    @contextmanager
+    def pgbouncer(self):
+        """A PgBouncer in session mode. It gives a function that routes a store's URL through it."""
+        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+        if program is None:
+            _unavailable("pgbouncer isn't installed")
+        with socket.socket() as reservation:
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind(("127.0.0.1", 0))
+            port = reservation.getsockname()[1]
+            (self._directory / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
+            (self._directory / "pgbouncer.ini").write_text(
+                f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+                f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+                "pool_mode = session\nauth_type = plain\nauth_file = users\n"
+            )
+            with subprocess.Popen([program, "-q", "pgbouncer.ini"], **self._as_owner) as process:
+                try:
+                    while not _is_listening(port):
+                        assert process.poll() is None, "PgBouncer didn't start"
+                        time.sleep(0.02)
+                    yield lambda url: url.replace(f":{self.port}/", f":{port}/")
+                finally:
+                    process.kill()
+
+    def dump(self, url):
+        """A store's schema as SQL."""
+        schema = f"--schema={url.rpartition('schema=')[2].partition('&')[0]}"
+        command = [self._binaries / "pg_dump", schema, "--inserts", "--no-owner", self.url]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        return "\n".join(line for line in lines if line and not line.startswith(("--", "\\")))
 
     def log(self):
         return (self._directory / "log").read_text()
@@ -130,6 +162,11 @@ class Cluster:
         shutil.rmtree(self._directory)
 
 
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Proxy:
     """Relays connections to the cluster, and breaks them when asked. A context manager."""
 
@@ -147,6 +184,9 @@ class Proxy:
         self._threads = []
         self._plan = None
         self._refusing = False
+        self._hanging = False
+        self._hung = set()
+        self._ended = threading.Event()
         self.port = self._listener.getsockname()[1]
         self.cuts = 0
         """How many commits have been cut."""
@@ -166,6 +206,7 @@ class Proxy:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         self.release.set()
+        self._ended.set()
         self.disconnect()
         for thread in self._threads:
             thread.join()
@@ -197,8 +238,18 @@ class Proxy:
                 with suppress(OSError):
                     each.shutdown(socket.SHUT_RDWR)
 
+    def hang(self, *, new_too=True):
+        """Relay nothing more on any connection, and perhaps on new ones until `resume`."""
+        with self._lock:
+            self._hanging = new_too
+            self._hung.update(self._sockets)
+
+    def hang_after_commit(self):
+        """Let the next write commit, then `hang` before the answer."""
+        self._arm("hang", False)
+
     def resume(self):
-        self._refusing = False
+        self._refusing = self._hanging = False
 
     def _arm(self, when, then_refuse):
         self.cut.clear()
@@ -218,6 +269,8 @@ class Proxy:
                 if self._refusing:
                     return
                 self._sockets += [client, server]
+                if self._hanging:
+                    self._hung.add(client)
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._relay(client, server)
@@ -230,7 +283,10 @@ class Proxy:
         unsent = _receive(client, int.from_bytes(size := _receive(client, 4)) - 4)
         server.sendall(size + unsent)
         while True:
-            if poller.poll()[0][0] == server.fileno():
+            readable = poller.poll()[0][0]
+            if client in self._hung:
+                return self._ended.wait()
+            if readable == server.fileno():
                 client.sendall(_message(server))
                 continue
             message = _message(client)
@@ -246,8 +302,12 @@ class Proxy:
     def _break(self, client, server, rest, when, then_refuse):
         while self._COMMIT not in rest or not rest.endswith(b"S\0\0\0\x04"):
             rest += _message(client)
-        if when == "after":
+        if when in ("after", "hang"):
             self._finish_commit(server, rest)
+        if when == "hang":
+            self.hang()
+            self.cut.set()
+            self._ended.wait()
         if then_refuse:
             self.disconnect(refuse=True)
         self.cuts += 1

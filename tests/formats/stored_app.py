@@ -1,11 +1,9 @@
 """The code behind the kept stores. It stands for a user's program, so never change it.
 
-``python -m tests.formats.stored_app N`` makes the stores of a new format N.
+``python -m tests.formats.stored_app`` makes the stores of this release's format.
 """
 
 import gzip
-import subprocess
-import sys
 import tempfile
 import zipfile
 from contextlib import closing
@@ -21,7 +19,8 @@ import trio.testing
 import trio_durable as durable
 from tests.postgres import Cluster, find_binaries
 from tests.world import World, crash
-from trio_durable._stores.location import open_store
+from trio_durable._records.execution import FORMAT
+from trio_durable._stores.location import open_raw_store
 from trio_durable._stores.migrate import migrate
 from trio_durable._values import Codec
 
@@ -128,32 +127,31 @@ def _without_paths(codec, error, encode=Codec.encode_error):
     return encode(codec, error).replace(f"{HERE.parent.parent}/".encode(), b"")
 
 
-def main(format):
+def main():
     clock = trio.testing.MockClock(autojump_threshold=0)
-    cluster = Cluster(binaries := find_binaries())
+    cluster = Cluster(find_binaries())
     with tempfile.TemporaryDirectory() as path:
         with World(path, clock) as world, patch.object(Codec, "encode_error", _without_paths):
             trio.run(populate, world, clock=clock)
-        with zipfile.ZipFile(HERE / f"{format}.lmdb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        with zipfile.ZipFile(HERE / f"{FORMAT}.lmdb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for name in ("format", "data.mdb"):
                 archive.write(Path(path, name), name)
         try:
             cluster.create()
+            url = f"{cluster.url}?schema=kept"
             with (
-                closing(open_store(path, create=False)) as source,
-                closing(open_store(f"{cluster.url}?schema=kept", create=True)) as destination,
+                closing(open_raw_store(path, create=False)) as source,
+                closing(open_raw_store(url, create=True)) as destination,
             ):
                 migrate(source, destination)
-            options = ["--schema=kept", "--inserts", "--no-owner"]
-            dump = subprocess.check_output([binaries / "pg_dump", *options, cluster.url], text=True)
+            dump = cluster.dump(url)
         finally:
             cluster.destroy()
-    statements = [line for line in dump.splitlines() if line and not line.startswith(("--", "\\"))]
-    (HERE / f"{format}.sql.gz").write_bytes(gzip.compress("\n".join(statements).encode()))
+    (HERE / f"{FORMAT}.sql.gz").write_bytes(gzip.compress(dump.encode()))
 
 
 if __name__ == "__main__":
     # Under its own name, as stored exceptions name their module.
     from tests.formats import stored_app
 
-    stored_app.main(int(sys.argv[1]))
+    stored_app.main()

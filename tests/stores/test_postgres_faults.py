@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -14,27 +14,11 @@ from trio_durable._errors import StoreError
 from trio_durable._records.execution import Status
 from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt
 
-from .test_conformance import WAIT, Ear, add, ids, increment, open_at, sample
+from .test_conformance import WAIT, Ear, add, ids, increment, sample
 from .test_postgres_opening import schema_of
 
 LEASE = 0.5
 TIMEOUT = "trio_durable._stores.postgres.connector.TIMEOUT_SECONDS"
-
-
-@pytest.fixture
-def opened():
-    with ExitStack() as stack:
-        yield lambda url: stack.enter_context(closing(open_at(url)))
-
-
-@pytest.fixture
-def direct(postgres_url, opened):
-    return opened(postgres_url)
-
-
-@pytest.fixture
-def proxied(postgres_url, postgres_proxy, opened):
-    return opened(postgres_proxy.route(postgres_url))
 
 
 def total(store):
@@ -79,17 +63,18 @@ def test_a_commit_that_arrives_after_it_was_given_up_is_void(proxied, postgres_p
 
 
 def test_a_commit_is_in_doubt_only_if_the_server_stays_away(proxied, postgres_proxy, monkeypatch):
-    monkeypatch.setattr(TIMEOUT, 0.1)
+    proxied.write(lambda txn: None)
     postgres_proxy.cut_after_commit(then_refuse=True)
-    with pytest.raises(CommitInDoubt):
+    with monkeypatch.context() as patch, pytest.raises(CommitInDoubt):
+        patch.setattr(TIMEOUT, 1)
         proxied.write(increment)
     postgres_proxy.resume()
     assert proxied.write(increment) == 2
 
 
 def test_an_outage_before_the_commit_leaves_no_doubt(proxied, postgres_proxy, monkeypatch):
-    monkeypatch.setattr(TIMEOUT, 0.1)
     proxied.write(increment)
+    monkeypatch.setattr(TIMEOUT, 0.1)
     postgres_proxy.disconnect(refuse=True)
     for use in (total, lambda store: store.write(lambda txn: txn.put(b"n", b"9"))):
         with pytest.raises(StoreError, match="Gave up") as caught:
@@ -179,7 +164,7 @@ def test_a_restart_under_load_loses_and_doubles_nothing(
 def test_a_standby_is_not_taken_for_the_store(postgres_cluster, direct, monkeypatch):
     direct.write(increment)
     with postgres_cluster.as_standby(), monkeypatch.context() as patch:
-        patch.setattr(TIMEOUT, 0.1)
+        patch.setattr(TIMEOUT, 1)
         with pytest.raises(StoreError, match="standby"):
             total(direct)
     assert direct.write(increment) == 2

@@ -8,8 +8,6 @@ from .._errors import StoreError
 from .cipher import Cipher
 from .encryption import KeyedStore
 from .interface import Store
-from .lmdb import LmdbStore
-from .lmdb.directory import MARKER, locate
 
 Location = str | os.PathLike[str]
 
@@ -24,7 +22,8 @@ _MISTAKES = [
     (r"\s*jdbc:", "a JDBC URL"),
     (r"[^/]*\bpostgres(?:ql)?(?:\+\w+)?:/", "a PostgreSQL URL with something before it"),
     (
-        rf"\s*{_QUOTES}?(?:\w[\w ]*=(?:.*[\s;])?)?{_SETTING}\s*=",
+        # But for a partitioned directory, such as user=ann/state.
+        rf"\s*{_QUOTES}?(?:\w[\w ]*=(?:.*[\s;])?)?{_SETTING}\s*=(?!\w+/[^\s;]*$)",
         "a connection string of key=value settings",
     ),
 ]
@@ -56,6 +55,8 @@ def is_url(location: Location) -> bool:
 
 
 def _is_store(path: str) -> bool:
+    from .lmdb.directory import MARKER, locate
+
     return "\0" not in path and os.path.isfile(locate(path) / MARKER)
 
 
@@ -74,7 +75,10 @@ def open_store(
 
 def open_raw_store(location: Location, *, create: bool) -> Store:
     """Open a store without keys, to copy its values as they are."""
+    # Each kind is imported when it is first opened, so that importing the package loads neither.
     if not is_url(location):
+        from .lmdb import LmdbStore
+
         return LmdbStore(location, create=create)
     try:
         from .postgres import PostgresStore
