@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Generic, Literal, NoReturn, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import outcome
 import trio
@@ -53,6 +55,69 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
+class AsyncioCall(Generic[T]):
+    """``call()`` as an asyncio task. All but `cancel` happens on the thread of asyncio's loop.
+
+    ``on_end`` is called there exactly once. Nothing that the call raises reaches the loop, not
+    even `SystemExit`, which would stop it.
+    """
+
+    __slots__ = ("_call", "_cancelled", "_loop", "_on_end", "_task")
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        call: Callable[[], Awaitable[T]],
+        on_end: Callable[[outcome.Outcome[T]], None],
+    ) -> None:
+        self._loop = loop
+        self._call = call
+        self._on_end = on_end
+        self._cancelled = False
+        # Set while the call is under way. asyncio itself holds its tasks only weakly.
+        self._task: asyncio.Task[None] | None = None
+
+    def begin(self, context: contextvars.Context) -> None:
+        """Make the task, which runs at the loop's next turn."""
+        # Not `create_task`: an eager task factory would begin the step inside trio's own turn.
+        self._task = asyncio.Task(self._capture(), loop=self._loop, context=context)
+        self._task.add_done_callback(self._never_began, context=context)
+        if self._cancelled:
+            self._task.cancel()
+
+    def cancel(self) -> None:
+        """Cancel the task. Only the first request counts, so that its cleanup may await."""
+        soon_in_asyncio(self._loop, self._cancel)
+
+    def _cancel(self) -> None:
+        if not self._cancelled and self._task is not None:
+            self._task.cancel()
+        self._cancelled = True
+
+    async def _capture(self) -> None:
+        assert self._task is not None
+        self._task.remove_done_callback(self._never_began)
+        try:
+            value = await self._call()
+        except BaseException as error:
+            self._end(outcome.Error(error))
+        else:
+            self._end(outcome.Value(value))
+
+    def _never_began(self, task: asyncio.Task[None]) -> None:
+        self._end(outcome.Error(asyncio.CancelledError()))
+
+    def _end(self, result: outcome.Outcome[T]) -> None:
+        on_end, self._task = self._on_end, None
+        del self._call, self._on_end  # They lead back here, which would be a cycle.
+        on_end(result)
+
+
+def _steps_loop() -> asyncio.AbstractEventLoop:
+    return application_loop.get() or _get_shared_loop()
+
+
+@trio.lowlevel.enable_ki_protection
 async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     """Await ``call()`` in an asyncio task of its own, with a copy of this task's context.
 
@@ -60,67 +125,102 @@ async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     it raises is raised here, even `SystemExit` or a `CancelledError` that we didn't cause.
     """
     await trio.lowlevel.checkpoint_if_cancelled()
-    return await _AsyncioCall(application_loop.get() or _get_shared_loop(), call).run()
+    loop, token, ended = _steps_loop(), trio.lowlevel.current_trio_token(), trio.Event()
+    results: list[outcome.Outcome[T]] = []
+
+    def on_end(result: outcome.Outcome[T]) -> None:
+        results.append(result)
+        with contextlib.suppress(trio.RunFinishedError):
+            soon_in_trio(token, ended.set)
+
+    running = AsyncioCall(loop, call, on_end)
+    soon_in_asyncio(loop, functools.partial(running.begin, contextvars.copy_context()))
+    await _let_host_run()
+    try:
+        if not results:
+            await ended.wait()
+    except trio.Cancelled:
+        running.cancel()
+        with trio.CancelScope(shield=True):
+            await ended.wait()
+        [result] = results
+        if isinstance(result, outcome.Error) and isinstance(result.error, asyncio.CancelledError):
+            raise
+    return results.pop().unwrap()
 
 
-class _AsyncioCall(Generic[T]):
-    """Only asyncio's thread touches ``_task``, and only trio's touches ``_waiter``."""
+# A guest run that goes idle needs another thread to wake it. Staying runnable for one turn of the
+# host's loop spares that to a step that ends without waiting.
+_let_host_run = trio.lowlevel.cancel_shielded_checkpoint
 
-    _task: asyncio.Task[None]
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -> None:
-        self._loop = loop
-        self._call = call
-        self._context = contextvars.copy_context()
+class AsyncioRunners:
+    """Runs asyncio steps with one trio task for them all, where `run_on_asyncio` takes one each.
+
+    A trio task costs more than a short step does. This suits an attempt that needs no cancel
+    scope, and no context variables.
+    """
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
-        self._result: outcome.Outcome[T] | None = None
-        self._waiter: trio.lowlevel.Task | None = None
-        self._raise_cancel: Callable[[], NoReturn] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        # The calls whose `on_end` is still to come. The trio task lives while there are any.
+        self._open: set[AsyncioCall[Any]] = set()
+        self._serving = False
+        self._new: list[AsyncioCall[Any]] = []
+        # Appended to by asyncio's thread, which then wakes the trio task unless `_told` is set.
+        # That task clears `_told` before it empties the queue, so no result is left behind.
+        self._ended: deque[Callable[[], None]] = deque()
+        self._told = False
+        self._wakeup = trio.lowlevel.ParkingLot()
+
+    def start(
+        self, call: Callable[[], Awaitable[T]], on_end: Callable[[outcome.Outcome[T]], None]
+    ) -> AsyncioCall[T]:
+        """Have ``call()`` run soon, with empty context variables. ``on_end`` is called in trio."""
+
+        def deliver(result: outcome.Outcome[T]) -> None:
+            self._open.remove(running)
+            on_end(result)
+
+        self._loop = self._loop or _steps_loop()
+        running = AsyncioCall(self._loop, call, functools.partial(self._hand_back, deliver))
+        self._open.add(running)
+        self._new.append(running)
+        if self._serving:
+            self._wakeup.unpark()
+        else:
+            self._serving = True
+            contextvars.Context().run(self._nursery.start_soon, self._serve, self._loop)
+        return running
+
+    def _hand_back(self, deliver: Callable[[T], None], result: T) -> None:
+        self._ended.append(functools.partial(deliver, result))
+        if not self._told:
+            self._told = True
+            with contextlib.suppress(trio.RunFinishedError):
+                soon_in_trio(self._token, self._wakeup.unpark)
 
     @trio.lowlevel.enable_ki_protection
-    async def run(self) -> T:
-        soon_in_asyncio(self._loop, self._start)
-        # A guest run that goes idle needs another thread to wake it. Staying runnable for one
-        # turn of the host's loop spares that to a step that ends without waiting.
-        await trio.lowlevel.cancel_shielded_checkpoint()
-        if self._result is None:
-            self._waiter = trio.lowlevel.current_task()
-            await trio.lowlevel.wait_task_rescheduled(self._abort)
-        assert self._result is not None
-        try:
-            return self._result.unwrap()
-        except asyncio.CancelledError:
-            if self._raise_cancel is None:
-                raise
-        finally:
-            self._result = None  # An error's traceback leads back here, which would be a cycle.
-        self._raise_cancel()
+    async def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        while self._open:
+            if self._new:
+                batch, self._new = self._new, []
+                soon_in_asyncio(loop, functools.partial(_begin_all, batch))
+                del batch
+                await _let_host_run()
+            elif not self._ended:
+                await self._wakeup.park()
+            self._told = False
+            for _ in range(len(self._ended)):
+                self._ended.popleft()()
+        self._serving = False
 
-    def _abort(self, raise_cancel: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
-        self._raise_cancel = raise_cancel
-        soon_in_asyncio(self._loop, lambda: self._task.cancel())
-        return trio.lowlevel.Abort.FAILED
 
-    def _start(self) -> None:
-        # Not `create_task`: an eager task factory would begin the step inside trio's own turn.
-        self._task = asyncio.Task(self._capture(), loop=self._loop, context=self._context)
-        self._task.add_done_callback(self._never_began)
-
-    async def _capture(self) -> None:
-        self._task.remove_done_callback(self._never_began)
-        self._finish(await outcome.acapture(self._call))
-
-    def _never_began(self, task: asyncio.Task[None]) -> None:
-        self._finish(outcome.Error(asyncio.CancelledError()))
-
-    def _finish(self, result: outcome.Outcome[T]) -> None:
-        def wake() -> None:
-            self._result = result
-            if self._waiter is not None:
-                trio.lowlevel.reschedule(self._waiter)
-
-        with contextlib.suppress(trio.RunFinishedError):
-            soon_in_trio(self._token, wake)
+def _begin_all(calls: list[AsyncioCall[Any]]) -> None:
+    for call in calls:
+        call.begin(contextvars.Context())
 
 
 # What code that was written for the other library raises, by the loop that it ran on.
