@@ -1,6 +1,7 @@
 """What the tests of the LMDB store share: records, snapshots and other processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -18,7 +19,7 @@ _PREAMBLE = """
 import os, signal, sys
 from trio_durable._errors import StoreError
 from trio_durable._stores.lmdb import LmdbStore
-from tests.stores.test_lmdb_support import add, execution, put
+from tests.stores.test_lmdb_support import add, child, execution, put
 path = sys.argv[1]
 def say(*words): print(*words, flush=True)
 def die(*_, **__): os.kill(os.getpid(), signal.SIGKILL)
@@ -91,15 +92,27 @@ class Child(subprocess.Popen):
         self.wait()
 
 
+def unshare(*options):
+    """A prefix that runs a command in namespaces of its own. The test is skipped if it can't."""
+    prefix = ["unshare", "--user", "--map-root-user", *options]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        # Not at the top, since every child process imports this file.
+        import pytest
+
+        pytest.skip("this user can't make namespaces")
+    return prefix
+
+
 @contextmanager
-def child(path, code):
+def child(path, code, prefix=(), **options):
     """Another process that runs some code, and is killed at the end of the block."""
     with Child(
-        [sys.executable, "-c", _PREAMBLE + textwrap.dedent(code), os.fspath(path)],
+        [*prefix, sys.executable, "-c", _PREAMBLE + textwrap.dedent(code), os.fspath(path)],
         cwd=Path(__file__).parents[2],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
+        **options,
     ) as process:
         try:
             yield process

@@ -1,0 +1,256 @@
+"""Neighbours that are paused, in other containers, or careless with the store's files."""
+
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from trio_durable._errors import StoreError
+from trio_durable._stores.interface import Unavailable
+from trio_durable._stores.lmdb import LmdbStore
+from trio_durable._stores.lmdb.locks import wait_until
+
+from .test_lmdb_support import PATIENCE, add, child, execution, get, opened, put, unshare
+
+BRIEF = 0.2
+USE = """
+try:
+    store = LmdbStore(path)
+    put(store, b"key", b"theirs")
+    say("open"); wait()
+except StoreError as error:
+    say(error)
+"""
+STOP = "def stop(*_, **__): os.kill(os.getpid(), signal.SIGSTOP)\n"
+STOP_IN_WRITE = "LmdbStore(path).write(lambda txn: (txn.put(b'theirs', b''), txn.flush(), stop()))"
+
+
+@pytest.fixture
+def path(tmp_path):
+    with opened(tmp_path / "store") as store:
+        put(store, b"key", b"value")
+    return tmp_path / "store"
+
+
+@contextmanager
+def paused(path, code):
+    with child(path, STOP + code) as process:
+        assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+        yield process
+
+
+def container():
+    return unshare("--pid", "--fork", "--kill-child")
+
+
+@pytest.mark.parametrize(
+    "boxed", [(True, True), (True, False), (False, True)], ids=["both", "first", "second"]
+)
+def test_a_store_that_is_open_in_another_pid_namespace_is_refused(path, boxed):
+    first, second = (container() if each else () for each in boxed)
+    with child(path, USE, first) as user:
+        assert user.hear() == "open"
+        with child(path, USE, second) as other:
+            refusal = other.hear()
+        assert "another PID namespace" in refusal and "docker exec" in refusal
+        user.tell()
+        assert user.wait() == 0
+    with child(path, USE, second) as successor:
+        assert successor.hear() == "open"
+
+
+def test_processes_of_one_container_share_a_store(path):
+    code = """
+        store = LmdbStore(path)
+        with child(path, "put(LmdbStore(path), b'key', b'theirs')") as other:
+            say(other.wait(), store.read(lambda view: view.get(b"key")))
+    """
+    with child(path, code, container()) as user:
+        assert user.hear() == "0 b'theirs'"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
+def test_a_paused_write_holds_up_only_writes_and_not_for_ever(path, tmp_path, ending):
+    with paused(path, STOP_IN_WRITE) as other, opened(path, timeout=BRIEF) as store:
+        for _ in range(2):
+            with pytest.raises(Unavailable, match=rf"middle of a write.*{other.pid}.*paused"):
+                put(store, b"refused", b"")
+        assert get(store, b"key") == b"value"
+        store.backup(tmp_path / "copy")
+        other.send_signal(ending)
+        other.wait()
+        # The waits that were given up must not keep the lock, now that it is free.
+        with child(path, USE) as third:
+            assert third.hear() == "open"
+        put(store, b"taken", b"")
+        stored = {key for key, _ in store.read(lambda view: view.scan(b""))}
+    assert stored == {b"key", b"taken", *[b"theirs"] * (ending == signal.SIGCONT)}
+
+
+def test_closing_ends_the_wait_for_a_paused_write(path):
+    before = set(threading.enumerate())
+    with paused(path, STOP_IN_WRITE), ThreadPoolExecutor() as pool:
+        store = LmdbStore(path, timeout=10 * PATIENCE)
+        writing = pool.submit(put, store, b"refused", b"")
+        assert wait_until(lambda: len(set(threading.enumerate()) - before) == 2, PATIENCE)
+        store.close()
+        with pytest.raises(StoreError, match="closed"):
+            writing.result(PATIENCE)
+    with opened(path) as store:
+        put(store, b"taken", b"")
+        assert get(store, b"refused") is None
+    assert wait_until(lambda: set(threading.enumerate()) <= before, PATIENCE)
+
+
+def test_closing_gives_up_on_a_write_of_its_own_that_does_not_end(path):
+    begun, may_end = threading.Event(), threading.Event()
+    with opened(path, timeout=BRIEF) as store, ThreadPoolExecutor() as pool:
+        pool.submit(store.write, lambda txn: (begun.set(), may_end.wait(PATIENCE)))
+        assert begun.wait(PATIENCE)
+        with pytest.raises(Unavailable, match="hasn't ended"):
+            store.close()
+        may_end.set()
+    with opened(path) as store:
+        assert get(store, b"key") == b"value"
+
+
+def test_a_process_paused_while_opening_holds_up_only_opening(path):
+    store = LmdbStore(path)
+    with paused(path, "import lmdb; lmdb.Environment = stop; LmdbStore(path)"):
+        put(store, b"key", b"new")
+        store.close()
+        with pytest.raises(Unavailable, match=r"opening.*paused"):
+            LmdbStore(path, timeout=BRIEF)
+    with opened(path) as store:
+        assert get(store, b"key") == b"new"
+
+
+def test_a_paused_backup_holds_up_neither_writes_nor_another_backup_for_ever(path, tmp_path):
+    code = "store = LmdbStore(path); os.rename = stop; store.backup(path + '2')"
+    with paused(path, code), opened(path, timeout=BRIEF) as store:
+        put(store, b"key", b"new")
+        with pytest.raises(Unavailable, match="paused"):
+            store.backup(tmp_path / "store2")
+
+
+def test_others_can_open_a_store_whose_user_has_copied_its_directory(path, tmp_path):
+    with opened(path) as store:
+        store.listen(print)
+        add(store, execution(1, owner=store.register()))
+        shutil.copytree(path, tmp_path / "copy", ignore=shutil.ignore_patterns("listeners"))
+        with child(path, "say(LmdbStore(path).write(lambda txn: txn.orphans()))") as other:
+            assert other.hear() == "[]"
+
+
+def test_a_user_that_has_read_the_lock_file_and_is_paused_is_named_as_the_cause(path):
+    code = "store = LmdbStore(path); open(path + '/lock.mdb').close(); stop()"
+    with paused(path, code), pytest.raises(StoreError, match="read or copied it"):
+        LmdbStore(path, timeout=BRIEF)
+
+
+def test_a_reader_that_has_read_the_lock_file_keeps_its_snapshot(path):
+    code = """
+        def query(view):
+            open(path + "/lock.mdb").close()
+            say("reading"); wait()
+            say(view.get(b"key"))
+        LmdbStore(path).read(query)
+    """
+    with opened(path) as store, child(path, code) as reader:
+        assert reader.hear() == "reading"
+        for number in range(100):
+            put(store, b"key", b"%d" % number)
+        reader.tell()
+        assert reader.hear() == "b'value'"
+
+
+def test_a_worker_outlives_the_loss_of_its_file_and_remakes_it(path):
+    code = """
+store = LmdbStore(path)
+store.listen(lambda topics: None)
+add(store, execution(1, owner=store.register()))
+stop(); wait()
+"""
+    with paused(path, code) as worker, opened(path) as store:
+        [name] = store.workers()
+        shutil.rmtree(path / "presence")
+        assert store.write(lambda txn: txn.orphans()) == []
+        worker.send_signal(signal.SIGCONT)
+        assert wait_until(lambda: store.workers() == {name}, PATIENCE)
+
+
+def test_the_files_of_the_dead_are_removed(path):
+    with child(path, "store = LmdbStore(path); store.register(); die()") as worker:
+        worker.wait()
+    assert len(os.listdir(path / "presence")) == 2
+    with opened(path) as store:
+        assert store.workers() == set()
+    assert os.listdir(path / "presence") == []
+
+
+def test_an_exclusive_user_keeps_others_out_and_is_refused_beside_them(path):
+    with opened(path) as store:
+        with child(path, USE) as other:
+            assert other.hear() == "open"
+            with pytest.raises(StoreError, match="Another process"), store.exclusive():
+                pass
+        with store.exclusive(), child(path, USE.replace("(path)", "(path, timeout=0.2)")) as other:
+            assert "rekeying" in other.hear()
+            put(store, b"key", b"mine")
+        # It still counts as a user, whether it was refused or not.
+        with child(path, "with LmdbStore(path).exclusive(): pass", stderr=subprocess.PIPE) as other:
+            assert "Another process" in other.stderr.read()
+
+
+WITHOUT_LINUX_CALLS = """
+import fcntl, os, select, sys
+for module, names in [
+    (os, "eventfd eventfd_read eventfd_write posix_fallocate memfd_create fdatasync pipe2 O_PATH"),
+    (fcntl, "F_OFD_GETLK F_OFD_SETLK F_OFD_SETLKW"),
+    (select, "poll epoll"),
+]:
+    for name in names.split():
+        vars(module).pop(name, None)
+sys.platform = "darwin"
+def refuse_proc(event, arguments):
+    assert not (event == "open" and str(arguments[0]).startswith("/proc")), arguments
+sys.addaudithook(refuse_proc)
+fcntl.F_FULLFSYNC, flush, flushes = 51, os.fsync, []
+del os.fsync
+def full_flush_only(fd, command):
+    assert command == fcntl.F_FULLFSYNC
+    flushes.append(flush(fd))
+fcntl.fcntl = full_flush_only
+"""
+
+
+def test_the_store_needs_no_call_that_macos_lacks(tmp_path):
+    first = """
+import queue
+store, heard = LmdbStore(path), queue.SimpleQueue()
+store.listen(heard.put)
+say(bool(flushes))
+say(heard.get())
+wait()
+say(heard.get(), [each.id for each in store.write(lambda txn: txn.orphans())])
+store.backup(path + "2")
+store.close()
+"""
+    second = """
+store = LmdbStore(path)
+add(store, execution(1, owner=store.register()))
+store.write(lambda txn: txn.topics.add(6))
+store.write(lambda txn: (say("writing"), wait()))
+"""
+    with child(tmp_path / "store", WITHOUT_LINUX_CALLS + first) as survivor:
+        assert survivor.hear() == "True"
+        with child(tmp_path / "store", WITHOUT_LINUX_CALLS + second) as victim:
+            assert (victim.hear(), survivor.hear()) == ("writing", "{6}")
+        survivor.tell()
+        assert survivor.hear() == "{1} ['x1']"
+        assert survivor.wait() == 0
