@@ -11,9 +11,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
+import lmdb
 import pytest
 
+from trio_durable._records import keys
 from trio_durable._records.execution import Execution, Route, Status
+from trio_durable._stores import damage
 from trio_durable._stores.interface import MAX_KEY_BYTES, ORPHANS, WORK, topic_of
 from trio_durable._stores.lmdb import LmdbStore
 
@@ -271,22 +274,73 @@ def test_executions_may_be_changed_as_they_are_taken_from_the_queue(store):
     assert store.write(claim) == store.write(queues) == {2: [str(n) for n in range(40, 50)]}
 
 
+def spoil_record(request, place, id):
+    """Replace an execution's record in a closed store with bytes that aren't one."""
+    if "://" in place:
+        command = f"UPDATE {place.rpartition('=')[2]}.executions SET record = 'junk' WHERE id = %s"
+        request.getfixturevalue("postgres_cluster").sql(command, [id.encode()])
+    else:
+        with lmdb.open(place) as env, env.begin(write=True) as txn:
+            txn.put(b"e" + id.encode(), b"junk")
+
+
+OWNED = {"status": Status.RUNNING, "owner": "0" * 16}
+
+
+@pytest.mark.parametrize(
+    ("state", "serve"),
+    [
+        ({}, lambda txn: queues(txn)[2]),
+        (OWNED, lambda txn: ids(txn.owned_by("0" * 16))),
+        (OWNED, lambda txn: ids(txn.orphans())),
+    ],
+    ids=["queued", "owned_by", "orphans"],
+)
+def test_a_damaged_record_becomes_a_stand_in_and_stops_no_other(
+    request, place, state, serve, caplog
+):
+    damage.report.cache_clear()
+    first, harmed, last = (sample(id, number, **state) for number, id in enumerate("abc"))
+    with closing(open_at(place)) as store:
+        add(store, first, harmed, last)
+        put(store, {keys.of(harmed.serial, keys.JOURNAL + keys.number(7)): b"chunk"})
+    spoil_record(request, place, "b")
+    with closing(open_at(place)) as store:
+        stand_in = store.read(lambda r: r.execution("b"))
+        assert damage.is_stand_in(stand_in) and stand_in.status is Status.BLOCKED
+        assert (stand_in.serial, stand_in.position) == (harmed.serial, 7)
+        assert re.search("damaged.*terminate", stand_in.blocked_reason)
+        for prefix, expected in [("", [first, stand_in, last]), ("b", [stand_in])]:
+            assert store.read(lambda r, p=prefix: r.executions(limit=9, prefix=p)) == expected
+
+        assert store.write(serve) == store.write(serve) == ["a", "c"]
+        assert store.read(lambda r: r.executions(limit=9, status=Status.BLOCKED)) == [stand_in]
+        assert store.read(lambda r: r.get(keys.of(harmed.serial, damage.ORIGINAL))) == b"junk"
+
+        store.write(lambda txn: txn.remove(txn.execution("b")))
+        assert store.read(lambda r: r.executions(limit=9)) == [first, last]
+        assert store.read(lambda r: r.counts()) == dict.fromkeys(Status, 0) | {first.status: 2}
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
+
+
 def test_workers_have_distinct_names_of_sixteen_hex_digits(store):
     names = {store.register() for _ in range(3)}
     assert len(names) == 3
     assert all(re.fullmatch("[0-9a-f]{16}", name) for name in names)
 
 
-def test_only_a_retired_workers_executions_are_orphans(store):
+def test_only_an_unregistered_workers_executions_are_orphans(store):
     stays, goes = store.register(), store.register()
     add(store, sample("a", 1, status=Status.RUNNING, owner=stays))
     add(store, sample("b", 2, status=Status.RUNNING, owner=goes))
     assert store.write(lambda txn: txn.orphans()) == []
     store.unregister(goes)
     assert ids(store.write(lambda txn: txn.orphans())) == ["b"]
+    assert store.write(lambda txn: txn.dead_workers([stays, goes])) == {goes}
+    assert store.workers() == {stays}
 
 
-def test_retiring_never_raises(place):
+def test_unregistering_never_raises(place):
     with closing(open_at(place)) as store:
         worker = store.register()
         store.unregister(worker)
@@ -407,9 +461,14 @@ class Model:
     def get_many(self, keys):
         return list(map(self.get, keys))
 
-    def scan(self, prefix, *, after=None, limit=None):
+    def scan(self, prefix, *, after=None, limit=None, backwards=False):
         under = [(k[len(prefix) :], v) for k, v in self.items.items() if k.startswith(prefix)]
-        return sorted(item for item in under if after is None or item[0] > after)[:limit]
+        if after is not None:
+            under = [(k, v) for k, v in under if (k < after if backwards else k > after)]
+        return sorted(under, reverse=backwards)[:limit]
+
+    def salvage_many(self, wanted):
+        return [self.scan(prefix, limit=limit) for prefix, limit in wanted]
 
     def put(self, key, value):
         self.items[key] = value
@@ -444,7 +503,7 @@ def random_key(rng, shortest=1):
 
 def random_query(rng, view):
     limit = rng.choice([1, 3, 100])
-    match rng.randrange(5):
+    match rng.randrange(6):
         case 0:
             return view.execution(rng.choice(IDS))
         case 1:
@@ -453,7 +512,10 @@ def random_query(rng, view):
             return view.get(random_key(rng)), view.get_many([random_key(rng) for _ in range(3)])
         case 3:
             after = rng.choice([None, random_key(rng, 0)])
-            return view.scan(random_key(rng, 0), after=after, limit=rng.choice([None, limit]))
+            options = {"limit": rng.choice([None, limit]), "backwards": rng.random() < 0.3}
+            return view.scan(random_key(rng, 0), after=after, **options)
+        case 4:
+            return view.salvage_many([(random_key(rng, 0), limit), (random_key(rng), None)])
     mark = view.execution(rng.choice(IDS))
     return view.executions(
         limit=limit,

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -191,20 +190,6 @@ def test_the_files_of_the_dead_are_removed(path):
     with opened(path) as store:
         assert store.workers() == set()
     assert os.listdir(path / "presence") == []
-
-
-def test_an_exclusive_user_keeps_others_out_and_is_refused_beside_them(path):
-    with opened(path) as store:
-        with child(path, USE) as other:
-            assert other.hear() == "open"
-            with pytest.raises(StoreError, match="Another process"), store.exclusive():
-                pass
-        with store.exclusive(), child(path, USE.replace("(path)", "(path, timeout=0.2)")) as other:
-            assert "rekeying" in other.hear()
-            put(store, b"key", b"mine")
-        # It still counts as a user, whether it was refused or not.
-        with child(path, "with LmdbStore(path).exclusive(): pass", stderr=subprocess.PIPE) as other:
-            assert "Another process" in other.stderr.read()
 
 
 WITHOUT_LINUX_CALLS = """

@@ -104,7 +104,7 @@ def unshare(*options):
 
 
 @contextmanager
-def child(path, code, prefix=(), **options):
+def child(path, code, prefix=()):
     """Another process that runs some code, and is killed at the end of the block."""
     with Child(
         [*prefix, sys.executable, "-c", _PREAMBLE + textwrap.dedent(code), os.fspath(path)],
@@ -112,7 +112,6 @@ def child(path, code, prefix=(), **options):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        **options,
     ) as process:
         try:
             yield process

@@ -7,12 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 from trio_durable._records.execution import Route, Status
+from trio_durable._records.keys import KEYRING
 from trio_durable._stores.interface import MAX_KEY_BYTES
 
 from .test_lmdb_support import add, execution, get, opened, put
 
 IDS = [first + second for first in "abé" for second in ("", "a", "b", "ab", "\0")]
 KEYS = [first + second for first in (b"", b"a", b"\xff") for second in (b"", b"\0", b"b", b"\xff")]
+KEYS.append(KEYRING)
 ROUTES = [Route("default", function, 1) for function in "fgh"]
 
 

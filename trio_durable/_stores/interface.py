@@ -15,7 +15,6 @@ import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from .._errors import StoreError
@@ -245,9 +244,9 @@ class Store(ABC):
     def unregister(self, worker: str) -> None:
         """End a worker's life. It never raises."""
 
+    @abstractmethod
     def workers(self) -> set[str]:
         """The names of the workers that are alive, in any process."""
-        raise StoreError(f"A {type(self).__name__} can't list its workers.")
 
     def tenure(self, worker: str) -> int | None:
         """The number of the unbroken stretch of life that a worker is in, or None if in doubt.
@@ -265,13 +264,6 @@ class Store(ABC):
         The store adds `ORPHANS` when it notices a dead worker. It is called at most once.
         """
 
-    def exclusive(self) -> AbstractContextManager[None]:
-        """Be the store's only user: nobody else can open it until the block ends.
-
-        :raises StoreError: if another process has the store open.
-        """
-        raise StoreError(f"A {type(self).__name__} can't keep other processes out.")
-
     @abstractmethod
     def close(self) -> None:
-        """Stop its threads and free its files and connections."""
+        """Stop its threads and free its files and connections. Calls that wait for it fail."""

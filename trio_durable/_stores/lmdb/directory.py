@@ -22,7 +22,8 @@ from ..interface import CommitInDoubt, Unavailable
 from . import files, upgrading
 from .datafile import find_damage, last_commit
 from .failures import damaged, explain, forked
-from .files import DATA, LOCK, MARKER
+from .files import DATA, LOCK
+from .files import MARKER as MARKER
 from .files import locate as locate
 from .lock_file import READER_SLOTS, LockFile, is_range_locked
 from .locks import close_private, held_up, locked, open_private, try_flock, wait_until
@@ -101,21 +102,6 @@ class Directory:
             if all(self._lock_file.is_locked(int(pid)) for pid in others):
                 self.env.reader_check()
 
-    @contextmanager
-    def exclusively(self) -> Iterator[None]:
-        """See `Store.exclusive`."""
-        with self._keeping_others_out(self._timeout):
-            try:
-                is_shared = self._has_other_users()
-            finally:
-                fcntl.flock(self._data_fd, fcntl.LOCK_SH)
-            if is_shared:
-                raise StoreError(
-                    f"Another process has the store at {self.path} open. Stop every worker and "
-                    "client of it, then try again."
-                )
-            yield
-
     def close(self) -> None:
         """Close the files."""
         with ExitStack() as stack:
@@ -136,11 +122,11 @@ class Directory:
         raise held_up(self.path, self._timeout, activity)
 
     def _keeping_others_out(self, seconds: float) -> AbstractContextManager[None]:
-        refusal = held_up(self.path, seconds, "opening, upgrading or rekeying it")
+        refusal = held_up(self.path, seconds, "opening or upgrading it")
         return locked(self.path / MARKER, seconds, refusal)
 
     def _has_other_users(self) -> bool:
-        """Only ask with the marker locked. It gives up this process's own share of the lock."""
+        """Only ask with the marker locked, and before this process becomes a user."""
         is_alone = try_flock(self._data_fd)
         fcntl.flock(self._data_fd, fcntl.LOCK_UN)
         return not is_alone

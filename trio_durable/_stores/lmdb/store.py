@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -137,14 +137,6 @@ class LmdbStore(Store):
         with self._using_files():
             if not self._throwaway:
                 self._watcher = Watcher(self.path, self._presence, self._has_orphans, callback)
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """See `Store.exclusive`."""
-        with ExitStack() as stack:
-            with self._using_files():
-                stack.enter_context(self._directory.exclusively())
-            yield
 
     def backup(self, destination: Path) -> None:
         """Copy the store as of one commit, while others go on using it.

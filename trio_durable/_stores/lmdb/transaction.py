@@ -28,12 +28,14 @@ _QUEUED = Status.QUEUED
 
 
 class Cache:
-    """Counts and running executions as of one commit: good until another process commits."""
+    """What most writes read, as of one commit: good until another process commits."""
 
     def __init__(self) -> None:
         self.commit = -1
         self.counts: dict[Status, int] | None = None
         self.running: dict[str, Execution] = {}
+        # Every write asks for the keyring, and most stores have none.
+        self.lacks_keyring = False
 
 
 class LmdbTransaction(Transaction):
@@ -112,7 +114,11 @@ class LmdbTransaction(Transaction):
         """See `Reader.get`."""
         if MAP + key in self._pending:
             return self._pending[MAP + key]
-        return self._tree.get(key)
+        if key != item_keys.KEYRING:
+            return self._tree.get(key)
+        keyring = None if self._cache.lacks_keyring else self._tree.get(key)
+        self._cache.lacks_keyring = keyring is None
+        return keyring
 
     def scan(
         self,
@@ -152,6 +158,8 @@ class LmdbTransaction(Transaction):
         """See `Transaction.put`."""
         if len(key) > MAX_KEY_BYTES:
             raise ValueError(f"A key may have {MAX_KEY_BYTES} bytes, and this has {len(key)}.")
+        if key == item_keys.KEYRING:
+            self._cache.lacks_keyring = False
         self._pending[MAP + key] = value
 
     def delete(self, key: bytes) -> None:

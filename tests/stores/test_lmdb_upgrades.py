@@ -1,0 +1,199 @@
+"""Upgrading an LMDB store of format 1, beside the release that made it and under kills."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import lmdb
+import pytest
+
+from trio_durable._errors import StoreError
+from trio_durable._records.execution import FORMAT
+from trio_durable._stores import upgrades
+from trio_durable._stores.lmdb import LmdbStore
+
+from .test_lmdb_support import Child, child, opened, snapshot, unshare, used_bytes
+
+FORMAT_1_COMMIT = "b0cec1b"
+
+FILL = """
+import sys, trio, trio_durable as durable
+async def main():
+    async with durable.open_engine(sys.argv[1]) as engine, trio.open_nursery() as nursery:
+        async def start(number):
+            await engine.start(f"x{number}", "f", n=number)
+        for number in range(1200):
+            nursery.start_soon(start, number)
+trio.run(main)
+"""
+USE = """
+import sys, trio_durable as durable
+try:
+    with durable.connect(sys.argv[1]) as client:
+        print("open", flush=True)
+        sys.stdin.readline()
+        client.start("late", "f")
+except durable.StoreError as error:
+    print(error)
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Runs code on a store, with the release of format 1."""
+    source = tmp_path_factory.mktemp("released")
+    command = ["git", "archive", FORMAT_1_COMMIT, "trio_durable"]
+    archive = subprocess.check_output(command, cwd=Path(__file__).parents[2])
+    subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
+
+    def run(code, path, prefix=()):
+        command = [*prefix, sys.executable, "-c", code, path]
+        return Child(command, cwd=source, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def original(released, tmp_path_factory):
+    path = tmp_path_factory.mktemp("original")
+    with released(FILL, path) as filler:
+        assert filler.wait() == 0
+    assert (path / "format").read_text() == "trio-durable 1\n"
+    return path
+
+
+@pytest.fixture
+def path(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "store")
+
+
+@pytest.fixture(scope="module")
+def upgraded(original, tmp_path_factory):
+    path = shutil.copytree(original, tmp_path_factory.mktemp("upgraded") / "store")
+    LmdbStore(path).close()
+    assert contents(path) != contents(original)
+    return contents(path)
+
+
+def contents(path):
+    with lmdb.open(str(path), readonly=True, lock=False) as env, env.begin() as txn:
+        return dict(iter(txn.cursor()))
+
+
+def answer(released, path):
+    with released(USE, path) as user:
+        return user.hear()
+
+
+def test_an_upgrade_is_logged_happens_once_and_shuts_the_older_release_out(released, path, caplog):
+    for _ in range(2):
+        with opened(path) as store:
+            assert sum(store.read(lambda view: view.counts()).values()) == 1200
+    assert caplog.text.count(f"from format 1 to {FORMAT}") == 1
+    assert "Upgrade trio-durable" in answer(released, path)
+
+
+@pytest.mark.parametrize("contained", [False, True])
+def test_a_store_that_the_older_release_has_open_is_refused_untouched(released, path, contained):
+    with released(USE, path, unshare("--pid", "--fork") if contained else ()) as user:
+        assert user.hear() == "open"
+        before = snapshot(path)
+        with pytest.raises(StoreError, match=r"older release.*Stop all"):
+            LmdbStore(path, timeout=0.2)
+        assert snapshot(path) == before
+        user.tell()
+        assert user.wait() == 0
+
+
+def test_an_upgrade_waits_for_the_older_release_and_keeps_its_last_write(released, path):
+    code = """
+        import logging
+        logging.basicConfig(stream=sys.stdout)
+        say(LmdbStore(path).read(lambda view: view.execution("late").status))
+    """
+    with released(USE, path) as user:
+        assert user.hear() == "open"
+        with child(path, code) as upgrader:
+            assert "Waiting up to 30 s" in upgrader.hear()
+            user.tell()
+            assert upgrader.stdout.read().split()[-1] == "queued"
+
+
+@pytest.mark.parametrize(
+    ("victim", "calls", "is_marked", "is_done"),
+    [
+        ("files.write_marker", 0, False, False),
+        ("files.write_marker", 1, True, False),
+        ("transaction.LmdbTransaction.spill", 2, True, False),
+        ("directory.Directory._commit", 0, True, False),
+        ("directory.Directory._commit", 1, True, True),
+    ],
+)
+def test_an_upgrade_that_is_killed_is_whole_or_absent(
+    released, original, upgraded, path, victim, calls, is_marked, is_done
+):
+    code = f"""
+        from trio_durable._stores.lmdb import directory, files, transaction
+        real, made = {victim}, []
+        def call_and_die(*arguments):
+            if {calls}:
+                made.append(real(*arguments))
+            if len(made) == {calls}:
+                die()
+        {victim} = call_and_die
+        LmdbStore(path)
+    """
+    with child(path, code) as upgrader:
+        assert upgrader.wait() == -signal.SIGKILL
+    assert contents(path) == (upgraded if is_done else contents(original))
+    if is_marked:
+        assert "Upgrade trio-durable" in answer(released, path)
+    LmdbStore(path).close()
+    assert contents(path) == upgraded
+
+
+def test_an_upgrade_that_fails_leaves_the_store_to_the_older_release(
+    released, original, path, monkeypatch
+):
+    def overfill(txn):
+        txn.put(b"big", bytes(8 << 20))
+        yield
+
+    monkeypatch.setenv("TRIO_DURABLE_MAP_SIZE", str(4 << 20))
+    monkeypatch.setattr(upgrades, "UPGRADES", [upgrades.Upgrade(FORMAT, "", overfill)])
+    with pytest.raises(StoreError, match="map is full"):
+        LmdbStore(path)
+    assert contents(path) == contents(original)
+    assert answer(released, path) == "open"
+
+
+def test_a_store_that_had_filled_its_map_can_be_upgraded(path, upgraded, monkeypatch):
+    monkeypatch.setenv("TRIO_DURABLE_MAP_SIZE", str(used_bytes(path)))
+    LmdbStore(path).close()
+    assert contents(path) == upgraded
+
+
+def test_an_upgrade_keeps_only_a_page_of_executions_in_memory(path, monkeypatch):
+    held = []
+
+    def touch_all(txn):
+        after = None
+        while page := txn.executions(limit=100, after=after):
+            after = page[-1].id, page[-1].serial
+            for each in page:
+                txn.execution(each.id).epoch = 1
+                txn.save(txn.execution(each.id))
+            yield
+            held.append(tracemalloc.get_traced_memory()[0])
+
+    monkeypatch.setattr(upgrades, "UPGRADES", [upgrades.Upgrade(FORMAT, "", touch_all)])
+    tracemalloc.start()
+    try:
+        LmdbStore(path).close()
+    finally:
+        tracemalloc.stop()
+    # Keeping the last 1,000 executions would take a megabyte.
+    assert len(held) == 12 and held[-1] - held[1] < 100_000
