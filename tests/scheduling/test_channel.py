@@ -1,3 +1,4 @@
+import attrs
 import pytest
 import trio
 from hypothesis import given
@@ -117,3 +118,13 @@ def test_no_item_is_lost_or_doubled_under_cancellation(overflow, size, users):
     run_virtual(main)
     assert len(set(received)) == len(received) == len(sent) - send.statistics().dropped
     assert set(received) <= set(sent)
+
+
+def test_statistics_have_all_that_trios_have():
+    (ours, receive), (trios, theirs) = open_channel(3), trio.open_memory_channel(3)
+    for send in (ours, ours, trios, trios):
+        send.send_nowait(None)
+    receive.receive_nowait()
+    theirs.receive_nowait()
+    assert attrs.asdict(ours.statistics()) == attrs.asdict(trios.statistics()) | {"dropped": 0}
+    assert ours.statistics().peak_buffer_used == 2

@@ -360,3 +360,15 @@ async def test_waiting_for_ones_own_result_is_an_error(autojump_clock):
     async with open_scheduler() as scheduler:
         with pytest.raises(RuntimeError, match="its own result"):
             await scheduler.run(job)
+
+
+async def test_an_unfinished_job_is_found_by_its_id_on_its_own_scheduler(autojump_clock):
+    async with open_scheduler() as scheduler, open_scheduler() as other:
+        child = scheduler.spawn(give, 1).spawn(give, 2)
+        assert scheduler.job(child.id) is child
+        for where, id in [(other, child.id), (scheduler, str(child.id))]:
+            with pytest.raises(LookupError):
+                where.job(id)
+        await child.result()
+        with pytest.raises(LookupError, match="no unfinished job"):
+            scheduler.job(child.id)

@@ -120,7 +120,7 @@ def test_under_any_controls_paused_jobs_stand_still_and_the_rest_finish(controls
     async def work():
         job = current_job()
         for n in range(12):
-            assert job.status == "running" or job._unwinding
+            assert job.status == "running" or job.unwinding
             await (trio.lowlevel.checkpoint() if n % 4 else trio.sleep(0.001))
 
     async def main():
@@ -246,3 +246,32 @@ async def test_awaiting_asyncio_gets_trios_error_where_it_can_be_caught():
 
     async with open_scheduler() as scheduler:
         assert await scheduler.run(job) == "carried on"
+
+
+async def task_name(*_):
+    return trio.lowlevel.current_task().name
+
+
+async def test_a_jobs_task_is_named_as_trio_names_one():
+    async with open_scheduler() as scheduler:
+        assert await scheduler.run(task_name) == f"{__name__}.task_name"
+        assert await scheduler.run(partial(task_name, 1)) == f"{__name__}.task_name"
+        assert await scheduler.run(task_name, name="mine") == "mine"
+
+
+def test_ctrl_c_comes_out_of_run_bare_while_the_job_waits():
+    jobs = []
+
+    async def waits():
+        jobs.append(current_job())
+        # Trio protects the callback, and so delivers the interrupt to the main task.
+        trio.lowlevel.current_trio_token().run_sync_soon(signal.raise_signal, signal.SIGINT)
+        await trio.sleep_forever()
+
+    async def main():
+        async with open_scheduler() as scheduler:
+            await scheduler.run(waits)
+
+    with pytest.raises(BaseException) as caught:
+        trio.run(main)
+    assert (caught.type, jobs[0].status) == (KeyboardInterrupt, "cancelled")

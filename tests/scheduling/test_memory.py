@@ -96,11 +96,6 @@ def test_a_closed_arenas_name_does_not_reach_its_successor():
         Arena.attach(arena.name)
 
 
-def test_only_the_creator_of_an_arena_allocates():
-    with Arena(64, shared=True) as arena, pytest.raises(RuntimeError, match="creator"):
-        Arena.attach(arena.name).alloc(1)
-
-
 async def test_a_jobs_arena_is_rolled_back_and_reused():
     async def job():
         return current_arena(), current_arena().mark(), current_arena().alloc(64)

@@ -59,3 +59,12 @@ async def test_a_broken_tracer_is_logged_once_and_harms_no_job(caplog):
 async def test_an_async_tracer_is_refused():
     with pytest.raises(TypeError, match="not async"):
         open_scheduler(tracer=give)
+
+
+async def test_events_give_the_parent_and_the_virtual_time(autojump_clock):
+    events = []
+    async with open_scheduler(tracer=events.append) as scheduler:
+        parent = scheduler.spawn(give, 1, 60)
+        child = parent.spawn(give, 2, 10)
+    ends = [(e.job_id, e.parent_id, e.time) for e in events if e.kind == "completed"]
+    assert ends == [(child.id, parent.id, 10), (parent.id, None, 60)]

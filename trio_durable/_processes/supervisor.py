@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from .._errors import DurableError, StoreError
 from . import child, watchdog
@@ -77,9 +78,12 @@ class Supervisor:
         """
         send, starts = trio.open_memory_channel[DurableError | None](size)
         keeping, watching = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
+        stopped = trio.Event()
 
+        @enable_ki_protection
         async def keep_all() -> None:
-            with watching:
+            with watching, contextlib.ExitStack() as stack:
+                stack.callback(stopped.set)
                 async with trio.open_nursery() as outer:
                     await outer.start(self._watchdog.run)
                     with keeping:
@@ -99,11 +103,17 @@ class Supervisor:
             except BaseException as error:
                 failure = error
             keeping.cancel()
-            # Or a cancellation that arrives as the processes stop would replace the failure.
+            # The nursery would put a second Ctrl-C in a group, or a cancellation in its place.
+            with trio.CancelScope(shield=True):
+                try:
+                    await stopped.wait()
+                except KeyboardInterrupt as error:
+                    failure = error
             nursery.cancel_scope.shield = failure is not None
         if failure is not None:
             raise failure
 
+    @enable_ki_protection
     async def _keep(self, first_start: trio.MemorySendChannel[DurableError | None]) -> None:
         """Keep one process alive. Only its first start may fail for good."""
         backoff = _FIRST_BACKOFF
@@ -215,6 +225,7 @@ async def _finishes(wait: Callable[[], Awaitable[object]], limit: float, slow: s
     """Whether a wait ends within the limit. These are real seconds, also under a mock clock."""
     finished = False
 
+    @enable_ki_protection
     async def keep_time() -> None:
         began = time.monotonic()
         warn_at = SLOW_SECONDS
@@ -241,6 +252,7 @@ class _Watchdog:
         self._input: trio.abc.SendStream | None = None
         self._sending = trio.Lock()
 
+    @enable_ki_protection
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         while True:
             with trio.CancelScope(shield=True):

@@ -2,6 +2,8 @@
 
 from ._arena import Arena, ArenaFull
 from ._channel import ChannelStatistics, ReceiveChannel, SendChannel, open_channel
+from ._distributed.job import WorkerDied
+from ._distributed.scheduler import ProcessScheduler, open_process_scheduler
 from ._effects import current_arena, current_job, gather, race, yield_every, yield_now
 from ._job import Job, JobCancelled
 from ._limiter import PriorityLimiter
@@ -23,15 +25,18 @@ __all__ = [
     "PoolStatistics",
     "PriorityLimiter",
     "PriorityStatistics",
+    "ProcessScheduler",
     "ReceiveChannel",
     "Scheduler",
     "SchedulerStatistics",
     "SendChannel",
     "Slot",
+    "WorkerDied",
     "current_arena",
     "current_job",
     "gather",
     "open_channel",
+    "open_process_scheduler",
     "open_scheduler",
     "open_slot",
     "race",

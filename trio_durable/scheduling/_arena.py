@@ -1,16 +1,12 @@
 """Bump allocation from one block of memory, which other processes can share."""
 
 import mmap
-import os
-import re
-import secrets
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self
 
+from ._shared_memory import Segment
+
 _ALIGNMENTS = frozenset(1 << power for power in range(mmap.PAGESIZE.bit_length()))
-_SHARED_NAME = re.compile(r"arena-(\d+)-(\d+)-([0-9a-f]{16})")
 
 
 class ArenaFull(MemoryError):
@@ -30,58 +26,50 @@ def check_size(size: object) -> int:
 class Arena:
     """A block of ``size`` bytes, handed out in order and taken back all at once. For one thread.
 
-    Pages take up memory only once they are touched. With ``shared=True`` (Linux), other processes
-    of the same user can :meth:`attach` to it. A ``with`` block closes it.
+    Pages take up memory only once they are touched. With ``shared=True``, other processes of the
+    same user can :meth:`attach` to it, and all can allocate at once. A ``with`` block closes it.
     """
 
     def __init__(self, size: int, *, shared: bool = False) -> None:
         check_size(size)
-        if not shared:
+        if shared:
+            self._use(*Segment.create(size))
+        else:
             self._use(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), None)
-            return
-        # Unlike a named segment, a memfd can't be left behind by a killed process.
-        token = secrets.token_hex(8)
-        fd = os.memfd_create(token)
-        close_fd = weakref.finalize(self, os.close, fd)
-        os.ftruncate(fd, size)
-        self._use(mmap.mmap(fd, size), f"arena-{os.getpid()}-{fd}-{token}")
-        self._close_fd: Callable[[], object] | None = close_fd
 
-    def _use(self, memory: mmap.mmap, name: str | None, *, attached: bool = False) -> None:
+    def _use(self, memory: mmap.mmap, segment: Segment | None) -> None:
         self._bytes = memoryview(memory)
-        self._name = name
+        self._segment = segment
+        self._name = None if segment is None else segment.name
         self._size = len(memory)
-        self._attached = attached
         self._closed = False
-        self._close_fd = None
-        self._limit = -1 if attached else self._size  # -1 sends every alloc() to its error path.
-        self._top = 0
-        self._allocations: list[tuple[int, memoryview]] = []  # Each with the offset of its end.
+        self._top = 0  # The number of bytes in use, unless the segment keeps that.
+        # Where this holder's last shared allocation ended, until mark() has said so.
+        self._unmarked_end: int | None = None
+        # This holder's views, in order, each with the offset of its end.
+        self._allocations: list[tuple[int, memoryview]] = []
 
     @classmethod
     def attach(cls, name: str) -> Self:
-        """Open the shared arena with this :attr:`name`, to read and write it with :meth:`view`.
-
-        Only its creator allocates.
+        """Open the shared arena with this :attr:`name`, to read, write and allocate.
 
         :raises FileNotFoundError: if its creator has closed it or has exited.
         """
-        match = _SHARED_NAME.fullmatch(name) if isinstance(name, str) else None
-        if match is None:
-            raise ValueError(f"expected the .name of an Arena(size, shared=True), got {name!r}")
-        pid, fd, token = match.groups()
-        path = f"/proc/{pid}/fd/{fd}"
-        # Numbers are reused, so check before opening a stranger's file, and again once it is open.
-        with suppress(FileNotFoundError):
-            if token in os.readlink(path):
-                with open(path, "r+b", buffering=0) as file:
-                    if token in os.readlink(f"/proc/self/fd/{file.fileno()}"):
-                        arena = cls.__new__(cls)
-                        arena._use(mmap.mmap(file.fileno(), 0), name, attached=True)
-                        return arena
-        raise FileNotFoundError(
-            f"{name} is gone: its creator must keep it open while others attach"
-        )
+        arena = cls.__new__(cls)
+        cls._use(arena, *Segment.attach(name))
+        return arena
+
+    def __eq__(self, other: object) -> bool:
+        """Holders of one shared arena are equal."""
+        if not isinstance(other, Arena):
+            return NotImplemented
+        return self is other or (self.name is not None and self.name == other.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name or id(self))
+
+    def __repr__(self) -> str:
+        return f"<Arena of {self._size} bytes{', shared' if self.name else ''}>"
 
     @property
     def size(self) -> int:
@@ -105,27 +93,39 @@ class Arena:
 
         :param align: A power of two, up to the page size.
         :raises ArenaFull: if they don't fit.
+        :raises TimeoutError: if a process that shares it is stopped while it allocates.
         """
         if align not in _ALIGNMENTS:
             raise ValueError(f"align must be a power of two up to {mmap.PAGESIZE}, got {align!r}")
         if not isinstance(n, int):
             raise TypeError(f"expected a whole number of bytes to allocate, got {n!r}")
-        start = (self._top + align - 1) & -align
-        end = start + n
-        if n < 0 or end > self._limit:
-            raise self._refusal(n, start)
+        if n < 0 or self._closed:
+            self._check_open()
+            raise ValueError(f"expected 0 or more bytes to allocate, got {n}")
+        if self._segment is None:
+            start = (self._top + align - 1) & -align
+            if (end := start + n) > self._size:
+                raise self._full(n, start)
+            self._top = end
+        else:
+            start, end = self._reserve(self._segment, n, align)
         view = self._bytes[start:end]
-        self._top = end
         if n:
             self._allocations.append((end, view))
         return view
 
-    def _refusal(self, n: int, start: int) -> Exception:
-        self._check_open()
-        if self._attached:
-            return RuntimeError("only an arena's creator allocates: use view(offset, n) here")
-        if n < 0:
-            return ValueError(f"expected 0 or more bytes to allocate, got {n}")
+    def _reserve(self, segment: Segment, n: int, align: int) -> tuple[int, int]:
+        with segment.top as top:
+            # Any views beyond the top were freed by another holder's reset.
+            self._release_after(used := top.read())
+            start = (used + align - 1) & -align
+            if (end := start + n) > self._size:
+                raise self._full(n, start)
+            top.write(end)
+        self._unmarked_end = end
+        return start, end
+
+    def _full(self, n: int, start: int) -> ArenaFull:
         return ArenaFull(
             f"the arena is full: {n} bytes were asked for, and {max(self._size - start, 0)} of "
             f"{self._size} are free; reset() it sooner or make it larger"
@@ -139,42 +139,74 @@ class Arena:
         return self._bytes[offset : offset + n]
 
     def mark(self) -> int:
-        """Return the number of bytes in use, which is a point to :meth:`reset` to."""
-        return self._top
+        """Return the number of bytes in use, which is a point to :meth:`reset` to.
+
+        The first call after :meth:`alloc` gives the end of that allocation, even if another
+        process has allocated since.
+        """
+        if self._segment is None:
+            return self._top
+        end, self._unmarked_end = self._unmarked_end, None
+        if end is not None:
+            return end
+        with self._segment.top as top:
+            return top.read()
 
     def reset(self, mark: int = 0) -> None:
         """Free what was allocated since ``mark``. Using those views then raises :exc:`ValueError`.
 
-        Slices and casts of them are not invalidated.
+        Slices and casts of them are not invalidated. If it is shared, this frees what every
+        process allocated, so the others must be done with theirs.
 
         :raises BufferError: if something holds the buffer of one, which then stays allocated.
         """
-        if not isinstance(mark, int) or not 0 <= mark <= self._top:
+        if self._segment is None:
+            self._rewind(mark, self._top, self._set_top)
+        else:
+            self._unmarked_end = None
+            with self._segment.top as top:
+                self._rewind(mark, top.read(), top.write)
+
+    def _set_top(self, top: int) -> None:
+        self._top = top
+
+    def _rewind(self, mark: int, top: int, set_top: Callable[[int], None]) -> None:
+        if not isinstance(mark, int) or not 0 <= mark <= top:
             raise ValueError(
-                f"expected a mark() from 0 to {self._top}, got {mark!r}: "
+                f"expected a mark() from 0 to {top}, got {mark!r}: "
                 "a mark is void once the arena has been reset to before it"
             )
+        try:
+            self._release_after(mark)
+        except BufferError:
+            set_top(self._allocations[-1][0])
+            raise
+        set_top(mark)
+
+    def _release_after(self, mark: int) -> None:
         allocations = self._allocations
         while allocations and allocations[-1][0] > mark:
             end, view = allocations[-1]
             try:
                 view.release()
             except BufferError:
-                self._top = end
                 raise BufferError(
                     f"the allocation that ends at offset {end} is still held by another object, "
                     "such as an array: delete that before the reset"
                 ) from None
             allocations.pop()
-        self._top = mark
 
     def close(self) -> None:
-        """Reset it and give the memory back, at once or when the last slice of it is gone."""
-        self.reset()
-        self._closed, self._limit = True, -1
+        """Give the memory back, at once or when the last slice of it is gone.
+
+        Other processes that hold a shared arena keep it, with all that was allocated.
+        """
+        self._release_after(0)
+        self._closed, self._top = True, 0
         self._bytes.release()  # The mapping goes with the last view of it.
-        if self._close_fd is not None:
-            self._close_fd()
+        if self._segment is not None:
+            self._segment.close()
+            self._segment = None
 
     def __enter__(self) -> Self:
         return self
@@ -185,3 +217,11 @@ class Arena:
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this arena is closed")
+
+
+def name_to_send(arena: Arena) -> str:
+    """The name by which a job in another process finds its argument."""
+    if arena.closed or arena.name is None:
+        raise ValueError("only an open Arena(size, shared=True) can go to another process")
+    arena.mark()  # So that the next mark() counts what that process allocates.
+    return arena.name

@@ -21,6 +21,7 @@ class ChannelStatistics:
     tasks_waiting_send: int
     tasks_waiting_receive: int
     dropped: int
+    peak_buffer_used: int = 0
 
 
 @attrs.define(eq=False)
@@ -39,6 +40,7 @@ class _Shared(Generic[T]):
             inner.tasks_waiting_send,
             inner.tasks_waiting_receive,
             self.dropped,
+            inner.peak_buffer_used,
         )
 
 

@@ -7,14 +7,15 @@ import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from ._arena import Arena
-from ._job import Job, enclosing_job, name_of
+from ._job import Job
+from ._local_job import LocalJob, enclosing_job
 from ._nursery import QuietNursery
 from ._status import JobStatus
 
 T = TypeVar("T")
 
 
-def _require_job(caller: str) -> Job[Any]:
+def _require_job(caller: str) -> LocalJob[Any]:
     job = enclosing_job()
     if job is None:
         raise RuntimeError(
@@ -36,9 +37,9 @@ def current_arena() -> Arena:
     :raises RuntimeError: outside a job.
     """
     job = _require_job("current_arena")
-    if job._arena is None:
-        job._arena = job._runtime.lease_arena()
-    return job._arena
+    if job.arena is None:
+        job.arena = job.runtime.lease_arena()
+    return job.arena
 
 
 async def yield_now() -> None:
@@ -48,7 +49,7 @@ async def yield_now() -> None:
     job's own task it is a plain trio checkpoint.
     """
     job = enclosing_job()
-    if job is not None and job._runtime.gate.may_continue(job._seat):
+    if job is not None and job.runtime.gate.may_continue(job.seat):
         await checkpoint_if_cancelled()
     else:
         await checkpoint()
@@ -96,12 +97,12 @@ async def gather(*fns: Callable[[], Awaitable[T]]) -> list[T]:
     :raises RuntimeError: outside a job.
     """
     parent = _require_job("gather")
-    jobs: list[Job[T]] = [Job(parent._runtime, name_of(fn), None, parent) for fn in fns]
+    jobs: list[LocalJob[T]] = [LocalJob(parent.runtime, fn, None, parent) for fn in fns]
     async with QuietNursery() as nursery:
         for job, fn in zip(jobs, fns, strict=True):
-            job._start(nursery, fn, ())
+            job.start(nursery, fn, ())
     await checkpoint_if_cancelled()
-    return [job._unwrap() for job in jobs]
+    return [job.unwrap() for job in jobs]
 
 
 @enable_ki_protection
@@ -116,18 +117,16 @@ async def race(*fns: Callable[[], Awaitable[T]]) -> T:
     parent = _require_job("race")
     if not fns:
         raise ValueError("race() needs at least one async function")
-    finishers: list[Job[T]] = []
+    finishers: list[LocalJob[T]] = []
     nursery: trio.Nursery
 
-    def on_finish(job: Job[T]) -> None:
+    def on_finish(job: LocalJob[T]) -> None:
         if job.status is not JobStatus.CANCELLED:
             finishers.append(job)
             nursery.cancel_scope.cancel()
 
     async with QuietNursery() as nursery:
         for fn in fns:
-            job = Job(
-                parent._runtime, name_of(fn), None, parent, keeps=Exception, on_finish=on_finish
-            )
-            job._start(nursery, fn, ())
-    return (finishers[0] if finishers else job)._unwrap()
+            job = LocalJob(parent.runtime, fn, None, parent, keeps=Exception, on_finish=on_finish)
+            job.start(nursery, fn, ())
+    return (finishers[0] if finishers else job).unwrap()

@@ -82,6 +82,13 @@ class Totals:
     max_wait: float = 0.0
     run_time: float = 0.0
 
+    def add_step(self, waited: float, ran: float) -> None:
+        self.steps += 1
+        self.run_time += ran
+        self.total_wait += waited
+        if waited > self.max_wait:
+            self.max_wait = waited
+
 
 @disable_ki_protection
 async def _interruptible(coro: Coroutine[Any, Any, T]) -> T:

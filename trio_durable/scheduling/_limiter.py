@@ -7,9 +7,10 @@ import attrs
 import trio
 from trio.lowlevel import Abort, Task, current_task, enable_ki_protection
 
-from ._job import enclosing_job, inherited_priority
+from ._local_job import enclosing_job
 from ._policy import Policy, check_priority
 from ._queue import WaitQueue
+from ._tree import inherited_priority
 
 
 @attrs.define(eq=False)
@@ -138,7 +139,7 @@ class PriorityLimiter:
 
     async def _wait(self, borrower: object, priority: int | None) -> None:
         job = enclosing_job()
-        watchers = {} if job is None or priority is not None else job._priority_watchers
+        watchers = {} if job is None or priority is not None else job.priority_watchers
         level = inherited_priority() if priority is None else priority
         waiter = self._waiting[borrower] = _Waiter(current_task(), borrower, level)
         self._queue.add(waiter, level, trio.current_time())

@@ -1,8 +1,5 @@
-"""What the jobs of one scheduler share."""
+"""What the jobs of one local scheduler share."""
 
-import inspect
-import logging
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,16 +7,14 @@ from functools import partial
 from ._arena import Arena, check_size
 from ._gate import Gate
 from ._policy import Policy
-from ._status import JobStatus
 from ._tracing import JobEvent, PriorityStatistics, SchedulerStatistics
+from ._tree import Registry
 
 DEFAULT_ARENA_SIZE = 1 << 20
 _IDLE_ARENAS = 16
 
-logger = logging.getLogger("trio_durable.scheduling")
 
-
-class Runtime:
+class Runtime(Registry):
     """It owns no task, so jobs that belong to other nurseries can outlive the scheduler's block."""
 
     def __init__(
@@ -29,23 +24,10 @@ class Runtime:
         arena_size: int = DEFAULT_ARENA_SIZE,
         shared_arenas: bool = False,
     ) -> None:
-        if tracer is not None and (not callable(tracer) or inspect.iscoroutinefunction(tracer)):
-            raise TypeError(f"tracer must be a plain (not async) function, got {tracer!r}")
+        super().__init__(tracer)
         self.gate = Gate(policy)
-        self.tracer = tracer
-        self.statuses: Counter[JobStatus] = Counter()
-        self.closed = False
         self._new_arena = partial(Arena, check_size(arena_size), shared=shared_arenas)
         self._idle_arenas: list[Arena] = []
-
-    def trace(self, event: JobEvent) -> None:
-        if self.tracer is None:
-            return
-        try:
-            self.tracer(event)
-        except Exception:
-            logger.exception("The tracer %r failed and has been switched off", self.tracer)
-            self.tracer = None
 
     def lease_arena(self) -> Arena:
         try:
@@ -69,10 +51,9 @@ class Runtime:
 
     def statistics(self) -> SchedulerStatistics:
         levels = self.gate.queue.levels
-        paused = self.statuses[JobStatus.PAUSED]
         return SchedulerStatistics(
-            jobs=self.statuses[JobStatus.RUNNING] + paused,
-            paused=paused,
+            jobs=len(self.jobs),
+            paused=self.paused,
             priorities={
                 priority: PriorityStatistics(
                     queued=len(levels.get(priority, ())),

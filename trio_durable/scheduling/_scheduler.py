@@ -1,19 +1,22 @@
 """The block that owns jobs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from types import TracebackType
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ._job import Job, enclosing_job, name_of
+from ._job import Job
+from ._local_job import LocalJob, enclosing_job
 from ._nursery import QuietNursery
 from ._policy import Policy
 from ._runtime import DEFAULT_ARENA_SIZE, Runtime
 from ._tracing import JobEvent, SchedulerStatistics
+from ._tree import Registry
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -27,14 +30,14 @@ def enclosing_runtime() -> Runtime | None:
     if runtime is not None and not runtime.closed:
         return runtime
     job = enclosing_job()
-    return None if job is None else job._runtime
+    return None if job is None else job.runtime
 
 
-class Scheduler:
+class Scheduler(ABC):
     """Runs jobs by priority. :func:`open_scheduler` makes one."""
 
-    def __init__(self, runtime: Runtime, nursery: trio.Nursery) -> None:
-        self._runtime = runtime
+    def __init__(self, registry: Registry, nursery: trio.Nursery) -> None:
+        self._registry = registry
         self._nursery = nursery
 
     @property
@@ -42,7 +45,7 @@ class Scheduler:
         """The scope around the block's body and every job from :meth:`spawn`."""
         return self._nursery.cancel_scope
 
-    @enable_ki_protection
+    @abstractmethod
     def spawn(
         self,
         fn: Callable[[*Args], Awaitable[T]],
@@ -57,12 +60,8 @@ class Scheduler:
 
         :raises RuntimeError: if the scheduler's block has ended.
         """
-        self._check_open()
-        job: Job[T] = Job(self._runtime, name or name_of(fn), priority, None)
-        job._start(self._nursery, fn, args)
-        return job
 
-    @enable_ki_protection
+    @abstractmethod
     async def run(
         self,
         fn: Callable[[*Args], Awaitable[T]],
@@ -79,21 +78,72 @@ class Scheduler:
         :raises JobCancelled: if :meth:`Job.cancel` stopped it.
         :raises RuntimeError: if the scheduler's block has ended.
         """
-        self._check_open()
-        job: Job[T] = Job(
-            self._runtime, name or name_of(fn), priority, enclosing_job(), keeps=BaseException
-        )
-        async with QuietNursery() as nursery:
-            job._start(nursery, fn, args)
-        return job._unwrap()
 
+    @abstractmethod
     def statistics(self) -> SchedulerStatistics:
         """Return the queue depth, waits and run time at each priority."""
-        return self._runtime.statistics()
 
-    def _check_open(self) -> None:
-        if self._runtime.closed:
-            raise RuntimeError("this scheduler is closed: start jobs inside its 'async with' block")
+    def job(self, id: int) -> Job[Any]:
+        """Return the unfinished job of this scheduler that has this :attr:`Job.id`.
+
+        :raises LookupError: if there is none.
+        """
+        if not isinstance(id, int) or isinstance(id, bool):
+            raise LookupError(f"a job's id is an int, got {type(id).__name__}: convert it first")
+        try:
+            return self._registry.jobs[id]
+        except KeyError:
+            raise LookupError(
+                f"this scheduler has no unfinished job with the id {id}: "
+                "keep the Job itself to read its result afterwards"
+            ) from None
+
+
+class _LocalScheduler(Scheduler):
+    def __init__(self, runtime: Runtime, nursery: trio.Nursery) -> None:
+        super().__init__(runtime, nursery)
+        self._runtime = runtime
+
+    @enable_ki_protection
+    def spawn(
+        self,
+        fn: Callable[[*Args], Awaitable[T]],
+        /,
+        *args: *Args,
+        priority: int | None = None,
+        name: str | None = None,
+    ) -> Job[T]:
+        self._runtime.check_open()
+        job: LocalJob[T] = LocalJob(self._runtime, name or fn, priority, None)
+        job.start(self._nursery, fn, args)
+        return job
+
+    @enable_ki_protection
+    async def run(
+        self,
+        fn: Callable[[*Args], Awaitable[T]],
+        /,
+        *args: *Args,
+        priority: int | None = None,
+        name: str | None = None,
+    ) -> T:
+        self._runtime.check_open()
+        job: LocalJob[T] = LocalJob(
+            self._runtime, name or fn, priority, enclosing_job(), keeps=BaseException
+        )
+        try:
+            async with QuietNursery() as nursery:
+                job.start(nursery, fn, args)
+        except BaseExceptionGroup as group:
+            # The job keeps its errors, so this is a Ctrl-C that trio delivered to the nursery.
+            for error in group.exceptions:
+                if isinstance(error, KeyboardInterrupt):
+                    raise error from None
+            raise
+        return job.unwrap()
+
+    def statistics(self) -> SchedulerStatistics:
+        return self._runtime.statistics()
 
 
 class _SchedulerBlock:
@@ -103,7 +153,7 @@ class _SchedulerBlock:
 
     @enable_ki_protection
     async def __aenter__(self) -> Scheduler:
-        scheduler = Scheduler(self._runtime, await self._nursery.__aenter__())
+        scheduler = _LocalScheduler(self._runtime, await self._nursery.__aenter__())
         self._outer = _innermost.get()
         _innermost.set(self._runtime)
         return scheduler

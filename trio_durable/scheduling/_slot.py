@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ._job import Job, check_function, enclosing_job, name_of
+from ._job import Job
+from ._local_job import LocalJob, check_function, enclosing_job
 from ._nursery import QuietNursery
 from ._policy import Policy, check_priority
 from ._runtime import Runtime
@@ -26,15 +27,16 @@ class Slot(Generic[T]):
         priority: int | None,
         runtime: Runtime,
         nursery: trio.Nursery,
+        is_open: Callable[[], bool],
     ) -> None:
         self._fn = fn
         self._priority = priority
         self._runtime = runtime
         self._nursery = nursery
         self._owner = enclosing_job()
-        self._closed = False
-        self._latest: Job[T] | None = None
-        self._last_to_begin: Job[T] | None = None
+        self._is_open = is_open
+        self._latest: LocalJob[T] | None = None
+        self._last_to_begin: LocalJob[T] | None = None
 
     @property
     def status(self) -> JobStatus:
@@ -46,12 +48,12 @@ class Slot(Generic[T]):
         """The latest run's value once it has completed, else ``None``."""
         if self._latest is None or self._latest.status is not JobStatus.COMPLETED:
             return None
-        return self._latest._value
+        return self._latest.value
 
     @property
     def error(self) -> BaseException | None:
         """The latest run's exception once it has failed, else ``None``."""
-        return None if self._latest is None else self._latest._error
+        return None if self._latest is None else self._latest.error
 
     @enable_ki_protection
     def start(self, *args: Any) -> Job[T]:
@@ -59,14 +61,14 @@ class Slot(Generic[T]):
 
         :raises RuntimeError: if the slot's block has ended.
         """
-        if self._closed:
+        if not self._is_open():
             raise RuntimeError("this slot is closed: start it inside its 'async with' block")
         self.cancel()
-        job: Job[T] = Job(
-            self._runtime, name_of(self._fn), self._priority, self._owner, keeps=Exception
+        job: LocalJob[T] = LocalJob(
+            self._runtime, self._fn, self._priority, self._owner, keeps=Exception
         )
         self._latest = job
-        job._start(self._nursery, self._run, (job, args))
+        job.start(self._nursery, self._run, (job, args))
         return job
 
     def cancel(self) -> None:
@@ -84,9 +86,9 @@ class Slot(Generic[T]):
         if self._latest is not None:
             self._latest.resume()
 
-    async def _run(self, job: Job[T], args: tuple[Any, ...]) -> T:
+    async def _run(self, job: LocalJob[T], args: tuple[Any, ...]) -> T:
         if self._last_to_begin is not None:
-            await self._last_to_begin._wait()
+            await self._last_to_begin.wait()
         await trio.lowlevel.checkpoint_if_cancelled()
         self._last_to_begin = job
         return await self._fn(*args)
@@ -108,13 +110,14 @@ async def open_slot(
     runtime = enclosing or Runtime(Policy())
     try:
         async with QuietNursery() as nursery:
-            slot = Slot(fn, priority, runtime, nursery)
+            is_open = True
+            slot = Slot(fn, priority, runtime, nursery, lambda: is_open)
             try:
                 if autostart:
                     slot.start()
                 yield slot
             finally:
-                slot._closed = True
+                is_open = False
                 slot.cancel()
     finally:
         if enclosing is None:

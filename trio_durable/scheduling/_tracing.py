@@ -5,6 +5,8 @@ from typing import Literal, TypeAlias
 
 import attrs
 
+from ._policy import PRIORITIES
+
 EventKind: TypeAlias = Literal[
     "spawned", "step", "paused", "resumed", "reprioritized", "completed", "failed", "cancelled"
 ]
@@ -15,7 +17,8 @@ class JobEvent:
     """What a scheduler's ``tracer`` is called with.
 
     A ``"step"`` is the code between two awaits. It ``waited`` for its turn and then ``ran``, both
-    in real seconds; for other kinds both are 0.
+    in real seconds; for other kinds both are 0. ``parent_id`` is the id of the job's parent, if it
+    has one. ``time`` is on trio's clock, so under a mock clock it shows how long a job slept.
     """
 
     kind: EventKind
@@ -24,6 +27,8 @@ class JobEvent:
     priority: int
     waited: float = 0.0
     ran: float = 0.0
+    parent_id: int | None = attrs.field(default=None, eq=False)
+    time: float = attrs.field(default=0.0, eq=False)
 
 
 @attrs.frozen
@@ -47,3 +52,23 @@ class SchedulerStatistics:
     jobs: int
     paused: int
     priorities: Mapping[int, PriorityStatistics]
+
+
+def add_statistics(parts: list[SchedulerStatistics]) -> SchedulerStatistics:
+    """The figures of several schedulers as one."""
+
+    def level(priority: int) -> PriorityStatistics:
+        levels = [part.priorities[priority] for part in parts if priority in part.priorities]
+        return PriorityStatistics(
+            queued=sum(it.queued for it in levels),
+            steps=sum(it.steps for it in levels),
+            total_wait=sum((it.total_wait for it in levels), 0.0),
+            max_wait=max((it.max_wait for it in levels), default=0.0),
+            run_time=sum((it.run_time for it in levels), 0.0),
+        )
+
+    return SchedulerStatistics(
+        sum(part.jobs for part in parts),
+        sum(part.paused for part in parts),
+        {priority: level(priority) for priority in PRIORITIES},
+    )

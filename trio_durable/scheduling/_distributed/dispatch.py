@@ -1,0 +1,319 @@
+"""Choosing a process for each job, and hearing what became of it.
+
+The backlog stays here, in order of priority, and a process is sent only a little ahead of what it
+can begin. So an urgent job has little in front of it, and work goes to whoever is free.
+"""
+
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..._errors import DurableError, SerializationError
+from .._policy import Policy
+from .._queue import WaitQueue
+from .._status import JobStatus
+from .._tracing import JobEvent, SchedulerStatistics, add_statistics
+from .._tree import Registry
+from . import messages
+from .functions import Functions, Listed
+from .job import RemoteJob, WorkerDied
+from .load import (
+    LEAST_COST,
+    PLAIN_BUDGET,
+    UNSENT_BYTES,
+    Placement,
+    WorkerLoad,
+    async_load,
+    plain_load,
+)
+from .messages import Cancel, Changed, Control, Ended, HandedBack, Recall, Report, Start
+
+logger = logging.getLogger("trio_durable.scheduling")
+
+# Between a process's exit and the end of its socket, which a fork of it can hold open.
+_LAST_WORDS_SECONDS = 0.5
+
+
+class Dispatcher:
+    """Runs the calls of `RemoteJob`s on the processes that it is given to `attend`."""
+
+    def __init__(
+        self,
+        functions: Functions,
+        policy: Policy,
+        tracer: Callable[[JobEvent], object] | None,
+        grace: float,
+    ) -> None:
+        self.functions = functions
+        self.registry = Registry(tracer)
+        self._grace = grace
+        self._workers: list[WorkerLoad] = []
+        self._placements: dict[int, Placement] = {}
+        # Apart, so that async jobs don't wait behind a plain one for which no process has room.
+        self._async_backlog: WaitQueue[Placement] = WaitQueue(policy)
+        self._plain_backlog: WaitQueue[Placement] = WaitQueue(policy)
+        self._dispatch_due = False
+        self._costs: dict[Listed, int] = {}  # A moving average, in microseconds.
+        self._past_statistics = add_statistics([])  # Of processes that have ended.
+
+    @property
+    def pids(self) -> list[int]:
+        """The processes that can be sent work."""
+        return [worker.process.pid for worker in self._workers]
+
+    def submit(self, job: RemoteJob[Any]) -> None:
+        """Put a job's call in the backlog."""
+        assert job.call is not None
+        placement = self._placements[job.id] = Placement(job, job.call.function)
+        self._enqueue(placement)
+
+    def update(self, job: RemoteJob[Any]) -> None:
+        """Act on a job's new priority or pause."""
+        placement = self._placements[job.id]
+        if (worker := placement.worker) is None:
+            self._dequeue(placement)
+            self._enqueue(placement)
+        elif (job.priority, job.held) != (placement.priority, placement.held):
+            worker.plain_costs[placement.priority] -= placement.cost
+            worker.plain_costs[job.priority] += placement.cost
+            placement.priority, placement.held = job.priority, job.held
+            placement.controls += 1
+            worker.post(Control(job.id, job.priority, job.held))
+
+    def cancel(self, job: RemoteJob[Any]) -> None:
+        """End a call that has not been sent, or ask its worker to."""
+        placement = self._placements[job.id]
+        if (worker := placement.worker) is None:
+            self._dequeue(placement)
+            self._end(placement, JobStatus.CANCELLED)
+        else:
+            worker.post(Cancel(job.id))
+            worker.unwinding[placement] = time.monotonic() + self._grace
+            worker.unwinding_began.set()
+
+    def statistics(self) -> SchedulerStatistics:
+        """What the workers last reported, and what is still here."""
+        reports = [worker.statistics for worker in self._workers if worker.statistics]
+        total = add_statistics([self._past_statistics, *reports])
+        backlogs = (self._async_backlog.levels, self._plain_backlog.levels)
+        return SchedulerStatistics(
+            total.jobs + len(self.registry.jobs),
+            total.paused + self.registry.paused,
+            {
+                priority: attrs.evolve(
+                    level, queued=level.queued + sum(len(it.get(priority, ())) for it in backlogs)
+                )
+                for priority, level in total.priorities.items()
+            },
+        )
+
+    def fail_backlog(self, problem: DurableError) -> None:
+        """A replacement can't start. If no process is left either, don't keep jobs waiting."""
+        for placement in [] if self._workers else list(self._placements.values()):
+            if placement.queued:
+                self._dequeue(placement)
+                error = WorkerDied(f"no process is left to run {placement.job.name!r}: {problem}")
+                self._end(placement, JobStatus.FAILED, error)
+
+    async def attend(self, process: trio.Process, stream: trio.SocketStream) -> None:
+        """Give work to a process until it ends, and then fail the jobs that it had."""
+        worker = WorkerLoad(process)
+        self._workers.append(worker)
+        self._dispatch_due = True
+        worker.wakeup.set()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._send, worker, stream)
+                nursery.start_soon(self._abandon_overdue, worker)
+                nursery.start_soon(self._watch_exit, worker, nursery.cancel_scope)
+                async for report in messages.Batches(stream, Report):
+                    self._read(worker, report)
+                self._retire(worker)
+                with trio.move_on_after(_LAST_WORDS_SECONDS):
+                    await process.wait()
+                nursery.cancel_scope.cancel()
+        finally:
+            self._retire(worker)
+            self._fail_jobs_of(worker)
+
+    def _backlog_of(self, placement: Placement) -> WaitQueue[Placement]:
+        return self._async_backlog if placement.function.is_async else self._plain_backlog
+
+    def _enqueue(self, placement: Placement) -> None:
+        placement.priority, placement.held = placement.job.priority, placement.job.held
+        if not placement.held:
+            self._backlog_of(placement).add(placement, placement.priority, time.monotonic())
+            placement.queued = True
+            self._dispatch_soon()
+
+    def _dequeue(self, placement: Placement) -> None:
+        if placement.queued:
+            self._backlog_of(placement).remove(placement, placement.priority)
+            placement.queued = False
+
+    def _end(self, placement: Placement, status: JobStatus, outcome: object = None) -> None:
+        if not placement.abandoned:
+            del self._placements[placement.job.id]
+            placement.job.call_ended(status, outcome)
+
+    def _dispatch_soon(self) -> None:
+        """Have the first sender that runs dispatch, so that the jobs of one tick go together."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            for worker in self._workers:
+                worker.wakeup.set()
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        now = time.monotonic()
+        for backlog, load in (self._async_backlog, async_load), (self._plain_backlog, plain_load):
+            while backlog.levels:
+                placement, passed_over = backlog.peek(now)
+                if not (free := [it for it in self._workers if it.has_room(placement)]):
+                    break
+                backlog.passed_over = passed_over
+                self._dequeue(placement)
+                self._place(placement, min(free, key=load))
+        # Jobs can take far longer than their function's last did, and leave one process with all.
+        if any(not worker.plain_jobs for worker in self._workers):
+            busiest = max(self._workers, key=plain_load)
+            if busiest.plain_jobs > 1 and not busiest.recalling:
+                busiest.recalling = True
+                busiest.post(Recall())
+
+    def _place(self, placement: Placement, worker: WorkerLoad) -> None:
+        job, function = placement.job, placement.function
+        assert job.call is not None
+        placement.worker = worker
+        worker.placements[job.id] = placement
+        if function.is_async:
+            worker.async_jobs_sent += 1
+        else:
+            placement.cost = self._costs.get(function, PLAIN_BUDGET)
+            worker.plain_costs[placement.priority] += placement.cost
+            worker.plain_jobs += 1
+        arguments, name = job.call.arguments, messages.sendable(job.name)
+        worker.unsent_bytes += len(arguments)
+        worker.post(Start(job.id, function.name, arguments, name, job.priority, job.queued_at))
+
+    @enable_ki_protection
+    async def _send(self, worker: WorkerLoad, stream: trio.SocketStream) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            while True:
+                await worker.wakeup.wait()
+                if self._dispatch_due:
+                    self._dispatch()
+                if worker.outbox:
+                    batch, worker.outbox, size = worker.outbox, [], worker.unsent_bytes
+                    await messages.send(stream, batch)
+                    if worker.unsent_bytes >= UNSENT_BYTES:
+                        self._dispatch_soon()
+                    worker.unsent_bytes -= size
+        self._retire(worker)
+
+    def _read(self, worker: WorkerLoad, report: Report) -> None:
+        worker.async_jobs_taken, worker.statistics = report.async_jobs_taken, report.statistics
+        for news in report.news:
+            if isinstance(news, Ended):
+                self._read_outcome(worker.release(news.id), news)
+            elif isinstance(news, HandedBack):
+                worker.recalling = False
+                for placement in map(worker.release, news.ids):
+                    if placement.job.unwinding:
+                        self._end(placement, JobStatus.CANCELLED)
+                    else:
+                        self._enqueue(placement)
+            elif isinstance(news, Changed):
+                self._read_change(worker.placements[news.id], news)
+            else:
+                self._read_event(news.event)
+        self._dispatch_soon()
+
+    def _read_outcome(self, placement: Placement, ended: Ended) -> None:
+        function, status, outcome = placement.function, ended.status, None
+        if ended.ran is not None:
+            cost = min(LEAST_COST + int(ended.ran * 1e6), 2 * PLAIN_BUDGET)
+            self._costs[function] = (3 * self._costs.get(function, cost) + cost) // 4
+        try:
+            if status is JobStatus.COMPLETED:
+                outcome = function.signature.result.decode(ended.data)
+            elif status is JobStatus.FAILED:
+                outcome = self.functions.codec.decode_error(ended.data)
+        except SerializationError as error:
+            status, outcome = JobStatus.FAILED, error
+        self._end(placement, status, outcome)
+
+    def _read_change(self, placement: Placement, changed: Changed) -> None:
+        # A Control that crossed with this on the way has since overridden it in the worker.
+        if changed.controls != placement.controls or placement.abandoned:
+            return
+        job = placement.job
+        placement.priority, placement.held = changed.priority, changed.held
+        if changed.priority != job.priority:
+            job.set_priority(changed.priority)
+        if changed.held != job.held:
+            (job.pause if changed.held else job.resume)()
+            self.update(job)  # It stays held if an ancestor is.
+
+    def _read_event(self, event: JobEvent) -> None:
+        if (job := self.registry.jobs.get(event.job_id)) is not None:
+            job.trace(event.kind, event.priority, event.waited, event.ran)
+        else:
+            self.registry.trace(attrs.evolve(event, time=trio.current_time()))
+
+    @enable_ki_protection
+    async def _abandon_overdue(self, worker: WorkerLoad) -> None:
+        """Stop waiting for cancelled jobs whose grace is over. Their places stay taken."""
+        while True:
+            await worker.unwinding_began.wait()
+            while worker.unwinding:
+                placement, deadline = next(iter(worker.unwinding.items()))
+                if (left := deadline - time.monotonic()) > 0:
+                    await trio.sleep(left)
+                    continue
+                logger.warning(
+                    "job %r has not ended %g s after it was cancelled; it counts as cancelled, and "
+                    "is left running in process %d",
+                    *(placement.job.name, self._grace, worker.process.pid),
+                )
+                del worker.unwinding[placement]
+                self._end(placement, JobStatus.CANCELLED)
+                placement.abandoned = True
+
+    @enable_ki_protection
+    async def _watch_exit(self, worker: WorkerLoad, attending: trio.CancelScope) -> None:
+        await worker.process.wait()
+        self._retire(worker)
+        attending.relative_deadline = _LAST_WORDS_SECONDS
+
+    def _retire(self, worker: WorkerLoad) -> None:
+        """Send it no more."""
+        if worker in self._workers:
+            self._workers.remove(worker)
+            self._dispatch_soon()
+
+    def _fail_jobs_of(self, worker: WorkerLoad) -> None:
+        if worker.statistics is not None:
+            levels = add_statistics([self._past_statistics, worker.statistics]).priorities
+            idle = {priority: attrs.evolve(level, queued=0) for priority, level in levels.items()}
+            self._past_statistics = SchedulerStatistics(0, 0, idle)
+        how = f"process {worker.process.pid} {_describe_exit(worker.process.returncode)}"
+        # Jobs that the first failure goes on to cancel have died all the same.
+        for placement in list(worker.placements.values()):
+            error = WorkerDied(f"{how} while it had the job {placement.job.name!r}")
+            self._end(placement, JobStatus.FAILED, error)
+
+
+def _describe_exit(status: int | None) -> str:
+    if status is None:
+        return "stopped answering"
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
