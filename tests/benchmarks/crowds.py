@@ -29,12 +29,20 @@ async def tree(ctx: durable.Context, depth: int, width: int) -> None:
         await ctx.promise("never", None)
 
 
+async def until_idle(engine, count):
+    while True:
+        counts = await engine._batcher.read(lambda reader: reader.counts())
+        if counts["running"] + counts["suspended"] >= count:
+            return
+        await trio.sleep(0.05)
+
+
 async def waiters(engine, n):
     began = time.process_time()
     await engine.start("first", hold, True)
-    await until_count(engine, "suspended", 1)
+    await until_idle(engine, 1)
     await each(n, lambda i: engine.start(str(i), hold, False), at_once=100)
-    await until_count(engine, "suspended", n + 1)
+    await until_idle(engine, n + 1)
     await engine.resolve("first", "go", None)
     await until_count(engine, "resolved", n + 1)
     return time.process_time() - began
@@ -42,7 +50,7 @@ async def waiters(engine, n):
 
 async def cancel_tree(engine, depth, width):
     await engine.start("root", tree, depth, width)
-    await until_count(engine, "suspended", depth * width + 1)
+    await until_idle(engine, depth * width + 1)
     began = time.process_time()
     await engine.cancel("root")
     await until_count(engine, "cancelled", depth * width + 1)
@@ -60,7 +68,7 @@ async def cancel_wide(engine, n):
 async def cost(job, n, url=None):
     with tempfile.TemporaryDirectory() as directory:
         store = f"{url}?schema=crowd_{uuid.uuid4().hex}" if url else directory
-        async with durable.open_engine(store, [hold, tree], linger=0) as engine:
+        async with durable.open_engine(store, [hold, tree]) as engine:
             return await job(engine, n)
 
 
