@@ -106,7 +106,19 @@ class Finished(_Entry, tag=7, frozen=True):
     data: bytes = b""
 
 
-Entry = Started | Called | Settled | Retried | Released | Patched | Interrupted | Finished
+class Completed(_Entry, tag=8, frozen=True):
+    """The value of call ``id``, with its generated defaults filled in. It holds from here on.
+
+    An empty id stands for the start's arguments. Like `Patched` it is no event, so replay skips it.
+    """
+
+    id: str
+    data: bytes
+
+
+Entry = (
+    Started | Called | Settled | Retried | Released | Patched | Interrupted | Finished | Completed
+)
 
 
 class Failure(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -7,11 +7,11 @@ from .._errors import Conflict
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, encode_record
 from .._records.items import Cleanup, Signal
-from .._records.journal import Kind, OutcomeKind, Settled
+from .._records.journal import Finished, Kind, OutcomeKind, Settled
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction, topic_of
 from . import lifecycle, limiters, progress, queries, signals
-from .basics import existing, write_entries
+from .basics import UNREADABLE, existing, write_entries
 from .rewind import Rewound, rewind
 
 # Calls that succeeded after the cut must not happen twice. Those that the store answers get their
@@ -45,13 +45,17 @@ def await_again(txn: Transaction, parent: Execution, key: bytes, child: Executio
     try:
         if child.status in _FAILED:
             _restart(txn, child, _plan(txn, child))
-    except Conflict:
+    except (Conflict, *UNREADABLE):
         pass  # The child has changed since the parent's retry was accepted. Its failure stands.
     _await(txn, parent, key, child)
 
 
 def _await(txn: Transaction, parent: Execution, key: bytes, child: Execution) -> None:
-    if finished := queries.outcome(txn, child):
+    try:
+        finished = queries.outcome(txn, child)
+    except UNREADABLE:
+        finished = Finished(txn.now, OutcomeKind.CANCELLED)  # Its outcome is lost.
+    if finished:
         signals.post(txn, parent, key, Signal(txn.now, finished.ending, finished.data))
     else:
         limiters.add_cleanup(txn, parent, key, Cleanup(child=child.id))

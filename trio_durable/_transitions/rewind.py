@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from .._errors import Conflict
 from .._records.journal import (
     Called,
+    Completed,
     Entry,
     Failure,
     Finished,
@@ -68,6 +69,7 @@ def rewind(id: str, journal: Sequence[Entry], now: float) -> Rewound:
         elif isinstance(entry, Settled | Retried):
             entry = replace(entry, called=moved[entry.called])
         kept.append(entry)
+    kept += [entry for entry in journal[cut:] if isinstance(entry, Completed)]
     taken_out += [
         entry
         for entry in journal[cut:]

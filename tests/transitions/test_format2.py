@@ -1,0 +1,56 @@
+"""The upgrade to format 2 fills in what format 1 didn't store."""
+
+from msgspec.structs import replace
+
+from trio_durable._records import keys
+from trio_durable._records.execution import encode_record
+from trio_durable._records.items import Cleanup, Limiter, LimiterWaiter
+from trio_durable._records.journal import Called, Kind, Retried
+from trio_durable._stores import format2
+from trio_durable._transitions import limit_usage, limiters
+from trio_durable._transitions.find import Filter, find
+from trio_durable._transitions.fork import fork
+
+from .support import acquire, finish, start, start_child, write
+
+DOOR = keys.LIMIT + keys.digest("door")
+KEY = keys.reply("0.1")
+
+
+def store_as_format_1(txn):
+    for id in ("holder", "waiter"):
+        start(txn, id, id)
+        write(txn, id, entries=[Called(0, "0.1", Kind.LIMIT, "door", b'{"n":1}')])
+    place = b"\5" + keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
+    limiters.add_cleanup(txn, txn.execution("holder"), KEY, Cleanup(limiter=DOOR))
+    limiters.add_cleanup(txn, txn.execution("waiter"), KEY, Cleanup(limiter=DOOR, place=place))
+    txn.put(DOOR + keys.QUEUE + place, encode_record(LimiterWaiter("waiter", KEY, 1)))
+    txn.put(DOOR, encode_record(Limiter(1, None, [int(n == 5) for n in range(11)], used=1)))
+    start_child(txn, "holder", "child", "0.2")
+    step = Called(0, "0.1", Kind.STEP, "charge", b"{}")
+    write(txn, "child", entries=[step, Retried(0, "0.1", 1, 1, b"{}", 9)])
+    fork(txn, "child", "fork", "0.1", b"token")
+    for id in ("child", "fork"):
+        txn.save(replace(txn.execution(id), started_by=None, forked_from=None, retrying=0))
+    txn.clear(keys.INDEX)
+
+
+def test_old_executions_are_listed_and_old_waiters_keep_their_place(world):
+    def check(txn):
+        def ids(**filters):
+            return [each.id for each in find(txn, Filter(**filters))]
+
+        assert ids(function="flow") == ["child", "fork"] and ids(retrying=True) == ["child"]
+        assert ids(roots=True) == ["holder", "waiter", "fork"]
+        assert txn.execution("child").started_by == "holder"
+        assert txn.execution("fork").forked_from == "child"
+        assert limit_usage.in_use(txn) == [("door", 1, None, 1, 1, ["holder"], ["waiter"])]
+        start(txn, "new")
+        acquire(txn, "new", fair_by="tenant")
+        for id, following in [("holder", "waiter"), ("waiter", "new")]:
+            finish(txn, id)
+            assert limit_usage.usage(txn, "door").holders == [following]
+
+    world.store.write(store_as_format_1)
+    world.store.write(lambda txn: list(format2.upgrade(txn)))
+    world.store.write(check)
