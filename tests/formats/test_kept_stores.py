@@ -1,32 +1,24 @@
 """Stores that a release wrote must open, and resume, in every later release."""
 
-import gzip
-import shutil
-
 import pytest
 import trio
 
 import trio_durable as durable
+from tests.stores.test_encryption import KEY, with_keys
 from tests.world import World
+from trio_durable._stores.rekey import rekey
 
-from .stored_app import DAY, HERE, INVOICE, Declined, functions
-
-
-@pytest.fixture(params=sorted(path.name for path in HERE.glob("[0-9]*")))
-def kept(request, tmp_path):
-    if ".lmdb" in request.param:
-        shutil.unpack_archive(HERE / request.param, tmp_path)
-        return str(tmp_path)
-    content = gzip.decompress((HERE / request.param).read_bytes())
-    cluster = request.getfixturevalue("postgres_cluster")
-    cluster.sql("DROP SCHEMA IF EXISTS kept CASCADE")
-    cluster.sql(content.decode() + "; RESET ALL")
-    return f"{cluster.url}?schema=kept"
+from .stored_app import DAY, INVOICE, Declined, functions
 
 
-async def test_executions_in_every_state_resume(kept, autojump_clock):
+@pytest.mark.parametrize("encryption", ["plain", "from now on", "rekeyed"])
+async def test_executions_in_every_state_resume(kept, autojump_clock, encryption):
     await trio.sleep(60)
     with World(kept, autojump_clock) as world:
+        if encryption != "plain":
+            store = with_keys(world, KEY)
+            if encryption == "rekeyed":
+                assert rekey(store)
         async with world.engine() as client:
             assert {each.status async for each in client.executions()} == set(durable.Status)
             await client.send("everything", "mail", "a repeat", key="once")

@@ -158,8 +158,9 @@ def _parse(text: object, name: str) -> bytes:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a str in base64, got {type(text).__name__}")
     digits = text.strip().strip("\"'").rstrip("=").encode("ascii", "replace")
+    digits = digits.replace(b"-", b"+").replace(b"_", b"/")  # The alphabet for URLs.
     try:
-        key = base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
+        key = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except binascii.Error:
         raise BadKey(f"{name} isn't base64; {_NEW_KEY}") from None
     if len(key) != _KEY_BYTES:

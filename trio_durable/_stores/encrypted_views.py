@@ -161,7 +161,7 @@ class EncryptingTransaction(DecryptingReader, Transaction):
         for execution in list(self._saved.values()):
             if (
                 execution.blocked_reason is not None
-                or self._txn.execution(execution.id) != execution
+                or self._txn.execution(execution.id) is not execution
             ):
                 self.save(execution)
         return self._key_id if self._encryptor else None

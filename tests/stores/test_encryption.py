@@ -1,0 +1,334 @@
+"""Keys, what they hide, and changing them, on every store."""
+
+import base64
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+import trio
+
+import trio_durable as durable
+from tests.world import Retimed
+from trio_durable import StoreError
+from trio_durable._records.execution import Status
+from trio_durable._records.keys import KEYRING
+from trio_durable._stores.cipher import KEYS_VARIABLE, Cipher, MissingKey
+from trio_durable._stores.encrypted_views import DecryptingReader, EncryptingTransaction
+from trio_durable._stores.encryption import KeyedStore
+from trio_durable._stores.interface import Damaged, Reader, Store, Transaction
+from trio_durable._stores.location import open_raw_store, open_store
+from trio_durable._stores.migrate import migrate
+from trio_durable._stores.rekey import rekey
+
+from .test_conformance import add, increment, put, sample
+from .test_migrate import contents
+from .test_postgres_opening import everything_said
+
+KEY, NEW, OTHER = (base64.b64encode(bytes([n]) * 32).decode() for n in (251, 2, 3))
+SECRET = "s3cr3t-marker"
+ITEMS = {b"item %04d" % n: f"{SECRET} {n}".encode() for n in range(1200)}
+
+
+def keyed(raw, *keys):
+    """The store as a process with these keys has it."""
+    return KeyedStore(raw, Cipher.from_keys(keys))
+
+
+def with_keys(world, *keys):
+    """Make a world's engines use keys."""
+    store = keyed(getattr(world.store, "raw", world.store._store), *keys)
+    world.store = world.writer.store = Retimed(store, world.now)
+    return store
+
+
+def fill(store):
+    put(store, ITEMS)
+    add(store, sample("blocked", status=Status.BLOCKED, blocked_reason=SECRET))
+
+
+def is_whole(store):
+    items, blocked = store.read(lambda r: (r.scan(b"item"), r.execution("blocked")))
+    return [value for _, value in items] == list(
+        ITEMS.values()
+    ) and blocked.blocked_reason == SECRET
+
+
+@pytest.fixture
+def raw(location):
+    with closing(open_raw_store(location, create=True)) as store:
+        yield store
+
+
+@pytest.fixture
+def shows(request, location):
+    """Whether a text is anywhere in the store's files, or in its dump."""
+
+    def shows(text):
+        if "://" not in location:
+            return text.encode() in Path(location, "data.mdb").read_bytes()
+        dump = request.getfixturevalue("postgres_cluster").dump(location)
+        return text in dump or text.encode().hex() in dump
+
+    return shows
+
+
+@durable.function
+async def tell(info: durable.Info, text: str) -> str:
+    await info.publish(text)
+    return text
+
+
+@durable.function(retry=durable.Retry(on=ValueError, attempts=2))
+async def fail(text: str) -> None:
+    raise ValueError(text)
+
+
+@durable.function
+async def gossip(ctx: durable.Context, text: str) -> list[str]:
+    with suppress(ValueError):
+        await ctx.run(fail, text)
+    heard = [await ctx.receive("mail", str), await ctx.promise("word", str)]
+    return [*heard, await ctx.run(tell, text), await ctx.rpc(tell, text)]
+
+
+@pytest.mark.parametrize("keys", [[], [KEY]], ids=["plain", "encrypted"])
+async def test_no_value_reaches_the_store(world, shows, keys):
+    with_keys(world, *keys)
+    async with world.engine([tell, fail, gossip]) as engine:
+        await engine.schedule("yearly", "0 0 1 1 *", tell, f"{SECRET} schedule")
+        handle = await engine.start("visible-id", gossip, f"{SECRET} argument")
+        await engine.send("visible-id", "mail", f"{SECRET} message")
+        await engine.send("visible-id", "unread", f"{SECRET} unread")
+        await trio.sleep(3600)
+        await engine.resolve("visible-id", "word", f"{SECRET} promise")
+        assert [each.split() for each in await handle.result()] == [
+            [SECRET, kind] for kind in ("message", "promise", "argument", "argument")
+        ]
+        with pytest.raises(ValueError, match=SECRET):
+            await engine.run("failed", fail, f"{SECRET} error")
+        # A repeated start compares arguments, which it must see plain.
+        await engine.start("visible-id", gossip, f"{SECRET} argument")
+        with pytest.raises(durable.Conflict):
+            await engine.start("visible-id", gossip, "other")
+    assert shows("visible-id")
+    assert shows(SECRET) == (not keys)
+
+
+def test_the_reason_for_a_block_is_never_written_plain(raw, shows):
+    store = keyed(raw, KEY)
+    add(store, sample("a"), sample("b", 1))
+
+    def block(txn):
+        for id in "ab":
+            execution = txn.execution(id)
+            execution.status, execution.blocked_reason = Status.BLOCKED, SECRET
+            txn.save(execution)
+            assert txn.executions(limit=9, prefix=id) == [execution]
+            assert txn.execution(id) is execution
+            execution.position = 7
+        execution.blocked_reason = None
+
+    store.write(block)
+    found = store.read(lambda reader: reader.executions(limit=9))
+    assert [(each.blocked_reason, each.position) for each in found] == [(SECRET, 7), (None, 7)]
+    assert not shows(SECRET)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [([], "no key was given"), ([OTHER], "key that wasn't given")]
+)
+def test_opening_without_the_key_is_refused_and_harms_nothing(location, keys, message):
+    with closing(open_store(location, create=True, keys=[KEY])) as store:
+        fill(store)
+        before = contents(store.raw)
+    with pytest.raises(StoreError, match=message) as caught:
+        open_store(location, create=True, keys=keys)
+    assert not any(key[:20] in everything_said(caught.value) for key in (KEY, OTHER))
+    with closing(open_store(location, create=True, keys=[KEY])) as store:
+        assert contents(store.raw) == before and is_whole(store)
+
+
+@pytest.mark.parametrize("keys", [[], [OTHER]])
+def test_a_process_that_was_open_already_is_stopped_too(raw, keys, caplog):
+    early = keyed(raw, *keys)
+    fill(keyed(raw, KEY))
+    before = contents(raw)
+    for use in (early.read, early.write):
+        for query in (lambda view: int(view.get(b"item 0000")), lambda view: view.salvage(b"")):
+            with pytest.raises(MissingKey):
+                use(query)
+    with pytest.raises(MissingKey):
+        early.write(increment)
+    assert contents(raw) == before and not caplog.text
+
+
+def test_the_first_key_waits_for_a_plain_write_in_progress(postgres_url, opened, postgres_cluster):
+    plain, encrypted = keyed(opened(postgres_url)), keyed(opened(postgres_url), KEY)
+
+    def change(txn):
+        write = pool.submit(put, encrypted, {b"other": b"value"})
+        while not postgres_cluster.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
+            assert not write.done()
+        increment(txn)
+
+    with ThreadPoolExecutor() as pool:
+        plain.write(change)
+    assert encrypted.write(increment) == 2
+
+
+def test_keys_on_a_plain_store_change_nothing_until_they_write(raw, shows, caplog):
+    fill(plain := keyed(raw))
+    store = keyed(raw, KEY)
+    assert is_whole(store) and is_whole(plain)
+    put(store, {b"new": b"newer secret"})
+    assert "rekey" in caplog.text
+    assert is_whole(store) and not shows("newer secret")
+
+
+@pytest.mark.parametrize("harm", ["flipped", "cut", "moved", "plain"])
+def test_a_value_that_was_changed_is_damaged_and_spoils_no_other(raw, harm):
+    put(store := keyed(raw, KEY), {b"a": b"first", b"b": b"second"})
+    a, b = raw.read(lambda reader: reader.get_many([b"a", b"b"]))
+    harms = {"flipped": a[:-1] + bytes([a[-1] ^ 1]), "cut": a[:9], "moved": b, "plain": b"first"}
+    put(raw, {b"a": harms[harm]})
+    with pytest.raises(Damaged):
+        store.read(lambda reader: reader.get(b"a"))
+    store = keyed(raw, NEW, KEY)
+    assert rekey(store) == 1
+    assert store.read(lambda reader: reader.salvage(b"", after=KEYRING)) == [
+        (b"a", None),
+        (b"b", b"second"),
+    ]
+
+
+def test_no_nonce_is_used_twice_with_one_derived_key(raw):
+    store = keyed(raw, KEY)
+    for batch in b"ab":
+        put(store, {bytes([batch, n]): b"same" for n in range(50)})
+    stored = raw.read(lambda reader: reader.scan(b"", after=KEYRING))
+    assert len({value[:28] for _, value in stored}) == len(stored) == 100
+
+
+@pytest.mark.parametrize("old", [[], [KEY]], ids=["plain", "encrypted"])
+def test_an_interrupted_rekey_loses_nothing_and_goes_on(raw, old):
+    fill(keyed(raw, *old))
+    store = keyed(raw, NEW, *old)
+
+    def interrupt(seen):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        rekey(store, interrupt)
+    assert is_whole(store)
+    if old:
+        with pytest.raises(MissingKey):
+            keyed(raw, NEW)
+    assert 0 < rekey(store) < len(ITEMS)
+    assert rekey(store) == 0
+    assert is_whole(keyed(raw, NEW))
+    assert SECRET not in repr(contents(raw))
+    with pytest.raises(MissingKey):
+        keyed(raw, *old)
+
+
+def test_a_rekey_beside_a_writer_that_prefers_the_old_key(raw, location, opened):
+    fill(keyed(raw, KEY))
+    writer = keyed(opened(location) if "://" in location else raw, KEY, NEW)
+    done = threading.Event()
+    counters = [b"item %04d n" % n for n in range(0, 1200, 100)]
+    put(writer, dict.fromkeys(counters, b"0"))
+
+    def count():
+        rounds = 0
+        while not done.wait(0.001) or not rounds:
+            half = counters[rounds % 2 :: 2]
+            writer.write(lambda txn, half=half: [increment(txn, key) for key in half])
+            rounds += 1
+        return rounds
+
+    with ThreadPoolExecutor() as pool:
+        counting = pool.submit(count)
+        try:
+            rekey(keyed(raw, NEW, KEY))
+        finally:
+            done.set()
+    writer.write(increment)
+    *counts, last = map(int, keyed(raw, NEW).read(lambda r: r.get_many([*counters, b"n"])))
+    assert (sum(counts), last) == (counting.result() * len(counters) // 2, 1)
+
+
+def test_a_rekey_that_is_overtaken_stops(raw):
+    fill(keyed(raw, KEY))
+    with pytest.raises(StoreError, match="Another rekey"):
+        rekey(keyed(raw, NEW, KEY), lambda seen: rekey(keyed(raw, KEY, NEW)))
+    assert is_whole(keyed(raw, KEY))
+
+
+def test_a_rekey_needs_a_key(raw):
+    with pytest.raises(StoreError, match=KEYS_VARIABLE):
+        rekey(keyed(raw))
+
+
+def test_a_backup_and_a_migration_need_no_key_and_stay_encrypted(tmp_path, postgres_url, opened):
+    fill(keyed(source := opened(str(tmp_path / "source")), KEY))
+    source.backup(tmp_path / "backup")
+    migrate(source, opened(postgres_url))
+    for copy in (opened(str(tmp_path / "backup")), opened(postgres_url)):
+        assert is_whole(keyed(copy, KEY))
+        with pytest.raises(MissingKey):
+            keyed(copy)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{KEY},{NEW}",
+        f" {KEY} , {NEW},\n",
+        f'"{KEY},{NEW}"',
+        f"{KEY[:-1].replace('+', '-').replace('/', '_')},{NEW}",
+    ],
+)
+def test_the_variable_may_be_typed_loosely(monkeypatch, text):
+    monkeypatch.setenv(KEYS_VARIABLE, text)
+    assert Cipher.from_keys(None).to_environment() == f"{KEY},{NEW}"
+    assert not Cipher.from_keys([])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        KEY,
+        {KEY},
+        [KEY[:-8]],
+        [KEY + KEY],
+        [f"{KEY[:-2]}é"],
+        [KEY, ""],
+        [KEY, None],
+        [f"{KEY},{NEW}"],
+    ],
+)
+def test_a_bad_key_is_refused_and_not_shown(tmp_path, keys):
+    with pytest.raises((ValueError, TypeError), match="key") as caught:
+        open_store(tmp_path / "store", create=True, keys=keys)
+    assert KEY[:12] not in everything_said(caught.value) + repr(Cipher.from_keys([KEY]))
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_cipher_serves_other_tables_too():
+    old, both = Cipher.from_keys([KEY]), Cipher.from_keys([NEW, KEY])
+    assert Cipher().encrypt(b"{}", b"row") == both.decrypt(b"{}", b"row") == b"{}"
+    assert both.decrypt(old.encrypt(b"{}", b"row"), b"row") == b"{}"
+    with pytest.raises(MissingKey):
+        old.decrypt(both.encrypt(b"{}", b"row"), b"row")
+
+
+@pytest.mark.parametrize(
+    ("interface", "wrapper"),
+    [(Store, KeyedStore), (Reader, DecryptingReader), (Transaction, EncryptingTransaction)],
+)
+def test_encryption_forwards_the_whole_interface(interface, wrapper):
+    """An inherited default would bypass what the store below does."""
+    methods = {name for name, value in vars(interface).items() if callable(value)}
+    assert {name for name in methods if name[0] != "_"} <= vars(wrapper).keys()
