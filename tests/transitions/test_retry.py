@@ -123,7 +123,9 @@ async def test_failed_and_cancelled_children_are_retried_under_their_ids(world, 
     assert set(outside.done.values()) == {1} == {len(each) for each in outside.keys.values()}
 
 
-@pytest.mark.parametrize("how", ["block", "except", "wrapped", "undo fails", "child", "timeout"])
+@pytest.mark.parametrize(
+    "how", ["block", "except", "wrapped", "undo fails", "undo fails alike", "child", "timeout"]
+)
 async def test_calls_after_the_failure_forbid_a_retry(world, how):
     @durable.function
     async def flow(ctx: durable.Context, how: str) -> None:
@@ -136,7 +138,7 @@ async def test_calls_after_the_failure_forbid_a_retry(world, how):
                 await ctx.run(act, "refund")
                 raise (ValueError("order failed") if how == "wrapped" else error)  # noqa: B904
         async with ctx.compensation() as undo:
-            undo.push(act, "refund")
+            undo.push(act, "charge" if how == "undo fails alike" else "refund")
             await ctx.run(act, "charge", 10)
 
     outside = Outside("charge", *["refund"] * (how == "undo fails"))

@@ -5,6 +5,7 @@ so it replays as it ran, and ends with the failed calls open. No call may have b
 cut, because the code that made it saw the failure, and won't again.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -126,7 +127,7 @@ def _refuse_if_it_went_on(id: str, journal: Sequence[Entry], last_call: int) -> 
     finished = journal[-1]
     assert isinstance(finished, Finished)
     earlier: dict[_Mark, Called] = {}
-    later: set[_Mark] = set()
+    later: Counter[_Mark] = Counter()
     for position, entry in enumerate(journal):
         if isinstance(entry, Interrupted) and position < last_call:
             was = "was cancelled" if entry.ending is OutcomeKind.CANCELLED else "ran out of time"
@@ -146,8 +147,8 @@ def _refuse_if_it_went_on(id: str, journal: Sequence[Entry], last_call: int) -> 
         mark = _mark(error)
         if error.exceptions:
             errors += error.exceptions
-        elif mark in later:
-            continue
+        elif later[mark]:
+            later[mark] -= 1
         elif mark in earlier:
             call = earlier[mark]
             raise _too_late(id, f"call {call.id}, {call.kind} {call.name!r}, failed", call)
