@@ -1,18 +1,39 @@
-"""Checking and storing a cron schedule."""
+"""The engine's calls on cron schedules."""
 
+import functools
+import itertools
+import math
 import zoneinfo
-from typing import Any, Self, get_args
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from datetime import datetime
+from typing import Any, ParamSpec, Self, TypeVar, get_args, overload
 
-from cronsim import CronSimError
+import trio
 
 from .._checks import MAX_NAME_BYTES, check_name
 from .._commit.batcher import Batcher
+from .._errors import LimitExceeded
+from .._functions.function import Function, Registry
+from .._inspect.paging import Pages
+from .._inspect.schedules import ScheduleInfo, schedule_infos
 from .._lazy import Lazy
-from .._records.items import CatchUp, Overlap, Schedule
+from .._records.execution import Execution, Status
+from .._records.schedule import CatchUp, Overlap, Schedule
+from .._stores.interface import Reader, Transaction
 from .._transitions import schedules
+from .._transitions.cron import UnusableTiming, ticks
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
+from .handle import Handle
 from .starts import Invocation
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_BACKFILL_TICKS = 10_000
+
+_PAGE = 200
 
 # A tick's execution id is the name and then the time.
 _MAX_NAME_BYTES = MAX_NAME_BYTES - len(schedules.tick_id("", 0))
@@ -26,6 +47,110 @@ _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+
+
+class ScheduleCalls(ABC):
+    """The part of `Engine` that deals with schedules.
+
+    A call that takes the name of a schedule raises :exc:`NotFound` if there is none.
+    """
+
+    __slots__ = ()
+
+    _batcher: Batcher
+    _registry: Registry
+
+    @abstractmethod
+    async def get(self, id: str, /) -> Handle[Any]:
+        """An execution's handle."""
+
+    @overload
+    def schedule(
+        self, name: str, cron: str, fn: Function[P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> "Scheduling": ...
+    @overload
+    def schedule(
+        self, name: str, cron: str, fn: str, /, *args: Any, **kwargs: Any
+    ) -> "Scheduling": ...
+    def schedule(
+        self, name: str, cron: str, fn: object, /, *args: Any, **kwargs: Any
+    ) -> "Scheduling":
+        """Create or replace a schedule, which starts one execution for each tick.
+
+        Their ids are the name and the tick in UTC: ``nightly@2030-01-31T02:00:00Z``. If it now
+        names another function, version or target, so do the ticks that no worker has taken yet.
+        A paused schedule stays paused.
+
+        :raises ValueError: If the expression or time zone is bad.
+        """
+        return Scheduling(self._batcher, name, cron, Invocation(self._registry, fn, args, kwargs))
+
+    def schedules(self) -> AsyncIterator[ScheduleInfo]:
+        """Every schedule, by name."""
+        after = None
+
+        async def page() -> list[ScheduleInfo]:
+            nonlocal after
+            query = functools.partial(schedule_infos, after=after, limit=_PAGE)
+            if found := await self._batcher.read(query):
+                after = found[-1].name
+            return found
+
+        return Pages(page)
+
+    async def unschedule(self, name: str, /) -> None:
+        """Delete a schedule. The executions that it has started or backfilled go on."""
+        await self._change_schedule(name, schedules.remove)
+
+    async def pause_schedule(self, name: str, /) -> None:
+        """Drop a schedule's ticks until `resume_schedule`. Its executions go on."""
+        await self._change_schedule(name, schedules.pause)
+
+    async def resume_schedule(self, name: str, /) -> None:
+        """End a pause. If the schedule isn't paused, nothing happens.
+
+        :raises ValueError: If this process can't load its time zone or expression.
+        """
+        schedule = await self._stored_schedule(name)
+        ticks(schedule.cron, schedule.timezone, self._batcher.store.now())
+        await self._change_schedule(name, schedules.resume)
+
+    async def trigger(self, name: str, /) -> Handle[Any]:
+        """Start one execution of a schedule, scheduled at the present time, and give its handle.
+
+        It starts even in a pause, or while the last one is unfinished. Each call starts another,
+        whose id has the time to the microsecond: ``nightly@2030-01-31T09:15:42.000123Z``.
+        """
+        return await self.get(await self._change_schedule(name, schedules.trigger))
+
+    async def backfill(self, name: str, start: datetime, end: datetime, /) -> int:
+        """Run a schedule's ticks from ``start`` up to but not including ``end``, even in a pause.
+
+        They have their usual ids and `Context.scheduled_at`. Under ``"skip"`` they are stored
+        suspended, and run one after another. A tick whose id exists is left out, so a call that
+        was interrupted can be repeated. It returns, with how many it added, once they are stored.
+
+        :raises ValueError: If a time has no zone, or ``end`` is before ``start``.
+        :raises LimitExceeded: If that is more than 10,000 ticks. None is added.
+        """
+        since, until = _check_time(start, "start"), _check_time(end, "end")
+        if until < since:
+            raise ValueError(f"end ({end}) is before start ({start}); give the earlier time first")
+        wanted = await _ticks_between(await self._stored_schedule(name), since, until)
+        total = 0
+        while wanted:
+            add = functools.partial(schedules.backfill, ticks=wanted)
+            done, added = await self._change_schedule(name, add)
+            wanted, total = wanted[done:], total + added
+        return total
+
+    async def _stored_schedule(self, name: str) -> Schedule:
+        name = check_name(name, "a schedule's name")
+        return await self._batcher.peek(lambda reader: schedules.existing(reader, name))
+
+    async def _change_schedule(self, name: str, transition: Callable[[Transaction, str], T]) -> T:
+        name = check_name(name, "a schedule's name")
+        return await self._batcher.write(lambda txn: transition(txn, name))
 
 
 class Scheduling(Lazy[None]):
@@ -76,24 +201,71 @@ class Scheduling(Lazy[None]):
 
     async def _perform(self) -> None:
         await self._batcher.write(lambda txn: schedules.upsert(txn, self._schedule))
+        for status in (Status.SUSPENDED, Status.QUEUED):
+            await self._reroute(status)
+
+    async def _reroute(self, status: Status) -> None:
+        """Mend the ticks that wait for code which the schedule no longer names."""
+        name, after = self._schedule.name, None
+
+        def query(reader: Reader) -> list[Execution]:
+            return reader.executions(limit=_PAGE, status=status, prefix=f"{name}@", after=after)
+
+        while page := await self._batcher.read(query):
+            ids = [each.id for each in page if schedules.is_stranded(self._schedule, each)]
+            while ids:
+                reroute = functools.partial(schedules.reroute, name=name, ids=ids)
+                ids = ids[await self._batcher.write(reroute) :]
+            after = page[-1].id, page[-1].serial
+
+
+async def _ticks_between(schedule: Schedule, since: float, until: float) -> list[float]:
+    # Ticks are whole seconds.
+    following = ticks(schedule.cron, schedule.timezone, math.ceil(since) - 1)
+    found: list[float] = []
+    for tick in itertools.takewhile(lambda tick: tick < until, following):
+        if len(found) == MAX_BACKFILL_TICKS:
+            raise LimitExceeded(
+                f"a backfill may have {MAX_BACKFILL_TICKS:,} ticks, and this one of "
+                f"{schedule.name!r} has more; backfill in parts, the first ending at "
+                f"{schedules.tick_id('', tick)[1:]}"
+            )
+        found.append(tick)
+        if not len(found) % _PAGE:
+            await trio.lowlevel.checkpoint()
+    return found
+
+
+def _check_time(time: object, what: str) -> float:
+    if not isinstance(time, datetime):
+        raise TypeError(f"{what} must be a datetime with a time zone, got {type(time).__name__}")
+    if time.utcoffset() is None:
+        raise ValueError(f"{what} ({time}) has no time zone; give it one, such as tzinfo=UTC")
+    # cronsim looks up to 50 years ahead, and must stay within what a datetime can hold.
+    if not 1900 <= time.year < 9900:
+        raise ValueError(f"{what} must be in the years 1900 to 9899, got {time}")
+    return time.timestamp()
 
 
 def _check_cron(cron: str, now: float) -> str:
     text = " ".join(check_name(cron, "a cron expression").split())
     text = _NICKNAMES.get(text.lower(), text)
     try:
-        if next(schedules.ticks(text, "UTC", now), None) is None:
-            raise CronSimError("it never comes due")
-    except CronSimError as error:
-        raise ValueError(
-            f"bad cron expression {cron!r} ({error}); write minute, hour, day of month, month and "
-            "day of week, as in '30 2 * * mon-fri'"
-        ) from None
-    return text
+        if next(ticks(text, "UTC", now), None) is not None:
+            return text
+        fault = "it never comes due"
+    except UnusableTiming as error:
+        fault = str(error.__cause__)
+    raise ValueError(
+        f"bad cron expression {cron!r} ({fault}); write minute, hour, day of month, month and "
+        "day of week, as in '30 2 * * mon-fri'"
+    )
 
 
 def _check_zone(zone: str | zoneinfo.ZoneInfo) -> str:
     name = check_name(zone.key if isinstance(zone, zoneinfo.ZoneInfo) else zone, "a time zone")
+    if name == "UTC":
+        return name
     known = {each.lower(): each for each in zoneinfo.available_timezones()}
     if (found := known.get(name.strip().replace(" ", "_").lower())) is None:
         raise ValueError(f"unknown time zone {name!r}; give an IANA name such as 'Europe/Paris'")

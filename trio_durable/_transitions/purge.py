@@ -3,13 +3,22 @@
 No live execution needs a finished one: a child's result is copied to its parent when it ends.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._records import keys
+from .._records.execution import FINAL
+from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction
+from .listed import find_listed
+from .savepoint import savepoint
+from .setbacks import Problem, reason_for
 
-_EXECUTIONS_PER_BATCH = 200
-_KEYS_PER_BATCH = 4000
+FULL_BATCH = 200
+
+_KEYS_PER_EXECUTION = 20
+# One that can't be purged is listed again as if it had finished this much later than now.
+_POSTPONEMENT_SECONDS = 60
 
 
 class Purged(NamedTuple):
@@ -18,27 +27,59 @@ class Purged(NamedTuple):
     deleted: int
     more: bool
     oldest_left: float | None = None
+    problems: Sequence[Problem] = ()
 
 
-def purge(txn: Transaction, finished_by: float) -> Purged:
-    """Delete some of the executions that had finished by a time."""
+def purge(txn: Transaction, finished_by: float, size: int = FULL_BATCH) -> Purged:
+    """Delete up to ``size`` of the executions that had finished by a time."""
     txn.lock(keys.FINISHED)
-    budget = _KEYS_PER_BATCH
-    for serial, _ in txn.scan(keys.TRASH):
+    budget = size * _KEYS_PER_EXECUTION
+    for serial, _ in txn.salvage(keys.TRASH):
         budget -= txn.clear(keys.of(serial), budget)
         if not budget:
             return Purged(0, more=True)
         txn.delete(keys.TRASH + serial)
-    oldest = txn.scan(keys.FINISHED, limit=_EXECUTIONS_PER_BATCH)
-    for deleted, (key, id) in enumerate(oldest):
+    deleted = 0
+    problems: list[Problem] = []
+    oldest = txn.salvage(keys.FINISHED, limit=size)
+    for key, id in oldest:
         if (finished_at := keys.time_at_start_of(key)) > finished_by:
-            return Purged(deleted, more=False, oldest_left=finished_at)
-        execution = txn.execution(id.decode())
-        assert execution is not None, "only a purge deletes an execution, and its index entry"
+            return Purged(deleted, False, finished_at, problems)
+        serial = key[8:]
         txn.delete(keys.FINISHED + key)
-        txn.remove(execution)
-        budget -= txn.clear(keys.of(execution.serial), budget)
+        try:
+            with savepoint(txn) as part:
+                removed = _remove_record(part, serial, id, finished_at)
+        except Exception as error:
+            name = serial.hex() if id is None else id.decode(errors="replace")
+            problems.append(Problem(f"the purge of execution {name!r}", reason_for(error)))
+            later = keys.time(txn.now + _POSTPONEMENT_SECONDS)
+            txn.put(keys.FINISHED + later + serial, id or b"")
+            continue
+        if removed is None:
+            continue
+        deleted += removed
+        budget -= txn.clear(keys.of(serial), budget)
         if not budget:
-            txn.put(keys.TRASH + execution.serial, b"")
-            return Purged(deleted + 1, more=True)
-    return Purged(len(oldest), more=len(oldest) == _EXECUTIONS_PER_BATCH)
+            txn.put(keys.TRASH + serial, b"")
+            return Purged(deleted, True, None, problems)
+    return Purged(deleted, len(oldest) == size, None, problems)
+
+
+def _remove_record(
+    txn: Transaction, serial: bytes, id: bytes | None, finished_at: float
+) -> bool | None:
+    """Say whether there was a record to remove, or give None if the execution is to stay."""
+    execution = find_listed(txn, serial, id)
+    if execution is None:
+        return False
+    if not is_stand_in(execution):
+        # It may have been retried since the entry was read, and may even have finished again.
+        if execution.status not in FINAL:
+            return None
+        if execution.updated_at > finished_at:
+            entry = keys.FINISHED + keys.time(execution.updated_at) + serial
+            txn.put(entry, execution.id.encode())
+            return None
+    txn.remove(execution)
+    return True

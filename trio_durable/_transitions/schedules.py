@@ -1,86 +1,269 @@
-"""Cron schedules. A tick starts and the schedule moves on in one commit, so it starts once."""
+"""Cron schedules. A tick starts and the schedule moves on in one commit, so it starts once.
 
-from collections.abc import Iterator
-from datetime import UTC, datetime
-from zoneinfo import ZoneInfo
+Everything that belongs to a schedule is guarded by the lock on its record's key.
+"""
 
-from cronsim import CronSim
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+
+import msgspec
 from msgspec.structs import replace
 
+from .._checks import MAX_NAME_BYTES
 from .._errors import NotFound
-from .._records import keys
-from .._records.execution import FINAL, Route, draft, encode_record, new_token
-from .._records.items import Schedule, decode_schedule
-from .._stores.interface import Transaction
-from . import lifecycle
-from .basics import move_alarm, never_ran
+from .._records.execution import FINAL, Execution, Status, draft, encode_record, new_token
+from .._records.journal import Started
+from .._records.schedule import Schedule, backfill_prefix, decode_schedule, problem_key, record_key
+from .._stores.interface import Damaged, Reader, Transaction
+from . import cron, lifecycle
+from .basics import enqueue, move_alarm, never_ran, set_status, write_entries
+from .listed import find_listed
+from .schedule_alarm import wake
 
 # A tick later than this was missed, as far as catching up goes.
 ON_TIME_SECONDS = 60
 
-_TICKS_PER_ALARM = 100
+DAMAGED = "its record is damaged; schedule it again, or unschedule it"
 
-
-def ticks(cron: str, timezone: str, after: float) -> Iterator[float]:
-    """The ticks that follow a time."""
-    for tick in CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(timezone))):
-        # In the hour that repeats when clocks go back, cronsim may offer the first pass again.
-        if tick.timestamp() > after:
-            yield tick.timestamp()
+_TICKS_PER_COMMIT = 100
+_ARGUMENT_BYTES_PER_COMMIT = 1 << 20
 
 
 def upsert(txn: Transaction, new: Schedule) -> None:
     """Create or replace a schedule. With the same timing, it still owes the ticks it missed."""
     schedule = replace(new, next_at=_tick_after(new, txn.now))
-    if old := _load(txn, new.name):
-        schedule.alarm_at, schedule.last_id = old.alarm_at, old.last_id
+    old = None
+    with contextlib.suppress(Damaged):
+        old = _load(txn, new.name)
+    if old is not None:
+        schedule.alarm_at, schedule.paused_at = old.alarm_at, old.paused_at
+        schedule.last_id, schedule.last_is_backfill = old.last_id, old.last_is_backfill
         if (old.cron, old.timezone) == (new.cron, new.timezone):
             schedule.next_at, schedule.missed_until = old.next_at, old.missed_until
-    _save(txn, schedule, schedule.next_at)
+            schedule.pauses = old.pauses
+    txn.delete(problem_key(new.name))
+    _save_and_look(txn, schedule)
 
 
 def remove(txn: Transaction, name: str) -> None:
     """Delete a schedule, leaving the executions that it started."""
+    # The alarm of a damaged one can't be found, but an alarm without a record is harmless.
+    with contextlib.suppress(Damaged):
+        move_alarm(txn, record_key(name), _locked(txn, name).alarm_at, None)
+    txn.delete(record_key(name))
+    txn.delete(problem_key(name))
+    if txn.salvage(backfill_prefix(name), limit=1):
+        wake(txn, name)
+
+
+def pause(txn: Transaction, name: str) -> None:
+    """Start no ticks until `resume`."""
+    schedule = _locked(txn, name)
+    if schedule.paused_at is None:
+        schedule.paused_at = txn.now
+        _save_and_look(txn, schedule)
+
+
+def resume(txn: Transaction, name: str) -> None:
+    """Drop the ticks that came in a pause, and go on."""
+    schedule = _locked(txn, name)
+    if (paused_at := schedule.paused_at) is None:
+        return
+    schedule.paused_at = None
+    schedule.pauses += ((paused_at, txn.now),)
+    if schedule.next_at is not None and paused_at < schedule.next_at <= txn.now:
+        schedule.next_at = _tick_after(schedule, txn.now)
+    _save_and_look(txn, schedule)
+
+
+def trigger(txn: Transaction, name: str) -> str:
+    """Start one execution now, and give its id."""
+    schedule = _locked(txn, name)
+    moment = datetime.fromtimestamp(txn.now, UTC)
+    while not _start(txn, schedule, id := _trigger_id(name, moment), txn.now):
+        moment += timedelta(microseconds=1)
+    if _unfinished_last(txn, schedule) is None:
+        schedule.last_id, schedule.last_is_backfill = id, False
+        _save(txn, schedule, schedule.alarm_at)
+    return id
+
+
+def backfill(txn: Transaction, name: str, ticks: Sequence[float]) -> tuple[int, int]:
+    """Add the first few ticks. Say how many it has dealt with, and how many of those were new.
+
+    Under "skip" they are stored suspended, with no alarm, and `on_alarm` queues each in its turn.
+    """
+    schedule = _locked(txn, name)
+    ticks = ticks[: _ticks_per_commit(schedule)]
+    added = 0
+    for tick in ticks:
+        if (execution := _start(txn, schedule, tick_id(name, tick), tick)) is None:
+            continue
+        added += 1
+        if schedule.overlap == "skip":
+            set_status(txn, execution, Status.SUSPENDED)
+            txn.put(backfill_prefix(name) + execution.serial, execution.id.encode())
+            wake(txn, name)
+    return len(ticks), added
+
+
+def is_stranded(schedule: Schedule, execution: Execution) -> bool:
+    """Whether it is a tick that waits for a worker of code which the schedule no longer names."""
+    return (
+        execution.schedule == schedule.name
+        and execution.status in (Status.QUEUED, Status.SUSPENDED)
+        and never_ran(execution)
+        and execution.route != schedule.route
+    )
+
+
+def reroute(txn: Transaction, name: str, ids: Sequence[str]) -> int:
+    """Have the first few stranded ticks run what the schedule now names. Say how many it saw."""
     schedule = _load(txn, name)
     if schedule is None:
-        raise NotFound(f"no schedule has the name {name!r}; check the name and the store")
-    move_alarm(txn, _key(name), schedule.alarm_at, None)
-    txn.delete(_key(name))
+        return len(ids)
+    ids = ids[: _ticks_per_commit(schedule)]
+    for execution in map(txn.execution, ids):
+        if execution is not None and is_stranded(schedule, execution):
+            _reroute(txn, schedule, execution)
+    return len(ids)
 
 
 def on_alarm(txn: Transaction, name: str) -> None:
-    """Start or drop the ticks that are due."""
+    """Start or drop the ticks that are due, and let a backfill go on. It is harmless at any time.
+
+    Besides the alarm that the record names, one is set whenever one of its executions ends.
+    """
     schedule = _load(txn, name)
+    txn.delete(problem_key(name))
     if schedule is None:
+        _advance_backfill(txn, name, None)
         return
-    for _ in range(_TICKS_PER_ALARM):
+    before = replace(schedule)
+    alarm_at = None if schedule.paused_at is not None else _start_due_ticks(txn, schedule)
+    _advance_backfill(txn, name, schedule)
+    if schedule != before or alarm_at != before.alarm_at:
+        _save(txn, schedule, alarm_at)
+    else:
+        # The sweep has deleted the alarm that it fired, which may be the one that is still wanted.
+        move_alarm(txn, record_key(name), None, alarm_at)
+
+
+def note_problem(txn: Transaction, name: str, reason: str) -> None:
+    """Keep why a worker failed to fire a schedule, until one succeeds or it is replaced."""
+    txn.lock(record_key(name))
+    with contextlib.suppress(Damaged):
+        if txn.get(problem_key(name)) == reason.encode() or txn.get(record_key(name)) is None:
+            return
+    txn.put(problem_key(name), reason.encode())
+
+
+def existing(reader: Reader, name: str) -> Schedule:
+    """The schedule with this name, or `NotFound`."""
+    schedule = _read(reader, name)
+    if schedule is None:
+        raise NotFound(f"no schedule has the name {name!r}; check the name and the store")
+    return schedule
+
+
+def tick_id(name: str, tick: float) -> str:
+    """The id of the execution that a tick starts."""
+    return f"{name}@{datetime.fromtimestamp(tick, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _trigger_id(name: str, moment: datetime) -> str:
+    """The fraction sets it apart from every tick. The longest names must make room for it."""
+    suffix = f"@{moment:%Y-%m-%dT%H:%M:%S.%fZ}"
+    return name.encode()[: MAX_NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix
+
+
+def _start_due_ticks(txn: Transaction, schedule: Schedule) -> float | None:
+    """Say when to look again."""
+    for _ in range(_ticks_per_commit(schedule)):
         _drop_missed(schedule, txn.now)
         tick = schedule.next_at
         if tick is None or tick > txn.now:
             break
-        last = None
-        if schedule.overlap == "skip" and schedule.last_id is not None:
-            last = txn.execution(schedule.last_id)
+        last = _last(txn, schedule)
+        if last is not None and schedule.last_is_backfill:
+            ended_at = last.updated_at if last.status in FINAL else txn.now
+            schedule.missed_until = max(schedule.missed_until, ended_at)
         if last is None or (last.status in FINAL and last.updated_at <= tick):
             schedule.missed_until = txn.now
-            _start(txn, schedule, tick)
+            _start_tick(txn, schedule, tick)
         elif last.status not in FINAL and never_ran(last):
+            if is_stranded(schedule, last):
+                _reroute(txn, schedule, last)
             # No worker has taken it, so the ticks that come meanwhile are missed too.
             if last.created_at < txn.now:
                 schedule.missed_until = txn.now
-            _save(txn, schedule, _tick_after(schedule, txn.now))
-            return
+            return _tick_after(schedule, txn.now)
         elif tick <= schedule.missed_until:
             if last.status not in FINAL:
-                _save(txn, schedule, None)  # It takes its turn when that one ends.
-                return
-            _start(txn, schedule, tick)
+                # It takes its turn when that one ends. If that one's record is damaged first,
+                # its end sets no alarm, so there must be another.
+                return _tick_after(schedule, txn.now)
+            _start_tick(txn, schedule, tick)
         schedule.next_at = _tick_after(schedule, tick)
-    _save(txn, schedule, schedule.next_at)
+    return schedule.next_at
+
+
+def _advance_backfill(txn: Transaction, name: str, schedule: Schedule | None) -> None:
+    """Queue the next backfilled execution, if it is its turn.
+
+    Each stays at the head of the line until it has finished, so they take turns even after the
+    schedule is deleted.
+    """
+    prefix = backfill_prefix(name)
+    line = txn.salvage(prefix, limit=_TICKS_PER_COMMIT)
+    for serial, id in line:
+        execution = find_listed(txn, serial, id)
+        if execution is None or execution.status in FINAL:
+            txn.delete(prefix + serial)
+            continue
+        held = execution.status is Status.SUSPENDED and never_ran(execution)
+        if held and (schedule is None or _unfinished_last(txn, schedule) is None):
+            enqueue(txn, execution)
+            if schedule is not None:
+                schedule.last_id, schedule.last_is_backfill = execution.id, True
+        return
+    if len(line) == _TICKS_PER_COMMIT:
+        wake(txn, name)
+
+
+def _last(txn: Transaction, schedule: Schedule) -> Execution | None:
+    """The execution that the next must not overlap."""
+    if schedule.overlap == "allow" or schedule.last_id is None:
+        return None
+    last = txn.execution(schedule.last_id)
+    # After a purge, the id may be another's.
+    return last if last is not None and last.schedule == schedule.name else None
+
+
+def _unfinished_last(txn: Transaction, schedule: Schedule) -> Execution | None:
+    last = _last(txn, schedule)
+    return None if last is None or last.status in FINAL else last
+
+
+def _ticks_per_commit(schedule: Schedule) -> int:
+    fitting = _ARGUMENT_BYTES_PER_COMMIT // (len(schedule.arguments) + 1)
+    return max(1, min(_TICKS_PER_COMMIT, fitting))
+
+
+def _ticks(schedule: Schedule, after: float) -> Iterator[float]:
+    """The ticks that follow a time, without those that came in a pause."""
+    for start, end in schedule.pauses:
+        if after < end:
+            following = cron.ticks(schedule.cron, schedule.timezone, after)
+            yield from itertools.takewhile(start.__ge__, following)
+            after = end
+    yield from cron.ticks(schedule.cron, schedule.timezone, after)
 
 
 def _tick_after(schedule: Schedule, time: float) -> float | None:
-    return next(ticks(schedule.cron, schedule.timezone, time), None)
+    return next(_ticks(schedule, time), None)
 
 
 def _drop_missed(schedule: Schedule, now: float) -> None:
@@ -89,10 +272,10 @@ def _drop_missed(schedule: Schedule, now: float) -> None:
     # Look back ever further for the latest tick, rather than walking through a year of them.
     window = 1.0
     while (since := now - window) > schedule.next_at:
-        if next(ticks(schedule.cron, schedule.timezone, since), now + 1) <= now:
+        if next(_ticks(schedule, since), now + 1) <= now:
             break
         window *= 2
-    for tick in ticks(schedule.cron, schedule.timezone, max(since, schedule.next_at)):
+    for tick in _ticks(schedule, max(since, schedule.next_at)):
         if tick > now:
             break
         schedule.next_at = tick
@@ -100,36 +283,67 @@ def _drop_missed(schedule: Schedule, now: float) -> None:
         schedule.next_at = _tick_after(schedule, now)
 
 
-def tick_id(name: str, tick: float) -> str:
-    """The id of the execution that a tick starts."""
-    return f"{name}@{datetime.fromtimestamp(tick, UTC):%Y-%m-%dT%H:%M:%SZ}"
+def _start_tick(txn: Transaction, schedule: Schedule, tick: float) -> None:
+    if execution := _start(txn, schedule, tick_id(schedule.name, tick), tick):
+        schedule.last_id, schedule.last_is_backfill = execution.id, False
 
 
-def _start(txn: Transaction, schedule: Schedule, tick: float) -> None:
-    id = schedule.last_id = tick_id(schedule.name, tick)
-    execution = draft(
+def _start(txn: Transaction, schedule: Schedule, id: str, scheduled_at: float) -> Execution | None:
+    """Start an execution, unless the id is taken."""
+    if txn.execution(id) is not None:
+        return None
+    new = draft(
         id,
-        Route(schedule.target, schedule.function, schedule.version),
+        schedule.route,
         token=new_token(),
         priority=schedule.priority,
         now=txn.now,
         by_name=schedule.by_name,
     )
-    execution.schedule, execution.scheduled_at = schedule.name, tick
-    lifecycle.start(txn, execution, schedule.arguments)
+    new.schedule, new.scheduled_at = schedule.name, scheduled_at
+    lifecycle.start(txn, new, schedule.arguments)
+    return txn.execution(id)
 
 
-def _key(name: str) -> bytes:
-    return keys.SCHEDULE + name.encode()
+def _reroute(txn: Transaction, schedule: Schedule, execution: Execution) -> None:
+    """Change it in place, so that its handles, and messages sent to it, stay good."""
+    execution.target, execution.function, execution.version = schedule.route
+    execution.priority, execution.by_name = schedule.priority, schedule.by_name
+    execution.position = 0
+    write_entries(txn, execution, [Started(execution.created_at, schedule.arguments)])
+    if execution.status is Status.QUEUED:
+        enqueue(txn, execution, keep_place=True)
+
+
+def _read(reader: Reader, name: str) -> Schedule | None:
+    try:
+        data = reader.get(record_key(name))
+        return None if data is None else decode_schedule(data)
+    except (Damaged, msgspec.DecodeError, UnicodeError) as error:
+        raise Damaged(f"schedule {name!r} can't be used: {DAMAGED}") from error
 
 
 def _load(txn: Transaction, name: str) -> Schedule | None:
-    txn.lock(_key(name))
-    data = txn.get(_key(name))
-    return decode_schedule(data) if data else None
+    txn.lock(record_key(name))
+    return _read(txn, name)
+
+
+def _locked(txn: Transaction, name: str) -> Schedule:
+    txn.lock(record_key(name))
+    return existing(txn, name)
+
+
+def _save_and_look(txn: Transaction, schedule: Schedule) -> None:
+    """Store it, with an alarm that is due: a new one, which no worker has set aside."""
+    _save(txn, schedule, txn.now)
 
 
 def _save(txn: Transaction, schedule: Schedule, alarm_at: float | None) -> None:
-    move_alarm(txn, _key(schedule.name), schedule.alarm_at, alarm_at)
+    key = record_key(schedule.name)
+    # In two moves, so that the alarm is written even if the sweep has just deleted the same one.
+    move_alarm(txn, key, schedule.alarm_at, None)
+    move_alarm(txn, key, None, alarm_at)
     schedule.alarm_at = alarm_at
-    txn.put(_key(schedule.name), encode_record(schedule))
+    owed_from = schedule.next_at or txn.now
+    schedule.pauses = tuple(pause for pause in schedule.pauses if pause[1] >= owed_from)
+    txn.put(key, encode_record(schedule))

@@ -8,19 +8,23 @@ from operator import itemgetter
 import attrs
 from msgspec.structs import replace
 
+from .._errors import DurableError, StoreError
 from .._records import keys
 from .._records.execution import Execution, Route, Status, encode_record
-from .._records.items import WorkerLoad, decode_worker_load
-from .._stores.interface import WORK, Transaction
+from .._records.items import WorkerLoad
+from .._records.worker import WorkerProfile
+from .._stores.interface import WORK, Damaged, Transaction
 from ..scheduling._policy import Policy
-from . import lifecycle, limiters, schedules
-from .basics import chunk_key, set_alarm
+from . import alarms, lifecycle, workers
+from .basics import chunk_key, existing, set_alarm
+from .listed import find_listed
+from .savepoint import savepoint
+from .setbacks import Caution, Problem, reason_for
 
 # How long work is left for a less busy worker before anyone may take it.
-PATIENCE = 0.25
+HANDOFF_SECONDS = 0.25
 
 _POLICY = Policy()
-_ALARMS_PER_SWEEP = 500
 _NOTICES_PER_SWEEP = 2000
 _SERIAL_BYTES = 12
 
@@ -48,6 +52,8 @@ class Sweep:
     # The token and epoch of each execution that it runs. If given, it has lost track of whatever
     # else it owns. An id wouldn't do: it may still run an earlier claim of the same execution.
     in_memory: frozenset[tuple[bytes, int]] | None
+    caution: Caution = Caution()
+    profile: WorkerProfile | None = None
 
 
 @attrs.define
@@ -62,89 +68,96 @@ class Swept:
     again_at: float = math.inf
     backlog: bool = True
     has_peers: bool = False
+    # For `Setbacks.swept`.
+    problems: list[Problem] = attrs.Factory(list)
+    nominee: bytes | None = None
 
 
 def sweep(txn: Transaction, request: Sweep) -> Swept | None:
-    """Do a worker's round, if there may be anything to do."""
+    """Do a worker's round, if there may be anything to do. See `setbacks` for how it may fail."""
     if not request.forced and WORK not in txn.topics:
         return None
-    swept = Swept(request.passed_over)
-    if request.recover:
-        _recover(txn, swept)
-    if request.recount or swept.recovered:
-        _forget_workers(txn)
-    if request.in_memory is not None:
-        for execution in txn.owned_by(request.worker):
-            if (execution.token, execution.epoch) not in request.in_memory:
-                lifecycle.release(txn, execution, crashed=False)
-    _fire_alarms(txn, swept)
-    _take_notices(txn, request.worker, swept)
-    _claim(txn, request, swept)
-    return swept
+    try:
+        return _sweep(txn, request)
+    except StoreError:
+        raise
+    except DurableError as error:
+        # Taken for a refusal, it would let the changes that were made before it be committed.
+        raise StoreError(f"the store holds something unexpected: {error}") from error
 
 
 def leave(txn: Transaction, worker: str) -> None:
-    """A worker stops in good order."""
-    for execution in txn.owned_by(worker):
-        lifecycle.release(txn, execution, crashed=False)
-    txn.clear(keys.NOTICE + worker.encode())
+    """A worker stops in good order. Whatever it can't release, others find as an orphan."""
+    _release(txn, txn.owned_by(worker), Swept(0), crashed=False)
+    workers.forget(txn, worker)
     txn.delete(keys.WORKER + worker.encode())
     txn.topics.add(WORK)
 
 
-def _recover(txn: Transaction, swept: Swept) -> None:
-    orphans = txn.orphans()
-    for owner in {execution.owner for execution in orphans if execution.owner}:
-        txn.clear(keys.NOTICE + owner.encode())
-    for execution in orphans:
-        lifecycle.release(txn, execution, crashed=True)
-        swept.recovered.append(execution.id)
+def _sweep(txn: Transaction, request: Sweep) -> Swept:
+    swept = Swept(request.passed_over)
+    if request.recover:
+        swept.recovered = _release(txn, txn.orphans(), swept, crashed=True)
+    if request.recount or swept.recovered:
+        workers.forget_loads(txn)
+        workers.take_roll(txn, request.profile)
+    if (in_memory := request.in_memory) is not None:
+        lost = [e for e in txn.owned_by(request.worker) if (e.token, e.epoch) not in in_memory]
+        _release(txn, lost, swept, crashed=False)
+    inbox = keys.NOTICE + request.worker.encode()
+    earliest, notices, loads = (
+        txn.salvage(keys.ALARM, limit=alarms.lookahead(request.caution)),
+        txn.salvage(inbox, limit=_NOTICES_PER_SWEEP),
+        txn.salvage(keys.WORKER),
+    )
+    fired = alarms.fire(txn, request.caution, earliest)
+    swept.again_at, swept.nominee = fired.again_at, fired.nominee
+    swept.problems += fired.problems
+    if fired.acted:
+        notices = txn.salvage(inbox, limit=_NOTICES_PER_SWEEP)
+    _take_notices(txn, request.worker, notices, swept)
+    _claim(txn, request, workers.loads(loads), swept)
+    return swept
 
 
-def _forget_workers(txn: Transaction) -> None:
-    """Some may be dead or stuck. The others write their load again when they hear of this."""
-    if txn.try_lock(keys.WORKER) and txn.clear(keys.WORKER):
-        txn.topics.add(WORK)
-
-
-def _fire_alarms(txn: Transaction, swept: Swept) -> None:
-    limit = 1
-    while first := txn.scan(keys.ALARM, limit=limit):
-        swept.again_at = keys.time_at_start_of(first[0][0])
-        if swept.again_at > txn.now:
-            return
-        if not txn.try_lock(keys.ALARM):
-            swept.again_at = txn.now + PATIENCE  # In case the worker that is at it dies.
-            return
-        if limit > 1:
-            break
-        limit = _ALARMS_PER_SWEEP
-    for key, _ in first:
-        if keys.time_at_start_of(key) > txn.now:
-            break
-        kind, name = key[8:9], key[9:]
-        if kind == keys.EXECUTION:
-            lifecycle.on_alarm(txn, name.decode())
-        elif kind == keys.RATE:
-            limiters.on_alarm(txn, kind + name)
+def _release(
+    txn: Transaction, executions: list[Execution], swept: Swept, *, crashed: bool
+) -> list[str]:
+    """Take executions from their owners, and give the ids of those that it could."""
+    released = []
+    for execution in executions:
+        try:
+            with savepoint(txn) as part:
+                lifecycle.release(part, existing(part, execution.id), crashed=crashed)
+        except Exception as error:
+            swept.problems.append(Problem(f"execution {execution.id!r}", reason_for(error)))
         else:
-            schedules.on_alarm(txn, name.decode())
-    if first:
-        rest = txn.scan(keys.ALARM, limit=1)
-        swept.again_at = keys.time_at_start_of(rest[0][0]) if rest else math.inf
+            released.append(execution.id)
+    return released
 
 
-def _take_notices(txn: Transaction, worker: str, swept: Swept) -> None:
+def _take_notices(txn: Transaction, worker: str, notices: alarms.Items, swept: Swept) -> None:
     prefix = keys.NOTICE + worker.encode()
-    for key, id in txn.scan(prefix, limit=_NOTICES_PER_SWEEP):
+    for key, value in notices:
         txn.delete(prefix + key)
-        swept.notices.append((id.decode(), key[_SERIAL_BYTES:]))
-    if len(swept.notices) == _NOTICES_PER_SWEEP:
+        if (id := _noticed_id(txn, key[:_SERIAL_BYTES], value)) is not None:
+            swept.notices.append((id, key[_SERIAL_BYTES:]))
+    if len(notices) == _NOTICES_PER_SWEEP:
         swept.again_at = txn.now
 
 
-def _claim(txn: Transaction, request: Sweep, swept: Swept) -> None:
-    loads = {name: decode_worker_load(data) for name, data in txn.scan(keys.WORKER)}
+def _noticed_id(txn: Transaction, serial: bytes, value: bytes | None) -> str | None:
+    """Whom a notice is for. If its value is damaged, the serial in its key still tells."""
+    if value:
+        try:
+            return value.decode()
+        except UnicodeError:
+            pass
+    execution = find_listed(txn, serial, None)
+    return None if execution is None else execution.id
+
+
+def _claim(txn: Transaction, request: Sweep, loads: dict[bytes, WorkerLoad], swept: Swept) -> None:
     published = loads.pop(request.worker.encode(), None)
     peers = [load for load in loads.values() if load.group == request.load.group]
     swept.has_peers = bool(peers)
@@ -154,7 +167,7 @@ def _claim(txn: Transaction, request: Sweep, swept: Swept) -> None:
     mine = _fair_share(txn, queued, request.load, peers)
     if len(mine) < len(queued):
         swept.backlog = True
-        swept.again_at = min(swept.again_at, txn.now + PATIENCE)
+        swept.again_at = min(swept.again_at, txn.now + HANDOFF_SECONDS)
     if mine and loads and swept.backlog:
         txn.topics.add(WORK)  # Others may have passed over what this one had locked.
     for execution in mine:
@@ -163,12 +176,19 @@ def _claim(txn: Transaction, request: Sweep, swept: Swept) -> None:
         execution.epoch += 1
         execution.updated_at = txn.now
         set_alarm(txn, execution, None)
-    fresh = [execution for execution in mine if execution.position == 1]
-    journals = iter(txn.get_many([chunk_key(execution, 1) for execution in fresh]) if fresh else ())
+    journals = iter(_first_chunks(txn, [e for e in mine if e.position == 1]))
     swept.claims = [(replace(e), next(journals) if e.position == 1 else None) for e in mine]
     load = replace(request.load, busy=request.load.busy + len(mine))
     if published is None or (peers and published != load):
         txn.put(keys.WORKER + request.worker.encode(), encode_record(load))
+
+
+def _first_chunks(txn: Transaction, executions: list[Execution]) -> Sequence[bytes | None]:
+    try:
+        return txn.get_many([chunk_key(each, 1) for each in executions]) if executions else ()
+    except Damaged:
+        # The worker reads each journal by itself instead, so only the damaged one fails.
+        return [None] * len(executions)
 
 
 def _choose(txn: Transaction, request: Sweep, swept: Swept) -> list[Execution | str]:
@@ -205,10 +225,10 @@ def _fair_share(
             break
         share -= 1
     if share < len(queued) and _left_too_long(txn, queued[share:]):
-        _forget_workers(txn)
+        workers.forget_loads(txn)
         return queued
     return queued[:share]
 
 
 def _left_too_long(txn: Transaction, left: list[Execution]) -> bool:
-    return any(execution.updated_at + PATIENCE <= txn.now for execution in left)
+    return any(execution.updated_at + HANDOFF_SECONDS <= txn.now for execution in left)

@@ -1,0 +1,158 @@
+"""What users are told about schedules."""
+
+from datetime import datetime
+from typing import Any
+
+import attrs
+import msgspec
+
+from .._errors import SerializationError
+from .._functions.function import Registry
+from .._records import keys
+from .._records.execution import ANY_VERSION, Status
+from .._records.schedule import (
+    CatchUp,
+    Overlap,
+    Schedule,
+    backfill_prefix,
+    decode_schedule,
+    problem_key,
+)
+from .._stores.interface import Damaged, Reader
+from .._transitions import cron
+from .._transitions.basics import never_ran
+from .._transitions.schedules import DAMAGED, ON_TIME_SECONDS
+from .._values import plain
+from .history import moment
+
+
+@attrs.frozen(kw_only=True)
+class ScheduleInfo:
+    """One schedule, as `Engine.schedules` lists it. Times are in UTC.
+
+    If its record is damaged, only `name` and `problem` mean anything.
+    """
+
+    name: str
+    """The name that it was scheduled under."""
+    cron: str = ""
+    """Its cron expression."""
+    timezone: str = ""
+    """The zone in which the expression is read."""
+    function: str = ""
+    """The name of the function that its ticks run."""
+    version: int | None = None
+    """That function's version; None if it was scheduled by name, and so runs the newest."""
+    arguments: Any = None
+    """Plain data, by parameter name or, if it was scheduled by name, by position."""
+    target: str = ""
+    """The target that a worker must serve to run its ticks."""
+    priority: int = 0
+    """The priority of its executions."""
+    overlap: Overlap = "skip"
+    """What becomes of a tick while the last execution is unfinished."""
+    catch_up: CatchUp = "latest"
+    """Which of the missed ticks are started."""
+    paused: bool = False
+    """Whether its ticks are being dropped."""
+    next_at: datetime | None = None
+    """Its next tick, which is in the past if it is behind. None in a pause, or after the last."""
+    last_id: str | None = None
+    """The execution that it started last."""
+    backfilling: bool = False
+    """Whether backfilled executions are still taking their turns."""
+    problem: str | None = None
+    """Why it is stuck, and the remedy. None if it isn't."""
+
+
+def stored_schedules(
+    reader: Reader, after: str | None = None, limit: int | None = None
+) -> list[tuple[str, Schedule | None]]:
+    """The schedules that follow a name, each with its record or, if that is damaged, None."""
+    page = reader.salvage(keys.SCHEDULE, after=after.encode() if after else None, limit=limit)
+    return [(name.decode(errors="replace"), _decoded(data)) for name, data in page]
+
+
+def schedule_infos(
+    reader: Reader, after: str | None = None, limit: int | None = None
+) -> list[ScheduleInfo]:
+    """The schedules that follow a name, in order."""
+    return [
+        ScheduleInfo(name=name, problem=DAMAGED) if schedule is None else _info(reader, schedule)
+        for name, schedule in stored_schedules(reader, after, limit)
+    ]
+
+
+def objection(registry: Registry, schedule: Schedule | None) -> str | None:
+    """Why this process, with these functions, couldn't run a schedule's ticks. None if it could."""
+    if schedule is None:
+        return DAMAGED
+    try:
+        cron.ticks(schedule.cron, schedule.timezone, schedule.next_at or 0)
+    except cron.UnusableTiming as error:
+        return str(error)
+    name, version = schedule.function, schedule.version
+    if (name, ANY_VERSION) not in registry.functions:
+        return f"{name!r} isn't listed; keep it listed, or schedule another function or unschedule"
+    if (fn := registry.functions.get((name, version))) is None:
+        return f"version {version} of {name!r} isn't listed; keep it listed, or schedule it again"
+    try:
+        fn._signature(registry.codec).decode(schedule.arguments)
+    except SerializationError as error:
+        return f"its arguments don't fit ({error}); schedule it again with others"
+    return None
+
+
+def _decoded(data: bytes | None) -> Schedule | None:
+    try:
+        return decode_schedule(data or b"")
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+
+
+def _info(reader: Reader, schedule: Schedule) -> ScheduleInfo:
+    paused = schedule.paused_at is not None
+    try:
+        arguments, problem = plain(schedule.arguments), _problem(reader, schedule)
+    except (SerializationError, ValueError):
+        arguments, problem = None, DAMAGED
+    return ScheduleInfo(
+        name=schedule.name,
+        cron=schedule.cron,
+        timezone=schedule.timezone,
+        function=schedule.function,
+        version=None if schedule.version == ANY_VERSION else schedule.version,
+        arguments=arguments,
+        target=schedule.target,
+        priority=schedule.priority,
+        overlap=schedule.overlap,
+        catch_up=schedule.catch_up,
+        paused=paused,
+        next_at=None if paused or schedule.next_at is None else moment(schedule.next_at),
+        last_id=schedule.last_id,
+        backfilling=bool(reader.salvage(backfill_prefix(schedule.name), limit=1)),
+        problem=problem,
+    )
+
+
+def _problem(reader: Reader, schedule: Schedule) -> str | None:
+    try:
+        if noted := reader.get(problem_key(schedule.name)):
+            return noted.decode(errors="replace")
+    except Damaged:
+        return "a worker failed to fire it; its log says why"
+    if schedule.paused_at is not None:
+        return None
+    long_ago = reader.now - ON_TIME_SECONDS
+    last = None if schedule.last_id is None else reader.execution(schedule.last_id)
+    if last is not None and last.status is Status.BLOCKED and schedule.overlap == "skip":
+        return f"its ticks are skipped while {last.id!r} is blocked: {last.blocked_reason}"
+    if last and last.status is Status.QUEUED and never_ran(last) and last.updated_at < long_ago:
+        version = "" if last.version == ANY_VERSION else f"version {last.version} of "
+        return (
+            f"no worker has taken {last.id!r}; run one that lists {version}{last.function!r} and "
+            f"serves target {last.target!r}, or schedule it again with the code that you run"
+        )
+    if schedule.alarm_at is not None and max(schedule.alarm_at, schedule.next_at or 0) < long_ago:
+        return "no worker has fired its tick; run one"
+    return None

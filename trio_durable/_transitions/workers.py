@@ -1,0 +1,72 @@
+"""What the store keeps for each worker: its profile, its load and its notices."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from .._records import keys
+from .._records.execution import encode_record
+from .._records.items import WorkerLoad, decode_worker_load
+from .._records.worker import PROFILE, WorkerProfile, decode_worker_profile
+from .._stores.interface import MAX_KEY_BYTES, WORK, Reader, Transaction
+
+_NAME_BYTES = 16
+
+
+def profiles(reader: Reader) -> list[WorkerProfile]:
+    """The profile of each worker, including any whose death nobody has noticed yet."""
+    found = []
+    for _, data in reader.salvage(PROFILE):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            found.append(decode_worker_profile(data or b""))
+    return found
+
+
+def loads(stored: Sequence[tuple[bytes, bytes | None]]) -> dict[bytes, WorkerLoad]:
+    """Decode the loads. A damaged one counts as absent, so its worker writes it again."""
+    found = {}
+    for name, data in stored:
+        try:
+            found[name] = decode_worker_load(data or b"")
+        except msgspec.DecodeError:
+            continue
+    return found
+
+
+def forget_loads(txn: Transaction) -> None:
+    """Drop every load, as some may be of dead or stuck workers. The others write theirs again."""
+    if txn.try_lock(keys.WORKER) and txn.clear(keys.WORKER):
+        txn.topics.add(WORK)
+
+
+def forget(txn: Transaction, worker: str) -> None:
+    """Delete the notices and profile of a worker that has ended."""
+    txn.clear(keys.NOTICE + worker.encode())
+    txn.delete(PROFILE + worker.encode())
+
+
+def take_roll(txn: Transaction, own: WorkerProfile | None) -> None:
+    """Store this worker's profile if it is missing, and delete what dead workers have left."""
+    stored = dict(txn.salvage(PROFILE))
+    if own is not None and stored.get(own.name.encode()) != (record := encode_record(own)):
+        txn.put(PROFILE + own.name.encode(), record)
+    names = {name.decode(errors="replace") for name in (*stored, *_with_notices(txn))}
+    for worker in txn.dead_workers(names) if names else ():
+        # A worker whose lease has lapsed can come back, and then needs the notices of whatever it
+        # still owns. So it must own nothing, and notices that come after that check must stay.
+        prefix = keys.NOTICE + worker.encode()
+        notices = txn.salvage(prefix)
+        if not txn.owned_by(worker):
+            txn.delete(PROFILE + worker.encode())
+            for key, _ in notices:
+                txn.delete(prefix + key)
+
+
+def _with_notices(txn: Transaction) -> Iterator[bytes]:
+    """The workers that have notices, at one scan each."""
+    after = None
+    while first := txn.salvage(keys.NOTICE, after=after, limit=1):
+        name = first[0][0][:_NAME_BYTES]
+        yield name
+        after = name.ljust(MAX_KEY_BYTES - len(keys.NOTICE), b"\xff")
