@@ -139,11 +139,13 @@ def on_alarm(txn: Transaction, name: str) -> None:
     schedule = _load(txn, name)
     txn.delete(problem_key(name))
     if schedule is None:
-        _advance_backfill(txn, name, None)
+        if _advance_backfill(txn, name, None):
+            wake(txn, name)
         return
     before = replace(schedule)
     alarm_at = None if schedule.paused_at is not None else _start_due_ticks(txn, schedule)
-    _advance_backfill(txn, name, schedule)
+    if _advance_backfill(txn, name, schedule):
+        alarm_at = txn.now
     if schedule != before or alarm_at != before.alarm_at:
         _save(txn, schedule, alarm_at)
     else:
@@ -210,8 +212,8 @@ def _start_due_ticks(txn: Transaction, schedule: Schedule) -> float | None:
     return schedule.next_at
 
 
-def _advance_backfill(txn: Transaction, name: str, schedule: Schedule | None) -> None:
-    """Queue the next backfilled execution, if it is its turn.
+def _advance_backfill(txn: Transaction, name: str, schedule: Schedule | None) -> bool:
+    """Queue the next backfilled execution, if it is its turn. Say whether to look again at once.
 
     Each stays at the head of the line until it has finished, so they take turns even after the
     schedule is deleted.
@@ -228,9 +230,8 @@ def _advance_backfill(txn: Transaction, name: str, schedule: Schedule | None) ->
             enqueue(txn, execution)
             if schedule is not None:
                 schedule.last_id, schedule.last_is_backfill = execution.id, True
-        return
-    if len(line) == _TICKS_PER_COMMIT:
-        wake(txn, name)
+        return False
+    return len(line) == _TICKS_PER_COMMIT
 
 
 def _last(txn: Transaction, schedule: Schedule) -> Execution | None:

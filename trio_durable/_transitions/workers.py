@@ -1,17 +1,31 @@
 """What the store keeps for each worker: its profile, its load and its notices."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import os
+import socket
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
 from .._records import keys
-from .._records.execution import encode_record
+from .._records.execution import Route, encode_record
 from .._records.items import WorkerLoad, decode_worker_load
 from .._records.worker import PROFILE, WorkerProfile, decode_worker_profile
 from .._stores.interface import MAX_KEY_BYTES, WORK, Reader, Transaction
 
 _NAME_BYTES = 16
+
+
+def own_profile(name: str, routes: Iterable[Route], concurrency: int, now: float) -> WorkerProfile:
+    """The profile of a worker that is starting in this process."""
+    return WorkerProfile(
+        name=name,
+        host=socket.gethostname().encode(errors="replace").decode(),
+        pid=os.getpid(),
+        started_at=now,
+        concurrency=concurrency,
+        routes=tuple(sorted(routes)),
+    )
 
 
 def profiles(reader: Reader) -> list[WorkerProfile]:
