@@ -52,7 +52,7 @@ class Sweep:
     # The token and epoch of each execution that it runs. If given, it has lost track of whatever
     # else it owns. An id wouldn't do: it may still run an earlier claim of the same execution.
     in_memory: frozenset[tuple[bytes, int]] | None
-    caution: Caution = Caution()
+    caution: Caution = attrs.Factory(Caution)
     profile: WorkerProfile | None = None
 
 
@@ -105,10 +105,12 @@ def _sweep(txn: Transaction, request: Sweep) -> Swept:
         lost = [e for e in txn.owned_by(request.worker) if (e.token, e.epoch) not in in_memory]
         _release(txn, lost, swept, crashed=False)
     inbox = keys.NOTICE + request.worker.encode()
-    earliest, notices, loads = (
-        txn.salvage(keys.ALARM, limit=alarms.lookahead(request.caution)),
-        txn.salvage(inbox, limit=_NOTICES_PER_SWEEP),
-        txn.salvage(keys.WORKER),
+    earliest, notices, loads = txn.salvage_many(
+        [
+            (keys.ALARM, alarms.lookahead(request.caution)),
+            (inbox, _NOTICES_PER_SWEEP),
+            (keys.WORKER, None),
+        ]
     )
     fired = alarms.fire(txn, request.caution, earliest)
     swept.again_at, swept.nominee = fired.again_at, fired.nominee
