@@ -1,21 +1,18 @@
 """Firing the alarms that are due: those of executions, throttles and schedules."""
 
 import math
-from collections.abc import Sequence
 
 import attrs
 
 from .._records import keys
 from .._stores.interface import Transaction
 from . import lifecycle, limiters, schedules
-from .savepoint import savepoint
+from .savepoint import Items, savepoint
 from .setbacks import Caution, Problem, alarm_problem, split_alarm
 
 _ALARMS_PER_SWEEP = 500
 # When to look again if another worker is firing them, in case that worker dies.
 _LOCKED_OUT_SECONDS = 0.25
-
-Items = Sequence[tuple[bytes, bytes | None]]
 
 
 @attrs.define

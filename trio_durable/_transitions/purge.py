@@ -10,6 +10,7 @@ from .._records import keys
 from .._records.execution import FINAL
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction
+from . import index
 from .listed import find_listed
 from .savepoint import savepoint
 from .setbacks import Problem, reason_for
@@ -53,8 +54,7 @@ def purge(txn: Transaction, finished_by: float, size: int = FULL_BATCH) -> Purge
         except Exception as error:
             name = serial.hex() if id is None else id.decode(errors="replace")
             problems.append(Problem(f"the purge of execution {name!r}", reason_for(error)))
-            later = keys.time(txn.now + _POSTPONEMENT_SECONDS)
-            txn.put(keys.FINISHED + later + serial, id or b"")
+            txn.put(keys.finished(txn.now + _POSTPONEMENT_SECONDS, serial), id or b"")
             continue
         if removed is None:
             continue
@@ -78,8 +78,8 @@ def _remove_record(
         if execution.status not in FINAL:
             return None
         if execution.updated_at > finished_at:
-            entry = keys.FINISHED + keys.time(execution.updated_at) + serial
-            txn.put(entry, execution.id.encode())
+            txn.put(keys.finished(execution.updated_at, serial), execution.id.encode())
             return None
+    index.unregister(txn, execution)
     txn.remove(execution)
     return True

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from msgspec.structs import astuple
 
 from .._records.execution import Execution
 from .._stores.interface import Transaction
 
-V = TypeVar("V")
+Items = Sequence[tuple[bytes, bytes | None]]
 
 
 @contextmanager
@@ -93,29 +93,29 @@ class _HeldBack:
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return [self.get(key) for key in keys]
 
-    def scan(
-        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
-    ) -> list[tuple[bytes, bytes]]:
-        return self._merged(self._txn.scan, prefix, after, limit)
+    def scan(self, prefix: bytes, **options: Any) -> Items:
+        return self._merged(self._txn.scan, prefix, **options)
 
-    def salvage(
-        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
-    ) -> Sequence[tuple[bytes, bytes | None]]:
-        return self._merged(self._txn.salvage, prefix, after, limit)
+    def salvage(self, prefix: bytes, **options: Any) -> Items:
+        return self._merged(self._txn.salvage, prefix, **options)
+
+    def salvage_many(self, wanted: Sequence[tuple[bytes, int | None]]) -> list[Items]:
+        return [self.salvage(prefix, limit=limit) for prefix, limit in wanted]
 
     def _merged(
         self,
-        scan: Callable[..., Sequence[tuple[bytes, V]]],
+        scan: Callable[..., Items],
         prefix: bytes,
-        after: bytes | None,
-        limit: int | None,
-    ) -> list[tuple[bytes, V | bytes]]:
-        changed = {
-            key[len(prefix) :]: value
-            for key, value in self._items.items()
-            if key.startswith(prefix) and (after is None or key > prefix + after)
-        }
-        stored = scan(prefix, after=after, limit=None if limit is None else limit + len(changed))
-        items: list[tuple[bytes, V | bytes]] = [item for item in stored if item[0] not in changed]
-        items += [(key, value) for key, value in changed.items() if value is not None]
-        return sorted(items)[:limit]
+        *,
+        after: bytes | None = None,
+        limit: int | None = None,
+        backwards: bool = False,
+    ) -> Items:
+        changed = {k[len(prefix) :]: v for k, v in self._items.items() if k.startswith(prefix)}
+        if after is not None:
+            changed = {k: v for k, v in changed.items() if (k < after if backwards else k > after)}
+        enough = None if limit is None else limit + len(changed)
+        stored = scan(prefix, after=after, limit=enough, backwards=backwards)
+        items = [item for item in stored if item[0] not in changed]
+        items += [item for item in changed.items() if item[1] is not None]
+        return sorted(items, reverse=backwards)[:limit]

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-import msgspec
 from msgspec.structs import replace
 
 from .._checks import MAX_NAME_BYTES
@@ -17,8 +16,8 @@ from .._records.execution import FINAL, Execution, Status, draft, encode_record,
 from .._records.journal import Started
 from .._records.schedule import Schedule, backfill_prefix, decode_schedule, problem_key, record_key
 from .._stores.interface import Damaged, Reader, Transaction
-from . import cron, lifecycle
-from .basics import enqueue, move_alarm, never_ran, set_status, write_entries
+from . import cron, index, lifecycle
+from .basics import UNREADABLE, enqueue, move_alarm, never_ran, set_status, write_entries
 from .listed import find_listed
 from .schedule_alarm import wake
 
@@ -308,7 +307,9 @@ def _start(txn: Transaction, schedule: Schedule, id: str, scheduled_at: float) -
 
 def _reroute(txn: Transaction, schedule: Schedule, execution: Execution) -> None:
     """Change it in place, so that its handles, and messages sent to it, stay good."""
+    index.unregister(txn, execution)
     execution.target, execution.function, execution.version = schedule.route
+    index.register(txn, execution)
     execution.priority, execution.by_name = schedule.priority, schedule.by_name
     execution.position = 0
     write_entries(txn, execution, [Started(execution.created_at, schedule.arguments)])
@@ -320,7 +321,7 @@ def _read(reader: Reader, name: str) -> Schedule | None:
     try:
         data = reader.get(record_key(name))
         return None if data is None else decode_schedule(data)
-    except (Damaged, msgspec.DecodeError, UnicodeError) as error:
+    except UNREADABLE as error:
         raise Damaged(f"schedule {name!r} can't be used: {DAMAGED}") from error
 
 

@@ -18,7 +18,7 @@ from ..scheduling._policy import Policy
 from . import alarms, lifecycle, workers
 from .basics import chunk_key, existing, set_alarm
 from .listed import find_listed
-from .savepoint import savepoint
+from .savepoint import Items, savepoint
 from .setbacks import Caution, Problem, reason_for
 
 # How long work is left for a less busy worker before anyone may take it.
@@ -138,7 +138,7 @@ def _release(
     return released
 
 
-def _take_notices(txn: Transaction, worker: str, notices: alarms.Items, swept: Swept) -> None:
+def _take_notices(txn: Transaction, worker: str, notices: Items, swept: Swept) -> None:
     prefix = keys.NOTICE + worker.encode()
     for key, value in notices:
         txn.delete(prefix + key)
