@@ -109,13 +109,14 @@ class _HeldBack:
         *,
         after: bytes | None = None,
         limit: int | None = None,
-        backwards: bool = False,
+        **options: Any,
     ) -> Items:
+        backwards = options.get("backwards", False)
         changed = {k[len(prefix) :]: v for k, v in self._items.items() if k.startswith(prefix)}
         if after is not None:
             changed = {k: v for k, v in changed.items() if (k < after if backwards else k > after)}
         enough = None if limit is None else limit + len(changed)
-        stored = scan(prefix, after=after, limit=enough, backwards=backwards)
+        stored = scan(prefix, after=after, limit=enough, **options)
         items = [item for item in stored if item[0] not in changed]
         items += [item for item in changed.items() if item[1] is not None]
         return sorted(items, reverse=backwards)[:limit]
