@@ -153,14 +153,19 @@ async def test_a_schedule_whose_code_is_gone_says_so(world):
         assert "lists version 1 of 'report'" in (await listed(engine)).problem
 
 
+@durable.function
+async def misbehaves(ctx: durable.Context) -> None:
+    await trio.sleep(1)
+
+
 async def test_a_blocked_execution_or_a_lack_of_workers_is_the_problem(world):
     async with world.engine() as client:
         await trio.sleep(1)
-        await client.schedule("s", "0 * * * *", "report", 17)
+        await client.schedule("s", "0 * * * *", misbehaves)
         await trio.sleep(1.5 * HOUR)
         assert "no worker has fired" in (await listed(client)).problem
-    async with world.engine([report()]) as engine:
-        await trio.sleep(1)
+    async with world.engine([misbehaves]) as engine:
+        await trio.sleep(5)
         assert "01:00:00Z' is blocked" in (await listed(engine)).problem
 
 
