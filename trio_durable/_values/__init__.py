@@ -7,6 +7,7 @@ from .data import plain, same_plain
 from .errors.record import ErrorRecord, ErrorSummary, describe_error, parse_error
 from .shape import Shape
 from .signature import Signature, same_untyped_arguments
+from .types.lenient import Lenient
 from .types.untyped import JsonObject
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "ErrorRecord",
     "ErrorSummary",
     "JsonObject",
+    "Lenient",
     "Shape",
     "Signature",
     "describe_error",

@@ -5,9 +5,10 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
-from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get_origin
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar, get_args, get_origin
 
 import attrs
 from typing_extensions import (
@@ -19,7 +20,7 @@ from typing_extensions import (
     is_typeddict,
 )
 
-from .types.form import Unstorable
+from .types.mismatch import Unstorable
 
 ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
 
@@ -116,6 +117,38 @@ def substitute(annotation: Any, bindings: Mapping[Any, Any]) -> Any:
     return annotation[tuple(bindings.get(variable, variable) for variable in variables)]
 
 
+def is_relative(annotation: Any) -> bool:
+    """Whether the annotation's meaning depends on where it was written."""
+    if annotation is typing.Self or isinstance(annotation, str | typing.ForwardRef):
+        return True
+    origin, args = get_origin(annotation), get_args(annotation)
+    return origin is not Literal and any(
+        map(is_relative, args[:1] if origin is Annotated else args)
+    )
+
+
+def hashable(annotation: Any) -> Any:
+    """The annotation without those notes in ``Annotated`` that can't be a key for cattrs."""
+    if _has_hash(annotation):
+        return annotation
+    origin, args = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        base, notes = hashable(args[0]), tuple(filter(_has_hash, args[1:]))
+        return Annotated[base, *notes] if notes else base
+    if origin is None:
+        raise Unstorable(f"{show(annotation)} isn't a type that can be stored")
+    generic: Any = typing.Union if origin is UnionType else origin
+    return generic[tuple(map(hashable, args)) if len(args) > 1 else hashable(args[0])]
+
+
+def _has_hash(thing: Any) -> bool:
+    try:
+        hash(thing)
+    except TypeError:
+        return False
+    return True
+
+
 def by_name(variables: Any) -> dict[str, Any]:
     return {variable.__name__: variable for variable in variables}
 
@@ -139,7 +172,7 @@ def module_of(thing: Any) -> dict[str, Any]:
     return getattr(sys.modules.get(thing.__module__), "__dict__", {})
 
 
-def _class_scope(cls: type, owner: Any) -> Scope:
+def class_scope(cls: type, owner: Any) -> Scope:
     # Only classes, or the default in `date: date | None = None` would hide the type.
     local = {name: item for name, item in vars(cls).items() if isinstance(item, type)}
     local |= by_name(getattr(cls, "__type_params__", ()))
@@ -165,6 +198,7 @@ class Declared:
     required: bool
     keyword: str | None
     fallback: Any = Any
+    generated: bool = False
 
 
 def is_named_tuple(cls: type) -> bool:
@@ -175,8 +209,35 @@ def has_fields(cls: type) -> bool:
     return attrs.has(cls) or dataclasses.is_dataclass(cls) or is_named_tuple(cls)
 
 
-def _written(cls: type) -> dict[str, Any]:
+def annotations_of(cls: type) -> dict[str, Any]:
     return get_annotations(cls, format=Format.FORWARDREF)
+
+
+def written_in(cls: type, name: str, lineage: Sequence[type] = ()) -> type:
+    """The class, or the base of it, that annotates a name."""
+    return next((base for base in lineage or cls.__mro__ if name in annotations_of(base)), cls)
+
+
+def is_generator(factory: Any) -> bool:
+    """Whether a default factory could give another value each time."""
+    empty = (list, dict, set, frozenset, tuple, str, bytes, int, float, deque, OrderedDict, Counter)
+    return callable(factory) and (get_origin(factory) or factory) not in empty
+
+
+def _dataclass_field(cls: Any, field: dataclasses.Field[Any]) -> Declared:
+    has_default = not field.default is field.default_factory is dataclasses.MISSING
+    keyword, factory = field.name, field.default_factory
+    # A pydantic dataclass keeps its defaults and aliases in its own table.
+    if (info := getattr(cls, "__pydantic_fields__", {}).get(field.name)) is not None:
+        factory = info.default_factory
+        if "__pydantic_fields__" in vars(cls) and isinstance(info.validation_alias, str):
+            keyword = info.validation_alias
+    return Declared(
+        field.name,
+        field.init and not has_default,
+        keyword if field.init else None,
+        generated=is_generator(factory) or not (field.init or has_default),
+    )
 
 
 def declared_fields(cls: Any) -> list[Declared]:
@@ -187,20 +248,15 @@ def declared_fields(cls: Any) -> list[Declared]:
                 a.init and a.default is attrs.NOTHING,
                 a.alias if a.init else None,
                 a.type or Any,
+                is_generator(getattr(a.default, "factory", None))
+                or (not a.init and a.default is attrs.NOTHING),
             )
             for a in attrs.fields(cls)
         ]
     if dataclasses.is_dataclass(cls):
-        return [
-            Declared(
-                f.name,
-                f.init and f.default is f.default_factory is dataclasses.MISSING,
-                f.name if f.init else None,
-            )
-            for f in dataclasses.fields(cls)
-        ]
+        return [_dataclass_field(cls, field) for field in dataclasses.fields(cls)]
     if is_typeddict(cls):
-        return [Declared(name, name in cls.__required_keys__, name) for name in _written(cls)]
+        return [Declared(name, name in cls.__required_keys__, name) for name in annotations_of(cls)]
     return [Declared(name, name not in cls._field_defaults, name) for name in cls._fields]
 
 
@@ -211,10 +267,10 @@ def typed_fields(annotation: Any) -> Iterator[tuple[Declared, Any, Scope]]:
     # A TypedDict copies its bases' annotations, so the first to have one is its author.
     lineage = list(bindings) if is_typeddict(cls) else cls.__mro__
     for field in declared_fields(cls):
-        author = next((c for c in lineage if field.name in _written(c)), cls)
-        scope = _class_scope(author, annotation)
+        author = written_in(cls, field.name, lineage)
+        scope = class_scope(author, annotation)
         try:
-            hint = resolve(_written(author).get(field.name, field.fallback), scope)
+            hint = resolve(annotations_of(author).get(field.name, field.fallback), scope)
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
         if is_typeddict(cls):

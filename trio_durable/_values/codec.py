@@ -1,5 +1,6 @@
 """Everything that the engine stores goes through one of these."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,16 +9,17 @@ import cattrs
 
 from .._errors import SerializationError
 from .annotations import show
+from .comparing import same_value
 from .compiler import Compiler
 from .converter import StrictConverter, make_converter
-from .data import to_json
+from .data import parse, same_data, short_name, tag_of, to_json
 from .errors.reader import read_error
 from .errors.record import parse_error
 from .errors.writer import write_error
-from .shape import Shape, dump, write
-from .signature import Signature, check_keywords
-from .types.form import Mismatch, Unstorable, Walk
-from .types.untyped import Untyped
+from .shape import Shape, dump, load
+from .signature import Signature, check_keywords, same_untyped_arguments
+from .types.form import Walk
+from .types.mismatch import Mismatch, Unstorable
 
 
 class _Caches:
@@ -28,8 +30,8 @@ class _Caches:
                 f"silently change values; register your hooks on that (got {show(type(converter))})"
             )
         self.limit = converter.max_value_bytes
-        self.compiler = Compiler(converter.user_hooks)
-        self.untyped = Untyped(self.compiler.form)
+        self.compiler = Compiler(converter)
+        self.untyped = self.compiler.untyped
         self.untyped_shape = Shape(self.untyped, self.limit)
         self.shapes: dict[Any, Shape] = {}
 
@@ -80,10 +82,30 @@ class Codec:
         walk = Walk(self._caches.limit)
         for key, value in data.items():
             try:
-                data[key] = dump(self._caches.untyped, value, walk, trial=False)
+                data[key] = dump(self._caches.untyped, value, walk, verify=False)
             except Mismatch as mismatch:
                 raise mismatch.explain(f"can't store argument {key!r}")  # noqa: B904
-        return write(data, self._caches.limit)
+        return walk.write(data)
+
+    def same_untyped(self, stored: bytes, current: bytes, *, replay: bool = True) -> bool:
+        """Whether stored bytes mean the same as those that this codec has just encoded.
+
+        Objects are compared by value, as in `Signature.same`, and the rest as data.
+        """
+        same_object = functools.partial(self._same_object, replay)
+        return stored == current or same_data(parse(stored), parse(current), same_object)
+
+    def same_untyped_arguments(self, stored: bytes, current: bytes) -> bool:
+        """The same for two starts of a function that isn't known here."""
+        return same_untyped_arguments(stored, current, functools.partial(self._same_object, False))
+
+    def _same_object(self, replay: bool, old: Any, new: Any) -> bool:
+        for form in self._caches.untyped.written.get(short_name(tag_of(new) or ""), ()):
+            with contextlib.suppress(Mismatch):
+                values = load(form, old), load(form, new)
+                if same_value(form, self._caches.limit, *values, old if replay else None):
+                    return True
+        return False
 
     def encode_error(self, exc: BaseException) -> bytes:
         """Encode as much of an exception as can be stored, in bounded space. Never raises."""

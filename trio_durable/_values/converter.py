@@ -4,13 +4,17 @@ import enum
 import pathlib
 import types
 import typing
+from functools import partial
 from typing import Any, Self
 
 import cattrs
 
 from .._errors import SerializationError
-from .compiler import Compiler, Hooks
-from .types.form import Form, Mismatch, Unstorable, Walk
+from .compiler import BuiltInHook, Compiler
+from .types.builder import Build
+from .types.form import Form, Walk
+from .types.mismatch import Mismatch, Unstorable
+from .types.table import TABLE, class_form
 
 DEFAULT_MAX_VALUE_BYTES = 16 * 1024 * 1024
 
@@ -18,25 +22,29 @@ DEFAULT_MAX_VALUE_BYTES = 16 * 1024 * 1024
 _DISPATCHED_BY_CLASS = (str, bytes, int, float, pathlib.Path)
 
 
-class _Strict:
-    """A built-in hook. Users' hooks reach it through the converter, for the parts of a value."""
+class _Hook(BuiltInHook):
+    """Users' hooks call these through the converter, for the parts of a value.
 
-    def __init__(self, annotation: Any, converter: "StrictConverter") -> None:
+    An annotation of ``...`` stands for any subclass of the class that the hook is registered for.
+    """
+
+    def __init__(self, build: Build, annotation: Any, converter: Any) -> None:
+        self.build = build
         self._annotation = annotation
-        self._converter = converter
+        self._converter: StrictConverter = converter
         self._forms: dict[Any, Form] = {}
 
     def _form(self, annotation: Any) -> Form:
         if annotation not in self._forms:
             try:
-                form = Compiler(self._converter.user_hooks).form(annotation, hooked=False)
+                form = Compiler(self._converter).form(annotation, build=self.build)
             except Unstorable as error:
                 raise SerializationError(str(error)) from None
             self._forms[annotation] = form
         return self._forms[annotation]
 
 
-class _Unstructure(_Strict):
+class _Unstructure(_Hook):
     def __call__(self, value: Any) -> Any:
         form = self._form(type(value) if self._annotation is ... else self._annotation)
         try:
@@ -45,7 +53,7 @@ class _Unstructure(_Strict):
             raise mismatch.explain("can't store the value")  # noqa: B904
 
 
-class _Structure(_Strict):
+class _Structure(_Hook):
     def __call__(self, data: Any, annotation: Any = None) -> Any:
         form = self._form(annotation if self._annotation is ... else self._annotation)
         try:
@@ -58,28 +66,17 @@ class StrictConverter(cattrs.Converter):
     max_value_bytes = DEFAULT_MAX_VALUE_BYTES
 
     def install_strict_hooks(self) -> None:
-        def unstructurer(annotation: Any, converter: Any) -> Any:
-            return _Unstructure(annotation, converter)
-
-        def structurer(annotation: Any, converter: Any) -> Any:
-            return _Structure(annotation, converter)
-
-        self.register_unstructure_hook_factory(lambda _: True, unstructurer)
-        self.register_structure_hook_factory(lambda _: True, structurer)
+        # cattrs asks the latest factory first, so the one that takes anything comes first here.
+        for test, build in [(lambda _: True, class_form), *TABLE]:
+            self.register_unstructure_hook_factory(test, partial(_Unstructure, build))
+            self.register_structure_hook_factory(test, partial(_Structure, build))
         for cls in _DISPATCHED_BY_CLASS:
-            self.register_structure_hook(cls, _Structure(..., self))
+            self.register_structure_hook(cls, _Structure(class_form, ..., self))
             if cls not in (int, float):
-                self.register_unstructure_hook(cls, _Unstructure(..., self))
+                self.register_unstructure_hook(cls, _Unstructure(class_form, ..., self))
         # cattrs 25 looks enums up by class too.
-        if not isinstance(self.get_structure_hook(enum.Enum), _Strict):
-            self.register_structure_hook(enum.Enum, _Structure(..., self))
-
-    def user_hooks(self, annotation: Any) -> Hooks | None:
-        """Both hooks for a type, if the user has registered either."""
-        write, read = self.get_unstructure_hook(annotation), self.get_structure_hook(annotation)
-        if isinstance(write, _Strict):
-            return None if isinstance(read, _Strict) else Hooks(write, read, "unstructure")
-        return Hooks(write, read, "structure" if isinstance(read, _Strict) else None)
+        if not isinstance(self.get_structure_hook(enum.Enum), _Hook):
+            self.register_structure_hook(enum.Enum, _Structure(class_form, ..., self))
 
     def register_structure_hook(self, cl: Any, func: Any = None) -> Any:
         # cattrs files a union's hook behind every factory, where ours would hide it.

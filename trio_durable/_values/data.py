@@ -1,10 +1,14 @@
 """Stored JSON, and what can be done with it without knowing any type.
 
 "Data" in this package means parsed JSON. One key is reserved in it: an object with TAG either
-names the type that it holds, or is one of three escapes for what JSON can't say.
+names the type that it holds, or is one of three escapes for what JSON can't say. A pydantic
+model's tag ends in a mark, "#" and a hex number, and may have no name before it.
 """
 
+import contextlib
 import math
+import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -19,7 +23,10 @@ PAIRS = "key-value"
 ESCAPES: dict[str, type] = {NON_FINITE: float, BIG_INT: int, PAIRS: dict}
 NON_FINITE_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
+UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
+
 _TAG_BYTES = TAG.encode()
+_MARKED = re.compile(r"(.*)#([0-9a-f]+)")
 
 to_json = msgspec.json.Encoder().encode
 from_json = msgspec.json.Decoder().decode
@@ -28,8 +35,12 @@ from_json = msgspec.json.Decoder().decode
 def parse(stored: bytes) -> Any:
     try:
         return from_json(stored)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise SerializationError(f"the value can't be read as JSON: {error}") from None
+    except UNREADABLE as error:
+        raise unreadable(error) from None
+
+
+def unreadable(error: Exception) -> SerializationError:
+    return SerializationError(f"the value can't be read as JSON: {error}")
 
 
 def envelope(tag: str, content: Any) -> dict[str, Any]:
@@ -39,12 +50,31 @@ def envelope(tag: str, content: Any) -> dict[str, Any]:
 def tagged(tag: str, data: Any) -> dict[str, Any]:
     if type(data) is dict and TAG not in data and CONTENT not in data:
         return {TAG: tag, **data}
-    return envelope(tag, data)
+    return data | {TAG: tag + data[TAG]} if tag_of(data) == "" else envelope(tag, data)
 
 
 def tag_of(data: Any) -> str | None:
+    """The tag without its mark."""
     tag = data.get(TAG) if type(data) is dict else None
-    return tag if type(tag) is str else None
+    if type(tag) is not str:
+        return None
+    return marked[1] if "#" in tag and (marked := _MARKED.fullmatch(tag)) else tag
+
+
+def mark_of(data: Any) -> int | None:
+    marked = tag_of(data) is not None and _MARKED.fullmatch(data[TAG])
+    return int(marked[2], 16) if marked else None
+
+
+def short_name(tag: str) -> str:
+    """A tag without its module and type arguments."""
+    return tag.partition("[")[0].rpartition(".")[2]
+
+
+def unnamed(data: dict[str, Any]) -> Any:
+    """What `tagged` was given: the data without its tag's name, but with any mark."""
+    mark = mark_of(data)
+    return untagged(data) if mark is None else data | {TAG: f"#{mark:x}"}
 
 
 def untagged(data: dict[str, Any]) -> Any:
@@ -86,6 +116,32 @@ def _strip(data: Any) -> Any:
     return _strip(content)
 
 
+def unescaped(data: Any) -> Any:
+    """Data with its escapes undone, as a hook wrote it. The names of types stay."""
+    return _unescape(data) if _TAG_BYTES in to_json(data) else data
+
+
+def _unescape(data: Any) -> Any:
+    if type(data) is list:
+        return [_unescape(item) for item in data]
+    if type(data) is not dict:
+        return data
+    tag = tag_of(data)
+    if tag in (NON_FINITE, BIG_INT):
+        return _strip(data)
+    if tag == PAIRS:
+        # Keys that a dict can't hold, or would mistake for others, stay as pairs.
+        with contextlib.suppress(TypeError):
+            entries = {_frozen(_unescape(key)): item for key, item in data[CONTENT]}
+            if TAG not in entries and len(entries) == len(data[CONTENT]):
+                return {key: _unescape(item) for key, item in entries.items()}
+    return {key: _unescape(item) for key, item in data.items()}
+
+
+def _frozen(key: Any) -> Any:
+    return tuple(map(_frozen, key)) if type(key) is list else key
+
+
 def plain(data: bytes) -> Any:
     """The stored value as dicts, lists, strings, numbers, booleans and None."""
     parsed = parse(data)
@@ -102,16 +158,20 @@ def same_plain(a: bytes, b: bytes) -> bool:
     return a == b or same_data(parse(a), parse(b))
 
 
-def same_data(a: Any, b: Any) -> bool:
+def same_data(a: Any, b: Any, same_object: Callable[[Any, Any], bool] | None = None) -> bool:
+    """``same_object`` may vouch for a part of ``b`` that names its class."""
     pending = [(a, b)]
     while pending:
         a, b = pending.pop()
         tag_a, tag_b = tag_of(a), tag_of(b)
-        # A type's name counts only when both sides give one.
-        if tag_b is None and tag_a is not None and tag_a not in ESCAPES:
-            pending.append((untagged(a), b))
-        elif tag_a is None and tag_b is not None and tag_b not in ESCAPES:
-            pending.append((a, untagged(b)))
+        if tag_b and same_object is not None and same_object(a, b):
+            continue
+        named_a, named_b = (tag is not None and tag not in ESCAPES for tag in (tag_a, tag_b))
+        if named_a or named_b:
+            # A type's name counts only when both sides give one.
+            if named_a and named_b and tag_a and tag_b and tag_a != tag_b:
+                return False
+            pending.append((untagged(a) if named_a else a, untagged(b) if named_b else b))
         elif type(a) is dict and type(b) is dict:
             if a.keys() != b.keys():
                 return False

@@ -3,24 +3,29 @@
 from typing import Any
 
 from .._errors import DurableError, LimitExceeded
-from .data import from_json, parse, to_json
-from .types.form import Form, Mismatch, Walk, any_needs_trial, brief, raised_by, too_big, too_deep
-from .types.scalars import BOOL, INT, NONE, SMALL_INT
+from .comparing import adds_any, class_parts
+from .data import UNREADABLE, from_json, parse, to_json, unreadable
+from .types.form import Form, Walk, all_parts, runs_user_code
+from .types.hooks import Hooked, alike
+from .types.mismatch import Mismatch, brief, raised_by, too_big, too_deep
+from .types.scalars import SMALL_INT, Verbatim
 
 
-def dump(form: Form, value: Any, walk: Walk, *, trial: bool) -> Any:
-    """The value's data. Raises only Mismatch and LimitExceeded."""
+def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:
+    """The value's data. Raises only Mismatch and LimitExceeded.
+
+    With ``verify`` the data is read back, to see that a constructor doesn't change it.
+    """
     try:
         room = walk.room
         data = form.dump(value, walk)
-        if trial:
-            text = to_json(data)
-            if len(text) > walk.limit:
-                raise too_big(walk.limit)
+        if verify:
+            text = walk.write(data)
             walk.room = room
             walk.seen.clear()
-            again = form.dump(form.load(from_json(text)), walk)
-            if to_json(again) != text:
+            again = form.dump(copy := form.load(from_json(text)), walk)
+            # A hook may write equal values differently, as it would the members of a set.
+            if to_json(again) != text and not _differs_only_in_hooks(form, value, copy):
                 raise _change(data, again)
     except (Mismatch, LimitExceeded):
         raise
@@ -29,6 +34,10 @@ def dump(form: Form, value: Any, walk: Walk, *, trial: bool) -> Any:
     except Exception as error:
         raise raised_by("reading the value", error) from error
     return data
+
+
+def _differs_only_in_hooks(form: Form, value: Any, copy: Any) -> bool:
+    return any(isinstance(part, Hooked) for part in all_parts(form)) and alike(value, copy)
 
 
 def load(form: Form, data: Any) -> Any:
@@ -60,30 +69,20 @@ def _change(before: Any, after: Any) -> Mismatch:
     )
 
 
-def write(data: Any, limit: int) -> bytes:
-    stored = to_json(data)
-    if len(stored) > limit:
-        raise too_big(limit)
-    return stored
-
-
-def is_trivial(form: Form, value: Any) -> bool:
-    """Whether a value is its own data, and small, so that no walk is needed."""
-    if form is INT:
-        return type(value) is int and -SMALL_INT < value < SMALL_INT
-    return (form is NONE and value is None) or (form is BOOL and type(value) is bool)
-
-
 class Shape:
     """Stores the values of one annotation."""
 
-    __slots__ = ("_limit", "_subject", "_trial", "form")
+    __slots__ = ("_limit", "_subject", "form", "unsteady", "verbatim", "verify")
 
     def __init__(self, form: Form, limit: int, subject: str = "the value") -> None:
         self.form = form
         self._limit = limit
         self._subject = subject
-        self._trial = any_needs_trial(form)
+        self.verify = runs_user_code(form)
+        #: The fields that could be filled in differently each time that data omits them.
+        self.unsteady = {name for part in class_parts(form) for name in part.unsteady}
+        #: The class, if any, whose values are their own data. They skip the form.
+        self.verbatim = form.cls if isinstance(form, Verbatim) else None
 
     def encode(self, value: Any) -> bytes:
         """Bytes that decode to an equal value of the same types.
@@ -91,12 +90,16 @@ class Shape:
         :raises SerializationError: with the path to the part that wouldn't.
         :raises LimitExceeded: if the value is too large, too deep or contains itself.
         """
-        if not is_trivial(self.form, value):
-            try:
-                value = dump(self.form, value, Walk(self._limit), trial=self._trial)
-            except Mismatch as mismatch:
-                raise mismatch.explain(f"can't store {self._subject}")  # noqa: B904
-        return write(value, self._limit)
+        cls = type(value)
+        if cls is self.verbatim and (value is None or (cls is int and abs(value) < SMALL_INT)):
+            if len(stored := to_json(value)) > self._limit:
+                raise too_big(self._limit)
+            return stored
+        walk = Walk(self._limit)
+        try:
+            return walk.write(dump(self.form, value, walk, verify=self.verify))
+        except Mismatch as mismatch:
+            raise mismatch.explain(f"can't store {self._subject}")  # noqa: B904
 
     def decode(self, data: bytes) -> Any:
         """A new value from stored bytes.
@@ -104,7 +107,31 @@ class Shape:
         :raises SerializationError: with the path to the part that doesn't fit.
         """
         try:
-            return load(self.form, parse(data))
+            parsed = from_json(data)
+        except UNREADABLE as error:
+            raise unreadable(error) from None
+        try:
+            return parsed if type(parsed) is self.verbatim else load(self.form, parsed)
         except Mismatch as mismatch:
             action = f"{self._subject} doesn't fit {self.form.label}"
             raise mismatch.explain(action)  # noqa: B904
+
+    def decode_completed(self, data: bytes) -> tuple[Any, bytes | None]:
+        """The value and, if a default was generated for it, bytes that hold that default too.
+
+        Whoever needs the same value again must keep those bytes, and decode them instead.
+        """
+        value = self.decode(data)
+        if not self.unsteady or (complete := self.complete(value, parse(data))) is None:
+            return value, None
+        return self.decode(completed := to_json(complete)), completed
+
+    def complete(self, value: Any, data: Any) -> Any:
+        """The whole data of a value that was read from less, else None."""
+        try:
+            whole = dump(self.form, value, Walk(2 * self._limit), verify=False)
+            if whole == data or not adds_any(whole, data, self.unsteady):
+                return None
+            return dump(self.form, value, Walk(2 * self._limit), verify=self.verify)
+        except (Mismatch, LimitExceeded):
+            return None  # The default can't be stored, as a lock can't, so each read makes one.

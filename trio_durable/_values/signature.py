@@ -16,31 +16,39 @@ from inspect import Parameter
 from typing import Any
 
 import attrs
-import msgspec
 
-from .._errors import DurableError, SerializationError
+from .._errors import SerializationError
 from .annotations import Scope, function_scope, resolve, show, signature_of
+from .comparing import same_json, same_value
 from .compiler import Compiler
-from .data import TAG, parse, same_data, tag_of, tagged, untagged
-from .shape import Shape, dump, is_trivial, load, write
-from .types.form import Form, Mismatch, Unstorable, Walk, actual, any_needs_trial, brief, describe
+from .data import (
+    TAG,
+    UNREADABLE,
+    from_json,
+    parse,
+    same_data,
+    tag_of,
+    tagged,
+    to_json,
+    unreadable,
+    untagged,
+)
+from .shape import Shape, dump, load
+from .types.form import Form, Walk, actual
+from .types.mismatch import Mismatch, Unstorable, brief, describe, too_big
 from .types.records import Keys
+from .types.scalars import SMALL_INT
 from .types.untyped import PLAIN
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 _PASSED = re.compile(r"call((?: [0-9]{1,9})+)")
 
-_canonical = msgspec.json.Encoder(order="deterministic").encode
-
 
 @attrs.frozen
 class _Slot:
-    form: Form
+    shape: Shape
     default: Any = Parameter.empty
-    trial: bool = attrs.field(
-        default=attrs.Factory(lambda self: any_needs_trial(self.form), takes_self=True)
-    )
 
 
 def _is_position(key: str) -> bool:
@@ -112,6 +120,8 @@ class Signature:
         simple = self._required <= set(self._positional) and not self._wrappers
         self._usual = self._positional if simple else None
         self._usual_count = -1 if self._usual is None else len(self._usual)
+        slots = *self._slots.values(), self._more_args, self._more_kwargs
+        self._is_unsteady = any(slot and slot.shape.unsteady for slot in slots)
         self._in_order = [(key, self._slots[key]) for key in self._positional]
 
     def _form(
@@ -135,10 +145,14 @@ class Signature:
         if parameter.kind is Parameter.VAR_KEYWORD and "Unpack[" in show(annotation):
             keys = actual(self._form(what, annotation, compiler, scope, unpack=True))
             if isinstance(keys, Keys):
-                self._slots |= {key: _Slot(field.form) for key, field in keys.fields.items()}
+                self._slots |= {
+                    key: _Slot(Shape(field.form, self._limit)) for key, field in keys.fields.items()
+                }
                 self._required |= {key for key, field in keys.fields.items() if field.required}
                 return
-        slot = _Slot(self._form(what, annotation, compiler, scope), parameter.default)
+        slot = _Slot(
+            Shape(self._form(what, annotation, compiler, scope), self._limit), parameter.default
+        )
         if parameter.kind is Parameter.VAR_POSITIONAL:
             self._more_args = slot
         elif parameter.kind is Parameter.VAR_KEYWORD:
@@ -161,11 +175,11 @@ class Signature:
         else:
             slots, values = self._bind_call(args, kwargs)
         for index, (key, slot) in enumerate(slots):
-            value = values[index]
-            if not is_trivial(slot.form, value):
+            value, shape = values[index], slot.shape
+            if not (type(value) is shape.verbatim is int and abs(value) < SMALL_INT):
                 walk = walk or Walk(self._limit)
                 try:
-                    value = dump(slot.form, value, walk, trial=slot.trial)
+                    value = dump(shape.form, value, walk, verify=shape.verify)
                 except Mismatch as mismatch:
                     action = f"can't store argument {key!r} of {self._name}"
                     raise mismatch.explain(action, _root(key))  # noqa: B904
@@ -174,7 +188,9 @@ class Signature:
             places = {key: index for index, key in enumerate(data)}
             numbers = len(args), *(places[key] for key in kwargs)
             data = tagged(f"call {' '.join(map(str, numbers))}", data)
-        return write(data, self._limit)
+        if len(stored := to_json(data) if walk is None else walk.write(data)) > self._limit:
+            raise too_big(self._limit)
+        return stored
 
     def _bind_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -228,12 +244,16 @@ class Signature:
 
         :raises SerializationError: if they don't fit the function.
         """
-        given = parse(data)
+        try:
+            given = from_json(data)
+        except UNREADABLE as error:
+            raise unreadable(error) from None
         if type(given) is dict and tuple(given) == self._usual:
             args = []
             for key, slot in self._in_order:
                 try:
-                    args.append(load(slot.form, given[key]))
+                    item, shape = given[key], slot.shape
+                    args.append(item if type(item) is shape.verbatim else load(shape.form, item))
                 except Mismatch as mismatch:
                     raise self._misfit(key, mismatch)  # noqa: B904
             return args, {}
@@ -285,25 +305,48 @@ class Signature:
             raise SerializationError(f"the arguments don't fit {self._name}: {error}") from None
         for key, (slot, data) in bound.items():
             try:
-                bound[key] = slot, load(slot.form, data)
+                bound[key] = slot, load(slot.shape.form, data)
             except Mismatch as mismatch:
                 raise self._misfit(key, mismatch)  # noqa: B904
         return bound
 
-    def same(self, stored: bytes, current: bytes) -> bool:
-        """Whether the function would receive the same values from both.
+    def decode_completed(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any], bytes | None]:
+        """The arguments and, if a default was generated for one, bytes that hold that too.
 
+        Whoever needs the same arguments again must keep those bytes, and decode them instead.
+        """
+        completed = self._complete(data) if self._is_unsteady else None
+        args, kwargs = self.decode(completed or data)
+        return args, kwargs, completed
+
+    def _complete(self, data: bytes) -> bytes | None:
+        given, changes = _parse_arguments(data), {}
+        for name, (slot, value) in self._load(given).items():
+            key = name if name in given else str(self._positional.index(name))
+            if slot.shape.unsteady and (whole := slot.shape.complete(value, given[key])):
+                changes[key] = whole
+        if not changes:
+            return None
+        tag = tag_of(parse(data))
+        return to_json(given | changes if tag is None else tagged(tag, given | changes))
+
+    def same(self, stored: bytes, current: bytes, *, replay: bool = True) -> bool:
+        """Whether the function would receive equal values from both.
+
+        :param replay: Whether the same code wrote both. Then a generated field that only
+            ``current`` has was added to its class since, and doesn't count.
         :raises SerializationError: if either doesn't fit the function.
         """
-        ours, theirs = self._load(_parse_arguments(stored)), self._load(_parse_arguments(current))
-        for key in ours.keys() | theirs.keys():
-            slot = (ours.get(key) or theirs[key])[0]
-            values = [side[key][1] if key in side else slot.default for side in (ours, theirs)]
-            try:
-                a, b = (dump(slot.form, value, Walk(self._limit), trial=False) for value in values)
-            except (Mismatch, DurableError):  # No default, or one that no caller could pass.
-                return False
-            if _canonical(a) != _canonical(b):
+        sides = _parse_arguments(stored), _parse_arguments(current)
+        old, new = map(self._load, sides)
+        old_data, new_data = ({k: data for k, (_, data) in self._bind(s).items()} for s in sides)
+        for key in old.keys() | new.keys():
+            if key in old and key in new and same_json(old_data[key], new_data[key]):
+                continue
+            slot = (old.get(key) or new[key])[0]
+            a, b = (side[key][1] if key in side else slot.default for side in (old, new))
+            earlier = old_data.get(key) if replay else None
+            if not same_value(slot.shape.form, self._limit, a, b, earlier):
                 return False
         return True
 
@@ -312,7 +355,9 @@ def _root(key: str) -> str:
     return f"args[{key}]" if _is_position(key) else key
 
 
-def same_untyped_arguments(a: bytes, b: bytes) -> bool:
+def same_untyped_arguments(
+    a: bytes, b: bytes, same_object: Callable[[Any, Any], bool] | None = None
+) -> bool:
     """Whether two stored calls pass the same data. A position matches the name in its place."""
     ours, theirs = _parse_arguments(a), _parse_arguments(b)
     if type(ours) is not dict or type(theirs) is not dict or len(ours) != len(theirs):
@@ -324,6 +369,6 @@ def same_untyped_arguments(a: bytes, b: bytes) -> bool:
             if other in ours or str(index) not in (key, other):
                 return False
             key = other
-        if not same_data(item, theirs[key]):
+        if not same_data(item, theirs[key], same_object):
             return False
     return True

@@ -11,7 +11,8 @@ import msgspec
 
 from ..data import to_json
 from ..shape import dump
-from ..types.form import Form, Mismatch, Walk, any_needs_trial
+from ..types.form import Form, Walk, runs_user_code
+from ..types.mismatch import Mismatch
 from ..types.scalars import SCALARS
 from .classes import MAIN, main_module_name, name_of, remember
 from .record import (
@@ -257,7 +258,7 @@ class _Writer:
             data = SCALARS[cls].dump(value, walk)
             return data if data is value else ["scalar", [cls.__name__, data]]
         form = self._form_of(cls)
-        data = dump(form, value, walk, trial=any_needs_trial(form))
+        data = dump(form, value, walk, verify=runs_user_code(form))
         remember(cls)
         return [
             "object",

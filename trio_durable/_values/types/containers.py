@@ -17,7 +17,9 @@ from ..data import (
     to_json,
     untagged,
 )
-from .form import Form, Mismatch, Nested, Unstorable, Walk, actual, brief
+from .form import Form, Nested, Walk, actual
+from .mismatch import Mismatch, Unstorable, brief
+from .scalars import STR
 
 
 class Items(Nested):
@@ -111,6 +113,15 @@ class Row(Nested):
         return tuple(done)
 
 
+def _at_key(mismatch: Mismatch, keys: list[Any]) -> Mismatch:
+    """Name the key, in a refusal whose path begins with the item's position."""
+    return mismatch.at_item(keys[int(mismatch.steps.pop()[1:-1])])
+
+
+def _thawed(key: Any) -> Any:
+    return [_thawed(part) for part in key] if type(key) is tuple else key
+
+
 class Entries(Nested):
     """A dict or one of its standard subclasses: an object where the keys allow, else pairs."""
 
@@ -137,9 +148,7 @@ class Entries(Nested):
         try:
             items = self.item.dump_all(value.values(), walk)
         except Mismatch as mismatch:
-            index = int(mismatch.steps.pop()[1:-1])
-            mismatch.at_item(keys[index])
-            raise
+            raise _at_key(mismatch, keys)  # noqa: B904
         kinds = set(map(type, keys))
         if kinds <= {str}:
             data = dict(zip(keys, items, strict=True))
@@ -160,7 +169,7 @@ class Entries(Nested):
     def build(self, entries: dict[Any, Any]) -> Any:
         return entries if self.cls is dict else self.cls(entries)
 
-    def load(self, data: Any) -> Any:
+    def load(self, data: Any, load_item: Callable[[Any], Any] | None = None) -> Any:
         tag = tag_of(data)
         load_key: Callable[[Any], Any]
         if tag == PAIRS:
@@ -172,11 +181,21 @@ class Entries(Nested):
             if type(content) is not dict or tag in ESCAPES:
                 raise self.unexpected(data)
             if tag is not None:
-                return self.load(content)
+                return self.load(content, load_item)
             quoted = str not in actual(self.key).kinds
             pairs, load_key = content.items(), self._unquote if quoted else self._load_text_key
+            if not {str}.issuperset(map(type, content)):
+                # A hook was given pairs as a dict, and has passed it on to the converter.
+                pairs, load_key = [(_thawed(key), item) for key, item in pairs], self.key.load
+            elif self.key is STR and load_item is None:
+                try:
+                    return self.build(
+                        dict(zip(content, self.item.load_all(content.values()), strict=True))
+                    )
+                except Mismatch as mismatch:
+                    raise _at_key(mismatch, list(content))  # noqa: B904
         entries = {}
-        load = self.item.load
+        load = load_item or self.item.load
         for key, item in pairs:
             try:
                 entries[load_key(key)] = load(item)

@@ -1,85 +1,21 @@
 """A form turns the values of one type into data and back, refusing whatever wouldn't survive."""
 
-import reprlib
-from collections.abc import Collection
+import sys
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from types import NoneType
 from typing import Any
 
-from ..._errors import LimitExceeded, SerializationError
-from ..data import kind_of
+from ..data import kind_of, to_json
+from .mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
+from .source import Direction, Shortcut, loop
 
-MAX_DEPTH = 100
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})
 
 _WORTH_REMEMBERING = 512
-
-
-class Unstorable(Exception):
-    """An annotation has no form."""
-
-
-class Mismatch(Exception):
-    """A value or data doesn't fit its form. It gathers its path on the way out."""
-
-    def __init__(self, problem: str) -> None:
-        self.problem = problem
-        self.steps: list[str] = []
-        self.attempts = 1
-
-    def at_field(self, name: str) -> "Mismatch":
-        self.steps.append(f".{name}")
-        return self
-
-    def at_item(self, key: object) -> "Mismatch":
-        self.steps.append(f"[{brief(key)}]")
-        return self
-
-    def explain(self, action: str, root: str = "$") -> SerializationError:
-        path = root + "".join(reversed(self.steps))
-        error = SerializationError(f"{action}: at {path}, {self.problem}")
-        error.__cause__ = self.__cause__
-        error.__suppress_context__ = True
-        return error
-
-
-def brief(value: object) -> str:
-    """A short repr of a scalar. Other values might be huge, or secret, or fail to print."""
-    if type(value) is int and value.bit_length() > 256:
-        return "..."
-    return reprlib.repr(value) if type(value) in (NoneType, bool, int, float, str) else "..."
-
-
-def describe(value: object) -> str:
-    if value is None:
-        return "None"
-    shown = brief(value)
-    return type(value).__name__ if shown == "..." else f"{type(value).__name__} {shown}"
-
-
-def raised_by(source: str, error: Exception) -> Mismatch:
-    """Blame an exception from the user's own constructor, validator or hook."""
-    if isinstance(error, RecursionError | LimitExceeded):
-        raise error
-    try:
-        text = str(error)[:1000]
-    except Exception:
-        text = ""
-    mismatch = Mismatch(f"{source} raised {type(error).__name__}: {text}")
-    mismatch.__cause__ = error
-    return mismatch
-
-
-def too_deep() -> LimitExceeded:
-    return LimitExceeded(
-        f"the value is nested more than {MAX_DEPTH} levels deep, or contains itself; flatten it"
-    )
-
-
-def too_big(limit: int) -> LimitExceeded:
-    return LimitExceeded(
-        f"the value is over the limit of {limit:,} bytes; keep it elsewhere and pass a reference, "
-        "or raise the limit with make_converter(max_value_bytes=...)"
-    )
+# JSON takes up to this many bytes for a character, which a walk charges as one.
+_EXPANSION = 6
+_CHUNK = 65_536
 
 
 class Walk:
@@ -90,12 +26,54 @@ class Walk:
     def __init__(self, limit: int) -> None:
         self.limit = self.room = limit
         self.depth = 0
-        self.seen: dict[int | tuple[int, Form], tuple[object, Form, int, int, Any]] = {}
+        #: By a value's id and its form: the value, which keeps the id in use, the depth that it
+        #: was met at, what it was charged, and its data or its refusal.
+        self.seen: dict[tuple[int, Form], tuple[object, int, int, Any]] = {}
 
     def charge(self, size: int) -> None:
         self.room -= size
         if self.room < 0:
             raise too_big(self.limit)
+
+    def write(self, data: Any) -> bytes:
+        """The JSON of what was dumped, unless it is over the limit."""
+        if (self.limit - self.room) * _EXPANSION > self.limit:
+            _measure(data, Walk(self.limit))
+        stored = to_json(data)
+        if len(stored) > self.limit:
+            raise too_big(self.limit)
+        return stored
+
+
+def _measure(data: Any, walk: Walk) -> None:
+    """Charge for escapes and digits too, in pieces, so that a refusal needs little memory."""
+    pending = [data]
+    while pending:
+        part = pending.pop()
+        if type(part) is dict:
+            pending += part
+            pending += part.values()
+        elif type(part) is str or (type(part) is list and _holds_only_numbers(part)):
+            for start in range(0, len(part), _CHUNK):
+                walk.charge(len(to_json(part[start : start + _CHUNK])) - 2)
+        elif type(part) is list:
+            pending += part
+        else:
+            walk.charge(len(to_json(part)))
+
+
+def _holds_only_numbers(items: list[Any]) -> bool:
+    return {str, list, dict}.isdisjoint(map(type, items))
+
+
+def as_builtin(value: Any) -> Any:
+    """The builtin that equals a numpy scalar. Any other value is given back."""
+    if getattr(sys.modules.get("numpy"), "generic", None) not in type(value).__mro__:
+        return value
+    builtin, kind = value.item(), value.dtype.kind
+    # A time too fine or too far off for datetime gives a bare number.
+    is_equal = type(builtin) not in (int, NoneType) if kind in "mM" else kind != "V"
+    return builtin if is_equal and type(builtin) is not type(value) else value
 
 
 class Form:
@@ -105,8 +83,12 @@ class Form:
     kinds: frozenset[type]
     #: The exact classes of its values; empty if they can't be listed.
     classes: tuple[type, ...] = ()
-    #: Whether loading runs the user's code, so that only trying it shows that a value survives.
-    needs_trial = False
+    #: Whether loading runs the user's code, so that only a round trip shows that a value survives.
+    runs_user_code = False
+    #: The fields whose default is made afresh, as a UUID is, whenever data omits them.
+    generated: frozenset[str] = frozenset()
+    #: Those, and the optional fields that a constructor could fill in likewise.
+    unsteady: frozenset[str] = frozenset()
 
     def dump(self, value: Any, walk: Walk) -> Any:
         raise NotImplementedError
@@ -117,36 +99,37 @@ class Form:
     def parts(self) -> Collection["Form"]:
         return ()
 
+    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+        return ()
+
+    # Code is generated on first use, when recursive types are complete. A client library's
+    # types can number hundreds, of which a program meets a few.
+
+    @cached_property
+    def dump_all(self) -> Callable[[Collection[Any], Walk], list[Any]]:
+        return loop(self, "dump")  # type: ignore[no-any-return]
+
+    @cached_property
+    def load_all(self) -> Callable[[Collection[Any]], list[Any]]:
+        return loop(self, "load")  # type: ignore[no-any-return]
+
     def resembles(self, data: Any) -> bool:
         """A quick look, without recursion, at whether data could be of this form."""
         return kind_of(data) in self.kinds
 
-    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
-        dump = self.dump
-        done: list[Any] = []
-        try:
-            for value in values:
-                done.append(dump(value, walk))
-        except Mismatch as mismatch:
-            mismatch.at_item(len(done))
-            raise
-        return done
-
-    def load_all(self, items: list[Any]) -> list[Any]:
-        load = self.load
-        done: list[Any] = []
-        try:
-            for item in items:
-                done.append(load(item))
-        except Mismatch as mismatch:
-            mismatch.at_item(len(done))
-            raise
-        return done
+    def dump_other(self, value: Any, walk: Walk) -> Any:
+        """Dump a value that isn't of the form's class, which only a numpy scalar survives."""
+        if (builtin := as_builtin(value)) is value:
+            raise self.unexpected(value)
+        return self.dump(builtin, walk)
 
     def unexpected(self, found: object) -> Mismatch:
         problem = f"expected {self.label}, got {describe(found)}"
         if type(found) not in JSON_KINDS and isinstance(found, self.classes):
-            problem += "; a subclass wouldn't come back as itself, so declare it or convert it"
+            problem += (
+                "; a subclass wouldn't come back as itself, so declare it, convert it, or "
+                "annotate with durable.Lenient"
+            )
         return Mismatch(problem)
 
 
@@ -162,16 +145,43 @@ class Nested(Form):
             raise too_deep()
         # Shared parts can make a small value enormous when written out. Charging for a large
         # part again without walking it again reaches the size limit quickly.
-        seen = walk.seen.get(id(value))
-        if seen is not None and seen[1] is self and seen[2] >= depth:
-            walk.charge(seen[3])
-            return seen[4]
+        if walk.seen and (seen := walk.seen.get((id(value), self))) and seen[1] >= depth:
+            walk.charge(seen[2])
+            return seen[3]
         walk.depth = depth + 1
         data = self.dump_contents(value, walk)
         walk.depth = depth
         if room - walk.room > _WORTH_REMEMBERING:
-            walk.seen[id(value)] = (value, self, depth, room - walk.room, data)
+            walk.seen[id(value), self] = (value, depth, room - walk.room, data)
         return data
+
+
+class Wrapper(Form):
+    """A form that stores what another does, and some values that the other would refuse."""
+
+    kinds = JSON_KINDS
+
+    def __init__(self, inner: Form) -> None:
+        self.inner = inner
+        self.label = inner.label
+
+    def parts(self) -> Collection[Form]:
+        return (self.inner,)
+
+    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+        return self.inner.shortcuts(direction)
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        depth, room = walk.depth, walk.room
+        try:
+            return self.inner.dump(value, walk)
+        except Mismatch as mismatch:
+            walk.depth, walk.room = depth, room
+            refusal = mismatch
+        return self.dump_refused(value, walk, refusal)
+
+    def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
+        raise NotImplementedError
 
 
 class Deferred(Form):
@@ -211,5 +221,5 @@ def all_parts(form: Form) -> set[Form]:
     return found
 
 
-def any_needs_trial(form: Form) -> bool:
-    return any(part.needs_trial for part in all_parts(form))
+def runs_user_code(form: Form) -> bool:
+    return any(part.runs_user_code for part in all_parts(form))

@@ -6,13 +6,15 @@ from decimal import Decimal
 from typing import Any, get_origin
 
 from ..annotations import show
-from ..data import ESCAPES, from_json, tag_of, to_json, untagged
-from .form import JSON_KINDS, Form, Mismatch, Walk, describe, raised_by
-from .records import short_name
+from ..data import ESCAPES, from_json, short_name, tag_of, unescaped, unnamed, untagged
+from .form import JSON_KINDS, Form, Walk
+from .mismatch import Mismatch, describe, raised_by
 
 
 class Hooked(Form):
     kinds = JSON_KINDS
+    #: The form that the type would have without hooks, which knows its generated fields.
+    fields_from: Form | None = None
 
     def __init__(
         self,
@@ -39,9 +41,9 @@ class Hooked(Form):
         if output is value and type(value) not in JSON_KINDS:
             raise Mismatch(f"the unstructure hook for {self.label} returned its argument")
         data = self._output.dump(output, walk)
-        copy = self.load(from_json(to_json(data)))
+        copy = self.load(from_json(walk.write(data)))
         try:
-            survives = _alike(value, copy)
+            survives = alike(value, copy)
         except Exception as error:
             raise raised_by(f"comparing two of {self.label}", error) from error
         if not survives:
@@ -59,10 +61,15 @@ class Hooked(Form):
 
     def load(self, data: Any) -> Any:
         tag = tag_of(data)
-        if tag is not None and tag not in ESCAPES and self._answers_to(short_name(tag)):
-            data = untagged(data)
+        if (
+            tag is not None
+            and tag not in ESCAPES
+            and (not tag or self._answers_to(short_name(tag)))
+        ):
+            # A mark on the hooked class itself dates from before it had hooks.
+            data = untagged(data) if hasattr(self._class, "model_fields") else unnamed(data)
         try:
-            return self._structure(data, self._annotation)
+            return self._structure(unescaped(data), self._annotation)
         except Exception as error:
             raise raised_by(f"the structure hook for {self.label}", error) from error
 
@@ -71,13 +78,13 @@ class Hooked(Form):
             return name == self.label
         family = [self._class]
         for cls in family:
-            if cls.__name__ == name:
+            if short_name(cls.__name__) == name:
                 return True
             family.extend(type.__subclasses__(cls))
         return False
 
 
-def _alike(a: Any, b: Any) -> bool:
+def alike(a: Any, b: Any) -> bool:
     """Equal, with the same types throughout. NaN is like NaN, and __eq__ is optional."""
     cls = type(a)
     if cls is not type(b):
@@ -87,9 +94,9 @@ def _alike(a: Any, b: Any) -> bool:
     if cls in (float, complex, Decimal):
         return str(a) == str(b) or bool(a == b)
     if cls in (list, tuple, deque):
-        return len(a) == len(b) and all(map(_alike, a, b))
+        return len(a) == len(b) and all(map(alike, a, b))
     if cls is dict:
-        return len(a) == len(b) and all(key in b and _alike(a[key], b[key]) for key in a)
+        return len(a) == len(b) and all(key in b and alike(a[key], b[key]) for key in a)
     try:
         if a == b:
             return True
@@ -102,4 +109,4 @@ def _alike(a: Any, b: Any) -> bool:
         [list(part) if hasattr(part, "__next__") else part for part in x.__reduce_ex__(4)[1:]]
         for x in (a, b)
     )
-    return _alike(ours, theirs)
+    return alike(ours, theirs)

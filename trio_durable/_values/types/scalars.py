@@ -6,7 +6,7 @@ import enum
 import ipaddress
 import math
 import pathlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from types import NoneType
@@ -14,31 +14,26 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from ..data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of, to_json
+import msgspec
+
+from ..data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of
 from . import times
-from .form import Form, Mismatch, Unstorable, Walk, brief, describe, raised_by
+from .form import Form, Walk
+from .mismatch import Mismatch, Unstorable, brief, describe, raised_by
+from .source import Direction, Shortcut
 
 SMALL_INT = 2**63
 
 # Python may be set to refuse decimal text of more than 640 digits, which is slow to convert.
 _MAX_DECIMAL_BITS = 2048
 
-_LONG_LIST = 256
-_CHUNK = 65_536
-
-
-def _charge_digits(values: Collection[Any], walk: Walk) -> list[Any]:
-    """A container charges one digit for each number. In a long one the rest add up."""
-    numbers = list(values)
-    if len(numbers) > _LONG_LIST:
-        for start in range(0, len(numbers), _CHUNK):
-            chunk = numbers[start : start + _CHUNK]
-            walk.charge(len(to_json(chunk)) - 2 * len(chunk) - 1)
-    return numbers
-
 
 class Verbatim(Form):
     """A type that JSON has too."""
+
+    #: Source for generated code: a further test that a value is its own data, and what to do then.
+    is_usual = ""
+    action = "pass"
 
     def __init__(self, cls: type) -> None:
         self.cls = cls
@@ -49,24 +44,27 @@ class Verbatim(Form):
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is self.cls:
             return value
-        raise self.unexpected(value)
+        return self.dump_other(value, walk)
 
     def load(self, data: Any) -> Any:
         if type(data) is self.cls:
             return data
         raise self.unexpected(data)
 
-    def all_exact(self, values: Collection[Any]) -> bool:
-        return len(values) > 4 and set(map(type, values)) == self.kinds
-
-    def load_all(self, items: list[Any]) -> list[Any]:
-        return items if self.all_exact(items) else super().load_all(items)
+    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+        test = "{it} is None" if self.cls is NoneType else f"type({{it}}) is {self.label}"
+        return [
+            Shortcut(test + self.is_usual, self.action) if direction == "dump" else Shortcut(test)
+        ]
 
 
 class Str(Verbatim):
+    is_usual = " and {it}.isascii()"
+    action = "size += len({it})"
+
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not str:
-            raise self.unexpected(value)
+            return self.dump_other(value, walk)
         walk.charge(len(value))
         if not value.isascii():
             try:
@@ -77,26 +75,17 @@ class Str(Verbatim):
                 ) from None
         return value
 
-    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
-        if self.all_exact(values) and all(map(str.isascii, values)):
-            walk.charge(sum(map(len, values)))
-            return list(values)
-        return super().dump_all(values, walk)
-
 
 class Int(Verbatim):
+    is_usual = f" and {-SMALL_INT} < {{it}} < {SMALL_INT}"
+
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not int:
-            raise self.unexpected(value)
+            return self.dump_other(value, walk)
         if -SMALL_INT < value < SMALL_INT:
             return value
         walk.charge(value.bit_length() // 4)
         return value if value.bit_length() <= _MAX_DECIMAL_BITS else envelope(BIG_INT, hex(value))
-
-    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
-        if self.all_exact(values) and min(values) > -SMALL_INT and max(values) < SMALL_INT:
-            return _charge_digits(values, walk)
-        return super().dump_all(values, walk)
 
     def load(self, data: Any) -> Any:
         if type(data) is int:
@@ -115,6 +104,8 @@ def _widened(number: int) -> float:
 
 
 class Float(Verbatim):
+    is_usual = " and {it} - {it} == 0.0"  # Neither NaN nor infinite.
+
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is float:
             if math.isfinite(value):
@@ -122,14 +113,9 @@ class Float(Verbatim):
             name = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
             return envelope(NON_FINITE, name)
         if type(value) is not int:
-            raise self.unexpected(value)
+            return self.dump_other(value, walk)
         number = _widened(value)
         return number if type(number) is float else INT.dump(value, walk)
-
-    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
-        if self.all_exact(values) and all(map(math.isfinite, values)):
-            return _charge_digits(values, walk)
-        return super().dump_all(values, walk)
 
     def load(self, data: Any) -> Any:
         if type(data) is float:
@@ -165,13 +151,13 @@ class Text(Form):
         self.label = cls.__name__
         self.classes = (cls,)
         self.example = example
-        self._write = write
+        self.write = write
         self._read = read or cls
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not self.cls:
-            raise self.unexpected(value)
-        return STR.dump(self._write(value), walk)
+            return self.dump_other(value, walk)
+        return STR.dump(self.write(value), walk)
 
     def load(self, data: Any) -> Any:
         if type(data) is str:
@@ -205,6 +191,22 @@ class Exact(Text):
     def load(self, data: Any) -> Any:
         return self.cls(data) if type(data) is int else super().load(data)
 
+    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+        if self.cls is not Decimal:
+            return ()
+        write = "{it} = str({it}).replace('e', 'E'); size += len({it})"
+        read = "try: {it} = Decimal({it})\nexcept ArithmeticError: {form}.load({it})"
+        if direction == "dump":
+            return [Shortcut("type({it}) is Decimal", write)]
+        return [Shortcut("type({it}) is str", read)]
+
+
+def _read_uuid(text: str) -> UUID:
+    try:
+        return msgspec.convert(text, UUID)
+    except msgspec.ValidationError:
+        return UUID(text)  # It is slower, but takes braces and URNs too.
+
 
 def _read_fraction(text: str) -> Fraction:
     # Fraction(text) would expand an exponent of any size.
@@ -228,7 +230,7 @@ _FORMS: list[Form] = [
     Exact(Decimal, "12.50", _write_decimal),
     Exact(Fraction, "1/3", read=_read_fraction),
     Text(complex, "1+2j"),
-    Text(UUID, "8f14e45f-ceea-467f-a0e6-1c3b5d9e7a21"),
+    Text(UUID, "8f14e45f-ceea-467f-a0e6-1c3b5d9e7a21", msgspec.to_builtins, _read_uuid),
     Text(pathlib.PosixPath, "reports/june.csv"),
     Text(pathlib.PurePosixPath, "reports/june.csv"),
     Text(pathlib.PureWindowsPath, "reports/june.csv"),
@@ -265,7 +267,10 @@ class Choice(Form):
         try:
             return self._data[type(value), value]
         except (KeyError, TypeError):
-            raise Mismatch(f"expected {self.label}, got {describe(value)}") from None
+            return self.dump_other(value, walk)
+
+    def unexpected(self, found: object) -> Mismatch:
+        return Mismatch(f"expected {self.label}, got {describe(found)}")
 
     def resembles(self, data: Any) -> bool:
         return type(data) in self.kinds and (type(data), data) in self._values

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from .form import Mismatch
+from .mismatch import Mismatch
 
 _Moment = TypeVar("_Moment", dt.datetime, dt.time)
 
@@ -35,7 +35,7 @@ def write_moment(moment: dt.datetime | dt.time) -> str:
             f"a time zone of class {type(zone).__name__} can't be stored; "
             "convert to a ZoneInfo or datetime.UTC with astimezone()"
         )
-    elif zone is not None:
+    elif zone is not None and zone is not dt.UTC:
         _check_offset(zone)
     return text + _FOLD if moment.fold else text
 
@@ -51,6 +51,8 @@ def _read(cls: type[_Moment], text: str) -> tuple[_Moment, ZoneInfo | None]:
 def read_datetime(text: str) -> dt.datetime:
     if len(text) <= _LONGEST_DATE:
         raise ValueError("a date has no time of day")
+    if "[" not in text:
+        return dt.datetime.fromisoformat(text)
     moment, zone = _read(dt.datetime, text)
     if zone is None:
         return moment

@@ -2,15 +2,22 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
-from ..data import ESCAPES, TAG, kind_of, tag_of, tagged, untagged
-from .form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, actual, all_parts, brief
-from .records import Fields, Record, short_name
-from .scalars import FLOAT, Text
+from ..data import ESCAPES, TAG, kind_of, short_name, tag_of, tagged, unnamed
+from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin
+from .mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
+from .records import Fields, Keys, Record
+from .scalars import FLOAT, Text, Verbatim
+from .source import Direction, Shortcut
 
-# Recursive unions would otherwise retry every member at every level above a bad leaf.
-_MAX_ATTEMPTS = 64
+# While a union tries several members on some data: what each union inside has made of its part.
+# Without it, every level of a recursive union would multiply the attempts below it. The data is
+# kept with the result, so that nothing else takes its id.
+_loaded: ContextVar[dict[tuple[int, Form], tuple[Any, Any, Mismatch | None]] | None] = ContextVar(
+    "loaded", default=None
+)
 
 
 def _precedence(form: Form) -> tuple[int, bool, str]:
@@ -37,8 +44,10 @@ def _identity(form: Form) -> tuple[str, frozenset[object]]:
 
 
 class Union(Form):
-    def __init__(self, members: Sequence[Form], label: str | None = None) -> None:
+    def __init__(self, members: Sequence[Form], label: str | None, left_out: list[str]) -> None:
         self._written = members
+        #: Why each member that can't be stored can't. Only its values are refused.
+        self.left_out = left_out
         self.label = label or " | ".join(member.label for member in members)
 
     def parts(self) -> Collection[Form]:
@@ -53,7 +62,7 @@ class Union(Form):
     def link(self) -> None:
         """Build the tables, once recursive members are complete."""
         distinct = {_identity(member): member for member in self._flattened({self})}
-        members = sorted(distinct.values(), key=_precedence)
+        self.members = members = sorted(distinct.values(), key=_precedence)
         self.kinds = frozenset(kind for member in members for kind in member.kinds)
         self._tags = _distinct_tags(members, self.label)
         self._by_tag = {tag: member for member, tag in self._tags.items()}
@@ -68,39 +77,60 @@ class Union(Form):
             self._by_kind[int].append(FLOAT)
             self._by_class.setdefault(int, list(self._open)).append(FLOAT)
         # Where one member alone has a kind, its own loader may be more generous than its kinds.
-        self._lenient = [m for m in members if m.classes != (type(None),)]
+        self._generous = [m for m in members if m.classes != (type(None),)]
 
     def resembles(self, data: Any) -> bool:
         return tag_of(data) is not None or bool(self._by_kind[type(data)])
+
+    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+        """Those of the members that come first for their class and data, and so need no tag."""
+        return [
+            shortcut
+            for member in self.members
+            if isinstance(member, Verbatim | Text)
+            and self._by_class[member.cls][0] is member
+            and all(self._is_first(member, self._by_kind[kind]) for kind in member.kinds)
+            for shortcut in member.shortcuts(direction)
+        ]
+
+    def _is_first(self, member: Form, rivals: list[Form]) -> bool:
+        # Text may fail to parse, and then the next member must have its turn.
+        return rivals[0] is member and (len(rivals) == 1 or isinstance(member, Verbatim))
 
     def dump(self, value: Any, walk: Walk) -> Any:
         depth, room = walk.depth, walk.room
         failures: list[Mismatch] = []
         members = self._by_class.get(type(value), self._open)
-        # Without this, each level of a recursive union would double the retries below it.
-        seen = walk.seen.get((id(value), self)) if len(members) > 1 else None
-        if seen is not None and seen[2] >= depth:
-            walk.charge(seen[3])
-            return seen[4]
-        for member in members:
+        is_choice = len(members) > 1
+        # Remembering serves the same end here as _loaded does.
+        if is_choice and (seen := walk.seen.get((id(value), self))) and seen[1] >= depth:
+            if type(seen[3]) is Mismatch:
+                raise seen[3].copy()
+            walk.charge(seen[2])
+            return seen[3]
+        for member in _likely_first(members, value) if is_choice else members:
             try:
                 data = member.dump(value, walk)
             except Mismatch as mismatch:
                 walk.depth, walk.room = depth, room
-                _note(failures, mismatch)
+                failures.append(mismatch)
                 continue
             if not self._is_evident(member, data):
                 data = tagged(self._tags[member], data)
-            if failures and depth:
-                walk.seen[id(value), self] = (value, self, depth, room - walk.room, data)
+            if is_choice and depth:
+                walk.seen[id(value), self] = (value, depth, room - walk.room, data)
             return data
-        raise self._best(failures, value)
+        if (builtin := as_builtin(value)) is not value:
+            return self.dump(builtin, walk)
+        refusal = self.best(failures, value)
+        walk.seen[id(value), self] = (value, MAX_DEPTH, 0, refusal.copy())
+        raise refusal
 
     def _is_evident(self, member: Form, data: Any) -> bool:
         """Whether data would come back through this member without a tag."""
         kind = type(data)
         if kind is dict and TAG in data:
-            if tag_of(data) not in ESCAPES:
+            if tag_of(data) not in ("", *ESCAPES):
                 return False
             kind = kind_of(data)
         rivals = self._by_kind[kind]
@@ -119,30 +149,46 @@ class Union(Form):
         return True
 
     def load(self, data: Any) -> Any:
-        tag = tag_of(data)
-        if tag is None or tag in ESCAPES:
+        tag, content = tag_of(data), data
+        if not tag or tag in ESCAPES:
             members = self._by_kind[kind_of(data)]
             if len(members) == 1:
                 return members[0].load(data)
-            if not members and len(self._lenient) == 1:
-                members = self._lenient
+            if not members and len(self._generous) == 1:
+                members = self._generous
         elif tag in self._by_tag:
-            return self._by_tag[tag].load(untagged(data))
-        else:
-            members = [m for m in self._tags if short_name(m.label) == short_name(tag)]
-            if members:
-                data = untagged(data)
-            else:
-                members = [m for m in self._by_kind[dict] if not isinstance(m, Record)]
-            if not members:
-                raise Mismatch(f"expected {self.label}, got a value of class {brief(tag)}")
+            return self._by_tag[tag].load(unnamed(data))
+        elif members := [m for m in self._tags if short_name(m.label) == short_name(tag)]:
+            content = unnamed(data)
+        elif not (members := [m for m in self._by_kind[dict] if not isinstance(m, Record)]):
+            raise Mismatch(f"expected {self.label}, got a value of class {brief(tag)}")
+        if type(data) not in (list, dict):
+            return self._load_first(members, content)
+        loaded, token = _loaded.get(), None
+        if loaded is None:
+            loaded = {}
+            token = _loaded.set(loaded)
+        try:
+            if (id(data), self) not in loaded:
+                loaded[id(data), self] = data, self._load_first(members, content), None
+        except Mismatch as mismatch:
+            loaded[id(data), self] = data, None, mismatch
+        finally:
+            if token is not None:
+                _loaded.reset(token)
+        _, value, refusal = loaded[id(data), self]
+        if refusal is not None:
+            raise refusal.copy()
+        return value
+
+    def _load_first(self, members: list[Form], data: Any) -> Any:
         failures: list[Mismatch] = []
         for member in self._narrowed(members, data):
             try:
                 return member.load(data)
             except Mismatch as mismatch:
-                _note(failures, mismatch)
-        raise self._best(failures, data)
+                failures.append(mismatch)
+        raise self.best(failures, data)
 
     def _narrowed(self, members: list[Form], data: Any) -> Iterable[Form]:
         """The members worth trying. Classes are never chosen between by luck."""
@@ -168,20 +214,29 @@ class Union(Form):
         yield from likely
         yield from (member for member in others if not member.classes)
 
-    def _best(self, failures: list[Mismatch], found: Any) -> Mismatch:
+    def best(self, failures: list[Mismatch], found: Any) -> Mismatch:
+        """The refusal that says most: the one that got furthest into the value."""
         deepest = max(failures, key=lambda failure: len(failure.steps), default=None)
         if deepest is None or (len(failures) > 1 and not deepest.steps):
             deepest = self.unexpected(found)
         elif not deepest.steps and type(found) not in (list, dict) and deepest.__cause__ is None:
             deepest.problem += f" (declared as {self.label})"
-        deepest.attempts = sum(failure.attempts for failure in failures) or 1
+        if not failures and type(found) not in JSON_KINDS:
+            inner = (part for part in map(actual, self._written) if isinstance(part, Union))
+            reasons = [reason for union in (self, *inner) for reason in union.left_out]
+            deepest.problem += f"; of the other members, {reasons[0]}" if reasons else ""
         return deepest
 
 
-def _note(failures: list[Mismatch], mismatch: Mismatch) -> None:
-    if mismatch.attempts > _MAX_ATTEMPTS:
-        raise mismatch
-    failures.append(mismatch)
+def _likely_first(members: list[Form], value: Any) -> Iterator[Form]:
+    """The members in order, but with TypedDicts that have other keys left to explain a refusal."""
+    unlikely = []
+    for member in members:
+        if type(member) is Keys and not member.has_keys_of(value):
+            unlikely.append(member)
+        else:
+            yield member
+    yield from unlikely
 
 
 def _distinct_tags(members: list[Form], label: str) -> dict[Form, str]:

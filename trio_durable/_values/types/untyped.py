@@ -1,15 +1,18 @@
 """Forms for values that have no annotation."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from ..annotations import declared_fields, has_fields
-from ..data import TAG, tagged, without_tags
+from ..data import TAG, short_name, tag_of, tagged, to_json, without_tags
 from .containers import Entries, Items, Members
-from .form import JSON_KINDS, Form, Mismatch, Unstorable, Walk, describe
+from .form import JSON_KINDS, Form, Walk, as_builtin
+from .mismatch import Mismatch, Unstorable, describe
 from .records import Field, Record
 from .scalars import BOOL, FLOAT, INT, NONE, STR
+from .source import Direction, Shortcut, loop
 
 
 class Plain(Form):
@@ -24,18 +27,17 @@ class Plain(Form):
 
     def dump(self, value: Any, walk: Walk) -> Any:
         form = self._forms.get(type(value))
-        if form is None:
-            raise Mismatch(
-                f"expected a plain JSON value, got {describe(value)}; annotate it with its type"
-            )
-        return form.dump(value, walk)
+        return self.dump_other(value, walk) if form is None else form.dump(value, walk)
 
-    def dump_all(self, values: Collection[Any], walk: Walk) -> list[Any]:
-        if len(values) > 4 and len(classes := set(map(type, values))) == 1:
-            form = self._forms.get(classes.pop())
-            if form is not None:
-                return form.dump_all(values, walk)
-        return super().dump_all(values, walk)
+    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+        return [
+            each for form in (STR, INT, FLOAT, NONE, BOOL) for each in form.shortcuts(direction)
+        ]
+
+    def unexpected(self, found: object) -> Mismatch:
+        return Mismatch(
+            f"expected a plain JSON value, got {describe(found)}; annotate it with its type"
+        )
 
     def load(self, data: Any) -> Any:
         if type(data) is not list and type(data) is not dict:
@@ -45,9 +47,14 @@ class Plain(Form):
         except (KeyError, TypeError, ValueError):
             raise Mismatch(f"the reserved key {TAG!r} is misused") from None
 
-    def load_all(self, items: list[Any]) -> list[Any]:
-        loaded: list[Any] = self.load(items)
-        return loaded
+    def load_all(self, items: Collection[Any]) -> list[Any]:
+        if TAG.encode() in to_json(listed := list(items)):
+            return self._load_each(listed)
+        return listed
+
+    @cached_property
+    def _load_each(self) -> Callable[[list[Any]], list[Any]]:
+        return loop(self, "load")  # type: ignore[no-any-return]
 
 
 PLAIN = Plain()
@@ -80,6 +87,8 @@ class Untyped(Form):
 
     def __init__(self, form_of: Callable[[type], Form], *, from_hook: bool = False) -> None:
         self._form_of = form_of
+        #: The forms of the classes that have been written, by the names in their tags.
+        self.written: dict[str, list[Form]] = {}
         forms: list[Form] = [
             *(Items(cls, self) for cls in (list, tuple, deque)),
             *(Members(cls, self) for cls in (set, frozenset)),
@@ -99,17 +108,26 @@ class Untyped(Form):
             dump = self._dumpers[type(value)] = self._dumper(type(value))
         return dump(value, walk)
 
+    def _dump_builtin(self, refusal: str, value: Any, walk: Walk) -> Any:
+        if (builtin := as_builtin(value)) is value:
+            raise Mismatch(refusal)
+        return self.dump(builtin, walk)
+
     def _dumper(self, cls: type) -> Callable[[Any, Walk], Any]:
         declared: Form | None = None
         try:
             declared = self._form_of(cls)
         except Unstorable as error:
+            if cls.__module__ == "numpy":
+                return partial(self._dump_builtin, str(error))
             if not has_fields(cls):
                 raise Mismatch(str(error)) from None
-        if declared is not None and not isinstance(declared, Record):
+        if declared is not None:
+            self.written.setdefault(short_name(cls.__name__), []).append(declared)
+        if declared is not None and (not isinstance(declared, Record) or declared.validates):
             return declared.dump if dict not in declared.kinds else _naming(cls, declared.dump)
         fields = [Field(f.name, self, f.required, f.keyword) for f in declared_fields(cls)]
-        observed = Record(cls.__name__, cls, fields, needs_trial=False)
+        observed = Record(cls.__name__, cls, fields, runs_user_code=False)
 
         def dump(value: Any, walk: Walk) -> Any:
             # The class's own annotations are more exact, but can't tell what a TypeVar is.
@@ -129,6 +147,7 @@ def _naming(cls: type, dump: Callable[[Any, Walk], Any]) -> Callable[[Any, Walk]
 
     def named(value: Any, walk: Walk) -> Any:
         data = dump(value, walk)
-        return tagged(cls.__name__, data) if type(data) is dict and TAG not in data else data
+        is_nameless = type(data) is dict and (TAG not in data or tag_of(data) == "")
+        return tagged(cls.__name__, data) if is_nameless else data
 
     return named

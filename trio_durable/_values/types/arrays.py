@@ -1,0 +1,131 @@
+"""Forms of numpy's arrays and scalars. Imported only once the user has imported numpy."""
+
+import math
+from typing import Any, get_args, get_origin
+
+import numpy
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from ..data import ESCAPES, tag_of, to_json, untagged
+from .form import Form, Walk, as_builtin
+from .mismatch import Mismatch, Unstorable
+from .scalars import SCALARS
+from .untyped import PLAIN
+
+_BYTES = SCALARS[bytes]
+_ITEMS = {"b": bool, "i": int, "u": int, "f": float, "c": complex, "U": str, "S": bytes}
+
+
+def numpy_form(annotation: Any) -> Form:
+    cls = get_origin(annotation) or annotation
+    if cls is numpy.ndarray:
+        dtype = (*get_args(annotation), Any, Any)[1]
+        declared = (*get_args(dtype), numpy.generic)[0]
+        options = [get_origin(each) or each for each in _members(declared)]
+        known = all(isinstance(each, type) and issubclass(each, numpy.generic) for each in options)
+        return Array(tuple(options) if known else (numpy.generic,))
+    if cls not in numpy.sctypeDict.values() or numpy.dtype(cls).kind not in _ITEMS:
+        raise Unstorable(f"numpy's {cls.__name__} can't be stored; declare an array or a builtin")
+    return Scalar(cls)
+
+
+def _members(annotation: Any) -> tuple[Any, ...]:
+    is_class = isinstance(origin := get_origin(annotation), type) and origin.__module__ == "numpy"
+    return (annotation,) if is_class else get_args(annotation) or (annotation,)
+
+
+class Scalar(Form):
+    """A declared numpy scalar, which is stored as the builtin and comes back as itself."""
+
+    def __init__(self, cls: type) -> None:
+        self._builtin = SCALARS[_ITEMS[numpy.dtype(cls).kind]]
+        self.label, self.classes, self.kinds = cls.__name__, (cls,), self._builtin.kinds
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) not in self.classes:
+            raise self.unexpected(value)
+        return self._builtin.dump(as_builtin(value), walk)
+
+    def load(self, data: Any) -> Any:
+        try:
+            with numpy.errstate(over="raise"):
+                return self.classes[0](self._builtin.load(data))
+        except ArithmeticError:
+            raise self.unexpected(data) from None
+
+
+class Array(Form):
+    """The dtype, the shape and the raw bytes, so that every bit comes back."""
+
+    kinds = frozenset({dict})
+    classes = (numpy.ndarray,)
+
+    def __init__(self, scalars: tuple[type, ...]) -> None:
+        self._scalars = scalars
+        names = " | ".join(scalar.__name__ for scalar in scalars)
+        self.label = "ndarray" if scalars == (numpy.generic,) else f"ndarray[{names}]"
+
+    def _check(self, dtype: Any) -> None:
+        if dtype.hasobject:
+            raise Mismatch("an array of Python objects can't be stored; pass array.tolist()")
+        # Two classes can be one dtype, as longlong and int64 are.
+        if not any(
+            issubclass(dtype.type, each) or (each in numpy.sctypeDict.values() and dtype == each)
+            for each in self._scalars
+        ):
+            raise Mismatch(
+                f"expected {self.label}, got an array of {dtype}; convert it with astype()"
+            )
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is not numpy.ndarray:
+            raise self.unexpected(value)
+        self._check(value.dtype)
+        if value.nbytes > walk.room:  # Before a view of few bytes is written out in full.
+            walk.charge(value.nbytes)
+        dtype = dtype_to_descr(value.dtype)
+        content = _BYTES.dump(value.tobytes(), walk)
+        return {"dtype": _as_lists(dtype), "shape": list(value.shape), "bytes": content}
+
+    def load(self, data: Any) -> Any:
+        data = data if tag_of(data) in (None, *ESCAPES) else untagged(data)
+        try:
+            return self._from_list(PLAIN.load(data)) if type(data) is list else self._read(**data)
+        except (TypeError, ValueError, ArithmeticError, SyntaxError):
+            raise self.unexpected(data) from None
+
+    def _read(self, dtype: Any, shape: list[int], bytes: str) -> Any:
+        dtype = descr_to_dtype(_as_descr(dtype))
+        self._check(dtype)
+        content = bytearray(_BYTES.load(bytes))
+        if len(content) != dtype.itemsize * math.prod(map(int.__index__, shape)):
+            raise ValueError(shape)
+        return numpy.ndarray(shape, dtype, content)
+
+    def _from_list(self, items: list[Any]) -> Any:
+        """Nested lists from outside. A fraction is never cut to an integer."""
+        found = numpy.array(items)
+        if found.dtype.kind == "U" and to_json(found.tolist()) != to_json(items):
+            raise ValueError("numbers among text")
+        wanted = self._scalars[0]
+        if wanted in numpy.sctypeDict.values() and found.dtype.kind in "iuf":
+            kind = numpy.dtype(wanted).kind
+            if kind in "fc" or (kind in "iu" and found.dtype.kind != "f") or not found.size:
+                with numpy.errstate(over="raise"):
+                    found = numpy.array(items, wanted)
+        self._check(found.dtype)
+        return found
+
+
+def _as_lists(descr: Any) -> Any:
+    return [_as_lists(part) for part in descr] if isinstance(descr, list | tuple) else descr
+
+
+def _as_descr(data: Any) -> Any:
+    """A structured dtype's fields are tuples of a name, a dtype and perhaps a shape."""
+    if type(data) is str:
+        return data
+    return [
+        (name if type(name) is str else tuple(name), _as_descr(dtype), *map(tuple, shape))
+        for name, dtype, *shape in data
+    ]

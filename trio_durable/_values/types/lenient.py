@@ -1,0 +1,227 @@
+"""``Annotated[T, Lenient]``: making a value or data of another type into a ``T``."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from ..annotations import declared_fields, has_fields
+from ..data import ESCAPES, from_json, mark_of, short_name, tag_of, to_json, untagged
+from .containers import Entries, Items, Row
+from .form import Form, Walk, Wrapper, actual
+from .mismatch import Mismatch
+from .records import Fields, Record
+from .scalars import Text
+from .unions import Union
+from .untyped import Plain
+
+# Each gives the plain value of a subclass's instance, whatever the subclass overrides.
+_EXACT: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
+
+
+class Lenient:
+    """Marks a type whose values may be converted to it: ``Annotated[T, Lenient]``.
+
+    The value is written by its own class and read as ``T``. So a subclass becomes its base, a
+    pydantic model becomes the ``TypedDict``, and fields that ``T`` lacks are dropped, at every
+    depth. The first run sees that copy, as replay does. What can't be read as ``T`` is refused.
+    """
+
+
+class Converting(Wrapper):
+    def __init__(self, inner: Form, untyped: Form) -> None:
+        super().__init__(inner)
+        self._untyped = untyped
+
+    def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
+        return self.inner.dump(_FromValue(self._untyped, walk.limit).fit(self.inner, value), walk)
+
+    def load(self, data: Any) -> Any:
+        return _Conversion().fit(self.inner, data)
+
+
+class _Conversion:
+    """Makes data into a form's value, passing over its tags and unknown keys."""
+
+    def __init__(self) -> None:
+        # Each source is kept with its result, so that no other takes its id. Without this,
+        # every level of a recursive union would multiply the attempts below it.
+        self._done: dict[tuple[int, Form], tuple[Any, Any, Mismatch | None]] = {}
+
+    def fit(self, form: Form, source: Any) -> Any:
+        form = actual(form)
+        key = id(source), form
+        if key not in self._done:
+            try:
+                self._done[key] = source, self._fit(form, source), None
+            except Mismatch as mismatch:
+                self._done[key] = source, None, mismatch
+        _, value, refusal = self._done[key]
+        if refusal is not None:
+            raise refusal.copy()
+        return value
+
+    def _fit(self, form: Form, source: Any) -> Any:
+        try:
+            return self._exactly(form, source)
+        except Mismatch as mismatch:
+            refusal = mismatch
+        if isinstance(form, Wrapper):
+            return self.fit(form.inner, source)
+        if isinstance(form, Union):
+            return self._member(form, source)
+        if isinstance(form, Fields) and (named := self._named_parts(source)) is not None:
+            return self._fields(form, named, source)
+        if isinstance(form, Items | Row) and (items := self._items(source)) is not None:
+            forms = [form.item] * len(items) if isinstance(form, Items) else list(form.parts())
+            if len(forms) == len(items):
+                parts = zip(forms, items, strict=True)
+                return form.classes[0](self._at(i, *part) for i, part in enumerate(parts))
+        return self._otherwise(form, source, refusal)
+
+    def _exactly(self, form: Form, source: Any) -> Any:
+        return form.load(source)
+
+    def _named_parts(self, source: Any) -> Mapping[Any, Any] | None:
+        bare = source if tag_of(source) in (None, *ESCAPES) else untagged(source)
+        return bare if type(bare) is dict else None
+
+    def _items(self, source: Any) -> list[Any] | None:
+        bare = source if tag_of(source) in (None, *ESCAPES) else untagged(source)
+        return bare if type(bare) is list else None
+
+    def _otherwise(self, form: Form, source: Any, refusal: Mismatch) -> Any:
+        if isinstance(form, Entries):
+            return form.load(source, partial(self.fit, form.item))
+        raise refusal
+
+    def _was_valid(self, form: Fields, source: Any) -> tuple[dict[str, Any], set[str]] | None:
+        """For a model that needs no validation: its other parts, and the fields that were set."""
+        if (mark := mark_of(source)) is None:
+            return None
+        return {}, {key for i, key in enumerate(untagged(source)) if not mark >> i & 1}
+
+    def _nearest(self, union: Union, source: Any) -> list[Form]:
+        name = short_name(tag_of(source) or "")
+        return [member for member in union.members if short_name(member.label) == name]
+
+    def _at(self, key: Any, form: Form, source: Any) -> Any:
+        try:
+            return self.fit(form, source)
+        except Mismatch as mismatch:
+            mismatch.at_item(key)
+            raise
+
+    def _fields(self, form: Fields, named: Mapping[Any, Any], source: Any) -> Any:
+        values = {}
+        valid = self._was_valid(form, source) if form.validates else None
+        names = {} if valid else {key: name for name, key in form.outside_keys.items()}
+        for key, item in named.items():
+            if (field := form.fields.get(names.get(key, key))) is None:
+                continue
+            try:
+                # Only a model that exists may keep a field that isn't of its declared type.
+                part = field.form if valid or not form.validates else next(iter(field.form.parts()))
+                values[field.name] = self.fit(part, item)
+            except Mismatch as mismatch:
+                # A model says None where a TypedDict leaves the key out.
+                if item is not None or field.required:
+                    mismatch.at_field(field.name)
+                    raise
+        form.check_keys(values)
+        if valid is not None:
+            assemble: Callable[..., Any] = form.assemble  # type: ignore[attr-defined]
+            return assemble(valid[0] | values, valid[1] & (valid[0] | values).keys())
+        return form.build(values)
+
+    def _member(self, union: Union, source: Any) -> Any:
+        """As the member of the source's own class, else as the one that keeps most fields."""
+        keys = (self._named_parts(source) or {}).keys()
+
+        def lost(member: Form) -> int:
+            return len(keys - member.fields.keys()) if isinstance(member, Fields) else 0
+
+        nearest, failures = self._nearest(union, source), []
+        found: list[tuple[Form, Any]] = []
+        for member in nearest or sorted(union.members, key=lost):
+            if found and (nearest or lost(member) > lost(found[0][0])):
+                break
+            try:
+                found.append((member, self.fit(member, source)))
+            except Mismatch as mismatch:
+                failures.append(mismatch)
+        if not found:
+            raise union.best(failures, source)
+        rivals = [member.label for member, _ in found if isinstance(member, Record)]
+        if len(rivals) > 1:
+            raise Mismatch(f"the value could be {' or '.join(rivals)}; pass one of those")
+        return found[0][1]
+
+
+class _FromValue(_Conversion):
+    """The same from a live value, whose dropped fields need not be storable."""
+
+    def __init__(self, untyped: Form, limit: int) -> None:
+        super().__init__()
+        self._untyped = untyped
+        self._limit = limit
+
+    def _exactly(self, form: Form, source: Any) -> Any:
+        if isinstance(form, Converting):
+            return self.fit(form.inner, source)
+        form.dump(source, Walk(self._limit))
+        return source
+
+    def _named_parts(self, source: Any) -> Mapping[Any, Any] | None:
+        cls = type(source)
+        if isinstance(source, Mapping):
+            return source
+        if hasattr(cls, "__pydantic_fields_set__"):
+            return dict(source)
+        if not has_fields(cls):
+            return None
+        names = [field.name for field in declared_fields(cls)]
+        return {name: getattr(source, name) for name in names if hasattr(source, name)}
+
+    def _items(self, source: Any) -> list[Any] | None:
+        if type(source).__module__ == "numpy" and getattr(source, "shape", None):
+            return list(source)
+        if isinstance(source, set | frozenset):  # In an order that every process agrees on.
+            return sorted(source, key=lambda item: to_json(self._written(item)))
+        return list(source) if isinstance(source, list | tuple | deque) else None
+
+    def _otherwise(self, form: Form, source: Any, refusal: Mismatch) -> Any:
+        if isinstance(form, Entries) and (named := self._named_parts(source)) is not None:
+            pairs = named.items()
+            return form.build({self.fit(form.key, k): self._at(k, form.item, v) for k, v in pairs})
+        if isinstance(form, Text) and isinstance(source, form.cls):
+            return form.load(form.write(source))
+        if isinstance(form, Plain) and (items := self._items(source)) is not None:
+            return [self._at(index, form, item) for index, item in enumerate(items)]
+        return form.load(self._written(source))
+
+    def _written(self, source: Any) -> Any:
+        walk = Walk(self._limit)
+        try:
+            return from_json(walk.write(self._untyped.dump(source, walk)))
+        except Mismatch:
+            for base, exact in _EXACT.items():
+                if isinstance(source, base) and type(source) is not base:
+                    return self._written(exact(source))
+            raise
+
+    def _was_valid(self, form: Fields, source: Any) -> tuple[dict[str, Any], set[str]] | None:
+        if not isinstance(source, form.cls):
+            return None
+        private = source.__pydantic_private__ or {}
+        others = {
+            name: private[name] for name in form.cls.__private_attributes__ if name in private
+        }
+        if form.cls.model_config.get("extra") == "allow":
+            others |= source.__pydantic_extra__ or {}
+        return others, source.__pydantic_fields_set__
+
+    def _nearest(self, union: Union, source: Any) -> list[Form]:
+        lineage = [cls for cls in type(source).__mro__ if cls is not dict]
+        found = [m for cls in lineage for m in union.members if cls in m.classes]
+        return [member for member in found if isinstance(member, Record | Items | Row)]

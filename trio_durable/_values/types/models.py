@@ -1,0 +1,425 @@
+"""Forms of pydantic 2's models and types. Imported only once the user has imported pydantic.
+
+pydantic's own JSON loses things: it masks secrets, leaves out excluded fields, and runs validators
+again on what they have already changed. So a model is stored field by field, like a dataclass, and
+put together again without validation. The mark in its tag tells such data from JSON from outside,
+which pydantic does validate, and says which fields were unset.
+"""
+
+import copy
+import datetime as dt
+import functools
+import json
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, get_args, get_origin
+
+import pydantic
+from pydantic.fields import FieldInfo
+
+from ..annotations import (
+    Scope,
+    annotations_of,
+    class_scope,
+    is_generator,
+    is_relative,
+    show,
+    written_in,
+)
+from ..data import (
+    CONTENT,
+    ESCAPES,
+    TAG,
+    envelope,
+    from_json,
+    mark_of,
+    short_name,
+    tag_of,
+    to_json,
+    untagged,
+    without_tags,
+)
+from .builder import Builder
+from .form import JSON_KINDS, Form, Walk, Wrapper, all_parts
+from .hooks import alike
+from .mismatch import Mismatch, Unstorable, raised_by
+from .records import Field, Record
+from .scalars import Binary
+from .source import Source
+from .untyped import PLAIN
+
+_UNCHECKED = "not-as-declared"
+_TAG_BYTES = TAG.encode()
+
+# These only name a check. Their values are of another class.
+_CHECKS: dict[type, Any] = {
+    pydantic.AwareDatetime: dt.datetime,
+    pydantic.NaiveDatetime: dt.datetime,
+    pydantic.PastDatetime: dt.datetime,
+    pydantic.FutureDatetime: dt.datetime,
+    pydantic.PastDate: dt.date,
+    pydantic.FutureDate: dt.date,
+    pydantic.EmailStr: str,
+    pydantic.Json: Any,
+}
+
+
+def pydantic_form(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    """The form of a class, or an ``Annotated``, that tells pydantic how to handle it."""
+    cls = get_origin(annotation) or annotation
+    if cls in _CHECKS:
+        return builder.part(_CHECKS[cls], scope)
+    if cls is pydantic.BaseModel:
+        raise Unstorable("a BaseModel could be any model; declare its class, or a union")
+    if isinstance(cls, type) and issubclass(cls, pydantic.BaseModel):
+        try:
+            return _model_form(builder, cls)
+        except Unstorable as error:
+            if not _has_serializers(cls):
+                raise error from None
+    elif isinstance(cls, type) and (held := _secret_type(annotation)) is not None:
+        return Secret(cls, builder.part(held, scope))
+    return _by_pydantic(builder, annotation)
+
+
+def _has_serializers(cls: type[pydantic.BaseModel]) -> bool:
+    own = cls.__pydantic_decorators__
+    return bool(
+        own.field_serializers or own.model_serializers or "json_encoders" in cls.model_config
+    )
+
+
+def _by_pydantic(builder: Builder, annotation: Any) -> Form:
+    """pydantic's own JSON, checked as hooks are, for a type that only it knows how to write."""
+    is_class = isinstance(annotation, type)
+    try:
+        config = None if is_class else pydantic.ConfigDict(arbitrary_types_allowed=True)
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(annotation, config=config)
+    except Exception as error:
+        raise Unstorable(f"pydantic can't handle {show(annotation)} ({error})") from None
+
+    def write(value: Any) -> Any:
+        return adapter.dump_python(
+            value, mode="json", by_alias=True, round_trip=True, warnings="error"
+        )
+
+    def read(data: Any, _: Any) -> Any:
+        return adapter.validate_json(json.dumps(data))
+
+    return builder.hooked(annotation, write, read)
+
+
+def _secret_type(annotation: Any) -> Any:
+    cls = get_origin(annotation) or annotation
+    if issubclass(cls, pydantic.SecretStr | pydantic.SecretBytes):
+        return str if issubclass(cls, pydantic.SecretStr) else bytes
+    if not issubclass(cls, pydantic.Secret):
+        return None
+    bases = (annotation, *getattr(cls, "__orig_bases__", ()))
+    return next((get_args(base)[0] for base in bases if get_args(base)), Any)
+
+
+class Secret(Form):
+    """The real value, since a workflow that resumes needs it."""
+
+    def __init__(self, cls: type, held: Form) -> None:
+        self.label = cls.__name__
+        self.classes = (cls,)
+        self.kinds = getattr(held, "kinds", JSON_KINDS)
+        self._held = held
+
+    def parts(self) -> Collection[Form]:
+        return (self._held,)
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) not in self.classes:
+            raise self.unexpected(value)
+        try:
+            return self._held.dump(value.get_secret_value(), walk)
+        except Mismatch:  # Its message would show the secret.
+            raise Mismatch(f"this {self.label} doesn't hold a {self._held.label}") from None
+
+    def load(self, data: Any) -> Any:
+        return self.classes[0](self._held.load(data))
+
+
+class Unchecked(Wrapper):
+    """A model's field, which may hold plain JSON that its annotation doesn't allow.
+
+    pydantic checks neither defaults nor ``model_construct``, which is how the clients of web
+    services build their answers. A server's new enum value must not fail work that is done.
+    """
+
+    def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
+        try:
+            return envelope(_UNCHECKED, PLAIN.dump(value, walk))
+        except Mismatch:
+            raise refusal from refusal.__cause__
+
+    def load(self, data: Any) -> Any:
+        if type(data) is dict and data.get(TAG) == _UNCHECKED:
+            return PLAIN.load(untagged(data))
+        return self.inner.load(data)
+
+
+def _model_form(builder: Builder, cls: Any) -> Form:
+    if any(is_relative(info.annotation) for info in cls.model_fields.values()):
+        cls.model_rebuild(raise_errors=False)
+    fields = []
+    for name, info in cls.model_fields.items():
+        scope = class_scope(written_in(cls, name), cls)
+        try:
+            form = builder.part(info.rebuild_annotation(), scope)
+        except Unstorable as error:
+            raise Unstorable(f"in {cls.__name__}.{name}, {error}") from None
+        generated = is_generator(info.default_factory)
+        fields.append(Field(name, Unchecked(form), info.is_required(), name, generated))
+    others: dict[str, Form] = {}
+    for name in (*cls.__private_attributes__, "__pydantic_extra__"):
+        author = written_in(cls, name)
+        try:
+            scope = class_scope(author, cls)
+            declared = builder.part(annotations_of(author).get(name, Any), scope)
+        except Unstorable:
+            declared = PLAIN
+        others[name] = Unchecked(getattr(declared, "item", PLAIN) if name[1] == "_" else declared)
+    extra = others.pop("__pydantic_extra__")
+    return Model(cls, fields, others, extra if cls.model_config.get("extra") == "allow" else None)
+
+
+def _keys_of(name: str, info: FieldInfo) -> Iterator[str]:
+    """The keys under which pydantic looks for a field, the usual one first."""
+    alias = info.validation_alias or info.alias
+    for choice in getattr(alias, "choices", [alias]):
+        if choice is not None:
+            yield choice if isinstance(choice, str) else choice.path[0]
+    yield name
+
+
+class Model(Record):
+    validates = True
+
+    def __init__(
+        self, cls: Any, fields: Sequence[Field], private: dict[str, Form], extra: Form | None
+    ) -> None:
+        super().__init__(cls.__name__, cls, fields, runs_user_code=False)
+        self._private = private
+        self._extra = extra
+        self._is_root: bool = cls.__pydantic_root_model__
+        self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
+        self._has_own_eq = cls.__eq__ not in (pydantic.BaseModel.__eq__, pydantic.RootModel.__eq__)
+        self._is_usual = not (self._is_root or cls.__pydantic_post_init__ or self._has_own_eq)
+        keys = {name: list(_keys_of(name, info)) for name, info in cls.model_fields.items()}
+        self.outside_keys = {name: options[0] for name, options in keys.items()}
+        self._names = {key: name for name, options in keys.items() for key in options}
+        self.unsteady = self.generated.union(private)
+
+    def parts(self) -> Collection[Form]:
+        extra = [] if self._extra is None else [self._extra]
+        return [*super().parts(), *self._private.values(), *extra]
+
+    def _mark(self, keys: Collection[str], given: Collection[str]) -> str:
+        """A tag with no name, whose mark has a bit for each stored key that wasn't given."""
+        return f"#{sum(1 << i for i, key in enumerate(keys) if key not in given):x}"
+
+    def _given(self, keys: Collection[str], mark: int) -> set[str]:
+        return {key for index, key in enumerate(keys) if not mark >> index & 1}
+
+    def _generate_dump(self) -> Any:
+        if not self._is_usual:
+            return self.dump_slowly
+        given = "value.__pydantic_fields_set__"
+        return self._dumper(
+            "value.__pydantic_extra__ or value.__pydantic_private__",
+            "".join(f"value.__dict__[{name!r}], " for name in self.fields),
+            f"{TAG!r}: '#0' if {given} == names else mark(frozenset({given})), ",
+            names=set(self.fields),
+            mark=functools.lru_cache(functools.partial(self._mark, self.fields)),
+        )
+
+    def _generate_load(self) -> Any:
+        if not self._is_usual:
+            return self.load_slowly
+
+        @functools.lru_cache
+        def given_by(tag: str) -> set[str] | None:
+            mark, name = mark_of({TAG: tag}), tag_of({TAG: tag})
+            is_ours = mark is not None and short_name(name or "") in ("", short_name(self.label))
+            return self._given(self.fields, mark or 0) if is_ours else None
+
+        source = Source(
+            "load",
+            cls=self.cls,
+            keys=(TAG, *self.fields),
+            slowly=self.load_slowly,
+            given_by=given_by,
+            new=self.cls.__new__,
+            assign=object.__setattr__,
+        )
+        source.add(
+            "if type(data) is not dict or tuple(data) != keys: return slowly(data)",
+            f"(tag, {self._all_variables}) = data.values()",
+            "if type(tag) is not str or (given := given_by(tag)) is None: return slowly(data)",
+        )
+        self._convert_fields(source)
+        source.add(
+            "model = new(cls)",
+            f"assign(model, '__dict__', {{{self._display}}})",
+            "assign(model, '__pydantic_fields_set__', given.copy())",
+            f"assign(model, '__pydantic_extra__', {'None' if self._extra is None else '{}'})",
+            "assign(model, '__pydantic_private__', None)",
+            "return model",
+        )
+        return source.compile(self.label)
+
+    def dump_slowly(self, value: Any, walk: Walk) -> Any:
+        # To pydantic, Box(item=1) equals Box[int](item=1).
+        generic = getattr(type(value), "__pydantic_generic_metadata__", {})
+        if (generic.get("origin") or type(value)) is not self._origin:
+            raise self.unexpected(value)
+        state = vars(value)
+        for name in self.fields:
+            if name not in state:
+                raise Mismatch("the field isn't set").at_field(name)
+        data = self.dump_fields({name: state[name] for name in self.fields}, walk)
+        for key, item in (value.__pydantic_extra__ or {}).items():
+            try:
+                if self._extra is None or key in (TAG, CONTENT, *data, *self._private):
+                    raise Mismatch("an extra field can't be stored under this name")
+                data[PLAIN.dump(key, walk)] = self._extra.dump(item, walk)
+            except Mismatch as mismatch:
+                mismatch.at_field(key)
+                raise
+        private = getattr(value, "__pydantic_private__", None) or {}
+        lost = [name for name in private if not self._add_private(data, name, private[name], walk)]
+        mark = self._mark(data, value.__pydantic_fields_set__)
+        data = (
+            envelope(mark, data["root"])
+            if self._is_root and len(data) == 1
+            else {TAG: mark, **data}
+        )
+        if lost and not alike(private, self.load(from_json(to_json(data))).__pydantic_private__):
+            raise Mismatch("this private attribute can't be stored, and == looks at it").at_field(
+                lost[0]
+            )
+        if self._has_own_eq and (others := state.keys() - self.fields.keys()):
+            self._check_others(value, data, others)
+        return data
+
+    def _add_private(self, data: dict[str, Any], name: str, item: Any, walk: Walk) -> bool:
+        depth, room = walk.depth, walk.room
+        try:
+            data[name] = self._private[name].dump(item, walk)
+        except (Mismatch, KeyError):
+            walk.depth, walk.room = depth, room
+        return name in data
+
+    def load_slowly(self, data: Any) -> Any:
+        if type(data) is dict and TAG in data and tag_of(data) not in ESCAPES:
+            if (mark := mark_of(data)) is not None or not self._is_root:
+                self.check_name(data)
+            if mark is not None:
+                is_bare = self._is_root and CONTENT in data
+                return self._load_stored(
+                    {"root": untagged(data)} if is_bare else untagged(data), mark
+                )
+            data = untagged(data)
+        return self._load_from_outside(data)
+
+    def _load_stored(self, data: Any, mark: int) -> Any:
+        if type(data) is not dict:
+            raise self.unexpected(data)
+        others = {
+            key: self._private.get(key, self._extra) for key in data if key not in self.fields
+        }
+        values = self.load_fields({key: data[key] for key in data if others.get(key) is None})
+        for key, form in others.items():
+            try:
+                values[key] = form.load(data[key])  # type: ignore[union-attr]
+            except Mismatch as mismatch:
+                mismatch.at_field(key)
+                raise
+        return self.assemble(values, self._given(data, mark))
+
+    def assemble(self, values: dict[str, Any], given: set[str]) -> Any:
+        """A model with these fields, extras and private attributes, which were valid once."""
+        try:
+            state: dict[str, Any] = {}
+            for name, info in self.cls.model_fields.items():
+                state[name] = (
+                    values[name]
+                    if name in values
+                    else info.get_default(call_default_factory=True, validated_data=state)
+                )
+            private = {key: values[key] for key in self._private if key in values}
+            extra = {key: values[key] for key in values if key not in state and key not in private}
+            model = self.cls.__new__(self.cls)
+            object.__setattr__(model, "__dict__", dict(state))
+            object.__setattr__(model, "__pydantic_fields_set__", set(given))
+            if not self._is_root:
+                object.__setattr__(model, "__pydantic_extra__", self._extra and extra)
+                object.__setattr__(model, "__pydantic_private__", None)
+            if self.cls.__pydantic_post_init__:
+                # It may set up what isn't stored. What is stored already shows its effect.
+                fresh = {name: copy.copy(item) for name, item in state.items() if name in values}
+                model.model_post_init(None)
+                vars(model).update(fresh)
+                (getattr(model, "__pydantic_private__", None) or {}).update(private)
+                object.__setattr__(model, "__pydantic_fields_set__", given)
+        except Exception as error:
+            raise raised_by(f"building {self.label}", error) from error
+        return model
+
+    def _load_from_outside(self, data: Any) -> Any:
+        """Validate as pydantic would JSON, but for the parts that only our forms can read."""
+        items = {"root": data} if self._is_root else data
+        if type(items) is not dict or TAG in items or not self._has_our_parts(items):
+            return self._validate(self.cls.model_validate_json, json.dumps(without_tags(data)))
+        values = {}
+        for key, item in items.items():
+            try:
+                is_ours = key in self._names and not self._decodes_itself(self._names[key])
+                values[key] = (self.fields[self._names[key]].form if is_ours else PLAIN).load(item)
+            except Mismatch:
+                values[key] = PLAIN.load(item)
+        return self.build(values)
+
+    def _has_our_parts(self, items: dict[str, Any]) -> bool:
+        return self._holds_bytes or _TAG_BYTES in to_json(items)
+
+    @functools.cached_property
+    def _holds_bytes(self) -> bool:
+        # In our JSON bytes are base64. pydantic would take that text for the bytes themselves.
+        return any(isinstance(part, Binary) for part in all_parts(self))
+
+    def _decodes_itself(self, name: str) -> bool:
+        info = self.cls.model_fields[name]
+        notes = [*info.metadata]
+        notes += [n for arg in get_args(info.annotation) for n in getattr(arg, "__metadata__", ())]
+        return any(isinstance(note, pydantic.EncodedBytes | pydantic.Json) for note in notes)
+
+    def build(self, values: dict[str, Any]) -> Any:
+        return self._validate(self.cls.model_validate, values["root"] if self._is_root else values)
+
+    def _validate(self, validate: Any, given: Any) -> Any:
+        try:
+            return validate(given, by_name=True, by_alias=True)
+        except pydantic.ValidationError as error:
+            # Its own text would repeat the input, which may be secret or huge.
+            first = error.errors(include_input=False)[0]
+            mismatch = Mismatch(f"{self.label} refused it: {first['msg'][:1000]}")
+            for step in reversed(first["loc"]):
+                mismatch.at_field(step[:100]) if isinstance(step, str) else mismatch.at_item(step)
+            raise mismatch from error
+        except Exception as error:
+            raise raised_by(f"validating {self.label}", error) from error
+
+    def has_keys_of(self, data: dict[str, Any]) -> bool:
+        try:
+            self.load(data)
+        except Mismatch:
+            return False
+        return True
+
+    def resembles(self, data: Any) -> bool:
+        knows = type(data) is dict and (self._is_root or data.keys() - {TAG} <= self._names.keys())
+        return knows and self.has_keys_of(data)

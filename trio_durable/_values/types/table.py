@@ -1,0 +1,197 @@
+"""Which form each kind of annotation gets. The converter dispatches on this table."""
+
+import collections
+import collections.abc as abc
+import datetime as dt
+import enum
+import pathlib
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Final, Literal, TypeVar, get_args, get_origin
+from zoneinfo import ZoneInfo
+
+import typing_extensions as extensions
+
+from ..annotations import (
+    ALIASES,
+    Scope,
+    alias_value,
+    has_fields,
+    only_assigns_fields,
+    resolve,
+    show,
+    typed_fields,
+)
+from ..data import TAG
+from ..errors.form import ErrorForm
+from .builder import Build, Builder
+from .containers import DefaultEntries, Entries, Items, Members, Row
+from .form import Form, Walk
+from .lenient import Converting, Lenient
+from .mismatch import Mismatch, Unstorable
+from .records import Field, Keys, Record
+from .scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
+from .untyped import PLAIN
+
+# The concrete classes that may be passed for an abstract one.
+_CONCRETE: dict[Any, tuple[Any, ...]] = {
+    abc.Iterable: (list, tuple, set, frozenset),
+    abc.Collection: (list, tuple, set, frozenset),
+    abc.Sequence: (list, tuple),
+    abc.MutableSequence: (list,),
+    abc.Set: (set, frozenset),
+    abc.MutableSet: (set,),
+    abc.Mapping: (dict,),
+    abc.MutableMapping: (dict,),
+    pathlib.Path: (pathlib.PosixPath,),
+    pathlib.PurePath: (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
+    dt.tzinfo: (dt.timezone, ZoneInfo),
+}
+_CONTAINERS = (list, tuple, collections.deque, set, frozenset)
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+_QUALIFIERS = (Final, extensions.Required, extensions.NotRequired, extensions.ReadOnly)
+
+
+def _origin(annotation: Any) -> Any:
+    return get_origin(annotation) or annotation
+
+
+def _knows_pydantic(thing: Any) -> bool:
+    return hasattr(thing, "__get_pydantic_core_schema__")
+
+
+def class_form(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    """The form of whatever no row of the table claims."""
+    cls = _origin(annotation)
+    if not isinstance(cls, type):
+        raise Unstorable(f"{show(annotation)} isn't a type that can be stored")
+    if cls in _CONCRETE:
+        label = _label(builder, annotation, scope)
+        args = get_args(annotation)
+        return builder.union(
+            [lambda c=c: _concrete(builder, c, args, scope) for c in _CONCRETE[cls]], label
+        )
+    is_special = issubclass(cls, enum.Enum | BaseException)
+    if extensions.is_typeddict(cls) or (has_fields(cls) and not is_special):
+        return _record(builder, annotation, scope)
+    # The user has imported these packages, or there would be no such class.
+    if _knows_pydantic(cls) and not is_special:
+        from .models import pydantic_form
+
+        return pydantic_form(builder, annotation, scope)
+    if cls.__module__ == "numpy" and not is_special:
+        from .arrays import numpy_form
+
+        return numpy_form(annotation)
+    return _concrete(builder, cls, get_args(annotation), scope)
+
+
+def _concrete(builder: Builder, cls: type, args: tuple[Any, ...], scope: Scope) -> Form:
+    first, second = (*args, Any, Any)[:2]
+    if cls in SCALARS:
+        return SCALARS[cls]
+    if cls in _CONTAINERS:
+        return (Members if cls in (set, frozenset) else Items)(cls, builder.part(first, scope))
+    if cls in _MAPPINGS:
+        key = builder.part(first, scope)
+        item = INT if cls is collections.Counter else builder.part(second, scope)
+        return (
+            DefaultEntries(key, item) if cls is collections.defaultdict else Entries(cls, key, item)
+        )
+    if issubclass(cls, enum.Enum):
+        return enum_form(cls)
+    if issubclass(cls, BaseException):
+        return ErrorForm(cls, builder.form)
+    raise Unstorable(
+        f"{cls.__name__} can't be stored; use a dataclass, an attrs class or a pydantic model, or "
+        "register hooks for it on a converter from make_converter()"
+    )
+
+
+def _label(builder: Builder, annotation: Any, scope: Scope) -> str:
+    labels = ", ".join(builder.part(arg, scope).label for arg in get_args(annotation))
+    return f"{_origin(annotation).__name__}[{labels}]" if labels else _origin(annotation).__name__
+
+
+def _record(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    cls, label, fields = _origin(annotation), _label(builder, annotation, scope), []
+    for field, hint, written_in in typed_fields(annotation):
+        try:
+            if field.name == TAG:
+                raise Unstorable("the name is reserved")
+            form = builder.part(hint, written_in)
+        except Unstorable as error:
+            raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
+        fields.append(Field(field.name, form, field.required, field.keyword, field.generated))
+    if extensions.is_typeddict(cls):
+        return Keys(label, dict, fields)
+    return Record(label, cls, fields, runs_user_code=not only_assigns_fields(cls))
+
+
+def _is_row(annotation: Any) -> bool:
+    is_bare = annotation is typing.Tuple  # noqa: UP006
+    return get_origin(annotation) is tuple and not is_bare and ... not in get_args(annotation)
+
+
+def _row(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    return Row([builder.part(item, scope) for item in get_args(annotation)])
+
+
+def _union(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    members = get_args(annotation)
+    if isinstance(annotation, TypeVar):
+        members = annotation.__constraints__ or (annotation.__bound__ or Any,)
+    return builder.union([lambda m=m: builder.part(m, scope) for m in members])
+
+
+def _literal(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    values, options = get_args(annotation), []
+    for value in values:
+        try:
+            data = _concrete(builder, type(value), (), scope).dump(value, Walk(2**20))
+        except Mismatch as mismatch:
+            raise Unstorable(mismatch.problem) from None
+        if not is_json_scalar(data):
+            raise Unstorable(f"this {type(value).__name__} can't be stored in a Literal")
+        options.append((value, data))
+    return Choice(f"Literal[{', '.join(sorted(map(repr, values)))}]", options)
+
+
+def _annotated(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    base, *notes = get_args(annotation)
+    try:
+        form = builder.part(base, scope)
+    except Unstorable:
+        if not any(map(_knows_pydantic, notes)):
+            raise
+        from .models import pydantic_form
+
+        form = pydantic_form(builder, annotation, scope)
+    is_lenient = any(note is Lenient or type(note) is Lenient for note in notes)
+    return Converting(form, builder.untyped) if is_lenient else form
+
+
+def _same_as(other: Callable[[Any, Scope], Any]) -> Build:
+    return lambda builder, annotation, scope: builder.part(other(annotation, scope), scope)
+
+
+def _alias(builder: Builder, annotation: Any, scope: Scope) -> Form:
+    return builder.part(*alias_value(_origin(annotation), get_args(annotation)))
+
+
+#: A test of an annotation, and how to build its form. No annotation passes two tests.
+TABLE: list[tuple[Callable[[Any], bool], Build]] = [
+    (lambda t: t in (None, typing.NoReturn, typing.Never), lambda *_: NONE),
+    (lambda t: t in (Any, object, Final, extensions.Any), lambda *_: PLAIN),
+    (lambda t: t is typing.LiteralString, _same_as(lambda *_: str)),
+    (lambda t: isinstance(t, str | typing.ForwardRef), _same_as(resolve)),
+    (lambda t: isinstance(t, typing.NewType), _same_as(lambda t, _: t.__supertype__)),
+    (lambda t: get_origin(t) in _QUALIFIERS, _same_as(lambda t, _: get_args(t)[0])),
+    (lambda t: get_origin(t) is Annotated, _annotated),
+    (lambda t: get_origin(t) in (typing.Union, types.UnionType), _union),
+    (lambda t: isinstance(t, TypeVar), _union),
+    (lambda t: get_origin(t) is Literal, _literal),
+    (lambda t: isinstance(_origin(t), ALIASES), _alias),
+    (_is_row, _row),
+]
