@@ -25,7 +25,10 @@ _LEVELS = 5
 _MOST_SERIES = 16
 _SERIES_TRIED = 3
 _REMEMBERED_BYTES = 32 << 20
-_LONGEST_PAUSE = 16
+# A search costs more than it can save until a journal has this many bytes of large arguments.
+_WORTHWHILE_BYTES = 48 << 10
+# After this many misses in a row, only one call of a function in as many is tried.
+_PAUSE = 16
 
 # A call's position, and its whole arguments.
 _Version = tuple[int, bytes]
@@ -99,13 +102,14 @@ def _branch_of(call: Called) -> str:
 class Deltas:
     """Reads one run's journal and then writes to it, so that a series goes on across runs."""
 
-    __slots__ = ("_misses", "_series")
+    __slots__ = ("_large_bytes", "_misses", "_series")
 
     def __init__(self) -> None:
         # The latest used comes first.
         self._series: list[_Series] = []
         # For each function, how many calls in a row have resembled nothing.
         self._misses: dict[str, int] = {}
+        self._large_bytes = 0
 
     def replay(self, chunks: Iterable[bytes]) -> Iterator[Entry]:
         """The entries of a whole stored journal, as they were made."""
@@ -143,10 +147,11 @@ class Deltas:
         return stored
 
     def _smallest(self, call: Called) -> Called:
-        # A function whose arguments never repeat is tried ever less often, so it pays little.
+        if self._large_bytes < _WORTHWHILE_BYTES:
+            return call
         misses = self._misses.get(call.name, 0)
         self._misses[call.name] = misses + 1
-        if misses > _LONGEST_PAUSE and misses % _LONGEST_PAUSE:
+        if misses >= _PAUSE and misses % _PAUSE:
             return call
         branch = _branch_of(call)
         likeliest = sorted(self._series, key=lambda it: (it.branch != branch, it.name != call.name))
@@ -163,6 +168,7 @@ class Deltas:
     def _follow(self, position: int, call: Called, base: int | None) -> None:
         """Note a large call that is stored whole, or as a difference from the call at ``base``."""
         version = position, call.arguments
+        self._large_bytes += len(call.arguments)
         if base is None:
             self._series.insert(0, _Series(call, version))
         else:
