@@ -25,16 +25,22 @@ from trio_durable._inspect.history import fold
 from trio_durable._inspect.views import execution_info
 from trio_durable._operator.text import jsonable
 from trio_durable._records import items
+from trio_durable._records.deltas import Deltas
 from trio_durable._records.execution import decode_execution, encode_record
-from trio_durable._records.journal import decode_entries
+from trio_durable._records.journal import decode_failure
+from trio_durable._records.schedule import decode_schedule
+from trio_durable._records.worker import decode_worker_profile
 from trio_durable.testing import open_test_engine, replay
 
 READERS = [
-    lambda data: jsonable(fold(enumerate(decode_entries(data)), finished=False)),
+    lambda data: jsonable(fold(enumerate(Deltas().replay([data])), finished=False)),
     lambda data: jsonable(execution_info(decode_execution(data))),
     lambda data: trio.run(replay, shop.functions, data),
     items.decode_signal,
-    items.decode_schedule,
+    decode_schedule,
+    decode_worker_profile,
+    decode_failure,
+    items.decode_saved_call,
     items.decode_limiter,
     items.decode_stream_item,
 ]

@@ -147,7 +147,7 @@ class Deltas:
         return stored
 
     def _smallest(self, call: Called) -> Called:
-        if self._large_bytes < _WORTHWHILE_BYTES:
+        if not self._series:
             return call
         misses = self._misses.get(call.name, 0)
         self._misses[call.name] = misses + 1
@@ -169,6 +169,8 @@ class Deltas:
         """Note a large call that is stored whole, or as a difference from the call at ``base``."""
         version = position, call.arguments
         self._large_bytes += len(call.arguments)
+        if self._large_bytes < _WORTHWHILE_BYTES:
+            return
         if base is None:
             self._series.insert(0, _Series(call, version))
         else:

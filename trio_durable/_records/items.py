@@ -1,13 +1,8 @@
 """The smaller records in a store's ordered map."""
 
-from typing import Literal
-
 import msgspec
 
 from .journal import OutcomeKind
-
-Overlap = Literal["skip", "allow"]
-CatchUp = Literal["latest", "all", "none"]
 
 
 class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -117,27 +112,6 @@ class StreamItem(msgspec.Struct, array_like=True, frozen=True, gc=False):
     run: int = 0
 
 
-class Schedule(msgspec.Struct, array_like=True, kw_only=True, gc=False):
-    """A cron schedule. ``next_at`` is the earliest tick that has not been started or dropped."""
-
-    name: str
-    cron: str
-    timezone: str
-    overlap: Overlap
-    catch_up: CatchUp
-    function: str
-    version: int
-    arguments: bytes
-    by_name: bool
-    target: str
-    priority: int
-    next_at: float | None = None
-    alarm_at: float | None = None
-    last_id: str | None = None
-    # Ticks up to this time were missed, so they don't count as overlapping.
-    missed_until: float = 0
-
-
 class WorkerLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """How busy a worker is: a hint for those of the same ``group``, which serve the same routes."""
 
@@ -157,5 +131,4 @@ decode_stream_run = msgspec.msgpack.Decoder(StreamRun).decode
 decode_charge = msgspec.msgpack.Decoder(Charge).decode
 decode_owed_permit = msgspec.msgpack.Decoder(OwedPermit).decode
 decode_stream_item = msgspec.msgpack.Decoder(StreamItem).decode
-decode_schedule = msgspec.msgpack.Decoder(Schedule).decode
 decode_worker_load = msgspec.msgpack.Decoder(WorkerLoad).decode

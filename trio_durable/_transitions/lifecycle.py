@@ -4,19 +4,17 @@ from msgspec.structs import replace
 
 from .._errors import Conflict
 from .._records import keys
-from .._records.execution import FINAL, Execution, Status, encode_record
-from .._records.items import Signal, decode_cleanup, decode_schedule
+from .._records.execution import FINAL, Execution, Status
+from .._records.items import Signal, decode_cleanup
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction, topic_of
-from . import index, limiters
+from . import index, limiters, schedule_alarm
 from .basics import (
     enqueue,
     existing,
-    load,
     load_all,
-    move_alarm,
     never_ran,
     set_alarm,
     set_retrying,
@@ -178,7 +176,7 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
             limiters.remove_cleanup(txn, parent, link.key)
             post(txn, parent, link.key, Signal(txn.now, ending, data))
     if execution.schedule is not None:
-        _wake_schedule(txn, execution.schedule)
+        schedule_alarm.wake(txn, execution.schedule)
 
 
 def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> None:
@@ -223,12 +221,3 @@ def _clean_up(txn: Transaction, execution: Execution) -> None:
     for _, cleanup in cleanups:
         if cleanup and cleanup.child is not None and txn.execution(cleanup.child):
             cancel(txn, cleanup.child)
-
-
-def _wake_schedule(txn: Transaction, name: str) -> None:
-    """A schedule that is working off missed ticks one at a time has no alarm of its own."""
-    key = keys.SCHEDULE + name.encode()
-    txn.lock(key)
-    if schedule := load(txn, key, decode_schedule):
-        move_alarm(txn, key, schedule.alarm_at, schedule.next_at)
-        txn.put(key, encode_record(replace(schedule, alarm_at=schedule.next_at)))
