@@ -193,7 +193,7 @@ def test_tags_follow_children_continuations_and_forks_and_go_with_a_purge(world)
     assert record(world, "fork").forked_from == "it"
     world.store.write(lambda txn: [lifecycle.terminate(txn, id) for id in everyone])
     world.store.write(lambda txn: purge(txn, txn.now))
-    assert items(world, b"") == []
+    assert items(world, keys.INDEX) == items(world, keys.EXECUTION) == []
 
 
 def test_a_tag_too_many_is_answered_with_an_error_and_changes_nothing(world):

@@ -178,3 +178,4 @@ class Ack(_Message, frozen=True):
     # Limits that it has begun to wait for although it, or the ancestors that wait for it, hold
     # every permit: the name of each, and the ids of the holders.
     self_waits: Sequence[tuple[str, list[str]]] = ()
+    serial: bytes = b""

@@ -48,9 +48,8 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
     found = signals.fetch(txn, execution, request.watches) if request.watches else ()
     if request.exit_reason is not None:
         _exit(txn, execution, request, has_signals=bool(found))
-    return requests.Ack(
-        txn.now, found, execution.cancelled_at, execution.owner is not None, self_waits
-    )
+    owned = execution.owner is not None
+    return requests.Ack(txn.now, found, execution.cancelled_at, owned, self_waits, execution.serial)
 
 
 def _exit(
