@@ -260,3 +260,35 @@ def test_a_listener_remakes_its_lost_fifo(path, store):
     """
     with child(path, code):
         assert hear() == {6}
+
+
+def test_a_storm_of_kills_and_pauses_loses_no_acknowledged_write(path, store):
+    code = """
+        import random, time
+        def count(txn):
+            tally = int(txn.get(b"tally") or 0) + 1
+            txn.put(b"tally", b"%d" % tally)
+            txn.put(tally.to_bytes(4), bytes(tally % 3 * 3000))
+            return tally
+        chance = random.Random(0)
+        for _ in range(60):
+            ready, begun = os.pipe()
+            if not (pid := os.fork()):
+                store = LmdbStore(path)
+                os.write(begun, b"!")
+                while True:
+                    os.write(1, b"%d\\n" % store.write(count))
+            os.close(begun), os.read(ready, 1), os.close(ready)
+            for blow in (signal.SIGSTOP, signal.SIGCONT, signal.SIGKILL):
+                time.sleep(chance.random() / 200)
+                os.kill(pid, blow)
+            assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
+    """
+    with child(path, code) as first, child(path, code) as second:
+        tallies = [int(line) for process in (first, second) for line in process.stdout]
+        assert (first.wait(), second.wait()) == (0, 0)
+    put(store, b"after", b"")
+    last = int(get(store, b"tally"))
+    assert len(set(tallies)) == len(tallies) and max(tallies) <= last
+    stored = store.read(lambda view: view.scan(b"\0"))
+    assert [len(value) for _, value in stored] == [n % 3 * 3000 for n in range(1, last + 1)]
