@@ -7,7 +7,7 @@ import pytest
 import trio_durable as durable
 from trio_durable._errors import StoreError
 
-from .test_lmdb_support import child, opened, unshare
+from .test_lmdb_support import child, get, opened, put, unshare
 
 
 def fill_and_empty(store, seed):
@@ -32,6 +32,15 @@ def test_a_full_map_can_be_emptied_again_and_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TRIO_DURABLE_MAP_SIZE", str(4 << 20))
     with opened(tmp_path, throwaway=True) as store:
         assert min(fill_and_empty(store, seed) for seed in range(5)) > 3 << 20
+
+
+def test_room_that_the_last_commit_freed_can_be_used_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIO_DURABLE_MAP_SIZE", str(4 << 20))
+    with opened(tmp_path, throwaway=True) as store:
+        put(store, b"old", bytes(3 << 20))
+        store.write(lambda txn: txn.delete(b"old"))
+        put(store, b"new", bytes(2 << 20))
+        assert get(store, b"new") == bytes(2 << 20)
 
 
 def test_a_full_disk_can_be_emptied_again_and_again_after_reopening(tmp_path):
