@@ -183,6 +183,16 @@ stop(); wait()
         assert wait_until(lambda: store.workers() == {name}, PATIENCE)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can open another user's store")
+def test_root_leaves_no_file_that_the_stores_owner_cannot_lock(path):
+    shutil.rmtree(path / "presence")
+    for each in [path, *path.iterdir()]:
+        os.chown(each, 1234, 1234)
+    with opened(path) as store:
+        store.register()
+        assert [each.stat().st_uid for each in path.rglob("*")] == [1234] * 6
+
+
 def test_the_files_of_the_dead_are_removed(path):
     with child(path, "store = LmdbStore(path); store.register(); die()") as worker:
         worker.wait()

@@ -166,13 +166,12 @@ class Directory:
     def _open(self, stack: ExitStack, limit: int, *, durable: bool) -> None:
         in_use = self._has_other_users()
         self._check_data(in_use=in_use)
-        lock_file = self._join_other_users() if in_use else None
-        if lock_file is None:
+        shared = self._join_other_users() if in_use else None
+        if shared is None:
             self._check_signature()
-            lock_file = LockFile(self.path / LOCK, create=True)
-        self._lock_file = lock_file
+        lock_file = self._lock_file = shared or LockFile(self.path / LOCK, create=True)
         stack.callback(lock_file.close)
-        if durable and not in_use:
+        if durable and shared is None:
             lock_file.fill()
         self.env = lmdb.Environment(
             str(self.path),
