@@ -93,8 +93,8 @@ def test_a_paused_write_holds_up_only_writes_and_not_for_ever(path, tmp_path, en
 
 def test_closing_ends_the_wait_for_a_paused_write(path):
     before = set(threading.enumerate())
+    store = LmdbStore(path, timeout=10 * PATIENCE)
     with paused(path, STOP_IN_WRITE), ThreadPoolExecutor() as pool:
-        store = LmdbStore(path, timeout=10 * PATIENCE)
         writing = pool.submit(put, store, b"refused", b"")
         assert wait_until(lambda: len(set(threading.enumerate()) - before) == 2, PATIENCE)
         store.close()
@@ -120,7 +120,7 @@ def test_closing_gives_up_on_a_write_of_its_own_that_does_not_end(path):
 
 def test_a_process_paused_while_opening_holds_up_only_opening(path):
     store = LmdbStore(path)
-    with paused(path, "import lmdb; lmdb.Environment = stop; LmdbStore(path)"):
+    with paused(path, "os.pread = stop; LmdbStore(path)"):
         put(store, b"key", b"new")
         store.close()
         with pytest.raises(Unavailable, match=r"opening.*paused"):
@@ -150,6 +150,12 @@ def test_a_user_that_has_read_the_lock_file_and_is_paused_is_named_as_the_cause(
     code = "store = LmdbStore(path); open(path + '/lock.mdb').close(); stop()"
     with paused(path, code), pytest.raises(StoreError, match="read or copied it"):
         LmdbStore(path, timeout=BRIEF)
+
+
+def test_no_write_overlaps_the_moment_at_which_an_opener_may_reset_the_lock_file(path):
+    code = "import lmdb; lmdb.Environment = stop; LmdbStore(path)"
+    with opened(path, timeout=BRIEF) as store, paused(path, code), pytest.raises(Unavailable):
+        put(store, b"key", b"new")
 
 
 def test_a_reader_that_has_read_the_lock_file_keeps_its_snapshot(path):

@@ -5,19 +5,17 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import lmdb
 import pytest
 
+from tests.formats.conftest import released  # noqa: F401
 from trio_durable._errors import StoreError
 from trio_durable._records.execution import FORMAT
 from trio_durable._stores import upgrades
 from trio_durable._stores.lmdb import LmdbStore
 
 from .test_lmdb_support import Child, child, opened, snapshot, unshare, used_bytes
-
-FORMAT_1_COMMIT = "b0cec1b"
 
 FILL = """
 import sys, trio, trio_durable as durable
@@ -42,24 +40,22 @@ except durable.StoreError as error:
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
+def run_released(released):  # noqa: F811
     """Runs code on a store, with the release of format 1."""
-    source = tmp_path_factory.mktemp("released")
-    command = ["git", "archive", FORMAT_1_COMMIT, "trio_durable"]
-    archive = subprocess.check_output(command, cwd=Path(__file__).parents[2])
-    subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
 
     def run(code, path, prefix=()):
         command = [*prefix, sys.executable, "-c", code, path]
-        return Child(command, cwd=source, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        return Child(
+            command, cwd=released, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
 
     return run
 
 
 @pytest.fixture(scope="module")
-def original(released, tmp_path_factory):
+def original(run_released, tmp_path_factory):
     path = tmp_path_factory.mktemp("original")
-    with released(FILL, path) as filler:
+    with run_released(FILL, path) as filler:
         assert filler.wait() == 0
     assert (path / "format").read_text() == "trio-durable 1\n"
     return path
@@ -83,22 +79,26 @@ def contents(path):
         return dict(iter(txn.cursor()))
 
 
-def answer(released, path):
-    with released(USE, path) as user:
+def answer(run_released, path):
+    with run_released(USE, path) as user:
         return user.hear()
 
 
-def test_an_upgrade_is_logged_happens_once_and_shuts_the_older_release_out(released, path, caplog):
+def test_an_upgrade_is_logged_happens_once_and_shuts_the_older_release_out(
+    run_released, path, caplog
+):
     for _ in range(2):
         with opened(path) as store:
             assert sum(store.read(lambda view: view.counts()).values()) == 1200
     assert caplog.text.count(f"from format 1 to {FORMAT}") == 1
-    assert "Upgrade trio-durable" in answer(released, path)
+    assert "Upgrade trio-durable" in answer(run_released, path)
 
 
 @pytest.mark.parametrize("contained", [False, True])
-def test_a_store_that_the_older_release_has_open_is_refused_untouched(released, path, contained):
-    with released(USE, path, unshare("--pid", "--fork") if contained else ()) as user:
+def test_a_store_that_the_older_release_has_open_is_refused_untouched(
+    run_released, path, contained
+):
+    with run_released(USE, path, unshare("--pid", "--fork") if contained else ()) as user:
         assert user.hear() == "open"
         before = snapshot(path)
         with pytest.raises(StoreError, match=r"older release.*Stop all"):
@@ -108,13 +108,13 @@ def test_a_store_that_the_older_release_has_open_is_refused_untouched(released, 
         assert user.wait() == 0
 
 
-def test_an_upgrade_waits_for_the_older_release_and_keeps_its_last_write(released, path):
+def test_an_upgrade_waits_for_the_older_release_and_keeps_its_last_write(run_released, path):
     code = """
         import logging
         logging.basicConfig(stream=sys.stdout)
         say(LmdbStore(path).read(lambda view: view.execution("late").status))
     """
-    with released(USE, path) as user:
+    with run_released(USE, path) as user:
         assert user.hear() == "open"
         with child(path, code) as upgrader:
             assert "Waiting up to 30 s" in upgrader.hear()
@@ -133,7 +133,7 @@ def test_an_upgrade_waits_for_the_older_release_and_keeps_its_last_write(release
     ],
 )
 def test_an_upgrade_that_is_killed_is_whole_or_absent(
-    released, original, upgraded, path, victim, calls, is_marked, is_done
+    run_released, original, upgraded, path, victim, calls, is_marked, is_done
 ):
     code = f"""
         from trio_durable._stores.lmdb import directory, files, transaction
@@ -150,13 +150,13 @@ def test_an_upgrade_that_is_killed_is_whole_or_absent(
         assert upgrader.wait() == -signal.SIGKILL
     assert contents(path) == (upgraded if is_done else contents(original))
     if is_marked:
-        assert "Upgrade trio-durable" in answer(released, path)
+        assert "Upgrade trio-durable" in answer(run_released, path)
     LmdbStore(path).close()
     assert contents(path) == upgraded
 
 
 def test_an_upgrade_that_fails_leaves_the_store_to_the_older_release(
-    released, original, path, monkeypatch
+    run_released, original, path, monkeypatch
 ):
     def overfill(txn):
         txn.put(b"big", bytes(8 << 20))
@@ -167,7 +167,7 @@ def test_an_upgrade_that_fails_leaves_the_store_to_the_older_release(
     with pytest.raises(StoreError, match="map is full"):
         LmdbStore(path)
     assert contents(path) == contents(original)
-    assert answer(released, path) == "open"
+    assert answer(run_released, path) == "open"
 
 
 def test_a_store_that_had_filled_its_map_can_be_upgraded(path, upgraded, monkeypatch):

@@ -3,7 +3,7 @@
 Three locks order this, each a ``flock`` on a different file:
 
 - The marker's is held while opening or closing, so the store's users don't change meanwhile.
-- The directory's is held while creating or writing. Take it after the marker's, never before.
+- The directory's is held while creating, writing, or opening LMDB. Take it after the marker's.
 - The data file's is shared by every process that has the store open.
 """
 
@@ -38,7 +38,8 @@ _logger = logging.getLogger("trio_durable")
 _FORMAT_1_USER_BYTES = 2**61
 # A process that has dropped LMDB's locks takes them again within a fraction of this.
 _RETAKE_SECONDS = 5.0
-_CLOSING_SECONDS = 1.0
+# The wait for a lock that only rules out a rare race.
+_COURTESY_SECONDS = 1.0
 
 # Opening a data file twice would drop the process's locks on the lock file.
 _opened_by: dict[tuple[int, int], int] = {}
@@ -108,7 +109,7 @@ class Directory:
             # LMDB's last user removes its semaphores, which would fail a process that is just
             # opening. That loses nothing, so it isn't worth a long wait.
             with suppress(OSError, Unavailable):
-                stack.enter_context(self._keeping_others_out(_CLOSING_SECONDS))
+                stack.enter_context(self._keeping_others_out(_COURTESY_SECONDS))
             self._opened.close()
 
     def _take_write_lock(self) -> None:
@@ -173,14 +174,21 @@ class Directory:
         stack.callback(lock_file.close)
         if durable and shared is None:
             lock_file.fill()
-        self.env = lmdb.Environment(
-            str(self.path),
-            map_size=with_reserve(limit),
-            max_readers=READER_SLOTS,
-            sync=durable,
-            create=False,
-            mode=0o600,
-        )
+        # If the users drop their locks just now, LMDB resets the lock file's number of the last
+        # commit, which a write must not overlap. A write that seems paused can't, so don't insist.
+        keeps_writers_out = self.write_lock.acquire(min(self._timeout, _COURTESY_SECONDS))
+        try:
+            self.env = lmdb.Environment(
+                str(self.path),
+                map_size=with_reserve(limit),
+                max_readers=READER_SLOTS,
+                sync=durable,
+                create=False,
+                mode=0o600,
+            )
+        finally:
+            if keeps_writers_out:
+                self.write_lock.release()
         stack.callback(self.env.close)
         fcntl.flock(self._data_fd, fcntl.LOCK_SH)
         self._semaphore = WriteSemaphore.find(lock_file.fd, self._data_fd)
