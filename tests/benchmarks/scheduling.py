@@ -128,13 +128,13 @@ def switch_ratio(label, jobs, switches, rounds, **options):
 
 def report_switches():
     print("A gated switch, in plain trio checkpoints")
-    few = switch_ratio("1,000 jobs", 1000, 40_000, 7)
+    few = switch_ratio("1,000 jobs", 1000, 40_000, 21)
     many = switch_ratio("100,000 jobs", 100_000, 300_000, 3)
     switch_ratio("1 job", 1, 10_000, 3)
-    mixed = switch_ratio("1,000 jobs, 3 priorities", 1000, 40_000, 3, priorities=(2, 5, 8))
+    mixed = switch_ratio("1,000 jobs, 3 priorities", 1000, 40_000, 21, priorities=(2, 5, 8))
     switch_ratio("yield_now, 1 job", 1, 20_000, 3, switch=yield_now)
-    print(f"  target: at most 2.5x at one priority, {verdict(few <= 2.5)}")
-    print(f"  target: at most 2.5x across busy priorities, {verdict(mixed <= 2.5)}")
+    print(f"  target: at most 2x at one priority, {verdict(few <= 2)}")
+    print(f"  target: at most 2x across busy priorities, {verdict(mixed <= 2)}")
     print(f"  target: no more with 100,000, {verdict(many <= few)}")
 
 

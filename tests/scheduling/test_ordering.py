@@ -228,3 +228,20 @@ async def test_yield_every_gives_up_the_turn_after_n_items():
 def test_yield_every_refuses_a_bad_count(n):
     with pytest.raises((TypeError, ValueError), match="1 or more"):
         yield_every(n, [])
+
+
+async def test_the_fair_share_is_kept_across_windows_and_interruptions(mock_clock):
+    log = []
+
+    async def busy(label):
+        while len(log) < 4000:
+            if len(log) % 37 == 0:  # It throws the planned turns away, and changes no order.
+                scheduler.spawn(note, [], None, priority=0).pause()
+            await note(log, label)
+        scheduler.cancel_scope.cancel()
+
+    async with open_scheduler() as scheduler:
+        for label, priority in [("high", 8)] * 100 + [("low", 2)] * 100:
+            scheduler.spawn(busy, label, priority=priority)
+    turns = [n for n, label in enumerate(log) if label == "low"]
+    assert turns[:100] == list(range(119, 2100, 20))

@@ -148,7 +148,9 @@ class LocalJob(JobNode[T]):
                 watcher(self.priority)
 
     def finish(self, status: JobStatus) -> None:
-        self._nursery = None
+        # The task's context holds this job, and the cycle would be left to the garbage collector.
+        del self.seat.task
+        self._nursery = self.seat.on_step = None
         if self.arena is not None:
             self.runtime.return_arena(self.arena)
             self.arena = None

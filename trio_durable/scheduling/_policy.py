@@ -41,6 +41,10 @@ class Policy:
     boost: float = attrs.field(default=5.0, validator=_check_setting)
     rate: float = attrs.field(default=2.0, validator=_check_setting)
 
+    def effective(self, base: int, waited: float) -> float:
+        """The priority that counts, after so many seconds of waiting."""
+        return base - self.boost * math.expm1(-self.rate * waited) if waited > 0 else base
+
     def choose(
         self, heads: Iterable[tuple[int, float]], now: float, passed_over: int
     ) -> tuple[int, int]:
@@ -52,11 +56,10 @@ class Policy:
         Because any other pick resets it, the fair share is taken from sustained load and not from
         an urgent waiter that turns up now and then.
         """
-        boost, rate = self.boost, self.rate
         best = oldest = -1
         best_score, oldest_since = -math.inf, math.inf
         for base, since in heads:
-            score = base - boost * math.expm1(rate * (since - now)) if now > since else base
+            score = self.effective(base, now - since)
             if score > best_score or (score == best_score and base > best):
                 best, best_score = base, score
             # On a coarse clock ties are common, and the lower level is the one that could starve.
@@ -64,7 +67,7 @@ class Policy:
                 oldest, oldest_since = base, since
         if best < 0:
             raise ValueError("there is no waiter to choose from")
-        if best == oldest or not boost:
+        if best == oldest or not self.boost:
             return best, 0
         if passed_over + 1 >= FAIR_SHARE:
             return oldest, 0

@@ -50,13 +50,12 @@ class Runtime(Registry):
             self._idle_arenas.pop().close()
 
     def statistics(self) -> SchedulerStatistics:
-        levels = self.gate.queue.levels
         return SchedulerStatistics(
             jobs=len(self.jobs),
             paused=self.paused,
             priorities={
                 priority: PriorityStatistics(
-                    queued=len(levels.get(priority, ())),
+                    queued=self.gate.queued(priority),
                     steps=totals.steps,
                     total_wait=totals.total_wait,
                     max_wait=totals.max_wait,
