@@ -1,6 +1,8 @@
 """The scheduler across real processes."""
 
+import contextlib
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -403,3 +405,44 @@ def test_it_uses_nothing_that_only_linux_has(tmp_path):
     done = subprocess.run(script(tmp_path), cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("not linux") == 3 and "pids" in done.stdout
+
+
+async def test_any_number_of_async_jobs_wait_at_once():
+    async with open_work(size=1) as scheduler:
+        held = [scheduler.spawn("nap", 600) for _ in range(1000)]
+        await scheduler.run("nap", 0)  # It is last in the backlog.
+        assert {job.status for job in held} == {"running"}
+        scheduler.cancel_scope.cancel()
+    assert {job.status for job in held} == {"cancelled"}
+
+
+async def test_under_any_controls_every_job_ends_and_the_processes_stay_usable():
+    rng, ids = random.Random(0), []
+    calls = [("pid",), ("nap", 0.005), ("hold", None), ("fan_out",), ("step_aside",)]
+
+    def tracer(event):
+        if event.kind == "spawned":
+            ids.append(event.job_id)
+
+    async def run(*call):
+        with contextlib.suppress(JobCancelled):
+            await scheduler.run(*call, priority=rng.randrange(11))
+
+    async with open_work(size=2, tracer=tracer) as scheduler, trio.open_nursery() as callers:
+        pids = scheduler.pids
+        for _ in range(400):
+            callers.start_soon(run, *rng.choice(calls))
+            await trio.sleep(rng.choice([0, 0, 0.001]))
+            for id in ids[-3:]:
+                with contextlib.suppress(LookupError):
+                    job = scheduler.job(id)
+                    move = partial(job.set_priority, rng.randrange(11))
+                    spawn = partial(job.spawn, *rng.choice(calls))
+                    rng.choice([job.pause, job.resume, job.cancel, move, spawn])()
+        while callers.child_tasks:
+            for id in ids:
+                with contextlib.suppress(LookupError):
+                    scheduler.job(id).resume()
+            await trio.sleep(0.01)
+        assert (scheduler.statistics().jobs, scheduler.statistics().paused) == (0, 0)
+        assert await scheduler.run("pid") in pids == scheduler.pids

@@ -100,6 +100,10 @@ async def wait(release: Path) -> int:
         release.with_suffix(".ended").touch()
 
 
+async def nap(seconds: float) -> None:
+    await trio.sleep(seconds)
+
+
 def note(log: Path, word: str) -> None:
     with log.open("a") as file:
         print(word, file=file)
@@ -162,6 +166,6 @@ def converter():
 functions = [
     *(pid, double, echo, refuse, refuse_async, leave, leave_async, wrong_type, die),
     *(die_leaving_a_fork, hold, hold_until_cancelled, hold_the_gil, wait, note, note_async),
-    *(tick, whoami, step_aside, fan_out, shout, fill),
+    *(nap, tick, whoami, step_aside, fan_out, shout, fill),
 ]
 namesakes = [pid, lambda: 1, lambda: 2]

@@ -194,7 +194,7 @@ class Dispatcher:
         placement.worker = worker
         worker.placements[job.id] = placement
         if function.is_async:
-            worker.async_jobs_sent += 1
+            worker.async_jobs_sent[placement.priority] += 1
         else:
             placement.cost = self._costs.get(function, PLAIN_BUDGET)
             worker.plain_costs[placement.priority] += placement.cost
@@ -219,7 +219,7 @@ class Dispatcher:
         self._retire(worker)
 
     def _read(self, worker: WorkerLoad, report: Report) -> None:
-        worker.async_jobs_taken, worker.statistics = report.async_jobs_taken, report.statistics
+        worker.async_jobs_begun, worker.statistics = report.async_jobs_begun, report.statistics
         for news in report.news:
             if isinstance(news, Ended):
                 self._read_outcome(worker.release(news.id), news)

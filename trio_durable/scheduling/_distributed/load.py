@@ -17,8 +17,8 @@ from .messages import Wakeup
 # to cover the round trip for more. A function that has not been timed counts as all of it.
 PLAIN_BUDGET = 20_000
 LEAST_COST = 40
-# Async jobs all run at once, so the limit is only on those that a process has yet to take in.
-_ASYNC_WINDOW = 64
+# Async jobs all run at once, so the limit is only on those of one priority that have yet to begin.
+_ASYNC_WINDOW = 128
 # Arguments that are waiting for the socket can't be overtaken.
 UNSENT_BYTES = 1 << 18
 
@@ -50,7 +50,9 @@ class WorkerLoad:
         self.wakeup = Wakeup()
         self.plain_jobs = 0
         self.plain_costs = [0 for _ in PRIORITIES]
-        self.async_jobs_sent = self.async_jobs_taken = 0
+        # Running totals, by the priority that each job was sent with.
+        self.async_jobs_sent = [0 for _ in PRIORITIES]
+        self.async_jobs_begun = [0 for _ in PRIORITIES]
         self.recalling = False
         # Cancelled jobs that have not ended, oldest first, and when their grace runs out.
         self.unwinding: OrderedDict[Placement, float] = OrderedDict()
@@ -67,7 +69,8 @@ class WorkerLoad:
         if self.unsent_bytes >= UNSENT_BYTES:
             return False
         if placement.function.is_async:
-            return self.async_jobs_sent - self.async_jobs_taken < _ASYNC_WINDOW
+            level = placement.priority
+            return self.async_jobs_sent[level] - self.async_jobs_begun[level] < _ASYNC_WINDOW
         # Less urgent jobs will be overtaken there, unless the only one is already running.
         ahead = self.plain_costs[placement.priority if self.plain_jobs > 1 else 0 :]
         return sum(ahead) < PLAIN_BUDGET

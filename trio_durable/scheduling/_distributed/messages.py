@@ -97,7 +97,8 @@ class Report(msgspec.Struct, array_like=True):
     """A worker's news, and its totals so far."""
 
     news: list[News]
-    async_jobs_taken: int
+    # By the priority that each was sent with. One that has had a Control counts too.
+    async_jobs_begun: list[int]
     # Its counts of jobs take in only those that the worker's jobs have started themselves.
     statistics: SchedulerStatistics
 

@@ -15,7 +15,7 @@ import trio
 from ..._processes.child import Parent
 from ..._processes.stopping import Stop, exit_now, run_until_signalled
 from .._local_job import LocalJob
-from .._policy import Policy
+from .._policy import PRIORITIES, Policy
 from .._runtime import Runtime
 from .._status import JobStatus
 from .._tracing import JobEvent, SchedulerStatistics
@@ -85,7 +85,8 @@ class _Worker:
         self._nursery = nursery
         self._runtime = Runtime(policy, tracer, settings.arena_size, settings.shared_arenas)
         self._served: dict[int, _ServedJob] = {}
-        self._async_jobs_taken = 0
+        self._not_begun: dict[int, int] = {}  # The priority that each such job was sent with.
+        self._async_jobs_begun = [0 for _ in PRIORITIES]
         self._threaded = ThreadedJobs(functions, policy, self._plain_job_ended)
         self._news: list[messages.News] = []
         self._wakeup = messages.Wakeup()
@@ -115,6 +116,7 @@ class _Worker:
         elif isinstance(command, Control):
             if job := self._served.get(command.id):
                 job.obey(command)
+                self._count_as_begun(job.id)
             elif waiting := self._threaded.take(command.id):
                 if command.held:
                     self._tell(HandedBack([command.id]))
@@ -139,6 +141,7 @@ class _Worker:
             return
 
         async def call() -> bytes:
+            self._count_as_begun(start.id)
             args, kwargs = function.signature.decode(start.arguments)
             value = function.fn(*args, **kwargs)
             if inspect.isawaitable(value):
@@ -157,7 +160,13 @@ class _Worker:
         job.tell = self._tell
         job.start(self._nursery, call, ())
         job.seat.queued_at = start.queued_at
-        self._async_jobs_taken += 1
+        self._not_begun[start.id] = start.priority
+
+    def _count_as_begun(self, id: int) -> None:
+        """Let the parent send another in its place."""
+        if (priority := self._not_begun.pop(id, None)) is not None:
+            self._async_jobs_begun[priority] += 1
+            self._wakeup.set()
 
     def _async_job_ended(self, job: LocalJob[bytes]) -> None:
         del self._served[job.id]
@@ -188,7 +197,7 @@ class _Worker:
             while True:
                 with trio.move_on_after(_REPORT_SECONDS if self._served else math.inf):
                     await self._wakeup.wait()
-                totals = self._async_jobs_taken, self._statistics()
+                totals = self._async_jobs_begun.copy(), self._statistics()
                 if self._news or totals != last:
                     news, self._news, last = self._news, [], totals
                     await messages.send(stream, Report(news, *totals))
