@@ -13,7 +13,8 @@ from trio_durable._records import keys
 from trio_durable._records.execution import encode_record
 from trio_durable._records.schedule import record_key
 from trio_durable._stores.lmdb import layout
-from trio_durable._transitions import cron, lifecycle, purge, schedules, workers
+from trio_durable._stores.postgres.address import parse_address
+from trio_durable._transitions import cron, lifecycle, limiters, purge, schedules, workers
 from trio_durable._transitions.savepoint import savepoint
 
 from .support import status
@@ -142,10 +143,11 @@ def leave_little_room(world, location):
     """Have the store refuse a megabyte, and give a function that makes room again."""
     if not world.store.local:
 
+        address = parse_address(location)
+
         def alter(how):
             with psycopg.connect(location.partition("?")[0]) as connection:
-                schema = world.store._connector.address.schema
-                connection.execute(f'ALTER TABLE "{schema}".items {how}')
+                connection.execute(f'ALTER TABLE "{address.schema}".items {how}')
 
         alter("ADD CONSTRAINT room CHECK (length(value) < 500000) NOT VALID")
         return lambda: alter("DROP CONSTRAINT room")
@@ -214,14 +216,18 @@ async def test_an_alarm_that_belongs_to_nothing_is_dropped(world, name):
     assert under(world, keys.ALARM) == []
 
 
-async def test_a_damaged_throttle_stops_only_its_own_waiters(world, caplog):
+async def test_a_throttle_that_raises_stops_only_itself(world, monkeypatch, caplog):
     name = keys.RATE + keys.digest("api")
+    fail_after(monkeypatch, limiters, "on_alarm", name, KeyError("odd"))
     damage(world, name)
     world.store.write(lambda txn: txn.put(keys.ALARM + keys.time(world.now()) + name, b""))
     writes = count_writes(world)
     async with world.engine([job]) as engine:
         await engine.run("unrelated", job, 600)
-    assert len(writes) < 60 and len(logged(caplog, "throttle")) == 1
+    assert len(writes) < 60 and len(logged(caplog, "the throttle whose")) == 1
+    monkeypatch.undo()
+    async with world.engine([job]):
+        assert under(world, keys.ALARM) == []
 
 
 async def test_an_orphan_that_cant_be_released_leaves_the_others(world, monkeypatch, caplog):
