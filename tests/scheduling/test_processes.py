@@ -152,11 +152,13 @@ async def test_a_late_urgent_job_overtakes_the_backlog(tmp_path, sent_ahead):
         scheduler.spawn("hold", go)
         backlog = [scheduler.spawn("note", log, str(n)) for n in range(600)]
         await begun(go)
-        scheduler.spawn("note", log, "urgent", priority=9)
         backlog[2].set_priority(8)
         backlog[0].cancel()
         backlog[1].pause()
-        await scheduler.run("echo", b"")  # All before this has now arrived.
+        for _ in range(2):  # Round trips, in which the places that have come free are filled.
+            await scheduler.run("echo", b"")
+        scheduler.spawn("note", log, "urgent", priority=9)
+        await scheduler.run("echo", b"")
         go.touch()
         await backlog[-1].result()
         backlog[1].resume()

@@ -72,6 +72,7 @@ def serve(settings: WorkerSettings, on_ready: Callable[[], None]) -> None:
                 **settings.options,
             ),
         ):
+            stop.work_began = True
             on_ready()
             await stop.event.wait()
 

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import trio
 
@@ -22,6 +22,7 @@ EXIT_SECONDS = 5
 _THREAD_SECONDS = 2
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_Handlers: TypeAlias = dict[signal.Signals, Any]
 
 
 class Stop:
@@ -34,6 +35,8 @@ class Stop:
     def __init__(self) -> None:
         self.requested = False
         self.event = trio.Event()
+        # Set by the work once it runs the user's code, which may leave threads behind.
+        self.work_began = False
 
     async def cancels(self, fn: Callable[..., Awaitable[object]], *args: object) -> None:
         """Await ``fn(*args)``, and cancel it at the request. Its error comes out as itself."""
@@ -58,11 +61,13 @@ def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float)
     """Run ``work(stop)`` under trio, as the last thing that this process does.
 
     SIGTERM or SIGINT requests the stop, and the process then ends within ``grace`` and
-    `EXIT_SECONDS` whatever its tasks and threads do. A second Ctrl-C ends it at once.
+    `EXIT_SECONDS` whatever its tasks and threads do. A second Ctrl-C ends it at once. Only a
+    failure before `Stop.work_began` leaves the process as it was found.
     """
     stop = Stop()
     deadline = _ExitDeadline(grace + EXIT_SECONDS)
-    _restore_signals_in_forks()
+    handlers: _Handlers = {it: signal.getsignal(it) or signal.SIG_DFL for it in _SIGNALS}
+    _restore_signals_in_forks(handlers)
 
     async def main() -> None:
         token = trio.lowlevel.current_trio_token()
@@ -85,15 +90,22 @@ def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float)
         trio.run(main)
         status = 0
     finally:
-        deadline.work_ended(status)
+        if stop.requested or stop.work_began:
+            deadline.work_ended(status)
+        else:
+            _restore(handlers)
 
 
-def _restore_signals_in_forks() -> None:
-    """Give a forked child the handlers of now, before ours are installed.
+def _restore(handlers: _Handlers) -> None:
+    while handlers:  # Emptied, so that a later fork keeps whatever is installed by then.
+        signal.signal(*handlers.popitem())
+
+
+def _restore_signals_in_forks(handlers: _Handlers) -> None:
+    """Give a forked child the handlers from before ours were installed.
 
     With ours it would ignore `terminate()`, and wake this process through trio's wakeup socket.
     """
-    handlers = {number: signal.getsignal(number) or signal.SIG_DFL for number in _SIGNALS}
     forking = threading.local()
 
     # The signals are held back over the fork, or one sent straight after it would be lost.
@@ -106,8 +118,7 @@ def _restore_signals_in_forks() -> None:
     def restore() -> None:
         if handlers:
             signal.set_wakeup_fd(-1)
-        while handlers:  # Emptied, so that the child's own forks keep what the child installs.
-            signal.signal(*handlers.popitem())
+        _restore(handlers)
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

@@ -40,6 +40,7 @@ def serve(given: dict[str, Any], parent: Parent) -> None:
     functions = Functions(settings.functions, settings.converter)
 
     async def work(stop: Stop) -> None:
+        stop.work_began = True
         parent.report_ready()
         stream = trio.SocketStream(trio.socket.from_stdlib_socket(parent.socket))
         async with trio.open_nursery() as timer:
