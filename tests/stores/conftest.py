@@ -1,4 +1,5 @@
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -19,3 +20,16 @@ def direct(postgres_url, opened):
 @pytest.fixture
 def proxied(postgres_url, postgres_proxy, opened):
     return opened(postgres_proxy.route(postgres_url))
+
+
+@pytest.fixture
+def shows(request, location):
+    """Whether a text is anywhere in the store's files, or in its dump."""
+
+    def shows(text):
+        if "://" not in location:
+            return text.encode() in Path(location, "data.mdb").read_bytes()
+        dump = request.getfixturevalue("postgres_cluster").dump(location)
+        return text in dump or text.encode().hex() in dump
+
+    return shows

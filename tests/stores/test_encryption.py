@@ -4,7 +4,6 @@ import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from pathlib import Path
 
 import pytest
 import trio
@@ -59,19 +58,6 @@ def is_whole(store):
 def raw(location):
     with closing(open_raw_store(location, create=True)) as store:
         yield store
-
-
-@pytest.fixture
-def shows(request, location):
-    """Whether a text is anywhere in the store's files, or in its dump."""
-
-    def shows(text):
-        if "://" not in location:
-            return text.encode() in Path(location, "data.mdb").read_bytes()
-        dump = request.getfixturevalue("postgres_cluster").dump(location)
-        return text in dump or text.encode().hex() in dump
-
-    return shows
 
 
 @durable.function
@@ -162,6 +148,17 @@ def test_a_process_that_was_open_already_is_stopped_too(raw, keys, caplog):
     with pytest.raises(MissingKey):
         early.write(increment)
     assert contents(raw) == before and not caplog.text
+
+
+def test_a_worker_that_lacks_a_new_key_gives_up_its_executions(raw):
+    early, late = keyed(raw, KEY), keyed(raw, NEW, KEY)
+    worker = early.register()
+    add(early, sample("job", status=Status.RUNNING, owner=worker))
+    late.write(increment)
+    with pytest.raises(MissingKey):
+        early.write(increment)
+    assert early.tenure(worker) is None
+    assert late.write(lambda txn: [each.id for each in txn.orphans()]) == ["job"]
 
 
 def test_the_first_key_waits_for_a_plain_write_in_progress(postgres_url, opened, postgres_cluster):

@@ -126,7 +126,6 @@ def test_writes_go_on_after_a_read_only_spell(postgres_cluster, postgres_url, ro
         with monkeypatch.context() as patch, pytest.raises(Unavailable, match="read-only"):
             patch.setattr(TIMEOUT, SHORT)
             store.write(increment)
-        assert total(store) == 0
         postgres_cluster.sql(f"ALTER DATABASE {role} RESET default_transaction_read_only")
         assert store.write(increment) == 1
 

@@ -5,6 +5,7 @@ Encryption lies below every transition, so everything that compares values sees 
 
 import logging
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -28,7 +29,8 @@ class KeyedStore(Store):
     """Encrypts if it has keys. With none it still looks, in every transaction, for a need of them.
 
     A key is entered in the keyring when it first writes, so a process that only reads never makes
-    others need its key.
+    others need its key. A store that meets a key it lacks is shut out for good, and ends the lives
+    of its workers: they could write nothing, yet would keep their executions from those that can.
 
     :raises MissingKey: here or in any later call, if the store needs a key that ``cipher`` lacks.
     """
@@ -37,6 +39,8 @@ class KeyedStore(Store):
         self.raw = raw
         self.cipher = cipher
         self.local, self.poll_interval = raw.local, raw.poll_interval
+        self._workers: set[str] = set()
+        self._shut_out: str | None = None
         raw.read(self._check)
 
     def __repr__(self) -> str:
@@ -52,7 +56,7 @@ class KeyedStore(Store):
             finally:
                 self._check(reader)
 
-        return self.raw.read(checked)
+        return self._unless_shut_out(partial(self.raw.read, checked))
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         """See `Store.write`."""
@@ -61,6 +65,18 @@ class KeyedStore(Store):
     def write_alone(self, change: Callable[[Transaction], T]) -> T:
         """See `Store.write_alone`."""
         return self._with_listed_key(partial(self.raw.write_alone, partial(self._apply, change)))
+
+    def _unless_shut_out(self, use: Callable[[], T]) -> T:
+        if self._shut_out:
+            raise MissingKey(self._shut_out)
+        try:
+            return use()
+        except MissingKey as error:
+            self._shut_out = str(error)
+            for worker in list(self._workers):
+                _logger.error("This worker must be restarted, and gives up its work. %s", error)
+                self.unregister(worker)
+            raise
 
     def _check(self, reader: Reader) -> None:
         try:
@@ -82,7 +98,7 @@ class KeyedStore(Store):
     def _with_listed_key(self, write: Callable[[], T]) -> T:
         while True:
             try:
-                return write()
+                return self._unless_shut_out(write)
             except _UnlistedKey:
                 pass
             if self.raw.write_alone(self._list_key).has_plain:
@@ -106,11 +122,15 @@ class KeyedStore(Store):
 
     def register(self) -> str:
         """See `Store.register`."""
-        return self.raw.register()
+        worker = self._unless_shut_out(self.raw.register)
+        self._workers.add(worker)
+        return worker
 
     def unregister(self, worker: str) -> None:
         """See `Store.unregister`."""
-        self.raw.unregister(worker)
+        with suppress(KeyError):
+            self._workers.remove(worker)
+            self.raw.unregister(worker)
 
     def workers(self) -> set[str]:
         """See `Store.workers`."""
@@ -118,7 +138,7 @@ class KeyedStore(Store):
 
     def tenure(self, worker: str) -> int | None:
         """See `Store.tenure`."""
-        return self.raw.tenure(worker)
+        return None if self._shut_out else self.raw.tenure(worker)
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
         """See `Store.listen`."""

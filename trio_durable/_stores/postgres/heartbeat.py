@@ -28,7 +28,8 @@ _SHORTEST_TIMEOUT = 7.5
 _KEEP_DEAD_SECONDS = 3600
 
 _NOTIFY = "SELECT pg_notify($1::text, payload) FROM unnest($2::text[]) payload"
-# Nobody could renew while the server was down, or perhaps before our own contact resumed ($1).
+# When a lease runs out. A term starts again when the server starts, since nobody could renew while
+# it was down, and when our own last outage ended ($1), since the other workers may have shared it.
 _EXPIRY = """
 greatest(renewed_at, date_part('epoch', pg_postmaster_start_time()), $1::float8) + term
 """
@@ -52,6 +53,7 @@ _LIVING = f"SELECT owner FROM (SELECT name AS owner FROM {{s}}.workers) everyone
 _DEAD_AMONG = f"""
 SELECT owner FROM unnest($2::text[]) owner WHERE owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
 """
+# Hops through the index from one owner to the next, so it costs nothing for each execution.
 _DEAD_OWNERS = f"""
 WITH RECURSIVE owners (owner) AS (
     SELECT min(owner) FROM {{s}}.executions WHERE owner IS NOT NULL
@@ -65,7 +67,11 @@ WHERE owner IS NOT NULL AND owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
 
 
 class Heartbeat:
-    """The workers of one open store, and its news of the others."""
+    """Renews the leases of one open store's workers, and passes on news from other stores.
+
+    It has a thread and a connection of its own, so that no slow write or busy event loop can cost
+    a worker its lease.
+    """
 
     def __init__(self, connector: Connector, on_round: Callable[[Timeout], None]) -> None:
         self.name = os.urandom(8).hex()
@@ -140,7 +146,7 @@ class Heartbeat:
 
     def _in_contact_since(self) -> float:
         """When our last outage ended. The others may have shared it, so their leases restart."""
-        # In this order, since `_round` sets them in the other.
+        # `_round` sets `_resumed_at` first, so a recent `_last_contact` means that it is current.
         if time.monotonic() - self._last_contact > self._interval * 2.5:
             return self._connector.now()
         return self._resumed_at

@@ -68,7 +68,9 @@ class LockingView(PostgresReader):
         self._discovery_ends = 0.0
         self._wanted = wanted
         self._space = lock_space(connector.address.schema)
+        # Each execution that was asked for, as the caller has it. None means that the id is free.
         self._locked: dict[str, Execution | None] = {}
+        # The status under which each stored one is counted. The commit adjusts the counts by it.
         self._stored: dict[str, Status] = {}
         self._changes = Changes()
         self._reserved: list[str] = []

@@ -53,7 +53,8 @@ _LOCK_TABLES = "LOCK TABLE {s}.executions, {s}.items IN EXCLUSIVE MODE"
 _HOLDS_ANYTHING = "SELECT EXISTS (SELECT FROM {s}.executions) OR EXISTS (SELECT FROM {s}.items)"
 
 _FIRST_CLAIM = 16
-# Or draining a range one item at a time would fetch every deleted item again for each.
+# Past this many held-back changes in a range, a scan sends them to the server first. Otherwise
+# draining a range one item at a time would fetch all the deleted items again for each.
 _MOST_TO_MERGE = 32
 _queue_order = attrgetter("ticket", "serial")
 
