@@ -55,7 +55,7 @@ def is_url(location: Location) -> bool:
 
 
 def _is_store(path: str) -> bool:
-    from .lmdb.directory import MARKER, locate
+    from .lmdb.files import MARKER, locate
 
     return "\0" not in path and os.path.isfile(locate(path) / MARKER)
 
