@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 
-SECTIONS = ["peers", "scaling", "longevity", "processes", "scheduling"]
+SECTIONS = ["peers", "scaling", "longevity", "processes", "scheduling", "calls"]
 PACKAGES = ["trio", "lmdb", "psycopg", "dbos", "restate-sdk"]
 
 if unknown := set(sys.argv[1:]) - set(SECTIONS):

@@ -36,7 +36,7 @@ def simulate(seed):
     seen.traces.clear()
     seen.attempts.clear()
     with (
-        _seeded(seed),
+        seeded(seed),
         tempfile.TemporaryDirectory() as path,
         contextlib.closing(LmdbStore(path, throwaway=True)) as store,
     ):
@@ -46,7 +46,7 @@ def simulate(seed):
 
 
 @contextlib.contextmanager
-def _seeded(seed):
+def seeded(seed):
     with pytest.MonkeyPatch.context() as patch:
         # Trio has no public way to seed its scheduler. These are the names that pytest-trio sets.
         patch.setattr("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True)
