@@ -4,12 +4,16 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
 from trio_durable import Engine
-from trio_durable._api.runtime import open_runtime
-from trio_durable._commit.writer import Writer
-from trio_durable._stores.lmdb import LmdbStore
-from trio_durable._stores.location import is_url, open_store
-from trio_durable._worker.options import Options
-from trio_durable.testing._engine import step_caller
+
+from .internals import (
+    LmdbStore,
+    Writer,
+    is_url,
+    open_runtime,
+    open_store,
+    options_for_tests,
+    runtime_of,
+)
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -65,12 +69,11 @@ class World:
     @asynccontextmanager
     async def engine(self, functions=(), *, replace=None, **options):
         """Like `open_engine`. Several may be open at once."""
-        settings = Options(functions, **options)
-        settings.call_step = step_caller(replace or {})
+        settings = options_for_tests(functions, replace, options)
         async with open_runtime(self.writer, settings) as runtime:
             yield Engine(runtime)
 
 
 def crash(engine):
     """Stop an engine as kill -9 would. Its block ends, silently, at the next await."""
-    engine._runtime.halt()
+    runtime_of(engine).halt()

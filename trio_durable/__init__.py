@@ -20,14 +20,16 @@ from ._errors import (
 from ._functions.function import Function
 from ._functions.retry import Retry
 from ._inspect.history import History, HistoryEntry
+from ._inspect.schedules import ScheduleInfo
 from ._inspect.views import Description, ExecutionInfo, StreamEntry
 from ._pool.supervisor import WorkerPool, open_worker_pool
 from ._records.execution import Status
 from ._steps.info import Info
-from ._values import make_converter
+from ._values import Lenient, make_converter
 from ._workflow.calls import Call
 from ._workflow.context import Context
-from ._workflow.nursery import Future, Nursery
+from ._workflow.future import Future
+from ._workflow.nursery import Nursery
 
 __all__ = [
     "Blocked",
@@ -46,11 +48,13 @@ __all__ = [
     "History",
     "HistoryEntry",
     "Info",
+    "Lenient",
     "LimitExceeded",
     "NotFound",
     "Nursery",
     "RemoteError",
     "Retry",
+    "ScheduleInfo",
     "Scheduling",
     "SerializationError",
     "Start",

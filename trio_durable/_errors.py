@@ -1,5 +1,10 @@
 """The errors that users catch."""
 
+from collections.abc import Iterator
+from typing import TypeVar
+
+E = TypeVar("E", bound=BaseException)
+
 
 class DurableError(Exception):
     """The base of every error that this library defines."""
@@ -39,3 +44,12 @@ class LimitExceeded(DurableError):
 
 class StoreError(DurableError):
     """The store can't be opened, read or written."""
+
+
+def leaves(error: E) -> Iterator[E]:
+    """An exception or, if it is a group, those in it at any depth."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)  # type: ignore[misc]
+    else:
+        yield error

@@ -4,33 +4,52 @@ import warnings
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
+from ._portal import Deferred
+
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Lazy(Coroutine[Any, Any, T_co]):
+class Builder:
+    """It takes options until it is used, and warns if it is dropped unused."""
+
+    # What it is, for messages, such as "the start of 'order-17'".
+    _what = ""
+    _used = False
+    # Whether dropping it needs no warning. A subclass clears this once it is fully made: until
+    # then, and after a refused option, an error has said all that there is to say.
+    _forgettable = True
+
+    def _option(self, check: Callable[[], T]) -> T:
+        if self._used:
+            raise RuntimeError(f"{self._what} has been made already; chain options before that")
+        self._forgettable = True
+        checked = check()
+        self._forgettable = False
+        return checked
+
+    def _warn(self, never: str = "awaited") -> None:
+        message = f"{self._what} was never {never}, so it did nothing"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def __del__(self) -> None:
+        if not self._forgettable:
+            self._warn()
+
+
+class Lazy(Builder, Deferred, Coroutine[Any, Any, T_co]):
     """It is a coroutine, so that ``nursery.start_soon(engine.run, ...)`` works."""
 
-    _what = ""
-    _coroutine: Coroutine[Any, Any, T_co] | None = None
-    # Until it is fully made, its own error says all that there is to say.
-    _forgettable = True
+    _coroutine: Coroutine[Any, Any, T_co]
 
     async def _perform(self) -> T_co:
         raise NotImplementedError
 
     def _begin(self) -> Coroutine[Any, Any, T_co]:
-        if self._coroutine is None:
-            self._coroutine, self._forgettable = self._perform(), True
+        if not self._used:
+            self._used = self._forgettable = True
+            self._coroutine = self._in_trio(self._perform)
         return self._coroutine
-
-    def _option(self, check: Callable[[], T]) -> T:
-        if self._coroutine is not None:
-            raise RuntimeError(f"{self._what} has been awaited; chain options before that")
-        self._forgettable = True
-        checked = check()
-        self._forgettable = False
-        return checked
 
     def __await__(self) -> Generator[Any, None, T_co]:
         return self._begin().__await__()
@@ -46,8 +65,3 @@ class Lazy(Coroutine[Any, Any, T_co]):
     def close(self) -> None:
         """:meta private:"""
         self._begin().close()
-
-    def __del__(self) -> None:
-        if not self._forgettable:
-            message = f"{self._what} was never awaited, so it did nothing"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -5,6 +5,7 @@ from pathlib import Path
 import trio
 
 import trio_durable as durable
+from tests.internals import inspector_of
 
 
 @durable.function
@@ -61,7 +62,7 @@ async def seconds(awaitable):
 
 
 async def until_count(engine, status, count):
-    while (await engine._batcher.read(lambda reader: reader.counts()))[status] < count:
+    while (await inspector_of(engine).counts())[status] < count:
         await trio.sleep(0.01)
 
 

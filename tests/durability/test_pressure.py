@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import Run
 from tests.programs import environment
 from tests.world import crash
 
@@ -84,7 +85,7 @@ async def test_a_sleeper_lives_through_200_crashes(world):
 
 async def test_a_fault_of_the_engine_is_never_the_workflows_outcome(world, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("trio_durable._core.run.Run._rest", lambda *_: 1 / 0)
+        patch.setattr(Run, "_rest", lambda *_: 1 / 0)
         async with world.engine([sleeper]) as engine:
             with pytest.raises(durable.Blocked, match="ZeroDivisionError"):
                 await engine.run("it", sleeper, 1)
@@ -135,6 +136,7 @@ async def test_ids_and_names_just_below_and_far_above_the_limit(world):
 
 ENDLESS = """
 import resource, sys, trio, trio_durable as durable
+from tests.internals import Run
 resource.setrlimit(resource.RLIMIT_DATA, (500 << 20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (150,) * 2)
 

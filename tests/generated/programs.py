@@ -15,6 +15,7 @@ import trio
 from hypothesis import strategies as st
 
 import trio_durable as durable
+from tests.internals import run_of
 
 TOPICS = ("a", "b")
 
@@ -178,7 +179,7 @@ class Interpreter:
     def __init__(self, ctx, address):
         self.ctx = ctx
         self.address = address
-        self.trace = Trace(ctx._run.execution.position)
+        self.trace = Trace(run_of(ctx).execution.position)
         seen.traces[ctx.id].append(self.trace)
         self.digest = 0
         self.futures = []
@@ -187,7 +188,7 @@ class Interpreter:
 
     def log(self, path, what, value=None):
         if not self.trace.unwound:
-            self.trace.items.append((self.ctx._run.journal.position, path, what, value))
+            self.trace.items.append((run_of(self.ctx).journal.position, path, what, value))
             self.digest = zlib.crc32(repr((path, what, value)).encode(), self.digest)
 
     async def block(self, block, path, scopes):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import trio_durable as durable
 from tests.world import World, crash
+from trio_durable._inspect.history import records_of
 from trio_durable._records.execution import draft, new_token
 from trio_durable._transitions.basics import enqueue, write_entries
 from trio_durable._transitions.lifecycle import insert
@@ -155,7 +156,8 @@ def check_primitives(id, events):
 
 async def start_from_prefixes(world, id, history):
     """Store a copy of an execution for each prefix of its journal."""
-    journal, route = history._journal, history._execution.route
+    execution, journal = records_of(history)
+    route = execution.route
 
     def store(txn):
         for length, copy_id in copies.items():

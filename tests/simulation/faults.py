@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+import outcome
 import trio
 
 from tests.world import Retimed
@@ -21,6 +22,14 @@ class Leased(Retimed):
     def __init__(self, store, clock):
         super().__init__(store, clock)
         self.lapsed = []
+        self._lapses = Counter()
+
+    def lapse(self, worker):
+        self.lapsed.append(worker)
+        self._lapses[worker] += 1
+
+    def tenure(self, worker):
+        return None if worker in self.lapsed else self._lapses[worker]
 
     def write(self, change, ids=()):
         def with_lapsed(txn):
@@ -29,6 +38,17 @@ class Leased(Retimed):
             return change(txn)
 
         return super().write(with_lapsed, ids)
+
+
+async def in_virtual_thread(thread, work, name):
+    """Stands in for `Thread.run`. The queue for threads is real, and the work takes time."""
+    await thread.acquire_on_behalf_of(None)
+    with trio.CancelScope(shield=True):
+        await trio.sleep(0.002)
+        result = outcome.capture(work)
+        await trio.sleep(0.4)
+    thread.release_on_behalf_of(None)
+    return result.unwrap()
 
 
 class FaultyWriter(Writer):
@@ -92,7 +112,7 @@ class FaultyWriter(Writer):
         return topics
 
     async def _stall(self, runtime):
-        self.store.lapsed.append(name := runtime.worker.sweeper.name)
+        self.store.lapse(name := runtime.worker.name)
         self.announce({ORPHANS}, but=[runtime.batcher])
         await trio.sleep(self._random.choice([0.005, 0.5, 20]))
         self.store.lapsed.remove(name)

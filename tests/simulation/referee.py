@@ -37,14 +37,18 @@ class Referee:
         if isinstance(request.exit_reason, requests.Finish):
             self._holders = {each for each in self._holders if each[0] != request.token}
 
-    def step_begins(self, fn, info, stored):
-        execution, call = info._run.execution, info._call_id
+    def step_begins(self, attempt, stored):
+        """A step's own code is being called. ``stored`` is its execution as the store has it."""
+        execution, call, number = attempt.execution, attempt.call.id, attempt.number
+        owned = stored is not None and (stored.epoch, stored.owner) == (
+            execution.epoch,
+            execution.owner,
+        )
+        self.expect(owned, "only the owner starts a step", execution.id, call)
         about = [e for e in self.journals[execution.token] if getattr(e, "id", None) == call]
         failures = sum(isinstance(entry, Retried) for entry in about)
-        if not fn._deferred:
-            flushed = any(isinstance(e, Called) for e in about) and failures >= info.attempt - 1
+        if not attempt.fn.deferred:
+            flushed = any(isinstance(e, Called) for e in about) and failures >= number - 1
             self.expect(flushed, "no effect precedes its flush", execution.id, call)
-        # An owner that has stalled can't know that it was replaced. Its step was in flight.
-        if stored is not None and stored.epoch == execution.epoch:
-            recorded = failures >= info.attempt or any(isinstance(e, Settled) for e in about)
-            self.expect(not recorded, "no recorded step reruns", execution.id, call)
+        recorded = failures >= number or any(isinstance(e, Settled) for e in about)
+        self.expect(not recorded, "no recorded step reruns", execution.id, call)

@@ -13,7 +13,9 @@ import trio_durable as durable
 from tests.generated.programs import TOPICS, interpret, is_expected, seen
 from trio_durable._api.runtime import open_runtime
 from trio_durable._records.execution import FINAL
-from trio_durable._steps.invoke import invoke
+from trio_durable._steps import runners
+from trio_durable._steps.info import attempt_of
+from trio_durable._steps.threads import Thread
 from trio_durable._stores.interface import ORPHANS
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._worker.options import Options
@@ -21,7 +23,7 @@ from trio_durable._workflow import turns
 from trio_durable.testing import replay
 
 from . import workloads
-from .faults import FaultyWriter
+from .faults import FaultyWriter, in_virtual_thread
 from .referee import Referee
 
 # Virtual seconds with faults, and then without. Nothing polls, so a lost wake-up is a hang.
@@ -53,6 +55,8 @@ def seeded(seed):
         patch.setattr("trio._core._run._r", Random(seed))
         patch.setattr("os.urandom", Random(seed).randbytes)
         patch.setattr(turns, "perf_counter", lambda: 0)
+        patch.setattr(runners, "perf_counter", lambda: 0)
+        patch.setattr(Thread, "run", in_virtual_thread)
         patch.setattr(logging.getLogger("trio_durable"), "disabled", True)
         yield
 
@@ -82,6 +86,7 @@ class Simulation:
                     workers.start_soon(self.work)
                 async with trio.open_nursery() as clients:
                     clients.start_soon(self.feed_relays)
+                    clients.start_soon(persist, lambda: self.client.start("crowd", workloads.crowd))
                     for number in range(self.random.randint(1, 3)):
                         clients.start_soon(self.run_program, f"program-{number}")
                     await trio.sleep(STORM)
@@ -100,8 +105,10 @@ class Simulation:
                 linger=random.choice([0, 0.5, 5]),
                 concurrency=random.choice([1, 2, 1000]),
                 grace=random.choice([0, 5]),
+                threads=random.choice([1, 2]),
+                dependencies=[workloads.Witness(lambda info: self.step_begins(attempt_of(info)))],
             )
-            options.call_step = self.call_step
+            options.around_step = self.around_step
             with contextlib.suppress(durable.StoreError):
                 async with open_runtime(writer, options) as runtime:
                     writer.runtimes[runtime.batcher] = runtime
@@ -111,9 +118,13 @@ class Simulation:
             writer.announce({ORPHANS})
             await trio.sleep(random.choice([0.01, 1, 4]))
 
-    async def call_step(self, fn, info, args, kwargs):
-        self.referee.step_begins(fn, info, self.writer.stored(info.execution_id))
-        return await invoke(fn, info, args, kwargs)
+    def around_step(self, attempt, code):
+        if attempt.fn.is_async:  # The others report from their threads.
+            self.step_begins(attempt)
+        return code()
+
+    def step_begins(self, attempt):
+        self.referee.step_begins(attempt, self.writer.stored(attempt.execution.id))
 
     async def feed_relays(self):
         client, senders = self.client, list(RELAYS) * MESSAGES

@@ -59,4 +59,22 @@ async def collector(ctx: durable.Context, senders: list[str], heard: list[int]) 
     return heard
 
 
-functions = [interpret, relay, collector]
+class Witness:
+    def __init__(self, saw):
+        self.saw = saw
+
+
+@durable.function
+def in_thread(info: durable.Info, number: int) -> int:
+    info.dependency(Witness).saw(info)
+    return number
+
+
+@durable.function
+async def crowd(ctx: durable.Context) -> None:
+    """More plain steps than there are threads, so some are still queued when a lease lapses."""
+    for _ in range(2):
+        assert await ctx.gather(*(ctx.run(in_thread, n) for n in range(5))) == [*range(5)]
+
+
+functions = [interpret, relay, collector, crowd]

@@ -3,8 +3,7 @@
 import trio
 
 import trio_durable as durable
-from trio_durable._stores.interface import WORK, CommitInDoubt
-from trio_durable._transitions import lifecycle
+from tests.internals import WORK, CommitInDoubt, take_from_owner
 
 from .support import DAY
 
@@ -32,7 +31,7 @@ async def test_a_claim_whose_answer_is_lost_is_not_mistaken_for_an_earlier_one(w
         await begun.wait()
         await trio.sleep(1)
         # As when its lease lapses, and it is the first to find the execution in the queue.
-        world.store.write(lambda txn: lifecycle.release(txn, txn.execution("x"), crashed=False))
+        take_from_owner(world.store, "x")
         world.store.write = lose_the_answer
         world.writer.announce({WORK})
         await trio.sleep(60)

@@ -4,6 +4,7 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import claims
 
 from .support import DAY, finish, status, work
 
@@ -24,7 +25,7 @@ async def test_it_suspends_only_once_every_local_child_has_settled(world, log, d
         await trio.sleep(59)
         assert await status(engine) == "running"
         await trio.sleep(2)
-        assert await status(engine) == "suspended" and not engine._runtime.worker.stays
+        assert await status(engine) == "suspended" and not claims(engine)
         await engine.resolve("it", "go", "now")
         assert await handle.result() == ["slow", "now"]
     assert log.begun == ["slow"]

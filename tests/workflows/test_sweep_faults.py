@@ -251,11 +251,11 @@ async def test_a_damaged_notice_still_reaches_its_execution(world):
         handle = await engine.start("it", waiter)
         await trio.sleep(1)
         sweeper = engine._runtime.worker.sweeper
-        sweeper.request, request = lambda *_: None, sweeper.request
+        sweeper.fill, request = lambda *_: None, sweeper.fill
         await client.resolve("it", "go", 7)
         [notice] = under(world, keys.NOTICE)
         damage(world, notice)
-        sweeper.request = request
+        sweeper.fill = request
         sweeper.force()
         with trio.fail_after(1):
             assert await handle.result() == 7

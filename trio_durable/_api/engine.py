@@ -1,39 +1,44 @@
 """The engine as users see it."""
 
-import functools
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import datetime
 from typing import Any, ParamSpec, TypeVar, overload
 
 import cattrs
+import trio
 
-from .._checks import Duration, check_duration, check_name
-from .._commit.watches import Watch
-from .._commit.writer import open_writer
-from .._functions.function import AnyFunction, Function
+from .._checks import Duration, check_duration, check_name, check_time, shown
+from .._commit.shared_writer import open_writer
+from .._functions.function import AnyFunction, Function, Loop
 from .._inspect import views
-from .._inspect.paging import Pages, execution_pages
-from .._records.execution import FINAL, Status, new_token
+from .._inspect.inspector import Inspector
+from .._portal import portable
+from .._records.execution import Status, new_token
 from .._records.journal import OutcomeKind
+from .._records.tags import check_tags
+from .._stores.cipher import Cipher
 from .._stores.interface import Transaction
 from .._stores.location import Location
-from .._transitions import lifecycle, queries, schedules, signals
+from .._transitions import lifecycle, signals
 from .._transitions.basics import existing
+from .._transitions.find import Filter
 from .._transitions.fork import fork
-from .._values import plain
+from .._transitions.retry import retry
+from .._values import Codec, plain
 from .._worker.options import Options
-from .handle import Handle
+from .handle import Handle, Reference
+from .purging import purge_older_than
 from .runtime import Runtime, open_runtime
-from .schedules import Scheduling
+from .schedules import ScheduleCalls
 from .starts import Invocation, Start
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STREAM_PAGE = 256
 
-
-class Engine:
+@portable(lambda self: runtime_of(self).batcher.token)
+class Engine(ScheduleCalls):
     """Starts, steers and inspects executions. Get one from `open_engine`.
 
     A call that writes returns once that is on the disk. Each raises :exc:`NotFound` for an
@@ -78,8 +83,8 @@ class Engine:
         id = _check_id(id)
         execution = await self._batcher.peek(lambda reader: existing(reader, id))
         fn = self._registry.functions.get((execution.function, execution.version))
-        decode = plain if fn is None else fn._signature(self._registry.codec).result.decode
-        return Handle(self._runtime, id, decode)
+        decode = plain if fn is None else fn.signature(self._registry.codec).result.decode
+        return Handle(Reference(self._runtime, id, execution.serial, decode))
 
     async def resolve(self, id: str, name: str, value: object, /) -> None:
         """Give a value to a `Context.promise`, whether or not the wait has begun.
@@ -91,7 +96,9 @@ class Engine:
     async def reject(self, id: str, name: str, error: Exception, /) -> None:
         """Like `resolve`, but the wait raises this exception."""
         if not isinstance(error, Exception):
-            raise TypeError(f"error must be an exception, such as ValueError('why'); got {error!r}")
+            raise TypeError(
+                f"error must be an exception, such as ValueError('why'); got {shown(error)}"
+            )
         await self._settle(id, name, OutcomeKind.ERROR, self._registry.codec.encode_error(error))
 
     async def _settle(self, id: str, name: str, ending: OutcomeKind, data: bytes) -> None:
@@ -129,11 +136,25 @@ class Engine:
         :raises Conflict: If ``new_id`` is taken, other than by the same fork.
         """
         if not isinstance(before, str):
-            raise TypeError(f"before must be the id of an entry in the history, got {before!r}")
+            raise TypeError(
+                f"before must be the id of an entry in the history, got {shown(before)}"
+            )
         await self._steer(id, fork, _check_id(new_id), before, new_token())
         return await self.get(new_id)
 
-    async def _steer(self, id: str, transition: Callable[..., None], *args: object) -> None:
+    async def retry(self, id: str, /) -> Handle[Any]:
+        """Run a rejected execution again from the call that failed, and give its handle.
+
+        It keeps its id and its idempotency keys, and what succeeded isn't done again. A failed
+        `Context.rpc` child is retried too.
+
+        :raises Conflict: If it wasn't rejected, or it made calls after the failure, such as
+            compensation. Use `fork` then.
+        """
+        await self._steer(id, retry)
+        return await self.get(id)
+
+    async def _steer(self, id: str, transition: Callable[..., object], *args: object) -> None:
         def operation(txn: Transaction) -> None:
             transition(txn, id, *args)
 
@@ -146,70 +167,66 @@ class Engine:
         status: Status | str | None = None,
         function: AnyFunction | str | None = None,
         prefix: str = "",
+        tags: Mapping[str, str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        roots: bool = False,
+        retrying: bool = False,
     ) -> AsyncIterator[views.ExecutionInfo]:
-        """The executions that match, oldest first or, given a ``prefix`` of ids, by id."""
+        """The executions that match every filter, oldest first or, given a ``prefix``, by id.
+
+        :param since: Started at this aware datetime, or later.
+        :param until: Started before this one.
+        :param roots: Leave out the children that `Context.rpc` started.
+        :param retrying: Keep only those with a step that has failed and will be tried again.
+        """
         name = function.name if isinstance(function, Function) else function
-        fetch = execution_pages(
-            self._batcher,
+        wanted = Filter(
             status=None if status is None else check_status(status),
             function=None if name is None else check_name(name, "a function's name"),
             prefix=check_name(prefix, "a prefix") if prefix else "",
+            tags=check_tags(tags or {}),
+            since=None if since is None else check_time(since, "since"),
+            until=None if until is None else check_time(until, "until"),
+            roots=bool(roots),
+            retrying=bool(retrying),
         )
-
-        async def page() -> Iterable[views.ExecutionInfo]:
-            return map(views.execution_info, await fetch())
-
-        return Pages(page)
+        return inspector_of(self).executions(wanted)
 
     def subscribe(self, id: str, /, *, after: int = 0) -> AsyncIterator[views.StreamEntry]:
         """What an execution publishes after entry number ``after``, until it ends."""
         id = _check_id(id)
         if isinstance(after, bool) or not isinstance(after, int) or not 0 <= after < 2**63:
-            raise ValueError(f"after must be 0 or the seq of an entry, got {after!r}")
-
-        async def page() -> Iterable[views.StreamEntry]:
-            nonlocal after
-            query = functools.partial(queries.stream, id=id, after=after, limit=_STREAM_PAGE)
-            with Watch(self._batcher.watches, id) as watch:
-                execution, items = await self._batcher.peek(query)
-                while not items and execution.status not in FINAL:
-                    await watch.wait()
-                    execution, items = await self._batcher.peek(query)
-            after = items[-1][0] if items else after
-            return [views.stream_entry(seq, item) for seq, item in items]
-
-        return Pages(page)
-
-    @overload
-    def schedule(
-        self, name: str, cron: str, fn: Function[P, Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Scheduling: ...
-    @overload
-    def schedule(
-        self, name: str, cron: str, fn: str, /, *args: Any, **kwargs: Any
-    ) -> Scheduling: ...
-    def schedule(
-        self, name: str, cron: str, fn: object, /, *args: Any, **kwargs: Any
-    ) -> Scheduling:
-        """Create or replace a schedule, which starts one execution for each tick.
-
-        Their ids are the name and the tick in UTC: ``nightly@2030-01-31T02:00:00Z``.
-
-        :raises ValueError: If the expression or time zone is bad.
-        """
-        return Scheduling(self._batcher, name, cron, Invocation(self._registry, fn, args, kwargs))
-
-    async def unschedule(self, name: str, /) -> None:
-        """Delete a schedule. The executions that it has started go on."""
-        name = check_name(name, "a schedule's name")
-        await self._batcher.write(lambda txn: schedules.remove(txn, name))
+            raise ValueError(f"after must be 0 or the seq of an entry, got {shown(after)}")
+        return inspector_of(self).subscribe(id, after)
 
     async def purge(self, *, older_than: Duration) -> int:
         """Delete the executions that finished at least so long ago, and say how many.
 
         Their ids are then free, so a repeated start would run again.
         """
-        return (await self._runtime.purge(check_duration(older_than, "older_than"))).deleted
+        seconds = check_duration(older_than, "older_than")
+        return (await purge_older_than(self._batcher, seconds)).deleted
+
+
+def runtime_of(engine: Engine) -> Runtime:
+    """What is behind an engine, for the packages that are built on it."""
+    return engine._runtime  # noqa: SLF001
+
+
+def inspector_of(engine: Engine) -> Inspector:
+    """The door through which everything outside the engine reads its store."""
+    return Inspector(runtime_of(engine).batcher)
+
+
+def codec_of(engine: Engine) -> Codec:
+    """How an engine stores values."""
+    return runtime_of(engine).options.registry.codec
+
+
+def know(engine: Engine, fn: AnyFunction) -> None:
+    """Have an engine without a worker decode this function's results."""
+    runtime_of(engine).options.registry.know(fn)
 
 
 def _check_id(id: str) -> str:
@@ -221,7 +238,9 @@ def check_status(status: str) -> Status:
     try:
         return Status(str(status).strip().lower())
     except ValueError:
-        raise ValueError(f"status must be one of {', '.join(Status)}; got {status!r}") from None
+        raise ValueError(
+            f"status must be one of {', '.join(Status)}; got {shown(status)}"
+        ) from None
 
 
 @asynccontextmanager
@@ -236,6 +255,9 @@ async def open_engine(
     grace: Duration = 5,
     retention: Duration | None = None,
     converter: cattrs.Converter | None = None,
+    threads: int | None = None,
+    loop: Loop = "trio",
+    keys: Sequence[str] | None = None,
 ) -> AsyncIterator[Engine]:
     """Open a store, resume whatever was interrupted, and run executions until the block ends.
 
@@ -249,9 +271,18 @@ async def open_engine(
     :param grace: How long running steps get to finish, and be recorded, when the block ends.
     :param retention: Purge executions this long after they finish. By default they are kept.
     :param converter: From `make_converter`, with your own hooks.
+    :param threads: How many plain ``def`` steps run at once, the most urgent first. By default as
+        many as trio's default limiter allows, though they don't count against it.
+    :param loop: The event loop of the ``async def`` steps that name none.
+    :param keys: Encrypt the stored values with the first of these, and read with any. Each is 32
+        bytes in base64. By default they come from ``TRIO_DURABLE_KEYS``.
     :raises SerializationError: If a function has an annotation that can't be stored.
     :raises StoreError: If the store can't be opened.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "this is not a trio task; under asyncio, use trio_durable.aio.open_engine"
+        )
     options = Options(
         functions,
         dependencies=dependencies,
@@ -261,8 +292,13 @@ async def open_engine(
         grace=grace,
         retention=retention,
         converter=converter,
+        threads=threads,
+        loop=loop,
     )
-    async with open_writer(store) as writer, open_runtime(writer, options) as runtime:
+    async with (
+        open_writer(store, Cipher.from_keys(keys)) as writer,
+        open_runtime(writer, options) as runtime,
+    ):
         yield Engine(runtime)
 
 
@@ -270,7 +306,7 @@ async def open_engine(
 async def open_existing(store: Location) -> AsyncIterator[Engine]:
     """Open a client of a store that must be there already, so that a typo makes nothing."""
     async with (
-        open_writer(store, create=False) as writer,
+        open_writer(store, Cipher.from_keys(None), create=False) as writer,
         open_runtime(writer, Options()) as runtime,
     ):
         yield Engine(runtime)

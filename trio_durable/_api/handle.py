@@ -7,10 +7,11 @@ import trio
 
 from .._commit.batcher import fresh
 from .._commit.watches import Watch
-from .._errors import Blocked, ExecutionCancelled
+from .._errors import Blocked, ExecutionCancelled, NotFound
 from .._inspect import views
 from .._inspect.history import History
-from .._records.execution import Status
+from .._portal import portable
+from .._records.execution import Execution, Status
 from .._records.journal import OutcomeKind
 from .._records.requests import Finish
 from .._stores.interface import Reader
@@ -18,29 +19,82 @@ from .._transitions import queries
 from .._transitions.basics import existing
 from .runtime import Runtime
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
+class Reference:
+    """One execution, as distinct from any later one that has the same id."""
+
+    __slots__ = ("_decode", "_serial", "id", "runtime")
+
+    def __init__(
+        self, runtime: Runtime, id: str, serial: bytes, decode: Callable[[bytes], Any]
+    ) -> None:
+        self.runtime = runtime
+        self.id = id
+        self._serial = serial
+        self._decode = decode
+
+    def record(self, reader: Reader) -> Execution:
+        """Its record, or `NotFound` if it is gone."""
+        execution = existing(reader, self.id)
+        if execution.serial != self._serial:
+            raise NotFound(
+                f"this execution was purged, and its id {self.id!r} has been used again; get a "
+                "handle to the new one with engine.get"
+            )
+        return execution
+
+    async def read(self, query: Callable[[Reader, str], T]) -> T:
+        """Run a query of its id, on a view in which the id is still its own."""
+        return await self.runtime.batcher.read(lambda reader: query(reader, self.record(reader).id))
+
+    async def result(self, watch: Watch, *, look_first: bool) -> Any:
+        """Wait for its end. The watch must be older than any look at the store."""
+        batcher = self.runtime.batcher
+        outcome = await batcher.peek(self._outcome) if look_first else watch.known
+        while outcome is None:
+            await watch.wait()
+            outcome = watch.known or await batcher.peek(self._outcome)
+        if isinstance(outcome, Exception):
+            raise fresh(outcome)
+        if outcome.ending is OutcomeKind.VALUE:
+            return self._decode(outcome.data)
+        if outcome.ending is OutcomeKind.ERROR:
+            raise self.runtime.options.registry.codec.decode_error(outcome.data)
+        if outcome.ending is OutcomeKind.TIMED_OUT:
+            raise trio.TooSlowError(f"the deadline of execution {self.id!r} passed")
+        raise ExecutionCancelled(f"execution {self.id!r} was cancelled, so it has no result")
+
+    def _outcome(self, reader: Reader) -> Finish | None:
+        execution = self.record(reader)
+        if execution.status is Status.BLOCKED:
+            raise Blocked(f"execution {self.id!r} is blocked: {execution.blocked_reason}")
+        finished = queries.outcome(reader, execution)
+        return None if finished is None else Finish(finished.ending, finished.data)
+
+
+@portable(lambda self: reference_of(self).runtime.batcher.token)
 class Handle(Generic[T_co]):
     """An execution, from `Engine.start` or `Engine.get`.
 
-    Every method raises :exc:`NotFound` once the execution has been purged.
+    Every method raises :exc:`NotFound` once the execution has been purged, even if its id has
+    been used again.
     """
 
-    __slots__ = ("_decode", "_id", "_runtime")
+    __slots__ = ("_reference",)
 
-    def __init__(self, runtime: Runtime, id: str, decode: Callable[[bytes], Any]) -> None:
-        self._runtime = runtime
-        self._id = id
-        self._decode = decode
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
 
     def __repr__(self) -> str:
-        return f"<durable handle of {self._id!r}>"
+        return f"<durable handle of {self.id!r}>"
 
     @property
     def id(self) -> str:
         """The execution's id."""
-        return self._id
+        return self._reference.id
 
     async def result(self) -> T_co:
         """Wait for the end, and give the result or raise the execution's own exception.
@@ -52,43 +106,23 @@ class Handle(Generic[T_co]):
         :raises trio.TooSlowError: If its deadline passed.
         :raises StoreError: If this engine can't record its progress. It resumes when it can.
         """
-        with Watch(self._runtime.batcher.watches, self._id) as watch:
-            return await self._result(watch, look_first=True)
-
-    async def _result(self, watch: Watch, *, look_first: bool) -> T_co:
-        batcher = self._runtime.batcher
-        outcome = watch.known
-        if outcome is None and look_first:
-            outcome = await batcher.peek(self._outcome)
-        while outcome is None:
-            await watch.wait()
-            outcome = watch.known or await batcher.peek(self._outcome)
-        if isinstance(outcome, Exception):
-            raise fresh(outcome)
-        if outcome.ending is OutcomeKind.VALUE:
-            value: T_co = self._decode(outcome.data)
-            return value
-        if outcome.ending is OutcomeKind.ERROR:
-            raise self._runtime.options.registry.codec.decode_error(outcome.data)
-        if outcome.ending is OutcomeKind.TIMED_OUT:
-            raise trio.TooSlowError(f"the deadline of execution {self._id!r} passed")
-        raise ExecutionCancelled(f"execution {self._id!r} was cancelled, so it has no result")
-
-    def _outcome(self, reader: Reader) -> Finish | None:
-        execution = existing(reader, self._id)
-        if execution.status is Status.BLOCKED:
-            raise Blocked(f"execution {self._id!r} is blocked: {execution.blocked_reason}")
-        finished = queries.outcome(reader, execution)
-        return None if finished is None else Finish(finished.ending, finished.data)
+        with Watch(self._reference.runtime.batcher.watches, self.id) as watch:
+            value: T_co = await self._reference.result(watch, look_first=True)
+        return value
 
     async def status(self) -> Status:
         """Its status now. One that waits in memory, as ``linger`` allows, is still running."""
-        return (await self._runtime.batcher.peek(lambda reader: existing(reader, self._id))).status
+        return (await self._reference.runtime.batcher.peek(self._reference.record)).status
 
     async def history(self) -> History:
         """Its recorded calls, since it last continued as new."""
-        return await self._runtime.batcher.read(lambda reader: views.history(reader, self._id))
+        return await self._reference.read(views.history)
 
     async def describe(self) -> views.Description:
         """What it waits for, why it is blocked, what it last published and how it ended."""
-        return await self._runtime.batcher.read(lambda reader: views.describe(reader, self._id))
+        return await self._reference.read(views.describe)
+
+
+def reference_of(handle: Handle[Any]) -> Reference:
+    """What a handle refers to."""
+    return handle._reference  # noqa: SLF001

@@ -11,14 +11,15 @@ from .._commit.batcher import Batcher
 from .._commit.writer import Writer
 from .._errors import StoreError
 from .._inspect import observing
-from .._inspect.paging import stored_executions
+from .._inspect.inspector import Inspector
 from .._records.execution import Status
-from .._records.requests import Release
+from .._steps.exits import stops_process
 from .._transitions import lifecycle, sweep
-from .._transitions.purge import Purged, purge
+from .._transitions.find import Filter
 from .._worker.options import Options
 from .._worker.timers import Timers
 from .._worker.worker import Worker
+from .purging import purge_older_than
 
 logger = logging.getLogger("trio_durable")
 
@@ -33,10 +34,13 @@ class Runtime:
         self.options = options
         self.batcher = Batcher(writer, self._stop_process)
         self.worker: Worker | None = None
+        self.observer: observing.Observer | None = None
+        # Covers the user's block, which ends early only if the process is being stopped.
         self.body = trio.CancelScope()
         self.fatal: BaseException | None = None
         self.timers = Timers(writer.store.now, writer.poll_interval)
         self._chores = trio.CancelScope()
+        self._upkeep = trio.CancelScope()
         self._halted = False
 
     def _stop_process(self, error: BaseException) -> None:
@@ -48,7 +52,7 @@ class Runtime:
         self._halted = True
         self.batcher.contributor = None
         if self.worker is not None:
-            self.worker.stop_runs(None)
+            self.worker.halt()
         self.body.cancel()
 
     async def serve(self, name: str | None, task_status: trio.TaskStatus[None]) -> None:
@@ -58,29 +62,43 @@ class Runtime:
             async with trio.open_nursery() as nursery:
                 if name is not None:
                     self.worker = batcher.contributor = Worker(
-                        name, batcher, self.options, self.timers, nursery, self._stop_process
+                        name,
+                        batcher,
+                        self.options,
+                        self.timers,
+                        nursery,
+                        self.observer,
+                        self._stop_process,
                     )
                 nursery.start_soon(self._do_chores)
+                nursery.start_soon(self._keep_up)
                 task_status.started()
                 await batcher.serve()
+                self._chores.cancel()
 
     async def _do_chores(self) -> None:
+        """Look for lost news and overdue waits, until the batcher has had its last answer."""
         with self._chores:
+            while True:
+                await trio.sleep(self.batcher.writer.poll_interval)
+                self.batcher.check_waits()
+                self.batcher.watches.poll()
+                if self.worker is not None:
+                    self.worker.sweeper.poll()
+
+    async def _keep_up(self) -> None:
+        """Run the tasks that write, until the engine takes no more writes."""
+        with self._upkeep:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.timers.serve)
                 if self.options.retention is not None:
                     nursery.start_soon(self._retain, self.options.retention)
-                while True:
-                    await trio.sleep(self.batcher.writer.poll_interval)
-                    self.batcher.watches.poll()
-                    if self.worker is not None:
-                        self.worker.sweeper.poll()
 
     async def _retain(self, retention: float) -> None:
         now = self.batcher.store.now
         while True:
             try:
-                oldest = (await self.purge(retention)).oldest_left
+                oldest = (await purge_older_than(self.batcher, retention)).oldest_left
                 due = (now() if oldest is None else oldest) + retention
             except StoreError as error:
                 logger.error("old executions could not be purged: %s", error)
@@ -88,16 +106,6 @@ class Runtime:
             event = trio.Event()
             self.timers.set(event.set, max(due, now() + _PURGE_SPACING))
             await event.wait()
-
-    async def purge(self, older_than: float) -> Purged:
-        """Delete what finished at least so long ago, one bounded commit after another."""
-        batch = functools.partial(purge, finished_by=self.batcher.store.now() - older_than)
-        deleted = 0
-        while True:
-            purged = await self.batcher.write(batch)
-            deleted += purged.deleted
-            if not purged.more:
-                return purged._replace(deleted=deleted)
 
     async def recover(self) -> None:
         """Queue what is blocked, since the code may have changed, and do the first sweep."""
@@ -107,7 +115,7 @@ class Runtime:
         routes = self.options.routes
         blocked = [
             execution.id
-            async for execution in stored_executions(self.batcher, status=Status.BLOCKED)
+            async for execution in Inspector(self.batcher).records(Filter(status=Status.BLOCKED))
             if execution.route in routes
         ]
         # Even with none this waits for a batch, on which the sweep rides.
@@ -123,21 +131,23 @@ class Runtime:
                 await self._stop_worker(self.worker)
         finally:
             if self.worker is not None:
-                self.worker.runners.close()
-            self._chores.cancel()
+                self.worker.close()
+            self._upkeep.cancel()
             self.batcher.close()
 
     async def _stop_worker(self, worker: Worker) -> None:
         try:
             with trio.move_on_after(self.options.grace):
-                await worker.drain()
+                worker.drain()
+                await worker.wait_empty()
         finally:
-            worker.stop_runs(Release())
+            self.batcher.begin_leaving()
+            worker.stop()
             await worker.wait_empty()
             if not self._halted:
                 # If it can't be said, others find out as they would after a crash.
                 with contextlib.suppress(StoreError):
-                    await self.batcher.write(lambda txn: sweep.leave(txn, worker.sweeper.name))
+                    await self.batcher.write(lambda txn: sweep.leave(txn, worker.name))
 
 
 @contextlib.asynccontextmanager
@@ -151,7 +161,8 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
             with trio.CancelScope(shield=True):
                 name = await batcher.call(store.register)
         if observing.make_observer is not None:
-            batcher.observer = observing.make_observer(store)
+            runtime.observer = observing.make_observer(store)
+            batcher.on_commit = runtime.observer.committed
         async with trio.open_nursery() as nursery:
             with trio.CancelScope(shield=True):
                 await nursery.start(runtime.serve, name)
@@ -161,14 +172,16 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
                     yield runtime
             except BaseException as error:
                 failure = error
+                if stops_process(error):
+                    options.signalled = lambda: True
             try:
                 with trio.CancelScope(shield=True):
                     await runtime.stop()
             except KeyboardInterrupt as impatience:
                 failure = impatience
     finally:
-        if batcher.observer is not None:
-            batcher.observer.close()
+        if runtime.observer is not None:
+            runtime.observer.close()
         if name is not None:
             await batcher.unregister(name)
     if failure := runtime.fatal or failure:

@@ -14,10 +14,12 @@ import trio
 from .._checks import MAX_NAME_BYTES, check_name
 from .._commit.batcher import Batcher
 from .._errors import LimitExceeded
-from .._functions.function import Function, Registry
+from .._functions.function import Function
+from .._functions.registry import Registry
 from .._inspect.paging import Pages
 from .._inspect.schedules import ScheduleInfo, schedule_infos
 from .._lazy import Lazy
+from .._portal import portable
 from .._records.execution import Execution, Status
 from .._records.schedule import CatchUp, Overlap, Schedule
 from .._stores.interface import Reader, Transaction
@@ -49,6 +51,7 @@ _NICKNAMES = {
 }
 
 
+@portable(lambda self: self._batcher.token)
 class ScheduleCalls(ABC):
     """The part of `Engine` that deals with schedules.
 

@@ -6,23 +6,26 @@ from typing import Any, Self, TypeVar
 import trio
 
 from .._checks import Duration, check_duration, check_name, check_timeout
-from .._commit.batcher import fresh
 from .._commit.watches import Watch
-from .._errors import Conflict, SerializationError, StoreError
-from .._functions.function import Registry
+from .._core.mismatch import show_arguments
+from .._errors import Conflict, SerializationError
+from .._functions.registry import Registry
 from .._lazy import Lazy
 from .._records.execution import ANY_VERSION, Execution, Route, draft, new_token
-from .._stores.interface import Reader
+from .._records.tags import check_tags
+from .._stores.interface import Reader, Transaction
 from .._transitions import lifecycle, queries
-from .._values import plain, same_untyped_arguments
+from .._transitions.basics import existing
+from .._values import plain
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
-from .handle import Handle
+from .handle import Handle, Reference
 from .runtime import Runtime
 
 T_co = TypeVar("T_co", covariant=True)
 
-_SHOWN_BYTES = 200
+# The execution that has an id, and the arguments that it was started with.
+_Taken = tuple[Execution, bytes]
 
 
 class Invocation:
@@ -32,10 +35,11 @@ class Invocation:
         self, registry: Registry, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.name, given, self.arguments = registry.bind(fn, args, kwargs)
+        self._codec = registry.codec
         self.by_name = given is None
         self.version = ANY_VERSION if given is None else given.version
         known = given or registry.functions.get((self.name, ANY_VERSION))
-        self.signature = None if known is None else known._signature(registry.codec)
+        self.signature = None if known is None else known.signature(registry.codec)
         self.decode: Callable[[bytes], Any] = plain
         if self.signature is not None and self.by_name:
             self.signature.decode(self.arguments)
@@ -47,9 +51,9 @@ class Invocation:
         if stored == self.arguments:
             return True
         if self.signature is None:
-            return same_untyped_arguments(stored, self.arguments)
+            return self._codec.same_untyped_arguments(stored, self.arguments)
         try:
-            return self.signature.same(stored, self.arguments)
+            return self.signature.same(stored, self.arguments, replay=False)
         except SerializationError:
             return False
 
@@ -70,6 +74,7 @@ class Start(Lazy[T_co]):
         self._id = check_name(id, "an execution's id")
         self._call = call
         self._wait = wait
+        self._tags: dict[str, str] = {}
         self._what = f"the start of {self._id!r}"
         self._forgettable = False
 
@@ -93,83 +98,87 @@ class Start(Lazy[T_co]):
         self._delay = self._option(lambda: check_duration(duration, "a delay"))
         return self
 
+    def tags(self, /, **tags: str) -> Self:
+        """Label it with up to 20 short strings, for `Engine.executions`. Children inherit them."""
+        self._tags = self._option(lambda: check_tags(self._tags | tags))
+        return self
+
     async def _perform(self) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._runtime.batcher.check_open()
-        handle: Handle[Any] = Handle(self._runtime, self._id, self._call.decode)
+        runtime, decode = self._runtime, self._call.decode
+        runtime.batcher.check_open()
         if not self._wait:
-            await self._store()
-            return handle
-        with Watch(self._runtime.batcher.watches, self._id) as watch:
-            is_new = await self._store()
-            return await handle._result(watch, look_first=not is_new)
+            serial, _ = await self._store()
+            return Handle(Reference(runtime, self._id, serial, decode))
+        with Watch(runtime.batcher.watches, self._id) as watch:
+            serial, is_new = await self._store()
+            reference = Reference(runtime, self._id, serial, decode)
+            return await reference.result(watch, look_first=not is_new)
 
-    async def _store(self) -> bool:
-        """Return once the id is on the disk, and say whether it is new there."""
-        call, batcher, worker = self._call, self._runtime.batcher, self._runtime.worker
+    def _draft(self) -> Execution:
+        call, observer = self._call, self._runtime.observer
         new = draft(
             self._id,
             Route(self._target, call.name, call.version),
             token=new_token(),
             priority=self._priority,
-            now=batcher.store.now(),
+            now=self._runtime.batcher.store.now(),
             by_name=call.by_name,
             delay=self._delay,
             timeout=self._timeout,
+            trace=b"" if observer is None else observer.trace(),
         )
-        taken = None
-        if worker is not None and batcher.store.local and not self._delay:
-            if (stay := worker.stays.get(new.id)) is not None and stay.answered is not None:
-                await stay.answered.wait()
-            taken = batcher.read_here(self._holder)
-            if taken is None and (stay := worker.start_here(new, call.arguments)) is not None:
-                assert stay.answered is not None
-                await stay.answered.wait()
-                if not stay.refused:
-                    return True
-                if isinstance(stay.failure, StoreError):
-                    raise fresh(stay.failure)
-        if taken is None:
-            taken = await self._queue(new)
-        else:
-            await trio.lowlevel.checkpoint()
-        if taken is not None:
-            self._check_repeat(*taken)
-        return taken is None
+        new.tags = self._tags
+        return new
 
-    def _holder(self, reader: Reader) -> tuple[Execution, bytes] | None:
+    async def _store(self) -> tuple[bytes, bool]:
+        """Once the id is on the disk, give its execution's serial, and whether that is new."""
+        new, batcher, worker = self._draft(), self._runtime.batcher, self._runtime.worker
+        # Only a local store can be asked whether the id is free without a wait.
+        if worker is not None and batcher.store.local and not self._delay:
+            if (taken := batcher.read_here(self._holder)) is not None:
+                await trio.lowlevel.checkpoint()
+                return self._check_repeat(*taken), False
+            first_write = worker.start_here(new, self._call.arguments)
+            if first_write is not None and (serial := await batcher.wait_for(first_write)):
+                return serial, True
+        serial, taken = await self._queue(new)
+        return (serial, True) if taken is None else (self._check_repeat(*taken), False)
+
+    def _holder(self, reader: Reader) -> _Taken | None:
         taken = reader.execution(self._id)
         return None if taken is None else (taken, queries.first_arguments(reader, taken))
 
-    async def _queue(self, new: Execution) -> tuple[Execution, bytes] | None:
-        runtime, arguments = self._runtime, self._call.arguments
+    async def _queue(self, new: Execution) -> tuple[bytes, _Taken | None]:
+        def start(txn: Transaction) -> tuple[bytes, _Taken | None]:
+            taken = lifecycle.start(txn, new, self._call.arguments)
+            return existing(txn, new.id).serial, taken
+
+        runtime, worker = self._runtime, self._runtime.worker
         served = new.route in runtime.options.routes
-        if not served and runtime.worker is not None:
-            runtime.worker.warn_if_unlisted(new)
-        slots = runtime.worker.slots if runtime.worker and served and not self._delay else None
+        if not served and worker is not None:
+            worker.reporter.started(new)
+        slots = worker.slots if worker and served and not self._delay else None
         if slots is not None:
             slots.arriving += 1
         try:
-            return await runtime.batcher.write(
-                lambda txn: lifecycle.start(txn, new, arguments), new.id
-            )
+            return await runtime.batcher.write(start, new.id)
         finally:
             if slots is not None:
                 slots.arriving -= 1
 
-    def _check_repeat(self, taken: Execution, arguments: bytes) -> None:
+    def _check_repeat(self, taken: Execution, arguments: bytes) -> bytes:
+        """The serial of the execution that has the id, if this is the call that started it."""
         if taken.function != self._call.name:
             was, now = f"function {taken.function!r}", repr(self._call.name)
         elif not self._call.matches(arguments):
-            was, now = f"the arguments {_shown(arguments)}", _shown(self._call.arguments)
+            was, now = (
+                f"the arguments {show_arguments(arguments)}",
+                show_arguments(self._call.arguments),
+            )
         else:
-            return
+            return taken.serial
         raise Conflict(
             f"execution {self._id!r} was started with {was}, not {now}; repeat the same call to "
             "attach to it, or use another id"
         )
-
-
-def _shown(arguments: bytes) -> str:
-    text = arguments[:_SHOWN_BYTES].decode(errors="ignore")
-    return text + "..." if len(arguments) > _SHOWN_BYTES else text

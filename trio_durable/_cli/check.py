@@ -6,7 +6,8 @@ import cattrs
 import click
 
 from .._api.engine import Engine
-from .._functions.function import AnyFunction, Registry
+from .._functions.function import AnyFunction
+from .._functions.registry import Registry
 from .._inspect.listing import Filter
 from .._operator.text import printable
 from .._pool.loading import load_converter, load_functions

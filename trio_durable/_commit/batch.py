@@ -7,7 +7,7 @@ import attrs
 import msgspec
 
 from .._errors import DurableError, StoreError
-from .._stores.interface import CommitInDoubt, Store, Transaction
+from .._stores.interface import CommitInDoubt, Store, Transaction, Unavailable
 
 Operation = Callable[[Transaction], Any]
 
@@ -48,7 +48,8 @@ def _write(
     try:
         results, touched = store.write(lambda txn: (_apply(txn, operations), txn.topics), ids)
     except Exception as error:
-        if len(operations) == 1 or isinstance(error, CommitInDoubt) or not _answers(store):
+        outage = isinstance(error, CommitInDoubt | Unavailable)
+        if len(operations) == 1 or outage or not _answers(store):
             return [as_store_error(error)] * len(operations)
         # One of them may be all that the store can't take, and it must harm no other.
         half = len(operations) // 2

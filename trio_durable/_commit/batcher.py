@@ -1,26 +1,42 @@
-"""One engine's line to its writer. It has one batch on the way at most, and gathers the next."""
+"""One engine's line to the store. It has at most one batch on the way, and gathers the next."""
 
 import contextlib
 import copy
+import logging
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from time import perf_counter
+from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 import trio
 
 from .._errors import DurableError
-from .._inspect.observing import Observer
-from .._stores.interface import WORK, Reader, Transaction
+from .._stores.interface import (
+    TIMEOUT_SECONDS,
+    WORK,
+    CommitInDoubt,
+    Reader,
+    Transaction,
+    Unavailable,
+)
 from .batch import Batch, Operation, as_store_error
+from .replies import Reply, Waits
 from .watches import Watches
-from .writer import Writer, reader_limiter
+from .writer import Writer
 
 T = TypeVar("T")
 
+logger = logging.getLogger("trio_durable")
+
 # It bounds a transaction's memory and locks, and the pause when its results come in.
 BATCH_LIMIT = 1000
+
+_READERS = 4
+_LONG_WRITE_SECONDS = 5
+# How long an engine that is leaving waits for one write.
+_LEAVING_SECONDS = 2
 
 
 class Contributor(Protocol):
@@ -36,14 +52,14 @@ class Contributor(Protocol):
         """Others have changed the store."""
 
 
-class _Request:
-    __slots__ = ("done", "id", "operation", "result")
+class _Flight:
+    """The batch that is on its way. Its first operations are those of ``replies``, in order."""
 
-    def __init__(self, operation: Operation, id: str | None) -> None:
-        self.operation = operation
-        self.id = id
-        self.done = trio.Event()
-        self.result: Any = None
+    def __init__(self, batch: Batch, replies: list[Reply]) -> None:
+        self.batch = batch
+        self.replies = replies
+        self.since = monotonic()
+        self.warned = False
 
 
 class Batcher:
@@ -53,22 +69,28 @@ class Batcher:
         self.writer = writer
         self.store = writer.store
         self.watches = Watches()
+        self.token = trio.lowlevel.current_trio_token()
         self.contributor: Contributor | None = None
-        self.observer: Observer | None = None
-        self.closed = False
+        # Told the size and the seconds of each batch.
+        self.on_commit: Callable[[int, float], None] | None = None
         self._on_bug = on_bug
-        self._token = trio.lowlevel.current_trio_token()
         self._thread = threading.get_ident()
-        self._limiter = reader_limiter()
-        self._waiting: OrderedDict[_Request, None] = OrderedDict()
-        self._sent: list[_Request] | None = None
-        self._sent_at = 0.0
+        # Threads of the engine's own, so that it goes on when trio's pool is full.
+        self._readers = trio.CapacityLimiter(_READERS)
+        self._unsent: OrderedDict[Reply, tuple[Operation, str | None]] = OrderedDict()
+        self._flight: _Flight | None = None
+        # Whether anyone has something for the next batch.
         self._wanted = False
         self._pump = trio.lowlevel.ParkingLot()
+        self._writes, self._reads = Waits(), Waits()
+        self._leaving_since = math.inf
+        # Set once a leaving engine has stopped waiting for the store. Later writes fail at once.
+        self._given_up = False
+        self._closed = False
 
     def check_open(self) -> None:
         """Refuse a call from after the engine's block, or from another trio run."""
-        if self.closed:
+        if self._closed:
             raise trio.ClosedResourceError("this engine is closed; use it inside its block")
         if threading.get_ident() != self._thread:
             raise RuntimeError(
@@ -80,16 +102,28 @@ class Batcher:
         """Put an operation in the next commit. If cancelled, it is done whole or not at all."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self.check_open()
-        request = _Request(operation, id)
-        self._waiting[request] = None
+        reply = Reply()
+        self._unsent[reply] = operation, id
         self.wake()
         try:
-            await request.done.wait()
+            result: T = await self.wait_for(reply)
         finally:
-            self._waiting.pop(request, None)
-        if isinstance(request.result, Exception):
-            raise fresh(request.result)
-        result: T = request.result
+            self._unsent.pop(reply, None)
+        return result
+
+    async def wait_for(self, reply: Reply) -> Any:
+        """Wait for what a write will decide, and raise it if it is an exception."""
+
+        def overdue() -> None:
+            reply.give(self._no_answer(sent=self._unsent.pop(reply, None) is None))
+
+        self._writes.since[overdue] = monotonic()
+        try:
+            result = await reply.wait()
+        finally:
+            del self._writes.since[overdue]
+        if isinstance(result, Exception):
+            raise fresh(result)
         return result
 
     async def read(self, query: Callable[[Reader], T]) -> T:
@@ -116,28 +150,40 @@ class Batcher:
     async def call(self, work: Callable[[], T]) -> T:
         """Do something with the store that may block."""
         self.check_open()
-        return await self.writer.call(work, self._limiter)
+        # The store bounds each call, but in an outage the calls in the queue would add up.
+        with trio.CancelScope() as scope:
+            if not (self.store.local or self._readers.available_tokens):
+                self._reads.since[scope.cancel] = monotonic()
+            try:
+                result = await self.writer.call(work, self._readers)
+            finally:
+                self._reads.since.pop(scope.cancel, None)
+            self._reads.answered_at = monotonic()
+            return result
+        raise self._no_answer(sent=False)
 
     async def unregister(self, worker: str) -> None:
-        """End a worker's life, even after the batcher has closed."""
+        """End a worker's life, even after `close`."""
         with trio.CancelScope(shield=True):
-            await self.writer.call(lambda: self.store.unregister(worker), reader_limiter())
+            await self.writer.call(lambda: self.store.unregister(worker), trio.CapacityLimiter(1))
+
+    # Batches.
 
     def wake(self) -> None:
         """There is something for the next batch."""
         if not self._wanted:
             self._wanted = True
-            if self._sent is None:
+            if self._flight is None:
                 self._pump.unpark()
 
     async def serve(self) -> None:
-        """Hand batches over, until the batcher is closed and its last answer is in."""
+        """Hand batches over, until it is closed and its last answer is in."""
         self.writer.members.append(self)
         try:
-            while self._wanted or self._sent is not None or not self.closed:
-                if self._wanted and self._sent is None:
+            while self._wanted or self._flight is not None or not self._closed:
+                if self._wanted and self._flight is None:
                     self._hand_over()
-                    if self._sent is None:
+                    if self._flight is None:
                         await trio.lowlevel.checkpoint()
                 else:
                     await self._pump.park()
@@ -145,31 +191,28 @@ class Batcher:
             self.writer.members.remove(self)
         # The store must not be closed under a thread that reads its map.
         if self.store.local:
-            for _ in range(int(self._limiter.total_tokens)):
-                await self._limiter.acquire_on_behalf_of(object())
-            self._limiter.total_tokens *= 2
-
-    def close(self) -> None:
-        """Take no more requests, and wake those who wait for news."""
-        self.closed = True
-        self.watches.wake(list(self.watches.by_topic))
-        self._pump.unpark()
+            for _ in range(_READERS):
+                await self._readers.acquire_on_behalf_of(object())
+            self._readers.total_tokens *= 2
 
     def _hand_over(self) -> None:
-        count = min(len(self._waiting), BATCH_LIMIT)
-        requests = [self._waiting.popitem(last=False)[0] for _ in range(count)]
-        self._wanted = bool(self._waiting)
-        ids = [request.id for request in requests if request.id is not None]
-        batch = Batch([request.operation for request in requests], None, ids)
+        unsent = self._unsent
+        taken = [unsent.popitem(last=False) for _ in range(min(len(unsent), BATCH_LIMIT))]
+        self._wanted = bool(unsent)
+        ids = [id for _, (_, id) in taken if id is not None]
+        batch = Batch([operation for _, (operation, _) in taken], None, ids)
         if self.contributor is not None:
             self.contributor.fill(batch)
         if batch.operations or batch.sweep is not None:
-            self._sent, self._sent_at = requests, perf_counter()
-            self.writer.submit(self, batch)
+            self._flight = _Flight(batch, [reply for reply, _ in taken])
+            if self._given_up:
+                self._fail_flight(self._no_answer(sent=False))
+            else:
+                self.writer.submit(self, batch)
 
     def committed(self, batch: Batch, topics: set[int], alone: bool) -> None:
         """See `Member.committed`."""
-        self._soon(self._finish, batch, topics, alone)
+        self._soon(self._committed, batch, topics, alone)
 
     def announced(self, topics: set[int]) -> None:
         """See `Member.announced`."""
@@ -177,7 +220,7 @@ class Batcher:
 
     def _soon(self, action: Callable[..., None], *args: object) -> None:
         with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._guarded, action, args)
+            self.token.run_sync_soon(self._guarded, action, args)
 
     def _guarded(self, action: Callable[..., None], args: tuple[object, ...]) -> None:
         try:
@@ -185,25 +228,80 @@ class Batcher:
         except BaseException as error:
             self._on_bug(error)  # Trio would take the whole program down.
 
-    def _finish(self, batch: Batch, topics: set[int], alone: bool) -> None:
-        requests, self._sent = self._sent or [], None
-        if self._wanted or self.closed:
-            self._pump.unpark()
-        for request, result in zip(requests, batch.results, strict=False):
-            request.result = result
-            request.done.set()
-        if self.observer is not None and batch.operations:
-            self.observer.committed(len(batch.operations), perf_counter() - self._sent_at)
-        if self.contributor is not None:
-            self.contributor.absorb(batch.results[len(requests) :], batch.swept)
+    def _committed(self, batch: Batch, topics: set[int], alone: bool) -> None:
+        if (flight := self._flight) is None or flight.batch is not batch:
+            return
+        now = monotonic()
+        if not isinstance(batch.results[0] if batch.results else batch.swept, _SILENCE):
+            self._writes.answered_at = now
+            if flight.warned:
+                logger.warning("the store answered, after %.0f s", now - flight.since)
+        if self.on_commit is not None and batch.operations:
+            self.on_commit(len(batch.operations), now - flight.since)
+        self._land(flight, batch.results, batch.swept)
         if topics:
-            # Its own sweep came last, and has seen the work that the commit made.
-            self._hear(topics - {WORK} if alone else topics)
+            # A sweep comes last in its commit, so it has seen the work that the commit made.
+            self._hear(topics - {WORK} if alone and batch.swept is not None else topics)
+
+    def _land(self, flight: _Flight, results: Sequence[Any], swept: Any) -> None:
+        self._flight = None
+        if self._wanted or self._closed:
+            self._pump.unpark()
+        for reply, result in zip(flight.replies, results, strict=False):
+            reply.give(result)
+        if self.contributor is not None:
+            self.contributor.absorb(results[len(flight.replies) :], swept)
 
     def _hear(self, topics: set[int]) -> None:
         self.watches.wake(topics)
         if self.contributor is not None:
             self.contributor.hear(topics)
+
+    # A store that doesn't answer.
+
+    def check_waits(self) -> None:
+        """Log a long write, and end the waits that are overdue. Call it about once a second."""
+        self._writes.end_overdue(TIMEOUT_SECONDS)
+        self._reads.end_overdue(TIMEOUT_SECONDS)
+        if (flight := self._flight) is None:
+            return
+        if monotonic() - max(flight.since, self._leaving_since) >= _LEAVING_SECONDS:
+            logger.warning("leaving without the store's answer; a worker will recover what is left")
+            self._given_up = True
+            self._fail_flight(self._no_answer(sent=True))
+        elif monotonic() - flight.since >= _LONG_WRITE_SECONDS and not flight.warned:
+            flight.warned = True
+            logger.warning("a write has waited %d s: %s", _LONG_WRITE_SECONDS, self._likely_cause())
+
+    def _fail_flight(self, error: Exception) -> None:
+        assert self._flight is not None
+        batch = self._flight.batch
+        self._land(self._flight, [error] * len(batch.operations), batch.sweep and error)
+
+    def _likely_cause(self) -> str:
+        if self.store.local:
+            return "another process may be paused in the middle of a write, or the disk may be slow"
+        return "the database may be down, out of reach or locked"
+
+    def _no_answer(self, *, sent: bool) -> Exception:
+        problem = f"The store gave no answer in time: {self._likely_cause()}."
+        if sent:
+            return CommitInDoubt(f"{problem} The outcome of this write is unknown; repeat it.")
+        return Unavailable(f"{problem} Nothing was stored; try again.")
+
+    def begin_leaving(self) -> None:
+        """The engine's grace is over, so from now on it waits only briefly for any write."""
+        self._leaving_since = min(self._leaving_since, monotonic())
+
+    def close(self) -> None:
+        """Take no more requests, and wake those who wait for news."""
+        self._closed = True
+        self.begin_leaving()
+        self.watches.wake(list(self.watches.by_topic))
+        self._pump.unpark()
+
+
+_SILENCE = (Unavailable, CommitInDoubt)
 
 
 def fresh(error: Exception) -> Exception:

@@ -1,4 +1,4 @@
-"""What has happened to a live run, or will, in the order that it is to be delivered."""
+"""Actions in order of time: the one timer heap, and a run's queue of things to deliver."""
 
 import math
 from collections.abc import Callable
@@ -9,55 +9,64 @@ from typing import Any
 # The time of a cancellation's own consequences, which come before anything else.
 AT_ONCE = -math.inf
 
-# Time, tie-breaker, and what to do. A plan that is called off has None in the last place.
-Plan = list[object]
+Action = Callable[[], None]
+
+# Its time, a number that breaks ties, and its action, which is None once it has left its heap.
+# It is a list because heaps compare those without calling Python.
+Timer = list[Any]
+
+
+class TimerHeap:
+    """Actions by time and, at one time, in the order that they were added."""
+
+    __slots__ = ("_heap", "_live", "_order", "first_at")
+
+    def __init__(self) -> None:
+        # Cancelled timers stay until they reach the top or outnumber the rest. The top one is
+        # never cancelled, so `first_at` is always the time of something to do.
+        self._heap: list[Timer] = []
+        self._live = 0
+        self._order = count()
+        self.first_at = math.inf
+
+    def add(self, at: float, action: Action) -> Timer:
+        """Add an action, and give what `cancel` takes."""
+        timer = [at, next(self._order), action]
+        heappush(self._heap, timer)
+        self._live += 1
+        self.first_at = self._heap[0][0]
+        return timer
+
+    def cancel(self, timer: Timer | None) -> None:
+        """Drop a timer of this heap, unless it has been taken or dropped."""
+        if timer is None or timer[2] is None:
+            return
+        timer[2] = None
+        self._live -= 1
+        if len(self._heap) > 2 * self._live + 64:
+            self._heap = sorted(each for each in self._heap if each[2] is not None)
+        heap = self._heap
+        while heap and heap[0][2] is None:
+            heappop(heap)
+        self.first_at = heap[0][0] if heap else math.inf
+
+    def take(self) -> Action:
+        """Remove the first action, and give it."""
+        action: Action = self._heap[0][2]
+        self.cancel(self._heap[0])
+        return action
 
 
 class EventQueue:
-    """Outcomes go by their stored times. A timer counts at its deadline, and loses ties."""
+    """What has happened to a live run, or will. The order of delivery comes from here alone.
+
+    An arrival counts at the time when it was stored, and not when this process heard of it. A timer
+    counts at its deadline, and loses ties. So a promise that was resolved in time beats its
+    timeout, even if no worker was up at either moment.
+    """
+
+    __slots__ = ("arrivals", "timers")
 
     def __init__(self) -> None:
-        self._arrivals: list[Any] = []
-        self._timers: list[Any] = []
-        self._order = count()
-
-    def arrive(self, at: float, action: Callable[[], None]) -> Plan:
-        """Something happened at this time."""
-        plan: Plan = [at, next(self._order), action]
-        heappush(self._arrivals, plan)
-        return plan
-
-    def timer(self, at: float, action: Callable[[], None]) -> Plan:
-        """Something will be due at this time."""
-        plan: Plan = [at, next(self._order), action]
-        heappush(self._timers, plan)
-        return plan
-
-    @property
-    def next_timer(self) -> float:
-        """When the first timer is due."""
-        return _first(self._timers) if self._timers else math.inf
-
-    @property
-    def next_arrival(self) -> float:
-        """When the first undelivered thing happened."""
-        return _first(self._arrivals) if self._arrivals else math.inf
-
-    def run_next(self, *, timer: bool) -> None:
-        """Act on the first timer, or the first arrival."""
-        heappop(self._timers if timer else self._arrivals)[2]()
-
-
-def call_off(plan: Plan | None) -> None:
-    """Drop a plan, if it hasn't been acted on."""
-    if plan is not None:
-        plan[2] = None
-
-
-def _first(heap: list[Any]) -> float:
-    while heap:
-        if heap[0][2] is not None:
-            at: float = heap[0][0]
-            return at
-        heappop(heap)
-    return math.inf
+        self.arrivals = TimerHeap()
+        self.timers = TimerHeap()

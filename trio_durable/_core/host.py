@@ -1,45 +1,36 @@
-"""What a run needs from the engine that carries it."""
+"""What a run needs from the worker that carries it, and from the code that it runs."""
 
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Protocol
-
-from .._functions.function import AnyFunction, Registry
-
-if TYPE_CHECKING:
-    from .._steps.info import Info
-    from .run import Run
+from collections.abc import Callable
+from typing import Protocol
 
 
 class Host(Protocol):
-    """Nothing here blocks, and nothing here calls back into the run before it returns."""
+    """The worker's side of one run. Nothing here blocks."""
 
-    registry: Registry
+    now: Callable[[], float]
+    """Unix time on the store's clock."""
 
-    def now(self) -> float:
-        """Unix time on the store's clock."""
-
-    def write_soon(self, run: "Run") -> None:
+    def write_soon(self) -> None:
         """Call `Run.take_append` when the next batch is made, and then `Run.acknowledge`."""
 
-    def wake_at(self, run: "Run", at: float) -> None:
+    def wake_at(self, at: float) -> None:
         """Call `Run.on_alarm` at this time, in place of any time given before."""
 
-    def idle(self, run: "Run") -> None:
-        """The run has only remote waits left, and gives up its slot."""
+    def idle(self) -> None:
+        """The run has only remote waits left, and gives up its slot. The host may suspend it."""
 
-    def take_slot(self, run: "Run") -> bool:
+    def take_slot(self) -> bool:
         """Give an idle run a slot now or, failing that, call `Run.grant_slot` later."""
 
-    def spawn(self, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run an attempt of a step in a task that nothing cancels."""
 
-    def invoke(
-        self, fn: AnyFunction, info: "Info", args: Any, kwargs: dict[str, Any]
-    ) -> Awaitable[Any]:
-        """Call a step's code."""
+class Branches(Protocol):
+    """The workflow code of one run."""
 
-    def dependency(self, kind: type) -> object | None:
-        """The dependency of this type."""
+    def advance(self) -> None:
+        """If no branch has the turn, call `Run.deliver` until one is ready or nothing is left."""
 
-    def stop_process(self, error: BaseException) -> None:
-        """Leave the engine's block with this error, which is not a workflow's outcome."""
+    def cancel_all(self) -> None:
+        """Cancel the scope that covers the whole workflow."""
+
+    def close(self) -> None:
+        """Make every branch unwind."""

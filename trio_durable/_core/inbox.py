@@ -20,19 +20,19 @@ class Inbox:
 
     def __init__(self) -> None:
         self.listeners: dict[bytes, OrderedDict[Listener, None]] = {}
+        # Messages that were fetched and not used up, oldest first, and the last number fetched.
+        # They stay in the store until a `Consume` shares a write with the entry that took them.
         self._messages: dict[bytes, deque[tuple[bytes, Signal]]] = {}
         self._fetched: dict[bytes, bytes] = {}
-        # Keys on which people, rather than the store, answer.
+        # Keys on which applications answer, and not the store. Only these can beat a timer unseen.
         self._outside: dict[bytes, None] = {}
         self.to_watch: dict[bytes, None] = {}
-        # Until the store has answered, something older than anything in hand may be waiting.
-        self._must_ask = self._asking = False
+        # While this is set the run delivers nothing: the store may hold something older than
+        # anything in hand, and delivering now would put the two out of order.
+        self.unsure = False
+        # Whether the question that will end that has yet to be sent.
+        self._must_ask = False
         self._checked_at = 0.0
-
-    @property
-    def unsure(self) -> bool:
-        """Whether delivering anything now could put outcomes out of order."""
-        return self._must_ask or self._asking
 
     def listen(self, key: bytes, listener: Listener, *, outside: bool, old: bool) -> None:
         """Begin a wait. It is ``old`` if an earlier run of the execution began it."""
@@ -41,7 +41,8 @@ class Inbox:
             self._outside[key] = None
         if key not in self._messages:
             self.to_watch[key] = None
-            self._must_ask = self._must_ask or outside or old
+            if outside or old:
+                self.unsure = self._must_ask = True
         elif len(self.listeners[key]) == 1:
             self._offer(key)
 
@@ -59,7 +60,7 @@ class Inbox:
             self._offer(key)
         elif was_first and key.startswith(keys.MAIL):
             self.to_watch[key] = None
-            self._must_ask = True
+            self.unsure = self._must_ask = True
 
     def take_message(self, key: bytes) -> bytes:
         """Use up the message on offer, and give its key in the store."""
@@ -78,20 +79,19 @@ class Inbox:
         if self._outside and self._checked_at < timer:
             self._checked_at = now
             self.to_watch.update(self._outside)
-            self._must_ask = True
+            self.unsure = self._must_ask = True
 
     def take_watches(self, everything: bool) -> dict[bytes, bytes]:
         """The keys to ask about in the next write."""
+        self._must_ask = False
         if not (everything or self.to_watch):
-            self._asking, self._must_ask = self._must_ask, False
             return {}
         wanted, self.to_watch = self.listeners if everything else self.to_watch, {}
-        self._asking, self._must_ask = self._must_ask, False
         return {key: self._fetched.get(key, b"") for key in wanted if key in self.listeners}
 
     def answer(self, signals: Iterable[tuple[bytes, bytes, Signal]]) -> None:
         """Hand out what the store found."""
-        self._asking = False
+        self.unsure = self._must_ask
         for key, number, signal in signals:
             if number:
                 self._fetched[key] = number

@@ -1,41 +1,100 @@
 """A run's view of its journal: entries still to replay, then entries on their way to the disk."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from .._records.journal import Called, Entry, Finished, Interrupted, OutcomeKind, Patched, Released
+from .._records.journal import Completed, Entry, Patched
 from .._records.requests import Command
 
 # Two entries a step, so that at most 100 finished deferred steps are not on the disk.
 DEFERRED_ENTRIES = 199
 
-_SHOWN_BYTES = 200
+
+class Unreadable(NamedTuple):
+    """Stands where a stored journal is damaged. No code matches it, so the run blocks there."""
+
+    problem: str
+
+
+Recorded = Entry | Unreadable
+
+
+def checked(entries: Iterable[Entry], length: int) -> Iterator[Recorded]:
+    """A stored journal, ending in `Unreadable` if it can't be decoded or is too short.
+
+    A journal that simply ended early would let the run go live, and repeat recorded steps.
+    """
+    count = 0
+    try:
+        for count, entry in enumerate(entries, 1):  # noqa: B007
+            yield entry
+    except Exception as error:
+        yield Unreadable(f"entry {count} is damaged ({error})")
+    else:
+        if count < length:
+            yield Unreadable(f"only {count} of its {length} entries are there")
 
 
 class Journal:
-    """Writes are numbered from 1. At most one is on its way at a time."""
+    """Keeps the place in replay, and counts the writes that carry new entries.
 
-    def __init__(self, recorded: Iterator[Entry], stored: int) -> None:
+    Writes are numbered from 1, and at most one is on its way at a time. So "write N is flushed"
+    means that everything recorded before it was taken is on the disk.
+    """
+
+    def __init__(self, recorded: Iterator[Recorded], stored: int) -> None:
         self._recorded = recorded
-        # The next entry to replay; None once the run is live.
-        self.upcoming: Entry | None = None
+        # `Completed` entries: those seen, by id, and new ones that wait for replay to end.
+        self._completed: dict[str, bytes] = {}
+        self._unrecorded: list[Completed] = []
+        self._looked_ahead = False
+        # The next entry to replay. Nothing may be recorded until it is None, as a new entry would
+        # go after stored ones that the code has yet to match.
+        self.upcoming: Recorded | None = None
+        # The position of `upcoming` or, after replay, of the next entry to be recorded.
         self.position = -1
+        # The position of the call that the code made last.
+        self.last_call = 0
         self.patches: dict[str, bool] = {}
+        # What the next write will carry. A command shares a write with the entries around it, so
+        # the store never has one without the other.
         self.entries: list[Entry] = []
         self.commands: list[Command] = []
+        # The journal's length as of the last write taken, and the last one flushed.
         self.sent = self.flushed = stored
         self.writes_taken = self.writes_flushed = 0
-        # The write that carries the latest thing that a deferred step may not run ahead of.
+        # The write that carries the latest thing that even a deferred step may not run ahead of.
         self.barrier = 0
         self.consume()
 
     def consume(self) -> None:
-        """Move past the upcoming entry, and past patch markers, which the code may have dropped."""
+        """Move past the upcoming entry, and past those that the code needn't match."""
         while True:
             self.position += 1
             self.upcoming = entry = next(self._recorded, None)
-            if type(entry) is not Patched:
-                return
-            self.patches.setdefault(entry.name, True)
+            if type(entry) is Patched:
+                self.patches.setdefault(entry.name, True)
+            elif type(entry) is Completed:
+                self._completed[entry.id] = entry.data
+            else:
+                break
+        while entry is None and self._unrecorded:
+            self.record(self._unrecorded.pop(0))
+
+    def completed(self, id: str) -> bytes | None:
+        """The latest `Completed` form of a value, from anywhere in the journal."""
+        if not self._looked_ahead:
+            self._looked_ahead, rest = True, list(self._recorded)
+            self._recorded = iter(rest)
+            self._completed |= {each.id: each.data for each in rest if type(each) is Completed}
+        return self._completed.get(id)
+
+    def complete(self, entry: Completed) -> None:
+        """Record a value's new form, ahead of every new entry that could depend on it."""
+        if self.upcoming is None:
+            self.record(entry)
+        else:
+            self._unrecorded.append(entry)
 
     def record(self, entry: Entry, deferred: bool = False) -> None:
         """Add a new entry."""
@@ -68,30 +127,3 @@ class Journal:
     def acknowledge(self) -> None:
         """The write that was taken is on the disk."""
         self.flushed, self.writes_flushed = self.sent, self.writes_taken
-
-
-def show_call(id: str, kind: str, name: str, arguments: bytes) -> str:
-    """A call, for a person."""
-    text = arguments[:_SHOWN_BYTES].decode(errors="ignore")
-    return f"call {id}, {kind} {name!r} with {text}{'...' if len(arguments) > _SHOWN_BYTES else ''}"
-
-
-def show_entry(entry: Entry) -> str:
-    """What a journal entry says happened, for a person."""
-    if isinstance(entry, Called):
-        return show_call(entry.id, entry.kind, entry.name, entry.arguments)
-    if isinstance(entry, Released):
-        return f"the release of the permit from call {entry.id}"
-    if isinstance(entry, Interrupted):
-        return "a cancel of the execution"
-    if isinstance(entry, Finished):
-        return "the workflow to " + ("return" if entry.ending is OutcomeKind.VALUE else "raise")
-    return f"an outcome of call {getattr(entry, 'id', '?')}"
-
-
-def mismatch(expected: Entry, came: str) -> str:
-    """The reason to block when code and journal part ways."""
-    return (
-        f"the code no longer matches its history: expected {show_entry(expected)}, but {came}. "
-        "Restore the code, keep the old version listed, or guard the change with ctx.patched"
-    )

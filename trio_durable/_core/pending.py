@@ -1,31 +1,47 @@
-"""Calls that have no outcome yet, and what each kind does to get one.
+"""Calls that have no outcome yet.
 
 During replay a pending call only takes what the journal gives it. `Pending.update` is where it
-acts, and the run calls that only when live, so a call that was in flight picks up where it was.
+acts, and that is called only after replay, so a call that was in flight picks up where it was.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
-import trio
-
-from .._errors import ExecutionCancelled, LimitExceeded, SerializationError
-from .._records import keys, requests
-from .._records.items import PASSED, Signal
+from .._records.items import Signal
 from .._records.journal import Called, Kind, OutcomeKind, Retried, Settled
-from .._values import Shape
-from .._workflow.turns import Branch
-from .events import AT_ONCE, Plan, call_off
-from .run import Run
+from .events import AT_ONCE, EventQueue, Timer
+from .inbox import Inbox
+from .journal import Journal
 
 
-class Throttle(NamedTuple):
-    """What one ``.throttle()`` asked for."""
+class Waiter(Protocol):
+    """The branch that is parked on a call."""
 
-    name: str
-    rate: float
-    per: float
-    cost: float
+    def wake(self) -> None:
+        """Put it at the back of the queue for the turn."""
+
+
+class OpenCalls:
+    """A run's pending calls, and the parts of the run that they work with."""
+
+    def __init__(
+        self, journal: Journal, events: EventQueue, inbox: Inbox, now: Callable[[], float]
+    ) -> None:
+        self.journal = journal
+        self.events = events
+        self.inbox = inbox
+        self.now = now
+        # By the position of their `Called` entry, which is how an outcome names its call.
+        self.by_position: dict[int, Pending] = {}
+        # Those that are new or have been asked to stop. They act between turns, in this order.
+        self.to_update: dict[Pending, None] = {}
+        # Calls before this position were made by an earlier run.
+        self.first_new = journal.flushed
+        # By call id, what succeeded before the execution was retried, and must not be done again.
+        self.kept: dict[str, Signal] = {}
+        # If it is a list, each call that gets its outcome in this run is added, for telemetry.
+        self.settled: list[tuple[Called, Settled]] | None = None
 
 
 class Pending:
@@ -33,44 +49,28 @@ class Pending:
 
     deferred = False
     attempt = 1
-    branch: Branch | None = None
+    # Whether it has work for a worker to do, so that suspending would leave it stuck.
+    needs_worker = False
+    waiter: Waiter | None = None
     stopping: OutcomeKind | None = None
     outcome: Settled | None = None
-    _begun = False
-    _deadline: Plan | None = None
-    _arrival: Plan | None = None
+    _deadline: Timer | None = None
+    _arrival: Timer | None = None
 
-    def __init__(self, run: Run, call: Called, position: int) -> None:
-        self.run = run
+    def __init__(self, calls: OpenCalls, call: Called) -> None:
+        self.calls = calls
         self.call = call
-        self.position = self.latest = position
-        run.open[position] = self
-        if run.live:
-            run.to_update.append(self)
+        # Where its `Called` entry is, and its latest entry of any kind.
+        self.position = self.latest = calls.journal.last_call
+        calls.by_position[self.position] = self
+        calls.to_update[self] = None
 
     @property
     def old(self) -> bool:
         """Whether an earlier run of the execution made the call."""
-        return self.position < self.run.execution.position
+        return self.position < self.calls.first_new
 
-    async def wait(self, branch: Branch) -> bytes:
-        """Park until the outcome is delivered, and give its value or raise its error."""
-        self.branch = branch
-        await self.run.turns.park(branch, self)
-        outcome = self.outcome
-        assert outcome is not None
-        if outcome.ending is OutcomeKind.VALUE:
-            return outcome.data
-        call = self.call
-        if outcome.ending is OutcomeKind.ERROR:
-            raise self.run.decode(call, self.run.codec.decode_error, outcome.data)
-        if branch.cancelled:
-            await self.run.turns.raise_cancelled(branch)
-        if outcome.ending is OutcomeKind.TIMED_OUT:
-            raise trio.TooSlowError(f"{call.kind} {call.name!r} timed out")
-        raise ExecutionCancelled(f"child execution {call.child} of {call.name!r} was cancelled")
-
-    def on_cancel(self, branch: Branch) -> None:
+    def on_cancel(self, branch: object) -> None:
         """The waiting branch was cancelled."""
         self._request_stop(OutcomeKind.CANCELLED)
 
@@ -81,285 +81,63 @@ class Pending:
     def _request_stop(self, ending: OutcomeKind) -> None:
         if self.stopping is None:
             self.stopping = ending
-            if self.run.live:
-                self.run.to_update.append(self)
+            self.calls.to_update[self] = None
 
     def update(self) -> None:
         """Begin, or heed a request to stop."""
-        if self.outcome is not None:
-            return
         if self.stopping is not None:
             self.stop(self.stopping)
-        elif not self._begun:
-            self._begun = True
-            if self.call.deadline is not None:
-                self._deadline = self.run.agenda.timer(self.call.deadline, self.on_deadline)
-            self.begin()
+            return
+        if self.calls.kept and (kept := self.calls.kept.pop(self.call.id, None)):
+            # This class's own `record`, as the call's command was applied the first time.
+            record = partial(Pending.record, self, OutcomeKind.VALUE, kept.data)
+            self._arrival = self.calls.events.arrivals.add(kept.at, record)
+            return
+        if self.call.deadline is not None:
+            self._deadline = self.calls.events.timers.add(self.call.deadline, self.on_deadline)
+        self.begin()
 
     def begin(self) -> None:
         """Set about getting an outcome."""
 
     def stop(self, ending: OutcomeKind) -> None:
-        """Give up, whether or not `begin` was called. It may be asked more than once."""
+        """Give up, whether or not `begin` was called."""
         self.arrive(AT_ONCE, ending)
 
     def arrive(self, at: float, ending: OutcomeKind, data: bytes = b"") -> None:
-        """Put an outcome on the agenda, in place of any other."""
-        call_off(self._arrival)
-        self._arrival = self.run.agenda.arrive(at, lambda: self.record(ending, data))
+        """Queue an outcome for delivery, in place of any other."""
+        arrivals = self.calls.events.arrivals
+        if self._arrival is not None:
+            arrivals.cancel(self._arrival)
+        self._arrival = arrivals.add(at, partial(self.record, ending, data))
 
     def record(self, ending: OutcomeKind, data: bytes) -> None:
         """Append the outcome, and deliver it."""
-        run = self.run
-        entry = Settled(run.host.now(), self.call.id, self.position, ending, data, self.attempt)
-        run.journal.record(entry, self.deferred)
+        calls = self.calls
+        entry = Settled(calls.now(), self.call.id, self.position, ending, data, self.attempt)
+        calls.journal.record(entry, self.deferred)
         self.settle(entry)
 
     def replay(self, entry: Settled | Retried) -> bool:
         """Take an entry from the journal, unless it can't belong to this call."""
         if not isinstance(entry, Settled):
             return False
-        if (
-            entry.ending is OutcomeKind.CANCELLED
-            and not self.stopping
-            and self.call.kind != Kind.RPC
-        ):
+        # Only a child execution can be cancelled by anyone but the code that waits for it.
+        cancelled = entry.ending is OutcomeKind.CANCELLED
+        if cancelled and not self.stopping and self.call.kind != Kind.RPC:
             return False
         self.settle(entry)
         return True
 
     def settle(self, entry: Settled) -> None:
         """Close the call, and wake its branch."""
+        calls = self.calls
         self.outcome = entry
-        del self.run.open[self.position]
-        if self.run.settled_calls is not None and entry in self.run.journal.entries[-1:]:
-            self.run.settled_calls[self.position] = self.call
-        if self._begun:
-            call_off(self._deadline)
-            call_off(self._arrival)
-        if self.branch is not None:
-            self.run.turns.wake(self.branch)
-
-
-class Value(Pending):
-    """A call whose outcome is at hand, and which may carry a command."""
-
-    data = b"null"
-    command: requests.Command | None = None
-
-    def begin(self) -> None:
-        """Its outcome is due now."""
-        self.arrive(self.run.host.now(), OutcomeKind.VALUE, self.data)
-
-    def record(self, ending: OutcomeKind, data: bytes) -> None:
-        """The command goes in the same write as the outcome, so it is obeyed once."""
-        if self.command is not None and ending is OutcomeKind.VALUE:
-            self.run.journal.command(self.command)
-        super().record(ending, data)
-
-
-class Sleep(Pending):
-    """A timer that a branch waits for."""
-
-    def begin(self) -> None:
-        """Set the timer."""
-        assert self.call.wake_at is not None
-        agenda = self.run.agenda
-        self._arrival = agenda.timer(
-            self.call.wake_at, lambda: self.record(OutcomeKind.VALUE, b"null")
-        )
-
-
-class Enclosing(Pending):
-    """A call that the code ends itself, by leaving a block or returning from a sub-workflow."""
-
-    def replay(self, entry: Settled | Retried) -> bool:
-        """Nothing is delivered to it."""
-        return False
-
-    def end(self, ending: OutcomeKind, data: bytes = b"") -> None:
-        """Close the call, unless something else has."""
-        run = self.run
-        if self.outcome is None and not run.turns.closed:
-            entry = Settled(run.host.now(), self.call.id, self.position, ending, data)
-            run.note(entry)
-            self.settle(entry)
-
-
-class Deadline(Enclosing):
-    """A timer whose delivery cancels a scope."""
-
-    scope: trio.CancelScope
-
-    def replay(self, entry: Settled | Retried) -> bool:
-        """Only its firing is delivered."""
-        if not isinstance(entry, Settled) or entry.ending is not OutcomeKind.TIMED_OUT:
-            return False
-        self.settle(entry)
-        return True
-
-    def settle(self, entry: Settled) -> None:
-        """Cancel the scope if the timer fired."""
-        super().settle(entry)
-        if entry.ending is OutcomeKind.TIMED_OUT:
-            self.run.turns.cancel(self.scope)
-
-
-class Input(Pending):
-    """A wait for a promise or a message."""
-
-    key: bytes
-    shape: Shape
-
-    def begin(self) -> None:
-        """Listen."""
-        self.run.inbox.listen(self.key, self, outside=True, old=self.old)
-
-    def on_signal(self, key: bytes, signal: Signal) -> None:
-        """It counts from when it was stored."""
-        if self.stopping is None:
-            self.arrive(signal.at, signal.ending, signal.data)
-
-    def on_deadline(self) -> None:
-        """A timeout of 0 takes what is there, even if the clocks differ by a hair."""
-        if self.old or self._arrival is None or self.call.deadline != self.call.at:
-            super().on_deadline()
-
-    def record(self, ending: OutcomeKind, data: bytes) -> None:
-        """A value that doesn't fit is used up too, and recorded as an error."""
-        run = self.run
-        if ending is OutcomeKind.VALUE:
-            if self.call.kind is Kind.RECEIVE:
-                run.journal.command(requests.Consume(run.inbox.take_message(self.key)))
-            try:
-                self.shape.decode(data)
-            except (SerializationError, LimitExceeded) as error:
-                unfit = SerializationError(f"{self.call.kind} {self.call.name!r}: {error}")
-                ending, data = OutcomeKind.ERROR, run.codec.encode_error(unfit)
-        run.inbox.leave(self.key, self)
-        super().record(ending, data)
-
-
-class Request(Pending):
-    """A command that the store answers. Once made it is seen through."""
-
-    command: requests.Send | requests.StartChild | requests.Acquire
-    _asked = False
-
-    def begin(self) -> None:
-        """Send the command, unless this run has."""
-        if not self._asked:
-            self._asked = True
-            self.run.journal.command(self.command)
-            self.run.inbox.listen(self.command.key, self, outside=False, old=self.old)
-
-    def stop(self, ending: OutcomeKind) -> None:
-        """An earlier run may have sent the command, so the only safe course is to finish."""
-        Request.begin(self)
-
-    def on_signal(self, key: bytes, signal: Signal) -> None:
-        """The answer is the outcome."""
-        self.run.inbox.leave(key, self)
-        stopped = signal.ending is OutcomeKind.CANCELLED and self.stopping
-        self.arrive(signal.at, stopped or signal.ending, signal.data)
-
-    def record(self, ending: OutcomeKind, data: bytes) -> None:
-        """The answer moves from the inbox to the journal."""
-        self.run.journal.command(requests.Consume(self.command.key))
-        super().record(ending, data)
-
-
-class Permit(Request):
-    """A wait for a limit's permit."""
-
-    def stop(self, ending: OutcomeKind) -> None:
-        """Leave the queue, or hand the permit straight back."""
-        self.run.inbox.leave(self.command.key, self)
-        self.run.journal.command(requests.LeaveLimiter(self.command.key))
-        self.arrive(AT_ONCE, ending)
-
-
-class Throttles:
-    """Takes one attempt of a call through its throttles, one after another."""
-
-    def __init__(
-        self,
-        pending: Pending,
-        throttles: Sequence[Throttle],
-        priority: int,
-        passed: Callable[[], None],
-    ) -> None:
-        self._pending = pending
-        self._passed = passed
-        self._arrival: Plan | None = None
-        self._index = 0
-        self._requests = [
-            requests.Acquire(
-                keys.throttle(pending.call.id, pending.attempt, each.name),
-                each.name,
-                priority,
-                each.rate,
-                each.per,
-                each.cost,
-            )
-            for each in throttles
-        ]
-
-    def begin(self) -> None:
-        """Queue at the next throttle, or call back if there is none."""
-        if self._index == len(self._requests):
-            self._passed()
-        else:
-            self._ask(self._requests[self._index])
-
-    def _accept(self) -> None:
-        self._ask(requests.Accept(self._requests[self._index]))
-
-    def _ask(self, command: requests.Acquire | requests.Accept) -> None:
-        run = self._pending.run
-        run.journal.command(command)
-        key = self._requests[self._index].key
-        run.inbox.listen(key, self, outside=False, old=self._pending.old)
-
-    def on_signal(self, key: bytes, signal: Signal) -> None:
-        """One throttle has let the attempt pass, or has invited it to ask once it has a slot."""
-        run = self._pending.run
-        run.inbox.leave(key, self)
-        passed = signal.data == PASSED
-        self._index += passed
-        self._arrival = run.agenda.arrive(signal.at, self.begin if passed else self._accept)
-
-    def end(self) -> None:
-        """Use up the grants, and leave any queue."""
-        run = self._pending.run
-        call_off(self._arrival)
-        for request in self._requests:
-            run.inbox.leave(request.key, self)
-            run.journal.command(requests.LeaveLimiter(request.key))
-        self._requests = []
-
-
-class Child(Request):
-    """A child execution that its caller waits for, even after cancelling it."""
-
-    throttles: Throttles | None = None
-
-    def begin(self) -> None:
-        """Start the child, once the throttles allow."""
-        if self.throttles is None:
-            super().begin()
-        else:
-            self.throttles.begin()
-
-    def stop(self, ending: OutcomeKind) -> None:
-        """A child that is started and cancelled in one commit never runs."""
-        if self.throttles is not None:
-            self.throttles.end()
-        super().stop(ending)
-        self.run.journal.command(requests.CancelChild(self.command.key))
-
-    def record(self, ending: OutcomeKind, data: bytes) -> None:
-        """The grants were kept until now so that a later run isn't charged again."""
-        if self.throttles is not None:
-            self.throttles.end()
-        super().record(ending, data)
+        del calls.by_position[self.position]
+        calls.to_update.pop(self, None)
+        if calls.settled is not None and entry in calls.journal.entries[-1:]:
+            calls.settled.append((self.call, entry))
+        if self._deadline is not None:
+            calls.events.timers.cancel(self._deadline)
+        if self.waiter is not None:
+            self.waiter.wake()

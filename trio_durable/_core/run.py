@@ -1,43 +1,33 @@
-"""One stay of an execution in memory: replaying its journal, then delivering and recording."""
+"""One pass of an execution through memory: replaying its journal, then delivering and recording.
+
+A run decides what happens next whenever no branch of the workflow is ready, and when the execution
+is idle, suspends or leaves. It knows neither trio nor the store: `Branches` and `Host` act for it.
+"""
 
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from operator import attrgetter
 
-import trio
-
-from .._errors import LimitExceeded, SerializationError
 from .._records import requests
 from .._records.execution import Execution
-from .._records.journal import (
-    MAX_CALLS,
-    Called,
-    Entry,
-    Interrupted,
-    Kind,
-    OutcomeKind,
-    Patched,
-    Released,
-    Retried,
-    Settled,
-)
-from .._values import Signature, same_plain
-from .._workflow.turns import Turns, Unwind
+from .._records.journal import Entry, Interrupted, OutcomeKind, Retried, Settled, Started
+from .._values import Codec
+from .effects import Effects
 from .events import EventQueue
-from .host import Host
+from .host import Branches, Host
 from .inbox import Inbox
-from .journal import DEFERRED_ENTRIES, Journal, mismatch, show_call, show_entry
-
-if TYPE_CHECKING:
-    from .._steps.step import Step
-    from .pending import Pending
-
-T = TypeVar("T")
+from .journal import DEFERRED_ENTRIES, Journal, Recorded
+from .mismatch import mismatch
+from .pending import OpenCalls
+from .recorder import Recorder
+from .states import RUN_MOVES, RUN_OVER, RunState, move
 
 _OPEN_CALLS_LISTED = 20
 # How long the entries of deferred steps may stay unsent while another step runs.
 _DEFERRED_SECONDS = 0.05
+
+_latest = attrgetter("latest")
 
 _DEADLOCK = (
     "every branch waits for another branch, on a channel, semaphore or future, so none can ever "
@@ -46,366 +36,270 @@ _DEADLOCK = (
 
 
 class Run:
-    """Decides what happens next whenever no branch is ready."""
+    """Others read its attributes, and change it only through its methods."""
 
-    def __init__(self, host: Host, execution: Execution, recorded: Iterator[Entry]) -> None:
-        self.host = host
-        self.codec = host.registry.codec
+    _branches: Branches
+
+    def __init__(
+        self, host: Host, codec: Codec, execution: Execution, recorded: Iterator[Recorded]
+    ) -> None:
+        self.state = RunState.REPLAYING
+        # The record as it was claimed. Its position and status go out of date.
         self.execution = execution
         self.journal = Journal(recorded, execution.position)
-        self.turns = Turns(self)
-        self.agenda = EventQueue()
-        self.inbox = Inbox()
-        # Calls without an outcome, by position, and those of them that have something to do.
-        self.open: dict[int, Pending] = {}
-        self.to_update: list[Pending] = []
-        self.running_steps: dict[Step, None] = {}
-        self._steps_stopped: trio.Event | None = None
-        self.root_scope: trio.CancelScope | None = None
+        self.recorder = Recorder(self.journal, codec, host.now, self.block)
+        self.effects = Effects(self.journal, host)
+        self.calls = OpenCalls(self.journal, EventQueue(), Inbox(), host.now)
+        # Why the whole execution was cancelled, once that has been delivered.
         self.interrupted: OutcomeKind | None = None
-        self.context: object = None
-        self.began_at = execution.created_at
-        # If an observer sets it, the calls that this run has given an outcome, by position.
-        self.settled_calls: dict[int, Called] | None = None
-        # Whether open calls act. They begin to when the journal has nothing more to give them.
-        self.live = False
-        self.has_slot = True
-        # How it means to leave once its running steps have stopped, and how it did.
-        self.leaving: requests.Release | requests.Block | None = None
+        # While it drains, how it means to leave. From then on how it did: None writes nothing.
         self.exit_reason: requests.ExitReason | None = None
-        self.unwound = False
-        self._calls = 0
-        self._after_write: dict[int, list[Callable[[], None]]] = {}
-        self._effects_due: list[Callable[[], None]] = []
-        self._effects_due_since = 0.0
-        self._held_back = False
+        self._host = host
         self._cancel_seen = False
-        self._suspending = False
+        # The time that the host was last asked to wake it at.
         self._alarm = math.inf
-        self._see_cancel(execution.cancelled_at)
 
-    @property
-    def cut_short(self) -> bool:
-        """Whether the run was closed before its code had ended."""
-        return self.turns.closed and not isinstance(self.exit_reason, requests.Finish)
+    def begin(self, branches: Branches, arguments: bytes | None) -> Started | None:
+        """Give the first entry, or block. Pass ``arguments`` if the start is not stored yet."""
+        self._branches = branches
+        self._see_cancel(self.execution.cancelled_at)
+        if arguments is not None:
+            self.journal.record(started := Started(self.execution.created_at, arguments))
+            return started
+        if isinstance(first := self.journal.upcoming, Started):
+            self.journal.consume()
+            return first
+        assert first is not None
+        self.block(mismatch(first, "the code has yet to start"))
+        return None
 
-    @property
-    def silent(self) -> bool:
-        """Whether the code has been here before, or is only unwinding."""
-        return self.journal.upcoming is not None or self.turns.closed
+    def _enter(self, state: RunState) -> None:
+        self.state = move(RUN_MOVES, self.state, state)
 
-    # What the workflow's code does.
-
-    def call(
-        self,
-        id: str,
-        kind: Kind,
-        name: str,
-        arguments: bytes,
-        *,
-        signature: Signature | None = None,
-        timeout: float | None = None,
-        sleep: float | None = None,
-        wake_at: float | None = None,
-        child: str | None = None,
-        deferred: bool = False,
-    ) -> Called:
-        """Record a call, or check it against the record, whose times then hold."""
-        if self._calls >= MAX_CALLS:
-            raise LimitExceeded(
-                f"a history holds at most {MAX_CALLS:,} calls; start a fresh one with "
-                "ctx.continue_as_new, or move work into child executions"
-            )
-        self._calls += 1
-        recorded = self.journal.upcoming
-        if recorded is None:
-            now = self.host.now()
-            deadline = None if timeout is None else now + timeout
-            wake_at = wake_at if sleep is None else now + sleep
-            entry = Called(now, id, kind, name, arguments, deadline, wake_at, child)
-            self.journal.record(entry, deferred)
-            return entry
-        if not (
-            type(recorded) is Called
-            and recorded.id == id
-            and recorded.name == name
-            and recorded.kind is kind
-            and (recorded.arguments == arguments or self._same(recorded, arguments, signature))
-        ):
-            self.diverge(recorded, "the code made " + show_call(id, kind, name, arguments))
-        self.journal.consume()
-        return recorded
-
-    def _same(self, recorded: Called, arguments: bytes, signature: Signature | None) -> bool:
-        if signature is None:
-            return same_plain(recorded.arguments, arguments)
-        return self.decode(recorded, lambda old: signature.same(old, arguments), recorded.arguments)
-
-    def decode(self, call: Called, decode: Callable[[bytes], T], data: bytes) -> T:
-        """Decode a stored value, or block if it no longer fits."""
-        try:
-            return decode(data)
-        except (SerializationError, LimitExceeded) as error:
-            self.block(
-                f"a stored value of call {call.id}, {call.kind} {call.name!r}, no longer fits its "
-                f"type: {error}. Restore the type, or give the new field a default"
-            )
-            raise Unwind from None
-
-    def note(self, entry: Settled | Released) -> bool:
-        """Record something that the code itself did. False if it was on record already."""
-        recorded = self.journal.upcoming
-        if recorded is None:
-            self.journal.record(entry)
-            return True
-        if not isinstance(recorded, type(entry)) or recorded.id != entry.id:
-            self.diverge(recorded, "the code came to " + show_entry(entry))
-        self.journal.consume()
-        return False
-
-    def patched(self, name: str) -> bool:
-        """Whether the history took the new path here."""
-        if name not in self.journal.patches:
-            live = self.journal.patches[name] = self.journal.upcoming is None
-            if live:
-                self.journal.record(Patched(self.host.now(), name))
-        return self.journal.patches[name]
-
-    def diverge(self, expected: Entry, came: str) -> NoReturn:
-        """Block, from inside a branch, because code and history differ."""
-        self.block(mismatch(expected, came))
-        raise Unwind
-
-    # What happens between turns.
+    # Between turns.
 
     def deliver(self) -> bool:
-        """Act on the next thing that happened, and say whether there was any."""
-        if (recorded := self.journal.upcoming) is not None:
-            if self.leaving is not None:
-                self.close(self.leaving)
-            elif not self._replay(recorded):
-                waits = ", ".join(f"call {p.call.id}" for p in islice(self.open.values(), 5))
-                self.block(mismatch(recorded, f"the code waits for {waits or 'itself'}"))
-            return True
-        if self._suspending:
+        """Act on the next thing that happened, and say whether a branch may be ready."""
+        if self.state is RunState.REPLAYING:
+            if (recorded := self.journal.upcoming) is not None:
+                self._replay(recorded)
+                return True
+            self._enter(RunState.LIVE)
+        elif self.state is RunState.SUSPENDING:
             return False
-        if not self.live:
-            self.live = True
-            self.to_update = list(self.open.values())
-        while self.to_update:
-            updates, self.to_update = self.to_update, []
+        calls, effects = self.calls, self.effects
+        while calls.to_update:
+            updates, calls.to_update = calls.to_update, {}
             for pending in updates:
                 pending.update()
-        timer, arrival, now = self.agenda.next_timer, self.agenda.next_arrival, self.host.now()
-        timer_first = timer <= now and timer < arrival
+        timers, arrivals = calls.events.timers, calls.events.arrivals
+        timer_first = timers.first_at < arrivals.first_at and timers.first_at <= calls.now()
         if timer_first:
-            self.inbox.check_before(timer, now)
-        if self.inbox.unsure:
-            self.host.write_soon(self)
-        elif timer_first or arrival != math.inf:
-            if not self.has_slot and not self.host.take_slot(self):
-                return False
-            self.has_slot = True
-            if len(self.journal.entries) > DEFERRED_ENTRIES // 2:
-                self.host.write_soon(self)
-            # What piled up comes first, as it may cancel a step. A busy run mustn't starve one.
-            since = self._effects_due_since
-            if self._effects_due and (timer >= since if timer_first else arrival > since):
-                self._start_effects()
-            self.agenda.run_next(timer=timer_first)
-            return True
-        elif self._effects_due:
-            self._start_effects()
-            return True
-        else:
-            self._rest(timer, now)
-        return False
-
-    def _replay(self, recorded: Entry) -> bool:
-        if isinstance(recorded, Interrupted):
-            self._interrupt(recorded.ending)
-        elif isinstance(recorded, Settled | Retried) and recorded.called in self.open:
-            if not self.open[recorded.called].replay(recorded):
-                return False
-        else:
+            calls.inbox.check_before(timers.first_at, calls.now())
+        if calls.inbox.unsure:
+            self._host.write_soon()
             return False
-        self.journal.consume()
+        if not timer_first and arrivals.first_at == math.inf:
+            if effects.due:
+                effects.start_due()
+            self._rest()
+            return False
+        if self.state is RunState.IDLE:
+            if not self._host.take_slot():
+                return False
+            self._enter(RunState.LIVE)
+        if len(self.journal.entries) > DEFERRED_ENTRIES // 2:
+            self._host.write_soon()
+        # News from before a step was due comes first, as it may cancel the step. Later news
+        # doesn't, or a run that is always busy would never start it.
+        since = effects.due_since
+        if effects.due and (timers.first_at >= since if timer_first else arrivals.first_at > since):
+            effects.start_due()
+        (timers if timer_first else arrivals).take()()
         return True
 
-    def _rest(self, timer: float, now: float) -> None:
-        journal = self.journal
-        busy = bool(self.running_steps or self._after_write)
-        if self.leaving is not None and not self.running_steps and (busy or self._held_back):
-            self.close(self.leaving)
+    def _replay(self, recorded: Recorded) -> None:
+        open = self.calls.by_position
+        if isinstance(recorded, Interrupted):
+            self._interrupt(recorded.ending)
+        elif not (
+            isinstance(recorded, Settled | Retried)
+            and recorded.called in open
+            and open[recorded.called].replay(recorded)
+        ):
+            waits = ", ".join(f"call {each.call.id}" for each in islice(open.values(), 5))
+            self.block(mismatch(recorded, f"the code waits for {waits or 'itself'}"))
             return
+        self.journal.consume()
+
+    def _rest(self) -> None:
+        """Nothing can be delivered. Send what is unsent, set the alarm, and perhaps go idle."""
+        journal, calls, effects = self.journal, self.calls, self.effects
+        if self.state is RunState.DRAINING and not effects.running and not self._can_suspend():
+            self.close(self.exit_reason)
+            return
+        timer = calls.events.timers.first_at
+        busy = bool(effects.running or effects.waiting)
         if journal.entries and busy and journal.barrier <= journal.writes_taken:
-            timer = min(timer, now + _DEFERRED_SECONDS)
+            timer = min(timer, calls.now() + _DEFERRED_SECONDS)
         elif journal.entries or journal.commands:
-            self.host.write_soon(self)
+            self._host.write_soon()
             busy = True
-        if self.inbox.to_watch:
-            self.host.write_soon(self)
+        if calls.inbox.to_watch:
+            self._host.write_soon()
             busy = True
         if timer < self._alarm:
             self._alarm = timer
-            self.host.wake_at(self, timer)
+            self._host.wake_at(timer)
         if busy or journal.writes_flushed < journal.writes_taken:
             return
-        if timer == math.inf and not any(pending.branch for pending in self.open.values()):
+        if timer == math.inf and not any(each.waiter for each in calls.by_position.values()):
             self.block(_DEADLOCK)
+        elif self.state is RunState.DRAINING:
+            self.suspend()
         else:
-            self.has_slot = False
-            self.host.idle(self)
+            if self.state is RunState.LIVE:
+                self._enter(RunState.IDLE)
+            self._host.idle()
 
-    def after_flush(self, effect: Callable[[], None], deferred: bool = False) -> None:
-        """Do something outside once everything that it depends on is on the disk."""
-        write = self.journal.write_needed(deferred)
-        if write <= self.journal.writes_flushed:
-            self._make_due([effect])
-            return
-        self._after_write.setdefault(write, []).append(effect)
-        if write > self.journal.writes_taken:
-            self.host.write_soon(self)
+    def _can_suspend(self) -> bool:
+        """Whether a draining run has only remote waits. If not, it goes back to the queue."""
+        if isinstance(self.exit_reason, requests.Block) or self.effects.waiting:
+            return False
+        return not any(each.needs_worker for each in self.calls.by_position.values())
 
-    def _make_due(self, effects: list[Callable[[], None]]) -> None:
-        if not self._effects_due:
-            self._effects_due_since = self.host.now()
-        self._effects_due += effects
+    def report(self, command: requests.Command) -> None:
+        """Send a running step's command. No other step need wait for it, deferred or not."""
+        self.journal.commands.append(command)
+        self._host.write_soon()
 
-    def _start_effects(self) -> None:
-        effects, self._effects_due = self._effects_due, []
-        for effect in effects:
-            effect()
+    def advance(self) -> None:
+        """Something has changed outside the turn, such as a step that has ended."""
+        self._branches.advance()
 
-    def step_stopped(self) -> None:
-        """An attempt has ended."""
-        if self._steps_stopped is not None and not self.running_steps:
-            self._steps_stopped.set()
-        self.turns.advance()
-
-    def hold_back(self) -> None:
-        """A step has work to do that must wait for another run, so this one can't just suspend."""
-        self._held_back = True
+    # Cancelling the whole execution.
 
     def set_deadline(self, at: float) -> None:
         """Time the whole execution out then."""
-        self.agenda.timer(at, lambda: self._record_interrupt(OutcomeKind.TIMED_OUT))
+        self.calls.events.timers.add(at, lambda: self._record_interrupt(OutcomeKind.TIMED_OUT))
 
     def _see_cancel(self, at: float | None) -> None:
         if at is not None and not self._cancel_seen:
             self._cancel_seen = True
-            self.agenda.arrive(at, lambda: self._record_interrupt(OutcomeKind.CANCELLED))
+            arrivals = self.calls.events.arrivals
+            arrivals.add(at, lambda: self._record_interrupt(OutcomeKind.CANCELLED))
 
     def _record_interrupt(self, ending: OutcomeKind) -> None:
         if self.interrupted is None:
-            self.journal.record(Interrupted(self.host.now(), ending))
+            self.journal.record(Interrupted(self.calls.now(), ending))
             self._interrupt(ending)
 
     def _interrupt(self, ending: OutcomeKind) -> None:
-        assert self.root_scope is not None
         self.interrupted = ending
-        self.turns.cancel(self.root_scope)
+        self._branches.cancel_all()
 
     # What the host does.
 
-    def take_append(self) -> requests.Append:
-        """Everything that the run has for the store."""
-        exit_reason = self.exit_reason if self.unwound else None
-        if self._suspending and not self.turns.closed:
-            timer = self.agenda.next_timer
+    def take_append(self, shrink: Callable[[int, list[Entry]], list[Entry]]) -> requests.Append:
+        """Everything that the run has for the store. ``shrink`` is `Deltas.shrink`."""
+        execution, open = self.execution, self.calls.by_position
+        suspending = self.state is RunState.SUSPENDING
+        exit_reason = self.exit_reason if self.state is RunState.CLOSED else None
+        if suspending:
+            timer = self.calls.events.timers.first_at
             exit_reason = requests.Suspend(None if timer == math.inf else timer, self._cancel_seen)
-        execution = self.execution
         position, entries, commands = self.journal.take()
         return requests.Append(
             execution.id,
             execution.token,
             execution.epoch,
             position,
-            entries,
+            shrink(position, entries),
             commands,
-            self.inbox.take_watches(everything=self._suspending),
-            tuple([pending.latest for pending in islice(self.open.values(), _OPEN_CALLS_LISTED)]),
-            len(self.open),
+            self.calls.inbox.take_watches(everything=suspending),
+            tuple(map(_latest, islice(open.values(), _OPEN_CALLS_LISTED))),
+            len(open),
             exit_reason,
             None if position else execution,
         )
 
     def acknowledge(self, request: requests.Append, ack: requests.Ack) -> None:
-        """An append is on the disk."""
+        """An append is on the disk, and the execution is still this run's."""
         self.journal.acknowledge()
-        if not ack.still_owned:
-            self.close(None)
-        if self.turns.closed:
+        if self.state in RUN_OVER:
             return
-        self._see_cancel(ack.cancelled_at)
-        self.inbox.answer(ack.signals)
-        if isinstance(request.exit_reason, requests.Suspend) or self._holds_news:
-            self._suspending = False
-        if effects := self._after_write.pop(self.journal.writes_flushed, None):
-            self._make_due(effects)
-        self.turns.advance()
+        if ack.cancelled_at is not None:
+            self._see_cancel(ack.cancelled_at)
+        self.calls.inbox.answer(ack.signals)
+        if self.state is RunState.SUSPENDING and (request.exit_reason or self._holds_news()):
+            self._enter(RunState.IDLE if self.exit_reason is None else RunState.DRAINING)
+        self.effects.flushed()
+        self._branches.advance()
 
     def notice(self, key: bytes) -> None:
         """The store has news under this wait key or, with none, of the execution itself."""
-        self.inbox.notice(key)
-        if not key or key in self.inbox.to_watch:
-            self.host.write_soon(self)
+        inbox = self.calls.inbox
+        inbox.notice(key)
+        if not key or key in inbox.to_watch:
+            self._host.write_soon()
 
     def on_alarm(self) -> None:
         """The time given to `Host.wake_at` has come."""
         self._alarm = math.inf
         if self.journal.entries:
-            self.host.write_soon(self)
-        self.turns.advance()
+            self._host.write_soon()
+        self._branches.advance()
 
     def grant_slot(self) -> None:
         """The slot that `Host.take_slot` put off has come."""
-        self.has_slot = True
-        self.turns.advance()
+        if self.state is RunState.IDLE:
+            self._enter(RunState.LIVE)
+            self._branches.advance()
 
     def suspend(self) -> None:
-        """Have an idle run give up its execution, unless the store has news for it."""
-        if not self._holds_news:
-            self._suspending = True
-            self.host.write_soon(self)
+        """Have a run with only remote waits give up its execution, unless there is news for it."""
+        if self.state in (RunState.IDLE, RunState.DRAINING) and not self._holds_news():
+            self._enter(RunState.SUSPENDING)
+            self._host.write_soon()
 
-    @property
     def _holds_news(self) -> bool:
         # The store wouldn't wake a suspended execution for what it has handed over already.
-        return self.agenda.next_arrival != math.inf
-
-    def leave(self, exit_reason: requests.Release | requests.Block) -> None:
-        """Start no more steps, and close once the running ones are recorded."""
-        if self.leaving is None:
-            self.leaving = exit_reason
-            self.turns.advance()
+        return self.calls.events.arrivals.first_at != math.inf
 
     # How it ends.
+
+    def drain(self, exit_reason: requests.Release | requests.Block) -> None:
+        """Start no more steps, and close once the running ones are recorded."""
+        if self.exit_reason is not None or self.state in RUN_OVER:
+            return
+        if self.state is RunState.REPLAYING:
+            self.close(exit_reason)
+            return
+        self.exit_reason = exit_reason
+        if self.state is not RunState.SUSPENDING:
+            self._enter(RunState.DRAINING)
+            self._branches.advance()
 
     def block(self, reason: str) -> None:
         """Close, and have the execution set aside."""
         self.close(requests.Block(reason))
 
-    def interrupt_process(self, error: BaseException) -> None:
-        """Close, and take the engine down with an error that no workflow may see or record."""
-        self.close(requests.Release(crashed=not isinstance(error, KeyboardInterrupt)))
-        self.host.stop_process(error)
-
     def close(self, exit_reason: requests.ExitReason | None) -> None:
-        """Take no more entries, and unwind. The exit_reason is sent once everything has stopped."""
-        if self.turns.closed:
+        """Take no more entries, and unwind. The exit is written once everything has stopped."""
+        if self.state in RUN_OVER:
             return
+        self._enter(RunState.UNWINDING)
         self.exit_reason = exit_reason
-        self.turns.close()
-        for step in self.running_steps:
-            step.abandon()
+        self._branches.close()
+        for attempt in self.effects.running:
+            attempt.abandon()
 
-    async def wait_unwound(self) -> None:
-        """After the code has unwound, wait for the steps, so that two runs never overlap."""
-        if self.running_steps:
-            self._steps_stopped = trio.Event()
-            await self._steps_stopped.wait()
-        self.unwound = True
-        # They point back at the run, and cycles would keep its memory until a full collection.
-        self.open.clear()
-        self.agenda, self.inbox = EventQueue(), Inbox()
+    def unwound(self) -> None:
+        """The code has left, and every step has stopped."""
+        self._enter(RunState.CLOSED)
+        # These point back at the run, and the cycles would keep a fan-out's memory until a full
+        # garbage collection.
+        calls = self.calls
+        calls.by_position.clear()
+        calls.to_update.clear()
+        calls.events, calls.inbox = EventQueue(), Inbox()

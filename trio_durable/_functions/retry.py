@@ -2,11 +2,12 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import attrs
 
 from .._checks import Duration, check_count, check_duration, check_positive
+from .._errors import leaves
 
 _Types = type[Exception] | tuple[type[Exception], ...]
 _Rule = _Types | Callable[[Exception], bool | Duration | None]
@@ -76,7 +77,7 @@ def delay_after(policy: Retry, attempt: int, error: Exception) -> float | None:
         return None
     rule = policy.on
     delays = []
-    for leaf in _leaves(error):
+    for leaf in leaves(error):
         verdict = isinstance(leaf, rule) if isinstance(rule, type | tuple) else rule(leaf)
         if verdict is False or verdict is None:
             return None
@@ -87,11 +88,3 @@ def delay_after(policy: Retry, attempt: int, error: Exception) -> float | None:
             past = abs(verdict) != verdict
             delays.append(0 if past else check_duration(verdict, "the retry predicate's delay"))
     return max(delays)
-
-
-def _leaves(error: Exception) -> Iterator[Exception]:
-    if isinstance(error, ExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    else:
-        yield error

@@ -1,26 +1,43 @@
 """Where telemetry attaches. An engine with no observer pays nothing."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container, Sequence
 from typing import Any, Protocol
 
-from .._core.run import Run
-from .._functions.function import AnyFunction
-from .._records.requests import Append
-from .._steps.info import Info
+from .._records.execution import Execution
+from .._records.journal import Called, Settled
+from .._records.requests import ExitReason
 from .._stores.interface import Store
 
 
 class Observer(Protocol):
-    """Called on the event loop. It must not raise, or block."""
+    """Called on the event loop. It must not raise, or block.
+
+    ``workflows`` are the call ids of the sub-workflows that the execution has entered.
+    """
+
+    def trace(self) -> bytes:
+        """The trace that an execution which starts now should join, or nothing."""
 
     def committed(self, operations: int, seconds: float) -> None:
         """A batch is back from the writer."""
 
-    def flushed(self, run: Run, request: Append) -> None:
-        """An append is on the disk. `Run.settled_calls` has the calls that its entries settle."""
+    def flushed(
+        self,
+        execution: Execution,
+        began_at: float,
+        settled: Sequence[tuple[Called, Settled]],
+        exit_reason: ExitReason | None,
+        workflows: Container[str],
+    ) -> None:
+        """An append is on the disk, with the outcomes of these calls."""
 
     def attempt(
-        self, fn: AnyFunction, info: Info, code: Callable[[], Awaitable[Any]]
+        self,
+        execution: Execution,
+        call: Called,
+        number: int,
+        code: Callable[[], Awaitable[Any]],
+        workflows: Container[str],
     ) -> Awaitable[Any]:
         """Run one attempt of a step, by awaiting ``code()``."""
 

@@ -7,7 +7,7 @@ import attrs
 import msgspec
 
 from .._errors import SerializationError
-from .._functions.function import Registry
+from .._functions.registry import Registry
 from .._records import keys
 from .._records.execution import ANY_VERSION, Status
 from .._records.schedule import (
@@ -97,7 +97,7 @@ def objection(registry: Registry, schedule: Schedule | None) -> str | None:
     if (fn := registry.functions.get((name, version))) is None:
         return f"version {version} of {name!r} isn't listed; keep it listed, or schedule it again"
     try:
-        fn._signature(registry.codec).decode(schedule.arguments)
+        fn.signature(registry.codec).decode(schedule.arguments)
     except SerializationError as error:
         return f"its arguments don't fit ({error}); schedule it again with others"
     return None

@@ -1,51 +1,64 @@
-"""Calling a step's own code, on the event loop or in a thread."""
+"""Calling a step's code anywhere but in the attempt's own task: in a thread, or on asyncio."""
 
-import contextlib
-import threading
-from collections.abc import Awaitable, Callable, Sequence
+import contextvars
+import inspect
+import re
+import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import outcome
-import trio
+from .._functions.function import Definition, Loop, is_async
+from .loops import run_on_asyncio
+from .threads import Thread
 
-from .._functions.function import AnyFunction
-from .info import Info
-
-Invoke = Callable[[AnyFunction, Info, Any, dict[str, Any]], Awaitable[Any]]
-
-
-# Ctrl-C must be able to stop a step that hogs the event loop.
-@trio.lowlevel.disable_ki_protection
-async def invoke(fn: AnyFunction, info: Info, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run one attempt."""
-    if fn._role == "step with info":
-        args = (info, *args)
-    if fn._is_async:
-        return await fn._plain(*args, **kwargs)
-    return await _in_thread(lambda: fn._plain(*args, **kwargs), info)
+# How trio and asyncio refuse a call from a thread that has no loop.
+_NEEDS_LOOP = re.compile("async context|event loop")
 
 
-async def _in_thread(work: Callable[[], Any], info: Info) -> Any:
-    """Wait for the thread even when cancelled, unless the whole run is closed."""
-    token = trio.lowlevel.current_trio_token()
-    # Whoever takes it first decides whether the work happens.
-    claim = threading.Lock()
-    done = trio.Event()
-    results: list[outcome.Outcome[Any]] = []
+async def call_elsewhere(
+    fn: Definition, call: Callable[[], Any], loop: Loop, thread: Thread | None
+) -> Any:
+    """Make a call in the thread if there is one, and await what it gives if that is awaitable."""
+    if thread is not None and not is_async(fn.plain):
+        result = await thread.run(call, fn.name)
+        if not inspect.isawaitable(result):
+            return result
+        call = partial(_given, result)
+    elif thread is not None:
+        call = await _try_wrapper(fn, call, thread)
+    finish = partial(_awaited, call)
+    return await (finish() if loop == "trio" else run_on_asyncio(finish))
 
-    def in_thread() -> None:
-        if claim.acquire(blocking=False):
-            results.append(outcome.capture(work))
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(done.set)
 
+async def _try_wrapper(
+    fn: Definition, call: Callable[[], Any], thread: Thread
+) -> Callable[[], Any]:
+    """Call a plain ``def`` that wraps an ``async def``, and give what is left for the event loop.
+
+    Such a wrapper may block, as one that uses `asyncio.run` does, so it starts in a thread. If it
+    only hands the coroutine on, or needs the loop itself, it is called on the loop from then on.
+    """
     try:
-        await trio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
-    except trio.Cancelled:
-        if claim.acquire(blocking=False):
+        result, context = await thread.run(lambda: (call(), contextvars.copy_context()), fn.name)
+    except RuntimeError as error:
+        wrapped = inspect.unwrap(fn.plain).__code__
+        began = any(frame.f_code is wrapped for frame, _ in traceback.walk_tb(error.__traceback__))
+        if began or not _NEEDS_LOOP.search(str(error)):
             raise
-        with info._patience():
-            await done.wait()
-        if not results:
-            raise
-    return results[0].unwrap()
+        fn.is_async = True
+        return call
+    if inspect.isawaitable(result):
+        fn.is_async = True
+        for variable, value in context.items():
+            variable.set(value)
+    return partial(_given, result)
+
+
+def _given(result: object) -> object:
+    return result
+
+
+async def _awaited(call: Callable[[], Any]) -> Any:
+    result = call()
+    return await result if inspect.isawaitable(result) else result

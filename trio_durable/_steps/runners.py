@@ -1,6 +1,11 @@
-"""The tasks that run attempts of steps. A task costs more than a short step, so they are reused."""
+"""The tasks that run attempts of steps.
+
+A task and a cancel scope cost more than a short step does. So attempts that never wait run back to
+back in one task and one scope, and an attempt that does wait keeps both for itself.
+"""
 
 import contextvars
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
@@ -10,76 +15,99 @@ from typing import Any
 import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
-Attempt = Callable[[], Coroutine[Any, Any, None]]
+# It runs inside the scope, may cancel it, and catches what that raises.
+Job = Callable[[trio.CancelScope], Coroutine[Any, Any, None]]
 
 # Attempts that never wait run back to back for this long, and then other tasks get a turn.
 _SLICE_SECONDS = 0.002
-_MOST_IDLE = 16
 
 
 class Runners:
-    """While an attempt is queued a task is on its way, so none waits for another to end."""
+    """Each attempt has empty context variables, and a task that no other step holds on to."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self._queue: deque[Attempt] = deque()
-        self._idle: list[Task] = []
+        # While this isn't empty a task is on its way to it, so no attempt waits for another's end.
+        self._queue: deque[Job] = deque()
         self._summoned = False
+        self._idle: Task | None = None
         self._closed = False
 
-    def run(self, attempt: Attempt) -> None:
-        """Have an attempt run soon, with no context variables set."""
-        self._queue.append(attempt)
+    def run(self, job: Job) -> None:
+        """Have an attempt run soon."""
+        self._queue.append(job)
         if not self._summoned:
             self._summon()
 
     def close(self) -> None:
         """Let the tasks end."""
         self._closed = True
-        while self._idle:
-            reschedule(self._idle.pop())
+        if self._idle is not None:
+            self._summon()
 
     def _summon(self) -> None:
         self._summoned = True
-        if self._idle:
-            reschedule(self._idle.pop())
-        else:
+        if self._idle is None:
             contextvars.Context().run(self._nursery.start_soon, self._serve)
+        else:
+            reschedule(self._idle)
+            self._idle = None
 
     @trio.lowlevel.enable_ki_protection
     async def _serve(self) -> None:
-        queue = self._queue
-        while True:
-            self._summoned = False
-            slice_ends = perf_counter() + _SLICE_SECONDS
-            while queue and perf_counter() < slice_ends:
-                await self._drive(queue.popleft()())
-            if queue and not self._summoned:
-                self._summon()
-            if self._closed or len(self._idle) >= _MOST_IDLE:
-                return
-            self._idle.append(current_task())
-            await wait_task_rescheduled(_stay_parked)
+        with trio.CancelScope() as scope:
+            while True:
+                self._summoned = False
+                reusable = await self._work_off_queue(scope)
+                if self._queue and not self._summoned:
+                    self._summon()
+                if not reusable or self._closed or self._idle is not None:
+                    return
+                self._idle = current_task()
+                await wait_task_rescheduled(lambda _: Abort.FAILED)
 
     @types.coroutine
-    def _drive(self, attempt: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
-        """Run an attempt in a context of its own. If it waits, other tasks take the queue."""
-        in_context = contextvars.Context().run
-        resume: Callable[[Any], Any] = attempt.send
-        answer: object = None
-        while True:
+    def _work_off_queue(self, scope: trio.CancelScope) -> Generator[Any, Any, bool]:
+        """Run attempts for one slice of time, and say whether the task may run more."""
+        queue, task = self._queue, current_task()
+        references = sys.getrefcount(task)
+        slice_ends = perf_counter() + _SLICE_SECONDS
+        while queue and perf_counter() < slice_ends:
+            attempt, context = queue.popleft()(scope), contextvars.Context()
             try:
-                request = in_context(resume, answer)
+                request = context.run(attempt.send, None)
             except StopIteration:
-                return
-            # One each, or a thousand attempts that wait would take a thousand ticks to begin.
-            while answer is None and self._queue:
-                contextvars.Context().run(self._nursery.start_soon, self._queue.popleft())
-            try:
-                resume, answer = attempt.send, (yield request)
-            except TypeError as error:  # Trio's answer to another event loop's message.
-                resume, answer = attempt.throw, error
+                # A step that kept a reference to its task, as by holding a trio lock, would take
+                # the next step for itself.
+                if scope.cancel_called or sys.getrefcount(task) > references:
+                    return False
+                continue
+            # This attempt is about to wait, so give every queued attempt a task of its own. If
+            # each handed on to the next, attempt N would start N trio ticks late.
+            while queue:
+                contextvars.Context().run(self._nursery.start_soon, _alone, queue.popleft())
+            yield from _finish(attempt, context, request)
+            return False
+        return True
 
 
-def _stay_parked(raise_cancel: object) -> Abort:
-    return Abort.FAILED
+@trio.lowlevel.enable_ki_protection
+async def _alone(job: Job) -> None:
+    with trio.CancelScope() as scope:
+        await job(scope)
+
+
+def _finish(
+    attempt: Coroutine[Any, Any, None], context: contextvars.Context, request: object
+) -> Generator[Any, Any, None]:
+    """Pass an attempt's requests to trio and the answers back, inside its own context."""
+    resume: Callable[[Any], Any]
+    while True:
+        try:
+            resume, answer = attempt.send, (yield request)
+        except TypeError as error:  # Trio's answer to another event loop's message.
+            resume, answer = attempt.throw, error
+        try:
+            request = context.run(resume, answer)
+        except StopIteration:
+            return

@@ -1,175 +1,210 @@
-"""Running a step: its attempts, each outside the turn and after the flush that it depends on."""
+"""A step's call: taking each attempt through its throttles and its flush, and judging its end."""
 
 import logging
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import trio
 
-from .._core.events import AT_ONCE, Plan, call_off
-from .._core.pending import Pending, Throttle, Throttles
-from .._core.run import Run
+from .._core.commands import Throttle, Throttles
+from .._core.events import AT_ONCE, Timer
+from .._core.pending import Pending
+from .._core.states import ATTEMPT_MOVES, RUN_OVER, AttemptState, RunState, move
 from .._errors import LimitExceeded, SerializationError
-from .._functions.function import AnyFunction
+from .._functions.function import Definition
 from .._functions.retry import Retry, delay_after
 from .._records.journal import Called, OutcomeKind, Retried, Settled
-from .._records.requests import Block
+from .._records.requests import Block, Release
 from .._values import Signature
-from .info import Info
+from . import exits
+from .attempt import Attempt
+from .steps import Steps
 
 logger = logging.getLogger("trio_durable")
 
+# So that a worker that can write but can't renew its lease doesn't ask without a pause.
+_CONFIRM_SECONDS = 0.1
+
 
 class Step(Pending):
-    """A step's call. Between attempts it is a remote wait, so the execution may suspend."""
+    """Between attempts it is a remote wait, so the execution may suspend."""
 
+    state = AttemptState.BACKOFF
     _retry_at: float | None = None
-    _backoff: Plan | None = None
-    _throttling: Throttles | None = None
-    _scope: trio.CancelScope | None = None
-    _info: Info | None = None
-    # An attempt has ended, and what came of it is on the agenda.
-    _ended = False
+    # Each is set only in the state of its name.
+    _backoff: Timer | None = None
+    _throttled: Throttles | None = None
+    _running: Attempt | None = None
 
     def __init__(
         self,
-        run: Run,
+        steps: Steps,
         call: Called,
-        position: int,
-        fn: AnyFunction,
+        fn: Definition,
         signature: Signature,
         arguments: bytes,
         retry: Retry | None,
         throttles: Sequence[Throttle],
         priority: int,
     ) -> None:
-        Pending.__init__(self, run, call, position)
-        self.deferred = fn._deferred
+        Pending.__init__(self, steps.run.calls, call)
+        self.deferred = fn.deferred
+        self._steps = steps
         self._fn = fn
         self._signature = signature
+        # As the code gave them in this run. Those on record are equal, but may be spelt otherwise.
         self._arguments = arguments
         self._retry = retry
         self._throttles = throttles
         self._priority = priority
 
+    @property
+    def needs_worker(self) -> bool:  # type: ignore[override]
+        """See `Pending.needs_worker`."""
+        return self.state is AttemptState.AWAITING_FLUSH
+
+    # On the way to an attempt.
+
     def begin(self) -> None:
         """Start the next attempt, after its backoff."""
-        if self._retry_at is None:
-            self._throttle()
+        if self._retry_at is not None:
+            at, self._retry_at = self._retry_at, None
+            self._backoff = self.calls.events.timers.add(at, self.begin)
+        elif self._throttles:
+            self.state = move(ATTEMPT_MOVES, self.state, AttemptState.THROTTLED)
+            self._throttled = Throttles(self, self._throttles, self._priority, self._passed)
+            self._throttled.begin()
         else:
-            self._backoff = self.run.agenda.timer(self._retry_at, self._throttle)
-
-    def _throttle(self) -> None:
-        if self._throttles:
-            self._throttling = Throttles(self, self._throttles, self._priority, self._passed)
-            self._throttling.begin()
-        else:
-            self.run.after_flush(self._launch, self.deferred)
+            self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
+            self._steps.run.effects.after_flush(self._launch, self.deferred)
 
     def _passed(self) -> None:
         # The grants go before the attempt starts, so one that a crash cuts short pays again.
         self._leave_throttles()
-        self.run.after_flush(self._launch, self.deferred)
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
+        self._steps.run.effects.after_flush(self._launch, self.deferred)
 
     def _leave_throttles(self) -> None:
         if self._throttles:
             # An earlier run may have joined the queues, even if this one hasn't.
-            throttling = self._throttling or Throttles(self, self._throttles, 0, self._passed)
-            throttling.end()
-            self._throttling = None
+            (self._throttled or Throttles(self, self._throttles, 0, self._passed)).end()
+            self._throttled = None
+
+    def _launch(self) -> None:
+        steps = self._steps
+        if self.stopping is not None or steps.run.state is RunState.DRAINING:
+            return
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.RUNNING)
+        self._running = attempt = Attempt(
+            steps,
+            self._fn,
+            self._signature,
+            self.call,
+            self._arguments,
+            self.attempt,
+            self._priority,
+            self._ended,
+        )
+        steps.run.effects.running[attempt] = None
+        attempt.start()
 
     def stop(self, ending: OutcomeKind) -> None:
         """Ask a running attempt to stop, once the cause is on the disk; start no other."""
-        if self._scope is not None:
-            self.run.after_flush(self._scope.cancel)
-        elif not self._ended:
-            call_off(self._backoff)
+        if self._running is not None:
+            self._steps.run.effects.after_flush(self._running.cancel)
+        elif self.state is not AttemptState.FINISHED:
+            self.calls.events.timers.cancel(self._backoff)
             self._leave_throttles()
-            self.arrive(AT_ONCE, ending)
+            self._finish(AT_ONCE, ending)
 
-    def abandon(self) -> None:
-        """The run is closed, so whatever the attempt does will not be recorded."""
-        assert self._scope is not None and self._info is not None
-        self._scope.cancel()
-        self._info._abandon()
+    # After an attempt.
 
-    def _launch(self) -> None:
-        run = self.run
-        if self.stopping is not None:
-            return
-        if run.leaving is not None:
-            run.hold_back()
-            return
-        timeout = self._fn._timeout
-        self._scope = trio.CancelScope(relative_deadline=math.inf if timeout is None else timeout)
-        self._info = Info(run, self.call.id, self.attempt)
-        run.running_steps[self] = None
-        run.host.spawn(self._attempt)
-
-    @trio.lowlevel.enable_ki_protection
-    async def _attempt(self) -> None:
-        run, scope, info = self.run, self._scope, self._info
-        assert scope is not None and info is not None
-        value: Any = None
-        failure: BaseException | None = None
-        try:
-            with scope:
-                if not run.turns.closed:
-                    args, kwargs = self._signature.decode(self._arguments)
-                    value = await run.host.invoke(self._fn, info, args, kwargs)
-        except BaseException as error:
-            failure = error
-        info._over = True
-        self._scope = self._info = None
-        del run.running_steps[self]
-        if info._missing is not None:
-            self._lacks(info._missing)
-        elif failure is not None and not isinstance(failure, Exception):
-            run.interrupt_process(failure)
-        elif not run.turns.closed:
-            self._ended = True
-            self._conclude(value, failure, scope.cancelled_caught)
-        run.step_stopped()
-
-    def _lacks(self, dependency: str) -> None:
-        self.run.hold_back()
-        self.run.leave(
-            Block(
-                f"step {self.call.name!r} (call {self.call.id}) needs a dependency of type "
-                f"{dependency}, and the engine has none; pass one in open_engine(dependencies=...)"
+    def _ended(self, attempt: Attempt) -> None:
+        steps, failure = self._steps, attempt.failure
+        run, self._running = steps.run, None
+        del run.effects.running[attempt]
+        if attempt.missing_dependency is not None:
+            self._put_back()
+            run.drain(
+                Block(
+                    f"step {self.call.name!r} (call {self.call.id}) needs a dependency of type "
+                    f"{attempt.missing_dependency}, and the engine has none; pass one in "
+                    "open_engine(dependencies=...)"
+                )
             )
+        elif failure is not None and not isinstance(failure, Exception):
+            self._put_back()
+            steps.exited(f"step {self.call.name!r} (call {self.call.id})", failure)
+        elif run.state in RUN_OVER:
+            pass
+        elif failure is not None:
+            self._failed(failure)
+        elif attempt.started and not attempt.cut_short:
+            self._succeeded(attempt.value)
+        elif self.stopping is not None:
+            self._finish(self.calls.now(), self.stopping)
+        elif attempt.cut_short:
+            self._failed(self._timeout_error(attempt))
+        elif run.state is RunState.DRAINING:
+            self._put_back()
+        else:
+            self.state = move(ATTEMPT_MOVES, self.state, AttemptState.BACKOFF)
+            at = self.calls.now() + _CONFIRM_SECONDS
+            self._backoff = self.calls.events.timers.add(at, self._confirm_ownership)
+        steps.stopped()
+
+    def _put_back(self) -> None:
+        """Record nothing of the attempt, and leave the step to the execution's next run."""
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
+
+    def _confirm_ownership(self) -> None:
+        """The lease may have lapsed. If the store accepts a write, the execution is still ours."""
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
+        self._steps.run.effects.after_new_write(self._launch)
+
+    def _timeout_error(self, attempt: Attempt) -> Exception:
+        if attempt.missed_heartbeat:
+            return trio.TooSlowError(
+                f"step {self.call.name!r} neither checkpointed nor published within its heartbeat "
+                f"of {self._fn.heartbeat:g} s"
+            )
+        return trio.TooSlowError(
+            f"step {self.call.name!r} took over its timeout of {self._fn.timeout:g} s"
         )
 
-    def _conclude(self, value: object, failure: Exception | None, cancelled: bool) -> None:
-        run = self.run
-        now = run.host.now()
-        if failure is None and cancelled:
-            if self.stopping is not None:
-                self.arrive(now, self.stopping)
-                return
-            failure = trio.TooSlowError(
-                f"step {self.call.name!r} took over its timeout of {self._fn._timeout:g} s"
-            )
-        if failure is None:
-            try:
-                self.arrive(now, OutcomeKind.VALUE, self._signature.result.encode(value))
-            except (SerializationError, LimitExceeded) as error:
-                # The effect has happened, so it must not be tried again.
-                unstorable = type(error)(f"the result of step {self.call.name!r}: {error}")
-                self.arrive(now, OutcomeKind.ERROR, run.codec.encode_error(unstorable))
+    def _finish(self, at: float, ending: OutcomeKind, data: bytes = b"") -> None:
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.FINISHED)
+        self.arrive(at, ending, data)
+
+    def _succeeded(self, value: object) -> None:
+        try:
+            ending, data = OutcomeKind.VALUE, self._signature.result.encode(value)
+        except (SerializationError, LimitExceeded) as error:
+            # The effect has happened, so it must not be tried again.
+            unstorable = type(error)(f"the result of step {self.call.name!r}: {error}")
+            ending, data = OutcomeKind.ERROR, self._steps.codec.encode_error(unstorable)
+        self._finish(self.calls.now(), ending, data)
+
+    def _failed(self, failure: Exception) -> None:
+        steps, now = self._steps, self.calls.now()
+        draining = steps.run.state is RunState.DRAINING
+        if steps.host.signalled() or (draining and exits.program_was_stopped(failure)):
+            # A signal to the process group also ends the programs that steps run. That is the
+            # worker's shutdown, which is never an outcome.
+            self._put_back()
+            steps.run.drain(Release())
             return
         delay = self._delay_after(failure)
-        data = run.codec.encode_error(failure)
+        data = steps.codec.encode_error(failure)
         if delay is None:
-            self.arrive(now, OutcomeKind.ERROR, data)
+            self._finish(now, OutcomeKind.ERROR, data)
             return
         logger.warning(
             "execution %r: attempt %d of step %r failed with %.200r; the next is in %.3g s",
-            *(run.execution.id, self.attempt, self.call.name, failure, delay),
+            *(steps.run.execution.id, self.attempt, self.call.name, failure, delay),
         )
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.FINISHED)
         entry = Retried(now, self.call.id, self.position, self.attempt, data, now + delay)
-        run.agenda.arrive(now, lambda: self._record_retry(entry))
+        self.calls.events.arrivals.add(now, lambda: self._record_retry(entry))
 
     def _delay_after(self, failure: Exception) -> float | None:
         if self._retry is None:
@@ -182,8 +217,8 @@ class Step(Pending):
 
     def _record_retry(self, entry: Retried) -> None:
         self.replay(entry)
-        self.run.journal.record(entry, self.deferred)
-        self._ended = False
+        self.calls.journal.record(entry, self.deferred)
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.BACKOFF)
         if self.stopping is None:
             self.begin()
         else:
@@ -193,6 +228,12 @@ class Step(Pending):
         """A failed attempt moves the count and the backoff on."""
         if type(entry) is not Retried:
             return Pending.replay(self, entry)
-        self.latest = self.run.journal.position
+        self.latest = self.calls.journal.position
         self.attempt, self._retry_at = entry.attempt + 1, entry.retry_at
         return True
+
+    def settle(self, entry: Settled) -> None:
+        """Its checkpoint ends with it."""
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.SETTLED)
+        self._steps.checkpoints.pop(self.call.id, None)
+        Pending.settle(self, entry)

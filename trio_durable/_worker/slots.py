@@ -1,9 +1,17 @@
-"""The count of executions that do work at once, and the idle ones that want to again."""
+"""The executions that do work at once, and the idle ones that want to again."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import islice
+from typing import Protocol
 
-from .._core.run import Run
+from .._records.execution import Execution
+
+
+class Holder(Protocol):
+    """A claim."""
+
+    execution: Execution
 
 
 class Slots:
@@ -11,48 +19,75 @@ class Slots:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.busy = 0
-        # Promised to the sweep that is on its way.
+        self.holders: set[Holder] = set()
+        # Promised to the sweep that is on its way, which may claim that many. Nobody else may take
+        # them, or the worker would go over its capacity.
         self.offered = 0
         # Whether the store may have queued executions for this worker.
         self.backlog = True
         # Starts that will join the store's queue, and must not be overtaken meanwhile.
         self.arriving = 0
-        self.woken: dict[int, OrderedDict[Run, int]] = {}
+        # For each priority, the idle claims that want a slot, and since when in nanoseconds.
+        self.woken: dict[int, OrderedDict[Holder, int]] = {}
+        # Called when a sweep may be able to give a slot to someone.
+        self.on_room: Callable[[], None] = lambda: None
 
     @property
     def free(self) -> int:
         """How many nobody has or was promised."""
-        return self.capacity - self.busy - self.offered
+        return self.capacity - len(self.holders) - self.offered
+
+    @property
+    def wanted(self) -> bool:
+        """Whether anyone is known to wait for one."""
+        return bool(self.backlog or self.woken or self.arriving)
 
     @property
     def uncontested(self) -> bool:
         """Whether one may be taken without asking who else waits."""
-        return self.free > 0 and not (self.backlog or self.woken or self.arriving)
+        return self.free > 0 and not self.wanted
+
+    def take(self, holder: Holder, now: float) -> bool:
+        """Give an idle claim a slot, or else queue it. It keeps its place if it asks again."""
+        if self.uncontested:
+            self.holders.add(holder)
+            return True
+        lane = self.woken.setdefault(holder.execution.priority, OrderedDict())
+        lane.setdefault(holder, int(now * 1e9))
+        if len(self.holders) < self.capacity:
+            self.on_room()
+        return False
+
+    def grant(self, holder: Holder) -> bool:
+        """A sweep has chosen a claim. Give it the slot, unless it has stopped waiting."""
+        if waited := self._unqueue(holder):
+            self.holders.add(holder)
+        return waited
+
+    def release(self, holder: Holder) -> None:
+        """Take away a claim's slot, or its place in the queue."""
+        self._unqueue(holder)
+        if holder in self.holders:
+            self.holders.remove(holder)
+            self.on_room()
+
+    def _unqueue(self, holder: Holder) -> bool:
+        lane = self.woken.get(holder.execution.priority)
+        if lane is None or lane.pop(holder, None) is None:
+            return False
+        if not lane:
+            del self.woken[holder.execution.priority]
+        return True
 
     def offer(self) -> int:
         """Promise slots to a sweep, keeping some back unless they are known to be wanted."""
         free = max(self.free, 0)
-        self.offered = free if self.backlog or self.woken or self.arriving else (free + 1) // 2
+        self.offered = free if self.wanted else (free + 1) // 2
         return self.offered
-
-    def queue(self, run: Run, now: float) -> None:
-        """An idle run wants a slot. It keeps its place if it asks again."""
-        lane = self.woken.setdefault(run.execution.priority, OrderedDict())
-        lane.setdefault(run, int(now * 1e9))
-
-    def unqueue(self, run: Run) -> bool:
-        """Take a run out of the queue, and say whether it was there."""
-        lane = self.woken.get(run.execution.priority)
-        if lane is None or lane.pop(run, None) is None:
-            return False
-        if not lane:
-            del self.woken[run.execution.priority]
-        return True
 
     def heads(self) -> dict[int, list[tuple[int, str]]]:
         """As much of each lane as the slots on offer could serve, for a sweep."""
         return {
-            priority: [(at, run.execution.id) for run, at in islice(lane.items(), self.offered)]
+            priority: [(at, each.execution.id) for each, at in islice(lane.items(), self.offered)]
             for priority, lane in self.woken.items()
         }

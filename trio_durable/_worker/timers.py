@@ -1,14 +1,12 @@
 """Actions that are due at times on the store's clock, all served by one task."""
 
-import heapq
 import math
 from collections.abc import Callable
-from itertools import count
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import trio
 
-Action = Callable[[], None]
+from .._core.events import Action, Timer, TimerHeap
 
 
 class Timers:
@@ -18,36 +16,33 @@ class Timers:
         self._now = now
         # Trio's clock doesn't jump with the store's, nor run while the machine sleeps.
         self._longest_nap = longest_nap
-        self._heap: list[list[Any]] = []
-        self._plans: dict[Action, list[Any]] = {}
-        self._order = count()
+        self._heap = TimerHeap()
+        self._timers: dict[Action, Timer] = {}
         self._nap = trio.CancelScope()
+        # When the nap ends, on the store's clock. While the task is awake nothing is earlier.
         self._wakes_at = -math.inf
 
     def set(self, action: Action, at: float) -> None:
         """Call the action at this time, in place of any other."""
-        if (plan := self._plans.get(action)) is not None and plan[0] == at:
+        if (timer := self._timers.get(action)) is not None and timer[0] == at:
             return
         self.drop(action)
         if at == math.inf:
             return
-        self._plans[action] = plan = [at, next(self._order), action]
-        heapq.heappush(self._heap, plan)
+        self._timers[action] = self._heap.add(at, action)
         if at < self._wakes_at:
             self._wakes_at = at
             self._nap.deadline = trio.current_time() + min(at - self._now(), self._longest_nap)
 
     def drop(self, action: Action) -> None:
         """Don't call the action."""
-        if (plan := self._plans.pop(action, None)) is not None:
-            plan[2] = None
-            if len(self._heap) > 2 * len(self._plans) + 64:
-                self._heap = sorted(self._plans.values())
+        if action in self._timers:
+            self._heap.cancel(self._timers.pop(action))
 
     @property
     def next_due(self) -> float:
         """The earliest time that is set."""
-        return min((plan[0] for plan in self._plans.values()), default=math.inf)
+        return self._heap.first_at
 
     def clock_jumped(self) -> None:
         """Look at the time again now."""
@@ -58,14 +53,15 @@ class Timers:
         while True:
             self._wakes_at = -math.inf
             now, due = self._now(), []
-            while self._heap and (self._heap[0][0] <= now or self._heap[0][2] is None):
-                due.append(heapq.heappop(self._heap))
-            for plan in due:
-                if (action := plan[2]) is not None:
-                    del self._plans[action]
+            # All are taken first, or an action that sets itself for now would never yield.
+            while self._heap.first_at <= now:
+                due.append((action := self._heap.take(), self._timers[action]))
+            for action, timer in due:
+                if self._timers.get(action) is timer:
+                    del self._timers[action]
                     action()
             now = self._now()
-            nap = min(self._heap[0][0] - now if self._heap else math.inf, self._longest_nap)
+            nap = min(self._heap.first_at - now, self._longest_nap)
             self._wakes_at = now + nap
             with trio.CancelScope(deadline=trio.current_time() + nap) as self._nap:
                 await trio.sleep_forever()

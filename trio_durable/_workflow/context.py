@@ -13,37 +13,42 @@ from uuid import UUID, uuid4
 import trio
 from typing_extensions import TypeForm
 
-from .._checks import Duration, check_count, check_duration, check_name
-from .._core import pending
-from .._core.run import Run
-from .._functions.function import AnyFunction, Function
+from .._checks import Duration, check_count, check_duration, check_name, check_time
+from .._core import commands, waits
+from .._core.pending import Pending
+from .._core.recorder import whole
+from .._functions.function import Definition, Function
 from .._records import keys, requests
 from .._records.journal import Called, Kind
+from .._records.tags import check_tags
 from . import groups, sync
-from .calls import Call, ChildCall, SimpleCall, local_call, open_nursery
-from .nursery import ContinueAsNew, Nursery
+from .branch_nursery import ContinueAsNew
+from .calls import Call
+from .local_calls import local_call
+from .nursery import Nursery
+from .remote_calls import ChildCall, SimpleCall
 from .scopes import DeadlineScope, Limit
+from .turns import ROOT_BRANCH
+from .workflow import Workflow
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-ROOT_BRANCH = "0"
 
 _Item = Awaitable[T] | Callable[[], Awaitable[T]]
 
 
 class _ReplayAwareLogger(logging.LoggerAdapter[logging.Logger]):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, workflow: Workflow) -> None:
         super().__init__(
-            logging.getLogger("trio_durable.workflow"), {"execution_id": run.execution.id}
+            logging.getLogger("trio_durable.workflow"), {"execution_id": workflow.run.execution.id}
         )
-        self._run = run
+        self._workflow = workflow
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
         return msg, {**kwargs, "extra": {**(self.extra or {}), **(kwargs.get("extra") or {})}}
 
     def isEnabledFor(self, level: int) -> bool:
-        return not self._run.silent and super().isEnabledFor(level)
+        return not self._workflow.silent and super().isEnabledFor(level)
 
 
 class Context:
@@ -53,34 +58,34 @@ class Context:
     :exc:`RuntimeError`.
     """
 
-    __slots__ = ("_fn", "_run")
+    __slots__ = ("_fn", "_workflow")
 
-    def __init__(self, run: Run, fn: AnyFunction) -> None:
-        self._run = run
+    def __init__(self, workflow: Workflow, fn: Definition) -> None:
+        self._workflow = workflow
         self._fn = fn
 
     @property
     def id(self) -> str:
         """The execution's id."""
-        return self._run.execution.id
+        return self._workflow.run.execution.id
 
     @property
     def scheduled_at(self) -> datetime | None:
         """The tick that a schedule started this execution for, in UTC; otherwise None."""
-        tick = self._run.execution.scheduled_at
+        tick = self._workflow.run.execution.scheduled_at
         return None if tick is None else datetime.fromtimestamp(tick, UTC)
 
     @property
     def logger(self) -> "logging.LoggerAdapter[logging.Logger]":
         """The ``trio_durable.workflow`` logger, silent in replay. Records get ``execution_id``."""
-        return _ReplayAwareLogger(self._run)
+        return _ReplayAwareLogger(self._workflow)
 
     def run(self, fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         """Call a step or sub-workflow in this process. On replay a step gives what it gave.
 
         :raises SerializationError: If an argument doesn't fit its annotation.
         """
-        return local_call(self._run, fn, args, kwargs)
+        return local_call(self._workflow, fn, args, kwargs)
 
     @overload
     def rpc(self, fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
@@ -93,7 +98,7 @@ class Context:
 
         :raises ExecutionCancelled: If someone else cancels the child.
         """
-        return ChildCall(self._run, Kind.RPC, fn, args, kwargs)
+        return ChildCall(self._workflow, Kind.RPC, fn, args, kwargs)
 
     @overload
     def detach(self, fn: Function[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Call[str]: ...
@@ -101,7 +106,7 @@ class Context:
     def detach(self, fn: str, /, *args: Any, **kwargs: Any) -> Call[str]: ...
     def detach(self, fn: object, /, *args: Any, **kwargs: Any) -> Call[str]:
         """Start an independent execution, and give its id."""
-        return ChildCall(self._run, Kind.DETACH, fn, args, kwargs)
+        return ChildCall(self._workflow, Kind.DETACH, fn, args, kwargs)
 
     def sleep(self, duration: Duration, /) -> Call[None]:
         """Wait, across any number of restarts."""
@@ -110,18 +115,15 @@ class Context:
 
     def sleep_until(self, when: datetime, /) -> Call[None]:
         """Wait until an aware datetime, or not at all if it has passed."""
-        if not isinstance(when, datetime):
-            raise TypeError(f"expected an aware datetime, got {when!r}")
-        if when.utcoffset() is None:
-            raise ValueError(f"{when} has no time zone, so it is ambiguous; give it a tzinfo")
+        wake_at = check_time(when, "the end of a sleep")
         until = when.astimezone(UTC).isoformat()
-        return self._timer("sleep_until", {"until": until}, wake_at=when.timestamp())
+        return self._timer("sleep_until", {"until": until}, wake_at=wake_at)
 
     def _timer(self, name: str, arguments: object, **when: float) -> Call[None]:
-        run = self._run
-        data = run.codec.encode_untyped(arguments)
-        open = functools.partial(pending.Sleep, run)
-        return SimpleCall(run, Kind.SLEEP, name, open, _nothing, arguments=data, **when)
+        workflow = self._workflow
+        data = workflow.codec.encode_untyped(arguments)
+        open = functools.partial(waits.Sleep, workflow.calls)
+        return SimpleCall(workflow, Kind.SLEEP, name, open, _nothing, arguments=data, **when)
 
     def promise(self, name: str, type: TypeForm[T], /) -> Call[T]:
         """Wait for the value that `Engine.resolve` gives this name, before or after now.
@@ -140,14 +142,13 @@ class Context:
         return self._input(Kind.RECEIVE, topic, keys.mailbox(topic), type)
 
     def _input(self, kind: Kind, name: str, key: bytes, type: object) -> Call[Any]:
-        shape = self._run.codec.shape(type)
+        workflow = self._workflow
+        shape = workflow.codec.shape(type)
 
-        def open(call: Called, position: int) -> pending.Pending:
-            wait = pending.Input(self._run, call, position)
-            wait.key, wait.shape = key, shape
-            return wait
+        def open(call: Called) -> Pending:
+            return waits.Input(workflow.calls, call, key, shape, workflow.codec)
 
-        return SimpleCall(self._run, kind, name, open, shape.decode)
+        return SimpleCall(workflow, kind, name, open, shape.decode_completed)
 
     def send(self, id: str, topic: str, value: object, /) -> Call[None]:
         """Put a message in an execution's mailbox, exactly once.
@@ -155,34 +156,50 @@ class Context:
         :raises NotFound: If there is no such execution.
         :raises Conflict: If it has finished.
         """
-        run = self._run
+        workflow = self._workflow
         id, topic = check_name(id, "an execution's id"), check_name(topic, "a topic")
-        data = run.codec.encode_untyped(value)
-        arguments = b'{"id":%b,"value":%b}' % (run.codec.encode_untyped(id), data)
+        data = workflow.codec.encode_untyped(value)
+        arguments = b'{"id":%b,"value":%b}' % (workflow.codec.encode_untyped(id), data)
 
-        def open(call: Called, position: int) -> pending.Pending:
-            wait = pending.Request(run, call, position)
-            wait.command = requests.Send(keys.reply(call.id), id, topic, data)
-            return wait
+        def open(call: Called) -> Pending:
+            command = requests.Send(keys.reply(call.id), id, topic, data)
+            return commands.Answered(workflow.calls, call, command)
 
-        return SimpleCall(run, Kind.SEND, topic, open, _nothing, arguments=arguments)
+        return SimpleCall(workflow, Kind.SEND, topic, open, _nothing, arguments=arguments)
 
     def publish(self, value: object, /) -> Call[None]:
         """Add a value to the execution's progress stream, exactly once."""
-        run = self._run
-        data = run.codec.encode_untyped(value)
+        workflow = self._workflow
+        data = workflow.codec.encode_untyped(value)
 
-        def open(call: Called, position: int) -> pending.Pending:
-            wait = pending.Value(run, call, position)
-            wait.command = requests.Publish(data, call.id, 1)
-            return wait
+        def open(call: Called) -> Pending:
+            command = requests.Publish(data, call.id, 1, once=True)
+            return waits.Value(workflow.calls, call, command=command)
 
         arguments = b'{"value":%b}' % data
-        return SimpleCall(run, Kind.PUBLISH, "publish", open, _nothing, arguments=arguments)
+        return SimpleCall(workflow, Kind.PUBLISH, "publish", open, _nothing, arguments=arguments)
+
+    def tag(self, /, **tags: str) -> Call[None]:
+        """Add tags to the execution, or change them. Children started from now on inherit them.
+
+        :raises LimitExceeded: If it would have more than 20.
+        """
+        workflow, checked = self._workflow, check_tags(tags)
+        execution = workflow.run.execution
+
+        def open(call: Called) -> Pending:
+            command = requests.Tag(keys.reply(call.id), checked)
+            return commands.Answered(workflow.calls, call, command)
+
+        def stored(_: bytes) -> None:
+            execution.tags = execution.tags | checked
+
+        arguments = workflow.codec.encode_untyped(checked)
+        return SimpleCall(workflow, Kind.TAG, "tag", open, whole(stored), arguments=arguments)
 
     def now(self) -> Call[datetime]:
         """The time in UTC. Replay gives the time of the first run."""
-        clock = self._run.host.now
+        clock = self._workflow.calls.now
         return self._value("now", datetime, lambda: datetime.fromtimestamp(clock(), UTC))
 
     def random(self) -> Call[float]:
@@ -194,19 +211,17 @@ class Context:
         return self._value("uuid", UUID, uuid4)
 
     def _value(self, name: str, type: type[T], make: Callable[[], T]) -> Call[T]:
-        run = self._run
-        shape = run.codec.shape(type)
+        workflow = self._workflow
+        shape = workflow.codec.shape(type)
 
-        def open(call: Called, position: int) -> pending.Pending:
-            wait = pending.Value(run, call, position)
-            wait.data = shape.encode(make())
-            return wait
+        def open(call: Called) -> Pending:
+            return waits.Value(workflow.calls, call, shape.encode(make()))
 
-        return SimpleCall(run, Kind.VALUE, name, open, shape.decode)
+        return SimpleCall(workflow, Kind.VALUE, name, open, shape.decode_completed)
 
     def open_nursery(self) -> AbstractAsyncContextManager[Nursery]:
         """Open a nursery, which ends after its children. Failures come in an `ExceptionGroup`."""
-        return open_nursery(self._run)
+        return Nursery(self._workflow)
 
     @overload
     async def gather(
@@ -226,11 +241,11 @@ class Context:
             raising an `ExceptionGroup`.
         """
         limit = None if limit is None else check_count(limit, "limit")
-        return await groups.gather(self._run, calls, limit, return_exceptions)
+        return await groups.gather(self._workflow, calls, limit, return_exceptions)
 
     async def race(self, *calls: _Item[T]) -> T:
         """Give or raise the first outcome. The others are cancelled, and have settled by then."""
-        winner: T = await groups.race(self._run, calls)
+        winner: T = await groups.race(self._workflow, calls)
         return winner
 
     def move_on_after(
@@ -238,7 +253,7 @@ class Context:
     ) -> AbstractContextManager[trio.CancelScope]:
         """Like :func:`trio.move_on_after`, with a deadline that holds across restarts."""
         seconds = check_duration(duration, "a deadline")
-        return DeadlineScope(self._run, seconds, fail=False, shield=shield)
+        return DeadlineScope(self._workflow, seconds, fail=False, shield=shield)
 
     def fail_after(
         self, duration: Duration, /, *, shield: bool = False
@@ -246,7 +261,7 @@ class Context:
         """Like `move_on_after`, but raise :exc:`trio.TooSlowError` if the block is cut short."""
         seconds = check_duration(duration, "a deadline")
         # It never swallows an exception, which tells type checkers that a `return` in it returns.
-        return DeadlineScope(self._run, seconds, fail=True, shield=shield)  # type: ignore[return-value]
+        return DeadlineScope(self._workflow, seconds, fail=True, shield=shield)  # type: ignore[return-value]
 
     def compensation(self) -> AbstractAsyncContextManager[groups.Compensation, None]:
         """Open a block whose pushed actions run if it fails or is cancelled: last first, shielded.
@@ -255,7 +270,7 @@ class Context:
         run no action. If some fail the rest still run, and their errors are raised in a group
         with the original one.
         """
-        return groups.Compensation(self._run)
+        return groups.Compensation(self._workflow)
 
     def open_channel(
         self, size: float, /
@@ -263,38 +278,44 @@ class Context:
         """Open a channel between this workflow's branches, buffering ``size`` values."""
         if size != math.inf:
             check_count(size, "a channel's size", minimum=0)
-        return sync.open_channel(self._run.turns, size)
+        return sync.open_channel(self._workflow.turns, size)
 
     def semaphore(self, value: int, /) -> sync.Semaphore:
         """Make a semaphore for this workflow's branches."""
-        return sync.Semaphore(self._run.turns, check_count(value, "a semaphore", minimum=0))
+        return sync.Semaphore(self._workflow.turns, check_count(value, "a semaphore", minimum=0))
 
-    def limit(self, name: str, n: int, /) -> AbstractAsyncContextManager[None, None]:
+    def limit(
+        self, name: str, n: int, /, *, fair_by: str | None = None
+    ) -> AbstractAsyncContextManager[None, None]:
         """Hold one of ``n`` permits that all executions share, across sleeps and crashes.
 
         Waiters go by priority and may suspend. The latest ``n`` given for a name holds.
+
+        :param fair_by: Such as a tenant. Within a priority, waiters with different keys take turns.
         """
-        return Limit(self._run, check_name(name, "a limit's name"), check_count(n, "a limit"))
+        name, n = check_name(name, "a limit's name"), check_count(n, "a limit")
+        key = None if fair_by is None else check_name(fair_by, "fair_by")
+        return Limit(self._workflow, name, n, key)
 
     async def patched(self, name: str, /) -> bool:
         """False while replaying history from before this patch, else true; then always the same."""
-        self._run.turns.holder()
-        return self._run.patched(check_name(name, "a patch's name"))
+        self._workflow.turns.holder()
+        return self._workflow.recorder.patched(check_name(name, "a patch's name"))
 
     async def continue_as_new(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         """Leave the workflow, and run it again under the same id with a fresh history.
 
         Unread messages, send keys and the progress stream carry over; promises don't.
         """
-        run = self._run
-        branch = run.turns.enter() or await run.turns.refuse()
+        workflow = self._workflow
+        branch = workflow.turns.enter() or await workflow.turns.refuse()
         if branch.id != ROOT_BRANCH:
             raise RuntimeError(
                 "continue_as_new works only in the execution's own workflow, not in a branch or "
                 "sub-workflow; return to it and continue from there"
             )
-        raise ContinueAsNew(self._fn._signature(run.codec).encode(args, kwargs))
+        raise ContinueAsNew(self._fn.signature(workflow.codec).encode(args, kwargs))
 
 
-def _nothing(_: bytes) -> None:
-    return None
+def _nothing(_: bytes) -> tuple[None, None]:
+    return None, None

@@ -1,94 +1,115 @@
 """Running code against a journal with no store, no steps and no effects."""
 
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import trio
 
-from .._core.journal import mismatch, show_call
+from .._core.mismatch import mismatch, show_call
+from .._core.recorder import Recorder, Unwind
 from .._core.run import Run
-from .._functions.function import AnyFunction, Registry
+from .._functions.function import Definition
+from .._functions.registry import Registry
 from .._records import requests
 from .._records.execution import Execution
 from .._records.journal import Called, Entry, Finished, Kind, OutcomeKind
+from .._steps.host import StepHost
+from .._steps.loops import AsyncioRunners
+from .._steps.runners import Runners
+from .._steps.steps import Steps
+from .._steps.threads import Threads
+from .._values import Codec
 from .execute import execute, how_it_ended
-from .turns import Unwind
+from .workflow import Workflow
 
 
-class _Stage:
-    """A `Host` that does nothing for its run."""
+class _NoHost:
+    """A `Host` for a run that closes before it would go live."""
 
-    def __init__(self, registry: Registry, now: float) -> None:
-        self.registry = registry
-        self.fatal: BaseException | None = None
-        self._now = now
+    def __init__(self, now: float) -> None:
+        self.now = lambda: now
 
-    def now(self) -> float:
-        return self._now
+    def write_soon(self) -> NoReturn:
+        raise AssertionError("a dry replay went live")
 
-    def stop_process(self, error: BaseException) -> None:
-        self.fatal = error
+    def wake_at(self, at: float) -> NoReturn:
+        self.write_soon()
 
-    def write_soon(self, run: Run) -> None:
-        pass
-
-    def _never(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise AssertionError("a rehearsal closes before it would go live")
-
-    wake_at = idle = _never
-    take_slot: Callable[..., bool] = _never
-    spawn: Callable[..., None] = _never
-    invoke: Callable[..., Awaitable[Any]] = _never
-    dependency: Callable[..., object] = _never
+    idle = take_slot = write_soon
 
 
-class _Rehearsal(Run):
-    """It closes where the journal ends. ``ended`` is set if the code should end there too."""
+class _DryRun(Run):
+    """It closes where the journal ends. ``ended`` is given if the code should end there too."""
 
-    ended: Finished | None = None
-
-    @property
-    def silent(self) -> bool:
-        return True
-
-    def call(self, id: str, kind: Kind, name: str, arguments: bytes, **options: Any) -> Called:
-        if self.journal.upcoming is None:
-            self._past_the_end("the code made " + show_call(id, kind, name, arguments))
-            raise Unwind
-        return super().call(id, kind, name, arguments, **options)
+    def __init__(
+        self,
+        now: float,
+        codec: Codec,
+        execution: Execution,
+        entries: Iterator[Entry],
+        ended: Finished | None,
+    ) -> None:
+        super().__init__(_NoHost(now), codec, execution, entries)
+        self.recorder = _DryRecorder(self, codec)
+        self._ended = ended
 
     def deliver(self) -> bool:
         if self.journal.upcoming is not None:
             return super().deliver()
-        self._past_the_end("the code goes on waiting")
+        self.past_the_end("the code goes on waiting")
         return True
 
-    def _past_the_end(self, came: str) -> None:
-        self.close(None if self.ended is None else requests.Block(mismatch(self.ended, came)))
+    def past_the_end(self, came: str) -> None:
+        self.close(None if self._ended is None else requests.Block(mismatch(self._ended, came)))
+
+
+class _DryRecorder(Recorder):
+    def __init__(self, run: _DryRun, codec: Codec) -> None:
+        super().__init__(run.journal, codec, run.calls.now, run.block)
+        self._run = run
+
+    def call(self, id: str, kind: Kind, name: str, arguments: bytes, **options: Any) -> Called:
+        if self._run.journal.upcoming is None:
+            self._run.past_the_end("the code made " + show_call(id, kind, name, arguments))
+            raise Unwind
+        return super().call(id, kind, name, arguments, **options)
+
+
+class _SilentWorkflow(Workflow):
+    silent = True
 
 
 async def dry_replay(
-    registry: Registry, fn: AnyFunction, execution: Execution, journal: Sequence[Entry]
+    registry: Registry, fn: Definition, execution: Execution, journal: Sequence[Entry]
 ) -> requests.ExitReason | None:
     """How the code ends on this journal: with a `Block` if it differs, None if it would go on."""
-    last = journal[-1]
-    stage = _Stage(registry, last.at)
-    run = _Rehearsal(stage, execution, iter(journal[:-1] if type(last) is Finished else journal))
+    last, ended = journal[-1], None
     # A terminated execution was cut off wherever it stood.
     if type(last) is Finished and last.ending in (OutcomeKind.VALUE, OutcomeKind.ERROR):
-        run.ended = last
+        ended = last
+    entries = iter(journal[:-1] if type(last) is Finished else journal)
+    run = _DryRun(last.at, registry.codec, execution, entries, ended)
+    fatal: list[BaseException] = []
 
-    async def shielded() -> None:
+    async def replay(host: StepHost) -> None:
+        workflow = _SilentWorkflow(run, registry, Steps(host, run, registry.codec, lambda: False))
         with trio.CancelScope(shield=True):
-            await execute(run, fn)
+            await execute(workflow, fn, run.begin(workflow.turns, None))
 
     async with trio.open_nursery() as nursery:
-        contextvars.Context().run(nursery.start_soon, shielded)
-    if stage.fatal is not None:
-        raise stage.fatal
-    if run.ended is None or isinstance(run.exit_reason, requests.Block):
-        return run.exit_reason
-    if isinstance(run.exit_reason, requests.Finish) and run.exit_reason.ending is run.ended.ending:
-        return run.exit_reason
-    return requests.Block(mismatch(run.ended, how_it_ended(run.exit_reason)))
+        host = StepHost(
+            runners=Runners(nursery),
+            asyncio=AsyncioRunners(nursery),
+            threads=Threads(1),
+            stop_process=fatal.append,
+        )
+        contextvars.Context().run(nursery.start_soon, replay, host)
+    if fatal:
+        raise fatal[0]
+    exit_reason = run.exit_reason
+    if ended is None or isinstance(exit_reason, requests.Block):
+        return exit_reason
+    if isinstance(exit_reason, requests.Finish) and exit_reason.ending is ended.ending:
+        return exit_reason
+    return requests.Block(mismatch(ended, how_it_ended(exit_reason)))

@@ -1,64 +1,63 @@
-"""Taking a run from its first entry to its exit_reason."""
+"""Taking a run from its first entry to its exit."""
 
 import functools
 from typing import Any, NoReturn
 
 import trio
 
-from .._core.journal import mismatch
-from .._core.run import Run
+from .._core.mismatch import mismatch
+from .._core.recorder import Unwind
 from .._errors import LimitExceeded, SerializationError
-from .._functions.function import AnyFunction, step_guard
+from .._functions.function import Definition, step_guard
 from .._records import requests
 from .._records.execution import new_token
 from .._records.journal import OutcomeKind, Started
 from .._values import describe_error
 from . import guards
-from .calls import local_call, open_nursery
-from .context import ROOT_BRANCH, Context
-from .nursery import ContinueAsNew, drive, is_outcome
-from .turns import Unwind
+from .branch_nursery import BranchNursery, ContinueAsNew, drive, is_outcome
+from .context import Context
+from .local_calls import StepCall, call_workflow
+from .workflow import Workflow
+
+# The id under which the journal completes the execution's own arguments.
+_START = ""
 
 
 # Ctrl-C goes to the main task instead of into workflow code, which might record its cleanup.
 @trio.lowlevel.enable_ki_protection
-async def execute(run: Run, fn: AnyFunction, arguments: bytes | None = None) -> None:
-    """Run the code until the run is closed and all has stopped. Pass ``arguments`` if unstored."""
-    if arguments is None:
-        started = run.journal.upcoming
-        assert isinstance(started, Started)
-        arguments, run.began_at = started.arguments, started.at
-        run.journal.consume()
-    else:
-        run.journal.record(Started(run.execution.created_at, arguments))
-    branch = run.turns.create(ROOT_BRANCH, run.execution.priority, None)
+async def execute(workflow: Workflow, fn: Definition, started: Started | None) -> None:
+    """Run the code until the run is closed and all has stopped. `Run.begin` gives ``started``."""
+    run, turns = workflow.run, workflow.turns
     exit_reason: requests.ExitReason | None = None
-    guard = step_guard.set(functools.partial(_refuse_step, run))
+    guard = step_guard.set(functools.partial(_refuse_step, workflow))
     try:
-        await run.turns.first_turn(branch)
-        exit_reason = await drive(run, branch, _run_code(run, fn, arguments))
+        await turns.first_turn(turns.root)
+        assert started is not None, "without it the run is closed"
+        exit_reason = await drive(workflow, turns.root, _run_code(workflow, fn, started.arguments))
     except BaseException as error:
         if isinstance(error, Exception):
-            exit_reason = requests.Finish(OutcomeKind.ERROR, run.codec.encode_error(error))
-        elif not run.turns.closed and not is_outcome(error):
-            run.interrupt_process(error)
+            exit_reason = requests.Finish(OutcomeKind.ERROR, workflow.codec.encode_error(error))
+        elif not turns.closed and not is_outcome(error):
+            workflow.exited(error)
     step_guard.reset(guard)
     if (unread := run.journal.upcoming) is not None and not isinstance(exit_reason, requests.Block):
         exit_reason = requests.Block(mismatch(unread, how_it_ended(exit_reason)))
     run.close(exit_reason)
-    run.turns.last_turn(branch)
-    await run.wait_unwound()
+    turns.last_turn(turns.root)
+    await workflow.steps.wait_stopped()
+    run.unwound()
 
 
-def _refuse_step(run: Run, name: str) -> NoReturn:
-    run.block(guards.direct_step(name))
+def _refuse_step(workflow: Workflow, name: str) -> NoReturn:
+    workflow.run.block(guards.direct_step(name))
     raise Unwind
 
 
-async def _run_code(run: Run, fn: AnyFunction, arguments: bytes) -> requests.ExitReason:
-    execution, signature = run.execution, fn._signature(run.codec)
+async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> requests.ExitReason:
+    run = workflow.run
+    execution, signature = run.execution, fn.signature(workflow.codec)
     try:
-        args, kwargs = signature.decode(arguments)
+        args, kwargs = workflow.arguments(_START, signature, arguments)
     except (SerializationError, LimitExceeded) as error:
         if execution.by_name and execution.epoch == 1:
             raise  # They never did fit, so it is the caller's mistake.
@@ -68,18 +67,19 @@ async def _run_code(run: Run, fn: AnyFunction, arguments: bytes) -> requests.Exi
         )
     if execution.deadline is not None:
         run.set_deadline(execution.deadline)
-    if fn._role == "workflow" and fn._timeout is not None:
-        run.set_deadline(execution.starts_at + fn._timeout)
-    run.context = Context(run, fn)
+    if fn.role == "workflow" and fn.timeout is not None:
+        run.set_deadline(execution.starts_at + fn.timeout)
+    workflow.context = Context(workflow, fn)
     value: Any = None
     continuing = None
-    async with open_nursery(run, "bare") as nursery:
-        run.root_scope = nursery.cancel_scope
+    async with BranchNursery(workflow, "bare") as nursery:
+        workflow.turns.root_scope = nursery.cancel_scope
         try:
-            if fn._role == "workflow":
-                value = await fn._plain(run.context, *args, **kwargs)
+            if fn.role == "workflow":
+                value = await call_workflow(workflow, fn, args, kwargs)
             else:
-                value = await local_call(run, fn, tuple(args), kwargs)
+                encoded = signature.encode(tuple(args), kwargs)
+                value = await StepCall(workflow, fn, signature, encoded)
         except ContinueAsNew as request:
             continuing = request.arguments
     if run.interrupted is not None and nursery.cancel_scope.cancelled_caught:

@@ -8,32 +8,36 @@ from typing import Any, ParamSpec, TypeVarTuple, overload
 
 import trio
 
-from .._core.run import Run
 from .._functions.function import Function
-from .calls import Call, bind, local_call, open_nursery
-from .nursery import Body, Future, is_outcome, stop_futures
-from .turns import Branch, ParkingLot
+from .branch import Body, Branch
+from .branch_nursery import BranchNursery, is_outcome
+from .calls import Call, body_of, forgive
+from .future import Future, branch_of, stop_branches
+from .local_calls import local_call
+from .nursery import bind
+from .parking_lot import ParkingLot
+from .workflow import Workflow
 
 P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
 
 
 @contextmanager
-def _bodies(run: Run, items: Sequence[Any]) -> Iterator[list[Body[Any]]]:
+def _bodies(workflow: Workflow, items: Sequence[Any]) -> Iterator[list[Body]]:
     """A branch's body for each item. Items that never start aren't reported as forgotten."""
     try:
-        yield [_body(run, item) for item in items]
+        yield [_body(workflow, item) for item in items]
     finally:
         for item in items:
             if isinstance(item, Call):
-                item._used = True
+                forgive(item)
             elif inspect.iscoroutine(item) and not item.cr_suspended:
                 item.close()
 
 
-def _body(run: Run, item: Any) -> Body[Any]:
+def _body(workflow: Workflow, item: Any) -> Body:
     if isinstance(item, Call):
-        return item._body()
+        return body_of(item)
     if isinstance(item, Future) or inspect.iscoroutine(item):
         return lambda _: item
     if not callable(item):
@@ -41,18 +45,18 @@ def _body(run: Run, item: Any) -> Body[Any]:
             f"expected calls, futures or async functions, got {type(item).__name__}; "
             "unpack a list with *"
         )
-    return bind(run, item, (), {})
+    return bind(workflow, item, (), {})
 
 
 async def gather(
-    run: Run, items: Sequence[Any], limit: int | None, return_exceptions: bool
+    workflow: Workflow, items: Sequence[Any], limit: int | None, return_exceptions: bool
 ) -> list[Any]:
     """Run items as branches, at most ``limit`` at once, and give their results in order."""
-    turns = run.turns
+    turns = workflow.turns
     room = ParkingLot(turns)
     running = 0
 
-    def counted(body: Body[Any]) -> Body[Any]:
+    def counted(body: Body) -> Body:
         async def run_one(branch: Branch) -> Any:
             nonlocal running
             try:
@@ -67,26 +71,26 @@ async def gather(
 
         return run_one if limit or return_exceptions else body
 
-    with _bodies(run, items) as bodies:
+    with _bodies(workflow, items) as bodies:
         parent = turns.enter() or await turns.refuse()
-        futures = []
-        async with open_nursery(run) as nursery:
+        branches = []
+        async with BranchNursery(workflow) as nursery:
             for body in bodies:
                 if running == limit:
                     await room.park(turns.enter() or await turns.refuse())
                 running += 1
-                futures.append(nursery._start(counted(body), parent.next_id(), parent.priority))
+                branches.append(nursery.start(counted(body), parent.next_id(), parent.priority))
                 await turns.maybe_yield(parent)
-    return [future._value for future in futures]
+    return [branch.value for branch in branches]
 
 
-async def race(run: Run, items: Sequence[Any]) -> Any:
+async def race(workflow: Workflow, items: Sequence[Any]) -> Any:
     """Give the first outcome, once the other items have been cancelled and have settled."""
     if not items:
         raise ValueError("race needs at least one call")
     first: list[tuple[Any, Exception | None]] = []
 
-    def entrant(body: Body[Any], item: object) -> Body[None]:
+    def entrant(body: Body, item: object) -> Body:
         async def run_one(branch: Branch) -> None:
             try:
                 first.append((await body(branch), None))
@@ -94,18 +98,18 @@ async def race(run: Run, items: Sequence[Any]) -> Any:
                 first.append((None, error))
             except trio.Cancelled:
                 if isinstance(item, Future):
-                    await stop_futures([item])
-                    item._seen = True  # A loser's outcome is dropped.
+                    await stop_branches(workflow.turns, [loser := branch_of(item)])
+                    loser.seen = True  # Its outcome is dropped.
                 raise
             nursery.cancel_scope.cancel()
 
         return run_one
 
-    with _bodies(run, items) as bodies:
-        parent = run.turns.enter() or await run.turns.refuse()
-        async with open_nursery(run, "bare") as nursery:
+    with _bodies(workflow, items) as bodies:
+        parent = workflow.turns.enter() or await workflow.turns.refuse()
+        async with BranchNursery(workflow, "bare") as nursery:
             for body, item in zip(bodies, items, strict=True):
-                nursery._start(entrant(body, item), parent.next_id(), parent.priority)
+                nursery.start(entrant(body, item), parent.next_id(), parent.priority)
     value, error = first[0]
     if error is not None:
         raise error
@@ -115,8 +119,8 @@ async def race(run: Run, items: Sequence[Any]) -> Any:
 class Compensation:
     """What to undo if a block fails or is cancelled. See `Context.compensation`."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, workflow: Workflow) -> None:
+        self._workflow = workflow
         self._undo: list[Callable[[], Awaitable[object]]] | None = None
 
     @overload
@@ -129,19 +133,18 @@ class Compensation:
         A durable function's arguments are checked and copied now. Push before the step that it
         undoes, because a step that is cancelled or fails may still have taken effect.
         """
-        self._run.turns.holder()
+        self._workflow.turns.holder()
         if self._undo is None:
             raise RuntimeError("push inside the `async with ctx.compensation()` block")
         if isinstance(fn, Function):
-            call = local_call(self._run, fn, args, kwargs)
-            call._use()
-            self._undo.append(lambda: call._make(None))
+            call = forgive(local_call(self._workflow, fn, args, kwargs))
+            self._undo.append(lambda: call)
         else:
-            bind(self._run, fn, args, kwargs)
+            bind(self._workflow, fn, args, kwargs)
             self._undo.append(lambda: fn(*args, **kwargs))
 
     async def __aenter__(self) -> "Compensation":
-        self._branch = branch = self._run.turns.holder()
+        self._branch = branch = self._workflow.turns.holder()
         self._spawned_outside, branch.spawned = branch.spawned, []
         self._undo = []
         return self
@@ -154,11 +157,12 @@ class Compensation:
     ) -> None:
         undo, self._undo = self._undo or [], None
         spawned, self._branch.spawned = self._branch.spawned or [], self._spawned_outside
-        if error is None or not is_outcome(error) or self._run.turns.closed:
+        if error is None or not is_outcome(error) or self._workflow.turns.closed:
             if self._spawned_outside is not None:
                 self._spawned_outside += spawned
             return
-        await stop_futures(spawned)  # Or an effect could land after its undoing.
+        # First, or an effect could land after its undoing.
+        await stop_branches(self._workflow.turns, spawned)
         failures = []
         with trio.CancelScope(shield=True):
             for action in reversed(undo):

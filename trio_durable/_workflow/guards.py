@@ -1,6 +1,6 @@
 """Catching workflow code that waits on something that isn't durable, and saying where."""
 
-import sys
+import inspect
 import sysconfig
 import types
 from collections.abc import Callable, Container, Coroutine, Generator, Iterable, Iterator
@@ -13,7 +13,7 @@ from trio.lowlevel import Task
 T = TypeVar("T")
 
 # How often code may swallow the request to unwind before it is left where it is.
-PATIENCE = 100
+MOST_REFUSALS = 100
 
 _GIVE_UP = object()
 # Closing one of these would only set its loop going again.
@@ -85,7 +85,7 @@ def watch(
             resume, value = code.throw, unwind
         if isinstance(value, outcome.Error):
             resume, value = code.throw, unwind
-        if branch.refusals > PATIENCE:
+        if branch.refusals > MOST_REFUSALS:
             break
     _abandoned.append(code)
     raise Abandoned
@@ -163,7 +163,7 @@ def _awaited(code: Any) -> str:
 
 
 def _stack() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe()
+    frame: types.FrameType | None = inspect.currentframe()
     while frame is not None and _package(frame) != "trio":
         yield frame
         frame = frame.f_back

@@ -10,7 +10,9 @@ from typing import Any, Generic, Self, TypeVar
 import attrs
 import trio
 
-from .turns import Branch, ParkingLot, Turns
+from .branch import Branch
+from .parking_lot import ParkingLot
+from .turns import Turns
 
 T = TypeVar("T")
 

@@ -8,156 +8,86 @@ or calls abort functions, which is what makes replay exact.
 import logging
 import math
 import sys
-from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Callable
 from operator import attrgetter
 from time import perf_counter
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import NoReturn
 
 import trio
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Task, current_task, reschedule, wait_task_rescheduled
 
+from .._core.recorder import Unwind
+from .._core.run import Run
+from .._errors import LimitExceeded
 from . import guards
-
-if TYPE_CHECKING:
-    from .nursery import Future, Nursery
+from .branch import Branch, Group, Wait
 
 logger = logging.getLogger("trio_durable")
+
+ROOT_BRANCH = "0"
 
 # A branch that never really waits, as in a long replay, lets other tasks run this often.
 _SLICE_SECONDS = 0.0005
 
 
-class Unwind(BaseException):
-    """Leaves the code of an execution that is closed to writes. It is never an outcome."""
-
-
-class Wait(Protocol):
-    """Something that a branch is parked on."""
-
-    def on_cancel(self, branch: "Branch") -> None:
-        """The branch's scope is cancelled. Wake it, now or later."""
-
-
-class Driver(Protocol):
-    """What the turn needs from its run."""
-
-    def deliver(self) -> bool:
-        """Make something happen if anything can, and say whether it did."""
-
-    def block(self, reason: str) -> None:
-        """Close the run, with a reason for its user."""
-
-    def interrupt_process(self, error: BaseException) -> None:
-        """Close the run, because the process is being stopped."""
-
-
-class Branch:
-    """One line of a workflow's control flow, and the trio task that carries it."""
-
-    __slots__ = (
-        "calls",
-        "cancelled",
-        "id",
-        "nursery",
-        "opened",
-        "order",
-        "parked",
-        "priority",
-        "raise_cancel",
-        "refusals",
-        "spawned",
-        "task",
-        "trusted",
-        "turns",
-        "wait",
-    )
-
-    def __init__(
-        self, turns: "Turns", id: str, order: int, priority: int, nursery: "Nursery | None"
-    ) -> None:
-        self.turns = turns
-        self.id = id
-        self.order = order
-        self.priority = priority
-        self.nursery = nursery
-        self.opened: list[Nursery] = []
-        # What it has spawned in its innermost compensation block, while it is in one.
-        self.spawned: list[Future[object]] | None = None
-        self.calls = 0
-        self.task: Task | None = None
-        self.wait: Wait | None = None
-        self.parked = False
-        self.cancelled = False
-        self.raise_cancel: Callable[[], NoReturn] | None = None
-        # Set while our own code yields to trio; any other yield is a non-durable await.
-        self.trusted = False
-        # Times that it has been told to unwind.
-        self.refusals = 0
-
-    def next_id(self) -> str:
-        """Take this branch's next call number."""
-        self.calls += 1
-        return f"{self.id}.{self.calls}"
-
-    def sleep(self) -> Awaitable[object]:
-        """Yield to trio until `Turns` resumes the branch."""
-        self.parked = self.trusted = True
-        return wait_task_rescheduled(self._abort)
-
-    def _abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
-        self.raise_cancel = raise_cancel
-        self.turns.mark(self)
-        return Abort.FAILED
-
-
 class Turns:
-    """Passes the turn among the branches of one run."""
+    """Passes the turn among the branches of one run. It is that run's `Branches`."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self.current: Branch | None = None
-        self.closed = False
-        self.branches: dict[Task, Branch] = {}
+    def __init__(self, run: Run, priority: int, on_exit: Callable[[BaseException], None]) -> None:
+        self._run = run
+        self._on_exit = on_exit
         self._ready: deque[Branch] = deque()
+        # Waiting branches that trio has said are cancelled, in whatever order it chose.
         self._marked: list[Branch] = []
+        self._by_task: dict[Task, Branch] = {}
+        self._created = 1
+        self.root = Branch(ROOT_BRANCH, 0, priority, None, self._ready, self._marked)
+        # The scope that a cancel of the whole execution cancels, once the code has opened it.
+        self.root_scope: trio.CancelScope | None = None
+        # The branch that has the turn. Outcomes are delivered only while it is None, so code never
+        # sees the state change between two of its own statements.
+        self._current: Branch | None = self.root
+        # The branch whose task is running `advance`, and so has not yet yielded to trio.
         self._parking: Branch | None = None
-        self._created = 0
+        # Once set, there is no turn: every branch runs at once, and each durable call unwinds it.
+        self.closed = False
         self._slice_ends = 0.0
-        # Every task sees what the caller of trio.run is handling.
-        self._handled_outside = sys.exception()
+        self._handled_outside: BaseException | None = None
 
-    def create(self, id: str, priority: int, nursery: "Nursery | None") -> Branch:
-        """Make a branch. The first has the turn; the others join the queue."""
-        branch = Branch(self, id, self._created, priority, nursery)
-        if self._created:
-            self._ready.append(branch)
-        else:
-            self.current = branch
-            self._slice_ends = perf_counter() + _SLICE_SECONDS
+    def create(self, id: str, priority: int, nursery: Group) -> Branch:
+        """Make a branch, at the back of the queue."""
+        branch = Branch(id, self._created, priority, nursery, self._ready, self._marked)
         self._created += 1
+        self._ready.append(branch)
         return branch
 
     async def first_turn(self, branch: Branch) -> None:
         """Wait, in a branch's new task, until it may begin."""
         branch.task = current_task()
-        self.branches[branch.task] = branch
-        if self.current is not branch and not self.closed:
-            await branch.sleep()
-            self._begin_slice(branch)
+        self._by_task[branch.task] = branch
+        if branch is self.root:
+            # Every task sees the exception that the caller of trio.run is handling.
+            self._handled_outside = sys.exception()
+        if self._current is not branch and not self.closed:
+            branch.asleep = branch.trusted = True
+            await wait_task_rescheduled(branch.abort)
+            branch.trusted = False
+        self._slice_ends = perf_counter() + _SLICE_SECONDS
         if self.closed:
             raise Unwind
 
     def last_turn(self, branch: Branch) -> None:
         """Pass the turn on from a branch that has ended."""
         assert branch.task is not None
-        del self.branches[branch.task]
+        del self._by_task[branch.task]
+        branch.task = branch.nursery = None
         if not self.closed:
-            self.current = None
+            self._current = None
             self.advance()
 
     def holder(self) -> Branch:
-        """The calling branch, if it may make a durable call."""
+        """The calling branch, if it may make a durable call that doesn't wait."""
         branch = self._caller()
         if self.closed:
             raise Unwind
@@ -168,21 +98,27 @@ class Turns:
         branch = self._caller()
         if self.closed:
             return None
-        deadline = trio.current_effective_deadline()
+        try:
+            deadline = trio.current_effective_deadline()
+        except RecursionError:
+            raise LimitExceeded(
+                "sub-workflows, nurseries and cancel scopes nest as deep as Python's recursion "
+                f"limit, {sys.getrecursionlimit()}, less a few; use a loop, or ctx.rpc"
+            ) from None
         if deadline == math.inf:
             return branch
         if deadline != -math.inf:
-            self._driver.block(guards.plain_deadline())
+            self._run.block(guards.plain_deadline())
         return None
 
     async def refuse(self) -> NoReturn:
         """Raise `Unwind` or `trio.Cancelled`, whichever kept `enter` from admitting the caller."""
-        branch = self.branches[current_task()]
+        branch = self._by_task[current_task()]
         if not self.closed:
             branch.raise_cancel = None
             await self.raise_cancelled(branch)
         branch.refusals += 1
-        if branch.refusals > guards.PATIENCE:
+        if branch.refusals > guards.MOST_REFUSALS:
             await guards.give_up()
         raise Unwind
 
@@ -191,43 +127,46 @@ class Turns:
             task = current_task()
         except RuntimeError:
             raise guards.misplaced_context() from None
-        branch = self.branches.get(task)
+        branch = self._by_task.get(task)
         if branch is None:
-            if not guards.descends_from(task, self.branches):
+            if not guards.descends_from(task, self._by_task):
                 raise guards.misplaced_context()
-            self._driver.block(guards.plain_nursery())
+            self._run.block(guards.plain_nursery())
             raise Unwind
         if self.closed:
             return branch
         if len(task.child_nurseries) != len(branch.opened):
-            self._driver.block(guards.plain_nursery())
+            self._run.block(guards.plain_nursery())
         elif (stop := sys.exception()) is not self._handled_outside and isinstance(
             stop, KeyboardInterrupt | SystemExit
         ):
-            # A signal handler raised it inside workflow code, whose cleanup must not be recorded.
-            self._driver.interrupt_process(stop)
+            # This is the cleanup of code that is exiting, which must not be recorded.
+            self._on_exit(stop)
         return branch
 
     async def park(self, branch: Branch, wait: Wait) -> None:
-        """Give up the turn until `wake`. Afterwards ``branch.cancelled`` says if it was marked."""
+        """Give up the turn until `Branch.wake`. Afterwards see ``branch.cancelled``."""
         branch.wait, branch.cancelled, branch.raise_cancel = wait, False, None
-        self.current = None
+        self._current = None
         self.advance(branch)
-        if self.current is branch:
+        if self._current is branch:
             if perf_counter() > self._slice_ends:
                 await self.maybe_yield(branch)
         elif not self.closed:
-            await branch.sleep()
-            self._begin_slice(branch)
+            branch.asleep = branch.trusted = True
+            await wait_task_rescheduled(branch.abort)
+            branch.trusted = False
+            self._slice_ends = perf_counter() + _SLICE_SECONDS
         if self.closed:
             raise Unwind
 
     async def maybe_yield(self, branch: Branch) -> None:
-        """Let other trio tasks run if this one has had its slice, keeping the turn."""
+        """Let other trio tasks run if this one has had its slice of time. It keeps the turn."""
         if perf_counter() > self._slice_ends:
             branch.trusted = True
             await trio.lowlevel.cancel_shielded_checkpoint()
-            self._begin_slice(branch)
+            branch.trusted = False
+            self._slice_ends = perf_counter() + _SLICE_SECONDS
             if self.closed:
                 raise Unwind
 
@@ -242,26 +181,12 @@ class Turns:
             branch.trusted = False
         raise AssertionError("the branch was not cancelled")
 
-    def _begin_slice(self, branch: Branch) -> None:
-        branch.trusted = False
-        self._slice_ends = perf_counter() + _SLICE_SECONDS
-
-    def mark(self, branch: Branch) -> None:
-        """Note that a parked branch is cancelled."""
-        if branch.wait is not None and not branch.cancelled:
-            branch.cancelled = True
-            self._marked.append(branch)
-
-    def wake(self, branch: Branch) -> None:
-        """Put a parked branch at the back of the queue."""
-        branch.wait = None
-        self._ready.append(branch)
-
     def settle_marks(self) -> None:
         """Tell the waits of cancelled branches, in the order that the branches were made."""
         if self._marked:
-            marked, self._marked = self._marked, []
-            for branch in sorted(marked, key=attrgetter("order")):
+            marked = sorted(self._marked, key=attrgetter("order"))
+            self._marked.clear()
+            for branch in marked:
                 if branch.wait is not None:
                     branch.wait.on_cancel(branch)
 
@@ -269,81 +194,41 @@ class Turns:
         """Cancel a scope between turns. Trio can't mark a branch that has yet to yield to it."""
         scope.cancel()
         if self._parking is not None and trio.current_effective_deadline() == -math.inf:
-            self.mark(self._parking)
+            self._parking.mark()
+
+    def cancel_all(self) -> None:
+        """See `Branches.cancel_all`."""
+        assert self.root_scope is not None
+        self.cancel(self.root_scope)
 
     def advance(self, parking: Branch | None = None) -> None:
         """If nobody has the turn, give it to the next branch, delivering outcomes as needed."""
-        if self.current is not None or not self._created:
+        if self._current is not None:
             return
         self._parking = parking
         while not self.closed:
             if self._marked:
                 self.settle_marks()
             if self._ready:
-                self.current = branch = self._ready.popleft()
-                self._resume(branch)
+                self._current = branch = self._ready.popleft()
+                if branch.asleep:
+                    assert branch.task is not None
+                    branch.asleep = False
+                    reschedule(branch.task)
                 return
             try:
-                if not self._driver.deliver():
+                if not self._run.deliver():
                     return
             except Exception as error:
                 # It would come out in whichever branch is parking, and be recorded as its own.
                 logger.exception("an outcome could not be delivered")
-                self._driver.block(f"the engine failed with {error!r}; resume it to try again")
+                self._run.block(f"the engine failed with {error!r}; resume it to try again")
 
     def close(self) -> None:
         """Wake every branch to unwind."""
         self.closed = True
-        self.current = None
-        for branch in self.branches.values():
-            self._resume(branch)
-
-    def _resume(self, branch: Branch) -> None:
-        if branch.parked:
-            assert branch.task is not None
-            branch.parked = False
-            reschedule(branch.task)
-
-
-class ParkingLot:
-    """Branches that wait for another branch, first come first served. Nothing is recorded."""
-
-    __slots__ = ("_parked", "_turns")
-
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-        self._parked: OrderedDict[Branch, None] = OrderedDict()
-
-    def __len__(self) -> int:
-        self._turns.settle_marks()
-        return len(self._parked)
-
-    async def park(self, branch: Branch) -> None:
-        """Wait for `wake_one` or `wake_all`, or raise `trio.Cancelled`."""
-        self._parked[branch] = None
-        await self._turns.park(branch, self)
-        if branch.cancelled:
-            await self._turns.raise_cancelled(branch)
-
-    def on_cancel(self, branch: Branch) -> None:
-        """A cancelled branch leaves the lot at once."""
-        del self._parked[branch]
-        self._turns.wake(branch)
-
-    def wake_one(self) -> Branch | None:
-        """Wake the longest waiter that isn't cancelled."""
-        if not len(self):
-            return None
-        branch, _ = self._parked.popitem(last=False)
-        self._turns.wake(branch)
-        return branch
-
-    def wake_all(self) -> None:
-        """Wake every waiter."""
-        while self.wake_one():
-            pass
-
-    def wake(self, branch: Branch) -> None:
-        """Wake one branch, if it is still here."""
-        if len(self) and branch in self._parked:
-            self.on_cancel(branch)
+        self._current = None
+        for task, branch in self._by_task.items():
+            if branch.asleep:
+                branch.asleep = False
+                reschedule(task)

@@ -8,14 +8,14 @@ from typing import Any
 
 import outcome
 
-from .._functions.function import AnyFunction, check_function
-from .._inspect.history import History
+from .._functions.function import AnyFunction, check_function, definition_of
+from .._inspect.history import History, records_of
 from .._records.journal import Finished, OutcomeKind
 from .._records.requests import Block, Finish
 from .._values import plain, same_plain
 from .._workflow.dry_replay import dry_replay
-from ._engine import Replacements, step_caller
-from ._trial import Drive, Point, Stuck, Subject, Trial
+from ._engine import Replacements
+from ._round import Drive, Point, Round, Stuck, Subject
 
 _CALLS_SHOWN = 20
 
@@ -39,15 +39,15 @@ async def crash_test(
 ) -> int:
     """Crash a workflow just before and just after each commit, and say how many crashes that was.
 
-    Each crash is a trial of its own, with a fresh store and id, in which a new engine recovers
-    the workflow and finishes it. The first trial has no crash. Steps really run. Durable sleeps
+    Each crash is a round of its own, with a fresh store and id, in which a new engine recovers
+    the workflow and finishes it. The first round has no crash. Steps really run. Durable sleeps
     take no time, unless a step or ``drive`` is running meanwhile.
 
-    :param check: Called after each trial with the result or, if the workflow failed, with its
+    :param check: Called after each round with the result or, if the workflow failed, with its
         exception. It fails the test by raising or by returning False. It may be async.
     :param seed: Varies the order in which steps end, and whether the workflow suspends.
-    :param setup: Called before each trial, to reset your fakes. It may be async.
-    :param drive: ``async def drive(engine, id)``, run beside each trial as the outside world:
+    :param setup: Called before each round, to reset your fakes. It may be async.
+    :param drive: ``async def drive(engine, id)``, run beside each round as the outside world:
         it settles promises and sends messages. It doesn't crash.
     :param functions: Those that the workflow starts by name.
     :param replace: As for `open_test_engine`.
@@ -56,19 +56,17 @@ async def crash_test(
         or the workflow can't finish. With no ``check``, also if the workflow raises.
     """
     __tracebackhide__ = True
-    subject = Subject(
-        check_function(workflow), args, list(functions), step_caller(replace or {}), drive, options
-    )
+    subject = Subject(check_function(workflow), args, list(functions), replace, drive, options)
     crashes = most_commits = 0
     for point in _points():
-        trial = Trial(subject, f"crash-test-{next(_ids)}", point, seed)
+        round = Round(subject, f"crash-test-{next(_ids)}", point, seed)
         await _call(setup)
-        if (problem := await _problem(subject, trial, check)) is not None:
-            raise AssertionError(_report(subject, trial, seed, problem[0])) from problem[1]
-        if trial.at_crash is not None:
+        if (problem := await _problem(subject, round, check)) is not None:
+            raise AssertionError(_report(subject, round, seed, problem[0])) from problem[1]
+        if round.at_crash is not None:
             crashes += 1
             continue
-        most_commits = max(most_commits, trial.commits)
+        most_commits = max(most_commits, round.commits)
         if point is not None and point.commit > most_commits:
             break
     return crashes
@@ -86,11 +84,11 @@ async def _call(hook: Callable[..., object] | None, *args: object) -> object:
 
 
 async def _problem(
-    subject: Subject, trial: Trial, check: Callable[[Any], object] | None
+    subject: Subject, round: Round, check: Callable[[Any], object] | None
 ) -> tuple[str, BaseException | None] | None:
-    """Run a trial, and give what went wrong with the exception behind it."""
+    """Run a round, and give what went wrong with the exception behind it."""
     try:
-        ended = await trial.run()
+        ended = await round.run()
     except Stuck as stuck:
         return str(stuck), None
     if isinstance(ended, outcome.Error):
@@ -106,17 +104,18 @@ async def _problem(
             return f"check({_short.repr(result)}) returned False", None
     except Exception as error:
         return f"check({_short.repr(result)}) raised {type(error).__name__}: {error}", error
-    assert trial.at_end is not None
-    difference = await _replay_difference(subject, trial.at_end)
+    assert round.at_end is not None
+    difference = await _replay_difference(subject, round.at_end)
     return None if difference is None else (difference, None)
 
 
 async def _replay_difference(subject: Subject, history: History) -> str | None:
     registry = subject.options(0).registry
-    exit_reason = await dry_replay(registry, subject.workflow, history._execution, history._journal)
+    execution, journal = records_of(history)
+    exit_reason = await dry_replay(registry, definition_of(subject.workflow), execution, journal)
     if isinstance(exit_reason, Block):
         return f"a replay of its finished history diverged: {exit_reason.reason}"
-    last = history._journal[-1]
+    last = journal[-1]
     if (
         isinstance(last, Finished)
         and isinstance(exit_reason, Finish)
@@ -131,19 +130,19 @@ async def _replay_difference(subject: Subject, history: History) -> str | None:
     return None
 
 
-def _report(subject: Subject, trial: Trial, seed: int, problem: str) -> str:
-    when = "with no crash" if trial.at_crash is None else f"on a crash {trial.point}"
+def _report(subject: Subject, round: Round, seed: int, problem: str) -> str:
+    when = "with no crash" if round.at_crash is None else f"on a crash {round.point}"
     lines = [f"{subject.workflow.name} failed {when} (seed={seed}):", f"  {problem}"]
-    if trial.at_crash is not None:
-        lines += ["", "On the disk at the crash:", *_calls(trial.at_crash)]
-    if repeated := [(key, count) for key, count in trial.attempts.items() if count > 1]:
+    if round.at_crash is not None:
+        lines += ["", "On the disk at the crash:", *_calls(round.at_crash)]
+    if repeated := [(key, count) for key, count in round.attempts.items() if count > 1]:
         lines += ["", "In flight at the crash, and so run again:"]
         for (execution, call, name, _), count in repeated[:_CALLS_SHOWN]:
-            where = "" if execution == trial.id else " of a child execution"
+            where = "" if execution == round.id else " of a child execution"
             lines.append(f"  {name}, call {call}{where}, ran {count} times")
         lines.append("A step with an outside effect should pass info.id as its idempotency key.")
-    if trial.at_end is not None:
-        lines += ["", "At the end:", *_calls(trial.at_end)]
+    if round.at_end is not None:
+        lines += ["", "At the end:", *_calls(round.at_end)]
     return "\n".join(lines)
 
 

@@ -1,17 +1,18 @@
 """An engine on a throwaway store."""
 
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import datetime
 from typing import Any
 
+import attrs
+
 from .._api.engine import Engine
 from .._api.runtime import open_runtime
 from .._commit.writer import Writer
-from .._functions.function import AnyFunction, Function, check_function
-from .._steps.info import Info
-from .._steps.invoke import Invoke, invoke
+from .._functions.function import AnyFunction, Definition, Function, definition_of
+from .._steps.host import AttemptView
 from .._stores.interface import Store
 from .._stores.lmdb import LmdbStore
 from .._worker.options import Options
@@ -30,28 +31,29 @@ def throwaway_store(clock: Callable[[], float]) -> Iterator[Store]:
         yield store
 
 
-def step_caller(replace: Replacements) -> Invoke:
-    """A way to call steps that swaps some, and keeps virtual time still for those in threads."""
-    stand_ins = {check_function(step): _stand_in(step, code) for step, code in replace.items()}
+def options_for_tests(
+    functions: Iterable[AnyFunction], replace: Replacements | None, options: dict[str, Any]
+) -> Options:
+    """Settings that swap some steps, and keep virtual time still for those on other threads."""
+    settings = Options(functions, **options)
 
-    async def call_step(fn: AnyFunction, info: Info, args: Any, kwargs: dict[str, Any]) -> Any:
-        fn = stand_ins.get(fn, fn)
-        if fn._is_async:
-            return await invoke(fn, info, args, kwargs)
-        return await without_jumps(lambda: invoke(fn, info, args, kwargs))
+    async def around(attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Any:
+        in_trio = attempt.fn.is_async and (attempt.fn.loop or settings.loop) == "trio"
+        return await (code() if in_trio else without_jumps(code))
 
-    return call_step
+    steps = {definition_of(step): code for step, code in (replace or {}).items()}
+    settings.replacements = {step: _stand_in(step, code) for step, code in steps.items()}
+    settings.around_step = around
+    return settings
 
 
-def _stand_in(step: AnyFunction, code: Callable[..., Any]) -> AnyFunction:
-    if step._role == "workflow":
+def _stand_in(step: Definition, code: Callable[..., Any]) -> Definition:
+    if step.role == "workflow":
         raise TypeError(f"{step.name} is a workflow, and only steps can be replaced")
-    role = step._role
     if isinstance(code, Function):
-        code, role = code._plain, code._role
-    return Function(
-        code, name=step.name, version=1, role=role, retry=None, timeout=None, deferred=False
-    )
+        other = definition_of(code)
+        return attrs.evolve(step, plain=other.plain, role=other.role, loop=other.loop)
+    return attrs.evolve(step, plain=code)
 
 
 @asynccontextmanager
@@ -71,8 +73,7 @@ async def open_test_engine(
     :param start: The aware datetime at which the store's clock begins; by default, now.
     :param options: As for :func:`~trio_durable.open_engine`.
     """
-    settings = Options(functions, **options)
-    settings.call_step = step_caller(replace or {})
+    settings = options_for_tests(functions, replace, options)
     with throwaway_store(trio_wall_clock(start)) as store:
         async with open_runtime(Writer(store), settings) as runtime:
             yield Engine(runtime)

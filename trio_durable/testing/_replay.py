@@ -9,7 +9,8 @@ import cattrs
 import msgspec
 
 from .._errors import Blocked, NotFound, SerializationError
-from .._functions.function import AnyFunction, Registry
+from .._functions.function import AnyFunction
+from .._functions.registry import Registry
 from .._inspect.history import History
 from .._records.export import read_export
 from .._records.requests import Block

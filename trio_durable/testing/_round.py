@@ -1,5 +1,6 @@
 """One run of a workflow on a fresh store, with at most one crash in it."""
 
+import functools
 import math
 import random
 from collections import Counter
@@ -15,17 +16,17 @@ from .._api.runtime import Runtime, open_runtime
 from .._commit.batch import Batch
 from .._commit.batcher import Batcher
 from .._commit.writer import Member, Writer
-from .._functions.function import AnyFunction
+from .._functions.function import AnyFunction, Function
 from .._inspect.history import History
-from .._inspect.paging import stored_executions
+from .._inspect.inspector import Inspector
 from .._inspect.views import history
 from .._records.execution import FINAL, Route, Status
-from .._steps.info import Info
-from .._steps.invoke import Invoke
+from .._steps.host import Around, AttemptView
 from .._stores.interface import Store
+from .._transitions.find import Filter
 from .._worker.options import Options
 from ._clock import trio_wall_clock
-from ._engine import throwaway_store
+from ._engine import Replacements, options_for_tests, throwaway_store
 
 Drive = Callable[[Engine, str], Awaitable[object]]
 
@@ -52,13 +53,13 @@ class Subject:
         workflow: AnyFunction,
         args: tuple[Any, ...],
         functions: list[AnyFunction],
-        call_step: Invoke,
+        replace: Replacements | None,
         drive: Drive | None,
         options: dict[str, Any],
     ) -> None:
         self.workflow = workflow
         self.args = args
-        self.call_step = call_step
+        self._replace = replace
         self.drive = drive
         self.functions = dict.fromkeys([workflow, *functions])
         self._targets = {"default", *Options(**options).targets}
@@ -68,14 +69,14 @@ class Subject:
     def options(self, linger: float) -> Options:
         """The settings of a worker that serves everything known so far."""
         given: dict[str, Any] = {"linger": linger} | self._options | {"targets": self._targets}
-        options = Options(self.functions, **given)
+        options = options_for_tests(self.functions, self._replace, given)
         options.warns_of_unlisted = False  # The next worker will list them.
         bind = options.registry.bind
 
         def learning_bind(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             bound = bind(fn, args, kwargs)
-            if bound[1] is not None:
-                self.functions.setdefault(bound[1])
+            if isinstance(fn, Function):
+                self.functions.setdefault(fn)
             return bound
 
         options.registry.bind = learning_bind  # type: ignore[method-assign, assignment]
@@ -89,20 +90,20 @@ class Subject:
 
 
 class _Tripwire(Writer):
-    """Tells its trial of each commit."""
+    """Tells its round of each commit."""
 
-    def __init__(self, store: Store, trial: "Trial") -> None:
+    def __init__(self, store: Store, round: "Round") -> None:
         super().__init__(store)
         self.client: Member | None = None
-        self._trial = trial
+        self._round = round
 
     def submit(self, member: Member, batch: Batch) -> None:
-        trial = self._trial
+        round = self._round
         # Claims, and the test's own writes, hold nothing that the workflow did.
         counted = bool(batch.ids) and member is not self.client
-        trial.commits += counted
-        dies = counted and trial.point is not None and trial.point.commit == trial.commits
-        if dies and trial.point is not None and not trial.point.after:
+        round.commits += counted
+        dies = counted and round.point is not None and round.point.commit == round.commits
+        if dies and round.point is not None and not round.point.after:
             # Nothing is written, but a runtime that is still opening waits for an answer.
             batch.results = [None] * len(batch.operations)
             member.committed(batch, set(), True)
@@ -110,11 +111,11 @@ class _Tripwire(Writer):
             super().submit(member, batch)
         if dies:
             assert isinstance(member, Batcher)
-            trial.crash(member)
-        trial.activity.set()
+            round.crash(member)
+        round.activity.set()
 
 
-class Trial:
+class Round:
     """After `run`, its attributes say what happened."""
 
     def __init__(self, subject: Subject, id: str, point: Point | None, seed: int) -> None:
@@ -129,7 +130,7 @@ class Trial:
         # How often each attempt of a step began, by execution, call id, name and attempt.
         self.attempts: Counter[tuple[str, str, str, int]] = Counter()
         self._subject = subject
-        # The same in every trial, so that a commit's number means much the same in each.
+        # The same in every round, so that a commit's number means much the same in each.
         self._random = random.Random(seed)
         self._driving = False
         self._clock = trio_wall_clock()
@@ -189,7 +190,7 @@ class Trial:
     async def _work(self, writer: Writer) -> bool:
         """Run one worker, and say whether it saw the end."""
         options = self._subject.options(self._random.choice([0, 5]))
-        options.call_step = self._call_step
+        options.around_step = functools.partial(self._around_step, options.around_step)
         ended = False
         async with open_runtime(writer, options) as self.runtime:
             if self.runtime.batcher.contributor is None:
@@ -202,20 +203,20 @@ class Trial:
         while True:
             await trio.testing.wait_all_tasks_blocked()
             self.activity = trio.Event()
-            async for each in stored_executions(runtime.batcher, Status.BLOCKED):
+            async for each in Inspector(runtime.batcher).records(Filter(status=Status.BLOCKED)):
                 which = "it" if each.id == self.id else f"its child {each.function!r}"
                 raise Stuck(f"{which} is blocked: {each.blocked_reason}")
-            async for each in stored_executions(runtime.batcher, Status.QUEUED):
+            async for each in Inspector(runtime.batcher).records(Filter(status=Status.QUEUED)):
                 if each.route not in runtime.options.routes:
                     self._subject.serve(each.route)
                     return False
             handle = await Engine(runtime).get(self.id)
             if await handle.status() in FINAL:
                 return True
-            runs = [stay.run for stay in runtime.worker.stays.values() if stay.run is not None]
+            working = any(claim.has_running_steps for claim in runtime.worker.claims.values())
             if self.activity.is_set():
                 continue
-            if self._driving or any(run.running_steps for run in runs):
+            if self._driving or working:
                 await self.activity.wait()
             elif (due := runtime.timers.next_due) < math.inf:
                 self._skipped += max(0, due - self._now()) + 1e-6
@@ -230,9 +231,12 @@ class Trial:
         self.activity = trio.Event()
         await self.activity.wait()
 
-    async def _call_step(self, fn: AnyFunction, info: Info, args: Any, kwargs: Any) -> Any:
+    async def _around_step(
+        self, inner: Around | None, attempt: AttemptView, code: Callable[[], Awaitable[Any]]
+    ) -> Any:
         # Steps that run side by side then end in an order that varies with the seed.
         for _ in range(self._random.choice([0, 0, 3, 9, 20])):
             await trio.lowlevel.cancel_shielded_checkpoint()
-        self.attempts[info.execution_id, info._call_id, fn.name, info.attempt] += 1
-        return await self._subject.call_step(fn, info, args, kwargs)
+        self.attempts[attempt.execution.id, attempt.call.id, attempt.call.name, attempt.number] += 1
+        assert inner is not None
+        return await inner(attempt, code)

@@ -1,0 +1,110 @@
+"""Bugs that the simulation must catch. Each changes what a part does, whatever its source says."""
+
+import attrs
+import pytest
+from msgspec.structs import replace
+
+from trio_durable._core.journal import Journal
+from trio_durable._records import keys, requests
+from trio_durable._steps.attempt import Attempt
+from trio_durable._steps.steps import Steps
+from trio_durable._transitions import signals
+from trio_durable._transitions.append import append
+from trio_durable._transitions.sweep import sweep
+from trio_durable._worker import appends, sweeper
+from trio_durable._worker.claim import Claim
+
+# By name: the function that plants it, and the guarantee that it breaks.
+BUGS = {}
+
+
+def breaks(guarantee):
+    def register(plant):
+        BUGS[plant.__name__] = plant, guarantee
+        return plant
+
+    return register
+
+
+def change_commands(patch, change):
+    """Have the store apply ``change(txn, execution, command)`` in place of each command."""
+
+    def changed(txn, request):
+        execution = txn.execution(request.id) or request.create
+        commands = [change(txn, execution, each) for each in request.commands]
+        return append(txn, replace(request, commands=[each for each in commands if each]))
+
+    patch.setattr(appends, "append", changed)
+
+
+@breaks("only the owner writes")
+def a_skipped_epoch_check(patch):
+    def unchecked(txn, request):
+        stored = txn.execution(request.id)
+        return append(txn, replace(request, epoch=stored.epoch) if stored else request)
+
+    patch.setattr(appends, "append", unchecked)
+
+
+@breaks("only the owner starts a step")
+def a_lease_that_is_never_checked(patch):
+    patch.setattr(Claim, "is_owner", lambda claim: True)
+
+
+@breaks("only the owner starts a step")
+def a_lease_that_is_checked_before_the_queue_for_threads(patch):
+    start, may_start, allowed = Attempt.start, Steps.may_start, {}
+
+    def check_and_start(attempt):
+        allowed[attempt.steps] = may_start(attempt.steps)
+        start(attempt)
+
+    patch.setattr(Attempt, "start", check_and_start)
+    patch.setattr(Steps, "may_start", lambda steps: allowed[steps])
+
+
+@breaks("no effect precedes its flush")
+def an_early_acknowledgement(patch):
+    patch.setattr(Journal, "write_needed", lambda journal, deferred=False: 0)
+
+
+@breaks("everything finishes")
+def suspending_without_a_last_look(patch):
+    def blindly(txn, request):
+        with pytest.MonkeyPatch.context() as blind:
+            if isinstance(request.exit_reason, requests.Suspend):
+                blind.setattr(signals, "fetch", lambda *_: [])
+            return append(txn, request)
+
+    patch.setattr(appends, "append", blindly)
+
+
+@breaks("each message arrives once")
+def a_message_that_is_never_deleted(patch):
+    change_commands(patch, lambda txn, _, each: not isinstance(each, requests.Consume) and each)
+
+
+@breaks("each message arrives once")
+def a_send_that_is_repeated_on_recovery(patch):
+    def forget_the_answer(txn, execution, command):
+        if isinstance(command, requests.Send):
+            txn.delete(keys.of(execution.serial, command.key))
+        return command
+
+    change_commands(patch, forget_the_answer)
+
+
+@breaks("a limit holds")
+def one_permit_too_many(patch):
+    def enlarge(txn, execution, command):
+        is_limit = isinstance(command, requests.Acquire) and command.per is None
+        return replace(command, capacity=2) if is_limit else command
+
+    change_commands(patch, enlarge)
+
+
+@breaks("everything finishes")
+def forgetting_a_failed_write(patch):
+    patch.setattr(
+        sweeper, "sweep", lambda txn, request: sweep(txn, attrs.evolve(request, in_memory=None))
+    )

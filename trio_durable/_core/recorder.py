@@ -1,0 +1,135 @@
+"""What workflow code does, set against the journal: matched in replay, and recorded after it."""
+
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from .._errors import LimitExceeded, SerializationError
+from .._records.journal import MAX_CALLS, Called, Completed, Kind, Patched, Released, Settled
+from .._values import Codec, Signature
+from .journal import Journal, Recorded
+from .mismatch import mismatch, show_call, show_entry
+
+T = TypeVar("T")
+
+# Gives a value and, if it had to generate defaults, the value encoded with them.
+Decode = Callable[[bytes], tuple[T, bytes | None]]
+
+
+def whole(decode: Callable[[bytes], T]) -> Decode[T]:
+    """A `Decode` for values that have no defaults."""
+    return lambda data: (decode(data), None)
+
+
+class Unwind(BaseException):
+    """Leaves the code of a run that is closed to writes. It is never an outcome."""
+
+
+class Recorder:
+    """Only the branch that has the turn calls it. Where code and history differ it blocks the run
+    and raises `Unwind`, before anything is recorded, so the history is whole for corrected code.
+    """
+
+    def __init__(
+        self, journal: Journal, codec: Codec, now: Callable[[], float], block: Callable[[str], None]
+    ) -> None:
+        self._journal = journal
+        self._codec = codec
+        self._now = now
+        self._block = block
+        self._calls = 0
+
+    def call(
+        self,
+        id: str,
+        kind: Kind,
+        name: str,
+        arguments: bytes,
+        *,
+        signature: Signature | None = None,
+        timeout: float | None = None,
+        sleep: float | None = None,
+        wake_at: float | None = None,
+        child: str | None = None,
+        expects: bytes = b"",
+        deferred: bool = False,
+    ) -> Called:
+        """Record a call, or check it against the record, whose times then hold."""
+        if self._calls >= MAX_CALLS:
+            raise LimitExceeded(
+                f"a history holds at most {MAX_CALLS:,} calls; start a fresh one with "
+                "ctx.continue_as_new, or move work into child executions"
+            )
+        self._calls += 1
+        journal = self._journal
+        recorded, journal.last_call = journal.upcoming, journal.position
+        if recorded is None:
+            now = self._now()
+            deadline = None if timeout is None else now + timeout
+            wake_at = wake_at if sleep is None else now + sleep
+            entry = Called(now, id, kind, name, arguments, deadline, wake_at, child, expects)
+            journal.record(entry, deferred)
+            return entry
+        if not (
+            type(recorded) is Called
+            and recorded.id == id
+            and recorded.name == name
+            and recorded.kind is kind
+            and (recorded.arguments == arguments or self._same(recorded, arguments, signature))
+        ):
+            self._diverge(recorded, "the code made " + show_call(id, kind, name, arguments))
+        journal.consume()
+        return recorded
+
+    def _same(self, recorded: Called, arguments: bytes, signature: Signature | None) -> bool:
+        same = self._codec.same_untyped if signature is None else signature.same
+        try:
+            return same(recorded.arguments, arguments)
+        except (SerializationError, LimitExceeded) as error:
+            self._unfit(recorded, error)
+
+    def decode(self, call: Called, decode: Decode[T], data: bytes) -> T:
+        """Decode a call's stored value, or block if it no longer fits."""
+        try:
+            value, completed = decode(data)
+            return value if completed is None else self.keep(call.id, decode, value, completed)
+        except (SerializationError, LimitExceeded) as error:
+            self._unfit(call, error)
+
+    def keep(self, id: str, decode: Decode[T], value: T, completed: bytes | None) -> T:
+        """Decoding made a default, such as a new UUID. Give the one that the first run made."""
+        if (earlier := self._journal.completed(id)) is not None:
+            value, completed = decode(earlier)
+        if completed is not None:
+            self._journal.complete(Completed(self._now(), id, completed))
+        return value
+
+    def _unfit(self, call: Called, error: Exception) -> NoReturn:
+        self._block(
+            f"a stored value of call {call.id}, {call.kind} {call.name!r}, no longer fits its "
+            f"type: {error}. Restore the type, or give the new field a default"
+        )
+        raise Unwind from None
+
+    def note(self, entry: Settled | Released) -> bool:
+        """Record something that the code itself did. False if it was on record already."""
+        recorded = self._journal.upcoming
+        if recorded is None:
+            self._journal.record(entry)
+            return True
+        if not isinstance(recorded, type(entry)) or recorded.id != entry.id:
+            self._diverge(recorded, "the code came to " + show_entry(entry))
+        self._journal.consume()
+        return False
+
+    def patched(self, name: str) -> bool:
+        """Whether the history took the new path here."""
+        journal = self._journal
+        if name not in journal.patches:
+            live = journal.patches[name] = journal.upcoming is None
+            if live:
+                journal.record(Patched(self._now(), name))
+        return journal.patches[name]
+
+    def _diverge(self, expected: Recorded, came: str) -> NoReturn:
+        self._block(mismatch(expected, came))
+        raise Unwind

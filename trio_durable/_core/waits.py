@@ -1,0 +1,131 @@
+"""The pending calls that need nothing from the store but their input: values, timers, promises."""
+
+from collections.abc import Callable
+
+from .._errors import LimitExceeded, SerializationError
+from .._records import requests
+from .._records.items import Signal
+from .._records.journal import Called, Kind, OutcomeKind, Retried, Settled
+from .._values import Codec, Shape
+from .events import Action, Timer
+from .pending import OpenCalls, Pending
+
+
+class Value(Pending):
+    """A call whose outcome is at hand, and which may carry a command."""
+
+    def __init__(
+        self,
+        calls: OpenCalls,
+        call: Called,
+        data: bytes = b"null",
+        command: requests.Command | None = None,
+    ) -> None:
+        super().__init__(calls, call)
+        self._data = data
+        self._command = command
+
+    def begin(self) -> None:
+        """Its outcome is due now."""
+        self.arrive(self.calls.now(), OutcomeKind.VALUE, self._data)
+
+    def record(self, ending: OutcomeKind, data: bytes) -> None:
+        """The command goes in the same write as the outcome, so it is applied once."""
+        if self._command is not None and ending is OutcomeKind.VALUE:
+            self.calls.journal.command(self._command)
+        super().record(ending, data)
+
+
+class Sleep(Pending):
+    """A timer that a branch waits for."""
+
+    _timer: Timer | None = None
+
+    def begin(self) -> None:
+        """Set the timer."""
+        assert self.call.wake_at is not None
+        self._timer = self.calls.events.timers.add(
+            self.call.wake_at, lambda: self.record(OutcomeKind.VALUE, b"null")
+        )
+
+    def stop(self, ending: OutcomeKind) -> None:
+        """Drop the timer."""
+        self.calls.events.timers.cancel(self._timer)
+        super().stop(ending)
+
+
+class Enclosing(Pending):
+    """A call that the code ends itself, by leaving a block or returning from a sub-workflow."""
+
+    def replay(self, entry: Settled | Retried) -> bool:
+        """Nothing is delivered to it."""
+        return False
+
+    def end(self, note: Callable[[Settled], bool], ending: OutcomeKind, data: bytes = b"") -> None:
+        """Close the call, unless something else has. ``note`` is `Recorder.note`."""
+        if self.outcome is None:
+            entry = Settled(self.calls.now(), self.call.id, self.position, ending, data)
+            note(entry)
+            self.calls.events.arrivals.cancel(self._arrival)
+            self.settle(entry)
+
+
+class Deadline(Enclosing):
+    """A timer whose delivery cancels a scope."""
+
+    def __init__(self, calls: OpenCalls, call: Called, cancel: Action) -> None:
+        super().__init__(calls, call)
+        self._cancel = cancel
+
+    def replay(self, entry: Settled | Retried) -> bool:
+        """Only its firing is delivered."""
+        if not isinstance(entry, Settled) or entry.ending is not OutcomeKind.TIMED_OUT:
+            return False
+        self.settle(entry)
+        return True
+
+    def settle(self, entry: Settled) -> None:
+        """Cancel the scope if the timer fired."""
+        super().settle(entry)
+        if entry.ending is OutcomeKind.TIMED_OUT:
+            self._cancel()
+
+
+class Input(Pending):
+    """A wait for a promise or a message."""
+
+    def __init__(
+        self, calls: OpenCalls, call: Called, key: bytes, shape: Shape, codec: Codec
+    ) -> None:
+        super().__init__(calls, call)
+        self._key = key
+        self._shape = shape
+        self._codec = codec
+
+    def begin(self) -> None:
+        """Listen."""
+        self.calls.inbox.listen(self._key, self, outside=True, old=self.old)
+
+    def on_signal(self, key: bytes, signal: Signal) -> None:
+        """The input counts from when it was stored."""
+        if self.stopping is None:
+            self.arrive(signal.at, signal.ending, signal.data)
+
+    def on_deadline(self) -> None:
+        """A timeout of 0 takes what is there, even if the clocks differ by a hair."""
+        if self.old or self._arrival is None or self.call.deadline != self.call.at:
+            super().on_deadline()
+
+    def record(self, ending: OutcomeKind, data: bytes) -> None:
+        """A value that doesn't fit is used up too, and recorded as an error."""
+        calls = self.calls
+        if ending is OutcomeKind.VALUE:
+            if self.call.kind is Kind.RECEIVE:
+                calls.journal.command(requests.Consume(calls.inbox.take_message(self._key)))
+            try:
+                self._shape.decode(data)
+            except (SerializationError, LimitExceeded) as error:
+                unfit = SerializationError(f"{self.call.kind} {self.call.name!r}: {error}")
+                ending, data = OutcomeKind.ERROR, self._codec.encode_error(unfit)
+        calls.inbox.leave(self._key, self)
+        super().record(ending, data)

@@ -1,0 +1,127 @@
+"""Getting each claim's writes into batches, and its answers back."""
+
+import functools
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+
+from .._commit.batch import Batch
+from .._commit.batcher import BATCH_LIMIT, Batcher
+from .._core.events import Action
+from .._errors import StoreError
+from .._records.requests import Ack, Append
+from .._stores.interface import CommitInDoubt
+from .._transitions.append import append
+from .timers import Timers
+
+logger = logging.getLogger("trio_durable")
+
+_FIRST_BACKOFF = 0.1
+_LONGEST_BACKOFF = 10
+
+
+class Appender(Protocol):
+    """A claim."""
+
+    def take_append(self) -> Append | None:
+        """What it has for the store, if it may still write."""
+
+    def accepted(self, request: Append, ack: Ack, tenure: int | None) -> None:
+        """The append is on the disk. It was sent during this `Store.tenure`."""
+
+    def held_up(self, error: StoreError) -> None:
+        """The append was not stored, and will be sent again."""
+
+    def refused(self, error: Exception) -> None:
+        """The append was not stored, or may not have been, and won't be sent again."""
+
+
+@attrs.define
+class _Held:
+    request: Append
+    on_timer: Action
+    backoff: float = 0
+    due: bool = False
+
+
+class Appends:
+    """Each claim has at most one append unanswered, so its journal reaches the store in order."""
+
+    def __init__(self, batcher: Batcher, timers: Timers) -> None:
+        self._batcher = batcher
+        self._timers = timers
+        self._waiting: OrderedDict[Appender, None] = OrderedDict()
+        self._sent: list[tuple[Appender, Append]] = []
+        # Appends that the store couldn't take, as for lack of room. Dropping one would run its
+        # steps again, so it is kept and sent again, and nothing newer from that claim goes first.
+        self._held: dict[Appender, _Held] = {}
+        self._retrying = True
+
+    def add(self, claim: Appender) -> None:
+        """Have a claim's next append go in the next batch."""
+        if claim not in self._waiting:
+            self._waiting[claim] = None
+            self._batcher.wake()
+
+    def discard(self, claim: Appender) -> None:
+        """Send nothing more for a claim."""
+        self._waiting.pop(claim, None)
+        if (held := self._held.pop(claim, None)) is not None:
+            self._timers.drop(held.on_timer)
+
+    def stop_retrying(self) -> None:
+        """The worker is stopping. Each held append gets one more try."""
+        self._retrying = False
+        for claim in self._held:
+            self._retry(claim)
+
+    def fill(self, batch: Batch) -> None:
+        """Add to a batch that is about to go."""
+        self._sent = []
+        while self._waiting and len(self._sent) < BATCH_LIMIT:
+            claim = self._waiting.popitem(last=False)[0]
+            if (held := self._held.get(claim)) is None:
+                request = claim.take_append()
+            else:
+                request, held.due = held.request if held.due else None, False
+            if request is not None:
+                self._sent.append((claim, request))
+                batch.operations.append(functools.partial(append, request=request))
+                batch.ids.append(request.id)
+        if self._waiting:
+            self._batcher.wake()
+
+    def absorb(self, results: Sequence[Ack | Exception], tenure: int | None) -> None:
+        """Take the results of what `fill` added."""
+        sent, self._sent = self._sent, []
+        for (claim, request), result in zip(sent, results, strict=True):
+            if isinstance(result, Ack):
+                if claim in self._held:
+                    self.discard(claim)
+                    self.add(claim)
+                claim.accepted(request, result, tenure)
+            elif (
+                isinstance(result, StoreError)
+                and not isinstance(result, CommitInDoubt)
+                and request.create is None  # Its caller is told that nothing was started.
+                and self._retrying
+            ):
+                self._hold(claim, request, result)
+            else:
+                claim.refused(result)
+
+    def _hold(self, claim: Appender, request: Append, error: StoreError) -> None:
+        if claim not in self._held:
+            logger.error("execution %r waits until it can be written: %s", request.id, error)
+            self._held[claim] = _Held(request, functools.partial(self._retry, claim))
+        held = self._held[claim]
+        held.backoff = min(2 * held.backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
+        self._timers.set(held.on_timer, self._batcher.store.now() + held.backoff)
+        claim.held_up(error)
+
+    def _retry(self, claim: Appender) -> None:
+        self._held[claim].due = True
+        self.add(claim)

@@ -1,0 +1,70 @@
+"""What a worker says of its executions' progress, to the log and to callers that wait."""
+
+import logging
+from collections.abc import Container
+
+from .._commit.watches import Watches
+from .._records.execution import Execution, Route
+from .._records.journal import OutcomeKind
+from .._records.requests import Ack, Append, Block, Finish, StartChild
+from .._values import describe_error
+from .options import Options
+
+logger = logging.getLogger("trio_durable")
+
+
+class Reporter:
+    """It is told only of what is on the disk."""
+
+    def __init__(self, watches: Watches, options: Options) -> None:
+        self._watches = watches
+        self._routes: Container[Route] = options.routes
+        self._targets = options.targets if options.warns_of_unlisted else []
+        self._warned_of: set[Route] = set()
+
+    def written(self, execution: Execution, request: Append, ack: Ack) -> None:
+        """An append has been accepted."""
+        for command in request.commands:
+            if isinstance(command, StartChild):
+                self.started(command.child)
+        for name, holders in ack.self_waits:
+            logger.warning(
+                "execution %r waits for limit %r, whose permits are all held by itself or by "
+                "executions that wait for it (%s), so it may wait for ever",
+                *(execution.id, name, ", ".join(map(repr, holders))),
+            )
+        if isinstance(request.exit_reason, Finish):
+            self._finished(execution, request.exit_reason)
+        elif isinstance(request.exit_reason, Block):
+            logger.error("execution %r is blocked: %s", execution.id, request.exit_reason.reason)
+
+    def _finished(self, execution: Execution, finish: Finish) -> None:
+        self._watches.tell(execution.id, finish)
+        # Nobody awaits these, so their failure would otherwise go unseen.
+        if execution.parent is not None or not (execution.schedule or execution.started_by):
+            return
+        if finish.ending is OutcomeKind.ERROR:
+            error = describe_error(finish.data)
+            text = error.traceback or f"{error.type}: {error.message}"
+            logger.error("execution %r of %r failed:\n%s", execution.id, execution.function, text)
+        elif finish.ending is OutcomeKind.TIMED_OUT:
+            logger.error("execution %r of %r timed out", execution.id, execution.function)
+
+    def held_up(self, execution: Execution, error: Exception) -> None:
+        """The execution's progress can't be recorded, which those who wait for it must learn."""
+        self._watches.tell(execution.id, error)
+
+    def started(self, new: Execution) -> None:
+        """Say, once, that a function on one of this worker's targets isn't among its own."""
+        route = new.route
+        if (
+            route not in self._routes
+            and new.target in self._targets
+            and route not in self._warned_of
+        ):
+            self._warned_of.add(route)
+            logger.warning(
+                "this engine doesn't list function %r (version %d), so its executions wait for a "
+                "worker that does",
+                *(new.function, new.version),
+            )

@@ -1,0 +1,214 @@
+"""A trio nursery whose children are branches. All of them settle before it closes."""
+
+import contextlib
+import functools
+from collections.abc import Coroutine
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar
+
+import trio
+
+from .._core.recorder import Unwind
+from .._errors import ExecutionCancelled
+from . import guards
+from .branch import Body, Branch
+from .workflow import Workflow
+
+T = TypeVar("T")
+
+NO_RESULT = "this future was cancelled, so it has no result"
+
+
+class ContinueAsNew(BaseException):
+    """Leaves a workflow that goes on with a fresh history."""
+
+    def __init__(self, arguments: bytes) -> None:
+        self.arguments = arguments
+
+
+class BranchNursery:
+    """Trio would wake the parent, and order the errors, as its tasks happen to end. So the parent
+    waits for its children through the turn, and trio's nursery is closed only when it is empty.
+    """
+
+    cancel_scope: trio.CancelScope
+
+    def __init__(
+        self, workflow: Workflow, lone_error: Literal["grouped", "bare"] = "grouped"
+    ) -> None:
+        self._workflow = workflow
+        self._lone_error = lone_error
+        self._children = 0
+        self._errors: list[BaseException] = []
+        # Their errors are raised as it closes, unless the workflow has awaited them by then.
+        self._failed_spawns: list[Branch] = []
+        # Whether the parent is parked until the last child ends.
+        self._closing = False
+        self.closed = False
+
+    def start(
+        self,
+        body: Body,
+        id: str,
+        priority: int,
+        *,
+        fatal: bool = True,
+        scope: trio.CancelScope | None = None,
+    ) -> Branch:
+        """Start a branch. If it fails and is ``fatal``, the rest are cancelled."""
+        branch = self._workflow.turns.create(id, priority, self)
+        branch.scope = scope
+        self._children += 1
+        self._tasks.start_soon(self._carry, branch, body, fatal, name=id)
+        return branch
+
+    # Ctrl-C goes to the main task instead of into workflow code, which might record its cleanup.
+    @trio.lowlevel.enable_ki_protection
+    async def _carry(self, branch: Branch, body: Body, fatal: bool) -> None:
+        turns = self._workflow.turns
+        value, failure = None, None
+        try:
+            await turns.first_turn(branch)
+            with branch.scope or contextlib.nullcontext():
+                value = await drive(self._workflow, branch, _awaiting(body, branch))
+        except BaseException as error:
+            failure = error
+        if failure is not None and not turns.closed:
+            self._child_failed(branch, failure, fatal)
+        elif branch.scope is not None and branch.scope.cancelled_caught:
+            failure = ExecutionCancelled(NO_RESULT)
+        self._children -= 1
+        if not turns.closed:
+            branch.done, branch.value, branch.error = True, value, failure
+            if branch.waiters is not None:
+                branch.waiters.wake_all()
+            if self._closing and not self._children:
+                self._parent.wake()
+        turns.last_turn(branch)
+
+    def _child_failed(self, branch: Branch, error: BaseException, fatal: bool) -> None:
+        if not is_outcome(error):
+            self._workflow.exited(error)
+        elif fatal or not isinstance(error, Exception):
+            self._errors.append(error)
+            self.cancel_scope.cancel()
+        else:
+            self._failed_spawns.append(branch)
+
+    def on_cancel(self, branch: Branch) -> None:
+        """A cancelled parent goes on waiting, as its children are cancelled too."""
+
+    async def __aenter__(self) -> Self:
+        self._parent = parent = self._workflow.turns.holder()
+        self._manager = trio.open_nursery(strict_exception_groups=True)
+        self._tasks = await self._manager.__aenter__()
+        self.cancel_scope = self._tasks.cancel_scope
+        parent.opened.append(self)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        turns = self._workflow.turns
+        if error is not None and not turns.closed:
+            if is_outcome(error) or isinstance(error, ContinueAsNew):
+                self._errors.append(error)
+                self.cancel_scope.cancel()
+            else:
+                self._workflow.exited(error)
+        with contextlib.suppress(Unwind):
+            while self._children and not turns.closed:
+                self._closing = True
+                await turns.park(self._parent, self)
+                self._closing = False
+        self.closed = True
+        unseen = [each.error for each in self._failed_spawns if not each.seen and each.error]
+        failures, cancelled, leaving = _sort(self._errors + unseen)
+        self._errors = []
+        cancelled = await self.close_tasks(cancelled)
+        if turns.closed:
+            raise Unwind
+        remaining = failures or leaving
+        if not remaining and cancelled is None:
+            return True
+        if not failures or (len(failures) == 1 and self._lone_error == "bare"):
+            lone = remaining[0] if remaining else cancelled
+            assert lone is not None
+            if lone is error:
+                return False
+            raise lone
+        raise ExceptionGroup("errors in a durable nursery", failures) from None
+
+    async def close_tasks(self, cancelled: BaseException | None) -> BaseException | None:
+        """Close the trio nursery, whose tasks have ended. Give the cancel if it isn't its own."""
+        branch = self._parent
+        branch.trusted = True
+        try:
+            await self._manager.__aexit__(type(cancelled) if cancelled else None, cancelled, None)
+        except BaseExceptionGroup:
+            return cancelled
+        finally:
+            branch.trusted = False
+            branch.opened.remove(self)
+        return None
+
+
+def is_outcome(error: BaseException) -> bool:
+    """Whether an exception belongs to the workflow, rather than stopping the run or process."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_outcome, error.exceptions))
+    return isinstance(error, Exception | trio.Cancelled)
+
+
+def _sort(
+    errors: list[BaseException],
+) -> tuple[list[Exception], BaseException | None, list[BaseException]]:
+    """Split into failures, one cancellation if any, and a request to continue as new."""
+    failures: dict[int, Exception] = {}
+    cancelled: BaseException | None = None
+    leaving: list[BaseException] = []
+    for error in errors:
+        rest: BaseException | None = error
+        if isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
+            _, rest = error.split(trio.Cancelled)
+            cancelled = cancelled or _first_cancelled(error)
+        if isinstance(rest, Exception):
+            failures[id(rest)] = rest  # A future's error may also come from a branch that awaited.
+        elif isinstance(rest, trio.Cancelled):
+            cancelled = cancelled or rest
+        elif rest is not None:
+            leaving.append(rest)
+    return list(failures.values()), cancelled, leaving
+
+
+def _first_cancelled(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.subgroup(trio.Cancelled) or error).exceptions[0]
+    return error
+
+
+async def _awaiting(body: Body, branch: Branch) -> Any:
+    return await body(branch)
+
+
+async def drive(workflow: Workflow, branch: Branch, code: Coroutine[Any, Any, T]) -> T:
+    """Run a branch's code under watch for waits that aren't durable."""
+    try:
+        return await guards.watch(code, branch, functools.partial(_on_foreign, workflow, branch))
+    except guards.Abandoned:
+        for nursery in reversed(branch.opened[:]):
+            # Trio objects to scopes that the code left open, and closes them.
+            with contextlib.suppress(RuntimeError):
+                await nursery.close_tasks(None)
+        raise Unwind from None
+
+
+def _on_foreign(workflow: Workflow, branch: Branch, reason: str) -> BaseException:
+    workflow.run.block(reason)
+    assert branch.task is not None
+    for nursery in branch.task.child_nurseries:
+        nursery.cancel_scope.cancel()
+    return Unwind()

@@ -1,0 +1,90 @@
+"""What all the workflow code of one run shares."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import trio
+
+from .._core.pending import Pending
+from .._core.recorder import whole
+from .._core.run import Run
+from .._errors import ExecutionCancelled
+from .._functions.registry import Registry
+from .._records.journal import OutcomeKind
+from .._records.requests import Finish, Release
+from .._steps import exits
+from .._steps.steps import Steps
+from .._values import Signature
+from .branch import Branch
+from .turns import Turns
+
+logger = logging.getLogger("trio_durable")
+
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+
+class Workflow:
+    """The trio side of a run. Calls, nurseries and scopes are made from it."""
+
+    def __init__(self, run: Run, registry: Registry, steps: Steps) -> None:
+        self.run = run
+        self.recorder = run.recorder
+        self.calls = run.calls
+        self.registry = registry
+        self.codec = registry.codec
+        self.steps = steps
+        self.turns = Turns(run, run.execution.priority, self.exited)
+        # The first argument of the workflow and its sub-workflows.
+        self.context: object = None
+        # If it is a set, the call id of each sub-workflow that is entered is added, for telemetry.
+        self.entered: set[str] | None = None
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the run was closed before its code had ended."""
+        return self.turns.closed and not isinstance(self.run.exit_reason, Finish)
+
+    @property
+    def silent(self) -> bool:
+        """Whether the code has been here before, or is only unwinding."""
+        return self.run.journal.upcoming is not None or self.turns.closed
+
+    def arguments(self, id: str, signature: Signature, data: bytes) -> Arguments:
+        """Decode arguments from outside. A default that has to be generated is so only once."""
+
+        def decode(data: bytes) -> tuple[Arguments, bytes | None]:
+            args, kwargs, completed = signature.decode_completed(data)
+            return (args, kwargs), completed
+
+        value, completed = decode(data)
+        return value if completed is None else self.recorder.keep(id, decode, value, completed)
+
+    async def wait(self, pending: Pending, branch: Branch) -> bytes:
+        """Park until a call's outcome is delivered, and give its value or raise its error."""
+        pending.waiter = branch
+        await self.turns.park(branch, pending)
+        assert pending.outcome is not None
+        if pending.outcome.ending is not OutcomeKind.VALUE:
+            await self._raise(pending, branch)
+        return pending.outcome.data
+
+    async def _raise(self, pending: Pending, branch: Branch) -> NoReturn:
+        call, outcome = pending.call, pending.outcome
+        assert outcome is not None
+        if outcome.ending is OutcomeKind.ERROR:
+            raise self.recorder.decode(call, whole(self.codec.decode_error), outcome.data)
+        if branch.cancelled:
+            await self.turns.raise_cancelled(branch)
+        if outcome.ending is OutcomeKind.TIMED_OUT:
+            raise trio.TooSlowError(f"{call.kind} {call.name!r} timed out")
+        raise ExecutionCancelled(f"child execution {call.child} of {call.name!r} was cancelled")
+
+    def exited(self, error: BaseException) -> None:
+        """The code raised what is neither an outcome nor a cancel, such as `SystemExit`."""
+        if exits.stops_process(error):
+            self.run.close(Release())
+            self.steps.host.stop_process(error)
+        else:
+            logger.error("execution %r: its code exited", self.run.execution.id, exc_info=error)
+            self.run.block(exits.exit_reason("its code", error))
