@@ -5,6 +5,7 @@ from .codec import Codec
 from .converter import make_converter
 from .data import plain, same_plain
 from .errors.record import ErrorRecord, ErrorSummary, describe_error, parse_error
+from .expectation import Expectation, expectation_of
 from .shape import Shape
 from .signature import Signature, same_untyped_arguments
 from .types.lenient import Lenient
@@ -14,11 +15,13 @@ __all__ = [
     "Codec",
     "ErrorRecord",
     "ErrorSummary",
+    "Expectation",
     "JsonObject",
     "Lenient",
     "Shape",
     "Signature",
     "describe_error",
+    "expectation_of",
     "make_converter",
     "parse_error",
     "plain",
