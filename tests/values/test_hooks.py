@@ -1,6 +1,7 @@
 """The ways that cattrs documents for customizing a converter work on ours."""
 
 import datetime as dt
+import math
 from typing import Annotated, NewType
 
 import attrs
@@ -13,7 +14,7 @@ from cattrs.strategies import configure_tagged_union, include_subclasses, use_cl
 from trio_durable._errors import LimitExceeded, SerializationError
 from trio_durable._values import Codec, make_converter, plain
 
-from .support import Cat, Corner, Dog, Line, Order, Puppy, Tree, round_trip
+from .support import Cat, Corner, Dog, Line, Order, Puppy, Tree, anatomy, round_trip
 
 
 class Money:
@@ -195,3 +196,18 @@ def test_a_copy_keeps_the_hooks_and_the_limit():
 def test_an_ordinary_converter_is_refused():
     with pytest.raises(TypeError, match="make_converter"):
         Codec(cattrs.Converter())
+
+
+@pytest.mark.parametrize(
+    "output", [[1.0, math.nan], {"a": -math.inf}, 2**3000, {1: "a", "1": "b", (1, 2): math.inf}]
+)
+def test_a_structure_hook_gets_what_json_cannot_say_as_it_was_given(converter, output):
+    assert anatomy(round_trip(Money, Money(output), add_money(converter)).cents) == anatomy(output)
+
+
+def test_a_hook_can_hand_such_values_on_to_the_converter(converter):
+    held = dict[int | str | tuple[int, int], float]
+    converter.register_unstructure_hook(Money, lambda m: converter.unstructure(m.cents, held))
+    converter.register_structure_hook(Money, lambda d, _: Money(converter.structure(d, held)))
+    cents = {1: math.nan, "1": 1.0, (1, 2): math.inf}
+    assert anatomy(round_trip(Money, Money(cents), Codec(converter)).cents) == anatomy(cents)

@@ -1,4 +1,5 @@
 import tracemalloc
+from decimal import Decimal
 from typing import Any, Literal, TypedDict
 
 import attrs
@@ -59,6 +60,10 @@ def test_a_value_may_take_exactly_16_mib():
     ("annotation", "make"),
     [
         (str, lambda: "é" * 50 * MIB),
+        (str, lambda: "\x01" * 15 * MIB),
+        (list[str], lambda: ["\x01" * 1000] * 15_000),
+        (dict[str, Line], lambda: {"\x01" * 15 * MIB: Line("")}),
+        (list[Decimal], lambda: [Decimal("1" * MIB)] * 100_000),
         (bytes, lambda: bytes(50 * MIB)),
         (int, lambda: 1 << 400 * MIB),
         (list[None], lambda: [None] * 9 * MIB),
@@ -168,6 +173,7 @@ def test_a_bad_leaf_under_overlapping_unions_does_not_try_every_combination():
 def test_a_good_value_under_overlapping_unions_does_not_try_every_combination():
     value = nested(lambda inner: [inner, "a"], 90, "a")
     assert round_trip(Either, value) == value
+    assert codec.shape(Either).decode(codec.encode_untyped(value)) == value
 
 
 def test_a_tree_of_typed_dicts_is_read_from_plain_json_without_trying_every_combination():

@@ -339,3 +339,64 @@ def test_the_plain_view_hides_how_types_are_marked():
 )
 def test_stored_values_are_compared_as_data(a, b, same):
     assert same_plain(codec.encode_untyped(a), codec.encode_untyped(b)) is same
+
+
+@dataclasses.dataclass
+class Wired:
+    parent: "Wired | Cat | None"
+    thread: threading.Thread
+
+
+def test_a_union_refuses_only_the_values_of_a_member_that_cannot_be_stored():
+    assert round_trip(list[str | Wired | None], ["a", None]) == ["a", None]
+    with pytest.raises(SerializationError, match=r"got Wired; .*Wired\.thread, Thread can't"):
+        codec.shape(str | Wired).encode(Wired(None, threading.Thread()))
+    for hopeless in (Wired, Wired | None, Wired | threading.Event):
+        with pytest.raises(SerializationError, match="Thread can't be stored"):
+            codec.shape(hopeless)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_each_kind_of_class_comes_back_whole(slots, frozen):
+    options = {"slots": slots, "frozen": frozen, "kw_only": True}
+    fields = {"value": attrs.field(type=int), "_data": attrs.field(type=Decimal)}
+    made = dataclasses.make_dataclass("Made", [("value", int), ("data", Decimal)], **options)
+    for cls in (
+        made,
+        attrs.make_class("Made", fields, unsafe_hash=True, cache_hash=True, **options),
+    ):
+        value = cls(value=1, data=Decimal("1E+3"))
+        copy = round_trip(cls, value)
+        assert copy == value and (cls.__hash__ is None or hash(copy) == hash(value))
+
+
+@dataclasses.dataclass
+class Details:
+    about: dict[str, Any]
+
+
+def test_any_in_a_field_of_a_class_holds_whatever_can_be_stored():
+    about = {
+        "at": (dt.date.min, {Colour.RED}),
+        "$pytype": [Cat("a"), math.nan, Details({"a": b""})],
+    }
+    stored = codec.shape(Details).encode(Details(about))
+    assert anatomy(codec.shape(Details).decode(stored)) == anatomy(Details(about))
+    assert plain(stored)["about"]["at"] == ["0001-01-01", ["red"]]
+    for unstorable in (threading.Lock(), object()):
+        with pytest.raises(SerializationError, match=r"\$\.about\['a'\]"):
+            codec.shape(Details).encode(Details({"a": unstorable}))
+
+
+def test_a_class_that_such_a_field_names_is_never_imported():
+    with pytest.raises(SerializationError, match="'Zen' isn't loaded; import 'this'"):
+        codec.shape(Details).decode(
+            b'{"about": {"a": {"$pytype": "class::this:Zen", "$value": 1}}}'
+        )
+    assert "this" not in sys.modules
+
+
+def test_a_dict_from_outside_cannot_name_a_class():
+    about = {"a": {"$pytype": "class::builtins:tuple", "$value": [1]}}
+    assert codec.shape(Details).decode(codec.encode_untyped({"about": about})).about == about

@@ -7,7 +7,7 @@ import sys
 import typing
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from types import SimpleNamespace, UnionType
+from types import MemberDescriptorType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar, get_args, get_origin
 
 import attrs
@@ -199,6 +199,8 @@ class Declared:
     keyword: str | None
     fallback: Any = Any
     generated: bool = False
+    #: Whether it is private, and ``==`` ignores it.
+    hidden: bool = False
 
 
 def is_named_tuple(cls: type) -> bool:
@@ -237,6 +239,7 @@ def _dataclass_field(cls: Any, field: dataclasses.Field[Any]) -> Declared:
         field.init and not has_default,
         keyword if field.init else None,
         generated=is_generator(factory) or not (field.init or has_default),
+        hidden=field.name.startswith("_") and not field.compare,
     )
 
 
@@ -303,5 +306,9 @@ def only_assigns_fields(cls: Any) -> bool:
         code.co_qualname.startswith("__create_fn__")
         and len(fields) == len(cls.__dataclass_fields__)
         and (cls.__dataclass_params__.frozen or cls.__setattr__ is object.__setattr__)
-        and not any(hasattr(getattr(cls, field.name, None), "__get__") for field in fields)
+        and not any(_is_descriptor(inspect.getattr_static(cls, f.name, None)) for f in fields)
     )
+
+
+def _is_descriptor(attribute: Any) -> bool:
+    return hasattr(attribute, "__get__") and type(attribute) is not MemberDescriptorType

@@ -1,21 +1,23 @@
 """From annotations to forms, by way of the hooks that cattrs chooses for each."""
 
 import contextlib
+import functools
 import threading
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, get_origin
 
 import cattrs
 
 from .annotations import Scope, hashable, is_relative, show
 from .types.builder import Build
+from .types.described import Described
 from .types.form import Deferred, Form, Wrapper
 from .types.hooks import Hooked
 from .types.mismatch import Unstorable
 from .types.table import class_form
 from .types.unions import Union
-from .types.untyped import Untyped
+from .types.untyped import PLAIN, Untyped
 
 _NOWHERE = Scope()
 
@@ -37,12 +39,22 @@ class Compiler:
         self._pending: dict[Any, Form] = {}
         self._unlinked: list[Union] = []
         self._refused: dict[Any, str] = {}
+        # Whether the part being built lies in a class's field, which changes what Any means.
+        self._in_class = False
+        self._described = Described(functools.partial(self.form, in_class=True))
         self._hook_output = Untyped(self.form, from_hook=True)
         self.untyped = Untyped(self.form)
 
-    def form(self, annotation: Any, scope: Scope = _NOWHERE, build: Build | None = None) -> Form:
+    def form(
+        self,
+        annotation: Any,
+        scope: Scope = _NOWHERE,
+        build: Build | None = None,
+        *,
+        in_class: bool = False,
+    ) -> Form:
         """Raises Unstorable. With ``build``, hooks for the type itself are passed over."""
-        with self._lock:
+        with self._lock, self.inside_class(in_class):
             outer = self._pending, self._unlinked, self._refused
             self._pending, self._unlinked, self._refused = {}, [], {}
             try:
@@ -60,12 +72,24 @@ class Compiler:
             raise Unstorable(whole.left_out[0])
         return form
 
+    @contextlib.contextmanager
+    def inside_class(self, inside: bool) -> Iterator[None]:
+        outer, self._in_class = self._in_class, inside
+        try:
+            yield
+        finally:
+            self._in_class = outer
+
+    def any(self) -> Form:
+        return self._described if self._in_class else PLAIN
+
     def part(self, annotation: Any, scope: Scope) -> Form:
         if annotation is typing.Self and scope.owner is not None:
             annotation = scope.owner
-        key = annotation = hashable(annotation)
+        annotation = hashable(annotation)
+        key: tuple[Any, ...] = annotation, self._in_class
         if is_relative(annotation):
-            key = annotation, scope.owner, id(scope.module)
+            key += scope.owner, id(scope.module)
         if known := self._forms.get(key) or self._pending.get(key):
             return known
         if key in self._refused:

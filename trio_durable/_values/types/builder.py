@@ -1,6 +1,7 @@
 """What the function that makes a type's form may ask of the compiler."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ..annotations import Scope
@@ -14,6 +15,12 @@ class Builder(Protocol):
 
     def form(self, annotation: Any) -> Form:
         """The complete form of a type that is met at run time."""
+
+    def inside_class(self, inside: bool) -> AbstractContextManager[None]:
+        """Says whether the parts that are built in the block lie in a class's field."""
+
+    def any(self) -> Form:
+        """The form of ``Any`` here."""
 
     def part(self, annotation: Any, scope: Scope) -> Form:
         """The form of a part. A recursive part can't be used until the whole is built."""

@@ -40,6 +40,20 @@ class Converting(Wrapper):
         return _Conversion().fit(self.inner, data)
 
 
+class Hidden(Converting):
+    """A dataclass's private field that ``==`` ignores, such as the state in an agent's result.
+
+    It is converted rather than refused, since its owner still comes back equal. Stored data must
+    fit it as usual, so that a removed field is noticed.
+    """
+
+    def load(self, data: Any) -> Any:
+        return self.inner.load(data)
+
+    def resembles(self, data: Any) -> bool:
+        return self.inner.resembles(data)
+
+
 class _Conversion:
     """Makes data into a form's value, passing over its tags and unknown keys."""
 
@@ -132,7 +146,12 @@ class _Conversion:
         if valid is not None:
             assemble: Callable[..., Any] = form.assemble  # type: ignore[attr-defined]
             return assemble(valid[0] | values, valid[1] & (valid[0] | values).keys())
-        return form.build(values)
+        built = form.build(values)
+        if form.runs_user_code and isinstance(source, form.cls) and not isinstance(source, tuple):
+            # The constructor had already processed these, and may have undone their conversion.
+            for name, value in values.items():
+                object.__setattr__(built, name, value)
+        return built
 
     def _member(self, union: Union, source: Any) -> Any:
         """As the member of the source's own class, else as the one that keeps most fields."""

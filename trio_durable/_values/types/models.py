@@ -40,7 +40,6 @@ from ..data import (
 )
 from .builder import Builder
 from .form import JSON_KINDS, Form, Walk, Wrapper, all_parts
-from .hooks import alike
 from .mismatch import Mismatch, Unstorable, raised_by
 from .records import Field, Record
 from .scalars import Binary
@@ -49,6 +48,12 @@ from .untyped import PLAIN
 
 _UNCHECKED = "not-as-declared"
 _TAG_BYTES = TAG.encode()
+_SETTERS = {
+    "set_fields": "__dict__",
+    "set_given": "__pydantic_fields_set__",
+    "set_extra": "__pydantic_extra__",
+    "set_private": "__pydantic_private__",
+}
 
 # These only name a check. Their values are of another class.
 _CHECKS: dict[type, Any] = {
@@ -136,7 +141,9 @@ class Secret(Form):
         try:
             return self._held.dump(value.get_secret_value(), walk)
         except Mismatch:  # Its message would show the secret.
-            raise Mismatch(f"this {self.label} doesn't hold a {self._held.label}") from None
+            raise Mismatch(
+                f"this {self.label} holds something other than {self._held.label}"
+            ) from None
 
     def load(self, data: Any) -> Any:
         return self.classes[0](self._held.load(data))
@@ -180,8 +187,10 @@ def _model_form(builder: Builder, cls: Any) -> Form:
             scope = class_scope(author, cls)
             declared = builder.part(annotations_of(author).get(name, Any), scope)
         except Unstorable:
-            declared = PLAIN
-        others[name] = Unchecked(getattr(declared, "item", PLAIN) if name[1] == "_" else declared)
+            declared = builder.any()
+        others[name] = Unchecked(
+            getattr(declared, "item", declared) if name[1] == "_" else declared
+        )
     extra = others.pop("__pydantic_extra__")
     return Model(cls, fields, others, extra if cls.model_config.get("extra") == "allow" else None)
 
@@ -229,8 +238,8 @@ class Model(Record):
             return self.dump_slowly
         given = "value.__pydantic_fields_set__"
         return self._dumper(
-            "value.__pydantic_extra__ or value.__pydantic_private__",
-            "".join(f"value.__dict__[{name!r}], " for name in self.fields),
+            "value.__pydantic_extra__ or (state := value.__dict__) is None",
+            "state[{!r}]",
             f"{TAG!r}: '#0' if {given} == names else mark(frozenset({given})), ",
             names=set(self.fields),
             mark=functools.lru_cache(functools.partial(self._mark, self.fields)),
@@ -239,37 +248,41 @@ class Model(Record):
     def _generate_load(self) -> Any:
         if not self._is_usual:
             return self.load_slowly
-
-        @functools.lru_cache
-        def given_by(tag: str) -> set[str] | None:
-            mark, name = mark_of({TAG: tag}), tag_of({TAG: tag})
-            is_ours = mark is not None and short_name(name or "") in ("", short_name(self.label))
-            return self._given(self.fields, mark or 0) if is_ours else None
-
         source = Source(
             "load",
             cls=self.cls,
-            keys=(TAG, *self.fields),
+            names=set(self.fields),
             slowly=self.load_slowly,
-            given_by=given_by,
+            given_by=functools.lru_cache(self._given_by),
             new=self.cls.__new__,
-            assign=object.__setattr__,
+            **{name: vars(pydantic.BaseModel)[slot].__set__ for name, slot in _SETTERS.items()},
         )
+        size = len(self.fields) + 1
+        source.add(f"if type(data) is not dict or len(data) != {size}: return slowly(data)")
+        reads = map("data[{!r}]".format, (TAG, *self.fields))
+        source.read(("tag", *self._variables.values()), reads, "slowly(data)")
         source.add(
-            "if type(data) is not dict or tuple(data) != keys: return slowly(data)",
-            f"(tag, {self._all_variables}) = data.values()",
-            "if type(tag) is not str or (given := given_by(tag)) is None: return slowly(data)",
+            "if tag == '#0': given = names",
+            "elif type(tag) is not str or (given := given_by(tag, *data)) is None: "
+            "return slowly(data)",
         )
         self._convert_fields(source)
         source.add(
             "model = new(cls)",
-            f"assign(model, '__dict__', {{{self._display}}})",
-            "assign(model, '__pydantic_fields_set__', given.copy())",
-            f"assign(model, '__pydantic_extra__', {'None' if self._extra is None else '{}'})",
-            "assign(model, '__pydantic_private__', None)",
+            f"set_fields(model, {{{self._display}}})",
+            "set_given(model, given.copy())",
+            f"set_extra(model, {'None' if self._extra is None else '{}'})",
+            "set_private(model, None)",
             "return model",
         )
         return source.compile(self.label)
+
+    def _given_by(self, tag: str, *keys: str) -> set[str] | None:
+        """The fields that were set, or None if the tag isn't the mark of this class."""
+        mark, name = mark_of({TAG: tag}), tag_of({TAG: tag})
+        if mark is None or short_name(name or "") not in ("", short_name(self.label)):
+            return None
+        return self._given([key for key in keys if key != TAG], mark)
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         # To pydantic, Box(item=1) equals Box[int](item=1).
@@ -297,10 +310,9 @@ class Model(Record):
             if self._is_root and len(data) == 1
             else {TAG: mark, **data}
         )
-        if lost and not alike(private, self.load(from_json(to_json(data))).__pydantic_private__):
-            raise Mismatch("this private attribute can't be stored, and == looks at it").at_field(
-                lost[0]
-            )
+        if lost and self.load(from_json(to_json(data))) != value:
+            problem = "this private attribute can't be stored, and == looks at it"
+            raise Mismatch(problem).at_field(lost[0])
         if self._has_own_eq and (others := state.keys() - self.fields.keys()):
             self._check_others(value, data, others)
         return data

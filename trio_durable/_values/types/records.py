@@ -1,6 +1,7 @@
 """Forms of classes with fields: attrs, dataclasses, NamedTuple and TypedDict."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -90,13 +91,12 @@ class Fields(Nested):
         )
 
     def _dumper(self, unusual: str, read: str, first: str = "", **names: Any) -> Any:
-        """Generate a dump. ``read`` gives the fields as a tuple, and ``first`` leads the data."""
+        """Generate a dump. ``read`` gets a field, given its name, and ``first`` leads the data."""
         source = Source("dump", cls=self.cls, slowly=self.dump_slowly, **names)
         if self._is_flat:
             source.add("if walk.depth >= MAX_DEPTH: raise too_deep()")
         source.add(f"if type(value) is not cls or {unusual}: return slowly(value, walk)")
-        source.add(f"try: ({self._all_variables}) = ({read})")
-        source.add("except (AttributeError, KeyError): return slowly(value, walk)")
+        source.read(self._variables.values(), map(read.format, self.fields), "slowly(value, walk)")
         source.add(f"size = {sum(len(name) + 4 for name in self.fields)}")
         self._convert_fields(source)
         source.charge()
@@ -157,7 +157,7 @@ class Keys(Fields):
     """A TypedDict. Its keys keep their order."""
 
     def _generate_dump(self) -> Any:
-        return self._dumper("tuple(value) != keys", "value.values()", keys=tuple(self.fields))
+        return self._dumper("tuple(value) != keys", "value[{!r}]", keys=tuple(self.fields))
 
     def _generate_load(self) -> Any:
         source = Source("load", keys=tuple(self.fields), slowly=self.load_slowly)
@@ -193,38 +193,44 @@ class Record(Fields):
             self.unsteady = frozenset(self.fields.keys() - self._required)
 
     def _generate_dump(self) -> Any:
-        read = "".join(f"value.{name}, " for name in self.fields)
         has_others = "not getattr(value, '__dict__', {}).keys() <= names"
         return self._dumper(
-            has_others if self.runs_user_code else "False", read, names={*self.fields}
+            has_others if self.runs_user_code else "False", "value.{}", names={*self.fields}
         )
 
     def _generate_load(self) -> Any:
         keywords = [field.keyword for field in self.fields.values()]
         if not all(keyword and keyword.isidentifier() for keyword in keywords):
             return self.load_slowly
-        source = Source("load", cls=self.cls, slowly=self.load_slowly, blame=self._blame)
+        source = Source(
+            "load", cls=self.cls, slowly=self.load_slowly, blame=self._blame, new=object.__new__
+        )
         source.add(
             f"if type(data) is not dict or len(data) != {len(keywords)}: return slowly(data)"
         )
-        read = "".join(f"data[{name!r}], " for name in self.fields)
-        source.add(
-            f"try: ({self._all_variables}) = ({read})", "except KeyError: return slowly(data)"
-        )
+        source.read(self._variables.values(), map("data[{!r}]".format, self.fields), "slowly(data)")
         self._convert_fields(source)
-        arguments = self._all_variables
-        if not self._takes_in_order(keywords):
+        if self._skips_constructor():
+            source.add("record = new(cls)")
+            if self.cls.__setattr__ is object.__setattr__:
+                source.add(*(f"record.{name} = {v}" for name, v in self._variables.items()))
+            else:
+                source.add(f"object.__setattr__(record, '__dict__', {{{self._display}}})")
+            source.add("return record")
+        else:
             arguments = ", ".join(f"{keyword}=v{index}" for index, keyword in enumerate(keywords))
-        source.add(f"try: return cls({arguments})")
-        source.add("except Exception as error: raise blame(error) from error")
+            source.add(f"try: return cls({arguments})")
+            source.add("except Exception as error: raise blame(error) from error")
         return source.compile(self.label)
 
-    def _takes_in_order(self, keywords: list[str | None]) -> bool:
-        """Whether the fields may be passed by position, which is quicker."""
-        if self.runs_user_code or type(self.cls) is not type:
+    def _skips_constructor(self) -> bool:
+        """Whether assigning the fields does all that the constructor would, in half the time."""
+        if self.runs_user_code or type(self.cls) is not type or issubclass(self.cls, tuple):
             return False
-        code = getattr(vars(self.cls).get("__init__"), "__code__", None)
-        return code is not None and list(code.co_varnames[1 : code.co_argcount]) == keywords
+        if self.cls.__setattr__ is object.__setattr__:
+            return {*self.cls.__init__.__code__.co_names} <= self.fields.keys()
+        has_slots = any("__slots__" in vars(base) for base in self.cls.__mro__)
+        return dataclasses.is_dataclass(self.cls) and not has_slots
 
     def _blame(self, error: Exception) -> Mismatch:
         return raised_by(f"{self.label}()", error)

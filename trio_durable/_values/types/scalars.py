@@ -77,7 +77,7 @@ class Str(Verbatim):
 
 
 class Int(Verbatim):
-    is_usual = f" and {-SMALL_INT} < {{it}} < {SMALL_INT}"
+    is_usual = " and {it}.bit_length() < 64"
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not int:
@@ -194,7 +194,7 @@ class Exact(Text):
     def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
         if self.cls is not Decimal:
             return ()
-        write = "{it} = str({it}).replace('e', 'E'); size += len({it})"
+        write = "{it} = f'{{{it}!s}}'.replace('e', 'E'); size += len({it})"
         read = "try: {it} = Decimal({it})\nexcept ArithmeticError: {form}.load({it})"
         if direction == "dump":
             return [Shortcut("type({it}) is Decimal", write)]

@@ -6,6 +6,7 @@ user's code reach the source, and never stored data.
 """
 
 import textwrap
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
@@ -37,7 +38,9 @@ class Source:
     def add(self, *lines: str, indent: int = 1) -> None:
         self._lines += [textwrap.indent(line, "    " * indent) for line in lines]
 
-    def convert(self, variable: str, form: Any, place: str, indent: int = 1) -> None:
+    def convert(
+        self, variable: str, form: Any, place: str, indent: int = 1, method: str = ""
+    ) -> None:
         """Convert a variable in place. ``place`` is the call that adds it to a refusal's path."""
         name = f"form_of_{variable}"
         self._names[name] = form
@@ -47,12 +50,21 @@ class Source:
             self.add(f"{keyword} {test.format(it=variable)}:", indent=indent + 1)
             self.add(action.format(it=variable, form=name), indent=indent + 2)
             keyword = "elif"
-        call = f"dump({variable}, walk)" if self._direction == "dump" else f"load({variable})"
+        method = method or f"{name}.{self._direction}"
+        call = (
+            f"{method}({variable}, walk)" if self._direction == "dump" else f"{method}({variable})"
+        )
         otherwise = "" if keyword == "if" else "else: "
-        self.add(f"{otherwise}{variable} = {name}.{call}", indent=indent + 1)
+        self.add(f"{otherwise}{variable} = {call}", indent=indent + 1)
         self.add(
             "except Mismatch as mismatch:", f"    mismatch.{place}", "    raise", indent=indent
         )
+
+    def read(self, variables: Iterable[str], expressions: Iterable[str], otherwise: str) -> None:
+        """Assign each expression to its variable, or if a part is missing return ``otherwise``."""
+        pairs = zip(variables, expressions, strict=True)
+        self.add("try: " + ("; ".join(f"{name} = {text}" for name, text in pairs) or "pass"))
+        self.add(f"except (AttributeError, KeyError): return {otherwise}")
 
     def charge(self) -> None:
         self.add("walk.room -= size", "if walk.room < 0: raise too_big(walk.limit)")
@@ -66,11 +78,11 @@ class Source:
 
 def loop(form: Any, direction: Direction) -> Any:
     """A function that converts each of a collection of one form's values, and gives a list."""
-    source = Source(direction)
+    source = Source(direction, method=getattr(form, direction))
     source.add("done, size = [], 0", f"for item in {'value' if direction == 'dump' else 'data'}:")
-    source.convert("item", form, "at_item(len(done))", indent=2)
+    source.convert("item", form, "at_item(len(done))", indent=2, method="method")
     source.add("done.append(item)", indent=2)
-    if direction == "dump":
+    if direction == "dump" and form.shortcuts(direction):
         source.add("if size > walk.room: break", indent=2)
         source.charge()
     source.add("return done")

@@ -28,11 +28,10 @@ from ..errors.form import ErrorForm
 from .builder import Build, Builder
 from .containers import DefaultEntries, Entries, Items, Members, Row
 from .form import Form, Walk
-from .lenient import Converting, Lenient
+from .lenient import Converting, Hidden, Lenient
 from .mismatch import Mismatch, Unstorable
 from .records import Field, Keys, Record
 from .scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
-from .untyped import PLAIN
 
 # The concrete classes that may be passed for an abstract one.
 _CONCRETE: dict[Any, tuple[Any, ...]] = {
@@ -73,13 +72,17 @@ def class_form(builder: Builder, annotation: Any, scope: Scope) -> Form:
             [lambda c=c: _concrete(builder, c, args, scope) for c in _CONCRETE[cls]], label
         )
     is_special = issubclass(cls, enum.Enum | BaseException)
-    if extensions.is_typeddict(cls) or (has_fields(cls) and not is_special):
+    if extensions.is_typeddict(cls):
         return _record(builder, annotation, scope)
+    if has_fields(cls) and not is_special:
+        with builder.inside_class(True):
+            return _record(builder, annotation, scope)
     # The user has imported these packages, or there would be no such class.
     if _knows_pydantic(cls) and not is_special:
         from .models import pydantic_form
 
-        return pydantic_form(builder, annotation, scope)
+        with builder.inside_class(True):
+            return pydantic_form(builder, annotation, scope)
     if cls.__module__ == "numpy" and not is_special:
         from .arrays import numpy_form
 
@@ -123,6 +126,8 @@ def _record(builder: Builder, annotation: Any, scope: Scope) -> Form:
             form = builder.part(hint, written_in)
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
+        if field.hidden:
+            form = Hidden(form, builder.untyped)
         fields.append(Field(field.name, form, field.required, field.keyword, field.generated))
     if extensions.is_typeddict(cls):
         return Keys(label, dict, fields)
@@ -142,6 +147,10 @@ def _union(builder: Builder, annotation: Any, scope: Scope) -> Form:
     members = get_args(annotation)
     if isinstance(annotation, TypeVar):
         members = annotation.__constraints__ or (annotation.__bound__ or Any,)
+        if members == (Any,):
+            # The reader may know the type argument, and so expect data with no class's name.
+            with builder.inside_class(False):
+                return builder.part(Any, scope)
     return builder.union([lambda m=m: builder.part(m, scope) for m in members])
 
 
@@ -183,7 +192,7 @@ def _alias(builder: Builder, annotation: Any, scope: Scope) -> Form:
 #: A test of an annotation, and how to build its form. No annotation passes two tests.
 TABLE: list[tuple[Callable[[Any], bool], Build]] = [
     (lambda t: t in (None, typing.NoReturn, typing.Never), lambda *_: NONE),
-    (lambda t: t in (Any, object, Final, extensions.Any), lambda *_: PLAIN),
+    (lambda t: t in (Any, object, Final, extensions.Any), lambda builder, *_: builder.any()),
     (lambda t: t is typing.LiteralString, _same_as(lambda *_: str)),
     (lambda t: isinstance(t, str | typing.ForwardRef), _same_as(resolve)),
     (lambda t: isinstance(t, typing.NewType), _same_as(lambda t, _: t.__supertype__)),

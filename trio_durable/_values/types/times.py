@@ -1,6 +1,7 @@
 """Dates and times as ISO 8601 text, with a zone's name in brackets after the offset."""
 
 import datetime as dt
+import sys
 from typing import TypeVar
 from zoneinfo import ZoneInfo
 
@@ -20,9 +21,14 @@ def write_zone(zone: ZoneInfo) -> str:
     return zone.key
 
 
-def _check_offset(zone: dt.timezone) -> None:
+def _is_pydantics(zone: dt.tzinfo) -> bool:
+    """pydantic parses an offset into a class of its own, which equals that ``timezone``."""
+    return type(zone) is getattr(sys.modules.get("pydantic_core"), "TzInfo", None)
+
+
+def _check_offset(zone: dt.tzinfo) -> None:
     # fromisoformat() reads such an offset as UTC.
-    if dt.timedelta() < abs(zone.utcoffset(None)) < dt.timedelta(seconds=1):
+    if dt.timedelta() < abs(zone.utcoffset(None) or dt.timedelta()) < dt.timedelta(seconds=1):
         raise Mismatch("a UTC offset of less than a second can't be stored; use datetime.UTC")
 
 
@@ -30,7 +36,7 @@ def write_moment(moment: dt.datetime | dt.time) -> str:
     text, zone = moment.isoformat(), moment.tzinfo
     if type(zone) is ZoneInfo:
         text += f"[{write_zone(zone)}]"
-    elif zone is not None and type(zone) is not dt.timezone:
+    elif zone is not None and type(zone) is not dt.timezone and not _is_pydantics(zone):
         raise Mismatch(
             f"a time zone of class {type(zone).__name__} can't be stored; "
             "convert to a ZoneInfo or datetime.UTC with astimezone()"
