@@ -1,31 +1,51 @@
-"""A blocking client, for code that doesn't run trio."""
+"""A blocking client, for code that runs no event loop.
+
+Its calls are derived from those of `Engine` and `Handle`, which it awaits on a thread of its own.
+"""
 
 import contextlib
+import inspect
 import math
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import warnings
+import zoneinfo
+from collections import deque
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import Future
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 import attrs
 import cattrs
 import trio
 
-from ._api.engine import Engine, open_engine
-from ._checks import Duration, check_duration
+from ._api.engine import Engine, know, open_engine
+from ._api.handle import Handle
+from ._checks import Duration, check_duration, shown
 from ._functions.function import AnyFunction, Function, check_function
-from ._records.execution import Status
+from ._lazy import Lazy
+from ._portal import block_on_trio, running_asyncio_loop
+from ._records.execution import FINAL, Status
+from ._records.schedule import CatchUp, Overlap
 from ._stores.location import Location
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _CLOSED = "this client is closed; use it inside its block"
+_END: Any = object()
 
 
 @attrs.frozen
-class _Loop:
+class _EngineThread:
     """An engine, on the thread that the client keeps for it."""
 
     engine: Engine
@@ -34,12 +54,61 @@ class _Loop:
     stop: trio.Event = attrs.field(factory=trio.Event)
 
 
+@overload
+def _blocking(
+    method: Callable[Concatenate[Engine, P], Awaitable[Handle[Any]]],
+) -> "Callable[Concatenate[Client, P], str]": ...
+@overload
+def _blocking(
+    method: Callable[Concatenate[Engine, P], AsyncIterator[T]],
+) -> "Callable[Concatenate[Client, P], Iterator[T]]": ...
+@overload
+def _blocking(
+    method: Callable[Concatenate[Engine, P], Awaitable[T]],
+) -> "Callable[Concatenate[Client, P], T]": ...
+def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The client's form of a method of `Engine`."""
+
+    def blocking(self: "Client", /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(lambda engine: method(engine, *args, **kwargs))
+
+    signature = inspect.signature(method).replace(return_annotation=inspect.Signature.empty)
+    vars(blocking)["__signature__"] = signature
+    return _named_after("Engine", method, blocking)
+
+
+def _by_id(method: Callable[[Handle[Any]], Awaitable[T]]) -> "Callable[[Client, str], T]":
+    """The client's form of a method of `Handle`, which takes the execution's id."""
+
+    def blocking(self: "Client", id: str, /) -> Any:
+        async def call(engine: Engine) -> T:
+            return await method(await engine.get(id))
+
+        return self._call(call)
+
+    return _named_after("Handle", method, blocking)
+
+
+def _named_after(
+    owner: str, method: Callable[..., Any], blocking: Callable[P, T]
+) -> Callable[P, T]:
+    blocking.__name__, blocking.__qualname__ = method.__name__, f"Client.{method.__name__}"
+    blocking.__doc__ = f"See `{owner}.{method.__name__}`."
+    return blocking
+
+
 @attrs.frozen(eq=False, repr=False)
 class Client:
-    """From `connect`. Any thread may use it, and each call raises as the `Engine`'s does."""
+    """From `connect`: every call of `Engine` and `Handle`, for any thread, with the same errors.
 
-    _loop: _Loop
+    An execution's id stands for its handle, both as an argument and as a result. What the engine
+    chains on a call is given beforehand, to `with_options`.
+    """
+
+    _thread: _EngineThread
+    # The arguments of `with_options`, but for ``wait``.
     _options: dict[str, Any] = attrs.field(factory=dict)
+    _wait: float = math.inf
 
     def with_options(
         self,
@@ -48,36 +117,73 @@ class Client:
         timeout: Duration | None = None,
         target: str | None = None,
         delay: Duration | None = None,
+        tags: Mapping[str, str] | None = None,
+        reuse: bool | None = None,
+        with_message: tuple[str, object] | tuple[str, object, str | None] | None = None,
+        timezone: str | zoneinfo.ZoneInfo | None = None,
+        overlap: Overlap | None = None,
+        catch_up: CatchUp | None = None,
+        returns: object = None,
+        key: str | None = None,
+        wait: Duration | None = None,
     ) -> Self:
-        """The same connection, whose `start` applies these options of `Start`."""
-        given = {"priority": priority, "timeout": timeout, "target": target, "delay": delay}
+        """The same connection, whose calls each apply those of these options that they have.
+
+        They are what the engine chains on `start`, `run`, `schedule` and `ask`, and one more.
+
+        :param with_message: A topic, a value and, optionally, a key.
+        :param wait: How long any call blocks before it raises :exc:`TimeoutError`. That gives up
+            only the wait: an execution goes on.
+        """
+        given = {
+            "priority": priority,
+            "timeout": timeout,
+            "target": target,
+            "delay": delay,
+            "tags": tags,
+            "reuse": reuse,
+            "with_message": with_message,
+            "timezone": timezone,
+            "overlap": overlap,
+            "catch_up": catch_up,
+            "returns": returns,
+            "key": key,
+        }
+        if not isinstance(tags, Mapping | None):
+            raise TypeError(f"tags must be a dict of names and values, got {shown(tags)}")
+        if with_message is not None and not (
+            isinstance(with_message, tuple | list) and len(with_message) in (2, 3)
+        ):
+            raise TypeError("with_message must be (topic, value) or (topic, value, key)")
         options = {name: value for name, value in given.items() if value is not None}
-        return type(self)(self._loop, self._options | options)
+        seconds = self._wait if wait is None else check_duration(wait, "wait")
+        return type(self)(self._thread, self._options | options, seconds)
 
     @overload
     def start(self, id: str, fn: Function[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> str: ...
     @overload
     def start(self, id: str, fn: str, /, *args: Any, **kwargs: Any) -> str: ...
-    def start(self, id: str, fn: Any, /, *args: Any, **kwargs: Any) -> str:
+    def start(self, id: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Start an execution unless it exists, and give its id once it is on the disk."""
+        return self._call(lambda engine: _knowing(engine, fn).start(id, fn, *args, **kwargs))
 
-        async def start(engine: Engine) -> str:
-            starting = engine.start(id, fn, *args, **kwargs)
-            for name, value in self._options.items():
-                getattr(starting, name)(value)
-            if isinstance(fn, Function):
-                _know(engine, fn)
-            return (await starting).id
+    @overload
+    def run(self, id: str, fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def run(self, id: str, fn: str, /, *args: Any, **kwargs: Any) -> Any: ...
+    def run(self, id: str, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`start` an execution, and wait for its result."""
+        return self._call(lambda engine: _knowing(engine, fn).run(id, fn, *args, **kwargs))
 
-        return self._call(start)
-
-    def status(self, id: str, /) -> Status:
-        """An execution's status now."""
-
-        async def status(engine: Engine) -> Status:
-            return await (await engine.get(id)).status()
-
-        return self._call(status)
+    @overload
+    def schedule(
+        self, name: str, cron: str, fn: Function[P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None: ...
+    @overload
+    def schedule(self, name: str, cron: str, fn: str, /, *args: Any, **kwargs: Any) -> None: ...
+    def schedule(self, name: str, cron: str, fn: Any, /, *args: Any, **kwargs: Any) -> None:
+        """See `Engine.schedule`."""
+        self._call(lambda engine: engine.schedule(name, cron, fn, *args, **kwargs))
 
     def result(self, id: str, /, *, timeout: Duration | None = None) -> Any:
         """Wait as `Handle.result` does.
@@ -86,53 +192,126 @@ class Client:
 
         :raises TimeoutError: If ``timeout`` passes first. The execution goes on.
         """
-        patience = math.inf if timeout is None else check_duration(timeout, "timeout")
+        seconds = self._wait if timeout is None else check_duration(timeout, "timeout")
 
         async def result(engine: Engine) -> Any:
             handle = await engine.get(id)
-            with trio.move_on_after(patience):
+            with trio.move_on_after(seconds):
                 return await handle.result()
-            if await engine._batcher.peek(handle._outcome) is not None:
+            # However short the time, an execution that has ended gives its result.
+            if await handle.status() in {*FINAL, Status.BLOCKED}:
                 return await handle.result()
-            raise TimeoutError(f"execution {id!r} has no result after {patience:g} s; it goes on")
+            raise TimeoutError(f"execution {id!r} has no result after {seconds:g} s; it goes on")
 
-        return self._call(result)
+        return self._call(result, wait=math.inf)
 
-    def resolve(self, id: str, name: str, value: object, /) -> None:
-        """See `Engine.resolve`."""
-        self._call(lambda engine: engine.resolve(id, name, value))
+    status = _by_id(Handle.status)
+    describe = _by_id(Handle.describe)
+    history = _by_id(Handle.history)
 
-    def reject(self, id: str, name: str, error: Exception, /) -> None:
-        """See `Engine.reject`."""
-        self._call(lambda engine: engine.reject(id, name, error))
+    get = _blocking(Engine.get)
+    resolve = _blocking(Engine.resolve)
+    reject = _blocking(Engine.reject)
+    send = _blocking(Engine.send)
+    cancel = _blocking(Engine.cancel)
+    terminate = _blocking(Engine.terminate)
+    resume = _blocking(Engine.resume)
+    fork = _blocking(Engine.fork)
+    retry = _blocking(Engine.retry)
+    executions = _blocking(Engine.executions)
+    subscribe = _blocking(Engine.subscribe)
+    purge = _blocking(Engine.purge)
 
-    def send(self, id: str, topic: str, value: object, /, *, key: str | None = None) -> None:
-        """See `Engine.send`."""
-        self._call(lambda engine: engine.send(id, topic, value, key=key))
+    schedules = _blocking(Engine.schedules)
+    unschedule = _blocking(Engine.unschedule)
+    pause_schedule = _blocking(Engine.pause_schedule)
+    resume_schedule = _blocking(Engine.resume_schedule)
+    trigger = _blocking(Engine.trigger)
+    backfill = _blocking(Engine.backfill)
 
-    def cancel(self, id: str, /) -> None:
-        """See `Engine.cancel`."""
-        self._call(lambda engine: engine.cancel(id))
+    def _call(self, work: Callable[[Engine], Any], *, wait: float | None = None) -> Any:
+        """Make a call of the engine, and give the blocking form of what that gives."""
 
-    def _call(self, work: Callable[[Engine], Awaitable[T]]) -> T:
-        loop = self._loop
-        if os.getpid() != loop.pid:
+        async def call() -> Any:
+            pending = work(self._thread.engine)
+            if isinstance(pending, AsyncIterator):
+                return self._iterate(pending)
+            if isinstance(pending, Lazy):
+                _chain(pending, self._options)
+            with _give_up_after(self._wait if wait is None else wait):
+                result = await pending
+            return result.id if isinstance(result, Handle) else result
+
+        if not trio.lowlevel.in_trio_task() and running_asyncio_loop() is not None:
+            warnings.warn(
+                "a client blocks the running asyncio loop; use `async with aio.open_engine`, or "
+                "call the client through asyncio.to_thread",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return self._block_on(call)
+
+    def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        ready: deque[T] = deque()
+
+        async def fetch() -> None:
+            with _give_up_after(self._wait), trio.CancelScope() as scope:
+                async for item in items:
+                    ready.append(item)
+                    # Take the rest of this page too, which needs no wait, but not the next.
+                    scope.cancel()
+
+        def take() -> Any:
+            if not ready:
+                self._block_on(fetch)
+            return ready.popleft() if ready else _END
+
+        # Unlike a generator, this can go on after a TimeoutError.
+        return iter(take, _END)
+
+    def _block_on(self, call: Callable[[], Awaitable[T]]) -> T:
+        thread = self._thread
+        if os.getpid() != thread.pid:
             raise RuntimeError("a client doesn't survive a fork; connect in each process, after it")
-        if trio.lowlevel.in_trio_run():
+        if trio.lowlevel.in_trio_task():
             raise RuntimeError("a client would block trio; use `async with durable.open_engine`")
-
-        async def call() -> T:
-            return await work(loop.engine)
-
         try:
-            return trio.from_thread.run(call, trio_token=loop.token)
-        except (trio.RunFinishedError, trio.Cancelled):
-            raise trio.ClosedResourceError(_CLOSED) from None
+            return block_on_trio(thread.token, call)
+        except trio.ClosedResourceError:
+            if thread.stop.is_set():
+                raise trio.ClosedResourceError(_CLOSED) from None
+            raise
 
 
-def _know(engine: Engine, fn: AnyFunction) -> None:
+@contextlib.contextmanager
+def _give_up_after(seconds: float) -> Iterator[None]:
+    with trio.move_on_after(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise TimeoutError(f"no answer after {seconds:g} s; what the call began may go on")
+
+
+def _chain(builder: Lazy[Any], options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if (option := getattr(builder, name, None)) is None:
+            continue
+        match name:
+            case "tags":
+                option(**value)
+            case "with_message":
+                option(value[0], value[1], key=value[2] if len(value) > 2 else None)
+            case "reuse":
+                if value:
+                    option()
+            case _:
+                option(value)
+
+
+def _knowing(engine: Engine, fn: object) -> Engine:
     """Have results of this function decoded. The engine has no worker, so it still runs none."""
-    engine._registry.functions.setdefault((fn.name, fn.version), fn)
+    if isinstance(fn, Function):
+        know(engine, fn)
+    return engine
 
 
 @contextlib.contextmanager
@@ -141,22 +320,24 @@ def connect(
     functions: Iterable[AnyFunction] = (),
     *,
     converter: cattrs.Converter | None = None,
+    keys: Sequence[str] | None = None,
 ) -> Iterator[Client]:
-    """Open a store from code without trio. The client runs nothing; workers do.
+    """Open a store from code without an event loop. The client runs nothing; workers do.
 
     Opening costs a few threads, so keep one client for the life of the process.
 
     :param functions: Those whose results `Client.result` should give in their declared types.
+    :param keys: As for `open_engine`.
     """
-    known = [check_function(fn) for fn in functions]
-    opened: Future[_Loop] = Future()
+    known = list(functions)
+    opened: Future[_EngineThread] = Future()
 
     async def keep_open() -> None:
-        async with open_engine(store, converter=converter) as engine:
+        async with open_engine(store, converter=converter, keys=keys) as engine:
             for fn in known:
-                _know(engine, fn)
-            opened.set_result(loop := _Loop(engine, trio.lowlevel.current_trio_token()))
-            await loop.stop.wait()
+                know(engine, fn)
+            opened.set_result(held := _EngineThread(engine, trio.lowlevel.current_trio_token()))
+            await held.stop.wait()
 
     def run() -> None:
         try:
@@ -166,13 +347,15 @@ def connect(
                 raise
             opened.set_exception(error)
 
+    for fn in known:
+        check_function(fn)
     thread = threading.Thread(target=run, name="trio-durable client", daemon=True)
     thread.start()
-    loop = opened.result()
+    held = opened.result()
     try:
-        yield Client(loop)
+        yield Client(held)
     finally:
-        if os.getpid() == loop.pid:
+        if os.getpid() == held.pid:
             with contextlib.suppress(trio.RunFinishedError):
-                loop.token.run_sync_soon(loop.stop.set)
+                held.token.run_sync_soon(held.stop.set)
             thread.join()

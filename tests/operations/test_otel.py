@@ -1,9 +1,12 @@
+import asyncio
+import sys
 from collections import Counter
 from contextlib import suppress
 
 import psycopg
 import pytest
 import trio
+from opentelemetry import propagate, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -13,8 +16,9 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 import trio_durable as durable
 from tests import shop
+from tests.programs import running
 from tests.world import crash
-from trio_durable import otel
+from trio_durable import aio, otel
 from trio_durable.scheduling import open_scheduler
 
 
@@ -55,9 +59,7 @@ async def test_one_trace_across_a_crash_a_suspension_and_rpc(world):
         await engine.run("one", order)
 
     spans = exporter.get_finished_spans()
-    assert len({span.context.trace_id for span in spans}) == 1
-    names = {span.context.span_id: span.name for span in spans}
-    assert sorted((span.name, span.parent and names[span.parent.span_id]) for span in spans) == [
+    assert tree(exporter) == [
         ("SELECT", "step query"),
         ("execution fail", "rpc fail"),
         ("execution order", None),
@@ -71,6 +73,122 @@ async def test_one_trace_across_a_crash_a_suspension_and_rpc(world):
     slept = by_name["sleep sleep"]
     assert (slept.end_time - slept.start_time) / 1e9 == pytest.approx(3600)
     assert by_name["rpc fail"].status.description == "ValueError: no stock"
+
+
+def tree(exporter):
+    """Each span's name with its parent's, for spans that must all be of one trace."""
+    spans = exporter.get_finished_spans()
+    assert len({span.context.trace_id for span in spans}) == 1
+    names = {span.context.span_id: span.name for span in spans}
+    return sorted((span.name, span.parent and names[span.parent.span_id]) for span in spans)
+
+
+@durable.function
+async def pack(ctx: durable.Context) -> None:
+    async def plain_branch():
+        await ctx.run(query)
+
+    await ctx.sleep(3600)
+    async with ctx.open_nursery() as nursery:
+        nursery.start_soon(plain_branch)
+
+
+@durable.function
+async def fulfil(ctx: durable.Context) -> None:
+    await ctx.run(pack)
+    with suppress(ValueError):
+        await ctx.rpc(shop.fail, "no stock")
+
+
+@durable.function
+async def nested(ctx: durable.Context) -> None:
+    await ctx.gather(ctx.run(fulfil), ctx.now())
+
+
+async def test_a_trace_joins_its_request_and_nests_by_sub_workflow_across_a_crash(world):
+    provider, exporter = traced()
+    async with world.engine([nested, shop.fail]) as engine:
+        with provider.get_tracer("application").start_as_current_span("POST /orders"):
+            await engine.start("one", nested)
+        await trio.sleep(1)
+        crash(engine)
+    async with world.engine([nested, shop.fail], dependencies=[provider], linger=0) as engine:
+        await engine.run("one", nested)
+    assert tree(exporter) == [
+        ("POST /orders", None),
+        ("SELECT", "step query"),
+        ("execution fail", "rpc fail"),
+        ("execution nested", "POST /orders"),
+        ("rpc fail", "workflow fulfil"),
+        ("sleep sleep", "workflow pack"),
+        ("step fail", "execution fail"),
+        ("step query", "workflow pack"),
+        ("value now", "execution nested"),
+        ("workflow fulfil", "execution nested"),
+        ("workflow pack", "workflow fulfil"),
+    ]
+
+
+@pytest.mark.parametrize("door", ["aio", "client"])
+def test_starts_from_asyncio_and_the_client_join_too(door, tmp_path):
+    provider, exporter = traced()
+    request = provider.get_tracer("application").start_as_current_span("request")
+
+    async def main():
+        async with aio.open_engine(tmp_path, [query], dependencies=[provider]) as engine:
+            if door == "aio":
+                with request:
+                    await engine.start("one", query)
+            await engine.run("one", query)
+
+    if door == "client":
+        with durable.connect(tmp_path) as client, request:
+            client.start("one", query)
+    asyncio.run(main())
+    assert tree(exporter) == [
+        ("SELECT", "step query"),
+        ("execution query", "request"),
+        ("request", None),
+        ("step query", "execution query"),
+    ]
+
+
+@pytest.mark.parametrize(("flags", "count"), [("00", 0), ("01", 3)])
+async def test_a_remote_request_decides_sampling_and_keeps_its_state(world, flags, count):
+    _, exporter = traced(sampler=ParentBasedTraceIdRatio(1 - int(flags)))
+    headers = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-{flags}", "tracestate": "vendor=7"}
+    async with world.engine([shop.count]) as engine:
+        with trace.use_span(trace.get_current_span(propagate.extract(headers))):
+            await engine.run("one", shop.count, 2)
+    contexts = [span.context for span in exporter.get_finished_spans()]
+    seen = [(f"{each.trace_id:x}", dict(each.trace_state)) for each in contexts]
+    assert seen == [("a" * 32, {"vendor": "7"})] * count
+
+
+LATE_PROVIDER = """
+import sys, trio, trio_durable as durable
+from opentelemetry import trace
+from tests import shop
+from tests.operations.test_otel import traced, tree
+from trio_durable import otel
+
+provider, exporter = traced()
+otel.instrument()
+
+async def main():
+    async with durable.open_engine(sys.argv[1], [shop.count]) as engine:
+        await engine.run("before", shop.count, 1)
+        trace.set_tracer_provider(provider)
+        await engine.run("after", shop.count, 1)
+
+trio.run(main)
+print([parent for _, parent in tree(exporter)])
+"""
+
+
+def test_a_global_provider_may_be_set_after_the_engine_opens(tmp_path):
+    with running(sys.executable, "-c", LATE_PROVIDER, tmp_path) as process:
+        assert process.stdout.read() == "[None, 'execution count']\n"
 
 
 async def test_sampling_keeps_or_drops_whole_traces(world):

@@ -1,3 +1,8 @@
+import asyncio
+import inspect
+import signal
+import threading
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,6 +11,8 @@ import trio
 import trio_durable as durable
 from tests import shop
 from tests.programs import worker
+from trio_durable import aio
+from trio_durable._lazy import Lazy
 
 
 def test_threads_share_a_client(location):
@@ -47,3 +54,108 @@ def test_options_and_mistakes(tmp_path):
         client.status("later")
     with pytest.raises(durable.StoreError), durable.connect(__file__):
         pass
+
+
+def public(cls):
+    return {name for name in dir(cls) if not name.startswith("_")}
+
+
+def test_it_has_every_call_of_the_engine_and_the_handle():
+    calls = public(durable.Engine) | public(durable.Handle) - {"id"}
+    assert public(durable.Client) - {"with_options"} == calls
+    for name in public(durable.Engine):
+        ours, theirs = (
+            [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
+            for method in (getattr(durable.Client, name), getattr(durable.Engine, name))
+        )
+        assert ours == theirs, name
+
+
+def test_it_has_every_option_that_the_engine_chains():
+    chained = set()
+    for name in public(durable.Engine):
+        returns = typing.get_type_hints(getattr(durable.Engine, name))["return"]
+        if issubclass(builder := typing.get_origin(returns) or returns, Lazy):
+            chained |= public(builder) - public(Lazy)
+    options = inspect.signature(durable.Client.with_options).parameters
+    assert chained <= set(options)
+
+
+def test_looking_and_steering(location):
+    with worker(location, "tests.shop:functions"), durable.connect(location) as client:
+        client.with_options(tags={"team": "blue"}).run("count", shop.count, 3)
+        assert client.get("count") == "count"
+        assert client.describe("count").status == "resolved"
+        calls = list(client.history("count"))
+        assert len(calls) == 3
+        assert [each.id for each in client.executions(tags={"team": "blue"})] == ["count"]
+        assert client.fork("count", "again", before=calls[1].id) == "again"
+        client.result("again")
+        client.terminate(client.start("waiting", shop.approve))
+        assert [each.id for each in client.executions(status="resolved")] == ["count", "again"]
+        assert client.purge(older_than=0) == 3
+        client.with_options(timezone="Asia/Tokyo", delay=5).schedule("yearly", "@yearly", "approve")
+        client.pause_schedule("yearly")
+        assert [(each.name, each.paused) for each in client.schedules()] == [("yearly", True)]
+        client.resolve(id := client.trigger("yearly"), "approval", True)
+        assert client.run(id, shop.approve) is True
+        client.unschedule("yearly")
+        with pytest.raises(ValueError, match="time zone"):
+            client.with_options(timezone="Mars").schedule("yearly", "@yearly", "approve")
+
+
+def test_iterators_cross_pages(tmp_path):
+    ids = [f"{n:03}" for n in range(450)]
+    with durable.connect(tmp_path) as client:
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(lambda id: client.start(id, "approve"), ids))
+        assert sorted(each.id for each in client.executions()) == ids
+
+
+@durable.function
+async def announce(ctx: durable.Context) -> None:
+    await ctx.publish("ready")
+
+
+def test_a_wait_can_be_given_up_and_taken_up_again(tmp_path):
+    async def work():
+        async with durable.open_engine(tmp_path, [announce]) as engine:
+            await engine.run("one", announce)
+
+    with durable.connect(tmp_path) as client:
+        client.start("one", announce)
+        with pytest.raises(TimeoutError):
+            client.with_options(wait=0.01).run("one", announce)
+        entries = client.with_options(wait=0.2).subscribe("one")
+        with pytest.raises(TimeoutError):
+            next(entries)
+        trio.run(work)
+        assert [entry.value for entry in entries] == ["ready"]
+
+
+def test_an_interrupted_call_leaves_the_client_working(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    with durable.connect(tmp_path) as client:
+        client.start("one", shop.approve)
+        main = threading.get_ident()
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGUSR1]).start()
+            client.result("one")
+        assert client.status("one") == "queued"
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_it_warns_on_a_running_asyncio_loop(tmp_path):
+    async def main():
+        async with aio.open_engine(tmp_path):
+            with pytest.warns(RuntimeWarning, match=r"aio\.open_engine") as caught:
+                assert client.start("one", shop.approve) == "one"
+                assert client.status("one") == "queued"
+            assert [warning.filename for warning in caught] == [__file__] * 2
+            assert await asyncio.to_thread(client.status, "one") == "queued"
+
+    with durable.connect(tmp_path) as client:
+        asyncio.run(main())
