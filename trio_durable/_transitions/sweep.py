@@ -112,12 +112,14 @@ def _sweep(txn: Transaction, request: Sweep) -> Swept:
             (keys.WORKER, None),
         ]
     )
-    fired = alarms.fire(txn, request.caution, earliest)
-    swept.again_at, swept.nominee = fired.again_at, fired.nominee
-    swept.problems += fired.problems
-    if fired.acted:
-        notices = txn.salvage(inbox, limit=_NOTICES_PER_SWEEP)
-    _take_notices(txn, request.worker, notices, swept)
+    swept.again_at = alarms.next_due(request.caution, earliest)
+    if request.caution.blamed is not None:
+        alarms.note(txn, request.caution.blamed)
+    if swept.again_at <= txn.now:
+        swept.again_at, swept.nominee = alarms.fire(txn, request.caution, swept.problems)
+        notices = txn.salvage(inbox, limit=_NOTICES_PER_SWEEP)  # The alarms may have left more.
+    if notices:
+        _take_notices(txn, request.worker, notices, swept)
     _claim(txn, request, workers.loads(loads), swept)
     return swept
 
@@ -178,9 +180,11 @@ def _claim(txn: Transaction, request: Sweep, loads: dict[bytes, WorkerLoad], swe
         execution.epoch += 1
         execution.updated_at = txn.now
         set_alarm(txn, execution, None)
-    journals = iter(_first_chunks(txn, [e for e in mine if e.position == 1]))
-    swept.claims = [(replace(e), next(journals) if e.position == 1 else None) for e in mine]
-    load = replace(request.load, busy=request.load.busy + len(mine))
+    load = request.load
+    if mine:
+        journals = iter(_first_chunks(txn, [e for e in mine if e.position == 1]))
+        swept.claims = [(replace(e), next(journals) if e.position == 1 else None) for e in mine]
+        load = replace(load, busy=load.busy + len(mine))
     if published is None or (peers and published != load):
         txn.put(keys.WORKER + request.worker.encode(), encode_record(load))
 
