@@ -1,6 +1,8 @@
 """A function gets the call that its author wrote."""
 
+import asyncio
 import dataclasses
+import datetime as dt
 import functools
 import sys
 from decimal import Decimal
@@ -195,6 +197,37 @@ def test_a_type_variable_without_an_argument_stands_for_its_default():
     assert type(round_trip(Price, Price(Decimal(1))).amount) is Decimal
     assert type(round_trip(Prices, [Decimal(1)])[0]) is Decimal
     assert type(round_trip(Price[int], Price(1)).amount) is int
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "error", "message"),
+    [
+        (erase, {"loop": "curio"}, ValueError, "'trio' or 'asyncio'"),
+        (erase, {"heartbeat": 0}, ValueError, "more than 0"),
+        (erase, {"heartbeat": "1"}, TypeError, "heartbeat must be seconds"),
+        (signature, {"loop": "trio"}, TypeError, "plain def"),
+        (erase_all, {"loop": "asyncio"}, TypeError, "for steps"),
+        (erase_all, {"heartbeat": 1}, TypeError, "for steps"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(fn, options, error, message):
+    with pytest.raises(error, match=message):
+        durable.function(fn, **options)
+
+
+async def test_a_step_runs_with_its_loop_and_its_heartbeat(tmp_path):
+    @durable.function(loop="asyncio")
+    async def on_asyncio() -> bool:
+        return asyncio.current_task() is not None
+
+    @durable.function(heartbeat=dt.timedelta(milliseconds=10))
+    async def silent() -> None:
+        await trio.sleep_forever()
+
+    async with durable.open_engine(tmp_path / "store", [on_asyncio, silent]) as engine:
+        assert await engine.run("a", on_asyncio)
+        with pytest.raises(trio.TooSlowError):
+            await engine.run("b", silent)
 
 
 LAZY = """

@@ -20,7 +20,6 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import trio_durable as durable
-from trio_durable._values import Lenient
 
 from . import stand_in
 from .support import codec, round_trip
@@ -80,7 +79,7 @@ async def resumed(location, ask, extend):
 async def test_a_conversation_with_openais_chat_resumes(location, gpt, server):
     @durable.function
     def ask(
-        history: Annotated[list[ChatCompletionMessageParam], Lenient],
+        history: Annotated[list[ChatCompletionMessageParam], durable.Lenient],
     ) -> ChatCompletion:
         return gpt.chat.completions.create(model="small", messages=history)
 
@@ -95,7 +94,7 @@ async def test_a_conversation_with_openais_chat_resumes(location, gpt, server):
 
 async def test_a_conversation_with_openais_responses_resumes(location, gpt, server):
     @durable.function
-    def ask(history: Annotated[ResponseInputParam, Lenient]) -> Response:
+    def ask(history: Annotated[ResponseInputParam, durable.Lenient]) -> Response:
         return gpt.responses.create(model="small", input=history)
 
     def extend(answer):
@@ -111,7 +110,7 @@ async def test_a_conversation_with_openais_responses_resumes(location, gpt, serv
 
 async def test_a_conversation_with_anthropic_resumes(location, claude, server):
     @durable.function
-    def ask(history: Annotated[list[MessageParam], Lenient]) -> Message:
+    def ask(history: Annotated[list[MessageParam], durable.Lenient]) -> Message:
         return claude.messages.create(model="small", max_tokens=9, messages=history)
 
     def extend(answer):

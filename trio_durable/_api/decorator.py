@@ -17,8 +17,8 @@ from typing import (
     overload,
 )
 
-from .._checks import Duration, check_count, check_name, check_timeout
-from .._functions.function import AnyFunction, Function, Role, is_async
+from .._checks import Duration, check_count, check_name, check_timeout, shown
+from .._functions.function import AnyFunction, Function, Loop, Role, is_async
 from .._functions.retry import Retry
 from .._steps.info import Info
 from .._values import signature_of, underlying
@@ -48,6 +48,8 @@ if TYPE_CHECKING:
         retry: Retry | None
         timeout: Duration | None
         durability: Literal["strict", "deferred"]
+        loop: Loop | None
+        heartbeat: Duration | None
 
     class _Decorator(Protocol):
         @overload
@@ -111,6 +113,8 @@ def function(
     retry: Retry | None = None,
     timeout: Duration | None = None,
     durability: Literal["strict", "deferred"] = "strict",
+    loop: Loop | None = None,
+    heartbeat: Duration | None = None,
 ) -> Any:
     """Make a durable function: a workflow if it takes a :class:`Context` first, else a step.
 
@@ -124,13 +128,23 @@ def function(
         raises :exc:`trio.TooSlowError`.
     :param durability: ``"deferred"`` lets a step start without waiting for the disk. In return,
         up to 100 finished deferred steps may run again after a crash.
+    :param loop: The event loop of an ``async def`` step, ``"trio"`` or ``"asyncio"``. Without it,
+        the engine's ``loop``.
+    :param heartbeat: An attempt of a step that neither checkpoints nor publishes for this long
+        times out.
+    :raises TypeError: If the function is a method or a generator, or an option isn't for its kind.
     """
     check_count(version, "version")
     seconds = check_timeout(timeout)
+    silence = check_timeout(heartbeat, "heartbeat")
+    if silence == 0:
+        raise ValueError("heartbeat must be more than 0 seconds, or None for no heartbeat")
+    if loop not in (None, "trio", "asyncio"):
+        raise ValueError(f"loop must be 'trio' or 'asyncio', got {shown(loop)}")
     if durability not in ("strict", "deferred"):
-        raise ValueError(f"durability must be 'strict' or 'deferred', got {durability!r}")
+        raise ValueError(f"durability must be 'strict' or 'deferred', got {shown(durability)}")
     if retry is not None and not isinstance(retry, Retry):
-        raise TypeError(f"retry must be a durable.Retry(on=...), got {retry!r}")
+        raise TypeError(f"retry must be a durable.Retry(on=...), got {shown(retry)}")
 
     def decorate(plain: Callable[..., Any]) -> AnyFunction:
         role = _role_of(plain)
@@ -139,6 +153,16 @@ def function(
                 f"{plain.__qualname__} is a workflow, and retry= and durability= are for steps; "
                 "put them on the steps that it runs"
             )
+        if role == "workflow" and (loop is not None or heartbeat is not None):
+            raise TypeError(
+                f"{plain.__qualname__} is a workflow, and loop= and heartbeat= are for steps; "
+                "put them on the steps that it runs"
+            )
+        if loop is not None and not is_async(plain):
+            raise TypeError(
+                f"{plain.__qualname__} is a plain def, which runs in a thread and on no event "
+                "loop; make it `async def`, or leave out loop="
+            )
         return Function(
             plain,
             name=check_name(plain.__qualname__ if name is None else name, "a function's name"),
@@ -146,6 +170,8 @@ def function(
             role=role,
             retry=retry,
             timeout=seconds,
+            heartbeat=silence,
+            loop=loop,
             deferred=durability == "deferred",
         )
 
@@ -154,7 +180,9 @@ def function(
 
 def _role_of(plain: Callable[..., Any]) -> Role:
     if not inspect.isroutine(plain) or isinstance(plain, Function):
-        raise TypeError(f"@function takes a def or async def, and keyword options; got {plain!r}")
+        raise TypeError(
+            f"@function takes a def or async def, and keyword options; got {shown(plain)}"
+        )
     name = plain.__qualname__
     if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
         raise TypeError(f"{name} is a generator; return a list, or publish each value")
