@@ -22,9 +22,7 @@ from ..interface import CommitInDoubt, Unavailable
 from . import files, upgrading
 from .datafile import find_damage, last_commit
 from .failures import damaged, explain, forked
-from .files import DATA, LOCK
-from .files import MARKER as MARKER
-from .files import locate as locate
+from .files import DATA, LOCK, MARKER
 from .lock_file import READER_SLOTS, LockFile, is_range_locked
 from .locks import close_private, held_up, locked, open_private, try_flock, wait_until
 from .presence import PROCESSES, Presence
