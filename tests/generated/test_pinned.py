@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
+from tests.simulation.scenarios.programs import program
 from tests.simulation.simulate import seeded
-from tests.simulation.workloads import program
 
 from .test_programs import lmdb_world, play, run, serve
 

@@ -10,11 +10,10 @@ import trio
 import trio.testing
 
 import trio_durable as durable
-from tests.generated.programs import TOPICS, interpret, is_expected, seen
+from tests.generated.programs import is_expected, seen
 from trio_durable._api.runtime import open_runtime
 from trio_durable._records.execution import FINAL
 from trio_durable._steps import runners
-from trio_durable._steps.info import attempt_of
 from trio_durable._steps.threads import Thread
 from trio_durable._stores.interface import ORPHANS
 from trio_durable._stores.lmdb import LmdbStore
@@ -22,15 +21,14 @@ from trio_durable._worker.options import Options
 from trio_durable._workflow import turns
 from trio_durable.testing import replay
 
-from . import workloads
 from .faults import FaultyWriter, in_virtual_thread
 from .referee import Referee
+from .scenarios import SCENARIOS
 
 # Virtual seconds with faults, and then without. Nothing polls, so a lost wake-up is a hang.
 STORM = 40
 CALM = 20_000
-MESSAGES = 4
-RELAYS = ("relay-a", "relay-b")
+FUNCTIONS = [fn for scenario in SCENARIOS for fn in scenario.functions]
 
 
 def simulate(seed):
@@ -61,14 +59,6 @@ def seeded(seed):
         yield
 
 
-async def persist(request):
-    """Repeat a request until it is acknowledged, as a careful client does."""
-    while True:
-        with contextlib.suppress(durable.StoreError):
-            return await request()
-        await trio.sleep(0.1)
-
-
 class Simulation:
     def __init__(self, random):
         self.random = random
@@ -82,13 +72,12 @@ class Simulation:
                 trio.open_nursery() as workers,
             ):
                 self.client = durable.Engine(runtime)
+                self.scenarios = [each(self) for each in SCENARIOS]
                 for _ in range(self.random.randint(1, 3)):
                     workers.start_soon(self.work)
                 async with trio.open_nursery() as clients:
-                    clients.start_soon(self.feed_relays)
-                    clients.start_soon(persist, lambda: self.client.start("crowd", workloads.crowd))
-                    for number in range(self.random.randint(1, 3)):
-                        clients.start_soon(self.run_program, f"program-{number}")
+                    for scenario in self.scenarios:
+                        clients.start_soon(scenario.drive)
                     await trio.sleep(STORM)
                     self.writer.fault_rate = 0
                 await trio.sleep(CALM)
@@ -101,12 +90,12 @@ class Simulation:
         random, writer = self.random, self.writer
         while True:
             options = Options(
-                workloads.functions,
+                FUNCTIONS,
                 linger=random.choice([0, 0.5, 5]),
                 concurrency=random.choice([1, 2, 1000]),
                 grace=random.choice([0, 5]),
                 threads=random.choice([1, 2]),
-                dependencies=[workloads.Witness(lambda info: self.step_begins(attempt_of(info)))],
+                dependencies=self.scenarios,
             )
             options.around_step = self.around_step
             with contextlib.suppress(durable.StoreError):
@@ -119,34 +108,12 @@ class Simulation:
             await trio.sleep(random.choice([0.01, 1, 4]))
 
     def around_step(self, attempt, code):
-        if attempt.fn.is_async:  # The others report from their threads.
+        if attempt.fn.is_async:  # A plain step reports from its thread.
             self.step_begins(attempt)
         return code()
 
     def step_begins(self, attempt):
         self.referee.step_begins(attempt, self.writer.stored(attempt.execution.id))
-
-    async def feed_relays(self):
-        client, senders = self.client, list(RELAYS) * MESSAGES
-        await persist(lambda: client.start("collector", workloads.collector, senders, []))
-        for id in RELAYS:
-            await persist(lambda id=id: client.start(id, workloads.relay, MESSAGES))
-        for n, id in enumerate(senders):
-            await trio.sleep(self.random.choice([0, 0.005, 0.5, 1, 5]))
-            try:
-                await persist(lambda n=n, id=id: client.send(id, "numbers", n, key=str(n)))
-            except durable.Conflict as ended_early:
-                self.referee.expect(False, "each message arrives once, in order", ended_early)
-
-    async def run_program(self, id):
-        client, random, program = self.client, self.random, workloads.program(self.random)
-        await persist(lambda: client.start(id, interpret, program, id))
-        for n in range(random.randint(0, 3)):
-            await trio.sleep(random.choice([0, 0.5, 2]))
-            send = lambda n=n: client.send(id, TOPICS[n % 2], n, key=str(n))  # noqa: E731
-            requests = [send, send, lambda: client.resolve(id, "answer", 42)]
-            with contextlib.suppress(durable.Conflict):
-                await persist(random.choice([*requests, lambda: client.cancel(id)]))
 
     async def resume_suspects(self):
         """So many crashes in a row can get an innocent execution blocked."""
@@ -162,12 +129,9 @@ class Simulation:
                 continue
             handle = await self.client.get(each.id)
             try:
-                result = await handle.result()
-                await replay(workloads.functions, await handle.history())
+                await handle.result()
+                await replay(FUNCTIONS, await handle.history())
             except Exception as error:
                 expect(is_expected(error), "it ends as its code says", each.id, error)
-            else:
-                whole = each.id != "collector" or result == list(range(len(RELAYS) * MESSAGES))
-                expect(whole, "each message arrives once, in order", result)
-        bugs = [i for runs in seen.traces.values() for r in runs for i in r.items if i[2] == "BUG"]
-        expect(not bugs, "no fault shows in workflow code", bugs[:1])
+        for scenario in self.scenarios:
+            await scenario.judge()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 
 import trio
@@ -27,6 +28,14 @@ logger = logging.getLogger("trio_durable")
 _PURGE_SPACING = 0.5
 
 
+class Attachment(ABC):
+    """A dependency for which each engine that has it runs a task."""
+
+    @abstractmethod
+    async def _serve(self, runtime: "Runtime") -> None:
+        """Work until cancelled, which happens before the engine drains."""
+
+
 class Runtime:
     """Everything behind one `Engine`. Without functions it has no worker."""
 
@@ -41,6 +50,7 @@ class Runtime:
         self.timers = Timers(writer.store.now, writer.poll_interval)
         self._chores = trio.CancelScope()
         self._upkeep = trio.CancelScope()
+        self._attached = trio.CancelScope()
         self._halted = False
 
     def _stop_process(self, error: BaseException) -> None:
@@ -50,6 +60,7 @@ class Runtime:
     def halt(self) -> None:
         """Stop as a killed process would: write nothing more, and leave the block."""
         self._halted = True
+        self._attached.cancel()
         self.batcher.contributor = None
         if self.worker is not None:
             self.worker.halt()
@@ -93,6 +104,11 @@ class Runtime:
                 nursery.start_soon(self.timers.serve)
                 if self.options.retention is not None:
                     nursery.start_soon(self._retain, self.options.retention)
+                with self._attached:
+                    async with trio.open_nursery() as attached:
+                        for each in self.options.dependencies.all:
+                            if isinstance(each, Attachment):
+                                attached.start_soon(each._serve, self)  # noqa: SLF001
 
     async def _retain(self, retention: float) -> None:
         now = self.batcher.store.now
@@ -126,6 +142,7 @@ class Runtime:
 
     async def stop(self) -> None:
         """Give running steps their grace, then hand everything back."""
+        self._attached.cancel()
         try:
             if self.worker is not None:
                 await self._stop_worker(self.worker)

@@ -219,7 +219,7 @@ class Claim:
     def take_append(self) -> requests.Append | None:
         """See `Appender.take_append`."""
         run = self._run
-        if run is None or self.state in CLAIM_OVER or run.state is RunState.UNWINDING:
+        if run is None or self.state in CLAIM_OVER:
             return None
         return run.take_append(self._deltas.shrink)
 

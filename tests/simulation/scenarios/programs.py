@@ -1,7 +1,13 @@
-"""What the simulation runs: generated programs, and a relay that no deadline can rescue."""
+"""Generated programs, with messages, promises and cancels from outside."""
+
+import contextlib
+
+import trio
 
 import trio_durable as durable
-from tests.generated.programs import MANNERS, TOPICS, interpret, strict
+from tests.generated.programs import MANNERS, TOPICS, interpret, seen
+
+from ..scenario import Scenario, persist
 
 
 def program(random):
@@ -41,40 +47,24 @@ def _statement(random, depth):
     )
 
 
-@durable.function
-async def relay(ctx: durable.Context, count: int) -> None:
-    for _ in range(count):
-        number = await ctx.receive("numbers", int)
-        async with ctx.limit("limit", 1):
-            await ctx.run(strict, "plain", 1, number)
-        await ctx.send("collector", ctx.id, number)
+class Programs(Scenario):
+    functions = (interpret,)
 
+    async def drive(self):
+        async with trio.open_nursery() as nursery:
+            for number in range(self.random.randint(1, 3)):
+                nursery.start_soon(self.run_program, f"program-{number}")
 
-@durable.function
-async def collector(ctx: durable.Context, senders: list[str], heard: list[int]) -> list[int]:
-    for sender in senders[:3]:
-        heard.append(await ctx.receive(sender, int))
-    if senders[3:]:
-        await ctx.continue_as_new(senders[3:], heard)
-    return heard
+    async def run_program(self, id):
+        client, random, lines = self.client, self.random, program(self.random)
+        await persist(lambda: client.start(id, interpret, lines, id))
+        for n in range(random.randint(0, 3)):
+            await trio.sleep(random.choice([0, 0.5, 2]))
+            send = lambda n=n: client.send(id, TOPICS[n % 2], n, key=str(n))  # noqa: E731
+            requests = [send, send, lambda: client.resolve(id, "answer", 42)]
+            with contextlib.suppress(durable.Conflict):
+                await persist(random.choice([*requests, lambda: client.cancel(id)]))
 
-
-class Witness:
-    def __init__(self, saw):
-        self.saw = saw
-
-
-@durable.function
-def in_thread(info: durable.Info, number: int) -> int:
-    info.dependency(Witness).saw(info)
-    return number
-
-
-@durable.function
-async def crowd(ctx: durable.Context) -> None:
-    """More plain steps than there are threads, so some are still queued when a lease lapses."""
-    for _ in range(2):
-        assert await ctx.gather(*(ctx.run(in_thread, n) for n in range(5))) == [*range(5)]
-
-
-functions = [interpret, relay, collector, crowd]
+    async def judge(self):
+        bugs = [i for runs in seen.traces.values() for r in runs for i in r.items if i[2] == "BUG"]
+        self.expect(not bugs, "no fault shows in workflow code", bugs[:1])
