@@ -96,4 +96,10 @@ def program_in_thread() -> None:
     subprocess.run(PROGRAM, check=True)
 
 
+@durable.function
+def program_with_own_error() -> None:
+    if subprocess.run(PROGRAM).returncode:
+        raise RuntimeError("the conversion failed")
+
+
 functions = [each for each in list(globals().values()) if isinstance(each, durable.Function)]

@@ -1,3 +1,4 @@
+import base64
 import os
 import signal
 import subprocess
@@ -108,3 +109,45 @@ def test_a_password_stays_out_of_errors(postgres_url):
         output = process.stdout.read()
         assert process.wait() == 1
     assert output.count("Error:") == 1 and "hunter2" not in output
+
+
+@pytest.mark.parametrize("options", [[], ["--processes=1"]])
+def test_a_worker_takes_its_loop_and_threads(tmp_path, effects, options):
+    store, module = tmp_path / "store", "tests.processes.on_asyncio"
+    options = [*options, "--loop=asyncio", "--threads=1", f"--dependencies={module}:dependencies"]
+    with (
+        worker(store, f"{module}:functions", *options) as process,
+        durable.connect(store) as client,
+    ):
+        for name in ("shares_the_loop", "take_turns"):
+            client.start(name, name)
+            assert client.result(name, timeout=60) is True
+        process.terminate()
+        assert process.wait() == 0
+    assert [words for _, *words in effects()] == [["closed", "True"]]
+
+
+async def test_a_pool_refuses_what_could_not_work(tmp_path):
+    broken = "tests.processes.on_asyncio:broken"
+    for error, message, options in [
+        (ValueError, "targets is empty", {"targets": []}),
+        (ValueError, "key 1", {"keys": ["short"]}),
+        (ValueError, "loop", {"loop": "curio"}),
+        (ImportError, "no database", {"loop": "asyncio", "dependencies": broken}),
+    ]:
+        with pytest.raises(error, match=message):
+            async with durable.open_worker_pool(tmp_path / "store", FUNCTIONS, size=1, **options):
+                pass
+
+
+async def test_a_pools_keys_reach_its_workers_unseen(tmp_path, effects):
+    store, keys = tmp_path / "store", [base64.b64encode(bytes(range(32))).decode()]
+    async with (
+        durable.open_engine(store, keys=keys) as engine,
+        durable.open_worker_pool(
+            store, FUNCTIONS, size=1, keys=keys, dependencies=f"{flows.__name__}:dependencies"
+        ) as pool,
+    ):
+        assert await engine.run("greeting", "greet") == "hello"
+        shown = await trio.run_process(["ps", "eww", str(pool.pids[0])], capture_stdout=True)
+    assert b"PATH=" in shown.stdout and keys[0].encode() not in shown.stdout

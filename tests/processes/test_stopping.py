@@ -112,3 +112,34 @@ def test_a_pool_can_be_stopped_while_it_starts(tmp_path):
         line_with(process, "in")
         process.terminate()
         assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_a_signal_to_the_group_fails_no_step_that_runs_a_program(store, effects, number):
+    names = ("program_on_loop", "program_in_thread", "program_with_own_error")
+    with worker_and_client(store, "--grace=1m") as (process, client):
+        for name in names:
+            client.start(name, name)
+        until(lambda: len(effects()) == len(names))
+        os.killpg(process.pid, number)
+        assert process.wait(60) == 0
+        assert [client.status(name) for name in names] == ["queued"] * len(names)
+
+
+def test_a_signal_to_every_process_of_a_pool_fails_no_step(tmp_path, effects):
+    """A service manager signals them all, whatever their groups."""
+    with worker_and_client(tmp_path / "store", "--processes=1") as (process, client):
+        client.start("it", "program_on_loop")
+        [[program, _]] = until(effects)
+        os.killpg(os.getpgid(int(program)), signal.SIGTERM)
+        process.terminate()
+        assert process.wait(60) == 0
+        assert client.status("it") == "queued"
+
+
+def test_a_program_that_is_signalled_alone_fails_its_step(tmp_path, effects):
+    with worker_and_client(tmp_path / "store") as (_, client):
+        client.start("it", "program_on_loop")
+        os.kill(int(until(effects)[0][0]), signal.SIGTERM)
+        with pytest.raises(subprocess.CalledProcessError):
+            client.result("it", timeout=60)

@@ -26,6 +26,13 @@ logger = logging.getLogger("trio_durable")
 @click.option("--linger", type=Seconds(), default="5s", help="Before an idle execution suspends.")
 @click.option("--grace", type=Seconds(), default="5s", help="For running steps, when it stops.")
 @click.option("--retention", type=Seconds(), help="Purge executions this long after they end.")
+@click.option("--threads", type=click.IntRange(min=1), help="For def steps, in each process.")
+@click.option(
+    "--loop",
+    type=click.Choice(["trio", "asyncio"], case_sensitive=False),
+    default="trio",
+    help="For dependencies, and async steps that name none.",
+)
 @store_option
 def worker(
     store: str,

@@ -1,21 +1,21 @@
 """A process whose one job is to be a worker."""
 
-import contextlib
-import inspect
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from .._api.engine import open_engine
+from .._api.engine import open_engine, runtime_of
 from .._processes.child import Parent
-from .._processes.loading import LoadError, importable, load, load_converter, users_traceback
+from .._processes.loading import importable, load_converter
 from .._processes.stopping import Stop, run_until_signalled
+from .._stores.cipher import Cipher
 from .._stores.location import Location, is_url
 from .._worker.options import Options
+from .dependencies import open_dependencies
 from .loading import load_functions
 
 logger = logging.getLogger("trio_durable")
@@ -29,19 +29,31 @@ class WorkerSettings:
     functions: str
     dependencies: str | None
     converter: str | None
+    keys: list[str] = attrs.field(repr=False)
     options: dict[str, Any]
 
 
 def worker_settings(
-    store: Location, functions: str, dependencies: str | None, converter: str | None, **options: Any
+    store: Location,
+    functions: str,
+    dependencies: str | None,
+    converter: str | None,
+    keys: Sequence[str] | None = None,
+    **options: Any,
 ) -> WorkerSettings:
     """Check the options here, where a mistake is reported once, and make them plain data."""
     checked = Options(**options)
+    if not checked.targets:
+        raise ValueError(
+            "targets is empty, so the workers would run nothing; name a target, or leave the "
+            'option out for "default"'
+        )
     return WorkerSettings(
         os.fspath(store) if is_url(store) else os.fspath(Path(store).expanduser().absolute()),
         importable(functions, "functions"),
         None if dependencies is None else importable(dependencies, "dependencies"),
         None if converter is None else importable(converter, "converter"),
+        [key for key in Cipher.from_keys(keys).to_environment().split(",") if key],
         {name: getattr(checked, name) for name in options},
     )
 
@@ -63,15 +75,17 @@ def serve(settings: WorkerSettings, on_ready: Callable[[], None]) -> None:
 
     async def work(stop: Stop) -> None:
         async with (
-            _dependencies(settings.dependencies) as dependencies,
+            open_dependencies(settings.dependencies, settings.options["loop"]) as dependencies,
             open_engine(
                 settings.store,
                 functions,
                 dependencies=dependencies,
                 converter=converter,
+                keys=settings.keys,
                 **settings.options,
-            ),
+            ) as engine,
         ):
+            runtime_of(engine).options.signalled = lambda: stop.requested
             stop.work_began = True
             on_ready()
             await stop.event.wait()
@@ -82,19 +96,3 @@ def serve(settings: WorkerSettings, on_ready: Callable[[], None]) -> None:
 def serve_in_pool(settings: dict[str, Any], parent: Parent) -> None:
     """What each process of a pool runs."""
     serve(WorkerSettings(**settings), parent.report_ready)
-
-
-@contextlib.asynccontextmanager
-async def _dependencies(reference: str | None) -> AsyncIterator[Any]:
-    """A list of them, or a function that gives one, or an async context manager that does."""
-    found: Any = () if reference is None else load(reference, "dependencies")
-    async with contextlib.AsyncExitStack() as stack:
-        try:
-            found = found() if callable(found) else found
-            if inspect.isawaitable(found):
-                found = await found
-            elif isinstance(found, contextlib.AbstractAsyncContextManager):
-                found = await stack.enter_async_context(found)
-        except Exception as error:
-            raise LoadError(f"calling {reference} failed:\n{users_traceback(error)}") from None
-        yield found
