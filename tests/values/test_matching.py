@@ -7,7 +7,10 @@ import uuid
 import attrs
 import pydantic
 import pytest
+import trio
 
+import trio_durable as durable
+from tests.world import crash
 from trio_durable._values import Codec, make_converter
 
 from .support import codec
@@ -97,6 +100,67 @@ def test_replay_passes_over_a_generated_field_that_was_added_since(cls, using):
     assert not same(cls(item="kettle"), replay=False)
     assert signature.same(stored, b'{"0": {"item": "kettle"}}', replay=False)
     assert not signature.same(*(signature.encode((cls(item="kettle"),), {}) for _ in range(2)))
+
+
+@pytest.mark.parametrize("way", ["start", "promise", "message"])
+@pytest.mark.parametrize("cls", [Plain, Model])
+async def test_json_that_omits_a_generated_default_gives_one_value_for_life(world, cls, way):
+    keys, order = [], {"item": "kettle"}
+
+    @durable.function
+    async def reserve(order: cls) -> None: ...
+
+    @durable.function(name="buy")
+    async def buy(ctx: durable.Context, order: cls | None = None) -> None:
+        if order is None:
+            order = await (ctx.promise if way == "promise" else ctx.receive)("order", cls)
+        keys.append(order.key)
+        await ctx.run(reserve, order)
+        await ctx.sleep(60)
+        await ctx.sleep(60)
+
+    async with world.engine([buy], linger=0) as engine:
+        arguments = [order] if way == "start" else []
+        await engine.start("x", "buy", *arguments)
+        if way != "start":
+            await (engine.resolve if way == "promise" else engine.send)("x", "order", order)
+        await trio.sleep(90)
+        await engine.run("x", "buy", *arguments)
+    assert len(keys) >= 3 and len(set(keys)) == 1
+
+
+@pytest.mark.parametrize("later", [Plain, Model])
+async def test_a_generated_field_that_is_added_in_flight_gives_one_value_for_life(world, later):
+    keys = []
+
+    def deploy(cls):
+        @durable.function(name="quote")
+        async def quote(order: cls) -> cls:
+            return cls(item=order.item)
+
+        @durable.function(name="buy")
+        async def buy(ctx: durable.Context, order: cls) -> None:
+            quoted = await ctx.run(quote, order)
+            await ctx.publish(quoted)
+            await ctx.promise("go", None)
+            keys.append((order.key, quoted.key))
+            await ctx.run(quote, quoted)
+            await ctx.sleep(60)
+
+        return buy
+
+    if later is Model:
+        earlier = pydantic.create_model("Model", item=(str, ...))
+    else:
+        earlier = dataclasses.make_dataclass("Plain", [("item", str)])
+    async with world.engine([buy := deploy(earlier)]) as engine:
+        await engine.start("x", buy, earlier(item="kettle"))
+        await trio.sleep(0.1)
+        crash(engine)
+    async with world.engine([deploy(later)], linger=0) as engine:
+        await engine.resolve("x", "go", None)
+        await (await engine.get("x")).result()
+    assert len(keys) >= 2 and len(set(keys)) == 1
 
 
 class Job(pydantic.BaseModel):

@@ -98,6 +98,7 @@ class Assorted(BaseModel, arbitrary_types_allowed=True):
     anything: pydantic.JsonValue
     pin: pydantic.Secret[int]
     ratio: float
+    host: pydantic.IPvAnyAddress
     pet: Annotated[Cat | Dog, Field(json_schema_extra={"unhashable": []})]
     line: Line
     fee: Annotated[
@@ -135,6 +136,7 @@ ASSORTED = Assorted(
     anything={"a": [1, None]},
     pin=1234,
     ratio=math.inf,
+    host="::1",
     pet=Dog(name="a"),
     line=Line("a"),
     fee=3,

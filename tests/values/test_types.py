@@ -4,6 +4,7 @@ import datetime as dt
 import ipaddress
 import math
 import pathlib
+import re
 import sys
 import threading
 import uuid
@@ -59,6 +60,8 @@ STORABLE = [
     (uuid.UUID, uuid.UUID(int=7)),
     (pathlib.Path, pathlib.Path("a b/c")),
     (ipaddress.IPv4Address, ipaddress.IPv4Address("192.0.2.1")),
+    (ipaddress.IPv4Interface, ipaddress.IPv4Interface("192.0.2.1/24")),
+    (re.Pattern[str], re.compile("(?i)a+")),
     (dt.date, dt.date.min),
     (dt.time, dt.time(9, 30, tzinfo=PARIS)),
     (dt.datetime, dt.datetime(2030, 1, 2)),
@@ -146,6 +149,7 @@ def test_nothing_is_coerced_in_either_direction(annotation, value):
         (list[int], (1,), "got tuple"),
         (Line, {"sku": "a"}, "got dict"),
         (str, "\ud800", "surrogate"),
+        (re.Pattern, re.compile("a", re.IGNORECASE), "flags"),
         (collections.deque[int], collections.deque(maxlen=2), "maxlen"),
         (collections.defaultdict[str, int], collections.defaultdict(lambda: 5), "factory"),
         (set[float], {float("nan"), float("nan")}, "stored alike"),
@@ -379,6 +383,7 @@ class Details:
 def test_any_in_a_field_of_a_class_holds_whatever_can_be_stored():
     about = {
         "at": (dt.date.min, {Colour.RED}),
+        "by": {1: 2, "1": 3, (4,): {5: 6}},
         "$pytype": [Cat("a"), math.nan, Details({"a": b""})],
     }
     stored = codec.shape(Details).encode(Details(about))

@@ -33,6 +33,11 @@ class Described(Plain):
             self._known[cls] = form, runs_user_code(form)
         return self._known[cls]
 
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is dict and not {str}.issuperset(map(type, value)):
+            return self.dump_other(value, walk)
+        return super().dump(value, walk)
+
     def dump_other(self, value: Any, walk: Walk) -> Any:
         if (builtin := as_builtin(value)) is not value:
             return self.dump(builtin, walk)

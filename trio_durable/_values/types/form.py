@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from itertools import chain
 from types import NoneType
 from typing import Any
 
@@ -47,23 +48,23 @@ class Walk:
 
 def _measure(data: Any, walk: Walk) -> None:
     """Charge for escapes and digits too, in pieces, so that a refusal needs little memory."""
-    pending = [data]
+    pending: list[Any] = [[data]]
     while pending:
         part = pending.pop()
-        if type(part) is dict:
-            pending += part
-            pending += part.values()
-        elif type(part) is str or (type(part) is list and _holds_only_numbers(part)):
-            for start in range(0, len(part), _CHUNK):
-                walk.charge(len(to_json(part[start : start + _CHUNK])) - 2)
-        elif type(part) is list:
-            pending += part
-        else:
-            walk.charge(len(to_json(part)))
-
-
-def _holds_only_numbers(items: list[Any]) -> bool:
-    return {str, list, dict}.isdisjoint(map(type, items))
+        batch, size = [], 0
+        for item in chain(part, part.values()) if type(part) is dict else part:
+            if (cls := type(item)) is list or cls is dict:
+                pending.append(item)
+            elif cls is str and len(item) > _CHUNK:
+                for start in range(0, len(item), _CHUNK):
+                    walk.charge(len(to_json(item[start : start + _CHUNK])) - 2)
+            else:
+                batch.append(item)
+                size += len(item) + 1 if cls is str else 20
+                if size > _CHUNK:
+                    walk.charge(len(to_json(batch)) - 2)
+                    batch, size = [], 0
+        walk.charge(len(to_json(batch)) - 2)
 
 
 def as_builtin(value: Any) -> Any:

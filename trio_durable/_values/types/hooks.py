@@ -100,8 +100,10 @@ def alike(a: Any, b: Any) -> bool:
     try:
         if a == b:
             return True
-    except (TypeError, ValueError):  # Arrays compare item by item.
-        pass
+    except (TypeError, ValueError):
+        # Arrays and tables compare item by item. pandas has a method that compares the whole.
+        if hasattr(cls, "equals") and a.equals(b) is True:
+            return True
     if cls in JSON_KINDS or cls is bytes:
         return False
     # What copy.copy() would copy: the arguments, the state and any items.

@@ -9,6 +9,7 @@ which pydantic does validate, and says which fields were unset.
 import copy
 import datetime as dt
 import functools
+import ipaddress
 import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, get_args, get_origin
@@ -56,7 +57,7 @@ _SETTERS = {
 }
 
 # These only name a check. Their values are of another class.
-_CHECKS: dict[type, Any] = {
+_CHECKS: dict[Any, Any] = {
     pydantic.AwareDatetime: dt.datetime,
     pydantic.NaiveDatetime: dt.datetime,
     pydantic.PastDatetime: dt.datetime,
@@ -65,6 +66,9 @@ _CHECKS: dict[type, Any] = {
     pydantic.FutureDate: dt.date,
     pydantic.EmailStr: str,
     pydantic.Json: Any,
+    pydantic.IPvAnyAddress: ipaddress.IPv4Address | ipaddress.IPv6Address,
+    pydantic.IPvAnyInterface: ipaddress.IPv4Interface | ipaddress.IPv6Interface,
+    pydantic.IPvAnyNetwork: ipaddress.IPv4Network | ipaddress.IPv6Network,
 }
 
 

@@ -6,6 +6,7 @@ import enum
 import ipaddress
 import math
 import pathlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -208,6 +209,19 @@ def _read_uuid(text: str) -> UUID:
         return UUID(text)  # It is slower, but takes braces and URNs too.
 
 
+def _write_pattern(pattern: re.Pattern[Any]) -> str:
+    if type(pattern.pattern) is not str or re.compile(pattern.pattern) != pattern:
+        raise Mismatch("only a pattern's text is stored; write its flags in it, as in (?i)")
+    return pattern.pattern
+
+
+def _read_pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(text) from error
+
+
 def _read_fraction(text: str) -> Fraction:
     # Fraction(text) would expand an exponent of any size.
     numerator, _, denominator = text.partition("/")
@@ -236,8 +250,11 @@ _FORMS: list[Form] = [
     Text(pathlib.PureWindowsPath, "reports/june.csv"),
     Text(ipaddress.IPv4Address, "192.0.2.1"),
     Text(ipaddress.IPv6Address, "2001:db8::1"),
+    Text(ipaddress.IPv4Interface, "192.0.2.1/24"),
+    Text(ipaddress.IPv6Interface, "2001:db8::1/32"),
     Text(ipaddress.IPv4Network, "192.0.2.0/24"),
     Text(ipaddress.IPv6Network, "2001:db8::/32"),
+    Text(re.Pattern, "[a-z]+", _write_pattern, _read_pattern),
     Text(dt.date, "2030-06-01", read=dt.date.fromisoformat),
     Text(dt.datetime, "2030-06-01T09:30:00Z", times.write_moment, times.read_datetime),
     Text(dt.time, "09:30:00", times.write_moment, times.read_time),

@@ -53,15 +53,15 @@ class Union(Form):
     def parts(self) -> Collection[Form]:
         return self._written
 
-    def _flattened(self, visited: set[Form]) -> Iterator[Form]:
+    def flattened(self, visited: set[Form]) -> Iterator[Form]:
         for member in map(actual, self._written):
             if member not in visited:
                 visited.add(member)
-                yield from member._flattened(visited) if isinstance(member, Union) else [member]
+                yield from member.flattened(visited) if isinstance(member, Union) else [member]
 
     def link(self) -> None:
         """Build the tables, once recursive members are complete."""
-        distinct = {_identity(member): member for member in self._flattened({self})}
+        distinct = {_identity(member): member for member in self.flattened({self})}
         self.members = members = sorted(distinct.values(), key=_precedence)
         self.kinds = frozenset(kind for member in members for kind in member.kinds)
         self._tags = _distinct_tags(members, self.label)
