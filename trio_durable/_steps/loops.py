@@ -8,16 +8,15 @@ import os
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import outcome
 import trio
 
+from .._functions.function import Loop
 from .._portal import soon_in_asyncio, soon_in_trio
 
 T = TypeVar("T")
-
-Loop = Literal["trio", "asyncio"]
 
 # Set by `aio`, in the trio run that it starts: steps then run on the application's own loop.
 application_loop = trio.lowlevel.RunVar[asyncio.AbstractEventLoop | None]("application_loop", None)
@@ -58,17 +57,19 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
 class AsyncioCall(Generic[T]):
     """``call()`` as an asyncio task. All but `cancel` happens on the thread of asyncio's loop.
 
-    ``on_end`` is called there exactly once. Nothing that the call raises reaches the loop, not
-    even `SystemExit`, which would stop it.
+    ``on_end`` is called there exactly once, with this object. Nothing that the call raises reaches
+    the loop, not even `SystemExit`, which would stop it.
     """
 
-    __slots__ = ("_call", "_cancelled", "_loop", "_on_end", "_task")
+    __slots__ = ("_call", "_cancelled", "_loop", "_on_end", "_task", "result")
+
+    result: outcome.Outcome[T]
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
         call: Callable[[], Awaitable[T]],
-        on_end: Callable[[outcome.Outcome[T]], None],
+        on_end: Callable[["AsyncioCall[T]"], None],
     ) -> None:
         self._loop = loop
         self._call = call
@@ -108,9 +109,9 @@ class AsyncioCall(Generic[T]):
         self._end(outcome.Error(asyncio.CancelledError()))
 
     def _end(self, result: outcome.Outcome[T]) -> None:
-        on_end, self._task = self._on_end, None
-        del self._call, self._on_end  # They lead back here, which would be a cycle.
-        on_end(result)
+        self.result, self._task = result, None
+        del self._call  # It may lead back here, which would be a cycle.
+        self._on_end(self)
 
 
 def _steps_loop() -> asyncio.AbstractEventLoop:
@@ -126,10 +127,8 @@ async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     """
     await trio.lowlevel.checkpoint_if_cancelled()
     loop, token, ended = _steps_loop(), trio.lowlevel.current_trio_token(), trio.Event()
-    results: list[outcome.Outcome[T]] = []
 
-    def on_end(result: outcome.Outcome[T]) -> None:
-        results.append(result)
+    def on_end(_: object) -> None:
         with contextlib.suppress(trio.RunFinishedError):
             soon_in_trio(token, ended.set)
 
@@ -137,16 +136,15 @@ async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     soon_in_asyncio(loop, functools.partial(running.begin, contextvars.copy_context()))
     await _let_host_run()
     try:
-        if not results:
+        if not ended.is_set():
             await ended.wait()
     except trio.Cancelled:
         running.cancel()
         with trio.CancelScope(shield=True):
             await ended.wait()
-        [result] = results
-        if isinstance(result, outcome.Error) and isinstance(result.error, asyncio.CancelledError):
+        if isinstance(getattr(running.result, "error", None), asyncio.CancelledError):
             raise
-    return results.pop().unwrap()
+    return running.result.unwrap()
 
 
 # A guest run that goes idle needs another thread to wake it. Staying runnable for one turn of the
@@ -166,12 +164,12 @@ class AsyncioRunners:
         self._token = trio.lowlevel.current_trio_token()
         self._loop: asyncio.AbstractEventLoop | None = None
         # The calls whose `on_end` is still to come. The trio task lives while there are any.
-        self._open: set[AsyncioCall[Any]] = set()
+        self._open: dict[AsyncioCall[Any], Callable[[outcome.Outcome[Any]], None]] = {}
         self._serving = False
         self._new: list[AsyncioCall[Any]] = []
         # Appended to by asyncio's thread, which then wakes the trio task unless `_told` is set.
         # That task clears `_told` before it empties the queue, so no result is left behind.
-        self._ended: deque[Callable[[], None]] = deque()
+        self._ended: deque[AsyncioCall[Any]] = deque()
         self._told = False
         self._wakeup = trio.lowlevel.ParkingLot()
 
@@ -179,14 +177,9 @@ class AsyncioRunners:
         self, call: Callable[[], Awaitable[T]], on_end: Callable[[outcome.Outcome[T]], None]
     ) -> AsyncioCall[T]:
         """Have ``call()`` run soon, with empty context variables. ``on_end`` is called in trio."""
-
-        def deliver(result: outcome.Outcome[T]) -> None:
-            self._open.remove(running)
-            on_end(result)
-
         self._loop = self._loop or _steps_loop()
-        running = AsyncioCall(self._loop, call, functools.partial(self._hand_back, deliver))
-        self._open.add(running)
+        running = AsyncioCall(self._loop, call, self._hand_back)
+        self._open[running] = on_end
         self._new.append(running)
         if self._serving:
             self._wakeup.unpark()
@@ -195,8 +188,8 @@ class AsyncioRunners:
             contextvars.Context().run(self._nursery.start_soon, self._serve, self._loop)
         return running
 
-    def _hand_back(self, deliver: Callable[[T], None], result: T) -> None:
-        self._ended.append(functools.partial(deliver, result))
+    def _hand_back(self, call: AsyncioCall[Any]) -> None:
+        self._ended.append(call)
         if not self._told:
             self._told = True
             with contextlib.suppress(trio.RunFinishedError):
@@ -214,8 +207,11 @@ class AsyncioRunners:
                 await self._wakeup.park()
             self._told = False
             for _ in range(len(self._ended)):
-                self._ended.popleft()()
+                self._deliver(self._ended.popleft())
         self._serving = False
+
+    def _deliver(self, call: AsyncioCall[Any]) -> None:
+        self._open.pop(call)(call.result)
 
 
 def _begin_all(calls: list[AsyncioCall[Any]]) -> None:
