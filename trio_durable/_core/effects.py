@@ -37,7 +37,8 @@ class Effects:
         """Do something once everything that it depends on is on the disk."""
         write = self._journal.write_needed(deferred)
         if write <= self._journal.writes_flushed:
-            self._make_due([effect])
+            self.due_since = self.due_since if self.due else self._host.now()
+            self.due.append(effect)
             return
         self.waiting.setdefault(write, []).append(effect)
         if write > self._journal.writes_taken:
@@ -51,15 +52,11 @@ class Effects:
     def flushed(self) -> None:
         """The journal's latest write is on the disk."""
         if effects := self.waiting.pop(self._journal.writes_flushed, None):
-            self._make_due(effects)
+            self.due_since = self.due_since if self.due else self._host.now()
+            self.due += effects
 
     def start_due(self) -> None:
         """Carry out those that are due."""
         effects, self.due = self.due, []
         for effect in effects:
             effect()
-
-    def _make_due(self, effects: list[Action]) -> None:
-        if not self.due:
-            self.due_since = self._host.now()
-        self.due += effects

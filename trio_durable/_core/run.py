@@ -38,7 +38,7 @@ _DEADLOCK = (
 class Run:
     """Others read its attributes, and change it only through its methods."""
 
-    _branches: Branches
+    branches: Branches
 
     def __init__(
         self, host: Host, codec: Codec, execution: Execution, recorded: Iterator[Recorded]
@@ -61,7 +61,7 @@ class Run:
 
     def begin(self, branches: Branches, arguments: bytes | None) -> Started | None:
         """Give the first entry, or block. Pass ``arguments`` if the start is not stored yet."""
-        self._branches = branches
+        self.branches = branches
         self._see_cancel(self.execution.cancelled_at)
         if arguments is not None:
             self.journal.record(started := Started(self.execution.created_at, arguments))
@@ -143,7 +143,8 @@ class Run:
         if journal.entries and busy and journal.barrier <= journal.writes_taken:
             timer = min(timer, calls.now() + _DEFERRED_SECONDS)
         elif journal.entries or journal.commands:
-            self._host.write_soon()
+            if journal.writes_taken + 1 not in effects.waiting:  # Or it has been asked for.
+                self._host.write_soon()
             busy = True
         if calls.inbox.to_watch:
             self._host.write_soon()
@@ -173,10 +174,6 @@ class Run:
         self.journal.commands.append(command)
         self._host.write_soon()
 
-    def advance(self) -> None:
-        """Something has changed outside the turn, such as a step that has ended."""
-        self._branches.advance()
-
     # Cancelling the whole execution.
 
     def set_deadline(self, at: float) -> None:
@@ -196,7 +193,7 @@ class Run:
 
     def _interrupt(self, ending: OutcomeKind) -> None:
         self.interrupted = ending
-        self._branches.cancel_all()
+        self.branches.cancel_all()
 
     # What the host does.
 
@@ -230,11 +227,12 @@ class Run:
             return
         if ack.cancelled_at is not None:
             self._see_cancel(ack.cancelled_at)
-        self.calls.inbox.answer(ack.signals)
+        if ack.signals or self.calls.inbox.unsure:
+            self.calls.inbox.answer(ack.signals)
         if self.state is RunState.SUSPENDING and (request.exit_reason or self._holds_news()):
             self._enter(RunState.IDLE if self.exit_reason is None else RunState.DRAINING)
         self.effects.flushed()
-        self._branches.advance()
+        self.branches.advance()
 
     def notice(self, key: bytes) -> None:
         """The store has news under this wait key or, with none, of the execution itself."""
@@ -248,13 +246,13 @@ class Run:
         self._alarm = math.inf
         if self.journal.entries:
             self._host.write_soon()
-        self._branches.advance()
+        self.branches.advance()
 
     def grant_slot(self) -> None:
         """The slot that `Host.take_slot` put off has come."""
         if self.state is RunState.IDLE:
             self._enter(RunState.LIVE)
-            self._branches.advance()
+            self.branches.advance()
 
     def suspend(self) -> None:
         """Have a run with only remote waits give up its execution, unless there is news for it."""
@@ -278,7 +276,7 @@ class Run:
         self.exit_reason = exit_reason
         if self.state is not RunState.SUSPENDING:
             self._enter(RunState.DRAINING)
-            self._branches.advance()
+            self.branches.advance()
 
     def block(self, reason: str) -> None:
         """Close, and have the execution set aside."""
@@ -290,15 +288,15 @@ class Run:
             return
         self._enter(RunState.UNWINDING)
         self.exit_reason = exit_reason
-        self._branches.close()
+        self.branches.close()
         for attempt in self.effects.running:
             attempt.abandon()
 
     def unwound(self) -> None:
         """The code has left, and every step has stopped."""
         self._enter(RunState.CLOSED)
-        # These point back at the run, and the cycles would keep a fan-out's memory until a full
-        # garbage collection.
+        # These point back at the run, and cycles would keep its memory until a full collection.
+        del self.recorder
         calls = self.calls
         calls.by_position.clear()
         calls.to_update.clear()

@@ -95,8 +95,8 @@ class Attempt:
             self._thread.abandon()
 
     @trio.lowlevel.enable_ki_protection
-    async def _perform(self, scope: trio.CancelScope) -> None:
-        """Run in a scope that is this attempt's alone until it returns."""
+    async def _perform(self, scope: trio.CancelScope) -> bool:
+        """See `Job`. The scope is this attempt's alone until it returns."""
         self._scope, fn, host = scope, self.fn, self.steps.host
         timed = fn.timeout is not None or fn.heartbeat is not None
         try:
@@ -122,9 +122,8 @@ class Attempt:
         self._scope, self._over = None, True
         if self._thread is not None:
             self._thread.give_back()
-        if timed:
-            scope.deadline = math.inf
         self._on_end(self)
+        return not (timed or self._cancelled)
 
     async def _perform_on_asyncio(self) -> Any:
         args, kwargs = self._signature.decode(self._arguments)

@@ -15,8 +15,9 @@ from typing import Any
 import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
-# It runs inside the scope, may cancel it, and catches what that raises.
-Job = Callable[[trio.CancelScope], Coroutine[Any, Any, None]]
+# It runs inside the scope, catches what a cancel raises, and says whether it left the scope as it
+# found it.
+Job = Callable[[trio.CancelScope], Coroutine[Any, Any, bool]]
 
 # Attempts that never wait run back to back for this long, and then other tasks get a turn.
 _SLICE_SECONDS = 0.002
@@ -76,10 +77,10 @@ class Runners:
             attempt, context = queue.popleft()(scope), contextvars.Context()
             try:
                 request = context.run(attempt.send, None)
-            except StopIteration:
+            except StopIteration as end:
                 # A step that kept a reference to its task, as by holding a trio lock, would take
                 # the next step for itself.
-                if scope.cancel_called or sys.getrefcount(task) > references:
+                if not end.value or sys.getrefcount(task) > references:
                     return False
                 continue
             # This attempt is about to wait, so give every queued attempt a task of its own. If
@@ -98,7 +99,7 @@ async def _alone(job: Job) -> None:
 
 
 def _finish(
-    attempt: Coroutine[Any, Any, None], context: contextvars.Context, request: object
+    attempt: Coroutine[Any, Any, bool], context: contextvars.Context, request: object
 ) -> Generator[Any, Any, None]:
     """Pass an attempt's requests to trio and the answers back, inside its own context."""
     resume: Callable[[Any], Any]

@@ -45,7 +45,7 @@ class Steps:
     def stopped(self) -> None:
         """An attempt has left `Effects.running`."""
         if self._all_stopped is None:
-            self.run.advance()
+            self.run.branches.advance()
         elif not self.run.effects.running:
             self._all_stopped.set()
 

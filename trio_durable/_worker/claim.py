@@ -53,6 +53,8 @@ class Services:
     tenure: Callable[[], int | None]
     # Called when the store may show an execution as this worker's that no claim holds.
     lost_track: Callable[[StoreError], None]
+    # Called with the execution's id and the claim, as that ends.
+    on_done: Callable[[str, object], None]
 
 
 class Claim:
@@ -108,13 +110,13 @@ class Claim:
             await previous.done.wait()
         if self.state is ClaimState.WAITING:
             await self._load(journal)
-        if self._run is not None:
-            await self._execute(self._run)
-        self.drop()
-        self._enter(ClaimState.DONE)
-        if self._trial is not None:
-            self._trial.over.set()
-        self.done.set()
+        if (run := self._run) is not None:
+            if self._trial is not None:
+                await self._begin_trial(run)
+            fn = self._services.registry.functions[self.execution.function, self.execution.version]
+            await execute(self._workflow, fn, self._started)
+            await self._write_exit(run)
+        self._end()
 
     async def _load(self, journal: bytes | None) -> None:
         execution, services = self.execution, self._services
@@ -166,22 +168,34 @@ class Claim:
             steps.checkpoints, run.calls.kept = saved.checkpoints, saved.results
         if services.observer is not None and self._started is not None:
             self._telemetry = RunTelemetry(services.observer, self._workflow, self._started.at)
+        if self._noticed:
+            run.notice(b"")
 
-    async def _execute(self, run: Run) -> None:
-        if self._trial is not None and self.state is ClaimState.RUNNING:
-            # The workflow's own code may be what kills, and it runs ahead of the disk.
+    async def _begin_trial(self, run: Run) -> None:
+        # The workflow's own code may be what kills, and it runs ahead of the disk.
+        if self.state is ClaimState.RUNNING:
             self.first_write = Reply()
             run.report(requests.BeginTrial())
             await self.first_write.wait()
-        if self._noticed:
-            run.notice(b"")
-        fn = self._services.registry.functions[self.execution.function, self.execution.version]
-        await execute(self._workflow, fn, self._started)
+
+    async def _write_exit(self, run: Run) -> None:
         if self.state is ClaimState.RUNNING and run.exit_reason is not None:
             self._enter(ClaimState.FINAL_WRITE)
             self._give_up_slot()
             self._services.appends.add(self)
             await self._dropped.wait()
+
+    def _end(self) -> None:
+        self.drop()
+        self._enter(ClaimState.DONE)
+        if self._run is not None:
+            # They point back here, and cycles would keep their memory until a full collection.
+            self._run = self._telemetry = None
+            del self._workflow
+        if self._trial is not None:
+            self._trial.over.set()
+        self._services.on_done(self.execution.id, self)
+        self.done.set()
 
     # What the run asks for. See `Host`.
 
@@ -226,9 +240,11 @@ class Claim:
     def accepted(self, request: requests.Append, ack: requests.Ack, tenure: int | None) -> None:
         """See `Appender.accepted`."""
         run, services = self._run, self._services
-        assert run is not None
+        if run is None:
+            return
         if self.first_write is not None:
             self.first_write.give(ack.serial)
+            self.first_write = None
         if self._telemetry is not None:
             self._telemetry.flushed(request)
         if request.commands or request.exit_reason is not None:

@@ -79,6 +79,7 @@ class Worker:
             observer=observer,
             tenure=functools.partial(batcher.store.tenure, name),
             lost_track=self.sweeper.failed,
+            on_done=self._forget,
         )
 
     # Taking executions on.
@@ -109,13 +110,12 @@ class Worker:
         if self._draining:
             claim.drop()
         # An empty context, so that the workflow sees nobody's context variables.
-        contextvars.Context().run(self._nursery.start_soon, self._carry, claim, journal, previous)
+        contextvars.Context().run(self._nursery.start_soon, claim.carry, journal, previous)
         return claim
 
-    async def _carry(self, claim: Claim, journal: bytes | None, previous: Claim | None) -> None:
-        await claim.carry(journal, previous)
-        if self.claims[claim.execution.id] is claim:
-            del self.claims[claim.execution.id]
+    def _forget(self, id: str, claim: object) -> None:
+        if self.claims[id] is claim:
+            del self.claims[id]
 
     # Batches.
 

@@ -1,10 +1,10 @@
 """A trio nursery whose children are branches. All of them settle before it closes."""
 
 import contextlib
-import functools
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
+from functools import partial
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import trio
 
@@ -194,16 +194,19 @@ async def _awaiting(body: Body, branch: Branch) -> Any:
     return await body(branch)
 
 
-async def drive(workflow: Workflow, branch: Branch, code: Coroutine[Any, Any, T]) -> T:
+def drive(workflow: Workflow, branch: Branch, code: Coroutine[Any, Any, T]) -> Awaitable[T]:
     """Run a branch's code under watch for waits that aren't durable."""
-    try:
-        return await guards.watch(code, branch, functools.partial(_on_foreign, workflow, branch))
-    except guards.Abandoned:
-        for nursery in reversed(branch.opened[:]):
-            # Trio objects to scopes that the code left open, and closes them.
-            with contextlib.suppress(RuntimeError):
-                await nursery.close_tasks(None)
-        raise Unwind from None
+    return guards.watch(
+        code, branch, partial(_on_foreign, workflow, branch), partial(_on_abandon, branch)
+    )
+
+
+async def _on_abandon(branch: Branch) -> NoReturn:
+    for nursery in reversed(branch.opened[:]):
+        # Trio objects to scopes that the code left open, and closes them.
+        with contextlib.suppress(RuntimeError):
+            await nursery.close_tasks(None)
+    raise Unwind
 
 
 def _on_foreign(workflow: Workflow, branch: Branch, reason: str) -> BaseException:

@@ -45,7 +45,7 @@ async def execute(workflow: Workflow, fn: Definition, started: Started | None) -
     run.close(exit_reason)
     turns.last_turn(turns.root)
     await workflow.steps.wait_stopped()
-    run.unwound()
+    workflow.unwound()
 
 
 def _refuse_step(workflow: Workflow, name: str) -> NoReturn:
@@ -74,6 +74,8 @@ async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> req
     continuing = None
     async with BranchNursery(workflow, "bare") as nursery:
         workflow.turns.root_scope = nursery.cancel_scope
+        # Nothing outside cancels it. Saying so ends trio's search for a deadline at each call here.
+        nursery.cancel_scope.shield = True
         try:
             if fn.role == "workflow":
                 value = await call_workflow(workflow, fn, args, kwargs)

@@ -4,7 +4,7 @@ import inspect
 import sysconfig
 import types
 from collections.abc import Callable, Container, Coroutine, Generator, Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import outcome
 import trio
@@ -36,10 +36,6 @@ _REPLACEMENTS = {
 _A_STEP = "a step: move it into a @durable.function and call that with ctx.run"
 
 
-class Abandoned(BaseException):
-    """A branch's code would not unwind, and will never be resumed."""
-
-
 class _Watched(Protocol):
     trusted: bool
     refusals: int
@@ -56,10 +52,12 @@ def watch(
     code: Coroutine[Any, Any, T],
     branch: _Watched,
     on_foreign: Callable[[str], BaseException],
+    on_abandon: Callable[[], Coroutine[Any, Any, NoReturn]],
 ) -> Generator[Any, Any, T]:
     """Drive a branch's code, and see every yield to trio.
 
     ``on_foreign`` closes the run, and gives the exception that cuts the foreign wait short.
+    ``on_abandon`` tidies up after code that would not unwind, and will never be resumed.
     """
     resume: Callable[[Any], Any] = code.send
     value: Any = None
@@ -88,7 +86,7 @@ def watch(
         if branch.refusals > MOST_REFUSALS:
             break
     _abandoned.append(code)
-    raise Abandoned
+    return (yield from on_abandon().__await__())
 
 
 def descends_from(task: Task, tasks: Container[Task]) -> bool:

@@ -81,7 +81,7 @@ class Turns:
         """Pass the turn on from a branch that has ended."""
         assert branch.task is not None
         del self._by_task[branch.task]
-        branch.task = branch.nursery = None
+        branch.task = branch.nursery = branch.raise_cancel = None
         if not self.closed:
             self._current = None
             self.advance()
@@ -232,3 +232,8 @@ class Turns:
             if branch.asleep:
                 branch.asleep = False
                 reschedule(task)
+
+    def detach(self) -> None:
+        """Every branch has ended, so let go of the run, which holds this."""
+        del self._run, self._on_exit
+        self._parking = self.root_scope = None

@@ -80,6 +80,12 @@ class Workflow:
             raise trio.TooSlowError(f"{call.kind} {call.name!r} timed out")
         raise ExecutionCancelled(f"child execution {call.child} of {call.name!r} was cancelled")
 
+    def unwound(self) -> None:
+        """The code has left, and every step has stopped. Nothing need wait for the collector."""
+        self.run.unwound()
+        self.turns.detach()
+        self.context = None
+
     def exited(self, error: BaseException) -> None:
         """The code raised what is neither an outcome nor a cancel, such as `SystemExit`."""
         if exits.stops_process(error):
