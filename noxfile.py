@@ -14,7 +14,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EVERYTHING = ".[postgres,web,otel,encryption,examples]"
+EVERYTHING = ".[postgres,web,otel,encryption,sql,examples]"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--ignore=tests/browser")
 
 

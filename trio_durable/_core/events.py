@@ -41,19 +41,24 @@ class TimerHeap:
         """Drop a timer of this heap, unless it has been taken or dropped."""
         if timer is None or timer[2] is None:
             return
+        if timer is self._heap[0]:
+            self.take()
+            return
         timer[2] = None
         self._live -= 1
         if len(self._heap) > 2 * self._live + 64:
             self._heap = sorted(each for each in self._heap if each[2] is not None)
-        heap = self._heap
-        while heap and heap[0][2] is None:
-            heappop(heap)
-        self.first_at = heap[0][0] if heap else math.inf
 
     def take(self) -> Action:
         """Remove the first action, and give it."""
-        action: Action = self._heap[0][2]
-        self.cancel(self._heap[0])
+        heap = self._heap
+        first = heappop(heap)
+        action: Action = first[2]
+        self._live -= 1
+        first[2] = None
+        while heap and heap[0][2] is None:
+            heappop(heap)
+        self.first_at = heap[0][0] if heap else math.inf
         return action
 
 

@@ -35,6 +35,8 @@ class Definition:
     heartbeat: float | None = None
     loop: Loop | None = None
     deferred: bool = False
+    # For a step whose first argument the engine doesn't make itself: wraps a test's replacement.
+    adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     # Whether it is called on the event loop, and not in a thread. A plain `def` wrapper around an
     # `async def` may block or may only hand the coroutine on, which its first call shows.
     is_async: bool = attrs.field(init=False)

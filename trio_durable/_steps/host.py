@@ -8,6 +8,7 @@ import attrs
 from .._functions.function import Definition, Loop
 from .._records.execution import Execution
 from .._records.journal import Called
+from .._stores.interface import Store
 from .loops import AsyncioRunners
 from .runners import Runners
 from .threads import Threads
@@ -30,6 +31,8 @@ Around = Callable[[AttemptView, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 class StepHost:
     """Where steps run, and what they are given."""
 
+    # None only in a dry replay, which runs no step.
+    store: Store | None = None
     runners: Runners
     asyncio: AsyncioRunners
     threads: Threads

@@ -182,7 +182,8 @@ class Step(Pending):
             # The effect has happened, so it must not be tried again.
             unstorable = type(error)(f"the result of step {self.call.name!r}: {error}")
             ending, data = OutcomeKind.ERROR, self._steps.codec.encode_error(unstorable)
-        self._finish(self.calls.now(), ending, data)
+        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.FINISHED)
+        self.arrive(self.calls.now(), ending, data)
 
     def _failed(self, failure: Exception) -> None:
         steps, now = self._steps, self.calls.now()

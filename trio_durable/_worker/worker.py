@@ -60,6 +60,7 @@ class Worker:
             registry=options.registry,
             batcher=batcher,
             steps=StepHost(
+                store=batcher.store,
                 runners=Runners(nursery),
                 asyncio=AsyncioRunners(nursery),
                 threads=Threads(options.threads),

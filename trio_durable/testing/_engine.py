@@ -53,7 +53,7 @@ def _stand_in(step: Definition, code: Callable[..., Any]) -> Definition:
     if isinstance(code, Function):
         other = definition_of(code)
         return attrs.evolve(step, plain=other.plain, role=other.role, loop=other.loop)
-    return attrs.evolve(step, plain=code)
+    return attrs.evolve(step, plain=code if step.adapt is None else step.adapt(code))
 
 
 @asynccontextmanager
