@@ -6,7 +6,18 @@ import platform
 import subprocess
 import sys
 
-SECTIONS = ["peers", "scaling", "longevity", "processes", "scheduling", "calls"]
+SECTIONS = [
+    "peers",
+    "scaling",
+    "longevity",
+    "processes",
+    "scheduling",
+    "calls",
+    "values",
+    "listing",
+    "crowds",
+    "on_asyncio",
+]
 PACKAGES = ["trio", "lmdb", "psycopg", "dbos", "restate-sdk"]
 
 if unknown := set(sys.argv[1:]) - set(SECTIONS):

@@ -11,7 +11,27 @@ import trio
 
 import trio_durable as durable
 
+from . import orders
 from .support import answer, chain, each, fan_out, seconds, until_count
+from .values import Order, OrderModel
+
+
+@durable.function
+async def amend_order(order: Order) -> Order:
+    return orders.changed(order)
+
+
+@durable.function
+async def amend_model(order: OrderModel) -> OrderModel:
+    return orders.changed(order)
+
+
+@durable.function
+async def amendments(ctx: durable.Context, kind: str, lines: str, steps: int) -> int:
+    order = orders.first(kind, lines)
+    for _ in range(steps):
+        order = await ctx.run(amend_order if kind == "order" else amend_model, order)
+    return int(order.customer)
 
 
 async def run(engine, expected, fn, *args):
@@ -62,6 +82,11 @@ async def measure(engine, workload):
             return await seconds(each(1000, lambda _: run(engine, 10, chain, 10)))
         case ["chain"]:
             return await seconds(run(engine, 1000, chain, 1000))
+        case ["many", *order]:
+            work = lambda _: run(engine, orders.STEPS, amendments, *order, orders.STEPS)  # noqa: E731
+            return await seconds(each(orders.WORKFLOWS, work))
+        case ["chain", *order]:
+            return await seconds(run(engine, orders.CHAIN, amendments, *order, orders.CHAIN))
         case ["fan-out"]:
             return await seconds(run(engine, 1000, fan_out, 1000))
         case ["one"]:
@@ -78,12 +103,14 @@ async def measure(engine, workload):
             return await worst_stall(measure(engine, load))
 
 
-async def main(store):
-    async with durable.open_engine(store, [chain, fan_out], linger=0.5) as engine:
+async def main(store, *keys):
+    async with durable.open_engine(
+        store, [chain, fan_out, amendments], linger=0.5, keys=keys
+    ) as engine:
         await trio.to_thread.run_sync(
             answer, lambda name: trio.from_thread.run(measure, engine, name)
         )
 
 
 if __name__ == "__main__":
-    trio.run(main, sys.argv[1])
+    trio.run(main, *sys.argv[1:])

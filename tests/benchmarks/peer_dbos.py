@@ -7,9 +7,11 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 from dbos import DBOS
 
+from . import orders
 from .support import answer
 
 
@@ -36,6 +38,19 @@ async def fan_out(width):
     return sum(await asyncio.gather(*(increment_async(0) for _ in range(width))))
 
 
+@DBOS.step()
+def amend(order):
+    return orders.changed(order)
+
+
+@DBOS.workflow()
+def amendments(kind, lines, steps):
+    order = orders.first(kind, lines)
+    for _ in range(steps):
+        order = amend(order)
+    return int(order.customer)
+
+
 def timed(work, expected):
     began = time.perf_counter()
     assert work() == expected
@@ -43,15 +58,22 @@ def timed(work, expected):
 
 
 def measure(workload):
-    match workload:
-        case "many":
+    match workload.split():
+        case ["many"]:
             with ThreadPoolExecutor(4) as threads:
                 return timed(lambda: sum(threads.map(chain, [10] * 1000)), 10_000)
-        case "chain":
+        case ["chain"]:
             return timed(lambda: chain(1000), 1000)
-        case "fan-out":
+        case ["many", *order]:
+            with ThreadPoolExecutor(4) as threads:
+                steps = [orders.STEPS] * orders.WORKFLOWS
+                results = lambda: threads.map(partial(amendments, *order), steps)  # noqa: E731
+                return timed(lambda: sum(results()), sum(steps))
+        case ["chain", *order]:
+            return timed(lambda: amendments(*order, orders.CHAIN), orders.CHAIN)
+        case ["fan-out"]:
             return timed(lambda: runner.run(fan_out(1000)), 1000)
-        case "one":
+        case ["one"]:
             return statistics.median(timed(lambda: chain(1), 1) for _ in range(200))
 
 

@@ -140,7 +140,7 @@ def _check_retry(policy: object) -> Retry:
 def body_of(call: Call[Any]) -> Body:
     """Use a call up as the whole of a new branch, whose id it takes."""
     call._use()  # noqa: SLF001
-    return lambda branch: call._make(branch.id)  # noqa: SLF001
+    return lambda branch: call._make(branch.id)
 
 
 def forgive(call: Call[Any]) -> Call[Any]:
