@@ -14,7 +14,7 @@ import tempfile
 import uuid
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
 if __name__ == "__main__":
@@ -22,6 +22,9 @@ if __name__ == "__main__":
 
     with atheris.instrument_imports(include=["trio_durable._values"]):
         import trio_durable._values  # noqa: F401
+
+import numpy
+import pydantic
 
 from tests.values.support import (
     Access,
@@ -37,7 +40,22 @@ from tests.values.support import (
     codec,
 )
 from trio_durable._errors import LimitExceeded, SerializationError
-from trio_durable._values import describe_error, plain, same_plain, same_untyped_arguments
+from trio_durable._values import Lenient, describe_error, plain, same_plain, same_untyped_arguments
+
+
+class Pet(pydantic.BaseModel, extra="allow"):
+    name: pydantic.SecretStr
+    photo: bytes = b""
+    about: Any = None
+    _seen: int = 0
+
+
+class Owner(pydantic.BaseModel):
+    pets: list[Pet]
+    age: int = 0
+
+
+Names = pydantic.RootModel[list[str]]
 
 VALUES = [
     (Any, {"a": [1, math.nan, 2**3000, None], "$pytype": "b"}),
@@ -54,6 +72,10 @@ VALUES = [
     (tuple[Fraction, complex], (Fraction(1, 3), 1j)),
     (ipaddress.IPv6Network, ipaddress.IPv6Network("2001:db8::/32")),
     (list[int | Exception], [1, KeyError("a")]),
+    (Owner, Owner(pets=[Pet(name="a", about={"b": (Line("c"), {1: 2})}, more=1)])),
+    (list[Owner | Names | Cat], [Owner.model_construct(pets=None), Names(["a"])]),
+    (numpy.ndarray, numpy.ones(1, [("a", "u1", (2,))])),
+    (Annotated[dict[int, list[Owner | Address]], Lenient], {1: [Owner(pets=[]), {"city": "a"}]}),
 ]
 
 

@@ -124,3 +124,18 @@ def test_deep_and_endless_values_end_quickly():
     loop.append((loop,))
     with pytest.raises(LimitExceeded):
         shape.encode(loop)
+
+
+@dataclasses.dataclass
+class Node:
+    next: "Annotated[Node | None, Lenient]"
+
+
+def test_a_bad_leaf_under_many_lenient_fields_is_refused_quickly():
+    value = 1
+    for _ in range(30):
+        value = Node(value)
+    with pytest.raises(SerializationError):
+        codec.shape(Node).encode(value)
+    with pytest.raises(SerializationError):
+        codec.shape(Node).decode(b'{"next":' * 30 + b"1" + b"}" * 30)

@@ -3,6 +3,7 @@ from decimal import Decimal
 from typing import Any, Literal, TypedDict
 
 import attrs
+import pydantic
 import pytest
 from typing_extensions import TypeAliasType
 
@@ -198,3 +199,19 @@ def test_a_huge_group_is_bounded_and_keeps_a_member_of_every_class():
 def test_a_very_deep_group_keeps_its_leaf():
     group = nested(lambda inner: ExceptionGroup("a", [inner]), 2000, KeyError())
     assert codec.decode_error(codec.encode_error(group)).subgroup(KeyError) is not None
+
+
+class Branch(pydantic.BaseModel):
+    children: "list[Branch | Twig] | None" = None
+
+
+class Twig(pydantic.BaseModel):
+    children: "list[Branch | Twig] | None"
+    leaf: bool
+
+
+def test_models_may_be_100_levels_deep_and_no_deeper():
+    value = nested(lambda inner: Branch(children=[inner]), 49, Branch(children=[]))
+    assert round_trip(Branch, value) == value
+    with pytest.raises(LimitExceeded, match="100 levels"):
+        codec.shape(Branch).encode(Branch(children=[value]))

@@ -405,3 +405,21 @@ def test_a_class_that_such_a_field_names_is_never_imported():
 def test_a_dict_from_outside_cannot_name_a_class():
     about = {"a": {"$pytype": "class::builtins:tuple", "$value": [1]}}
     assert codec.shape(Details).decode(codec.encode_untyped({"about": about})).about == about
+
+
+@dataclasses.dataclass
+class Scaled:
+    held: Any
+    factor: int = 1
+
+    def __post_init__(self):
+        self.factor *= self.factor
+
+
+def test_constructors_in_such_a_field_are_checked_once_however_deep():
+    value = None
+    for _ in range(40):
+        value = Scaled(value)
+    assert round_trip(Details, Details({"a": value})) == Details({"a": value})
+    with pytest.raises(SerializationError, match="would come back changed"):
+        codec.shape(Details).encode(Details({"a": Scaled(None, 2)}))

@@ -19,7 +19,7 @@ def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:
     try:
         room = walk.room
         data = form.dump(value, walk)
-        if verify:
+        if verify or walk.met_user_code:
             text = walk.write(data)
             walk.room = room
             walk.seen.clear()

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..data import BIG_INT, NON_FINITE, PAIRS, TAG, envelope, key_text, tag_of, to_json, untagged
 from ..errors.classes import MAIN, find_class, main_module_name, name_of, remember
-from ..shape import dump
 from .form import Form, Walk, as_builtin, runs_user_code
 from .mismatch import Mismatch, Unstorable, brief
 from .untyped import PLAIN, Plain
@@ -42,10 +41,11 @@ class Described(Plain):
         if (builtin := as_builtin(value)) is not value:
             return self.dump(builtin, walk)
         cls = type(value)
-        form, verify = self._form(cls)
+        form, has_user_code = self._form(cls)
         if cls is object:
             raise self.unexpected(value)
-        data = dump(form, value, walk, verify=verify)
+        walk.met_user_code |= has_user_code
+        data = form.dump(value, walk)
         remember(cls)
         script = main_module_name() if cls.__module__ in MAIN else ""
         tag = _PREFIX + ":".join((script, *name_of(cls)))

@@ -22,11 +22,13 @@ _CHUNK = 65_536
 class Walk:
     """The state of one dump. Charges never exceed the final size, so they can stop it early."""
 
-    __slots__ = ("depth", "limit", "room", "seen")
+    __slots__ = ("depth", "limit", "met_user_code", "room", "seen")
 
     def __init__(self, limit: int) -> None:
         self.limit = self.room = limit
         self.depth = 0
+        #: Whether a class that no annotation names will run the user's code when it is loaded.
+        self.met_user_code = False
         #: By a value's id and its form: the value, which keeps the id in use, the depth that it
         #: was met at, what it was charged, and its data or its refusal.
         self.seen: dict[tuple[int, Form], tuple[object, int, int, Any]] = {}

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from .untyped import Plain
 
 # Each gives the plain value of a subclass's instance, whatever the subclass overrides.
 _EXACT: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
+
+_running: ContextVar["_Conversion"] = ContextVar("running")
 
 
 class Lenient:
@@ -34,10 +37,10 @@ class Converting(Wrapper):
         self._untyped = untyped
 
     def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
-        return self.inner.dump(_FromValue(self._untyped, walk.limit).fit(self.inner, value), walk)
+        return self.inner.dump(_FromValue(self._untyped, walk.limit).run(self.inner, value), walk)
 
     def load(self, data: Any) -> Any:
-        return _Conversion().fit(self.inner, data)
+        return _Conversion().run(self.inner, data)
 
 
 class Hidden(Converting):
@@ -61,6 +64,16 @@ class _Conversion:
         # Each source is kept with its result, so that no other takes its id. Without this,
         # every level of a recursive union would multiply the attempts below it.
         self._done: dict[tuple[int, Form], tuple[Any, Any, Mismatch | None]] = {}
+
+    def run(self, form: Form, source: Any) -> Any:
+        """Convert, sharing what is known with a conversion of the same kind that encloses this."""
+        if type(outer := _running.get(None)) is type(self) and outer is not None:
+            return outer.fit(form, source)
+        token = _running.set(self)
+        try:
+            return self.fit(form, source)
+        finally:
+            _running.reset(token)
 
     def fit(self, form: Form, source: Any) -> Any:
         form = actual(form)
