@@ -71,7 +71,7 @@ def report(label, value, number):
     trips = lambda: pickle.loads(pickle.dumps(value)), lambda: shape.decode(shape.encode(value))
     costs = [
         [timeit.timeit(trip, timer=time.process_time, number=number) for trip in trips]
-        for _ in range(25)
+        for _ in range(150)
     ]
     pickled, stored = (min(side) / number * 1e6 for side in zip(*costs, strict=True))
     print(f"  {label:<22} pickle {pickled:7.1f} us, here {stored:6.1f} us: {stored / pickled:.2f}x")
@@ -81,7 +81,7 @@ def main():
     print("Encoding an order and decoding it, as a multiple of pickle's time (below 1 is quicker)")
     for kind, make in [("dataclass", make_order), ("pydantic", make_order_model)]:
         for lines in (10, 100):
-            report(f"{kind}, {lines} lines", make(lines), 2000 // lines)
+            report(f"{kind}, {lines} lines", make(lines), 1000 // lines)
 
 
 if __name__ == "__main__":

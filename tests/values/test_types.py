@@ -402,6 +402,13 @@ def test_a_class_that_such_a_field_names_is_never_imported():
     assert "this" not in sys.modules
 
 
+def test_such_a_field_of_a_value_sent_without_its_annotation_is_plain_json():
+    details = Details({"a": Cat("b"), "on": dt.date.min})
+    stored = codec.encode_untyped(details)
+    assert codec.shape(Details).decode(stored) == Details({"a": {"name": "b"}, "on": "0001-01-01"})
+    assert same_plain(stored, codec.shape(Details).encode(details))
+
+
 def test_a_dict_from_outside_cannot_name_a_class():
     about = {"a": {"$pytype": "class::builtins:tuple", "$value": [1]}}
     assert codec.shape(Details).decode(codec.encode_untyped({"about": about})).about == about

@@ -20,6 +20,8 @@ CONTENT = "$value"
 NON_FINITE = "non-finite"
 BIG_INT = "big-int"
 PAIRS = "key-value"
+#: Begins the tag of a value whose class no annotation names: "class:script:module:name".
+CLASS = "class:"
 ESCAPES: dict[str, type] = {NON_FINITE: float, BIG_INT: int, PAIRS: dict}
 NON_FINITE_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -169,7 +171,8 @@ def same_data(a: Any, b: Any, same_object: Callable[[Any, Any], bool] | None = N
         named_a, named_b = (tag is not None and tag not in ESCAPES for tag in (tag_a, tag_b))
         if named_a or named_b:
             # A type's name counts only when both sides give one.
-            if named_a and named_b and tag_a and tag_b and tag_a != tag_b:
+            names = {tag for tag in (tag_a, tag_b) if tag and not tag.startswith(CLASS)}
+            if named_a and named_b and len(names) > 1:
                 return False
             pending.append((untagged(a) if named_a else a, untagged(b) if named_b else b))
         elif type(a) is dict and type(b) is dict:

@@ -2,14 +2,8 @@
 
 They are stored as one object. A key is a parameter's name, a keyword that ``**kwargs`` takes,
 or a position in digits: for ``*args``, and for any positional argument of a call by name.
-
-A decorator's wrapper can tell a keyword from a position. So for a function that has one, the
-object's tag says how the call was written: "call 2 3 2" is two arguments by position, then the
-object's keys 3 and 2 as keywords. Like any tag, it is neither shown nor compared.
 """
 
-import inspect
-import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
@@ -33,6 +27,7 @@ from .data import (
     unreadable,
     untagged,
 )
+from .passing import call_tag, how_passed, is_position, wrappers_of
 from .shape import Shape, dump, load
 from .types.form import Form, Walk, actual
 from .types.mismatch import Mismatch, Unstorable, brief, describe, too_big
@@ -42,40 +37,11 @@ from .types.untyped import PLAIN
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
-_PASSED = re.compile(r"call((?: [0-9]{1,9})+)")
-
 
 @attrs.frozen
 class _Slot:
     shape: Shape
     default: Any = Parameter.empty
-
-
-def _is_position(key: str) -> bool:
-    return key.isascii() and key.isdigit()
-
-
-def _wrappers_of(fn: Callable[..., Any]) -> list[inspect.Signature]:
-    """What each decorator's wrapper around a function really takes, outermost first."""
-    layers: list[Any] = []
-    inspect.unwrap(fn, stop=layers.append)
-    if not layers and hasattr(fn, "__signature__"):
-        layers.append(fn)
-    return [
-        signature_of(each, follow_wrapped=False) if inspect.isfunction(each) else _TAKES_ANYTHING
-        for each in layers
-    ]
-
-
-_TAKES_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
-
-
-def _takes(wrapper: inspect.Signature, count: int, keywords: list[str]) -> bool:
-    try:
-        wrapper.bind(*range(count), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
 
 
 def _parse_arguments(stored: bytes) -> Any:
@@ -85,7 +51,7 @@ def _parse_arguments(stored: bytes) -> Any:
 
 def check_keywords(kwargs: Mapping[str, Any]) -> None:
     for key in kwargs:
-        if _is_position(key) or key == TAG or not key.isprintable():
+        if is_position(key) or key == TAG or not key.isprintable():
             raise SerializationError(f"{key!r} can't be stored as the name of an argument")
 
 
@@ -100,7 +66,7 @@ class Signature:
         self._name = name
         self._limit = limit
         written = signature_of(fn)
-        self._wrappers = _wrappers_of(fn)
+        self._wrappers = wrappers_of(fn)
         self._skipped = int(skip_first)
         parameters = list(written.parameters.values())
         if skip_first and parameters and parameters[0].kind in _POSITIONAL:
@@ -185,9 +151,7 @@ class Signature:
                     raise mismatch.explain(action, _root(key))  # noqa: B904
             data[key] = value
         if self._wrappers:
-            places = {key: index for index, key in enumerate(data)}
-            numbers = len(args), *(places[key] for key in kwargs)
-            data = tagged(f"call {' '.join(map(str, numbers))}", data)
+            data = tagged(call_tag(data, len(args), kwargs), data)
         if len(stored := to_json(data) if walk is None else walk.write(data)) > self._limit:
             raise too_big(self._limit)
         return stored
@@ -232,7 +196,7 @@ class Signature:
             elif name in self._required:
                 raise TypeError(f"argument {name!r} is missing")
         for name, value in rest.items():
-            if _is_position(name):
+            if is_position(name):
                 raise TypeError(f"too many positional arguments (it takes {len(self._positional)})")
             if self._more_kwargs is None:
                 raise TypeError(f"there is no parameter {brief(name)}")
@@ -260,7 +224,9 @@ class Signature:
         tag = tag_of(given)
         given = given if tag is None else untagged(given)
         kwargs = {key: value for key, (_, value) in self._load(given).items()}
-        count, keywords = self._how_passed(tag, given)
+        count, keywords = how_passed(
+            tag, list(given), self._positional, self._wrappers, self._skipped
+        )
         args = []
         for index, (name, slot) in enumerate(self._in_order):
             if index < count or (name in self._positional_only and name in kwargs):
@@ -270,28 +236,6 @@ class Signature:
         while str(len(args)) in kwargs:
             args.append(kwargs.pop(str(len(args))))
         return args, {key: kwargs[key] for key in (*keywords, *kwargs) if key in kwargs}
-
-    def _how_passed(self, tag: str | None, given: dict[str, Any]) -> tuple[int, list[str]]:
-        """How many arguments to pass by position, and the order of the keywords."""
-        keys = list(given)
-        least = max((int(key) + 1 for key in keys if _is_position(key)), default=0)
-        most = least
-        while most < len(self._positional) and self._positional[most] in given:
-            most += 1
-        if not self._wrappers:
-            return most, keys
-        if passed := _PASSED.fullmatch(tag or ""):
-            count, *order = map(int, passed[1].split())
-            return max(least, min(count, most)), [keys[i] for i in order if i < len(keys)]
-        # The call was made by name, or stored before its function had a wrapper or in format 1.
-        # A guard such as dry_run=True is looked for among the keywords, so prefer those.
-        for count in range(least, most):
-            keywords = [
-                k for k in keys if not _is_position(k) and k not in self._positional[:count]
-            ]
-            if all(_takes(each, self._skipped + count, keywords) for each in self._wrappers):
-                return count, keys
-        return most, keys
 
     def _misfit(self, key: str, mismatch: Mismatch) -> SerializationError:
         return mismatch.explain(f"argument {key!r} doesn't fit {self._name}", _root(key))
@@ -352,7 +296,7 @@ class Signature:
 
 
 def _root(key: str) -> str:
-    return f"args[{key}]" if _is_position(key) else key
+    return f"args[{key}]" if is_position(key) else key
 
 
 def same_untyped_arguments(

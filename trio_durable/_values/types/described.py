@@ -7,13 +7,23 @@ annotation. pydantic-ai, for one, keeps times and the results of tools in such f
 from collections.abc import Callable
 from typing import Any
 
-from ..data import BIG_INT, NON_FINITE, PAIRS, TAG, envelope, key_text, tag_of, to_json, untagged
+from ..data import (
+    BIG_INT,
+    CLASS,
+    NON_FINITE,
+    PAIRS,
+    TAG,
+    envelope,
+    key_text,
+    tag_of,
+    to_json,
+    untagged,
+)
 from ..errors.classes import MAIN, find_class, main_module_name, name_of, remember
 from .form import Form, Walk, as_builtin, runs_user_code
 from .mismatch import Mismatch, Unstorable, brief
 from .untyped import PLAIN, Plain
 
-_PREFIX = "class:"
 _TAG_BYTES = TAG.encode()
 
 
@@ -41,14 +51,14 @@ class Described(Plain):
         if (builtin := as_builtin(value)) is not value:
             return self.dump(builtin, walk)
         cls = type(value)
-        form, has_user_code = self._form(cls)
-        if cls is object:
+        if cls is object or not walk.names_classes:
             raise self.unexpected(value)
+        form, has_user_code = self._form(cls)
         walk.met_user_code |= has_user_code
         data = form.dump(value, walk)
         remember(cls)
         script = main_module_name() if cls.__module__ in MAIN else ""
-        tag = _PREFIX + ":".join((script, *name_of(cls)))
+        tag = CLASS + ":".join((script, *name_of(cls)))
         walk.charge(len(tag))
         return envelope(tag, data)
 
@@ -68,7 +78,7 @@ class Described(Plain):
         if tag == PAIRS:
             PLAIN.load(data)  # Refuses pairs that are malformed.
             return {key_text(PLAIN.load(k)): self._load_tagged(v) for k, v in untagged(data)}
-        if not tag.startswith(_PREFIX) or tag.count(":") < 3:
+        if not tag.startswith(CLASS) or tag.count(":") < 3:
             return self._load_tagged(untagged(data))
         _, script, module, name = tag.split(":", 3)
         if (cls := find_class((module, name), object, script)) is None:

@@ -22,11 +22,13 @@ _CHUNK = 65_536
 class Walk:
     """The state of one dump. Charges never exceed the final size, so they can stop it early."""
 
-    __slots__ = ("depth", "limit", "met_user_code", "room", "seen")
+    __slots__ = ("depth", "limit", "met_user_code", "names_classes", "room", "seen")
 
     def __init__(self, limit: int) -> None:
         self.limit = self.room = limit
         self.depth = 0
+        #: Whether a field of type Any may hold a value with its class's name, or only plain JSON.
+        self.names_classes = True
         #: Whether a class that no annotation names will run the user's code when it is loaded.
         self.met_user_code = False
         #: By a value's id and its form: the value, which keeps the id in use, the depth that it

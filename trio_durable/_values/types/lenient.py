@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from ..annotations import declared_fields, has_fields
 from ..data import ESCAPES, from_json, mark_of, short_name, tag_of, to_json, untagged
+from ..fields import declared_fields, has_fields
 from .containers import Entries, Items, Row
 from .form import Form, Walk, Wrapper, actual
 from .mismatch import Mismatch

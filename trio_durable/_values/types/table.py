@@ -13,18 +13,10 @@ from zoneinfo import ZoneInfo
 
 import typing_extensions as extensions
 
-from ..annotations import (
-    ALIASES,
-    Scope,
-    alias_value,
-    has_fields,
-    only_assigns_fields,
-    resolve,
-    show,
-    typed_fields,
-)
+from ..annotations import ALIASES, Scope, alias_value, resolve, show
 from ..data import TAG
 from ..errors.form import ErrorForm
+from ..fields import has_fields, only_assigns_fields, typed_fields
 from .builder import Build, Builder
 from .containers import DefaultEntries, Entries, Items, Members, Row
 from .form import Form, Walk
@@ -79,7 +71,7 @@ def class_form(builder: Builder, annotation: Any, scope: Scope) -> Form:
             return _record(builder, annotation, scope)
     # The user has imported these packages, or there would be no such class.
     if _knows_pydantic(cls) and not is_special:
-        from .models import pydantic_form
+        from .pydantic_types import pydantic_form
 
         with builder.inside_class(True):
             return pydantic_form(builder, annotation, scope)
@@ -174,7 +166,7 @@ def _annotated(builder: Builder, annotation: Any, scope: Scope) -> Form:
     except Unstorable:
         if not any(map(_knows_pydantic, notes)):
             raise
-        from .models import pydantic_form
+        from .pydantic_types import pydantic_form
 
         form = pydantic_form(builder, annotation, scope)
     is_lenient = any(note is Lenient or type(note) is Lenient for note in notes)

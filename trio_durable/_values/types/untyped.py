@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from ..annotations import declared_fields, has_fields
 from ..data import TAG, short_name, tag_of, tagged, to_json, without_tags
+from ..fields import declared_fields, has_fields
 from .containers import Entries, Items, Members
 from .form import JSON_KINDS, Form, Walk, as_builtin
 from .mismatch import Mismatch, Unstorable, describe
@@ -132,11 +132,15 @@ class Untyped(Form):
         def dump(value: Any, walk: Walk) -> Any:
             # The class's own annotations are more exact, but can't tell what a TypeVar is.
             if declared is not None:
-                depth, room = walk.depth, walk.room
+                # Whoever reads a field of type Any in such a value expects plain JSON there.
+                depth, room, names_classes = walk.depth, walk.room, walk.names_classes
+                walk.names_classes = False
                 try:
                     return declared.dump(value, walk)
                 except Mismatch:
                     walk.depth, walk.room = depth, room
+                finally:
+                    walk.names_classes = names_classes
             return observed.dump(value, walk)
 
         return _naming(cls, dump)
