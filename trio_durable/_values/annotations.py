@@ -15,7 +15,7 @@ from typing_extensions import (
     TypeAliasType,
 )
 
-from .types.mismatch import Unstorable
+from .mismatch import Unstorable
 
 ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
 

@@ -16,10 +16,10 @@ from .data import parse, same_data, short_name, tag_of, to_json
 from .errors.reader import read_error
 from .errors.record import parse_error
 from .errors.writer import write_error
+from .mismatch import Mismatch, Unstorable
 from .shape import Shape, dump, load
 from .signature import Signature, check_keywords, same_untyped_arguments
 from .types.form import Walk
-from .types.mismatch import Mismatch, Unstorable
 
 
 class _Caches:

@@ -10,12 +10,13 @@ from typing import Any, get_origin
 import cattrs
 
 from .annotations import Scope, hashable, is_relative, show
+from .fields import has_fields
+from .mismatch import Unstorable
+from .table import class_form
 from .types.builder import Build
 from .types.described import Described
 from .types.form import Deferred, Form, Wrapper
 from .types.hooks import Hooked
-from .types.mismatch import Unstorable
-from .types.table import class_form
 from .types.unions import Union
 from .types.untyped import PLAIN, Untyped
 
@@ -87,7 +88,10 @@ class Compiler:
         if annotation is typing.Self and scope.owner is not None:
             annotation = scope.owner
         annotation = hashable(annotation)
-        key: tuple[Any, ...] = annotation, self._in_class
+        cls = get_origin(annotation) or annotation
+        # A class's own form is the same wherever the class is met.
+        is_class = isinstance(cls, type) and (has_fields(cls) or hasattr(cls, "model_fields"))
+        key: tuple[Any, ...] = annotation, is_class or self._in_class
         if is_relative(annotation):
             key += scope.owner, id(scope.module)
         if known := self._forms.get(key) or self._pending.get(key):

@@ -11,10 +11,10 @@ import cattrs
 
 from .._errors import SerializationError
 from .compiler import BuiltInHook, Compiler
+from .mismatch import Mismatch, Unstorable
+from .table import TABLE, class_form
 from .types.builder import Build
 from .types.form import Form, Walk
-from .types.mismatch import Mismatch, Unstorable
-from .types.table import TABLE, class_form
 
 DEFAULT_MAX_VALUE_BYTES = 16 * 1024 * 1024
 

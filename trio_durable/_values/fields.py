@@ -12,7 +12,7 @@ import attrs
 from typing_extensions import Format, ReadOnly, get_annotations, is_typeddict
 
 from .annotations import Scope, bind, by_name, module_of, resolve, substitute
-from .types.mismatch import Unstorable
+from .mismatch import Unstorable
 
 
 def class_scope(cls: type, owner: Any) -> Scope:

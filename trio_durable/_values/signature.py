@@ -27,10 +27,10 @@ from .data import (
     unreadable,
     untagged,
 )
+from .mismatch import Mismatch, Unstorable, brief, describe, too_big
 from .passing import call_tag, how_passed, is_position, wrappers_of
 from .shape import Shape, dump, load
 from .types.form import Form, Walk, actual
-from .types.mismatch import Mismatch, Unstorable, brief, describe, too_big
 from .types.records import Keys
 from .types.scalars import SMALL_INT
 from .types.untyped import PLAIN

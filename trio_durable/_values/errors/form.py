@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from ..data import from_json, tag_of, to_json, untagged
+from ..mismatch import Mismatch
 from ..types.form import Form, Walk
-from ..types.mismatch import Mismatch
 from .reader import read_error
 from .record import ErrorRecord, check_depth
 from .writer import write_error

@@ -11,13 +11,11 @@ from typing import Any
 import msgspec
 
 from ..._errors import RemoteError
+from ..classes import LINEAGE, ClassName, find_class
 from ..types.form import Form
 from ..types.scalars import SCALARS
-from .classes import find_class
 from .record import (
-    LINEAGE,
     MESSAGE,
-    ClassName,
     ErrorRecord,
     Placeholder,
     TracebackNote,

@@ -6,16 +6,12 @@ import attrs
 import msgspec
 
 from ..._errors import SerializationError
+from ..classes import ClassName
 
 MAX_TEXT = 32_000
 #: How far causes and nested groups are followed. A group at the end adds its leaves.
 MAX_LINKS = 20
 
-#: A class's module and qualified name.
-ClassName = tuple[str, str]
-
-#: Set on a stand-in class: the name of the class that it stands for, then those of its bases.
-LINEAGE = "_stored_lineage"
 #: Set on an instance of a stand-in class: what `str()` gives.
 MESSAGE = "_stored_message"
 

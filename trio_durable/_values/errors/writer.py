@@ -9,18 +9,16 @@ from typing import Any, TypeGuard
 
 import msgspec
 
+from ..classes import LINEAGE, MAIN, ClassName, main_module_name, name_of, remember
 from ..data import to_json
+from ..mismatch import Mismatch
 from ..shape import dump
 from ..types.form import Form, Walk, runs_user_code
-from ..types.mismatch import Mismatch
 from ..types.scalars import SCALARS
-from .classes import MAIN, main_module_name, name_of, remember
 from .record import (
-    LINEAGE,
     MAX_LINKS,
     MAX_TEXT,
     MESSAGE,
-    ClassName,
     ErrorRecord,
     Placeholder,
     TracebackNote,

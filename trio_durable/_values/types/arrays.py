@@ -7,8 +7,8 @@ import numpy
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..data import ESCAPES, tag_of, to_json, untagged
+from ..mismatch import Mismatch, Unstorable
 from .form import Form, Walk, as_builtin
-from .mismatch import Mismatch, Unstorable
 from .scalars import SCALARS
 from .untyped import PLAIN
 

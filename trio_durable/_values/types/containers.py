@@ -17,8 +17,8 @@ from ..data import (
     to_json,
     untagged,
 )
+from ..mismatch import Mismatch, Unstorable, brief
 from .form import Form, Nested, Walk, actual
-from .mismatch import Mismatch, Unstorable, brief
 from .scalars import STR
 
 

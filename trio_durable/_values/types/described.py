@@ -7,6 +7,7 @@ annotation. pydantic-ai, for one, keeps times and the results of tools in such f
 from collections.abc import Callable
 from typing import Any
 
+from ..classes import MAIN, find_class, main_module_name, name_of, remember
 from ..data import (
     BIG_INT,
     CLASS,
@@ -19,9 +20,8 @@ from ..data import (
     to_json,
     untagged,
 )
-from ..errors.classes import MAIN, find_class, main_module_name, name_of, remember
+from ..mismatch import Mismatch, Unstorable, brief
 from .form import Form, Walk, as_builtin, runs_user_code
-from .mismatch import Mismatch, Unstorable, brief
 from .untyped import PLAIN, Plain
 
 _TAG_BYTES = TAG.encode()

@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any
 
 from ..data import kind_of, to_json
-from .mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
+from ..mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
 from .source import Direction, Shortcut, loop
 
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})

@@ -7,8 +7,8 @@ from typing import Any, get_origin
 
 from ..annotations import show
 from ..data import ESCAPES, from_json, short_name, tag_of, unescaped, unnamed, untagged
+from ..mismatch import Mismatch, describe, raised_by
 from .form import JSON_KINDS, Form, Walk
-from .mismatch import Mismatch, describe, raised_by
 
 
 class Hooked(Form):

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..data import ESCAPES, from_json, mark_of, short_name, tag_of, to_json, untagged
 from ..fields import declared_fields, has_fields
+from ..mismatch import Mismatch
 from .containers import Entries, Items, Row
 from .form import Form, Walk, Wrapper, actual
-from .mismatch import Mismatch
 from .records import Fields, Record
 from .scalars import Text
 from .unions import Union

@@ -30,9 +30,9 @@ from ..data import (
     without_tags,
 )
 from ..fields import annotations_of, class_scope, is_generator, written_in
+from ..mismatch import Mismatch, Unstorable, raised_by
 from .builder import Builder
 from .form import Form, Walk, Wrapper, all_parts
-from .mismatch import Mismatch, Unstorable, raised_by
 from .records import Field, Record
 from .scalars import Binary
 from .source import Source

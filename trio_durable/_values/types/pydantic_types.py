@@ -9,9 +9,9 @@ from typing import Any, get_args, get_origin
 import pydantic
 
 from ..annotations import Scope, show
+from ..mismatch import Mismatch, Unstorable
 from .builder import Builder
 from .form import JSON_KINDS, Form, Walk
-from .mismatch import Mismatch, Unstorable
 from .models import model_form
 
 # These only name a check. Their values are of another class.

@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 
 from ..data import ESCAPES, TAG, from_json, kind_of, short_name, tag_of, to_json, untagged
+from ..mismatch import Mismatch, brief, raised_by
 from .form import Form, Nested, Walk, actual, all_parts
-from .mismatch import Mismatch, brief, raised_by
 from .source import Source
 
 _ABSENT = object()

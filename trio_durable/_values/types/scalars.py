@@ -18,9 +18,9 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from ..data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of
+from ..mismatch import Mismatch, Unstorable, brief, describe, raised_by
 from . import times
 from .form import Form, Walk
-from .mismatch import Mismatch, Unstorable, brief, describe, raised_by
 from .source import Direction, Shortcut
 
 SMALL_INT = 2**63

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
-from .mismatch import MAX_DEPTH, Mismatch, too_big, too_deep
+from ..mismatch import MAX_DEPTH, Mismatch, too_big, too_deep
 
 Direction = Literal["dump", "load"]
 

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from .mismatch import Mismatch
+from ..mismatch import Mismatch
 
 _Moment = TypeVar("_Moment", dt.datetime, dt.time)
 

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..data import ESCAPES, TAG, kind_of, short_name, tag_of, tagged, unnamed
+from ..mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
 from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin
-from .mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
 from .records import Fields, Keys, Record
 from .scalars import FLOAT, Text, Verbatim
 from .source import Direction, Shortcut

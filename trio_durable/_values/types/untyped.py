@@ -7,9 +7,9 @@ from typing import Any
 
 from ..data import TAG, short_name, tag_of, tagged, to_json, without_tags
 from ..fields import declared_fields, has_fields
+from ..mismatch import Mismatch, Unstorable, describe
 from .containers import Entries, Items, Members
 from .form import JSON_KINDS, Form, Walk, as_builtin
-from .mismatch import Mismatch, Unstorable, describe
 from .records import Field, Record
 from .scalars import BOOL, FLOAT, INT, NONE, STR
 from .source import Direction, Shortcut, loop

@@ -5,7 +5,11 @@ import sys
 import weakref
 from typing import Any
 
-from .record import LINEAGE, ClassName
+#: A class's module and qualified name.
+ClassName = tuple[str, str]
+
+#: Set on a stand-in for an exception's class: the name of that class, then those of its bases.
+LINEAGE = "_stored_lineage"
 
 MAIN = ("__main__", "__mp_main__")
 

@@ -13,17 +13,17 @@ from zoneinfo import ZoneInfo
 
 import typing_extensions as extensions
 
-from ..annotations import ALIASES, Scope, alias_value, resolve, show
-from ..data import TAG
-from ..errors.form import ErrorForm
-from ..fields import has_fields, only_assigns_fields, typed_fields
-from .builder import Build, Builder
-from .containers import DefaultEntries, Entries, Items, Members, Row
-from .form import Form, Walk
-from .lenient import Converting, Hidden, Lenient
+from .annotations import ALIASES, Scope, alias_value, resolve, show
+from .data import TAG
+from .errors.form import ErrorForm
+from .fields import has_fields, only_assigns_fields, typed_fields
 from .mismatch import Mismatch, Unstorable
-from .records import Field, Keys, Record
-from .scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
+from .types.builder import Build, Builder
+from .types.containers import DefaultEntries, Entries, Items, Members, Row
+from .types.form import Form, Walk
+from .types.lenient import Converting, Hidden, Lenient
+from .types.records import Field, Keys, Record
+from .types.scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
 
 # The concrete classes that may be passed for an abstract one.
 _CONCRETE: dict[Any, tuple[Any, ...]] = {
@@ -71,12 +71,12 @@ def class_form(builder: Builder, annotation: Any, scope: Scope) -> Form:
             return _record(builder, annotation, scope)
     # The user has imported these packages, or there would be no such class.
     if _knows_pydantic(cls) and not is_special:
-        from .pydantic_types import pydantic_form
+        from .types.pydantic_types import pydantic_form
 
         with builder.inside_class(True):
             return pydantic_form(builder, annotation, scope)
     if cls.__module__ == "numpy" and not is_special:
-        from .arrays import numpy_form
+        from .types.arrays import numpy_form
 
         return numpy_form(annotation)
     return _concrete(builder, cls, get_args(annotation), scope)
@@ -166,7 +166,7 @@ def _annotated(builder: Builder, annotation: Any, scope: Scope) -> Form:
     except Unstorable:
         if not any(map(_knows_pydantic, notes)):
             raise
-        from .pydantic_types import pydantic_form
+        from .types.pydantic_types import pydantic_form
 
         form = pydantic_form(builder, annotation, scope)
     is_lenient = any(note is Lenient or type(note) is Lenient for note in notes)

@@ -1,0 +1,81 @@
+"""Refusals, and the words that explain them."""
+
+import reprlib
+from types import NoneType
+
+from .._errors import LimitExceeded, SerializationError
+
+MAX_DEPTH = 100
+
+
+class Unstorable(Exception):
+    """No value of an annotation can be stored."""
+
+
+class Mismatch(Exception):
+    """A value or data doesn't fit its type. It gathers its path on the way out."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.steps: list[str] = []
+
+    def at_field(self, name: str) -> "Mismatch":
+        self.steps.append(f".{name}")
+        return self
+
+    def at_item(self, key: object) -> "Mismatch":
+        self.steps.append(f"[{brief(key)}]")
+        return self
+
+    def copy(self) -> "Mismatch":
+        """The same refusal, with a path of its own to add to."""
+        twin = Mismatch(self.problem)
+        twin.steps, twin.__cause__ = list(self.steps), self.__cause__
+        return twin
+
+    def explain(self, action: str, root: str = "$") -> SerializationError:
+        path = root + "".join(reversed(self.steps))
+        error = SerializationError(f"{action}: at {path}, {self.problem}")
+        error.__cause__ = self.__cause__
+        error.__suppress_context__ = True
+        return error
+
+
+def brief(value: object) -> str:
+    """A short repr of a scalar. Other values might be huge, or secret, or fail to print."""
+    if type(value) is int and value.bit_length() > 256:
+        return "..."
+    return reprlib.repr(value) if type(value) in (NoneType, bool, int, float, str) else "..."
+
+
+def describe(value: object) -> str:
+    if value is None:
+        return "None"
+    shown = brief(value)
+    return type(value).__name__ if shown == "..." else f"{type(value).__name__} {shown}"
+
+
+def raised_by(source: str, error: Exception) -> Mismatch:
+    """Blame an exception from the user's own constructor, validator or hook."""
+    if isinstance(error, RecursionError | LimitExceeded):
+        raise error
+    try:
+        text = str(error)[:1000]
+    except Exception:
+        text = ""
+    mismatch = Mismatch(f"{source} raised {type(error).__name__}: {text}")
+    mismatch.__cause__ = error
+    return mismatch
+
+
+def too_deep() -> LimitExceeded:
+    return LimitExceeded(
+        f"the value is nested more than {MAX_DEPTH} levels deep, or contains itself; flatten it"
+    )
+
+
+def too_big(limit: int) -> LimitExceeded:
+    return LimitExceeded(
+        f"the value is over the limit of {limit:,} bytes; keep it elsewhere and pass a reference, "
+        "or raise the limit with make_converter(max_value_bytes=...)"
+    )
