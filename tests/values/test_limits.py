@@ -215,3 +215,14 @@ def test_models_may_be_100_levels_deep_and_no_deeper():
     assert round_trip(Branch, value) == value
     with pytest.raises(LimitExceeded, match="100 levels"):
         codec.shape(Branch).encode(Branch(children=[value]))
+
+
+def test_a_tree_of_models_is_read_from_plain_json_without_trying_every_combination():
+    def tree(core):
+        return codec.encode_untyped(
+            nested(lambda inner: {"children": [inner], "leaf": False}, 40, core)
+        )
+
+    assert type(codec.shape(Branch | Twig).decode(tree({})).children[0]) is Twig
+    with pytest.raises(SerializationError):
+        codec.shape(Branch | Twig).decode(tree(1))

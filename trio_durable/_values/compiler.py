@@ -104,12 +104,13 @@ class Compiler:
             form = self._dispatch(annotation, scope)
             if form is deferred:
                 raise Unstorable(f"{show(annotation)} is defined as itself")
-        except Unstorable as error:
+        except Exception as error:
             # A union may go on without this member, so forget all that could refer to it.
             while len(self._pending) > pending:
                 self._pending.popitem()
             del self._unlinked[unlinked:]
-            self._refused[key] = str(error)
+            if isinstance(error, Unstorable):
+                self._refused[key] = str(error)
             raise
         deferred.target = self._pending[key] = form
         return form
@@ -123,7 +124,8 @@ class Compiler:
             return build(self, annotation, scope)
         form = self.hooked(annotation, write, read)
         if not ours:
-            with contextlib.suppress(Unstorable):
+            # The hooks work without this, as they must with a pydantic too old for our forms.
+            with contextlib.suppress(Exception):
                 form.fields_from = class_form(self, annotation, scope)
             return form
         try:

@@ -36,6 +36,7 @@ from .form import Form, Walk, Wrapper, all_parts
 from .records import Field, Record
 from .scalars import Binary
 from .source import Source
+from .unions import Union
 from .untyped import PLAIN
 
 _UNCHECKED = "not-as-declared"
@@ -290,12 +291,36 @@ class Model(Record):
             try:
                 is_ours = key in self._names and not self._decodes_itself(self._names[key])
                 values[key] = (self.fields[self._names[key]].form if is_ours else PLAIN).load(item)
-            except Mismatch:
+            except Mismatch as mismatch:
+                if self._names.get(key) in self._overlapping:
+                    mismatch.at_field(key)
+                    raise
                 values[key] = PLAIN.load(item)
         return self.build(values)
 
     def _has_our_parts(self, items: dict[str, Any]) -> bool:
-        return self._holds_bytes or _TAG_BYTES in to_json(items)
+        return bool(self._holds_bytes or self._overlapping or _TAG_BYTES in to_json(items))
+
+    @functools.cached_property
+    def _overlapping(self) -> set[str]:
+        """The fields that lead back to this model through a choice between classes.
+
+        pydantic would try every combination of those. But a model with validators may expect to
+        see its raw input, so it is left to pydantic.
+        """
+        own = self.cls.__pydantic_decorators__
+        checks = [*own.model_validators.values(), *own.field_validators.values()]
+        if any(check.info.mode != "after" for check in checks):
+            return set()
+        return {
+            name
+            for name, field in self.fields.items()
+            if self in (parts := all_parts(field.form))
+            and any(
+                isinstance(part, Union) and sum(isinstance(m, Record) for m in part.members) > 1
+                for part in parts
+            )
+        }
 
     @functools.cached_property
     def _holds_bytes(self) -> bool:
