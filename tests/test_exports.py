@@ -14,6 +14,10 @@ OPTIONAL = [
     "httpx",
     "click",
     "rich",
+    "sqlalchemy",
+    "cryptography",
+    "pydantic",
+    "numpy",
 ]
 
 
@@ -23,7 +27,13 @@ def test_importing_loads_nothing_optional():
     assert [name for name in OPTIONAL if name in loaded] == []
 
 
-@pytest.mark.parametrize("package", ["", ".testing", ".scheduling", ".web", ".otel"])
+def test_windows_gets_one_message_that_points_to_wsl():
+    code = "import sys; sys.platform = 'win32'; sys.modules['fcntl'] = None; import trio_durable"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "Run it in WSL" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("package", ["", ".testing", ".scheduling", ".web", ".otel", ".aio"])
 def test_public_names_are_listed_and_documented(package):
     module = importlib.import_module(f"trio_durable{package}")
     public = {

@@ -1,5 +1,6 @@
 """Ordinary trio code that survives ``kill -9``."""
 
+from . import _platform as _platform
 from ._api.decorator import function
 from ._api.engine import Engine, open_engine
 from ._api.handle import Handle

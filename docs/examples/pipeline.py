@@ -1,17 +1,25 @@
 """A nightly import of thousands of items from an API that rate-limits and sometimes fails.
 
+Each item is an execution of its own. So when 200 fail for one cause, one command finishes them.
+
 Run it with ``python docs/examples/pipeline.py``. It needs ``trio-durable[examples]``.
 """
 
+import json
 import logging
+import os
+import signal
 import sqlite3
+import sys
 import tempfile
 from collections import Counter
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import partial
+from pathlib import Path
 
 import httpx
 import trio
@@ -73,9 +81,8 @@ async def list_items(info: durable.Info) -> list[int]:
     return (await get(info, "/items")).json()
 
 
-# Deferred, because importing an item twice does no harm. It returns nothing, because the item
-# belongs in the database and not in the workflow's history.
-@durable.function(retry=RETRY, timeout=30, durability="deferred")
+# It returns nothing, because the item belongs in the database and not in the history.
+@durable.function(retry=RETRY, timeout=30)
 async def import_item(info: durable.Info, id: int) -> None:
     response = await get(info, f"/items/{id}")
     with info.dependency(sqlite3.Connection) as database:
@@ -90,7 +97,7 @@ async def import_all(ctx: durable.Context) -> Report:
     # Branches may share state: replay runs them in the order of the first run.
     async def import_one(id: int) -> None:
         try:
-            await ctx.run(import_item, id).throttle("catalogue", REQUESTS_PER_SECOND)
+            await ctx.rpc(import_item, id).throttle("catalogue", REQUESTS_PER_SECOND)
             report.saved += 1
         except ApiError as error:
             report.failed[id] = error.status
@@ -100,6 +107,29 @@ async def import_all(ctx: durable.Context) -> Report:
 
     await ctx.gather(*(partial(import_one, id) for id in ids), limit=CONNECTIONS)
     return report
+
+
+@durable.function(heartbeat=30)
+async def write_feed(info: durable.Info, path: str) -> int:
+    """One long step. It notes how far it has come, so a crash doesn't send it back to the top."""
+    database = info.dependency(sqlite3.Connection)
+    last_id, size = info.last_checkpoint(tuple[int, int]) or (0, 0)
+    await info.publish({"started after item": last_id})
+    query = "SELECT id, json FROM items WHERE id > ? ORDER BY id LIMIT 50"
+    with open(path, "ab") as feed:
+        feed.truncate(size)  # What came after the checkpoint is written again.
+        while rows := database.execute(query, (last_id,)).fetchall():
+            size += feed.write("".join(f"{text}\n" for _, text in rows).encode())
+            feed.flush()
+            os.fsync(feed.fileno())
+            last_id = rows[-1][0]
+            await info.checkpoint((last_id, size))
+            await info.publish({"written": last_id})
+            await trio.sleep(0.05)  # As if it were slow work.
+    return last_id
+
+
+functions = [import_all, import_item, write_feed]
 
 
 async def schedule_nightly(engine: durable.Engine) -> None:
@@ -113,16 +143,26 @@ def open_database(path: str) -> closing[sqlite3.Connection]:
     return closing(database)
 
 
+@asynccontextmanager
+async def dependencies() -> AsyncIterator[list[object]]:
+    """What each worker process opens for its steps."""
+    logging.getLogger("trio_durable").setLevel(logging.ERROR)  # Each retry logs a warning.
+    with open_database(os.environ["PIPELINE_DATABASE"]) as database:
+        async with httpx.AsyncClient(base_url=os.environ["PIPELINE_API"], trust_env=False) as http:
+            yield [http, database]
+
+
 # The demonstration
 
 
 class Catalogue:
-    """Stands in for the API. Some items fail once, one is gone, and one never works."""
+    """Stands in for the API. Some items fail once, and one in five needs a permission."""
 
-    GONE, BROKEN, RATE_LIMITED = 3, 5, 7
+    RATE_LIMITED = 7
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.permitted = False
         self.requests: Counter[int] = Counter()
         self.answers: Counter[int] = Counter()
         self.app = Starlette(
@@ -140,40 +180,71 @@ class Catalogue:
     def respond(self, id: int) -> Response:
         self.requests[id] += 1
         first_time = self.requests[id] == 1
-        if id == self.GONE:
-            return Response(status_code=404)
-        if id == self.BROKEN or (first_time and id % 100 == 2):
+        if id % 5 == 0 and not self.permitted:
+            return Response(status_code=403)
+        if first_time and id % 100 == 2:
             return Response(status_code=503)
         if first_time and id % 500 == self.RATE_LIMITED:
             return Response(status_code=429, headers={"retry-after": "1"})
         return JSONResponse({"id": id, "name": f"item {id}"})
 
 
-async def demonstrate(store: str) -> None:
-    catalogue = Catalogue(size=2000)
-    with open_database(":memory:") as database:
-        async with (
-            serve(catalogue.app) as http,
-            durable.open_engine(store, [import_all], dependencies=[http, database]) as engine,
-        ):
-            await schedule_nightly(engine)
-            print("The import is scheduled for 02:30 each night. Here is one run now.")
-            handle = await engine.start("first-import", import_all)
-            # The stream is in the store, so any process could draw this bar.
-            with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
-                bar = progress.add_task("Importing", total=None)
-                async for entry in engine.subscribe(handle.id):
-                    progress.update(bar, **entry.value)
-            report = await handle.result()
-        [(rows,)] = database.execute("SELECT count(*) FROM items")
+async def run_import(engine: durable.Engine) -> None:
+    await schedule_nightly(engine)
+    print("The import is scheduled for 02:30 each night. Here is one run now.")
+    handle = await engine.start("first-import", import_all).tags(batch="first")
+    # The stream is in the store, so any process could draw this bar.
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
+        bar = progress.add_task("Importing", total=None)
+        async for entry in engine.subscribe(handle.id):
+            progress.update(bar, **entry.value)
+    report = await handle.result()
+    print(f"Saved {report.saved} items. Failed, by status: {dict(Counter(report.failed.values()))}")
 
+
+async def mend(engine: durable.Engine, store: str) -> None:
+    failed = [each.id async for each in engine.executions(status="rejected")]
+    command = ["retry", "--status", "rejected", "--tag", "batch=first", "--yes"]
+    print("The permission has been granted. Now: trio-durable", *command, flush=True)
+    await trio.run_process([sys.executable, "-m", "trio_durable", *command, "--store", store])
+    for id in failed:
+        await (await engine.get(id)).result()
+    print(f"{len(failed)} items finished under the ids that they had.")
+
+
+async def kill_during_feed(engine: durable.Engine, pool: durable.WorkerPool, path: Path) -> None:
+    handle = await engine.start("feed", write_feed, str(path))
+    async for entry in engine.subscribe(handle.id):
+        if entry.run == 1 and entry.value.get("written") == 300:
+            print("Killing the worker in the middle of the feed.")
+            os.kill(pool.pids[0], signal.SIGKILL)
+        elif "started after item" in entry.value:
+            print(
+                f"Run {entry.run} of the step began after item {entry.value['started after item']}."
+            )
+    await handle.result()
+    ids = [json.loads(line)["id"] for line in path.read_text().splitlines()]
+    print(f"The feed has {len(ids)} lines, for {len(set(ids))} items.")
+
+
+async def demonstrate(directory: Path) -> None:
+    catalogue, store = Catalogue(size=1000), str(directory / "state")
+    async with serve(catalogue.app) as http:
+        os.environ["PIPELINE_API"] = str(http.base_url)
+        os.environ["PIPELINE_DATABASE"] = str(directory / "items.sqlite")
+        async with (
+            durable.open_worker_pool(
+                store, "pipeline:functions", dependencies="pipeline:dependencies", size=1
+            ) as pool,
+            durable.open_engine(store) as engine,
+        ):
+            await run_import(engine)
+            catalogue.permitted = True
+            await mend(engine, store)
+            await kill_during_feed(engine, pool, directory / "feed.jsonl")
     print(f"The API's answers, by status: {dict(sorted(catalogue.answers.items()))}")
-    print(f"Saved {report.saved} items, and the database has {rows}.")
-    for id, status in sorted(report.failed.items()):
-        print(f"Gave up on item {id}: status {status}, requests made: {catalogue.requests[id]}")
 
 
 if __name__ == "__main__":
-    logging.getLogger("trio_durable").setLevel(logging.ERROR)  # Each retry logs a warning.
-    with tempfile.TemporaryDirectory(prefix="pipeline-") as directory:
-        trio.run(demonstrate, directory)
+    with tempfile.TemporaryDirectory(prefix="pipeline-") as name:
+        trio.run(demonstrate, Path(name))

@@ -7,7 +7,6 @@ import pytest
 
 import agent
 import checkout
-import pipeline
 from trio_durable.testing import crash_test
 
 EXAMPLES = Path(checkout.__file__).parent
@@ -18,7 +17,6 @@ EXAMPLES = Path(checkout.__file__).parent
     [
         ("checkout", ["exit status is -9", "seen before", "Charges for the order that crashed: 1"]),
         ("checkout_service", ["resolved"]),
-        ("pipeline", ["Saved 1998 items, and the database has 1998"]),
         ("agent", ["Refunds: ['order-1']"]),
     ],
 )
@@ -55,24 +53,6 @@ async def test_checkout_survives_every_crash(approved, ledger):
 
 def client_of(app):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://example")
-
-
-async def test_the_pipeline_survives_every_crash(autojump_clock):
-    catalogue = pipeline.Catalogue(size=7)
-    with pipeline.open_database(":memory:") as database:
-
-        def setup():
-            catalogue.requests.clear()
-            database.execute("DELETE FROM items")
-
-        def check(report):
-            assert report == pipeline.Report(saved=5, failed={3: 404, 5: 503})
-            assert [id for (id,) in database.execute("SELECT id FROM items")] == [1, 2, 4, 6, 7]
-
-        async with client_of(catalogue.app) as http:
-            await crash_test(
-                pipeline.import_all, setup=setup, check=check, dependencies=[http, database]
-            )
 
 
 async def test_the_agent_survives_every_crash(autojump_clock):

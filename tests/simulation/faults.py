@@ -12,6 +12,7 @@ from trio_durable._commit.batch import commit
 from trio_durable._commit.writer import Writer
 from trio_durable._records.requests import Ack
 from trio_durable._stores.interface import ORPHANS, CommitInDoubt
+from trio_durable._transitions import queries
 
 FAULTS = ("crash before", "crash after", "stall", "late answer", "failure", "lost answer", "jump")
 
@@ -70,6 +71,9 @@ class FaultyWriter(Writer):
     def stored(self, id):
         return self.store.read(lambda reader: reader.execution(id))
 
+    def _journal(self, execution):
+        return self.store.read(lambda reader: [e for _, e in queries.entries(reader, execution)])
+
     def submit(self, member, batch):
         self._nursery.start_soon(self._carry, member, batch)
 
@@ -103,6 +107,9 @@ class FaultyWriter(Writer):
     def _write(self, batch):
         requests = [getattr(each, "keywords", {}).get("request") for each in batch.operations]
         before = [request and self.stored(request.id) for request in requests]
+        for stored in before:
+            if stored:
+                self._referee.follow_retry(stored, self._journal)
         topics = commit(self.store, [batch])
         for request, stored, result in zip(requests, before, batch.results, strict=True):
             self._referee.expect(not isinstance(result, StoreError), "no write raises", result)

@@ -1,6 +1,6 @@
 """The guarantees, checked against a record of every commit that is kept apart from the store."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from trio_durable._records import requests
 from trio_durable._records.journal import Called, Kind, OutcomeKind, Released, Retried, Settled
@@ -11,10 +11,17 @@ class Referee:
         self.violations = []
         self.journals = defaultdict(list)
         self._holders = set()
+        self._retries = Counter()
 
     def expect(self, holds, guarantee, *details):
         if not holds:
             self.violations.append(f"{guarantee}: {details}")
+
+    def follow_retry(self, stored, read_journal):
+        """A retry takes the failure out of a journal, and nothing else may change its past."""
+        if stored.retries != self._retries[stored.token]:
+            self._retries[stored.token] = stored.retries
+            self.journals[stored.token] = read_journal(stored)
 
     def committed(self, request, before):
         """An append was accepted. ``before`` is its execution as it was stored until then."""

@@ -7,7 +7,7 @@ import pytest
 
 from tests.programs import ROOT
 
-USAGE = Path(__file__).with_name("usage.py")
+USAGES = sorted(Path(__file__).parent.glob("usage*.py"))
 
 
 @pytest.mark.slow
@@ -20,9 +20,14 @@ USAGE = Path(__file__).with_name("usage.py")
     ids=lambda command: command[0],
 )
 def test_wrong_arguments_are_errors_and_results_are_inferred(command):
-    lines = enumerate(USAGE.read_text().splitlines(), 1)
     report = subprocess.run(
-        [sys.executable, "-m", *command, USAGE], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-m", *command, *USAGES], cwd=ROOT, capture_output=True, text=True
     ).stdout
-    reported = {int(line) for line in re.findall(r"usage\.py:(\d+):.* error", report)}
-    assert reported == {number for number, line in lines if line.endswith("# wrong")}, report
+    reported = set(re.findall(r"(usage\w*\.py):(\d+):.* error", report))
+    wrong = {
+        (usage.name, str(number))
+        for usage in USAGES
+        for number, line in enumerate(usage.read_text().splitlines(), 1)
+        if line.endswith("# wrong")
+    }
+    assert reported == wrong, report
