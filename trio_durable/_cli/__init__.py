@@ -2,7 +2,7 @@
 
 import click
 
-from . import check, reading, serving, show, steering, stores
+from . import bulk, check, reading, schedules, serving, show, steering, stores
 from .group import Group
 
 
@@ -12,7 +12,9 @@ from .group import Group
     commands=[
         *serving.COMMANDS,
         *steering.COMMANDS,
+        *bulk.COMMANDS,
         *reading.COMMANDS,
+        *schedules.COMMANDS,
         *stores.COMMANDS,
         show.show,
         check.check,

@@ -5,18 +5,20 @@ from collections import Counter
 import cattrs
 import click
 
-from .._api.engine import Engine
+from .._api.engine import Engine, inspector_of
 from .._functions.function import AnyFunction
 from .._functions.registry import Registry
 from .._inspect.listing import Filter
+from .._inspect.schedules import objection, stored_schedules
 from .._operator.text import printable
 from .._pool.loading import load_converter, load_functions
 from .._records.execution import ANY_VERSION, FINAL, Execution
 from .._records.journal import Entry
 from .._records.requests import Block
+from .._stores.damage import is_stand_in
 from .._values import Codec
 from .._workflow.dry_replay import dry_replay
-from .common import inspector_of, json_option, print_json, progress, with_engine
+from .common import json_option, print_json, progress, with_engine
 
 
 @click.command()
@@ -43,9 +45,15 @@ async def check(
 ) -> None:
     """Replay unfinished executions against new code. No step runs, and nothing is stored.
 
-    It exits with 1, naming each execution, if any would be blocked or left without a worker.
+    It exits with 1, naming each, if an execution would be blocked or left without a worker, or a
+    schedule couldn't run.
     """
     registry, inspector = Registry(functions, Codec(converter)), inspector_of(engine)
+
+    def is_ours(function: str, target: str) -> bool:
+        listed = (function, ANY_VERSION) in registry.functions
+        return (not targets or target in targets) and (listed or not ignore_unlisted)
+
     tally: Counter[str] = Counter()
     failures = []
     with progress() as bars:
@@ -56,13 +64,18 @@ async def check(
             bars.advance(bar)
             if listed.status in FINAL:
                 continue
-            unlisted = (listed.function, ANY_VERSION) not in registry.functions
-            if (targets and listed.target not in targets) or (unlisted and ignore_unlisted):
+            if is_stand_in(listed):
+                failures.append({"id": listed.id, "reason": str(listed.blocked_reason)})
+            elif not is_ours(listed.function, listed.target):
                 tally["skipped"] += 1
             elif found := await inspector.unfinished_journal(listed.id):
                 tally["checked"] += 1
                 if (reason := await _objection(registry, *found)) is not None:
                     failures.append({"id": listed.id, "reason": reason})
+    for name, schedule in await inspector.read(stored_schedules):
+        ours = schedule is None or is_ours(schedule.function, schedule.target)
+        if ours and (reason := objection(registry, schedule)) is not None:
+            failures.append({"id": f"schedule {name}", "reason": reason})
     if as_json:
         print_json({"checked": tally["checked"], "skipped": tally["skipped"], "failures": failures})
     else:

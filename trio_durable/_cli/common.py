@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import click
@@ -10,10 +10,12 @@ import trio
 from click.core import ParameterSource
 from rich.console import Console
 from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
 
 from .._api.engine import Engine, open_existing
-from .._inspect.inspector import Inspector
-from .._operator.text import jsonable
+from .._operator.text import jsonable, printable
+from .._records.execution import Status
 
 STATE_STYLES = {
     "queued": "cyan",
@@ -66,9 +68,31 @@ def with_engine(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     return run
 
 
-def inspector_of(engine: Engine) -> Inspector:
-    """The engine's door for reading."""
-    return Inspector(engine._batcher)
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that choose executions. They pass what `read_filter` takes."""
+    statuses = click.Choice([str(each) for each in Status], case_sensitive=False)
+    options = [
+        click.option("--status", type=statuses),
+        click.option("--function", help="Only those of the function with this name."),
+        click.option("--prefix", help="Only ids that begin so."),
+        click.option("--tag", "tags", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
+        click.option("--since", metavar="TIME", help="Created since: 2030-01-31T09:30, or 2h."),
+        click.option("--until", metavar="TIME", help="Created before."),
+        click.option("--roots", is_flag=True, help="Leave out children that a parent awaits."),
+        click.option("--retrying", is_flag=True, help="Only those with a step between attempts."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+async def report_status(engine: Engine, id: str, as_json: bool, news: str = "") -> None:
+    """Say where an action has left an execution."""
+    status = await (await engine.get(id)).status()
+    if as_json:
+        print_json({"id": id, "status": status})
+    else:
+        click.echo(printable(f"{news}{id} is {status}"))
 
 
 def json_text(value: Any) -> str:
@@ -87,6 +111,17 @@ def console() -> Console:
     if not screen.is_terminal:
         screen.width = 10_000
     return screen
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_none: str) -> None:
+    """Write a table to stdout, with each status in its colour."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        styles = [STATE_STYLES[cell] if isinstance(cell, Status) else "" for cell in row]
+        table.add_row(*map(Text, map(printable, row), styles))
+    console().print(table if table.row_count else if_none)
 
 
 def progress() -> Progress:

@@ -1,26 +1,13 @@
 """Reading JSON values and durations from the command line."""
 
-import math
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
+from .._operator.durations import read_duration
 from .._operator.json_input import MAX_JSON_BYTES, read_json
-
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_WORDS = {
-    "sec": "s",
-    "second": "s",
-    "min": "m",
-    "minute": "m",
-    "hour": "h",
-    "day": "d",
-    "week": "w",
-}
-_PART = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
 
 # So that a negative number is a value and not an option.
 TAKES_JSON = {"ignore_unknown_options": True}
@@ -53,12 +40,6 @@ class Seconds(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """Give seconds."""
-        text = str(value).lower()
-        parts = _PART.findall(text)
-        units = [_WORDS.get(unit.removesuffix("s"), unit) for _, unit in parts]
-        units = ["s"] if units == [""] else units
-        if parts and not _PART.sub("", text) and all(unit in _UNITS for unit in units):
-            total = sum(float(n) * _UNITS[unit] for (n, _), unit in zip(parts, units, strict=True))
-            if math.isfinite(total):
-                return total
-        self.fail(f"{value!r} isn't a duration; write seconds, or such as 15m, 12h or 30d")
+        if (seconds := read_duration(str(value))) is None:
+            self.fail(f"{value!r} isn't a duration; write seconds, or such as 15m, 12h or 30d")
+        return seconds

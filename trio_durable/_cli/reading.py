@@ -1,119 +1,85 @@
-"""Commands that list and export what is stored."""
+"""Commands that list and export executions."""
 
 import math
-from collections.abc import Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import click
-from rich.table import Table
-from rich.text import Text
 
-from .._api.engine import Engine
+from .._api.engine import Engine, inspector_of
 from .._checks import check_name
-from .._inspect.history import moment
-from .._inspect.listing import Filter
 from .._inspect.views import ExecutionInfo
-from .._operator.text import printable, relative, stamp
-from .._records.execution import Status
-from .._transitions import queries
-from .._values import plain
-from .common import (
-    STATE_STYLES,
-    console,
-    inspector_of,
-    json_option,
-    json_text,
-    print_json,
-    with_engine,
-)
+from .._operator.filters import read_filter
+from .._operator.reasons import row_reason
+from .._operator.text import jsonable, relative, stamp, tag_line
+from .common import filter_options, json_option, json_text, print_table, with_engine
 
 _SCREEN = 50
 _PAGE = 1000
 
 
 @click.command("list")
-@click.option("--status", type=click.Choice([str(each) for each in Status], case_sensitive=False))
-@click.option("--function", default="", help="Only those of the function with this name.")
-@click.option("--prefix", default="", help="Only ids that begin so, in order of id.")
+@filter_options
+@click.option("--oldest-first", is_flag=True)
+@click.option("--why", is_flag=True, help="Say what each waits for, or why it failed.")
 @click.option("--limit", type=click.IntRange(min=1), help="50 by default, and all with --json.")
 @click.option("--after", default="", metavar="ID", help="Go on from this execution.")
 @json_option
 @with_engine
 async def list_executions(
-    engine: Engine, status: str | None, limit: int | None, as_json: bool, **filters: str
+    engine: Engine,
+    oldest_first: bool,
+    why: bool,
+    limit: int | None,
+    after: str,
+    as_json: bool,
+    **filters: Any,
 ) -> None:
-    """List executions, newest first."""
-    for name, text in filters.items():
-        filters[name] = text and check_name(text, f"--{name}")
-    left = limit or (math.inf if as_json else _SCREEN)
+    """List executions, newest first or, given --prefix, by id."""
     inspector = inspector_of(engine)
-    wanted = Filter(
-        status=Status(status) if status else None,
-        function=filters["function"] or None,
-        prefix=filters["prefix"],
-    )
-    shown: list[ExecutionInfo] = []
+    wanted = read_filter(inspector.now(), **filters)
+    after = after and check_name(after, "--after")
+    workers = await inspector.workers() if why else None
+    left = limit or (math.inf if as_json else _SCREEN)
+    shown: list[tuple[ExecutionInfo, str | None]] = []
     opening, more = "[", True
     while more and left:
-        found, more = await inspector.page(
-            wanted, size=int(min(left, _PAGE)), after=filters["after"]
+        rows, more, now = await inspector.page(
+            wanted, size=int(min(left, _PAGE)), after=after, oldest_first=oldest_first, explain=why
         )
-        left -= len(found)
-        for each in found:
-            filters["after"] = each.id
+        left -= len(rows)
+        for row in rows:
+            after = row.execution.id
+            reason = None if workers is None else row_reason(row, workers, now)
             if as_json:
-                click.echo(opening + json_text(each), nl=False)
+                item = jsonable(row.info) | ({"why": reason} if why else {})
+                click.echo(opening + json_text(item), nl=False)
                 opening = ",\n"
             else:
-                shown.append(each)
+                shown.append((row.info, reason))
     if as_json:
         click.echo("[]" if opening == "[" else "]")
     else:
-        now = inspector.now()
-        rows = [
-            (e.id, e.function, e.status, stamp(e.created_at), relative(e.updated_at, now))
-            for e in shown
-        ]
-        _print_table(("ID", "FUNCTION", "STATUS", "CREATED", "CHANGED"), rows, "No executions.")
+        _print_executions(shown, inspector.now())
     if more:
-        click.echo(f"There are more: add --after {filters['after']!r}", err=True)
+        click.echo(f"There are more: add --after {after!r}", err=True)
 
 
-def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_none: str) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        styles = [STATE_STYLES[cell] if isinstance(cell, Status) else "" for cell in row]
-        table.add_row(*map(Text, map(printable, row), styles))
-    console().print(table if table.row_count else if_none)
-
-
-@click.command()
-@json_option
-@with_engine
-async def schedules(engine: Engine, as_json: bool) -> None:
-    """List cron schedules."""
-    found = await inspector_of(engine).read(queries.schedules)
-    names = ("name", "cron", "timezone", "function", "overlap", "catch_up")
-    if as_json:
-        print_json(
-            [
-                {name: getattr(each, name) for name in (*names, "target", "priority", "last_id")}
-                | {
-                    "arguments": plain(each.arguments),
-                    "next_at": each.next_at and moment(each.next_at),
-                }
-                for each in found
-            ]
-        )
-        return
-    rows = [
-        [*(getattr(each, name) for name in names), stamp(moment(at)) if at else "never"]
-        for each in found
-        for at in [each.next_at]
-    ]
-    _print_table([*(name.upper() for name in names), "NEXT"], rows, "No schedules.")
+def _print_executions(shown: list[tuple[ExecutionInfo, str | None]], now: datetime) -> None:
+    columns = {
+        "ID": [it.id for it, _ in shown],
+        "FUNCTION": [it.function for it, _ in shown],
+        "STATUS": [it.status for it, _ in shown],
+        "CREATED": [stamp(it.created_at) for it, _ in shown],
+        "CHANGED": [relative(it.updated_at, now) for it, _ in shown],
+    }
+    if any(it.tags for it, _ in shown):
+        columns["TAGS"] = [tag_line(it.tags) for it, _ in shown]
+    if any(reason is not None for _, reason in shown):
+        del columns["CREATED"]
+        columns["WHY"] = [reason or "" for _, reason in shown]
+    print_table(list(columns), zip(*columns.values(), strict=True), "No executions.")
 
 
 @click.command()
@@ -136,4 +102,4 @@ async def export(engine: Engine, id: str, output: Path | None, as_json: bool) ->
         raise click.ClickException(f"can't write {output}: {error.strerror}") from None
 
 
-COMMANDS = [list_executions, schedules, export]
+COMMANDS = [list_executions, export]

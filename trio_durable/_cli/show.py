@@ -6,9 +6,9 @@ from datetime import datetime
 import click
 from rich.text import Text
 
-from .._api.engine import Engine
+from .._api.engine import Engine, inspector_of
 from .._inspect.history import HistoryEntry
-from .._inspect.overview import Overview
+from .._inspect.overview import Calls, Overview
 from .._inspect.window import WINDOW_ENTRIES, Row, tree
 from .._operator.reasons import reasons
 from .._operator.text import (
@@ -17,11 +17,14 @@ from .._operator.text import (
     brief_error,
     jsonable,
     printable,
+    quoted,
     relative,
+    sized,
     span,
     stamp,
+    tag_line,
 )
-from .common import STATE_STYLES, console, inspector_of, json_option, print_json, with_engine
+from .common import STATE_STYLES, console, json_option, print_json, with_engine
 
 _DEEPEST_INDENT = 16
 
@@ -30,16 +33,16 @@ _DEEPEST_INDENT = 16
 @click.argument("id")
 @click.option("--before", type=click.IntRange(min=1), help="Earlier calls; the last page names it.")
 @click.option("--all", "everything", is_flag=True, help="Every call, and not the latest 200 or so.")
+@click.option("--failed", is_flag=True, help="Only the calls that failed.")
 @json_option
 @with_engine
 async def show(
-    engine: Engine, id: str, before: int | None, everything: bool, as_json: bool
+    engine: Engine, id: str, before: int | None, everything: bool, failed: bool, as_json: bool
 ) -> None:
     """Show an execution: what it waits for, and its calls."""
     id = (await engine.get(id)).id
-    seen = await inspector_of(engine).overview(
-        id, before=before, size=None if everything else WINDOW_ENTRIES
-    )
+    calls = Calls(before=before, size=None if everything else WINDOW_ENTRIES, only_failed=failed)
+    seen = await inspector_of(engine).overview(id, calls)
     if as_json:
         more = {"why": reasons(seen), "calls": seen.window.calls, "before": seen.window.earlier}
         print_json(jsonable(seen.description) | more)
@@ -55,9 +58,12 @@ def _summary(seen: Overview) -> Iterator[Text]:
         "runs with": f"version {it.version or 'any'}, target {it.target}, priority {it.priority}",
         "created": f"{stamp(it.created_at)}, {relative(it.created_at, seen.now)}",
         "changed": f"{stamp(it.updated_at)}, {relative(it.updated_at, seen.now)}",
+        "tags": tag_line(it.tags) or None,
         "parent": it.parent_id,
+        "started by": None if it.parent_id else it.started_by,
+        "fork of": it.forked_from,
         "published": brief(it.last_published, 300) if seen.progress else None,
-        "result": brief(it.result, 1000) if it.status == "resolved" else None,
+        "result": sized(it.result, 1000) if it.status == "resolved" else None,
         "error": None if it.error is None else brief_error(it.error, 1000),
     }
     for name, fact in facts.items():
@@ -66,11 +72,28 @@ def _summary(seen: Overview) -> Iterator[Text]:
     if it.error is not None:
         for line in it.error.traceback.splitlines():
             yield Text(f"    {printable(line)}", "dim")
+    for error in it.earlier_errors:
+        yield Text.assemble(("  earlier    ", "dim"), brief_error(error, 1000))
     if reasons(seen):
         yield Text("\nWhy it hasn't finished", "bold")
     for reason in reasons(seen):
         child = f"{printable(reason.id)}: " if reason.depth else ""
         yield Text.assemble("  " * (reason.depth + 1), (child, "dim"), reason.text)
+        if reason.holders:
+            yield Text(printable(f"{'  ' * (reason.depth + 2)}Held by {', '.join(reason.holders)}"))
+    if seen.inputs:
+        yield Text("\nIt takes", "bold")
+    for each in seen.inputs:
+        what = f"{'promise' if each.kind == 'promise' else 'messages on topic'} {quoted(each.name)}"
+        if (type := each.expectation) is not None:
+            choices = type.choices()
+            hint = (
+                f"one of {brief(choices, 300)}"
+                if choices
+                else f"such as {brief(type.example(), 300)}"
+            )
+            what += f": {printable(type.label)}, {hint}"
+        yield Text(f"  {what}")
 
 
 def _calls(seen: Overview) -> Iterator[Text]:
@@ -83,8 +106,12 @@ def _calls(seen: Overview) -> Iterator[Text]:
         line = Text.assemble((f"  {guides}{row.id} ", "dim"))
         if row.call is None:
             yield line + Text("branch", "dim")
-        else:
-            yield line + _call(row.call, seen.description.created_at, seen.now)
+            continue
+        yield line + _call(row.call, seen.description.created_at, seen.now)
+        below = guides.replace("├─", "│ ").replace("└─", "  ")
+        # The last error is on the call's own line, unless the call has got past it.
+        for number, error in enumerate(row.call.errors[: -1 if row.call.error else None], 1):
+            yield Text.assemble((f"  {below}  failure {number}: ", "dim"), brief_error(error))
 
 
 def _guides(rows: list[Row]) -> list[str]:

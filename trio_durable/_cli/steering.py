@@ -1,15 +1,21 @@
 """Commands that change executions."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import click
 
-from .._api.engine import Engine
-from .._errors import DurableError, RemoteError
-from .._operator.text import printable
-from .common import json_option, print_json, progress, with_engine
+from .._api.engine import Engine, codec_of, inspector_of
+from .._errors import DurableError, RemoteError, SerializationError
+from .._operator.filters import read_tags
+from .._operator.offer import offer
+from .._operator.text import quoted
+from .._records.journal import Kind
+from .common import json_option, print_json, progress, report_status, with_engine
 from .inputs import TAKES_JSON, Json, Seconds
+
+_force_option = click.option(
+    "--force", is_flag=True, help="Even if it doesn't fit what is awaited."
+)
 
 
 @click.command(context_settings=TAKES_JSON)
@@ -17,6 +23,7 @@ from .inputs import TAKES_JSON, Json, Seconds
 @click.argument("function")
 @click.argument("arguments", nargs=-1, type=Json(), metavar="[JSON]...")
 @click.option("--kwarg", "keywords", type=(str, Json()), multiple=True, metavar="NAME JSON")
+@click.option("--tag", "tags", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
 @click.option("--priority", type=click.IntRange(0, 10), help="Higher first; 5 by default.")
 @click.option("--target", help="The target that a worker must serve.")
 @click.option("--timeout", type=Seconds(), help="The execution's deadline.")
@@ -30,6 +37,7 @@ async def start(
     function: str,
     arguments: list[tuple[Any]],
     keywords: list[tuple[str, tuple[Any]]],
+    tags: list[str],
     wait: bool,
     as_json: bool,
     **options: Any,
@@ -39,12 +47,13 @@ async def start(
     if len(kwargs) < len(keywords):
         raise click.UsageError("a --kwarg is given twice; keep one")
     starting = engine.start(id, function, *[value for (value,) in arguments], **kwargs)
+    starting.tags(**read_tags(tags))
     for name, value in options.items():
         if value is not None:
             getattr(starting, name)(value)
     handle = await starting
     if not wait:
-        await _report(engine, id, as_json)
+        await report_status(engine, id, as_json)
         return
     try:
         print_json(await handle.result())
@@ -54,24 +63,32 @@ async def start(
         raise click.ClickException(f"{id} failed: {type(error).__name__}: {error}") from None
 
 
-async def _report(engine: Engine, id: str, as_json: bool, news: str = "") -> None:
-    status = await (await engine.get(id)).status()
-    if as_json:
-        print_json({"id": id, "status": status})
-    else:
-        click.echo(printable(f"{news}{id} is {status}"))
+async def _give(
+    engine: Engine, id: str, kind: Kind, name: str, value: object, key: str | None = None
+) -> None:
+    data = codec_of(engine).encode_untyped(value)
+    try:
+        await offer(inspector_of(engine), id, kind, name, data, key)
+    except SerializationError as misfit:
+        raise click.ClickException(f"{misfit}; nothing was stored, and --force overrides") from None
 
 
 @click.command(context_settings=TAKES_JSON)
 @click.argument("id")
 @click.argument("name")
 @click.argument("value", type=Json(), metavar="JSON")
+@_force_option
 @json_option
 @with_engine
-async def resolve(engine: Engine, id: str, name: str, value: tuple[Any], as_json: bool) -> None:
+async def resolve(
+    engine: Engine, id: str, name: str, value: tuple[Any], force: bool, as_json: bool
+) -> None:
     """Give a value to a promise. JSON may be @FILE, or - for stdin."""
-    await engine.resolve(id, name, *value)
-    await _report(engine, id, as_json, f"Promise {name!r} is resolved; ")
+    if force:
+        await engine.resolve(id, name, *value)
+    else:
+        await _give(engine, id, Kind.PROMISE, name, *value)
+    await report_status(engine, id, as_json, f"Promise {quoted(name)} is resolved; ")
 
 
 @click.command()
@@ -83,7 +100,7 @@ async def resolve(engine: Engine, id: str, name: str, value: tuple[Any], as_json
 async def reject(engine: Engine, id: str, name: str, message: str, as_json: bool) -> None:
     """Make a promise raise a RemoteError with this message."""
     await engine.reject(id, name, RemoteError(message))
-    await _report(engine, id, as_json, f"Promise {name!r} is rejected; ")
+    await report_status(engine, id, as_json, f"Promise {quoted(name)} is rejected; ")
 
 
 @click.command(context_settings=TAKES_JSON)
@@ -91,26 +108,34 @@ async def reject(engine: Engine, id: str, name: str, message: str, as_json: bool
 @click.argument("topic")
 @click.argument("value", type=Json(), metavar="JSON")
 @click.option("--key", help="Makes a repeat of this send harmless.")
+@_force_option
 @json_option
 @with_engine
 async def send(
-    engine: Engine, id: str, topic: str, value: tuple[Any], key: str | None, as_json: bool
+    engine: Engine,
+    id: str,
+    topic: str,
+    value: tuple[Any],
+    key: str | None,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Put a message in a mailbox. JSON may be @FILE, or - for stdin."""
-    await engine.send(id, topic, *value, key=key)
-    await _report(engine, id, as_json, "The message is stored; ")
+    if force:
+        await engine.send(id, topic, *value, key=key)
+    else:
+        await _give(engine, id, Kind.RECEIVE, topic, *value, key)
+    await report_status(engine, id, as_json, "The message is stored; ")
 
 
-def _by_id(action: Callable[[Engine, str], Awaitable[None]], help: str) -> click.Command:
-    @click.command(action.__name__, help=help)
-    @click.argument("id")
-    @json_option
-    @with_engine
-    async def command(engine: Engine, id: str, as_json: bool) -> None:
-        await action(engine, id)
-        await _report(engine, id, as_json)
-
-    return command
+@click.command()
+@click.argument("id")
+@json_option
+@with_engine
+async def resume(engine: Engine, id: str, as_json: bool) -> None:
+    """Try a blocked execution again."""
+    await engine.resume(id)
+    await report_status(engine, id, as_json)
 
 
 @click.command()
@@ -122,7 +147,7 @@ def _by_id(action: Callable[[Engine, str], Awaitable[None]], help: str) -> click
 async def fork(engine: Engine, id: str, new_id: str, before: str, as_json: bool) -> None:
     """Start a new execution from the history before a call."""
     await engine.fork(id, new_id, before=before)
-    await _report(engine, new_id, as_json)
+    await report_status(engine, new_id, as_json)
 
 
 @click.command()
@@ -140,14 +165,4 @@ async def purge(engine: Engine, older_than: float, as_json: bool) -> None:
         click.echo(f"Executions deleted: {deleted:,}")
 
 
-COMMANDS = [
-    start,
-    resolve,
-    reject,
-    send,
-    _by_id(Engine.cancel, "Ask an execution to stop. Its cleanup runs."),
-    _by_id(Engine.terminate, "End an execution at once, with no cleanup."),
-    _by_id(Engine.resume, "Try a blocked execution again."),
-    fork,
-    purge,
-]
+COMMANDS = [start, resolve, reject, send, resume, fork, purge]

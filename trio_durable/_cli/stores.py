@@ -1,4 +1,4 @@
-"""Commands that copy a whole store."""
+"""Commands that copy or rewrite a whole store."""
 
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +8,8 @@ import click
 from .._operator.text import printable
 from .._stores import migrate as migration
 from .._stores.lmdb import LmdbStore
-from .._stores.location import is_url, open_store
+from .._stores.location import is_url, open_raw_store, open_store
+from .._stores.rekey import rekey as rewrite
 from .common import json_option, print_json, progress, store_option
 
 
@@ -38,8 +39,8 @@ def migrate(store: str, url: str, as_json: bool) -> None:
     if is_url(store) or not is_url(url):
         raise click.UsageError("give the LMDB directory as --store, and a postgresql:// URL")
     with (
-        closing(open_store(store, create=False)) as source,
-        closing(open_store(url, create=True)) as destination,
+        closing(open_raw_store(store, create=False)) as source,
+        closing(open_raw_store(url, create=True)) as destination,
         progress() as bars,
     ):
         bar = bars.add_task("Copying", total=None)
@@ -52,4 +53,24 @@ def migrate(store: str, url: str, as_json: bool) -> None:
         click.echo(f"Executions copied: {copied:,}. Start workers on the URL only, from now on.")
 
 
-COMMANDS = [backup, migrate]
+@click.command()
+@store_option
+@json_option
+def rekey(store: str, as_json: bool) -> None:
+    """Rewrite a store under the first key in TRIO_DURABLE_KEYS.
+
+    Workers that have that key may go on. If it is interrupted, run it again.
+    """
+    with closing(open_store(store, create=False)) as opened, progress() as bars:
+        bar = bars.add_task("Rewriting", total=None)
+        rewritten = rewrite(opened, lambda seen: bars.update(bar, description=f"Read {seen:,}"))
+    if as_json:
+        print_json({"rewritten": rewritten})
+    else:
+        click.echo(
+            f"Values rewritten: {rewritten:,}. Free pages, the write-ahead log and older backups "
+            "may still hold the old bytes."
+        )
+
+
+COMMANDS = [backup, migrate, rekey]

@@ -1,5 +1,6 @@
 """A journal as people read it: one entry for each call."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -8,7 +9,7 @@ import attrs
 
 from .._records.execution import FINAL, Execution
 from .._records.export import write_export
-from .._records.journal import Called, Entry, OutcomeKind, Retried, Settled
+from .._records.journal import Called, Entry, Failure, Finished, OutcomeKind, Retried, Settled
 from .._values import ErrorSummary, describe_error, plain
 
 CallState = Literal["pending", "resolved", "rejected", "cancelled", "timed out"]
@@ -54,12 +55,31 @@ class HistoryEntry:
     """Its value, if it is resolved."""
     error: ErrorSummary | None = None
     """Why it was rejected or, while it is pending, why the last attempt failed."""
+    errors: tuple[ErrorSummary, ...] = ()
+    """Why each failed attempt failed, oldest first, with those from before an `Engine.retry`.
+    In `Description.waiting_for` it has only the last."""
     child_id: str | None = None
     """The execution that it started."""
 
 
-def history_entry(call: Called, latest: Settled | Retried | None) -> HistoryEntry:
-    """A call, given the last thing that the journal says of it."""
+def error_of(entry: Entry | None) -> ErrorSummary | None:
+    """The error that an entry records, if it records one."""
+    if isinstance(entry, Retried):
+        return describe_error(entry.error)
+    if not isinstance(entry, Settled | Finished):
+        return None
+    if entry.ending is OutcomeKind.TIMED_OUT and not entry.data:
+        whose = "call" if isinstance(entry, Settled) else "execution"
+        return ErrorSummary("TooSlowError", f"the {whose}'s deadline passed", "")
+    failed = entry.ending in (OutcomeKind.ERROR, OutcomeKind.TIMED_OUT)
+    return describe_error(entry.data) if failed else None
+
+
+def history_entry(
+    call: Called, latest: Settled | Retried | None, earlier: Iterable[Settled | Retried] = ()
+) -> HistoryEntry:
+    """A call, given the last thing that the journal says of it, and what it said before."""
+    errors = tuple(filter(None, map(error_of, [*earlier, latest])))
     known: dict[str, Any]
     if isinstance(latest, Settled):
         known = {
@@ -67,35 +87,47 @@ def history_entry(call: Called, latest: Settled | Retried | None) -> HistoryEntr
             "ended_at": moment(latest.at),
             "attempts": latest.attempts,
             "result": plain(latest.data) if latest.ending is OutcomeKind.VALUE else None,
-            "error": describe_error(latest.data) if latest.ending is OutcomeKind.ERROR else None,
+            "error": errors[-1] if latest.ending is OutcomeKind.ERROR else None,
         }
     else:
         times = [call.deadline, call.wake_at, None if latest is None else latest.retry_at]
         due = min((at for at in times if at is not None), default=None)
         known = {"state": "pending", "due_at": None if due is None else moment(due)}
         if latest is not None:
-            known |= {"attempts": latest.attempt + 1, "error": describe_error(latest.error)}
+            known |= {"attempts": latest.attempt + 1, "error": errors[-1]}
     return HistoryEntry(
         id=call.id,
         function=call.name,
         kind=call.kind.value,
         arguments=plain(call.arguments),
         started_at=moment(call.at),
+        errors=errors,
         child_id=call.child,
         **known,
     )
 
 
-def fold(entries: Iterable[tuple[int, Entry]], *, finished: bool) -> list[HistoryEntry]:
+def fold(
+    entries: Iterable[tuple[int, Entry]], *, finished: bool, failures: Iterable[Failure] = ()
+) -> list[HistoryEntry]:
     """The calls among some entries. In a finished execution, those left open were cut off."""
+    before_retry: defaultdict[str, list[Settled | Retried]] = defaultdict(list)
+    for failure in failures:
+        for removed in failure.entries:
+            if isinstance(removed, Settled | Retried):
+                before_retry[removed.id].append(removed)
     calls: dict[int, Called] = {}
-    latest: dict[int, Settled | Retried] = {}
+    outcomes: defaultdict[int, list[Settled | Retried]] = defaultdict(list)
     for position, entry in entries:
         if isinstance(entry, Called):
             calls[position] = entry
         elif isinstance(entry, Settled | Retried):
-            latest[entry.called] = entry
-    folded = [history_entry(call, latest.get(position)) for position, call in calls.items()]
+            outcomes[entry.called].append(entry)
+    folded = []
+    for position, call in calls.items():
+        own = outcomes.pop(position, [])
+        latest = own.pop() if own else None
+        folded.append(history_entry(call, latest, [*before_retry.get(call.id, ()), *own]))
     return [
         attrs.evolve(each, state="cancelled", due_at=None)
         if finished and each.state == "pending"
@@ -107,8 +139,11 @@ def fold(entries: Iterable[tuple[int, Entry]], *, finished: bool) -> list[Histor
 class History(list[HistoryEntry]):
     """An execution's calls, in the order that they were made. `testing.replay` takes it."""
 
-    def __init__(self, execution: Execution, journal: Sequence[Entry]) -> None:
-        super().__init__(fold(enumerate(journal), finished=execution.status in FINAL))
+    def __init__(
+        self, execution: Execution, journal: Sequence[Entry], failures: Iterable[Failure] = ()
+    ) -> None:
+        finished = execution.status in FINAL
+        super().__init__(fold(enumerate(journal), finished=finished, failures=failures))
         self._execution = execution
         self._journal = journal
 
@@ -119,4 +154,4 @@ class History(list[HistoryEntry]):
 
 def records_of(history: History) -> tuple[Execution, Sequence[Entry]]:
     """The record and the journal that a history was made from, which users don't see."""
-    return history._execution, history._journal  # noqa: SLF001, RUF100
+    return history._execution, history._journal  # noqa: SLF001

@@ -1,29 +1,38 @@
 """The one door through which everything outside the engine reads a store."""
 
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from datetime import datetime
 from typing import TypeVar
 
+import trio
+
 from .._commit.batcher import Batcher
 from .._commit.watches import Watch
+from .._errors import DurableError
+from .._portal import portable
 from .._records.execution import FINAL, Execution, Status
 from .._records.journal import Entry
 from .._stores.interface import Reader, Transaction
 from .._transitions import queries
 from .._transitions.basics import existing
+from .._transitions.limit_usage import LimitUsage, in_use
+from .._transitions.workers import profiles
 from . import listing, views
 from .history import History, moment
-from .listing import Filter, Page
-from .overview import Overview, overview
+from .listing import Count, Filter, Page
+from .overview import Calls, Overview, overview
 from .paging import Pages, record_pages
-from .window import WINDOW_ENTRIES
+from .schedules import ScheduleInfo, schedule_infos
+from .window import Window
+from .workers import Workers
 
 T = TypeVar("T")
 
 _STREAM_PAGE = 256
 
 
+@portable(lambda self: self._batcher.token)
 class Inspector:
     """Reads an engine's store. It needs none of the user's code, and keeps no state.
 
@@ -59,18 +68,13 @@ class Inspector:
 
         return await self._batcher.read(read)
 
-    async def overview(
-        self, id: str, *, before: int | None = None, size: int | None = WINDOW_ENTRIES
-    ) -> Overview:
-        """The first screen about an execution, with ``size`` journal entries or with all."""
-        orphans = await self._orphans()
-        return await self._batcher.read(lambda reader: overview(reader, id, orphans, before, size))
+    async def overview(self, id: str, calls: Calls) -> Overview:
+        """The first screen about an execution."""
+        return await self._read_with_workers(lambda reader, up: overview(reader, id, up, calls))
 
-    async def _orphans(self) -> set[str]:
-        if not (await self.counts()).get(Status.RUNNING):
-            return set()
-        # Only a transaction can tell whether a worker lives. This one stores nothing.
-        return await self._batcher.write(lambda txn: {each.id for each in txn.orphans()})
+    async def calls(self, id: str, calls: Calls) -> Window:
+        """Some of an execution's calls."""
+        return await self._batcher.read(lambda reader: calls.read(reader, existing(reader, id)))
 
     def subscribe(self, id: str, after: int) -> AsyncIterator[views.StreamEntry]:
         """See `Engine.subscribe`."""
@@ -92,6 +96,14 @@ class Inspector:
         """How many executions have each status."""
         return await self._batcher.peek(lambda reader: reader.counts())
 
+    async def counts_within(self, wanted: Filter) -> dict[Status, Count]:
+        """How many of each status meet a filter's other conditions, at a bounded cost."""
+        return await self._batcher.read(lambda reader: listing.counts(reader, wanted))
+
+    async def count(self, wanted: Filter, *, most: int) -> Count:
+        """How many executions match."""
+        return await self._batcher.read(lambda reader: listing.count_up_to(reader, wanted, most))
+
     def records(self, wanted: Filter) -> AsyncIterator[Execution]:
         """The records that match, oldest first or, given a prefix, by id."""
         return Pages(record_pages(self._batcher, wanted))
@@ -105,9 +117,46 @@ class Inspector:
 
         return Pages(page)
 
-    async def page(self, wanted: Filter, *, size: int, after: str = "") -> Page:
-        """The executions that follow id ``after``: newest first or, given a prefix, by id."""
-        return await self._batcher.read(lambda reader: listing.page(reader, wanted, size, after))
+    async def page(
+        self,
+        wanted: Filter,
+        *,
+        size: int,
+        after: str = "",
+        oldest_first: bool = False,
+        explain: bool = True,
+    ) -> Page:
+        """The executions that follow id ``after``. Given a prefix, they come in order of id."""
+        return await self._batcher.read(
+            lambda reader: listing.page(
+                reader, wanted, size, after, oldest_first=oldest_first, explain=explain
+            )
+        )
+
+    async def unserved(self, *, size: int) -> Page:
+        """The oldest executions that are ready to run, but that no live worker would take."""
+        return await self._read_with_workers(lambda reader, up: listing.unserved(reader, up, size))
+
+    async def workers(self) -> Workers:
+        """The workers that are alive."""
+        return await self._read_with_workers(lambda reader, up: up)
+
+    async def _read_with_workers(self, query: Callable[[Reader, Workers], T]) -> T:
+        names = frozenset(await self._batcher.call(self._batcher.store.workers))
+
+        def read(reader: Reader) -> T:
+            alive = [each for each in profiles(reader) if each.name in names]
+            return query(reader, Workers(names, alive))
+
+        return await self._batcher.read(read)
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        """Every schedule, by name."""
+        return await self._batcher.read(schedule_infos)
+
+    async def limits(self, *, size: int) -> list[LimitUsage]:
+        """The limits and throttles that are in use, with their first holders and waiters."""
+        return await self._batcher.read(lambda reader: in_use(reader, limit=size))
 
     async def read(self, query: Callable[[Reader], T]) -> T:
         """Run any other query, on one consistent view."""
@@ -116,3 +165,21 @@ class Inspector:
     async def transact(self, change: Callable[[Transaction], T], id: str | None = None) -> T:
         """Look and then write in one commit, for an action that depends on what was seen."""
         return await self._batcher.write(change, id)
+
+    async def transact_each(
+        self, change: Callable[[Transaction, str], T], ids: Sequence[str]
+    ) -> dict[str, T | DurableError]:
+        """Make a change for each id, in as few commits as may be. One's failure stays its own."""
+        results: dict[str, T | DurableError] = {}
+
+        async def one(id: str) -> None:
+            try:
+                results[id] = await self._batcher.write(lambda txn: change(txn, id), id)
+            except DurableError as error:
+                results[id] = error
+
+        self._batcher.check_open()
+        async with trio.open_nursery() as nursery:
+            for id in ids:
+                nursery.start_soon(one, id)
+        return {id: results[id] for id in ids}

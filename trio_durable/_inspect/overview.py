@@ -1,6 +1,5 @@
 """Everything on the first screen about one execution."""
 
-from collections.abc import Collection
 from datetime import datetime
 
 import attrs
@@ -9,9 +8,12 @@ from .._records.execution import FINAL, Execution
 from .._stores.interface import Reader
 from .._transitions import queries
 from .._transitions.basics import existing
+from .._transitions.limit_usage import LimitUsage, usage
 from .history import moment
+from .inputs import Input, has_arrived, inputs
 from .views import Description, StreamEntry, describe, stream_entry
-from .window import Window, window
+from .window import WINDOW_ENTRIES, Window, failed_calls, window
+from .workers import Workers
 
 _PROGRESS_SHOWN = 10
 # Awaited children are followed so many levels down, and so many in all.
@@ -19,22 +21,42 @@ _DEPTH = 5
 _CHILDREN = 20
 
 
+@attrs.frozen(kw_only=True)
+class Calls:
+    """Which of an execution's calls are wanted."""
+
+    # Those from ``size`` journal entries before this position. None is the end, and all.
+    before: int | None = None
+    size: int | None = WINDOW_ENTRIES
+    only_failed: bool = False
+
+    def read(self, reader: Reader, execution: Execution) -> Window:
+        """The calls themselves."""
+        choose = failed_calls if self.only_failed else window
+        return choose(reader, execution, self.before, self.size)
+
+
 @attrs.frozen
 class Situation:
-    """What holds an execution up, and the same for the children that it awaits, by their ids."""
+    """What holds an execution up."""
 
     execution: Execution
     description: Description
-    orphaned: bool
+    # The ids of its pending calls whose promise or message is there, but has yet to be taken.
+    answered: set[str]
+    # The limits that it waits for, by name, and the children that it awaits, by id.
+    limits: dict[str, LimitUsage]
     children: dict[str, "Situation"]
 
 
 @attrs.frozen
 class Overview:
-    """Its cost doesn't grow with the store, or with the history."""
+    """Its cost doesn't grow with the store or, unless failures are sought, with the history."""
 
     now: datetime
+    workers: Workers
     situation: Situation
+    inputs: list[Input]
     window: Window
     progress: list[StreamEntry]
 
@@ -44,34 +66,39 @@ class Overview:
         return self.situation.description
 
 
-def overview(
-    reader: Reader, id: str, orphans: Collection[str], before: int | None, size: int | None
-) -> Overview:
-    """An execution's overview, with the ``size`` journal entries before a position, or all."""
+def overview(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overview:
+    """An execution's overview."""
     execution = existing(reader, id)
     first = max(0, execution.published - _PROGRESS_SHOWN)
     _, progress = queries.stream(reader, id, first, _PROGRESS_SHOWN)
     return Overview(
         moment(reader.now),
-        _situation(reader, execution, orphans),
-        window(reader, execution, before, size),
+        workers,
+        _situation(reader, execution),
+        inputs(reader, execution),
+        calls.read(reader, execution),
         [stream_entry(*item) for item in progress],
     )
 
 
-def _situation(reader: Reader, root: Execution, orphans: Collection[str]) -> Situation:
+def _situation(reader: Reader, root: Execution) -> Situation:
     followed = 0
 
     def follow(execution: Execution, depth: int) -> Situation:
         nonlocal followed
-        description = describe(reader, execution.id)
-        children = {}
-        for call in description.waiting_for:
-            if call.kind == "rpc" and depth < _DEPTH and followed < _CHILDREN:
+        found = Situation(execution, describe(reader, execution.id), set(), {}, {})
+        for call in found.description.waiting_for:
+            if call.kind in ("promise", "receive"):
+                if has_arrived(reader, execution, call.kind, call.function):
+                    found.answered.add(call.id)
+            elif call.kind == "limit" and call.function not in found.limits:
+                if (limit := usage(reader, call.function)) is not None:
+                    found.limits[call.function] = limit
+            elif call.kind == "rpc" and depth < _DEPTH and followed < _CHILDREN:
                 followed += 1
                 child = reader.execution(call.child_id or "")
                 if child is not None and child.status not in FINAL:
-                    children[child.id] = follow(child, depth + 1)
-        return Situation(execution, description, execution.id in orphans, children)
+                    found.children[child.id] = follow(child, depth + 1)
+        return found
 
     return follow(root, 0)

@@ -5,15 +5,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from .._commit.batcher import Batcher
+from .._portal import Deferred
 from .._records.execution import Execution, Status
-from .listing import Filter, find
+from .._transitions.find import Filter, find
 
 T = TypeVar("T")
 
 _PAGE = 200
 
 
-class Pages(AsyncIterator[T]):
+class Pages(Deferred, AsyncIterator[T]):
     """The items of each page that ``fetch`` gives, until it gives an empty one."""
 
     def __init__(self, fetch: Callable[[], Awaitable[Iterable[T]]]) -> None:
@@ -22,10 +23,14 @@ class Pages(AsyncIterator[T]):
 
     async def __anext__(self) -> T:
         if not self._items:
-            self._items.extend(await self._fetch())
+            await self._in_trio(self._fill)
         if not self._items:
             raise StopAsyncIteration
         return self._items.popleft()
+
+    async def _fill(self) -> None:
+        # Kept on trio's side, so that an asyncio caller who gives up loses no page.
+        self._items.extend(await self._fetch())
 
 
 def record_pages(batcher: Batcher, wanted: Filter) -> Callable[[], Awaitable[list[Execution]]]:
@@ -40,13 +45,6 @@ def record_pages(batcher: Batcher, wanted: Filter) -> Callable[[], Awaitable[lis
         return page
 
     return fetch
-
-
-def execution_pages(
-    batcher: Batcher, *, status: Status | None = None, function: str | None = None, prefix: str = ""
-) -> Callable[[], Awaitable[list[Execution]]]:
-    """`record_pages`, with the filter spelled out."""
-    return record_pages(batcher, Filter(status=status, function=function, prefix=prefix))
 
 
 def stored_executions(batcher: Batcher, status: Status | None = None) -> AsyncIterator[Execution]:

@@ -7,12 +7,12 @@ import attrs
 
 from .._records.execution import Execution, Status
 from .._records.items import StreamItem
-from .._records.journal import Called, OutcomeKind, Retried, Started
+from .._records.journal import Finished, OutcomeKind, Started
 from .._stores.interface import Reader
 from .._transitions import queries
 from .._transitions.basics import existing
-from .._values import ErrorSummary, describe_error, plain
-from .history import History, HistoryEntry, history_entry, moment
+from .._values import ErrorSummary, plain
+from .history import History, HistoryEntry, error_of, history_entry, moment
 
 
 @attrs.frozen(kw_only=True)
@@ -39,6 +39,8 @@ class ExecutionInfo:
     """The execution that awaits it through `Context.rpc`."""
     blocked_reason: str | None
     """Why it is blocked, and the remedy."""
+    tags: dict[str, str] = attrs.field(factory=dict, hash=False)
+    """Its own, and those that it inherited."""
 
 
 @attrs.frozen(kw_only=True)
@@ -63,6 +65,12 @@ class Description(ExecutionInfo):
     """Its value, if it is resolved."""
     error: ErrorSummary | None
     """Why it was rejected."""
+    earlier_errors: tuple[ErrorSummary, ...] = ()
+    """Why it had been rejected before each `Engine.retry`, oldest first."""
+    forked_from: str | None = None
+    """The id of the execution that it is a fork of."""
+    started_by: str | None = None
+    """The id of the execution that started it, whether that awaits it or detached it."""
 
 
 @attrs.frozen(kw_only=True)
@@ -77,9 +85,8 @@ class StreamEntry:
     """The call that published it."""
     attempt: int
     """The attempt of that call. A step that runs again publishes again."""
-
-
-_TIMED_OUT = ErrorSummary("TooSlowError", "the execution's deadline passed", "")
+    run: int = 1
+    """Rises each time that the call's code starts again, after a crash as well as a retry."""
 
 
 def _listed(execution: Execution) -> dict[str, Any]:
@@ -94,6 +101,7 @@ def _listed(execution: Execution) -> dict[str, Any]:
         "updated_at": moment(execution.updated_at),
         "parent_id": execution.parent.id if execution.parent else None,
         "blocked_reason": execution.blocked_reason,
+        "tags": dict(execution.tags),
     }
 
 
@@ -104,44 +112,51 @@ def execution_info(execution: Execution) -> ExecutionInfo:
 
 def stream_entry(seq: int, item: StreamItem) -> StreamEntry:
     """A stream's item, for a subscriber."""
-    return StreamEntry(seq=seq, value=plain(item.data), call_id=item.call_id, attempt=item.attempt)
+    return StreamEntry(
+        seq=seq,
+        value=plain(item.data),
+        call_id=item.call_id,
+        attempt=item.attempt,
+        run=item.run or item.attempt,
+    )
 
 
 def describe(reader: Reader, id: str) -> Description:
     """An execution's description, at a cost that doesn't grow with its history."""
     execution = existing(reader, id)
-    started = queries.entry_at(reader, execution, 0)
-    assert isinstance(started, Started)
+    # The stand-in for a damaged record may have no journal, and must still be shown.
+    started = queries.entry_at(reader, execution, 0) if execution.position else None
     _, latest = queries.stream(reader, id, max(execution.published - 1, 0), 1)
-    result = error = None
-    if (finished := queries.outcome(reader, execution)) is not None:
-        if finished.ending is OutcomeKind.VALUE:
-            result = plain(finished.data)
-        elif finished.ending is not OutcomeKind.CANCELLED:
-            error = describe_error(finished.data) if finished.data else _TIMED_OUT
+    finished = queries.outcome(reader, execution)
+    resolved = finished is not None and finished.ending is OutcomeKind.VALUE
+    ends = [
+        e
+        for failure in queries.failures(reader, execution)
+        for e in failure.entries
+        if isinstance(e, Finished)
+    ]
     return Description(
         **_listed(execution),
-        arguments=plain(started.arguments),
-        waiting_for=tuple(_open_call(reader, execution, at) for at in execution.open_calls),
+        arguments=plain(started.arguments) if isinstance(started, Started) else None,
+        waiting_for=tuple(history_entry(*each) for each in queries.open_calls(reader, execution)),
         waiting_count=execution.open_count,
         starts_at=moment(execution.starts_at),
         deadline=None if execution.deadline is None else moment(execution.deadline),
         cancel_requested=execution.cancelled_at is not None,
         last_published=plain(latest[0][1].data) if latest else None,
-        result=result,
-        error=error,
+        result=plain(finished.data) if finished and resolved else None,
+        error=error_of(finished),
+        earlier_errors=tuple(filter(None, map(error_of, ends))),
+        forked_from=execution.forked_from,
+        started_by=execution.started_by or (execution.parent.id if execution.parent else None),
     )
-
-
-def _open_call(reader: Reader, execution: Execution, position: int) -> HistoryEntry:
-    latest = queries.entry_at(reader, execution, position)
-    retried = latest if isinstance(latest, Retried) else None
-    call = latest if retried is None else queries.entry_at(reader, execution, retried.called)
-    assert isinstance(call, Called)
-    return history_entry(call, retried)
 
 
 def history(reader: Reader, id: str) -> History:
     """An execution's whole history."""
     execution = existing(reader, id)
-    return History(execution, [entry for _, entry in queries.entries(reader, execution)])
+    return History(
+        execution,
+        [entry for _, entry in queries.entries(reader, execution)],
+        queries.failures(reader, execution),
+    )

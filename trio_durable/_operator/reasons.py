@@ -1,17 +1,20 @@
 """Saying why an execution hasn't finished."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 import attrs
 
 from .._inspect.history import HistoryEntry, moment
+from .._inspect.listing import Row
 from .._inspect.overview import Overview, Situation
+from .._inspect.workers import Workers
 from .._records.execution import FINAL, Execution, Status
-from .text import brief_error, printable, relative, stamp
+from .text import brief_error, clip, printable, quoted, relative, stamp
 
 # A worker wakes an execution well within this.
 _OVERDUE_SECONDS = 2
+_ROW_WIDTH = 160
 
 
 @attrs.frozen
@@ -21,76 +24,120 @@ class Reason:
     id: str
     depth: int
     text: str
+    function: str
+    # The executions that hold the permits which it waits for.
+    holders: Sequence[str] = ()
 
 
 def reasons(seen: Overview) -> list[Reason]:
     """Why an execution hasn't finished, and why the children that it awaits haven't."""
-    return [] if seen.description.status in FINAL else list(_explain(seen.situation, seen.now, 0))
+    if seen.description.status in FINAL:
+        return []
+    return list(_Wording(seen.workers, seen.now, exact=True).explain(seen.situation, 0))
 
 
-def _explain(situation: Situation, now: datetime, depth: int) -> Iterator[Reason]:
-    def say(text: str | None) -> list[Reason]:
-        return [Reason(it.id, depth, printable(text))] if text else []
-
-    it = situation.description
-    yield from say(_state(situation, now))
-    if it.cancel_requested:
-        yield from say("It has been asked to cancel, and ends once its cleanup has run.")
-    for call in sorted(it.waiting_for, key=lambda call: call.kind == "deadline"):
-        yield from say(_wait(situation.execution, call, now))
-        if (child := situation.children.get(call.child_id or "")) is not None:
-            yield from _explain(child, now, depth + 1)
-    if (more := it.waiting_count - len(it.waiting_for)) > 0:
-        yield from say(f"{more:,} more calls are pending.")
-    if it.deadline is not None:
-        yield from say(f"The execution times out {_at(it.deadline, now)}.")
+def row_reason(row: Row, workers: Workers, now: datetime) -> str:
+    """The one thing most worth knowing about an execution in a list. It may be empty."""
+    wording, execution = _Wording(workers, now, exact=False), row.execution
+    if row.error is not None:
+        return brief_error(row.error, _ROW_WIDTH)
+    if execution.status in FINAL:
+        return ""
+    state = wording.state(execution)
+    wait = row.call and wording.wait(execution, row.call, answered=row.answered)
+    if row.call and row.call.error and execution.status is not Status.BLOCKED:
+        state = None
+    cancelling = "Asked to cancel. " if execution.cancelled_at is not None else ""
+    return clip(cancelling + (state or wait or ""), _ROW_WIDTH)
 
 
-def _state(situation: Situation, now: datetime) -> str | None:
-    execution = situation.execution
-    if execution.status is Status.BLOCKED:
-        return f"Blocked: {execution.blocked_reason}."
-    if execution.status is Status.QUEUED:
-        version = f", version {execution.version}," if execution.version else ""
-        return (
-            f"Queued for a worker that lists {execution.function!r}{version} and serves "
-            f"target {execution.target!r}. Either none is up, or its slots are full."
-        )
-    if situation.orphaned:
-        return "Its worker has died, and no other is up to take over."
-    if execution.status is Status.RUNNING:
-        return None if execution.open_count else "A worker is running it."
-    if execution.alarm_at is not None and execution.alarm_at < now.timestamp() - _OVERDUE_SECONDS:
-        return f"It was due to wake {_at(moment(execution.alarm_at), now)}; no worker is up."
-    if execution.starts_at > now.timestamp():
-        return f"Delayed: it starts {_at(moment(execution.starts_at), now)}."
-    return "It waits for permits that its history holds." if execution.permits_owed else None
+@attrs.frozen
+class _Wording:
+    workers: Workers
+    now: datetime
+    # Whether times come with their date.
+    exact: bool
 
+    def explain(self, situation: Situation, depth: int) -> Iterator[Reason]:
+        def say(text: str | None, holders: Sequence[str] = ()) -> list[Reason]:
+            return [Reason(it.id, depth, printable(text), it.function, holders)] if text else []
 
-def _wait(execution: Execution, call: HistoryEntry, now: datetime) -> str | None:
-    name = repr(call.function)
-    due = "" if call.due_at is None else _at(call.due_at, now)
-    if call.kind == "sleep":
-        return f"Sleeping; it wakes {due}."
-    if call.kind == "deadline":
-        return f"Its {call.function} expires {due}."
-    if call.kind == "step" and call.error is not None:
-        failed = f"Step {name} failed on attempt {call.attempts - 1}"
-        return f"{failed} with {brief_error(call.error)}; the next is due {due}."
-    if call.kind == "step":
-        began = relative(call.started_at, now)
-        return {
-            Status.RUNNING: f"Step {name} was called {began}, and hasn't ended.",
-            Status.SUSPENDED: f"Step {name} waits for its throttle.",
-        }.get(execution.status, f"Step {name} has yet to end.")
-    what = {
-        "promise": f"promise {name} to be resolved",
-        "receive": f"a message on topic {name}",
-        "limit": f"a permit of limit {name}",
-        "rpc": f"its child {name}",
-    }.get(call.kind)
-    return what and f"Waiting for {what}{due and f'; it times out {due}'}."
+        it, execution = situation.description, situation.execution
+        yield from say(self.state(execution))
+        if it.cancel_requested and it.status is Status.BLOCKED:
+            yield from say(
+                "It has been asked to cancel, but its cleanup can't run while it is blocked. "
+                "Put right what blocks it, or terminate it."
+            )
+        elif it.cancel_requested:
+            yield from say("It has been asked to cancel, and ends once its cleanup has run.")
+        for call in sorted(it.waiting_for, key=lambda call: call.kind == "deadline"):
+            text = self.wait(execution, call, answered=call.id in situation.answered)
+            if call.kind == "limit" and (limit := situation.limits.get(call.function)):
+                taken = f"{limit.used:,.0f} of {limit.capacity:,.0f} in use"
+                yield from say(
+                    f"{text} It has {taken}, and {limit.waiting:,} waiting.", limit.holders
+                )
+            else:
+                yield from say(text)
+            if (child := situation.children.get(call.child_id or "")) is not None:
+                yield from self.explain(child, depth + 1)
+        if (more := it.waiting_count - len(it.waiting_for)) > 0:
+            yield from say(f"{more:,} more {'call is' if more == 1 else 'calls are'} pending.")
+        if it.deadline is not None:
+            yield from say(f"The execution times out {self._at(it.deadline)}.")
 
+    def state(self, execution: Execution) -> str | None:
+        now = self.now.timestamp()
+        if execution.status is Status.BLOCKED:
+            return f"Blocked: {execution.blocked_reason}."
+        if execution.status is Status.QUEUED and self.workers.serve(execution):
+            return "Queued until a worker has a free slot."
+        if execution.status is Status.QUEUED:
+            version = f", version {execution.version}," if execution.version else ""
+            return (
+                f"Queued, but no worker is up that lists {quoted(execution.function)}{version} "
+                f"and serves target {quoted(execution.target)}."
+            )
+        if self.workers.have_lost(execution):
+            return "Its worker has died, and no other has taken over."
+        if execution.status is Status.RUNNING:
+            return None if execution.open_count else "A worker is running it."
+        if execution.alarm_at is not None and execution.alarm_at < now - _OVERDUE_SECONDS:
+            why = "the workers are behind" if self.workers.names else "no worker is up"
+            return f"It was due to wake {self._at(moment(execution.alarm_at))}; {why}."
+        if execution.starts_at > now:
+            return f"Delayed: it starts {self._at(moment(execution.starts_at))}."
+        return "It waits for permits that its history holds." if execution.permits_owed else None
 
-def _at(when: datetime, now: datetime) -> str:
-    return f"{relative(when, now)} ({stamp(when)})"
+    def wait(self, execution: Execution, call: HistoryEntry, *, answered: bool) -> str | None:
+        name = quoted(call.function)
+        due = "" if call.due_at is None else self._at(call.due_at)
+        if answered and call.kind == "promise":
+            return f"Promise {name} is settled, and the workflow has yet to see that."
+        if answered:
+            return f"A message has come on topic {name}, and the workflow has yet to read it."
+        if call.kind == "sleep":
+            return f"Sleeping; it wakes {due}."
+        if call.kind == "deadline":
+            return f"Its {call.function} expires {due}."
+        if call.kind == "step" and call.error is not None:
+            failed = f"Step {name} failed on attempt {call.attempts - 1}"
+            error = brief_error(call.error, 200 if self.exact else 70)
+            return f"{failed} with {error}; the next is due {due}."
+        if call.kind == "step":
+            began = relative(call.started_at, self.now)
+            return {
+                Status.RUNNING: f"Step {name} was called {began}, and hasn't ended.",
+                Status.SUSPENDED: f"Step {name} waits for its throttle.",
+            }.get(execution.status, f"Step {name} has yet to end.")
+        what = {
+            "promise": f"promise {name} to be resolved",
+            "receive": f"a message on topic {name}",
+            "limit": f"a permit of limit {name}",
+            "rpc": f"its child {name}",
+        }.get(call.kind)
+        return what and f"Waiting for {what}{due and f'; it times out {due}'}."
+
+    def _at(self, when: datetime) -> str:
+        return relative(when, self.now) + (f" ({stamp(when)})" if self.exact else "")

@@ -2,8 +2,10 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import attrs
@@ -12,13 +14,28 @@ from .._values import ErrorSummary
 
 # Python refuses to write longer ints in decimal.
 _DECIMAL_BITS = 14_000
+# Invisible, but part of ordinary Persian, Indic and emoji text, as the tags in flags are. After
+# ASCII they could only make two names look alike.
+_JOINERS = "\u200c\u200d\u200e\u200f\u061c"
+_ARGUMENTS_SHOWN = 12
+_NARROWEST_ARGUMENT = 30
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelled out so that a terminal doesn't obey them."""
+    """One line, with the characters that a terminal obeys, or that hide or reorder, spelled out."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(
+        char if _is_harmless(char, before) else ascii(char)[1:-1]
+        for before, char in pairwise(" " + text)
+    )
+
+
+def _is_harmless(char: str, before: str) -> bool:
+    if char in _JOINERS or "\U000e0020" <= char <= "\U000e007f":
+        return not before.isascii()
+    # An unassigned character is most likely an emoji that is newer than Python's tables.
+    return char.isprintable() or unicodedata.category(char) in ("Zs", "Cn")
 
 
 def clip(text: str, width: int) -> str:
@@ -73,16 +90,38 @@ def _pieces(value: Any, width: int) -> Iterator[str]:
         yield json.dumps(scalar, ensure_ascii=False)
 
 
+def is_clipped(value: Any, width: int) -> bool:
+    """Whether `brief` leaves some of a value out."""
+    return any(length > width for length in accumulate(map(len, _pieces(value, width))))
+
+
+def size(value: Any) -> str:
+    """How large a plain value is as JSON, roughly."""
+    try:
+        count = len(json.dumps(value, ensure_ascii=False).encode())
+    except ValueError:  # An int too long for decimal.
+        count = len(json.dumps(jsonable(value)))
+    if count < 1000:
+        return f"{count} bytes"
+    return f"{count / 1e3:.1f} kB" if count < 1e6 else f"{count / 1e6:.1f} MB"
+
+
+def sized(value: Any, width: int = 80) -> str:
+    """`brief`, and the value's size if that isn't all of it."""
+    return brief(value, width) + (f" <{size(value)}>" if is_clipped(value, width) else "")
+
+
 def brief_arguments(arguments: Any, width: int = 80) -> str:
-    """Arguments as they would stand between a call's brackets."""
+    """Arguments as they would stand between a call's brackets. Each gets a share of the width."""
     if not isinstance(arguments, dict):
-        return "" if arguments is None else brief(arguments, width)
-    text = ""
-    for name, value in arguments.items():
-        text += ", " * bool(text) + ("" if name.isdecimal() else f"{name}=") + brief(value, width)
-        if len(text) > width:
-            break
-    return clip(text, width)
+        return "" if arguments is None else sized(arguments, width)
+    share = max(width // max(len(arguments), 1), _NARROWEST_ARGUMENT)
+    shown = [
+        ("" if name.isdecimal() else f"{clip(name, share)}=") + sized(value, share)
+        for name, value in islice(arguments.items(), _ARGUMENTS_SHOWN)
+    ]
+    more = len(arguments) - len(shown)
+    return ", ".join(shown) + (f", and {more:,} more" if more else "")
 
 
 def brief_error(error: ErrorSummary, width: int = 200) -> str:
@@ -93,9 +132,9 @@ def brief_error(error: ErrorSummary, width: int = 200) -> str:
 def span(seconds: float) -> str:
     """A duration, roughly."""
     seconds = max(seconds, 0)
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= size * (1 if unit == "s" else 2):
-            return f"{seconds / size:.{0 if seconds >= 10 * size else 1}f} {unit}"
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= length * (1 if unit == "s" else 2):
+            return f"{seconds / length:.{0 if seconds >= 10 * length else 1}f} {unit}"
     return f"{seconds * 1000:.0f} ms"
 
 
@@ -108,3 +147,18 @@ def relative(when: datetime, now: datetime) -> str:
     """How far off a time is."""
     ahead = (when - now).total_seconds()
     return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago"
+
+
+def quoted(name: str) -> str:
+    """A name within a sentence. Unlike ``repr``, it leaves the letters of every script alone."""
+    return f"'{printable(name)}'"
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as ``1 execution`` or ``2,000 executions``."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def tag_line(tags: dict[str, str]) -> str:
+    """Tags as they are typed."""
+    return printable(" ".join(f"{name}={value}" for name, value in tags.items()))

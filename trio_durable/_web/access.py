@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from starlette.datastructures import URL
 from starlette.requests import Request
+from starlette.responses import Response
 
 COOKIE = "trio_durable_session"
 
@@ -51,20 +52,55 @@ class Access:
         peer = request.client and _address(request.client.host)
         if peer and not peer.is_loopback and not (self._token or self._hosts):
             return "This page has no token, so it answers only its own machine."
-        origin = request.headers.get("origin")
-        foreign = request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-        if origin is not None and origin.partition("://")[2].lower() != authority.lower():
-            return "Requests from another site are refused."
-        if foreign and request.method not in ("GET", "HEAD"):
-            return "Requests from another site are refused."
+        if not self._is_same_origin(request, authority):
+            return (
+                "Requests from another site are refused. If this is the page's own, have the "
+                "proxy pass the Host header on with its port."
+            )
         return None
+
+    def _is_same_origin(self, request: Request, authority: str) -> bool:
+        site = request.headers.get("sec-fetch-site", "none")
+        if site not in ("none", "same-origin") and request.method not in ("GET", "HEAD"):
+            return False
+        if (origin := request.headers.get("origin")) is None:
+            return True
+        origin = origin.partition("://")[2].lower()
+        # A proxy may drop the port from Host, or put its own. Then only the browser can tell
+        # this page from one on another port, and it says so in a header that no script can set.
+        if site == "same-origin":
+            return _name_in(origin) in {_name_in(authority), *self._hosts}
+        return origin == authority.lower()
+
+    @property
+    def has_token(self) -> bool:
+        """Whether visitors sign in."""
+        return bool(self._token)
 
     def admits(self, request: Request) -> bool:
         """Whether a request has the token, or needs none."""
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+        header = request.headers.get("authorization", "")
+        bearer = header[7:] if header[:7].lower() == "bearer " else header
         cookie = request.cookies.get(COOKIE, "")
         return self.is_token(bearer) or hmac.compare_digest(cookie.encode(), self.session.encode())
 
     def is_token(self, text: str) -> bool:
         """Whether this is the token, or there is none."""
         return not self._token or hmac.compare_digest(text.strip().encode(), self._token)
+
+
+def set_session(request: Request, response: Response, session: str | None) -> None:
+    """Give a browser the cookie that signs it in or, with None, take it away."""
+    # Believing a false claim of TLS only makes the claimant's own cookie stricter.
+    claims = (request.headers.get(name, "") for name in ("origin", "x-forwarded-proto"))
+    secure = request.url.scheme == "https" or any(each.startswith("https") for each in claims)
+    # Given no path, a browser takes the directory that it asked for, with any proxy's prefix.
+    root = request.scope.get("root_path")
+    response.set_cookie(
+        COOKIE,
+        session or "",
+        max_age=None if session else 0,
+        path=f"{root}/" if root else None,
+        secure=secure,
+        httponly=True,
+    )

@@ -1,34 +1,27 @@
-"""The page's routes."""
+"""The page's routes, and what every request goes through."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import aclosing
 from importlib.resources import files
-from typing import Any
-from urllib.parse import parse_qsl, urlencode
 
-import jinja2
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from .._api.engine import Engine, check_status
-from .._checks import check_name
-from .._errors import Conflict, DurableError, LimitExceeded, NotFound, StoreError
-from .._inspect.inspector import Inspector
-from .._inspect.listing import Filter
-from .._operator import text
-from .._operator.json_input import MAX_JSON_BYTES, read_json
-from .._operator.reasons import reasons
-from .._records.execution import FINAL, Status
-from .access import COOKIE, Access
-from .timeline import timeline
+from .._api.engine import Engine, inspector_of
+from .._errors import DurableError
+from .access import Access, set_session
+from .actions import Actions
+from .pages import Pages
+from .queries import read_form
+from .rendering import render, url
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-_PAGE = 50
 _LOGIN_BYTES = 4096
-_STATUS_OF = {NotFound: 404, Conflict: 409, LimitExceeded: 413, StoreError: 503}
+# One of our own pages, with its query. Signing in leads nowhere else.
+_OWN_PAGE = re.compile(r"[a-z]*(\?[!-~]*)?")
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -38,31 +31,11 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
-_ASSETS = {"page.css": "text/css", "page.js": "text/javascript"}
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.filters |= {
-    name: getattr(text, name)
-    for name in (
-        "brief",
-        "brief_arguments",
-        "brief_error",
-        "printable",
-        "relative",
-        "span",
-        "stamp",
-    )
-}
+_ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "idiomorph.js": "text/javascript"}
 
 
 def create_app(engine: Engine, *, token: str | None = None, hosts: Iterable[str] = ()) -> Starlette:
-    """The page, to serve or mount in the trio run that opened the engine.
+    """The page, to serve or mount while the engine is open.
 
     With neither option it answers only its own machine, under a loopback name.
 
@@ -70,15 +43,32 @@ def create_app(engine: Engine, *, token: str | None = None, hosts: Iterable[str]
     :param hosts: Further names that browsers reach it by. With these and no token, your own
         application must decide who gets in.
     """
-    site = _Site(engine, Access(token, hosts))
-    routes = [
-        Route("/", site.guard(site.index)),
-        Route("/execution", site.guard(site.execution)),
-        Route("/execution", site.guard(site.act), methods=["POST"]),
-        Route("/login", site.guard(site.login, public=True), methods=["POST"]),
-        *(Route(f"/{name}", site.guard(_asset(name), public=True)) for name in _ASSETS),
-    ]
-    return Starlette(routes=routes)
+    pages = Pages(inspector_of(engine))
+    actions, door = Actions(engine, pages), _Door(Access(token, hosts))
+    reads = {
+        "/": pages.index,
+        "/attention": pages.attention,
+        "/execution": pages.execution,
+        "/value": pages.value,
+        "/bulk": actions.confirm_bulk,
+        "/schedules": pages.schedules,
+        "/workers": pages.workers,
+        "/limits": pages.limits,
+    }
+    writes = {
+        "/execution": actions.on_execution,
+        "/bulk": actions.advance_bulk,
+        "/schedules": actions.on_schedule,
+    }
+    return Starlette(
+        routes=[
+            *(Route(path, door.guard(each)) for path, each in reads.items()),
+            *(Route(path, door.guard(each), methods=["POST"]) for path, each in writes.items()),
+            Route("/login", door.guard(door.login, public=True), methods=["POST"]),
+            Route("/logout", door.guard(door.logout, public=True), methods=["POST"]),
+            *(Route(f"/{name}", door.guard(_asset(name), public=True)) for name in _ASSETS),
+        ]
+    )
 
 
 def _asset(name: str) -> Endpoint:
@@ -90,124 +80,42 @@ def _asset(name: str) -> Endpoint:
     return asset
 
 
-def _url(request: Request, path: str, **query: object) -> str:
-    # Ids go in the query, because in a path browsers would rewrite such as "a/../b".
-    encoded = urlencode({name: value for name, value in query.items() if value})
-    return f"{request.scope.get('root_path', '')}/{path}{'?' * bool(encoded)}{encoded}"
-
-
-def _render(request: Request, template: str, code: int = 200, /, **values: Any) -> Response:
-    def url(path: str = "", **query: object) -> str:
-        return _url(request, path, **query)
-
-    return HTMLResponse(_templates.get_template(template).render(url=url, **values), code)
-
-
-async def _form(request: Request, limit: int) -> dict[str, str]:
-    body = bytearray()
-    async with aclosing(request.stream()) as chunks:
-        async for chunk in chunks:
-            body += chunk
-            if len(body) > limit:
-                raise LimitExceeded(f"the form is over {limit:,} bytes; send less")
-    return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=10))
-
-
-def _status_of(error: Exception) -> int:
-    return next((code for kind, code in _STATUS_OF.items() if isinstance(error, kind)), 400)
-
-
-class _Site:
-    def __init__(self, engine: Engine, access: Access) -> None:
-        self._engine = engine
-        self._inspector = Inspector(engine._batcher)
+class _Door:
+    def __init__(self, access: Access) -> None:
         self._access = access
 
     def guard(self, endpoint: Endpoint, *, public: bool = False) -> Endpoint:
         async def guarded(request: Request) -> Response:
-            response: Response
-            if (refusal := self._access.refusal(request)) is not None:
-                response = PlainTextResponse(refusal, 403)
-            elif not (public or self._access.admits(request)):
-                response = _render(request, "login.html", 401, wrong=False)
-            else:
-                try:
-                    response = await endpoint(request)
-                except (DurableError, ValueError) as error:
-                    response = _render(request, "error.html", _status_of(error), problem=str(error))
+            response = await self._answer(request, endpoint, public)
             response.headers.update(_HEADERS)
             return response
 
         return guarded
 
+    async def _answer(self, request: Request, endpoint: Endpoint, public: bool) -> Response:
+        if (refusal := self._access.refusal(request)) is not None:
+            return PlainTextResponse(refusal, 403)
+        admitted = self._access.admits(request)
+        request.state.signed_in = admitted and self._access.has_token
+        if not (public or admitted):
+            query = request.scope["query_string"].decode("latin-1")
+            asked_for = request.scope["path"].rpartition("/")[2] + (query and f"?{query}")
+            return render(request, "login.html", code=401, wrong=False, next=asked_for)
+        try:
+            return await endpoint(request)
+        except (DurableError, ValueError) as error:
+            return render(request, "error.html", problem=error)
+
     async def login(self, request: Request) -> Response:
-        if not self._access.is_token((await _form(request, _LOGIN_BYTES)).get("token", "")):
-            return _render(request, "login.html", 401, wrong=True)
-        response = RedirectResponse(home := _url(request, ""), 303)
-        secure = request.url.scheme == "https"
-        response.set_cookie(COOKIE, self._access.session, path=home, secure=secure, httponly=True)
+        asked_for = request.query_params.get("next", "")
+        if not self._access.is_token((await read_form(request, _LOGIN_BYTES)).get("token", "")):
+            return render(request, "login.html", code=401, wrong=True, next=asked_for)
+        page = asked_for if _OWN_PAGE.fullmatch(asked_for) else ""
+        response = RedirectResponse(url(request, page), 303)
+        set_session(request, response, self._access.session)
         return response
 
-    async def index(self, request: Request) -> Response:
-        inspector, query = self._inspector, request.query_params
-        status = check_status(query["status"]) if query.get("status") else None
-        typed = {name: query.get(name, "").strip() for name in ("prefix", "function")}
-        typed["after"] = query.get("after", "")
-        filters = {name: value and check_name(value, name) for name, value in typed.items()}
-        counts = await inspector.counts()
-        wanted = Filter(
-            status=status, function=filters["function"] or None, prefix=filters["prefix"]
-        )
-        return _render(
-            request,
-            "index.html",
-            counts={each: counts.get(each, 0) for each in Status},
-            page=await inspector.page(wanted, size=_PAGE, after=filters["after"]),
-            now=inspector.now(),
-            status=status,
-            **filters,
-        )
-
-    async def execution(
-        self, request: Request, problem: Exception | None = None, form: dict[str, str] | None = None
-    ) -> Response:
-        query = request.query_params
-        id = check_name(query.get("id", ""), "an execution's id")
-        before = max(1, int(query["before"])) if "before" in query else None
-        seen = await self._inspector.overview(id, before=before)
-        inputs = [
-            (call.kind, call.function)
-            for call in seen.description.waiting_for
-            if call.kind in ("promise", "receive")
-        ]
-        return _render(
-            request,
-            "execution.html",
-            200 if problem is None else _status_of(problem),
-            seen=seen,
-            reasons=reasons(seen),
-            it=seen.description,
-            finished=seen.description.status in FINAL,
-            timeline=timeline(seen),
-            before=before,
-            inputs=list(dict.fromkeys(inputs)),
-            problem=problem and str(problem),
-            form=form or {},
-        )
-
-    async def act(self, request: Request) -> Response:
-        engine, query = self._engine, request.query_params
-        id, action, name = query.get("id", ""), query.get("action"), query.get("name", "")
-        form = await _form(request, MAX_JSON_BYTES)
-        try:
-            if action in ("resolve", "send"):
-                await getattr(engine, action)(
-                    id, name, read_json(form.get("value", ""), "the value")
-                )
-            elif action in ("cancel", "resume"):
-                await getattr(engine, action)(id)
-            else:
-                raise ValueError("the action must be resolve, send, cancel or resume")
-        except (DurableError, ValueError) as error:
-            return await self.execution(request, error, {**form, "name": name})
-        return RedirectResponse(_url(request, "execution", id=id), 303)
+    async def logout(self, request: Request) -> Response:
+        response = RedirectResponse(url(request), 303)
+        set_session(request, response, None)
+        return response

@@ -21,6 +21,7 @@ from .._functions.function import Definition, Function
 from .._records import keys, requests
 from .._records.journal import Called, Kind
 from .._records.tags import check_tags
+from .._values import expectation_of
 from . import groups, sync
 from .branch_nursery import ContinueAsNew
 from .calls import Call
@@ -148,7 +149,8 @@ class Context:
         def open(call: Called) -> Pending:
             return waits.Input(workflow.calls, call, key, shape, workflow.codec)
 
-        return SimpleCall(workflow, kind, name, open, shape.decode_completed)
+        decode, expects = shape.decode_completed, expectation_of(shape)
+        return SimpleCall(workflow, kind, name, open, decode, expects=expects)
 
     def send(self, id: str, topic: str, value: object, /) -> Call[None]:
         """Put a message in an execution's mailbox, exactly once.

@@ -1,50 +1,191 @@
-// Keeps the marked parts of the page up to date. Everything else works without scripts.
+// Keeps the page up to date in place, and posts its forms without leaving it.
+// Without scripts every link and form still works, a page at a time.
 
 const PAUSE_MS = 1000;
+// After so long without an answer the page says so, and after much longer it asks again.
+const SLOW_MS = 4000;
+const GIVE_UP_MS = 40000;
+// A form stays locked for at least the span of a double click, however fast the server is.
+const LOCK_MS = 500;
+// The longest that a press holds updates back, since a menu may swallow its release.
+const PRESS_MS = 3000;
+const FIELDS = "input:not([type=hidden]), textarea, select";
 
-// What the server last said of each part, so that one which hasn't changed is left alone.
-const known = new Map([...document.querySelectorAll("[data-live]")].map((p) => [p.id, p.innerHTML]));
+const byId = (id) => document.getElementById(id);
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-function update(part, fresh) {
-  const selection = getSelection();
-  const selected = !selection.isCollapsed && selection.containsNode(part, true);
-  if (known.get(part.id) === fresh.innerHTML) return true;
-  if (selected) return false;
-  known.set(part.id, fresh.innerHTML);
+// Rises with each action. An answer to a request from before that is out of date, and dropped.
+let actions = 0;
+let acting = false;
+let pressedAt = 0;
+let updatedAt = new Date();
 
-  const opened = [...part.querySelectorAll("details[open]")].map((each) => each.id);
-  const typed = [...part.querySelectorAll("input[id]")].map((each) => [each.id, each.value]);
-  const focused = part.contains(document.activeElement) && document.activeElement.closest("[id]").id;
-  part.replaceChildren(...fresh.childNodes);
-  for (const id of opened) document.getElementById(id)?.setAttribute("open", "");
-  for (const [id, value] of typed) Object.assign(document.getElementById(id) ?? {}, { value });
-  const again = focused && document.getElementById(focused);
-  if (again) (again.querySelector(":scope > summary") ?? again).focus({ preventScroll: true });
-  return true;
+// Saying that the page may be out of date.
+
+function warn(text, { signIn = false } = {}) {
+  const stale = text && `${text} This is how things stood at ${updatedAt.toISOString().slice(11, 19)} UTC.`;
+  if (byId("warning-text").textContent !== stale) byId("warning-text").textContent = stale;
+  byId("warning").hidden = !text;
+  byId("sign-in").hidden = !signIn;
+  byId("sign-in").href = document.body.dataset.here;
+  byId("sign-in").target = [...document.querySelectorAll(FIELDS)].some(isDraft) ? "_blank" : "";
 }
 
-async function poll() {
-  if (!document.body.dataset.poll) return;
-  if (!document.hidden) {
-    const offline = document.getElementById("offline");
-    try {
-      const response = await fetch(document.body.dataset.poll);
-      if (!response.ok) throw new Error(response.statusText);
-      const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      const parts = [...page.querySelectorAll("[data-live]")];
-      const updated = parts.map((fresh) => update(document.getElementById(fresh.id), fresh));
-      if (updated.every(Boolean)) document.body.dataset.poll = page.body.dataset.poll;
-      offline.hidden = true;
-    } catch {
-      offline.hidden = false;
-    }
+// Asks the server, and gives its page. `ours` is false for a proxy's own error page.
+async function ask(url, options = {}) {
+  const slow = setTimeout(() => warn("No answer from the server."), SLOW_MS);
+  try {
+    const response = await fetch(url, { ...options, signal: AbortSignal.timeout(GIVE_UP_MS) });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    const problem = page.getElementById("problem-text")?.textContent;
+    const ours = problem !== undefined;
+    return { page, ours, problem, status: response.status, ok: response.ok && ours };
+  } catch {
+    return { ours: false, ok: false };
+  } finally {
+    clearTimeout(slow);
   }
-  setTimeout(poll, PAUSE_MS);
 }
 
-setTimeout(poll, PAUSE_MS);
+function warnOf({ status, problem }) {
+  if (status === 401) warn("Your sign-in has expired.", { signIn: true });
+  else if (problem) warn(`${problem}.`);
+  else warn(status ? `The server answered with error ${status}.` : "No answer from the server.");
+}
 
-document.addEventListener("submit", (event) => {
-  const question = event.target.dataset.confirm;
-  if (question && !confirm(question)) event.preventDefault();
+// Updating in place.
+
+function isDraft(field) {
+  if (field.tagName === "SELECT") return field.selectedIndex > 0;
+  return field.value !== field.defaultValue;
+}
+
+function holdsDraft(node) {
+  const fields = [...(node.querySelectorAll?.(FIELDS) ?? [])];
+  return fields.some((field) => isDraft(field) || field === document.activeElement);
+}
+
+function show(page) {
+  const selection = getSelection();
+  const isSelected = (node) => !selection.isCollapsed && selection.containsNode(node, true);
+  let held = false;
+  Idiomorph.morph(document.querySelector("main"), [...page.querySelector("main").childNodes], {
+    morphStyle: "innerHTML",
+    callbacks: {
+      beforeNodeMorphed(old, fresh) {
+        // Fields belong to whoever types in them, and a form's key to `act`.
+        if (old.matches?.("input, textarea, select")) return false;
+        if (old.nodeType !== Node.TEXT_NODE || old.data === fresh.data || !isSelected(old)) return true;
+        held = true;
+        return false;
+      },
+      beforeNodeRemoved(node) {
+        if (node.matches?.("[data-keep]")) return false;
+        if (node.matches?.("form") && holdsDraft(node)) {
+          node.classList.add("withdrawn");
+          return false;
+        }
+        if (!node.textContent.trim() || !isSelected(node)) return true;
+        held = true;
+        return false;
+      },
+      beforeAttributeUpdated: (name) => name !== "open" && name !== "aria-busy",
+    },
+  });
+  byId("held").hidden = !held;
+  document.title = page.title;
+  document.body.dataset.here = page.body.dataset.here;
+  // Once there is nothing more to follow, one last update is still owed to the selected text.
+  if (!held) document.body.dataset.poll = page.body.dataset.poll;
+  updatedAt = new Date();
+  warn("");
+}
+
+async function refresh(url) {
+  const before = actions;
+  const answer = await ask(url);
+  // A change between press and release would lose the click, or give it to something else.
+  if (before !== actions || Date.now() - pressedAt < PRESS_MS) return;
+  if (answer.ok) show(answer.page);
+  else warnOf(answer);
+}
+
+async function follow() {
+  for (;;) {
+    await sleep(PAUSE_MS);
+    const url = document.body.dataset.poll;
+    if (url && !document.hidden && !acting) await refresh(url);
+  }
+}
+
+// Acting.
+
+function complain(text) {
+  byId("problem-text").textContent = text;
+  byId("problem").hidden = !text;
+}
+
+function newKey() {
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
+
+// A form's key changes only once the server has acknowledged it. So pressing again after a lost
+// answer repeats the key, and the server acts once.
+async function act(form, submitter) {
+  const body = new URLSearchParams(new FormData(form, submitter));
+  const unlocked = sleep(LOCK_MS);
+  acting = true;
+  actions += 1;
+  form.setAttribute("aria-busy", "true");
+  try {
+    const answer = await ask(form.getAttribute("action"), { method: "POST", body });
+    if (form.popover) form.hidePopover();
+    if (answer.ok) {
+      complain("");
+      form.reset();
+      form.elements.key.value = newKey();
+      show(answer.page);
+      if (document.activeElement === document.body) document.querySelector("h1").focus({ preventScroll: true });
+    } else if (answer.status === 401) {
+      warnOf(answer);
+      complain("Nothing was done, because your sign-in has expired.");
+    } else {
+      complain(answer.problem || "No answer came, so this may or may not have been done. It is safe to press again.");
+    }
+    await unlocked;
+    return answer.ok;
+  } finally {
+    form.removeAttribute("aria-busy");
+    acting = false;
+  }
+}
+
+document.addEventListener("submit", async (event) => {
+  if (!event.target.elements.key) return;
+  event.preventDefault();
+  if (acting) {
+    if (!event.target.hasAttribute("aria-busy")) complain("Nothing was done, because your last action is still under way. Press again.");
+    return;
+  }
+  if (await act(event.target, event.submitter)) document.querySelector("form[data-continue]")?.requestSubmit();
 });
+
+document.addEventListener("click", (event) => {
+  // The second half of a double click may land on whatever the first has put under the pointer.
+  if (event.detail > 1 && event.target.closest("button")) event.preventDefault();
+  const dismiss = event.target.closest("[data-dismiss]");
+  if (!dismiss) return;
+  event.preventDefault();
+  complain("");
+  if (dismiss.dataset.dismiss !== "notice") return;
+  actions += 1;
+  document.body.dataset.poll = dismiss.href;
+  byId("notice").replaceChildren();
+});
+
+document.addEventListener("pointerdown", () => (pressedAt = Date.now()));
+for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (pressedAt = 0));
+
+// The address bar keeps no acknowledgement, which a reload or a shared link would repeat.
+if (new URLSearchParams(location.search).has("did")) history.replaceState(null, "", document.body.dataset.here);
+follow();

@@ -1,0 +1,95 @@
+"""Commands about cron schedules."""
+
+from collections.abc import Awaitable, Callable
+
+import click
+
+from .._api.engine import Engine, inspector_of
+from .._operator.durations import read_time
+from .._operator.text import counted, printable, quoted, stamp
+from .common import json_option, print_json, print_table, progress, report_status, with_engine
+
+_COLUMNS = ("name", "cron", "timezone", "function", "overlap", "catch_up")
+
+
+@click.command()
+@json_option
+@with_engine
+async def schedules(engine: Engine, as_json: bool) -> None:
+    """List cron schedules, and say why any is stuck."""
+    found = await inspector_of(engine).schedules()
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        [
+            *(getattr(each, name) for name in _COLUMNS),
+            stamp(each.next_at) if each.next_at else "paused" if each.paused else "never",
+        ]
+        for each in found
+    ]
+    print_table([*map(str.upper, _COLUMNS), "NEXT"], rows, "No schedules.")
+    for each in found:
+        if each.problem:
+            click.echo(
+                printable(f"Schedule {quoted(each.name)} is stuck: {each.problem}"), err=True
+            )
+
+
+def _by_name(
+    action: Callable[[Engine, str], Awaitable[None]], outcome: str, help: str
+) -> click.Command:
+    @click.command(action.__name__.replace("_", "-"), help=help)
+    @click.argument("name")
+    @json_option
+    @with_engine
+    async def command(engine: Engine, name: str, as_json: bool) -> None:
+        await action(engine, name)
+        if as_json:
+            print_json({"name": name, "status": outcome})
+        else:
+            click.echo(f"Schedule {quoted(name)} is {outcome}")
+
+    return command
+
+
+@click.command()
+@click.argument("name")
+@json_option
+@with_engine
+async def trigger(engine: Engine, name: str, as_json: bool) -> None:
+    """Start one execution of a schedule now, even in a pause."""
+    await report_status(engine, (await engine.trigger(name)).id, as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("start")
+@click.argument("end")
+@json_option
+@with_engine
+async def backfill(engine: Engine, name: str, start: str, end: str, as_json: bool) -> None:
+    """Run a schedule's ticks from START up to END, each once.
+
+    Each is a time such as 2030-01-31 or 2030-01-31T09:30, in UTC; how long ago, such as 7d; or now.
+    """
+    now = inspector_of(engine).now()
+    with progress() as bars:
+        bars.add_task("Adding ticks", total=None)
+        added = await engine.backfill(
+            name, read_time(start, now, "START"), read_time(end, now, "END")
+        )
+    if as_json:
+        print_json({"added": added})
+    else:
+        click.echo(f"Added {counted(added, 'tick')}.")
+
+
+COMMANDS = [
+    schedules,
+    _by_name(Engine.pause_schedule, "paused", "Drop a schedule's ticks until it is resumed."),
+    _by_name(Engine.resume_schedule, "resumed", "End a schedule's pause."),
+    _by_name(Engine.unschedule, "deleted", "Delete a schedule. Its executions go on."),
+    trigger,
+    backfill,
+]

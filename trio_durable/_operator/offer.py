@@ -1,0 +1,58 @@
+"""Giving an execution a value that a person typed, unless its wait is sure to refuse it."""
+
+from .._checks import check_name
+from .._inspect.inputs import expectation_in, latest_wait
+from .._inspect.inspector import Inspector
+from .._records.execution import FINAL, Execution
+from .._records.journal import Called, Kind, OutcomeKind
+from .._stores.interface import Reader, Transaction
+from .._transitions import signals
+from .._transitions.basics import existing
+from .text import quoted
+
+
+async def offer(
+    inspector: Inspector, id: str, kind: Kind, name: str, data: bytes, key: str | None = None
+) -> bool:
+    """Resolve a promise or send a message, and say whether there was a type to check it against.
+
+    The type is that of the last wait on that name. The check and the write share a commit, so no
+    wait can begin between them.
+
+    :raises SerializationError: If the value doesn't fit. Nothing is stored.
+    """
+    id = check_name(id, "an execution's id")
+    name = check_name(name, "a promise's name" if kind is Kind.PROMISE else "a topic")
+    key = None if key is None else check_name(key, "a send key")
+    subject = f"{'promise' if kind is Kind.PROMISE else 'topic'} {quoted(name)}"
+
+    def look(reader: Reader) -> tuple[Execution, Called | None]:
+        execution = existing(reader, id)
+        return execution, latest_wait(reader, execution, kind, name)
+
+    # A long journal is searched here, so that the commit needs to read only what has come since.
+    seen, earlier_wait = await inspector.read(look)
+
+    def give(txn: Transaction) -> bool:
+        execution = existing(txn, id)
+        if _journal_of(execution) == _journal_of(seen):
+            wait = latest_wait(txn, execution, kind, name, seen.position) or earlier_wait
+        else:
+            wait = latest_wait(txn, execution, kind, name)
+            # Just after it continues as new it has no waits, and will likely wait as before.
+            wait = wait or (earlier_wait if execution.serial == seen.serial else None)
+        expectation = wait and expectation_in(wait)
+        if expectation and execution.status not in FINAL:
+            expectation.check(data, subject)
+        if kind is Kind.PROMISE:
+            signals.settle_promise(txn, id, name, OutcomeKind.VALUE, data)
+        else:
+            signals.send(txn, id, name, data, key)
+        return expectation is not None
+
+    return await inspector.transact(give, id)
+
+
+def _journal_of(execution: Execution) -> tuple[bytes, int]:
+    """While this stays the same, the journal only grows."""
+    return execution.token, execution.retries

@@ -1,0 +1,149 @@
+"""The pages that only look."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from .._checks import check_name
+from .._errors import NotFound
+from .._inspect.inspector import Inspector
+from .._inspect.listing import Count, Filter, Page, Row
+from .._inspect.window import WINDOW_ENTRIES
+from .._operator.reasons import reasons, row_reason
+from .._operator.text import jsonable
+from .._records.execution import FINAL, Status
+from .queries import execution_id, search_filter, search_terms, wanted_calls
+from .rendering import render
+from .timeline import timeline
+
+_PAGE = 50
+_SECTION = 15
+_LIMITS = 100
+
+
+class Pages:
+    """Each is an endpoint. Given a ``problem``, it is the answer to an action that was refused."""
+
+    def __init__(self, inspector: Inspector) -> None:
+        self._inspector = inspector
+
+    async def index(self, request: Request) -> Response:
+        """Counts, a search, and the executions that it finds."""
+        terms, asked = search_terms(request), request.query_params
+        after = asked.get("after", "") and check_name(asked["after"], "after")
+        order = "oldest" if asked.get("order") == "oldest" else ""
+        query = {**terms, "order": order, "after": after}
+        try:
+            wanted = search_filter(terms, self._inspector.now())
+        except ValueError as error:
+            return render(request, "index.html", query=query, problem=error, terms=query, page=None)
+        counts = await self._inspector.counts_within(wanted)
+        page = await self._inspector.page(wanted, size=_PAGE, after=after, oldest_first=bool(order))
+        shown = [
+            status for status in Status if counts[status].number and wanted.status in (None, status)
+        ]
+        return render(
+            request,
+            "index.html",
+            query=query,
+            terms=query,
+            search=terms,
+            searching=wanted != Filter(),
+            counts=counts,
+            total=Count(sum(n for n, _ in counts.values()), all(e for _, e in counts.values())),
+            any_rejected=Status.REJECTED in shown,
+            any_unfinished=not FINAL.issuperset(shown),
+            page=page,
+            rows=await self.explained(page),
+        )
+
+    async def explained(self, page: Page) -> list[tuple[Row, str]]:
+        """Each row of a page, with its reason."""
+        workers = await self._inspector.workers()
+        return [(row, row_reason(row, workers, page.now)) for row in page.rows]
+
+    async def attention(self, request: Request) -> Response:
+        """What won't finish, or may not, unless someone acts."""
+        inspector = self._inspector
+        pages = {
+            "blocked": await inspector.page(
+                Filter(status=Status.BLOCKED), size=_SECTION, oldest_first=True
+            ),
+            "retrying": await inspector.page(
+                Filter(retrying=True), size=_SECTION, oldest_first=True
+            ),
+            "unserved": await inspector.unserved(size=_SECTION),
+            "rejected": await inspector.page(Filter(status=Status.REJECTED), size=_SECTION),
+        }
+        return render(
+            request,
+            "attention.html",
+            path="attention",
+            pages=pages,
+            rows={name: await self.explained(page) for name, page in pages.items()},
+            schedules=[each for each in await inspector.schedules() if each.problem],
+        )
+
+    async def execution(
+        self, request: Request, problem: Exception | None = None, typed: Mapping[str, str] = {}
+    ) -> Response:
+        """One execution. ``typed`` is the form that was refused, to be shown again."""
+        id, calls = execution_id(request), wanted_calls(request)
+        seen = await self._inspector.overview(id, calls)
+        return render(
+            request,
+            "execution.html",
+            path="execution",
+            query={"id": id, "before": calls.before, "failed": calls.only_failed and "on"},
+            problem=problem,
+            seen=seen,
+            it=seen.description,
+            finished=seen.description.status in FINAL,
+            reasons=reasons(seen),
+            timeline=timeline(seen),
+            calls=calls,
+            page_size=WINDOW_ENTRIES,
+            typed=typed,
+        )
+
+    async def value(self, request: Request) -> Response:
+        """One argument or result in full, of an execution or of one of its calls."""
+        id, query = execution_id(request), request.query_params
+        holder: Any
+        if "call" in query:
+            window = await self._inspector.calls(id, wanted_calls(request))
+            holder = next((call for call in window.calls if call.id == query["call"]), None)
+        else:
+            holder = await self._inspector.describe(id)
+        try:
+            value = holder.arguments[query["argument"]] if "argument" in query else holder.result
+        except (AttributeError, KeyError, TypeError):
+            raise NotFound("the execution has no such value now; open its page again") from None
+        if isinstance(value, str):
+            return PlainTextResponse(value)
+        return PlainTextResponse(json.dumps(jsonable(value), indent=2, ensure_ascii=False))
+
+    async def schedules(self, request: Request, problem: Exception | None = None) -> Response:
+        """Every schedule, with its controls."""
+        return render(
+            request,
+            "schedules.html",
+            path="schedules",
+            problem=problem,
+            schedules=await self._inspector.schedules(),
+            now=self._inspector.now(),
+        )
+
+    async def workers(self, request: Request) -> Response:
+        """The workers that are alive, and what each runs."""
+        workers, now = await self._inspector.workers(), self._inspector.now()
+        return render(request, "workers.html", path="workers", workers=workers.profiles, now=now)
+
+    async def limits(self, request: Request) -> Response:
+        """The limits and throttles that are in use."""
+        found = await self._inspector.limits(size=_LIMITS + 1)
+        more = len(found) > _LIMITS
+        return render(request, "limits.html", path="limits", limits=found[:_LIMITS], more=more)
