@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..data import TAG, parse, short_name
-from ..types.mismatch import Mismatch
+from ..mismatch import Mismatch
 from ..types.scalars import Text
 from .check import Check
 from .describe import expectation_of

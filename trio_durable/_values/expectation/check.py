@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ..data import TAG, short_name, to_json
-from ..types.mismatch import Mismatch, brief, describe
+from ..mismatch import Mismatch, brief, describe
 from .parts import (
     SCALAR_FORMS,
     AnyPart,
