@@ -1,0 +1,46 @@
+import pytest
+
+import trio_durable as durable
+
+from .support import work
+
+
+@pytest.mark.parametrize("reused", [False, True])
+async def test_a_handle_ends_with_its_execution(world, log, reused):
+    async with world.engine([work], dependencies=[log]) as engine:
+        started = await engine.start("it", work, "old")
+        attached = await engine.start("it", work, "old")
+        found = await engine.get("it")
+        assert await started.result() == "old"
+        forked = await engine.fork("it", "fork", before=(await found.history())[0].id)
+        await forked.result()
+        assert await engine.purge(older_than=0) == 2
+        for id in ["it", "fork"] * reused:
+            assert await engine.run(id, work, "new") == "new"
+        for handle in (started, attached, found, forked):
+            for call in (handle.result, handle.status, handle.history, handle.describe):
+                with pytest.raises(durable.NotFound):
+                    await call()
+
+
+async def test_a_handle_follows_its_execution_as_it_continues_or_is_retried(world):
+    failures = [ValueError("once")]
+
+    @durable.function
+    async def flaky() -> str:
+        if failures:
+            raise failures.pop()
+        return "done"
+
+    @durable.function
+    async def countdown(ctx: durable.Context, n: int) -> str:
+        if n:
+            await ctx.continue_as_new(n - 1)
+        return await ctx.run(flaky)
+
+    async with world.engine([countdown]) as engine:
+        handle = await engine.start("it", countdown, 2)
+        with pytest.raises(ValueError, match="once"):
+            await handle.result()
+        await engine.retry("it")
+        assert await handle.result() == "done"
