@@ -224,6 +224,7 @@ _SYMPTOMS: dict[Loop, tuple[str, ...]] = {
     "trio": (
         "no running event loop",
         "There is no current event loop",
+        "'NoneType' object has no attribute 'create_future'",
         "should be used inside a task",
         "cannot determine the parent task",
         "received unrecognized yield message",
@@ -246,7 +247,7 @@ def explain_wrong_loop(error: Exception, step: str, loop: Loop) -> None:
 
 
 def _is_symptom(error: BaseException, loop: Loop) -> bool:
-    if type(error) not in (RuntimeError, TypeError) or len(error.args) != 1:
+    if type(error) not in (RuntimeError, TypeError, AttributeError) or len(error.args) != 1:
         return False
     [message] = error.args
     return isinstance(message, str) and any(symptom in message for symptom in _SYMPTOMS[loop])
