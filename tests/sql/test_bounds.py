@@ -1,0 +1,115 @@
+"""Both tables, and the store's marks, stay bounded. These sweep as if it were later."""
+
+import pytest
+from sqlalchemy.orm import Session
+
+import trio_durable as durable
+from tests.internals import runtime_of
+from trio_durable._stores.cipher import Cipher, key_id_of
+from trio_durable.sql import _marks, _receipts
+from trio_durable.sql._database import keys_for
+from trio_durable.sql._relay import Relay
+from trio_durable.testing import open_test_engine
+
+from .support import KEY, OTHER_KEY, collect, eventually, result_of
+
+HOUR, DAY = 3600, 86400
+
+
+async def sweep_after(seconds, engine, db):
+    runtime = runtime_of(engine)
+    store = runtime.batcher.store
+
+    class Later:
+        def __getattr__(self, name):
+            return getattr(runtime.batcher, name)
+
+        def now(self):
+            return store.now() + seconds
+
+        store = property(lambda self: self)
+
+    relay = Relay(db._engine, keys_for(db, store), runtime)
+    relay._batcher = Later()
+    while relay._sweep_at <= Later().now():
+        await relay._turn()
+
+
+def executions_with_receipts(app):
+    return sorted(id for (id,) in app.query("SELECT execution_id FROM durable_receipts"))
+
+
+async def test_a_receipt_stays_for_as_long_as_its_call_could_run_again(app, store, monkeypatch):
+    monkeypatch.setattr(_receipts, "PAGE", 2)
+
+    @app.step
+    def pay(session: Session) -> None: ...
+
+    @durable.function
+    async def flow(ctx: durable.Context, then: str) -> None:
+        if then != "idle":
+            await ctx.run(pay)
+        if then == "fail":
+            raise KeyError
+        if then == "continue":
+            await ctx.continue_as_new("idle")
+        await ctx.publish("waiting")
+        if then != "return":
+            await ctx.promise("never", None)
+
+    async with durable.open_engine(store, [flow], dependencies=[app.db]) as engine:
+        for then in "fail", "continue", "return", "wait":
+            await engine.start(then, flow, then)
+            async for _ in engine.subscribe(then):
+                break
+        await result_of(engine, "return")
+        await sweep_after(2 * 60, engine, app.db)
+        assert executions_with_receipts(app) == ["fail", "wait"]
+        await engine.purge(older_than=0)
+        await sweep_after(400 * DAY, engine, app.db)
+        assert executions_with_receipts(app) == ["wait"]
+    async with open_test_engine(dependencies=[app.db]) as another_store:
+        await sweep_after(800 * DAY, another_store, app.db)
+    assert executions_with_receipts(app) == ["wait"]
+
+
+async def test_an_engine_sweeps_by_itself(sqlite_app, world):
+    @sqlite_app.step
+    def pay(session: Session) -> None: ...
+
+    async with world.engine([pay], dependencies=[sqlite_app.db]) as engine:
+        await engine.run("one", pay)
+        await eventually(lambda: sqlite_app.count("receipts") == 0)
+
+
+async def test_a_kept_receipt_moves_to_the_newest_key(app, store):
+    @app.step
+    def pay(session: Session) -> str:
+        return "secret"
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        raise KeyError(await ctx.run(pay))
+
+    async with durable.open_engine(store, [flow], dependencies=[app.db], keys=[KEY]) as engine:
+        with pytest.raises(KeyError):
+            await engine.run("one", flow)
+    async with durable.open_engine(store, dependencies=[app.db], keys=[OTHER_KEY, KEY]) as engine:
+        await sweep_after(HOUR, engine, app.db)
+    [(call, result)] = app.query("SELECT call, result FROM durable_receipts")
+    newest = Cipher.from_keys([OTHER_KEY])
+    assert key_id_of(result) in newest.ids
+    assert newest.decrypt(result, f"{call}\0pay".encode()) == b'"secret"'
+
+
+async def test_failed_rows_and_stray_marks_expire(app, store, caplog):
+    app.commit((app.db.send, "nobody", "numbers", 1), (app.db.start, "one", collect, 0))
+    async with durable.open_engine(store, dependencies=[app.db]):
+        await eventually(lambda: "NotFound" in caplog.text)
+    async with durable.open_engine(store) as engine:
+        batcher = runtime_of(engine).batcher
+        await batcher.write(lambda txn: _marks._take(txn, _marks.Job(b"stray", lambda txn: None)))
+        for days, rows, has_marks in [(6, 1, True), (8, 0, True), (31, 0, False)]:
+            await sweep_after(days * DAY, engine, app.db)
+            marks = await batcher.read(lambda reader: _marks.older_than(reader, float("inf")))
+            assert (app.count("outbox"), bool(marks)) == (rows, has_marks)

@@ -1,0 +1,241 @@
+import contextlib
+import socket
+import threading
+import time
+
+import pytest
+import sqlalchemy as sa
+import trio
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+import trio_durable as durable
+from tests.internals import runtime_of
+from trio_durable import sql
+from trio_durable._steps.loops import run_on_asyncio
+from trio_durable.sql import _marks, _relay
+
+from .support import KEY, OTHER_KEY, collect, eventually, make_engine, note, result_of
+
+
+@durable.function
+async def approval(ctx: durable.Context) -> bool:
+    return await ctx.promise("approved", bool)
+
+
+async def in_session(app, work):
+    """Call a function with the application's own kind of session, and commit if it says so."""
+
+    async def on_asyncio():
+        async with AsyncSession(app.engine) as session:
+            await (session.commit() if work(session) else session.rollback())
+
+    if app.is_async:
+        return await run_on_asyncio(on_asyncio)
+    with Session(app.engine) as session:
+        session.commit() if work(session) else session.rollback()
+
+
+async def test_calls_happen_in_order_if_and_only_if_the_transaction_commits(app, store):
+    db = app.db
+
+    def calls(name, commit):
+        def work(session):
+            db.start(session, name, collect, 3)
+            for number, key in [(3, "k"), (9, "k"), (1, None), (2, None)]:
+                db.send(session, name, "numbers", number, key=key)
+            db.start(session, f"{name} approval", "approval")
+            db.resolve(session, f"{name} approval", "approved", True)
+            return commit
+
+        return work
+
+    await in_session(app, calls("before", True))
+    async with durable.open_engine(store, [collect, approval], dependencies=[db]) as engine:
+        await in_session(app, calls("dropped", False))
+        await in_session(app, calls("during", True))
+        for name in "before", "during":
+            assert await result_of(engine, name) == [3, 1, 2]
+            assert await result_of(engine, f"{name} approval") is True
+        await eventually(lambda: app.count("outbox") == 0)
+        assert len([each async for each in engine.executions()]) == 4
+
+
+async def test_a_step_can_use_the_outbox_and_a_savepoint_takes_its_calls_along(app, store):
+    @app.step
+    def pay(session: Session) -> None:
+        note(session, "paid")
+        app.db.start(session, "kept", collect, 0)
+        with contextlib.suppress(KeyError), session.begin_nested():
+            app.db.start(session, "dropped", collect, 0)
+            session.flush()
+            raise KeyError
+
+    async with durable.open_engine(store, [pay, collect], dependencies=[app.db]) as engine:
+        await engine.run("one", pay)
+        await result_of(engine, "kept")
+        assert [each.id async for each in engine.executions()] == ["one", "kept"]
+
+
+async def test_several_engines_carry_out_each_row_once_and_in_order(app, store, monkeypatch):
+    monkeypatch.setattr(_relay, "_BATCH_ROWS", 7)
+    monkeypatch.setattr(_relay, "_MOST_SPENT_MARKS", 10)
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(3):
+            opening = durable.open_engine(store, [collect], dependencies=[app.database()])
+            engine = await stack.enter_async_context(opening)
+        app.commit((app.db.start, "one", collect, 100))
+        for first in range(0, 100, 20):
+            calls = [(app.db.send, "one", "numbers", n) for n in range(first, first + 20)]
+            await trio.to_thread.run_sync(app.commit, *calls)
+        assert await result_of(engine, "one") == list(range(100))
+        await eventually(lambda: app.count("outbox") == 0)
+
+
+async def test_an_engine_that_stalls_with_rows_in_hand_neither_blocks_nor_repeats(
+    sqlite_app, location, monkeypatch
+):
+    app, slow = sqlite_app, sqlite_app.database()
+    stalled, go_on, polls = threading.Event(), threading.Event(), []
+    read_batch = _relay.Relay._read_batch
+
+    def stalling(relay):
+        rows = read_batch(relay)
+        if relay._engine is slow._engine and not stalled.is_set():
+            stalled.set()
+            go_on.wait(60)
+            sa.event.listen(slow._engine, "engine_connect", polls.append)
+        return rows
+
+    monkeypatch.setattr(_relay.Relay, "_read_batch", stalling)
+    monkeypatch.setattr(_relay, "_MOST_SPENT_MARKS", 1)
+    app.commit((app.db.start, "one", collect, 2), (app.db.send, "one", "numbers", 1))
+    async with durable.open_engine(location, dependencies=[slow]):
+        await eventually(stalled.is_set)
+        async with durable.open_engine(location, [collect], dependencies=[app.db]) as engine:
+            await eventually(lambda: runtime_of(engine).batcher.read_here(_marks.generation))
+            go_on.set()
+            await eventually(lambda: polls)
+            await engine.send("one", "numbers", 2)
+            assert await result_of(engine, "one") == [1, 2]
+
+
+async def test_bad_rows_are_set_aside_and_can_be_tried_again(app, store, caplog):
+    db, stranger = app.db, app.database(keys=[OTHER_KEY])
+    app.commit(
+        (db.start, "one", collect, 1),
+        (db.start, "one", "collect", 1),
+        (db.start, "one", collect, 2),
+        (db.start, "one", approval),
+        (db.send, "later", "numbers", 5),
+        (db.start, "misfit", "collect", "many"),
+        (db.start, "garbled", collect, 0),
+        (stranger.start, "locked", collect, 0),
+        (db.start, "later", collect, 1),
+        (db.send, "one", "numbers", 7),
+    )
+    app.query("UPDATE durable_outbox SET payload = :p WHERE execution_id = 'garbled'", p=b"\xff")
+    async with durable.open_engine(store, [collect, approval], dependencies=[db]) as engine:
+        assert await result_of(engine, "one") == [7]
+        await eventually(lambda: caplog.text.count("It stays there for 7 days") == 6)
+        rows = app.query("SELECT execution_id, error FROM durable_outbox ORDER BY id")
+        assert [(id, error.partition(":")[0]) for id, error in rows] == [
+            ("one", "Conflict"),
+            ("one", "Conflict"),
+            ("later", "NotFound"),
+            ("misfit", "SerializationError"),
+            ("garbled", "SerializationError"),
+            ("locked", "MissingKey"),
+        ]
+        app.query("UPDATE durable_outbox SET failed_at = NULL WHERE execution_id = 'later'")
+        assert await result_of(engine, "later") == [5]
+
+
+def test_bad_arguments_are_refused_at_the_call(sqlite_app):
+    db = sqlite_app.db
+    with Session(sqlite_app.plain) as session:
+        for error, call in [
+            (durable.SerializationError, lambda: db.start(session, "one", collect, "many")),
+            (durable.SerializationError, lambda: db.send(session, "one", "topic", object())),
+            (TypeError, lambda: db.start(session, "one", collect)),
+            (TypeError, lambda: db.start(session, 17, collect, 1)),
+            (TypeError, lambda: db.start(session, "one", print)),
+            (TypeError, lambda: db.resolve(session.connection(), "one", "name", 1)),
+            (ValueError, lambda: db.resolve(session, "one", "", 1)),
+            (ValueError, lambda: db.resolve(Session(), "one", "name", 1)),
+            (durable.LimitExceeded, lambda: db.send(session, "one", "topic", 1, key="k" * 999)),
+        ]:
+            with pytest.raises(error):
+                call()
+        session.commit()
+    assert sqlite_app.count("outbox") == 0
+
+
+def test_an_engine_that_cannot_work_is_refused():
+    with pytest.raises(TypeError, match="create_engine"):
+        sql.Database("sqlite:///app.db")
+    for url in "sqlite://", "sqlite+aiosqlite://":
+        with pytest.raises(ValueError, match="use a SQLite file"):
+            sql.Database(make_engine(url))
+
+
+async def test_creating_the_tables_can_be_repeated_raced_and_awaited(app):
+    sql.Database.metadata.drop_all(app.plain)
+    async with trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(trio.to_thread.run_sync, app.database().create_tables)
+    await app.db.create_tables()
+    assert app.count("outbox") == app.count("receipts") == 0
+
+
+async def test_a_database_in_trouble_stops_nothing_else_and_is_logged_once(app, store, caplog):
+    sql.Database.metadata.drop_all(app.plain)
+    async with durable.open_engine(store, [collect], dependencies=[app.db]) as engine:
+        await eventually(lambda: "create_tables()" in caplog.text)
+        assert await engine.run("direct", collect, 0) == []
+        app.db.create_tables()
+        app.commit((app.db.start, "one", collect, 0))
+        assert await result_of(engine, "one") == []
+        await eventually(lambda: "works again" in caplog.text)
+    assert caplog.text.count("has to wait") == 1
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+async def test_leaving_does_not_wait_for_a_database_that_never_answers(driver, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(60)
+        url = f"postgresql+{driver}://app@127.0.0.1:{silent.getsockname()[1]}/app"
+        db = sql.Database(make_engine(url))
+        async with durable.open_engine(tmp_path / "store", [collect], dependencies=[db]) as engine:
+            accepted, _ = await trio.to_thread.run_sync(silent.accept)
+            assert await engine.run("direct", collect, 0) == []
+            began = time.monotonic()
+        assert time.monotonic() - began < 20
+        accepted.close()
+
+
+async def test_both_tables_are_encrypted_with_the_engines_keys(app, store, caplog):
+    @app.step
+    def echo(session: Session, text: str) -> str:
+        return text
+
+    async with durable.open_engine(store, [echo], dependencies=[app.db], keys=[KEY]) as engine:
+        app.commit((app.db.start, "one", echo, "secret"), (app.db.start, "one", echo, "secret 2"))
+        assert await result_of(engine, "one") == "secret"
+        await eventually(lambda: "Conflict" in caplog.text)
+    stored = app.query("SELECT * FROM durable_outbox") + app.query("SELECT * FROM durable_receipts")
+    assert len(stored) == 2
+    assert "secret" not in repr(list(map(tuple, stored)))
+
+
+@pytest.mark.parametrize("given_by", ["argument", "environment"])
+async def test_a_process_with_no_engine_has_keys_too(sqlite_app, tmp_path, monkeypatch, given_by):
+    app = sqlite_app
+    if given_by == "environment":
+        monkeypatch.setenv("TRIO_DURABLE_KEYS", KEY)
+    db = app.database(keys=[KEY] if given_by == "argument" else None)
+    app.commit((db.start, "one", collect, 0))
+    assert b"collect" not in app.query("SELECT payload FROM durable_outbox")[0][0]
+    options = {"dependencies": [app.db], "keys": [OTHER_KEY, KEY]}
+    async with durable.open_engine(tmp_path / "store", [collect], **options) as engine:
+        assert await result_of(engine, "one") == []

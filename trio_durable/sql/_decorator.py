@@ -1,0 +1,186 @@
+"""``@transaction``: a step that is given a session."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from .._api.decorator import function
+from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
+from .._steps.info import Info, attempt_of
+from .._values import signature_of, underlying
+from ._database import Database, bind_for, engine_of, keys_for
+from ._runners import InGreenlet, InThread
+from ._step import TransactionAttempt
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound=Session)
+A = TypeVar("A", bound=AsyncSession)
+First = TypeVar("First")
+Out = TypeVar("Out")
+
+_Async = Coroutine[Any, Any, R]
+
+if TYPE_CHECKING:
+    from .._api.decorator import _Options
+
+    class _Step(Function[P, R], Generic[First, P, R, Out]):
+        def __call__(self, session: First, /, *args: P.args, **kwargs: P.kwargs) -> Out: ...
+
+    class _Decorator(Protocol):
+        @overload
+        def __call__(
+            self, fn: Callable[Concatenate[A, P], _Async[R]], /
+        ) -> _Step[A, P, R, _Async[R]]: ...
+        @overload
+        def __call__(self, fn: Callable[Concatenate[S, P], R], /) -> _Step[S, P, R, R]: ...
+
+
+@overload
+def transaction(
+    fn: Callable[Concatenate[A, P], _Async[R]], /, **options: "Unpack[_Options]"
+) -> "_Step[A, P, R, _Async[R]]": ...
+@overload
+def transaction(
+    fn: Callable[Concatenate[S, P], R], /, **options: "Unpack[_Options]"
+) -> "_Step[S, P, R, R]": ...
+@overload
+def transaction(**options: "Unpack[_Options]") -> "_Decorator": ...
+def transaction(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a step whose changes to the :class:`Database` take effect exactly once.
+
+    A ``def`` takes a ``Session`` first, and an ``async def``, which runs on asyncio, an
+    ``AsyncSession``. Its changes commit with its result when it returns, and a call that runs
+    again gives that result. If it raises, or its result can't be stored, they are rolled back.
+    Inside it, ``session.commit()`` and ``session.rollback()`` act on a savepoint.
+
+    :param options: Those of :func:`~trio_durable.function`.
+    """
+    if options.get("loop") == "trio":
+        raise ValueError("SQLAlchemy's async sessions work only on asyncio; leave loop= out")
+    make_step = function(**options)
+
+    def decorate(plain: Callable[..., Any]) -> AnyFunction:
+        if not inspect.isroutine(plain) or isinstance(plain, Function):
+            raise TypeError(
+                f"@transaction takes a def or async def, in place of @function; got {plain!r}"
+            )
+        session_class = _session_class(plain)
+        step: AnyFunction = make_step(plain)
+        definition = definition_of(step)
+        definition.role, definition.loop = "step with info", "asyncio"
+        definition.plain = _with_session(definition, session_class, plain)
+        definition.is_async = is_async(plain)
+        definition.adapt = functools.partial(_with_session, definition, session_class, in_test=True)
+        return step
+
+    return decorate if fn is None else decorate(fn)
+
+
+def _session_class(plain: Callable[..., Any]) -> type[Any]:
+    """The class that the first parameter asks for, which may be a subclass such as SQLModel's."""
+    wanted: type[Any] = AsyncSession if is_async(plain) else Session
+    first = next(iter(signature_of(plain).parameters.values()), None)
+    if first is not None and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        annotation = underlying(first.annotation, plain)
+        if annotation is first.empty or annotation is Any:
+            return wanted
+        if isinstance(annotation, type) and issubclass(annotation, wanted):
+            return annotation
+        # Imported only for type checkers.
+        if isinstance(annotation, str) and annotation.rpartition(".")[2] == wanted.__name__:
+            return wanted
+    raise TypeError(
+        f"the first parameter of {plain.__qualname__} must be its session: a Session for a plain "
+        "`def`, and an AsyncSession for an `async def`"
+    )
+
+
+class _DatabaseKind(type):
+    """Matches the databases whose engine suits a step. Without one, its execution is blocked."""
+
+    is_async: bool
+
+    def __instancecheck__(cls, dependency: object) -> bool:
+        return (
+            isinstance(dependency, Database)
+            and engine_of(dependency).dialect.is_async == cls.is_async
+        )
+
+
+_SYNC = _DatabaseKind("sql.Database(create_engine(...))", (), {"is_async": False})
+_ASYNC = _DatabaseKind("sql.Database(create_async_engine(...))", (), {"is_async": True})
+
+# The session's own commits and rollbacks stay inside the step's transaction.
+_SESSION_OPTIONS = {"join_transaction_mode": "create_savepoint", "expire_on_commit": False}
+
+
+def _with_session(
+    step: Definition, session_class: type[Any], plain: Callable[..., Any], *, in_test: bool = False
+) -> Callable[..., Any]:
+    """Wrap a function, so that the engine's `Info` becomes a session. Other calls pass through.
+
+    A test's replacement needs no database, and without one its session is None.
+    """
+    on_asyncio = issubclass(session_class, AsyncSession)
+    kind = _ASYNC if on_asyncio else _SYNC
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = plain(*args, **kwargs)
+        return await_only(result) if on_asyncio and inspect.isawaitable(result) else result
+
+    def in_session(database: Database, args: Any, kwargs: Any, connection: sa.Connection) -> Any:
+        given = session_class(bind=bind_for(database, connection), **_SESSION_OPTIONS)
+        session: Session = given.sync_session if on_asyncio else given
+        try:
+            result = call(given, *args, **kwargs)
+            session.commit()
+        except BaseException:
+            # Rolling back the whole transaction follows, so an error in this part adds nothing.
+            with contextlib.suppress(Exception):
+                session.close()
+            raise
+        session.close()
+        return result
+
+    def attempt(info: Info, args: Any, kwargs: Any) -> Any:
+        host = attempt_of(info).steps.host
+        if in_test and host.find_dependency(kind) is None:
+            return call(None, *args, **kwargs)
+        database: Any = attempt_of(info).dependency(kind)
+        assert host.store is not None
+        engine, keys = engine_of(database), keys_for(database, host.store)
+        runner = InGreenlet() if on_asyncio else InThread()
+        code = functools.partial(in_session, database, args, kwargs)
+        return TransactionAttempt(info, step, engine, keys, runner, code).run()
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Info):
+            return attempt(args[0], args[1:], kwargs)
+        return plain(*args, **kwargs)
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Info):
+            return await greenlet_spawn(attempt, args[0], args[1:], kwargs)
+        return await plain(*args, **kwargs)
+
+    if in_test and not on_asyncio and is_async(plain):
+        raise TypeError(f"{step.name} takes a Session, so its replacement must be a plain `def`")
+    return functools.wraps(plain)(async_wrapper if on_asyncio else wrapper)
