@@ -187,8 +187,9 @@ class Gate:
         taken = len(self._passed_over) - 1
         if taken and not turn_taken:
             taken -= 1
-        if self._turn is not None:
-            # A level's next window will probably get about as far as its last, or else further.
+        # A level's next window will probably get about as far as its last, or else further. One
+        # that was cut short only by the age of its plan says nothing about that.
+        if self._turn is not None and (now < self._window_expires or self._slice_left <= 0.0):
             filled = taken >= self._widths[self._window_priority]
             width = 2 * taken if filled else taken + 1
             self._widths[self._window_priority] = min(width, _WIDEST_WINDOW)
