@@ -1,7 +1,6 @@
 """Bump allocation from one block of memory, which other processes can share."""
 
 import mmap
-from collections.abc import Callable
 from typing import Self
 
 from ._shared_memory import Segment
@@ -43,7 +42,7 @@ class Arena:
         self._name = None if segment is None else segment.name
         self._size = len(memory)
         self._closed = False
-        self._top = 0  # The number of bytes in use, unless the segment keeps that.
+        self._top = 0  # The number of bytes in use, or a copy of the segment's number.
         # Where this holder's last shared allocation ended, until mark() has said so.
         self._unmarked_end: int | None = None
         # This holder's views, in order, each with the offset of its end.
@@ -117,7 +116,8 @@ class Arena:
     def _reserve(self, segment: Segment, n: int, align: int) -> tuple[int, int]:
         with segment.top as top:
             # Any views beyond the top were freed by another holder's reset.
-            self._release_after(used := top.read())
+            self._top = used = top.read()
+            self._rewind(used)
             start = (used + align - 1) & -align
             if (end := start + n) > self._size:
                 raise self._full(n, start)
@@ -161,48 +161,43 @@ class Arena:
         :raises BufferError: if something holds the buffer of one, which then stays allocated.
         """
         if self._segment is None:
-            self._rewind(mark, self._top, self._set_top)
-        else:
-            self._unmarked_end = None
-            with self._segment.top as top:
-                self._rewind(mark, top.read(), top.write)
+            self._rewind(mark)
+            return
+        self._unmarked_end = None
+        with self._segment.top as top:
+            self._top = top.read()
+            try:
+                self._rewind(mark)
+            finally:
+                top.write(self._top)
 
-    def _set_top(self, top: int) -> None:
-        self._top = top
-
-    def _rewind(self, mark: int, top: int, set_top: Callable[[int], None]) -> None:
-        if not isinstance(mark, int) or not 0 <= mark <= top:
+    def _rewind(self, mark: int) -> None:
+        if not isinstance(mark, int) or not 0 <= mark <= self._top:
             raise ValueError(
-                f"expected a mark() from 0 to {top}, got {mark!r}: "
+                f"expected a mark() from 0 to {self._top}, got {mark!r}: "
                 "a mark is void once the arena has been reset to before it"
             )
-        try:
-            self._release_after(mark)
-        except BufferError:
-            set_top(self._allocations[-1][0])
-            raise
-        set_top(mark)
-
-    def _release_after(self, mark: int) -> None:
         allocations = self._allocations
         while allocations and allocations[-1][0] > mark:
             end, view = allocations[-1]
             try:
                 view.release()
             except BufferError:
+                self._top = end
                 raise BufferError(
                     f"the allocation that ends at offset {end} is still held by another object, "
                     "such as an array: delete that before the reset"
                 ) from None
             allocations.pop()
+        self._top = mark
 
     def close(self) -> None:
         """Give the memory back, at once or when the last slice of it is gone.
 
         Other processes that hold a shared arena keep it, with all that was allocated.
         """
-        self._release_after(0)
-        self._closed, self._top = True, 0
+        self._rewind(0)
+        self._closed = True
         self._bytes.release()  # The mapping goes with the last view of it.
         if self._segment is not None:
             self._segment.close()
