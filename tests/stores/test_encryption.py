@@ -45,9 +45,11 @@ def with_keys(world, *keys):
 def fill(store):
     put(store, ITEMS)
     add(store, sample("blocked", status=Status.BLOCKED, blocked_reason=SECRET))
+    add(store, sample("tagged", 1, tags={"who": SECRET}))
 
 
 def is_whole(store):
+    assert store.read(lambda reader: reader.execution("tagged")).tags == {"who": SECRET}
     items, blocked = store.read(lambda r: (r.scan(b"item"), r.execution("blocked")))
     return [value for _, value in items] == list(
         ITEMS.values()
@@ -84,7 +86,7 @@ async def test_no_value_reaches_the_store(world, shows, keys):
     with_keys(world, *keys)
     async with world.engine([tell, fail, gossip]) as engine:
         await engine.schedule("yearly", "0 0 1 1 *", tell, f"{SECRET} schedule")
-        handle = await engine.start("visible-id", gossip, f"{SECRET} argument")
+        handle = await engine.start("visible-id", gossip, f"{SECRET} argument").tags(who=SECRET)
         await engine.send("visible-id", "mail", f"{SECRET} message")
         await engine.send("visible-id", "unread", f"{SECRET} unread")
         await trio.sleep(3600)
@@ -94,8 +96,10 @@ async def test_no_value_reaches_the_store(world, shows, keys):
         ]
         with pytest.raises(ValueError, match=SECRET):
             await engine.run("failed", fail, f"{SECRET} error")
+        found = [each.tags async for each in engine.executions(tags={"who": SECRET})]
+        assert found == [{"who": SECRET}] * 2
         # A repeated start compares arguments, which it must see plain.
-        await engine.start("visible-id", gossip, f"{SECRET} argument")
+        await engine.start("visible-id", gossip, f"{SECRET} argument").tags(who=SECRET)
         with pytest.raises(durable.Conflict):
             await engine.start("visible-id", gossip, "other")
     assert shows("visible-id")

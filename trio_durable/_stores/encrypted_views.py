@@ -2,7 +2,7 @@
 
 Every value in the ordered map is encrypted and bound to its key, whatever it is, so a new kind of
 record needs no change here. Only empty values and the keyring are not. In an execution's record
-only the reason for a block is.
+only the tags and the reason for a block are.
 """
 
 import base64
@@ -10,6 +10,7 @@ import binascii
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from .._records import keys
@@ -22,17 +23,32 @@ from .keyring import Keyring, read_keyring
 
 # Then the encrypted reason, in base64.
 _REASON_MARK = "\0encrypted "
+# The one name in encrypted tags, whose value holds them all. A real name has no NUL.
+_TAGS_MARK = "\0encrypted"
 
 Salvaged = Sequence[tuple[bytes, bytes | None]]
 
 
-def stored_reason(execution: Execution) -> bytes | None:
-    """The encrypted reason in a record as it is stored, if it has one."""
-    reason = execution.blocked_reason
+def key_ids_in(stored: Execution) -> list[bytes | None]:
+    """For each user's value in a record as it is stored, the id of its key, or None if plain."""
+    ids = [key_id_of(_encrypted_tags(stored) or b"")] if stored.tags else []
+    return [*ids, key_id_of(_encrypted_reason(stored) or b"")] if stored.blocked_reason else ids
+
+
+def _encrypted_reason(stored: Execution) -> bytes | None:
+    reason = stored.blocked_reason
     if reason is None or not reason.startswith(_REASON_MARK):
         return None
+    return _from_base64(reason.removeprefix(_REASON_MARK))
+
+
+def _encrypted_tags(stored: Execution) -> bytes | None:
+    return _from_base64(stored.tags[_TAGS_MARK]) if _TAGS_MARK in stored.tags else None
+
+
+def _from_base64(text: str) -> bytes:
     try:
-        return base64.b64decode(reason.removeprefix(_REASON_MARK).encode())
+        return base64.b64decode(text.encode())
     except binascii.Error:
         return b""
 
@@ -133,12 +149,15 @@ class DecryptingReader(Reader):
         raise altered(key)
 
     def _revealed(self, execution: Execution) -> Execution:
-        """The record itself, or a copy if its reason had to be decrypted."""
-        if (encrypted := stored_reason(execution)) is None:
-            return execution
-        reason = self._try_decrypt(_reason_context(execution), encrypted)
-        text = reason.decode(errors="replace") if reason else "the stored reason is damaged"
-        return replace(execution, blocked_reason=text)
+        """The record itself, or a copy if anything in it had to be decrypted."""
+        if execution.tags and (encrypted := _encrypted_tags(execution)) is not None:
+            tags = self._try_decrypt(_tags_context(execution), encrypted)
+            execution = replace(execution, tags=msgpack.decode(tags) if tags else {})
+        if execution.blocked_reason and (encrypted := _encrypted_reason(execution)) is not None:
+            reason = self._try_decrypt(_reason_context(execution), encrypted)
+            text = reason.decode(errors="replace") if reason else "the stored reason is damaged"
+            execution = replace(execution, blocked_reason=text)
+        return execution
 
 
 class EncryptingTransaction(DecryptingReader, Transaction):
@@ -150,21 +169,22 @@ class EncryptingTransaction(DecryptingReader, Transaction):
         self._txn = txn
         self._key_id = self.keyring.writing_key(cipher)
         self._encryptor: Encrypt | None = None
-        # The store below must never hold a plain reason, even for a moment, as it may write a
-        # record to its file at any time. So it and the caller each have their own copy of a blocked
-        # execution. These are the caller's, and those of them that were saved.
+        # The store below must never hold plain tags or a plain reason, as it may write a record to
+        # its file at any time. So it and the caller each have their own copy of an execution that
+        # has either. These are the caller's, and those of them that were saved.
         self._given: dict[str, Execution] = {}
         self._saved: dict[str, Execution] = {}
 
     def finish(self) -> bytes | None:
-        """Hand down what was changed after its `save`. Give the id of the key used, if any was."""
-        for execution in list(self._saved.values()):
-            if (
-                execution.blocked_reason is not None
-                or self._txn.execution(execution.id) is not execution
-            ):
-                self.save(execution)
+        """Prepare for the commit, and give the id of the key that was used, if any was."""
+        self._hand_down()
         return self._key_id if self._encryptor else None
+
+    def _hand_down(self) -> None:
+        """Bring the store's copies up to date with what was changed after its `save`."""
+        for each in list(self._saved.values()):
+            if each.tags or each.blocked_reason or self._txn.execution(each.id) is not each:
+                self.save(each)
 
     def execution(self, id: str) -> Execution | None:
         """See `Transaction`."""
@@ -178,6 +198,9 @@ class EncryptingTransaction(DecryptingReader, Transaction):
             reason = self._encrypt(_reason_context(execution), execution.blocked_reason.encode())
             text = _REASON_MARK + base64.b64encode(reason).decode()
             execution = replace(execution, blocked_reason=text)
+        if execution.tags:
+            tags = self._encrypt(_tags_context(execution), msgpack.encode(execution.tags))
+            execution = replace(execution, tags={_TAGS_MARK: base64.b64encode(tags).decode()})
         self._txn.save(execution)
 
     def remove(self, execution: Execution) -> None:
@@ -208,15 +231,18 @@ class EncryptingTransaction(DecryptingReader, Transaction):
 
     def queued(self, routes: Collection[Route], limit: int) -> Mapping[int, Iterator[Execution]]:
         """See `Transaction.queued`."""
+        self._hand_down()
         queues = self._txn.queued(routes, limit)
         return {priority: map(self._locked, queue) for priority, queue in queues.items()}
 
     def owned_by(self, worker: str) -> list[Execution]:
         """See `Transaction.owned_by`."""
+        self._hand_down()
         return list(map(self._locked, self._txn.owned_by(worker)))
 
     def orphans(self) -> list[Execution]:
         """See `Transaction.orphans`."""
+        self._hand_down()
         return list(map(self._locked, self._txn.orphans()))
 
     def dead_workers(self, workers: Collection[str]) -> set[str]:
@@ -239,6 +265,11 @@ class EncryptingTransaction(DecryptingReader, Transaction):
 def _reason_context(execution: Execution) -> bytes:
     # No key in the map begins with a zero byte.
     return b"\0" + execution.id.encode()
+
+
+def _tags_context(execution: Execution) -> bytes:
+    # Nor with this one.
+    return b"\1" + execution.id.encode()
 
 
 def _is_written_below(key: bytes) -> bool:

@@ -39,6 +39,8 @@ class KeyedStore(Store):
         self.raw = raw
         self.cipher = cipher
         self.local, self.poll_interval = raw.local, raw.poll_interval
+        # Asked several times a step, so it skips this layer.
+        self.now = raw.now  # type: ignore[method-assign]
         self._workers: set[str] = set()
         self._shut_out: str | None = None
         raw.read(self._check)

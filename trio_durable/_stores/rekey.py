@@ -14,7 +14,7 @@ from .._records.execution import encode_record
 from .._records.keys import KEYRING
 from . import damage
 from .cipher import KEYS_VARIABLE, key_id_of
-from .encrypted_views import stored_reason
+from .encrypted_views import key_ids_in
 from .encryption import KeyedStore
 from .interface import Damaged, Reader, Store, Transaction
 from .keyring import read_keyring
@@ -89,10 +89,10 @@ class _Rotation:
             keys = [key for key, is_stale in items if is_stale]
             yield len(items), partial(self._rewrite_items, keys) if keys else None
         last = None
-        while page := raw.read(partial(_next_reasons, last)):
+        while page := raw.read(partial(_next_records, last)):
             last = page[-1][0]
-            ids = [id for (id, _), reason in page if reason is not None and self._is_stale(reason)]
-            yield len(page), partial(self._rewrite_reasons, ids) if ids else None
+            ids = [id for (id, _), key_ids in page if set(key_ids) - {self._target}]
+            yield len(page), partial(self._rewrite_records, ids) if ids else None
 
     def _is_stale(self, stored: bytes) -> bool:
         return key_id_of(stored) != self._target
@@ -121,20 +121,20 @@ class _Rotation:
             txn.put(key, value)
         return len(items)
 
-    def _rewrite_reasons(self, ids: Sequence[str], txn: Transaction) -> int:
+    def _rewrite_records(self, ids: Sequence[str], txn: Transaction) -> int:
         self._check_not_overtaken(txn)
-        blocked = [each for each in map(txn.execution, ids) if each and each.blocked_reason]
-        for execution in blocked:
+        executions = [each for each in map(txn.execution, ids) if each]
+        for execution in executions:
             txn.save(execution)
-        return len(blocked)
+        return len(executions)
 
 
-def _next_reasons(
+def _next_records(
     after: tuple[str, bytes] | None, reader: Reader
-) -> list[tuple[tuple[str, bytes], bytes | None]]:
-    """The place of each of a page of executions, and any reason: encrypted, or else empty."""
+) -> list[tuple[tuple[str, bytes], list[bytes | None]]]:
+    """The place of each of a page of executions, and the keys of the values in its record."""
     return [
-        ((each.id, each.serial), (stored_reason(each) or b"") if each.blocked_reason else None)
+        ((each.id, each.serial), key_ids_in(each))
         for each in reader.executions(limit=_ITEMS_PER_BATCH, after=after)
     ]
 

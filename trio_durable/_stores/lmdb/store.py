@@ -60,6 +60,8 @@ class LmdbStore(Store):
         self._env = self._directory.env
         self._presence = self._directory.presence
         self._clock = clock
+        # Asked several times a step, so it skips the method.
+        self.now = clock  # type: ignore[method-assign]
         self._throwaway = throwaway
         self._timeout = timeout
         self._pid = os.getpid()
