@@ -1,6 +1,7 @@
 """Ordinary trio code that survives ``kill -9``."""
 
 from . import _platform as _platform
+from ._api.asks import Ask
 from ._api.decorator import function
 from ._api.engine import Engine, open_engine
 from ._api.handle import Handle
@@ -27,12 +28,15 @@ from ._pool.supervisor import WorkerPool, open_worker_pool
 from ._records.execution import Status
 from ._steps.info import Info
 from ._values import Lenient, make_converter
+from ._workflow.asking import AskCall
 from ._workflow.calls import Call
 from ._workflow.context import Context
 from ._workflow.future import Future
 from ._workflow.nursery import Nursery
 
 __all__ = [
+    "Ask",
+    "AskCall",
     "Blocked",
     "Call",
     "Client",

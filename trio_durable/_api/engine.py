@@ -1,5 +1,7 @@
 """The engine as users see it."""
 
+import functools
+import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
@@ -10,23 +12,25 @@ import trio
 
 from .._checks import Duration, check_duration, check_name, check_time, shown
 from .._commit.shared_writer import open_writer
+from .._errors import LimitExceeded
 from .._functions.function import AnyFunction, Function, Loop
 from .._inspect import views
 from .._inspect.inspector import Inspector
 from .._portal import portable
-from .._records.execution import Status, new_token
+from .._records.execution import FINAL, Status, new_token
 from .._records.journal import OutcomeKind
 from .._records.tags import check_tags
 from .._stores.cipher import Cipher
 from .._stores.interface import Transaction
 from .._stores.location import Location
-from .._transitions import lifecycle, signals
+from .._transitions import held, lifecycle, mailboxes
 from .._transitions.basics import existing
 from .._transitions.find import Filter
 from .._transitions.fork import fork
 from .._transitions.retry import retry
 from .._values import Codec, plain
 from .._worker.options import Options
+from .asks import Ask
 from .handle import Handle, Reference
 from .purging import purge_older_than
 from .runtime import Runtime, open_runtime
@@ -35,6 +39,8 @@ from .starts import Invocation, Start
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+logger = logging.getLogger("trio_durable")
 
 
 @portable(lambda self: runtime_of(self).batcher.token)
@@ -86,41 +92,88 @@ class Engine(ScheduleCalls):
         decode = plain if fn is None else fn.signature(self._registry.codec).result.decode
         return Handle(Reference(self._runtime, id, execution.serial, decode))
 
-    async def resolve(self, id: str, name: str, value: object, /) -> None:
+    async def resolve(
+        self, id: str, name: str, value: object, /, *, hold: Duration | None = None
+    ) -> None:
         """Give a value to a `Context.promise`, whether or not the wait has begun.
 
+        :param hold: If no execution has the id yet, keep the value this long, at most 365 days,
+            for the one that starts.
         :raises Conflict: If it is settled differently, or the execution has finished without it.
         """
-        await self._settle(id, name, OutcomeKind.VALUE, self._registry.codec.encode_untyped(value))
+        data = self._registry.codec.encode_untyped(value)
+        await self._settle(id, name, OutcomeKind.VALUE, data, hold)
 
-    async def reject(self, id: str, name: str, error: Exception, /) -> None:
+    async def reject(
+        self, id: str, name: str, error: Exception, /, *, hold: Duration | None = None
+    ) -> None:
         """Like `resolve`, but the wait raises this exception."""
         if not isinstance(error, Exception):
             raise TypeError(
                 f"error must be an exception, such as ValueError('why'); got {shown(error)}"
             )
-        await self._settle(id, name, OutcomeKind.ERROR, self._registry.codec.encode_error(error))
+        data = self._registry.codec.encode_error(error)
+        await self._settle(id, name, OutcomeKind.ERROR, data, hold)
 
-    async def _settle(self, id: str, name: str, ending: OutcomeKind, data: bytes) -> None:
+    async def _settle(
+        self, id: str, name: str, ending: OutcomeKind, data: bytes, hold: Duration | None
+    ) -> None:
         name = check_name(name, "a promise's name")
-        await self._steer(id, signals.settle_promise, name, ending, data)
+        same = functools.partial(self._registry.codec.same_untyped, replay=False)
+        await self._steer(id, held.settle_promise, name, ending, data, check_hold(hold), same)
 
-    async def send(self, id: str, topic: str, value: object, /, *, key: str | None = None) -> None:
+    async def send(
+        self,
+        id: str,
+        topic: str,
+        value: object,
+        /,
+        *,
+        key: str | None = None,
+        hold: Duration | None = None,
+    ) -> None:
         """Add a message for `Context.receive`. Only the first under each ``key`` is kept.
 
-        :raises Conflict: If the execution has finished.
+        :param hold: As for `resolve`.
+        :raises Conflict: If the execution has finished, or has closed that mailbox.
         """
         topic = check_name(topic, "a topic")
         key = None if key is None else check_name(key, "a send key")
-        await self._steer(id, signals.send, topic, self._registry.codec.encode_untyped(value), key)
+        data = self._registry.codec.encode_untyped(value)
+        await self._steer(id, held.send, topic, data, key, check_hold(hold))
+
+    def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> Ask[Any]:
+        """Run an execution's handler of this name, and give its result or raise its exception.
+
+        The request waits until a `Context.serve` block has the name. Giving up the wait doesn't
+        withdraw it, so chain `Ask.key` on a request that you might repeat.
+
+        :raises SerializationError: If the arguments don't fit the handler, which then doesn't run.
+        :raises Conflict: If the execution ends first, or the handler is cancelled.
+        :raises Blocked: If the execution is or becomes blocked.
+        :raises LimitExceeded: If 10,000 requests are waiting already.
+        """
+        return Ask(self._runtime, id, name, args, kwargs)
 
     async def cancel(self, id: str, /) -> None:
         """Have the workflow see :exc:`trio.Cancelled`. If it has finished, nothing happens."""
-        await self._steer(id, lifecycle.cancel)
+        await self._stop(id, lifecycle.cancel)
 
     async def terminate(self, id: str, /) -> None:
         """End an execution as cancelled, with no cleanup. The children it awaits are cancelled."""
-        await self._steer(id, lifecycle.terminate)
+        await self._stop(id, lifecycle.terminate)
+
+    async def _stop(self, id: str, transition: Callable[[Transaction, str], None]) -> None:
+        def operation(txn: Transaction) -> str:
+            had_ended = existing(txn, id).status in FINAL
+            transition(txn, id)
+            execution = existing(txn, id)
+            ended_now = execution.status in FINAL and not had_ended
+            return mailboxes.warning(txn, execution) if ended_now else ""
+
+        id = _check_id(id)
+        if unread := await self._batcher.write(operation, id):
+            logger.warning("%s", unread)
 
     async def resume(self, id: str, /) -> None:
         """Try a blocked execution again.
@@ -231,6 +284,14 @@ def know(engine: Engine, fn: AnyFunction) -> None:
 
 def _check_id(id: str) -> str:
     return check_name(id, "an execution's id")
+
+
+def check_hold(hold: Duration | None) -> float | None:
+    """How long to hold input, in seconds."""
+    seconds = None if hold is None else check_duration(hold, "hold")
+    if seconds is not None and seconds > held.MAX_SECONDS:
+        raise LimitExceeded(f"input is held for at most 365 days, got {shown(hold)}; hold it less")
+    return seconds
 
 
 def check_status(status: str) -> Status:

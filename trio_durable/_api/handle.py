@@ -1,7 +1,7 @@
 """A reference to one execution."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import trio
 
@@ -15,12 +15,27 @@ from .._records.execution import Execution, Status
 from .._records.journal import OutcomeKind
 from .._records.requests import Finish
 from .._stores.interface import Reader
-from .._transitions import queries
+from .._transitions import queries, reuse, state
 from .._transitions.basics import existing
+from .._values import plain
 from .runtime import Runtime
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Pinned:
+    """A reader in which an id stands for a given execution, whichever has the id now."""
+
+    def __init__(self, reader: Reader, execution: Execution) -> None:
+        self._reader = reader
+        self._execution = execution
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reader, name)
+
+    def execution(self, id: str) -> Execution | None:
+        return self._execution if id == self._execution.id else self._reader.execution(id)
 
 
 class Reference:
@@ -39,16 +54,22 @@ class Reference:
     def record(self, reader: Reader) -> Execution:
         """Its record, or `NotFound` if it is gone."""
         execution = existing(reader, self.id)
-        if execution.serial != self._serial:
+        if execution.serial == self._serial:
+            return execution
+        if (replaced := reuse.replaced(reader, self._serial)) is None:
             raise NotFound(
                 f"this execution was purged, and its id {self.id!r} has been used again; get a "
                 "handle to the new one with engine.get"
             )
-        return execution
+        return replaced
 
     async def read(self, query: Callable[[Reader, str], T]) -> T:
         """Run a query of its id, on a view in which the id is still its own."""
-        return await self.runtime.batcher.read(lambda reader: query(reader, self.record(reader).id))
+
+        def run(reader: Reader) -> T:
+            return query(cast(Reader, _Pinned(reader, self.record(reader))), self.id)
+
+        return await self.runtime.batcher.read(run)
 
     async def result(self, watch: Watch, *, look_first: bool) -> Any:
         """Wait for its end. The watch must be older than any look at the store."""
@@ -79,8 +100,8 @@ class Reference:
 class Handle(Generic[T_co]):
     """An execution, from `Engine.start` or `Engine.get`.
 
-    Every method raises :exc:`NotFound` once the execution has been purged, even if its id has
-    been used again.
+    It stays with that execution if `Start.reuse` gives the id to another. Every method raises
+    :exc:`NotFound` once the execution has been purged.
     """
 
     __slots__ = ("_reference",)
@@ -113,6 +134,11 @@ class Handle(Generic[T_co]):
     async def status(self) -> Status:
         """Its status now. One that waits in memory, as ``linger`` allows, is still running."""
         return (await self._reference.runtime.batcher.peek(self._reference.record)).status
+
+    async def state(self) -> dict[str, Any]:
+        """What `Context.set_state` has set, as plain data. It needs no worker."""
+        stored = await self._reference.read(lambda view, id: state.read(view, existing(view, id)))
+        return {name: plain(data) for name, data in stored.items()}
 
     async def history(self) -> History:
         """Its recorded calls, since it last continued as new."""

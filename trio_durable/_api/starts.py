@@ -1,5 +1,6 @@
 """Starting an execution, or attaching to the one that has the id."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -14,7 +15,7 @@ from .._lazy import Lazy
 from .._records.execution import ANY_VERSION, Execution, Route, draft, new_token
 from .._records.tags import check_tags
 from .._stores.interface import Reader, Transaction
-from .._transitions import lifecycle, queries
+from .._transitions import lifecycle, queries, reuse
 from .._transitions.basics import existing
 from .._values import plain
 from .._workflow.calls import DEFAULT_TARGET
@@ -22,6 +23,7 @@ from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
 from .handle import Handle, Reference
 from .runtime import Runtime
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 # The execution that has an id, and the arguments that it was started with.
@@ -61,13 +63,15 @@ class Invocation:
 class Start(Lazy[T_co]):
     """What `Engine.run` and `Engine.start` give: chain options on it, then await it.
 
-    Options apply only if the execution is new.
+    Options apply only if the execution is new, but for `with_message` and `reuse`.
     """
 
     _priority = DEFAULT_PRIORITY
     _timeout: float | None = None
     _target = DEFAULT_TARGET
     _delay = 0.0
+    _reuse = False
+    _messages: tuple[reuse.Message, ...] = ()
 
     def __init__(self, runtime: Runtime, id: str, call: Invocation, *, wait: bool) -> None:
         self._runtime = runtime
@@ -103,6 +107,29 @@ class Start(Lazy[T_co]):
         self._tags = self._option(lambda: check_tags(self._tags | tags))
         return self
 
+    def with_message(self, topic: str, value: object, /, key: str | None = None) -> Self:
+        """Also `Engine.send` this, in the same commit. If either is refused, neither happens."""
+
+        def check() -> reuse.Message:
+            return reuse.Message(
+                check_name(topic, "a topic"),
+                self._runtime.options.registry.codec.encode_untyped(value),
+                None if key is None else check_name(key, "a send key"),
+            )
+
+        self._messages = (*self._messages, self._option(check))
+        return self
+
+    def reuse(self) -> Self:
+        """If the id has finished, start it afresh, with the messages that were left unread.
+
+        Such an execution loses no message. If it returns with some unread, having read at least
+        one, it begins again with its first arguments, and its result is that of its last pass.
+        Send keys and keyed answers last across reuses, so a repeated message starts nothing.
+        """
+        self._reuse = self._option(lambda: True)
+        return self
+
     async def _perform(self) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
         runtime, decode = self._runtime, self._call.decode
@@ -128,12 +155,21 @@ class Start(Lazy[T_co]):
             timeout=self._timeout,
             trace=b"" if observer is None else observer.trace(),
         )
-        new.tags = self._tags
+        new.tags, new.reusable = self._tags, self._reuse
         return new
 
     async def _store(self) -> tuple[bytes, bool]:
         """Once the id is on the disk, give its execution's serial, and whether that is new."""
         new, batcher, worker = self._draft(), self._runtime.batcher, self._runtime.worker
+        if self._reuse or self._messages:
+            start = functools.partial(
+                reuse.start,
+                draft=new,
+                arguments=self._call.arguments,
+                messages=self._messages,
+                check_repeat=self._check_repeat,
+            )
+            return await self._queue(new, start)
         # Only a local store can be asked whether the id is free without a wait.
         if worker is not None and batcher.store.local and not self._delay:
             if (taken := batcher.read_here(self._holder)) is not None:
@@ -142,18 +178,18 @@ class Start(Lazy[T_co]):
             first_write = worker.start_here(new, self._call.arguments)
             if first_write is not None and (serial := await batcher.wait_for(first_write)):
                 return serial, True
-        serial, taken = await self._queue(new)
+        serial, taken = await self._queue(new, functools.partial(self._start, new))
         return (serial, True) if taken is None else (self._check_repeat(*taken), False)
 
     def _holder(self, reader: Reader) -> _Taken | None:
         taken = reader.execution(self._id)
         return None if taken is None else (taken, queries.first_arguments(reader, taken))
 
-    async def _queue(self, new: Execution) -> tuple[bytes, _Taken | None]:
-        def start(txn: Transaction) -> tuple[bytes, _Taken | None]:
-            taken = lifecycle.start(txn, new, self._call.arguments)
-            return existing(txn, new.id).serial, taken
+    def _start(self, new: Execution, txn: Transaction) -> tuple[bytes, _Taken | None]:
+        taken = lifecycle.start(txn, new, self._call.arguments)
+        return existing(txn, new.id).serial, taken
 
+    async def _queue(self, new: Execution, start: Callable[[Transaction], T]) -> T:
         runtime, worker = self._runtime, self._runtime.worker
         served = new.route in runtime.options.routes
         if not served and worker is not None:

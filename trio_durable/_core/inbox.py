@@ -1,8 +1,8 @@
 """A run's remote waits: who listens on which key, and which keys to ask the store about."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 from .._records import keys
 from .._records.items import Signal
@@ -15,6 +15,14 @@ class Listener(Protocol):
         """The signal is there. For a mailbox it is an offer, until `Inbox.take_message`."""
 
 
+@runtime_checkable
+class Receiver(Protocol):
+    """A listener on a mailbox."""
+
+    def withdraw_offer(self) -> None:
+        """The message that it was offered has gone to another."""
+
+
 class Inbox:
     """A mailbox offers one message at a time, so a cancelled receive can't reorder them."""
 
@@ -24,6 +32,12 @@ class Inbox:
         # They stay in the store until a `Consume` shares a write with the entry that took them.
         self._messages: dict[bytes, deque[tuple[bytes, Signal]]] = {}
         self._fetched: dict[bytes, bytes] = {}
+        self._taken: dict[bytes, bytes] = {}
+        # An execution's requests are numbered across all its queues. For each queue, a number up to
+        # which none of its requests is still unfetched; and the empty queues last asked about.
+        self._complete_to: dict[bytes, bytes] = {}
+        self._asked_queues: list[bytes] = []
+        self._serves = False
         # Keys on which applications answer, and not the store. Only these can beat a timer unseen.
         self._outside: dict[bytes, None] = {}
         self.to_watch: dict[bytes, None] = {}
@@ -46,6 +60,17 @@ class Inbox:
         elif len(self.listeners[key]) == 1:
             self._offer(key)
 
+    def listen_for_requests(self, queues: Sequence[bytes], listener: Listener) -> None:
+        """Wait on several queues. The store is asked first only if it may have an older request."""
+        self._serves = True
+        at_hand = [self.number_on_offer(key) for key in queues if key in self._messages]
+        oldest = min(at_hand, default=None)
+        for key in queues:
+            before = self.unsure, self._must_ask
+            self.listen(key, listener, outside=True, old=False)
+            if oldest is not None and self._complete_to.get(key, b"") >= oldest:
+                self.unsure, self._must_ask = before
+
     def leave(self, key: bytes, listener: Listener) -> None:
         """End a wait, if it has begun."""
         listeners = self.listeners.get(key)
@@ -58,21 +83,42 @@ class Inbox:
             self._outside.pop(key, None)
         elif was_first and key in self._messages:
             self._offer(key)
-        elif was_first and key.startswith(keys.MAIL):
+        elif was_first and key.startswith((keys.MAIL, keys.REQUEST)):
             self.to_watch[key] = None
             self.unsure = self._must_ask = True
+
+    def number_on_offer(self, key: bytes) -> bytes:
+        """The number of the message or request on offer."""
+        return self._messages[key][0][0]
 
     def take_message(self, key: bytes) -> bytes:
         """Use up the message on offer, and give its key in the store."""
         number, _ = self._messages[key].popleft()
         if not self._messages[key]:
             del self._messages[key]
+        self._taken[key] = number
         return key + number
+
+    def take_rest(
+        self, key: bytes, mailbox: Sequence[tuple[bytes, bytes]]
+    ) -> list[tuple[bytes, bytes]]:
+        """Of all that a closed mailbox held, use up and give what no receive has taken since."""
+        rest = [each for each in mailbox if each[0] > self._taken.get(key, b"")]
+        if rest:
+            self._taken[key] = self._fetched[key] = rest[-1][0]
+        if self._messages.pop(key, None) and key in self.listeners:
+            receiver = next(iter(self.listeners[key]))
+            assert isinstance(receiver, Receiver)
+            receiver.withdraw_offer()
+        return rest
 
     def notice(self, key: bytes) -> None:
         """The store has something new under this key."""
         if key in self.listeners and key not in self._messages:
             self.to_watch[key] = None
+            if key.startswith(keys.REQUEST):
+                # Another queue may have an older one, whose notice is still on its way.
+                self.to_watch |= {k: None for k in self._outside if k.startswith(keys.REQUEST)}
 
     def check_before(self, timer: float, now: float) -> None:
         """Before a timer fires, ask whether anything beat it whose notice is still on its way."""
@@ -87,13 +133,22 @@ class Inbox:
         if not (everything or self.to_watch):
             return {}
         wanted, self.to_watch = self.listeners if everything else self.to_watch, {}
-        return {key: self._fetched.get(key, b"") for key in wanted if key in self.listeners}
+        watches = {key: self._fetched.get(key, b"") for key in wanted if key in self.listeners}
+        if self._serves:
+            self._asked_queues = [
+                key for key in watches if key.startswith(keys.REQUEST) and key not in self._messages
+            ]
+        return watches
 
-    def answer(self, signals: Iterable[tuple[bytes, bytes, Signal]]) -> None:
+    def answer(self, signals: Sequence[tuple[bytes, bytes, Signal]]) -> None:
         """Hand out what the store found."""
         self.unsure = self._must_ask
+        if self._asked_queues:
+            self._note_complete(signals)
         for key, number, signal in signals:
             if number:
+                if number <= self._fetched.get(key, b""):
+                    continue
                 self._fetched[key] = number
                 messages = self._messages.setdefault(key, deque())
                 messages.append((number, signal))
@@ -102,6 +157,14 @@ class Inbox:
             else:
                 for listener in list(self.listeners.get(key, ())):
                     listener.on_signal(key, signal)
+
+    def _note_complete(self, signals: Sequence[tuple[bytes, bytes, Signal]]) -> None:
+        # A queue that gave some may have more behind them. One that gave none had none.
+        last = {key: number for key, number, _ in signals if key.startswith(keys.REQUEST)}
+        newest = max((*last.values(), *self._complete_to.values()), default=b"")
+        for key in self._asked_queues:
+            self._complete_to[key] = last.get(key, newest)
+        self._asked_queues = []
 
     def _offer(self, key: bytes) -> None:
         next(iter(self.listeners[key])).on_signal(key, self._messages[key][0][1])

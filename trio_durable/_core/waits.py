@@ -1,10 +1,11 @@
 """The pending calls that need nothing from the store but their input: values, timers, promises."""
 
+import contextlib
 from collections.abc import Callable
 
 from .._errors import LimitExceeded, SerializationError
-from .._records import requests
-from .._records.items import Signal
+from .._records import keys, requests
+from .._records.items import Signal, decode_whole_mailbox
 from .._records.journal import Called, Kind, OutcomeKind, Retried, Settled
 from .._values import Codec, Shape
 from .events import Action, Timer
@@ -111,6 +112,12 @@ class Input(Pending):
         if self.stopping is None:
             self.arrive(signal.at, signal.ending, signal.data)
 
+    def withdraw_offer(self) -> None:
+        """See `Receiver.withdraw_offer`."""
+        if self.stopping is None:
+            self.calls.events.arrivals.cancel(self._arrival)
+            self._arrival = None
+
     def on_deadline(self) -> None:
         """A timeout of 0 takes what is there, even if the clocks differ by a hair."""
         if self.old or self._arrival is None or self.call.deadline != self.call.at:
@@ -128,4 +135,38 @@ class Input(Pending):
                 unfit = SerializationError(f"{self.call.kind} {self.call.name!r}: {error}")
                 ending, data = OutcomeKind.ERROR, self._codec.encode_error(unfit)
         calls.inbox.leave(self._key, self)
+        super().record(ending, data)
+
+
+class Closing(Pending):
+    """Closes a mailbox, and takes what is in it. If it is cancelled, it takes nothing."""
+
+    def __init__(self, calls: OpenCalls, call: Called, shape: Shape) -> None:
+        super().__init__(calls, call)
+        self._key = keys.closed(call.name)
+        self._shape = shape
+
+    def begin(self) -> None:
+        """The write that closes the mailbox also reads it, so no message falls between the two."""
+        self.calls.journal.command(requests.CloseMailbox(self.call.name))
+        self.calls.inbox.listen(self._key, self, outside=False, old=self.old)
+
+    def on_signal(self, key: bytes, signal: Signal) -> None:
+        """The mailbox is closed, and these are its messages."""
+        self.calls.inbox.leave(key, self)
+        if self.stopping is None:
+            self.arrive(signal.at, OutcomeKind.VALUE, signal.data)
+
+    def record(self, ending: OutcomeKind, data: bytes) -> None:
+        """A message that doesn't fit stays in the store, where it shows as unread."""
+        calls, mailbox = self.calls, keys.mailbox(self.call.name)
+        calls.inbox.leave(self._key, self)
+        if ending is OutcomeKind.VALUE:
+            values = []
+            for number, value in calls.inbox.take_rest(mailbox, decode_whole_mailbox(data)):
+                with contextlib.suppress(SerializationError, LimitExceeded):
+                    self._shape.decode(b"[%b]" % value)
+                    calls.journal.command(requests.Consume(mailbox + number))
+                    values.append(value)
+            data = b"[%b]" % b",".join(values)
         super().record(ending, data)

@@ -38,7 +38,7 @@ class Route(NamedTuple):
 
 
 class Parent(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """The run that started a child execution, and the key under which it awaits the result."""
+    """A run that awaits a child execution or an answer, and the key under which it does."""
 
     id: str
     token: bytes
@@ -106,6 +106,23 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     retries: int = 0
     # Whether there may be anything under `keys.SAVED`.
     has_saved: bool = False
+    # Requests so far, and those of them that have a receipt.
+    requests: int = 0
+    unanswered: int = 0
+    # When the first of its kept answers may be deleted.
+    answer_expiry: float | None = None
+    # Whether there may be anything under `keys.CLOSED`.
+    has_closed: bool = False
+    # Whether it was started with ``reuse``, and has read a message since it last began.
+    reusable: bool = False
+    has_read: bool = False
+    # If its id has been reused: stands for a serial in the keys that all the id's holders share.
+    lineage: bytes = b""
+
+    @property
+    def key_space(self) -> bytes:
+        """The serial that its send keys and kept answers are under."""
+        return self.lineage or self.serial
 
     @property
     def route(self) -> Route:

@@ -11,6 +11,8 @@ class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
     at: float
     ending: OutcomeKind = OutcomeKind.VALUE
     data: bytes = b"null"
+    # Only a message has one, and none from format 1 does.
+    topic: str = ""
 
 
 # The data of a throttle's signal that lets a call start. Any other is an invitation.
@@ -93,6 +95,22 @@ class SavedCall(msgspec.Struct, array_like=True, frozen=True, gc=False):
     done: bool = False
 
 
+class NamedValue(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One value of an execution's state, and the generation that set it."""
+
+    name: str
+    data: bytes
+    generation: int
+
+
+class HeldInput(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A signal that waits for its execution to start. ``key`` is its promise's, or its send key."""
+
+    number: int
+    expiry: float
+    key: bytes
+
+
 class StreamRun(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """The claim and attempt in which a call last published, and the number that they were given."""
 
@@ -127,6 +145,10 @@ decode_limiter_waiter = msgspec.msgpack.Decoder(LimiterWaiter).decode
 decode_key_turns = msgspec.msgpack.Decoder(KeyTurns).decode
 decode_holder = msgspec.msgpack.Decoder(Holder).decode
 decode_saved_call = msgspec.msgpack.Decoder(SavedCall).decode
+decode_named_value = msgspec.msgpack.Decoder(NamedValue).decode
+decode_held_inputs = msgspec.msgpack.Decoder(list[HeldInput]).decode
+# The data of the signal for a closed mailbox: the number and the value of each message.
+decode_whole_mailbox = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]]).decode
 decode_stream_run = msgspec.msgpack.Decoder(StreamRun).decode
 decode_charge = msgspec.msgpack.Decoder(Charge).decode
 decode_owed_permit = msgspec.msgpack.Decoder(OwedPermit).decode

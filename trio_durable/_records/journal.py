@@ -23,6 +23,12 @@ class Kind(StrEnum):
     PUBLISH = "publish"
     VALUE = "value"
     TAG = "tag"
+    SERVE = "serve"
+    REQUEST = "request"
+    HANDLER = "handler"
+    ASK = "ask"
+    STATE = "state"
+    CLOSE = "close"
 
 
 class OutcomeKind(IntEnum):
@@ -55,7 +61,7 @@ class Called(_Entry, tag=1, frozen=True, omit_defaults=True):
     wake_at: float | None = None
     # The execution that it started.
     child: str | None = None
-    # JSON that describes the type that a promise or receive waits for. Replay doesn't compare it.
+    # JSON that describes what a promise, receive or serving block accepts. Replay ignores it.
     expects: bytes = b""
     # Only in the store: ``arguments`` is a difference from those of the call at this position.
     base: int | None = None

@@ -11,16 +11,26 @@ FAILURE = b"f"  # + number of the retry
 STREAM_RUN = b"p"  # + digest of the call id
 REPLY = b"r"  # + digest. A promise or the answer to a call, for this run only.
 MAIL = b"m"  # + digest of the topic + number
-SEND_KEY = b"k"  # + digest
 OWED = b"o"  # + number
 STREAM = b"s"  # + number
 CLEANUP = b"t"  # + reply key
 WAITS = b"w"
+REQUEST = b"q"  # + digest of the handler's name + number
+RECEIPT = b"u"  # + request id
+STATE = b"v"  # + digest of the name
+CLOSED = b"x"  # + digest of the topic. As a wait key, it stands for all of that mailbox.
+REPLACED = b"d"
 # b"!" holds the bytes of a damaged record: see `_stores.damage`.
+
+# Under `of(execution.key_space, ...)`:
+SEND_KEY = b"k"  # + digest
+ANSWER = b"y"  # + request id
+EXPIRY = b"z"  # + time + request id
 
 # Shared:
 ALARM = b"A"  # + time + kind + name
 FINISHED = b"F"  # + time + serial
+HELD = b"H"  # + digest of the id; and that + number
 INDEX = b"I"  # + list + serial: see `indexes`
 KEYRING = b"K"
 LIMIT = b"L"  # + digest
@@ -38,7 +48,7 @@ HOLDER = b"h"  # + serial + reply key
 TURNS = b"f"  # + priority + digest of a fair_by key
 CHARGE = b"s"  # + expiry + ticket
 
-# The kind of an alarm is one of these, RATE or SCHEDULE.
+# The kind of an alarm is one of these, HELD, RATE or SCHEDULE.
 EXECUTION = b"e"
 
 _TIME = struct.Struct(">d")
@@ -77,6 +87,31 @@ def throttle(call_id: str, attempt: int, name: str) -> bytes:
 def mailbox(topic: str) -> bytes:
     """The wait key of a topic."""
     return MAIL + digest(topic)
+
+
+def closed(topic: str) -> bytes:
+    """The key that marks a mailbox as closed."""
+    return CLOSED + digest(topic)
+
+
+def send_key(topic: str, key: str) -> bytes:
+    """The key that marks a sender's key as used."""
+    return SEND_KEY + digest(key, mailbox(topic))
+
+
+def request_queue(name: str) -> bytes:
+    """The wait key of the requests for a handler."""
+    return REQUEST + digest(name)
+
+
+def request_id(name: str, key: str) -> bytes:
+    """The id of a request that has a key."""
+    return digest(key, request_queue(name))
+
+
+def held(id: str) -> bytes:
+    """The key of the list of what is held for an id, which is also the prefix of the values."""
+    return HELD + digest(id)
 
 
 def saved(serial: bytes, call_id: str) -> bytes:

@@ -40,6 +40,45 @@ class Send(_Message, frozen=True):
     data: bytes
 
 
+class Question(_Message, frozen=True):
+    """A request for a handler of the execution with this id."""
+
+    id: str
+    name: str
+    arguments: bytes
+    request_id: bytes
+    keyed: bool
+
+
+class Ask(_Message, frozen=True):
+    """Put a request to an execution."""
+
+    key: bytes
+    question: Question
+
+
+class Answer(_Message, frozen=True):
+    """Give a handler's outcome to those who asked."""
+
+    request_id: bytes
+    name: str
+    ending: OutcomeKind
+    data: bytes
+
+
+class CloseMailbox(_Message, frozen=True):
+    """Refuse every later message on a topic."""
+
+    topic: str
+
+
+class SetState(_Message, frozen=True):
+    """Set one of the execution's named values."""
+
+    name: str
+    data: bytes
+
+
 class Acquire(_Message, frozen=True):
     """Queue for a limit's permit or, with ``per``, for a throttle."""
 
@@ -103,6 +142,10 @@ Command = (
     StartChild
     | CancelChild
     | Send
+    | Ask
+    | Answer
+    | CloseMailbox
+    | SetState
     | Acquire
     | Accept
     | LeaveLimiter
@@ -179,3 +222,7 @@ class Ack(_Message, frozen=True):
     # every permit: the name of each, and the ids of the holders.
     self_waits: Sequence[tuple[str, list[str]]] = ()
     serial: bytes = b""
+    # After a `Finish`: whether it was begun again instead, for its unread messages; or else what
+    # to log about those.
+    restarted: bool = False
+    unread: str = ""

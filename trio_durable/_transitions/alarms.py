@@ -1,10 +1,10 @@
-"""Firing the alarms that are due: those of executions, throttles and schedules."""
+"""Firing the alarms that are due: those of executions, held input, throttles and schedules."""
 
 import math
 
 from .._records import keys
 from .._stores.interface import Transaction
-from . import lifecycle, limiters, schedules
+from . import held, lifecycle, limiters, schedules
 from .savepoint import Items, savepoint
 from .setbacks import Caution, Problem, alarm_problem, split_alarm
 
@@ -61,6 +61,8 @@ def _fire(txn: Transaction, alarm: bytes) -> None:
     kind, name = split_alarm(alarm)
     if kind == keys.EXECUTION:
         lifecycle.on_alarm(txn, name.decode())
+    elif kind == keys.HELD:
+        held.on_alarm(txn, name.decode())
     elif kind == keys.RATE:
         limiters.on_alarm(txn, kind + name)
     else:

@@ -7,13 +7,24 @@ from msgspec.structs import replace
 
 from .._errors import Conflict, DurableError, LimitExceeded, NotFound
 from .._records import keys, requests
-from .._records.execution import FINAL, Execution, Status
+from .._records.execution import FINAL, Execution, Parent, Status
 from .._records.items import Cleanup, Signal
 from .._records.journal import OutcomeKind
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction
 from .._values import Codec
-from . import index, lifecycle, limit_usage, limiters, progress, retry, signals
+from . import (
+    asks,
+    index,
+    lifecycle,
+    limit_usage,
+    limiters,
+    mailboxes,
+    progress,
+    retry,
+    signals,
+    state,
+)
 from .basics import set_alarm, set_status, write_entries
 
 _CODEC = Codec()
@@ -49,7 +60,12 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
     if request.exit_reason is not None:
         _exit(txn, execution, request, has_signals=bool(found))
     owned = execution.owner is not None
-    return requests.Ack(txn.now, found, execution.cancelled_at, owned, self_waits, execution.serial)
+    ack = requests.Ack(txn.now, found, execution.cancelled_at, owned, self_waits, execution.serial)
+    if execution.messages and type(request.exit_reason) is requests.Finish:
+        if execution.status in FINAL:
+            return replace(ack, unread=mailboxes.warning(txn, execution))
+        return replace(ack, restarted=True)
+    return ack
 
 
 def _exit(
@@ -57,7 +73,8 @@ def _exit(
 ) -> None:
     match request.exit_reason:
         case requests.Finish(ending, data):
-            lifecycle.finish(txn, execution, ending, data)
+            if ending is not OutcomeKind.VALUE or not lifecycle.restart_for_unread(txn, execution):
+                lifecycle.finish(txn, execution, ending, data)
         case requests.Suspend(wake_at, cancel_seen):
             if not has_signals and (cancel_seen or execution.cancelled_at is None):
                 txn.put(keys.of(execution.serial, keys.WAITS), b"".join(request.watches))
@@ -81,11 +98,20 @@ def _apply_commands(
         match command:
             case requests.Consume(key):
                 txn.delete(keys.of(execution.serial, key))
+                if not execution.has_read and key.startswith(keys.MAIL):
+                    execution.has_read = True
+                    txn.save(execution)
+            case requests.Answer():
+                asks.answer(txn, execution, command)
+            case requests.SetState(name, data):
+                state.put(txn, execution, name, data)
+            case requests.CloseMailbox(topic):
+                mailboxes.close(txn, execution, topic)
             case requests.Publish():
                 progress.publish(txn, execution, command, runs)
             case requests.Checkpoint(call_id, data):
                 progress.save(txn, execution, call_id, data)
-            case requests.StartChild() | requests.Send() | requests.Tag():
+            case requests.StartChild() | requests.Send() | requests.Ask() | requests.Tag():
                 if not _already_applied(txn, execution, command.key):
                     _answer(txn, execution, command)
             case requests.Acquire():
@@ -119,7 +145,7 @@ def _already_applied(txn: Transaction, execution: Execution, key: bytes) -> bool
 def _answer(
     txn: Transaction,
     execution: Execution,
-    command: requests.StartChild | requests.Send | requests.Tag,
+    command: requests.StartChild | requests.Send | requests.Ask | requests.Tag,
 ) -> None:
     answer = Signal(txn.now)
     if isinstance(command, requests.StartChild):
@@ -141,6 +167,11 @@ def _answer(
         try:
             if isinstance(command, requests.Tag):
                 index.add_tags(txn, execution, command.tags)
+            elif isinstance(command, requests.Ask):
+                asker = Parent(execution.id, execution.token, command.key)
+                if (known := asks.ask_from_workflow(txn, command.question, asker)) is None:
+                    return
+                answer = known
             else:
                 signals.send(txn, command.id, command.topic, command.data)
         except (NotFound, Conflict, LimitExceeded) as error:

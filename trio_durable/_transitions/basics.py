@@ -1,6 +1,6 @@
 """Small moves that the other transitions are made of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -21,6 +21,9 @@ UNREADABLE = (Damaged, msgspec.DecodeError, UnicodeDecodeError)
 _CHUNK_ENTRIES = 128
 _CHUNK_BYTES = 1 << 20
 
+_FIRST_PAGE = 8
+_LARGEST_PAGE = 256
+
 
 def existing(reader: Reader, id: str) -> Execution:
     """The execution with this id, or `NotFound`."""
@@ -36,7 +39,7 @@ def load(reader: Reader, key: bytes, decode: Callable[[bytes], T]) -> T | None:
         data = reader.get(key)
         return None if data is None else decode(data)
     except UNREADABLE as error:
-        _report(key, error)
+        report_damage(key, error)
         return None
 
 
@@ -54,12 +57,26 @@ def load_all(
         try:
             records.append((key, None if data is None else decode(data)))
         except UNREADABLE as error:
-            _report(prefix + key, error)
+            report_damage(prefix + key, error)
             records.append((key, None))
     return records
 
 
-def _report(key: bytes, error: Exception) -> None:
+def pages(
+    reader: Reader, prefix: bytes, decode: Callable[[bytes], T]
+) -> Iterator[tuple[bytes, T | None]]:
+    """Like `load_all`, but read as they are asked for, a few at first."""
+    after, limit = None, _FIRST_PAGE
+    while True:
+        page = load_all(reader, prefix, decode, after=after, limit=limit)
+        yield from page
+        if len(page) < limit:
+            return
+        after, limit = page[-1][0], min(2 * limit, _LARGEST_PAGE)
+
+
+def report_damage(key: bytes, error: Exception) -> None:
+    """Log, once, that a record is passed over."""
     damage.report(f"the damaged record under {key!r} is passed over: {error}", key)
 
 

@@ -8,7 +8,7 @@ from .._records.execution import Execution, draft, encode_record
 from .._records.items import Signal
 from .._records.journal import Called, Entry, Kind, OutcomeKind, Retried, Settled
 from .._stores.interface import Transaction
-from . import lifecycle, limiters, queries
+from . import lifecycle, limiters, mailboxes, queries, state
 from .basics import existing, write_entries
 
 
@@ -42,7 +42,25 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
             signal = Signal(outcome.at, outcome.ending, outcome.data)
             txn.put(keys.of(execution.serial, keys.promise(call.name)), encode_record(signal))
     write_entries(txn, execution, history)
+    state.copy_inherited(txn, source, execution)
+    _redo_own_changes(txn, execution, history)
     limiters.queue_with_permits(txn, execution, history)
+
+
+def _redo_own_changes(txn: Transaction, execution: Execution, history: list[Entry]) -> None:
+    """Set the state and close the mailboxes as the copied calls did, since replay won't."""
+    latest: dict[str, int] = {}
+    for entry in history:
+        if isinstance(entry, Settled) and entry.ending is OutcomeKind.VALUE:
+            call = history[entry.called]
+            if isinstance(call, Called) and call.kind is Kind.STATE:
+                latest[call.name] = entry.called
+            elif isinstance(call, Called) and call.kind is Kind.CLOSE:
+                mailboxes.close(txn, execution, call.name)
+    for name, position in latest.items():
+        whole = queries.entry_at(txn, execution, position)
+        assert isinstance(whole, Called)
+        state.put(txn, execution, name, whole.arguments.removeprefix(b'{"value":')[:-1])
 
 
 def _history_before(txn: Transaction, source: Execution, before: str) -> tuple[list[Entry], float]:

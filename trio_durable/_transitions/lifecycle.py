@@ -10,7 +10,7 @@ from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction, topic_of
-from . import index, limiters, schedule_alarm
+from . import asks, held, index, limiters, mailboxes, schedule_alarm
 from .basics import (
     enqueue,
     existing,
@@ -37,12 +37,19 @@ _STATUS_OF = {
 }
 
 
+def new_serial(txn: Transaction) -> bytes:
+    """A serial that no execution has."""
+    return keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
+
+
 def insert(txn: Transaction, draft: Execution) -> Execution:
     """Store a copy of a draft, whose id is locked and free, with an empty journal."""
-    ticket = txn.tickets.take(txn.now)
-    execution = replace(draft, serial=keys.number(ticket) + txn.tickets.salt, ticket=ticket)
+    serial = new_serial(txn)
+    execution = replace(draft, serial=serial, ticket=int.from_bytes(serial[:8]))
     txn.save(execution)
     index.register(txn, execution)
+    if execution.started_by is None:  # Nobody knows a child's id before it has started.
+        held.hand_over(txn, execution)
     return execution
 
 
@@ -169,6 +176,8 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     txn.put(keys.finished(txn.now, execution.serial), execution.id.encode())
     txn.topics.add(topic_of(execution.id))
     _clean_up(txn, execution)
+    if execution.unanswered or is_stand_in(execution):
+        asks.turn_away(txn, execution)
     if link := execution.parent:
         parent = txn.execution(link.id)
         # A child that was retried alone ends again after its parent has stopped waiting for it.
@@ -180,7 +189,7 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
 
 
 def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> None:
-    """Replace the journal and promises. The mailbox, send keys and stream stay."""
+    """Replace the journal and promises. Messages, requests, keys, state and the stream stay."""
     if execution.generation == 0:
         # A repeat of the original start must still be harmless.
         original = first_arguments(txn, execution)
@@ -197,6 +206,24 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
     execution.by_name = False
     write_entries(txn, execution, [Started(txn.now, request.arguments)])
     enqueue(txn, execution)
+
+
+def restart_for_unread(txn: Transaction, execution: Execution) -> bool:
+    """Begin a reusable execution again, in place of its return, if it has left messages unread.
+
+    One that has read none would only return again, so it ends.
+    """
+    wanted = execution.reusable and execution.has_read and execution.cancelled_at is None
+    if not (wanted and mailboxes.has_unread(txn, execution)):
+        return False
+    execution.has_read = False
+    mailboxes.reopen_all(txn, execution)
+    if execution.deadline is not None:
+        execution.deadline += txn.now - execution.starts_at
+    execution.starts_at = txn.now
+    token = keys.digest("restart", execution.token)
+    continue_as_new(txn, execution, Continue(token, first_arguments(txn, execution)))
+    return True
 
 
 def _forget_open_calls(txn: Transaction, execution: Execution) -> None:

@@ -34,6 +34,13 @@ class Purged(NamedTuple):
 def purge(txn: Transaction, finished_by: float, size: int = FULL_BATCH) -> Purged:
     """Delete up to ``size`` of the executions that had finished by a time."""
     txn.lock(keys.FINISHED)
+    purged = _purge(txn, finished_by, size)
+    if purged.deleted and not purged.more and txn.salvage(keys.TRASH, limit=1):
+        return purged._replace(more=True)
+    return purged
+
+
+def _purge(txn: Transaction, finished_by: float, size: int) -> Purged:
     budget = size * _KEYS_PER_EXECUTION
     for serial, _ in txn.salvage(keys.TRASH):
         budget -= txn.clear(keys.of(serial), budget)
@@ -82,4 +89,6 @@ def _remove_record(
             return None
     index.unregister(txn, execution)
     txn.remove(execution)
+    if execution.lineage:
+        txn.put(keys.TRASH + execution.lineage, b"")
     return True

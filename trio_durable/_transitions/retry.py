@@ -16,8 +16,8 @@ from .rewind import Rewound, rewind
 
 # Calls that succeeded after the cut must not happen twice. Those that the store answers get their
 # answer again, and the run is handed the results of these. Any other kind is harmless to repeat.
-_ANSWERED = (Kind.RPC, Kind.DETACH, Kind.SEND, Kind.TAG)
-_HANDED_OVER = (Kind.STEP, Kind.RECEIVE, Kind.PUBLISH)
+_ANSWERED = (Kind.RPC, Kind.DETACH, Kind.SEND, Kind.ASK, Kind.TAG)
+_HANDED_OVER = (Kind.STEP, Kind.RECEIVE, Kind.CLOSE, Kind.PUBLISH)
 
 _FAILED = (Status.REJECTED, Status.CANCELLED)
 _OPEN_CALLS_LISTED = 20

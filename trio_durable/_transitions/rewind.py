@@ -31,6 +31,8 @@ _Mark = tuple[str, str]
 _TIMED_OUT = ("TooSlowError", "")
 _CANCELLED = ("ExecutionCancelled", "")
 
+_ENCLOSING = (Kind.WORKFLOW, Kind.DEADLINE, Kind.SERVE, Kind.HANDLER)
+
 
 class Rewound(NamedTuple):
     """A journal, split for a retry."""
@@ -100,10 +102,7 @@ def _cut(journal: Sequence[Entry], last_call: int) -> int:
             break
         # The code itself records that it has left a block or a sub-workflow. It may have left by
         # raising, and once it is fixed it won't, so such entries are kept only before a delivery.
-        if isinstance(entry, Settled) and _call_of(journal, entry).kind not in (
-            Kind.WORKFLOW,
-            Kind.DEADLINE,
-        ):
+        if isinstance(entry, Settled) and _call_of(journal, entry).kind not in _ENCLOSING:
             cut = position + 1
     return cut
 
@@ -157,8 +156,11 @@ def _refuse_if_it_went_on(id: str, journal: Sequence[Entry], last_call: int) -> 
 
 
 def _marks(call: Called, outcome: Settled) -> list[_Mark]:
-    """What a failed call raised. A sub-workflow only passes on what was raised inside it."""
-    if call.kind is Kind.WORKFLOW:
+    """What a failed call raised. A sub-workflow only passes on what was raised inside it.
+
+    The failure of a request or its handler goes to the asker, and never to the workflow.
+    """
+    if call.kind in (Kind.WORKFLOW, Kind.REQUEST, Kind.HANDLER):
         return []
     if outcome.ending is OutcomeKind.TIMED_OUT:
         return [_TIMED_OUT]

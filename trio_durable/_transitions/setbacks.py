@@ -59,7 +59,7 @@ def alarm_problem(alarm: bytes, error: Exception) -> Problem:
     if kind == keys.RATE:
         subject = f"the throttle whose name has the digest {name.hex()}"
     else:
-        noun = "schedule" if kind == keys.SCHEDULE else "execution"
+        noun = {keys.SCHEDULE: "schedule", keys.HELD: "the input held for"}.get(kind, "execution")
         subject = f"{noun} {name.decode(errors='replace')!r}"
     return Problem(subject, reason_for(error), alarm)
 

@@ -1,5 +1,7 @@
 """Promises, messages and answers: how news reaches an execution, wherever it is."""
 
+from collections.abc import Callable
+
 from .._errors import Conflict
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, encode_record
@@ -7,9 +9,14 @@ from .._records.items import Signal, decode_signal
 from .._records.journal import OutcomeKind
 from .._stores.interface import WORK, Reader, Transaction
 from .._values import describe_error, same_plain
-from .basics import enqueue, existing, load, never_ran
+from .basics import UNREADABLE, enqueue, existing, load, never_ran, pages, report_damage
 
 _MESSAGES_PER_FETCH = 16
+
+# Whether a stored value and a new one mean the same.
+Same = Callable[[bytes, bytes], bool]
+# A wait key, a number if the key is a queue's, and a signal.
+Found = tuple[bytes, bytes, Signal]
 
 
 def notify_owner(txn: Transaction, execution: Execution, key: bytes = b"") -> None:
@@ -39,66 +46,114 @@ def _waits_for(txn: Transaction, execution: Execution, key: bytes) -> bool:
     return waits is None or key in waits
 
 
-def fetch(
-    reader: Reader, execution: Execution, watches: dict[bytes, bytes]
-) -> list[tuple[bytes, bytes, Signal]]:
+def fetch(txn: Transaction, execution: Execution, watches: dict[bytes, bytes]) -> list[Found]:
     """The signals that are under the watched keys."""
     replies = [key for key in watches if key.startswith(keys.REPLY)]
-    stored = reader.get_many([keys.of(execution.serial, key) for key in replies])
+    stored = txn.get_many([keys.of(execution.serial, key) for key in replies])
     found = [
         (key, b"", decode_signal(data)) for key, data in zip(replies, stored, strict=True) if data
     ]
     for key, after in watches.items():
         if key.startswith(keys.MAIL):
             prefix = keys.of(execution.serial, key)
-            for number, data in reader.scan(prefix, after=after or None, limit=_MESSAGES_PER_FETCH):
+            for number, data in txn.scan(prefix, after=after or None, limit=_MESSAGES_PER_FETCH):
                 found.append((key, number, decode_signal(data)))
+        elif key.startswith(keys.CLOSED):
+            found.append((key, b"", _whole_mailbox(txn, execution, key)))
+    if execution.unanswered:
+        found += _requests(txn, execution, [key for key in watches if key.startswith(keys.REQUEST)])
     return found
 
 
-def settle_promise(txn: Transaction, id: str, name: str, ending: OutcomeKind, data: bytes) -> None:
+def _whole_mailbox(txn: Transaction, execution: Execution, closed: bytes) -> Signal:
+    prefix = keys.of(execution.serial, keys.MAIL + closed.removeprefix(keys.CLOSED))
+    messages = [(number, each.data) for number, each in pages(txn, prefix, decode_signal) if each]
+    return Signal(txn.now, data=encode_record(messages))
+
+
+def _requests(txn: Transaction, execution: Execution, queues: list[bytes]) -> list[Found]:
+    """The head of each queue, in one round trip. The run passes over those that it has."""
+    found: list[Found] = []
+    prefixes = [keys.of(execution.serial, key) for key in queues]
+    heads = txn.salvage_many([(each, _MESSAGES_PER_FETCH) for each in prefixes]) if queues else ()
+    for key, prefix, head in zip(queues, prefixes, heads, strict=True):
+        for number, data in head:
+            try:
+                found.append((key, number, decode_signal(data or b"")))
+            except UNREADABLE as error:
+                report_damage(prefix + number, error)
+                txn.delete(prefix + number)
+                return _requests(txn, execution, queues)
+    return found
+
+
+def settle_promise(
+    txn: Transaction, id: str, name: str, ending: OutcomeKind, data: bytes, same: Same = same_plain
+) -> None:
     """Resolve or reject a promise, once."""
     execution = existing(txn, id)
-    key = keys.promise(name)
+    key, signal = keys.promise(name), Signal(txn.now, ending, data)
     if stored := txn.get(keys.of(execution.serial, key)):
-        if not _same_outcome(decode_signal(stored), ending, data):
-            raise Conflict(
-                f"promise {name!r} of execution {id!r} is already settled differently, and a "
-                "promise settles once; use a mailbox for values that come more than once"
-            )
+        check_repeat(id, name, decode_signal(stored), signal, same)
         return
-    _refuse_if_finished(execution)
-    post(txn, execution, key, Signal(txn.now, ending, data))
+    refuse_if_finished(execution)
+    post(txn, execution, key, signal)
+
+
+def check_repeat(id: str, name: str, stored: Signal, new: Signal, same: Same) -> None:
+    """Raise `Conflict` unless a promise is being settled as it was before."""
+    if stored.ending is new.ending is OutcomeKind.VALUE:
+        if same(stored.data, new.data):
+            return
+    elif stored.ending is new.ending:
+        # Tracebacks differ from one repeat to the next.
+        first, second = describe_error(stored.data), describe_error(new.data)
+        if (first.type, first.message) == (second.type, second.message):
+            return
+    raise Conflict(
+        f"promise {name!r} of execution {id!r} is already settled differently, and a "
+        "promise settles once; use a mailbox for values that come more than once"
+    )
 
 
 def send(txn: Transaction, id: str, topic: str, data: bytes, key: str | None = None) -> None:
     """Add a message to a mailbox, unless one was sent under the same key."""
     execution = existing(txn, id)
-    mailbox = keys.mailbox(topic)
-    if key is None:
-        _refuse_if_finished(execution)
-    else:
-        seen = keys.of(execution.serial, keys.SEND_KEY + keys.digest(key, mailbox))
-        if txn.get(seen) is not None:
-            return
-        _refuse_if_finished(execution)
-        txn.put(seen, b"")
+    if not was_sent(txn, execution, topic, key):
+        refuse_if_closed(txn, execution, topic)
+        used = b"" if key is None else keys.send_key(topic, key)
+        add_message(txn, execution, Signal(txn.now, data=data, topic=topic), used)
+
+
+def add_message(txn: Transaction, execution: Execution, message: Signal, send_key: bytes) -> None:
+    """Store a message that has been accepted, and its `keys.send_key` if it has one."""
+    if send_key:
+        txn.put(keys.of(execution.key_space, send_key), b"")
     execution.messages += 1
     txn.save(execution)
-    post(txn, execution, mailbox, Signal(txn.now, data=data), keys.number(execution.messages))
+    post(txn, execution, keys.mailbox(message.topic), message, keys.number(execution.messages))
 
 
-def _same_outcome(stored: Signal, ending: OutcomeKind, data: bytes) -> bool:
-    if stored.ending is not ending:
+def was_sent(reader: Reader, execution: Execution, topic: str, key: str | None) -> bool:
+    """Whether a message has been accepted under this key."""
+    if key is None:
         return False
-    if ending is OutcomeKind.VALUE:
-        return same_plain(stored.data, data)
-    # Tracebacks differ from one repeat to the next.
-    old, new = describe_error(stored.data), describe_error(data)
-    return (old.type, old.message) == (new.type, new.message)
+    return reader.get(keys.of(execution.key_space, keys.send_key(topic, key))) is not None
 
 
-def _refuse_if_finished(execution: Execution) -> None:
+def refuse_if_closed(reader: Reader, execution: Execution, topic: str) -> None:
+    """Raise `Conflict` if a message on this topic could never be read."""
+    refuse_if_finished(execution)
+    closed = keys.of(execution.serial, keys.closed(topic))
+    if execution.has_closed and reader.get(closed) is not None:
+        raise Conflict(
+            f"execution {execution.id!r} has closed its mailbox {topic!r}, so the message was not "
+            "stored; send it to another execution"
+        )
+
+
+def refuse_if_finished(execution: Execution) -> None:
+    """Raise `Conflict` if the execution takes no more input."""
     if execution.status in FINAL:
         raise Conflict(
             f"execution {execution.id!r} is already {execution.status} and takes no more input; "

@@ -33,7 +33,9 @@ class Reporter:
                 "executions that wait for it (%s), so it may wait for ever",
                 *(execution.id, name, ", ".join(map(repr, holders))),
             )
-        if isinstance(request.exit_reason, Finish):
+        if ack.unread:
+            logger.warning("%s", ack.unread)
+        if isinstance(request.exit_reason, Finish) and not ack.restarted:
             self._finished(execution, request.exit_reason)
         elif isinstance(request.exit_reason, Block):
             logger.error("execution %r is blocked: %s", execution.id, request.exit_reason.reason)

@@ -7,6 +7,7 @@ import random
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import UTC, datetime
+from types import GenericAlias
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 from uuid import UUID, uuid4
 
@@ -23,12 +24,14 @@ from .._records.journal import Called, Kind
 from .._records.tags import check_tags
 from .._values import expectation_of
 from . import groups, sync
+from .asking import AskCall
 from .branch_nursery import ContinueAsNew
 from .calls import Call
 from .local_calls import local_call
 from .nursery import Nursery
 from .remote_calls import ChildCall, SimpleCall
 from .scopes import DeadlineScope, Limit
+from .serving import Serving
 from .turns import ROOT_BRANCH
 from .workflow import Workflow
 
@@ -152,11 +155,48 @@ class Context:
         decode, expects = shape.decode_completed, expectation_of(shape)
         return SimpleCall(workflow, kind, name, open, decode, expects=expects)
 
+    def close_mailbox(self, topic: str, type: TypeForm[T], /) -> Call[list[T]]:
+        """Take every unread message on a topic, and make each later send a :exc:`Conflict`.
+
+        A message that doesn't fit the type is left out, and stays in `Description.unread`.
+        """
+        workflow, topic = self._workflow, check_name(topic, "a topic")
+        shape = workflow.codec.shape(GenericAlias(list, (type,)))
+        open = functools.partial(waits.Closing, workflow.calls, shape=shape)
+        return SimpleCall(workflow, Kind.CLOSE, topic, open, shape.decode_completed)
+
+    def serve(
+        self, *handlers: Callable[..., Awaitable[object]]
+    ) -> AbstractAsyncContextManager[None, None]:
+        """Answer `Engine.ask` while the block is open, with the async function of that name.
+
+        Handlers run as branches, one at a time, in the order of their requests. A result or an
+        exception goes to the asker alone. The end of the block waits for the handler in hand; an
+        exception or a cancel that leaves the block cancels it first, as in a nursery.
+        """
+        # The block swallows no exception, which tells type checkers that a `return` in it returns.
+        return Serving(self._workflow, handlers)  # type: ignore[return-value]
+
+    def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> AskCall[Any]:
+        """Put a request to an execution exactly once, and wait for its answer. See `Engine.ask`.
+
+        A cancel or timeout ends only the wait. If that execution is blocked, the wait goes on.
+        """
+        return AskCall(self._workflow, id, name, args, kwargs)
+
+    def set_state(self, name: str, value: object, /) -> Call[None]:
+        """Set a named value for `Handle.state`, which outlasts `continue_as_new` and the end."""
+        workflow, name = self._workflow, check_name(name, "a state's name")
+        data = workflow.codec.encode_untyped(value)
+        open = functools.partial(waits.Value, workflow.calls, command=requests.SetState(name, data))
+        arguments = b'{"value":%b}' % data
+        return SimpleCall(workflow, Kind.STATE, name, open, _nothing, arguments=arguments)
+
     def send(self, id: str, topic: str, value: object, /) -> Call[None]:
         """Put a message in an execution's mailbox, exactly once.
 
         :raises NotFound: If there is no such execution.
-        :raises Conflict: If it has finished.
+        :raises Conflict: If it has finished, or has closed that mailbox.
         """
         workflow = self._workflow
         id, topic = check_name(id, "an execution's id"), check_name(topic, "a topic")
@@ -307,7 +347,8 @@ class Context:
     async def continue_as_new(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         """Leave the workflow, and run it again under the same id with a fresh history.
 
-        Unread messages, send keys and the progress stream carry over; promises don't.
+        Unread messages, waiting requests, keys, state and the progress stream carry over; promises
+        don't.
         """
         workflow = self._workflow
         branch = workflow.turns.enter() or await workflow.turns.refuse()

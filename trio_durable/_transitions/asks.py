@@ -1,0 +1,248 @@
+"""Requests: storing them, answering them, and turning them away when their execution ends.
+
+Every `Receipt` is settled exactly once, by `answer` or by `turn_away`. So an asker that finds
+neither a receipt nor an answer knows that no handler began, and never waits for an execution that
+has ended.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from .._errors import Blocked, Conflict, LimitExceeded
+from .._records import keys
+from .._records.asks import Receipt, Request, decode_receipt, decode_request, encode_json
+from .._records.execution import Execution, Parent, Status, encode_record
+from .._records.items import Signal, decode_signal
+from .._records.journal import OutcomeKind
+from .._records.requests import Answer, Question
+from .._stores.interface import Reader, Transaction, topic_of
+from .._values import Codec
+from .basics import UNREADABLE, existing, load, load_all, pages
+from .signals import post, refuse_if_finished
+
+KEYED_ANSWER_SECONDS = 30 * 86400
+# Its asker is waiting for it, so this need only outlast a pause or an outage.
+UNKEYED_ANSWER_SECONDS = 3600
+
+# Once so many wait, a name that has its share is refused. Other names still get in, so requests
+# that no block serves can't shut out those that one does.
+MAX_WAITING = 10_000
+SHARE_OF_EACH_NAME = 100
+
+# More than one, so that the answers expire faster than they come.
+_EXPIRED_PER_ANSWER = 16
+_MOST_COUNTED = 1000
+_CODEC = Codec()
+
+
+class Asked(NamedTuple):
+    """Where an asker outside any workflow looks for its answer."""
+
+    receipt: bytes
+    answer: bytes
+
+
+def news_of(id: str, request_id: bytes) -> str:
+    """What to watch, in place of an execution's id, so that no other's answer wakes an asker."""
+    return f"{id}\0{request_id.hex()}"
+
+
+def ask(txn: Transaction, question: Question) -> Asked | Signal:
+    """Store a request from outside, unless its key is known. Give its answer if it has one."""
+    execution = existing(txn, question.id)
+    asked = _keys_of(execution, question.request_id)
+    found = _look_up(txn, asked) if question.keyed else None
+    if isinstance(found, Signal):
+        return found
+    refuse_if_blocked(execution)
+    if found is None:
+        _add(txn, execution, question, ())
+    return asked
+
+
+def ask_from_workflow(txn: Transaction, question: Question, asker: Parent) -> Signal | None:
+    """Like `ask`, but a later answer is posted to the asker. A repeat does nothing."""
+    execution = existing(txn, question.id)
+    asked = _keys_of(execution, question.request_id)
+    found = _look_up(txn, asked)
+    if isinstance(found, Signal):
+        return replace(found, at=txn.now, ending=_for_asker(found.ending))
+    if found is None:
+        _add(txn, execution, question, (asker,))
+    elif asker not in found.askers:
+        txn.put(asked.receipt, encode_record(replace(found, askers=(*found.askers, asker))))
+    return None
+
+
+def refuse_if_blocked(execution: Execution) -> None:
+    """Raise `Blocked`, so that an asker doesn't wait for someone to mend the code."""
+    if execution.status is Status.BLOCKED:
+        raise Blocked(f"execution {execution.id!r} is blocked: {execution.blocked_reason}")
+
+
+def _keys_of(execution: Execution, request_id: bytes) -> Asked:
+    return Asked(
+        keys.of(execution.serial, keys.RECEIPT + request_id),
+        keys.of(execution.key_space, keys.ANSWER + request_id),
+    )
+
+
+def _look_up(reader: Reader, asked: Asked) -> Signal | Receipt | None:
+    receipt, answer = reader.get_many(asked)
+    if answer is not None:
+        return decode_signal(answer)
+    return None if receipt is None else decode_receipt(receipt)
+
+
+def _add(
+    txn: Transaction, execution: Execution, question: Question, askers: tuple[Parent, ...]
+) -> None:
+    refuse_if_finished(execution)
+    queue = keys.request_queue(question.name)
+    if execution.unanswered >= MAX_WAITING:
+        own = txn.salvage(keys.of(execution.serial, queue), limit=SHARE_OF_EACH_NAME)
+        if len(own) == SHARE_OF_EACH_NAME:
+            raise LimitExceeded(
+                f"{MAX_WAITING:,} requests already wait for execution {execution.id!r}; check "
+                f"that it serves {question.name!r} and has a worker, then ask again"
+            )
+    keep = 0 if askers else UNKEYED_ANSWER_SECONDS
+    receipt = Receipt(question.name, KEYED_ANSWER_SECONDS if question.keyed else keep, askers)
+    txn.put(_keys_of(execution, question.request_id).receipt, encode_record(receipt))
+    execution.requests += 1
+    execution.unanswered += 1
+    txn.save(execution)
+    request = Request(question.request_id.hex(), question.name, msgspec.Raw(question.arguments))
+    signal = Signal(txn.now, data=encode_json(request))
+    post(txn, execution, queue, signal, keys.number(execution.requests))
+
+
+def find_answer(reader: Reader, question: Question, asked: Asked) -> Signal | None:
+    """A stored request's answer, or None if it is worth waiting for."""
+    found = _look_up(reader, asked)
+    if isinstance(found, Signal):
+        return found
+    if found is None:
+        raise _never_served(question.id, question.name)
+    refuse_if_blocked(existing(reader, question.id))
+    return None
+
+
+def answer(txn: Transaction, execution: Execution, command: Answer) -> None:
+    """A handler has ended. In a fork, whose history holds the request, nobody asked."""
+    asked = _keys_of(execution, command.request_id)
+    signal = Signal(txn.now, command.ending, command.data)
+    if command.ending is OutcomeKind.CANCELLED:
+        signal = _cut_off(txn, execution, command.name)
+    if (receipt := _receipt(txn, asked, command.name)) is not None:
+        txn.delete(asked.receipt)
+        execution.unanswered = max(execution.unanswered - 1, 0)
+        txn.save(execution)
+        _drop_expired(txn, execution)
+        _settle(txn, execution, command.request_id, receipt, signal)
+    elif execution.retries:
+        # A retry has let a handler that was cut off finish after all.
+        earlier = load(txn, asked.answer, decode_signal)
+        if earlier is not None and earlier.ending is OutcomeKind.CANCELLED:
+            txn.put(asked.answer, encode_record(signal))
+
+
+def _receipt(txn: Transaction, asked: Asked, name: str) -> Receipt | None:
+    try:
+        stored = txn.get(asked.receipt)
+        return None if stored is None else decode_receipt(stored)
+    except UNREADABLE:
+        return _in_place_of_damaged(name)
+
+
+def _in_place_of_damaged(name: str) -> Receipt:
+    return Receipt(name, KEYED_ANSWER_SECONDS)
+
+
+def _settle(
+    txn: Transaction, execution: Execution, request_id: bytes, receipt: Receipt, signal: Signal
+) -> None:
+    if receipt.keep:
+        space, expiry = execution.key_space, txn.now + receipt.keep
+        txn.put(keys.of(space, keys.ANSWER + request_id), encode_record(signal))
+        txn.put(keys.of(space, keys.EXPIRY + keys.time(expiry) + request_id), b"")
+        execution.answer_expiry = min(execution.answer_expiry or expiry, expiry)
+        txn.topics.add(topic_of(news_of(execution.id, request_id)))
+    for link in receipt.askers:
+        asker = txn.execution(link.id)
+        # Even one that has failed gets it, or its retry would ask a second time.
+        if asker is not None and asker.token == link.token:
+            post(txn, asker, link.key, replace(signal, ending=_for_asker(signal.ending)))
+
+
+def _for_asker(ending: OutcomeKind) -> OutcomeKind:
+    """An answer that is marked as cancelled holds an error, which its askers raise."""
+    return OutcomeKind.ERROR if ending is OutcomeKind.CANCELLED else ending
+
+
+def _drop_expired(txn: Transaction, execution: Execution) -> None:
+    """Only new answers push old ones out, so an execution that is left alone needs no alarm."""
+    if execution.answer_expiry is None or execution.answer_expiry > txn.now:
+        return
+    prefix = keys.of(execution.key_space, keys.EXPIRY)
+    execution.answer_expiry = None
+    for count, (key, _) in enumerate(txn.salvage(prefix, limit=_EXPIRED_PER_ANSWER + 1)):
+        if (expiry := keys.time_at_start_of(key)) > txn.now or count == _EXPIRED_PER_ANSWER:
+            execution.answer_expiry = expiry
+            return
+        txn.delete(prefix + key)
+        txn.delete(keys.of(execution.key_space, keys.ANSWER + key[8:]))
+
+
+def turn_away(txn: Transaction, execution: Execution) -> None:
+    """The execution has ended. Forget the requests that wait, so that no retry applies them."""
+    queues = keys.of(execution.serial, keys.REQUEST)
+    receipts = keys.of(execution.serial, keys.RECEIPT)
+    queued = {_request_id(signal) for _, signal in pages(txn, queues, decode_signal)}
+    for request_id, stored in load_all(txn, receipts, decode_receipt):
+        receipt = stored or _in_place_of_damaged("")
+        if request_id in queued:
+            # No answer is kept, so after a retry or a reuse the same key asks afresh.
+            error = _CODEC.encode_error(_never_served(execution.id, receipt.name))
+            receipt, signal = replace(receipt, keep=0), Signal(txn.now, OutcomeKind.ERROR, error)
+        else:
+            signal = _cut_off(txn, execution, receipt.name)
+        _settle(txn, execution, request_id, receipt, signal)
+    txn.clear(queues)
+    txn.clear(receipts)
+    execution.unanswered = 0
+    txn.save(execution)
+
+
+def _request_id(signal: Signal | None) -> bytes | None:
+    try:
+        return None if signal is None else bytes.fromhex(decode_request(signal.data).id)
+    except ValueError:
+        return None
+
+
+def _never_served(id: str, name: str) -> Conflict:
+    return Conflict(
+        f"execution {id!r} ended without serving this request for {name!r}; check the name, and "
+        "ask while a ctx.serve block has that handler"
+    )
+
+
+def _cut_off(txn: Transaction, execution: Execution, name: str) -> Signal:
+    error = Conflict(
+        f"handler {name!r} of execution {execution.id!r} was cancelled before it answered, and "
+        "may have done part of its work; see the execution's history"
+    )
+    return Signal(txn.now, OutcomeKind.CANCELLED, _CODEC.encode_error(error))
+
+
+def waiting(reader: Reader, execution: Execution) -> dict[str, int]:
+    """How many requests have no answer yet, by name. It counts no more than 1,000 in all."""
+    if not execution.unanswered:
+        return {}
+    prefix = keys.of(execution.serial, keys.RECEIPT)
+    receipts = load_all(reader, prefix, decode_receipt, limit=_MOST_COUNTED)
+    return dict(sorted(Counter(each.name for _, each in receipts if each).items()))
