@@ -17,6 +17,7 @@ SECTIONS = [
     "listing",
     "crowds",
     "on_asyncio",
+    "process_scheduler",
 ]
 PACKAGES = ["trio", "lmdb", "psycopg", "dbos", "restate-sdk"]
 

@@ -69,7 +69,9 @@ class FaultyWriter(Writer):
         return self._skew + trio.current_time()
 
     def stored(self, id):
-        return self.store.read(lambda reader: reader.execution(id))
+        if execution := self.store.read(lambda reader: reader.execution(id)):
+            self._referee.follow_retry(execution, self._journal)
+        return execution
 
     def _journal(self, execution):
         return self.store.read(lambda reader: [e for _, e in queries.entries(reader, execution)])
@@ -107,9 +109,6 @@ class FaultyWriter(Writer):
     def _write(self, batch):
         requests = [getattr(each, "keywords", {}).get("request") for each in batch.operations]
         before = [request and self.stored(request.id) for request in requests]
-        for stored in before:
-            if stored:
-                self._referee.follow_retry(stored, self._journal)
         topics = commit(self.store, [batch])
         for request, stored, result in zip(requests, before, batch.results, strict=True):
             self._referee.expect(not isinstance(result, StoreError), "no write raises", result)

@@ -96,6 +96,7 @@ class Runtime:
                 self.batcher.watches.poll()
                 if self.worker is not None:
                     self.worker.sweeper.poll()
+                    self.worker.pacer.admit_all()
 
     async def _keep_up(self) -> None:
         """Run the tasks that write, until the engine takes no more writes."""

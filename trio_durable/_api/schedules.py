@@ -7,11 +7,11 @@ import zoneinfo
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from datetime import datetime
-from typing import Any, ParamSpec, Self, TypeVar, get_args, overload
+from typing import Any, ParamSpec, Self, TypeVar, overload
 
 import trio
 
-from .._checks import MAX_NAME_BYTES, check_name
+from .._checks import MAX_NAME_BYTES, check_choice, check_name
 from .._commit.batcher import Batcher
 from .._errors import LimitExceeded
 from .._functions.function import Function
@@ -184,12 +184,12 @@ class Scheduling(Lazy[None]):
 
     def overlap(self, policy: Overlap, /) -> Self:
         """While the last tick's execution is unfinished, ``"skip"`` a tick or ``"allow"`` it."""
-        self._schedule.overlap = self._option(lambda: _check_choice("overlap", policy, Overlap))
+        self._schedule.overlap = self._option(lambda: check_choice(policy, "overlap", Overlap))
         return self
 
     def catch_up(self, policy: CatchUp, /) -> Self:
         """Of the ticks missed while no worker ran, start ``"latest"``, ``"all"`` or ``"none"``."""
-        self._schedule.catch_up = self._option(lambda: _check_choice("catch_up", policy, CatchUp))
+        self._schedule.catch_up = self._option(lambda: check_choice(policy, "catch_up", CatchUp))
         return self
 
     def priority(self, priority: int, /) -> Self:
@@ -273,9 +273,3 @@ def _check_zone(zone: str | zoneinfo.ZoneInfo) -> str:
     if (found := known.get(name.strip().replace(" ", "_").lower())) is None:
         raise ValueError(f"unknown time zone {name!r}; give an IANA name such as 'Europe/Paris'")
     return found
-
-
-def _check_choice(option: str, value: object, choices: object) -> Any:
-    if value not in get_args(choices):
-        raise ValueError(f"{option} must be one of {get_args(choices)}, got {value!r}")
-    return value

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import attrs
 
+from .._checks import shown
 from .._values import Codec, Signature
 from .retry import Retry
 
@@ -101,7 +102,7 @@ def definition_of(fn: object) -> Definition:
     if inspect.iscoroutine(fn):
         fn.close()
         raise TypeError(f"pass the function and its arguments, not a call of {fn.__qualname__}")
-    raise TypeError(f"expected a function decorated with @durable.function, got {fn!r:.200}")
+    raise TypeError(f"expected a function decorated with @durable.function, got {shown(fn)}")
 
 
 def check_function(fn: Any) -> AnyFunction:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import attrs
 
-from .._checks import Duration, check_count, check_duration, check_positive
+from .._checks import Duration, check_count, check_duration, check_positive, shown
 from .._errors import leaves
 
 _Types = type[Exception] | tuple[type[Exception], ...]
@@ -19,7 +19,7 @@ def _check_rule(rule: _Rule) -> _Rule:
         return rule if isinstance(rule, type) else types  # type: ignore[return-value]
     if isinstance(rule, type) or not callable(rule):
         raise TypeError(
-            f"on must be a subclass of Exception, a tuple of them or a predicate, got {rule!r}"
+            f"on must be a subclass of Exception, a tuple of them or a predicate, got {shown(rule)}"
         )
     return rule
 

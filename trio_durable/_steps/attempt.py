@@ -180,10 +180,9 @@ class Attempt:
 
     def _call_if_owner(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Check once more, as reaching another thread or event loop may take any time."""
-        if not self.steps.may_start():
-            return None
-        self.started = True
-        return self.fn.plain(*args, **kwargs)
+        # A wrapper's second call may be refused after its first was allowed.
+        self.started = self.steps.may_start()
+        return self.fn.plain(*args, **kwargs) if self.started else None
 
     # What the step's own code asks for, through its `Info`.
 

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import traceback
+from typing import Any
 
 from .._errors import leaves
 
@@ -10,12 +11,17 @@ from .._errors import leaves
 def stops_process(error: BaseException) -> bool:
     """Whether it is Ctrl-C, or came from a signal handler that interrupted the user's code."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    codes = {_code_of(each) for each in handlers if callable(each)}
     return any(
         isinstance(leaf, KeyboardInterrupt)
         or any(frame.f_code in codes for frame, _ in traceback.walk_tb(leaf.__traceback__))
         for leaf in leaves(error)
     )
+
+
+def _code_of(handler: Any) -> object:
+    called = getattr(handler, "func", handler)
+    return getattr(called, "__code__", None) or getattr(called.__call__, "__code__", None)
 
 
 def program_was_stopped(error: BaseException) -> bool:

@@ -23,6 +23,7 @@ from .appends import Appends
 from .claim import Claim, Services
 from .lingering import Lingering
 from .options import Options
+from .pacer import Pacer
 from .quarantine import Quarantine
 from .reporting import Reporter
 from .slots import Slots
@@ -49,6 +50,7 @@ class Worker:
         self.claims: dict[str, Claim] = {}
         self.slots = Slots(options.concurrency)
         self.sweeper = Sweeper(name, batcher, options, self.slots, timers)
+        self.pacer = Pacer(batcher.wake)
         self.reporter = Reporter(batcher.watches, options)
         self.hear = self.sweeper.hear
         self._routes = options.routes
@@ -126,6 +128,7 @@ class Worker:
         # for as long as this tenure lasts.
         self._tenure = self._services.tenure()
         self._services.appends.fill(batch)
+        self.pacer.refill()
         if not self._draining:
             held = (each.execution for each in self.claims.values() if each.state not in CLAIM_OVER)
             self.sweeper.fill(batch, held)
@@ -174,4 +177,5 @@ class Worker:
 
     def close(self) -> None:
         """Let its last tasks end."""
+        self.pacer.admit_all()
         self._services.steps.runners.close()

@@ -5,7 +5,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import trio
 
-from .._checks import Duration, check_duration, check_name, check_positive, check_timeout
+from .._checks import Duration, check_duration, check_name, check_positive, check_timeout, shown
 from .._core.commands import Throttle
 from .._functions.retry import Retry
 from .._lazy import Builder
@@ -133,7 +133,7 @@ class Call(Builder, Generic[T_co]):
 
 def _check_retry(policy: object) -> Retry:
     if not isinstance(policy, Retry):
-        raise TypeError(f"expected a durable.Retry(on=...), got {policy!r}")
+        raise TypeError(f"expected a durable.Retry(on=...), got {shown(policy)}")
     return policy
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 import attrs
 
+from .._checks import shown
+
 DEFAULT_PRIORITY = 5
 PRIORITIES = range(11)
 
@@ -20,18 +22,18 @@ def check_priority(priority: object) -> int:
     """Return ``priority`` as an int, or raise :exc:`TypeError` or :exc:`ValueError`."""
     expected = "priority must be an integer from 0 (last) to 10 (first)"
     if isinstance(priority, bool) or not isinstance(priority, int):
-        raise TypeError(f"{expected}, got {priority!r}")
+        raise TypeError(f"{expected}, got {shown(priority)}")
     if priority not in PRIORITIES:
-        raise ValueError(f"{expected}, got {priority!r}")
+        raise ValueError(f"{expected}, got {shown(priority)}")
     return int(priority)
 
 
 def _check_setting(_policy: object, field: "attrs.Attribute[float]", value: object) -> None:
     expected = f"{field.name} must be a finite number, 0 or more"
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{expected}, got {value!r}")
+        raise TypeError(f"{expected}, got {shown(value)}")
     if not 0 <= value < math.inf:
-        raise ValueError(f"{expected}, got {value!r}")
+        raise ValueError(f"{expected}, got {shown(value)}")
 
 
 @attrs.frozen
