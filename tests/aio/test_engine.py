@@ -199,6 +199,19 @@ def test_a_cancelled_block_still_gives_steps_their_grace(on_asyncio, tmp_path):
         assert probe.log == ["finished"]
 
 
+def test_a_step_that_outlasts_its_grace_is_cancelled_and_runs_again(on_asyncio, tmp_path):
+    @on_asyncio
+    async def main():
+        probe, store = Probe(), tmp_path / "state"
+        async with aio.open_engine(store, [hold], dependencies=[probe], grace=0) as engine:
+            await engine.start("one", hold)
+            await probe.began.wait()
+        assert probe.log == ["cleaned up"]
+        probe.go.set()
+        async with aio.open_engine(store, [hold], dependencies=[probe]) as engine:
+            assert await engine.run("one", hold) == "done"
+
+
 @pytest.mark.parametrize("turns", [1, 2, 5, 20])
 def test_cancelling_the_opening_leaves_nothing_running(tmp_path, turns):
     async def application():

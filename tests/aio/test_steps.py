@@ -34,7 +34,13 @@ async def test_under_trio_steps_share_one_loop_that_outlives_engines(tmp_path):
     assert len(set(loops)) == 1
 
 
+@durable.function
+async def undeclared() -> int:
+    return await asyncio.sleep(0.001, 7)
+
+
 async def test_the_test_tools_run_them():
+    await crash_test(undeclared, check=lambda result: result == 7, loop="asyncio")
     await crash_test(three_at_once, check=lambda loops: len(set(loops)) == 1)
 
 
