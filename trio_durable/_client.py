@@ -185,6 +185,10 @@ class Client:
         """See `Engine.schedule`."""
         self._call(lambda engine: engine.schedule(name, cron, fn, *args, **kwargs))
 
+    def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """See `Engine.ask`. The answer is plain data, unless `with_options` gave ``returns``."""
+        return self._call(lambda engine: engine.ask(id, name, *args, **kwargs))
+
     def result(self, id: str, /, *, timeout: Duration | None = None) -> Any:
         """Wait as `Handle.result` does.
 
@@ -206,6 +210,7 @@ class Client:
         return self._call(result, wait=math.inf)
 
     status = _by_id(Handle.status)
+    state = _by_id(Handle.state)
     describe = _by_id(Handle.describe)
     history = _by_id(Handle.history)
 

@@ -108,6 +108,30 @@ def test_the_calls_and_errors_are_those_of_trio(on_asyncio, location):
                 await call
 
 
+@durable.function
+async def counter(ctx: durable.Context) -> None:
+    total = await ctx.receive("initial", int)
+
+    async def add(n: int) -> tuple[int]:
+        nonlocal total
+        await ctx.set_state("total", total := total + n)
+        return (total,)
+
+    async with ctx.serve(add):
+        await ctx.promise("stop", None)
+
+
+def test_asking_and_schedules_cross_too(on_asyncio, tmp_path):
+    @on_asyncio
+    async def main():
+        async with aio.open_engine(tmp_path / "state", [counter]) as engine:
+            handle = await engine.start("one", counter).reuse().with_message("initial", 40)
+            assert await engine.ask("one", "add", 2).returns(tuple[int]).key("k") == (42,)
+            assert await handle.state() == {"total": 42}
+            await engine.schedule("yearly", "@yearly", counter)
+            assert [each.name async for each in engine.schedules()] == ["yearly"]
+
+
 def test_options_are_those_of_trio():
     ours, theirs = (inspect.signature(each.open_engine).parameters for each in (aio, durable))
     assert dict(ours) == {**theirs, "loop": theirs["loop"].replace(default="asyncio")}

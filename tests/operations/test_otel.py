@@ -129,6 +129,25 @@ async def test_a_trace_joins_its_request_and_nests_by_sub_workflow_across_a_cras
     ]
 
 
+@durable.function
+async def desk(ctx: durable.Context) -> None:
+    async def enquire() -> None:
+        await ctx.run(query)
+
+    async with ctx.serve(enquire):
+        await ctx.promise("close", None)
+
+
+async def test_a_handlers_calls_nest_in_its_span(world):
+    provider, exporter = traced()
+    async with world.engine([desk], dependencies=[provider]) as engine:
+        handle = await engine.start("one", desk)
+        await engine.ask("one", "enquire")
+        await engine.resolve("one", "close", None)
+        await handle.result()
+    assert ("step query", "handler enquire") in tree(exporter)
+
+
 @pytest.mark.parametrize("door", ["aio", "client"])
 def test_starts_from_asyncio_and_the_client_join_too(door, tmp_path):
     provider, exporter = traced()

@@ -78,7 +78,7 @@ def test_it_has_every_option_that_the_engine_chains():
         if issubclass(builder := typing.get_origin(returns) or returns, Lazy):
             chained |= public(builder) - public(Lazy)
     options = inspect.signature(durable.Client.with_options).parameters
-    assert chained <= set(options)
+    assert set(options) - {"self", "wait"} == chained
 
 
 def test_looking_and_steering(location):
@@ -102,6 +102,36 @@ def test_looking_and_steering(location):
         client.unschedule("yearly")
         with pytest.raises(ValueError, match="time zone"):
             client.with_options(timezone="Mars").schedule("yearly", "@yearly", "approve")
+
+
+@durable.function
+async def shelter(ctx: durable.Context) -> int:
+    cats = [await ctx.receive("cat", shop.Cat)]
+
+    async def adopt() -> shop.Cat:
+        return cats.pop()
+
+    await ctx.set_state("first", cats[0].name)
+    async with ctx.serve(adopt):
+        await ctx.promise("close", None)
+    return len(cats)
+
+
+functions = [shelter]
+
+
+def test_talking_to_an_execution(tmp_path):
+    with worker(tmp_path, f"{__name__}:functions"), durable.connect(tmp_path) as client:
+        for name in ("Tom", "Tib"):
+            bringing = client.with_options(reuse=True, with_message=("cat", shop.Cat(name)))
+            bringing.start("shelter", shelter)
+            asking = client.with_options(returns=shop.Cat, key=name)
+            assert [asking.ask("shelter", "adopt") for _ in range(2)] == [shop.Cat(name)] * 2
+            assert client.state("shelter") == {"first": name}
+            client.resolve("shelter", "close", None)
+            assert client.result("shelter") == 0
+        with pytest.raises(TypeError, match="topic, value"):
+            client.with_options(with_message="cat")
 
 
 def test_iterators_cross_pages(tmp_path):

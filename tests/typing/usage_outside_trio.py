@@ -32,3 +32,4 @@ def blocking(client: durable.Client) -> None:
     client.run("a", double, "1")  # wrong
     client.send("a", "topic", 1, key=2)  # wrong
     client.describe(1)  # wrong
+    assert_type(client.trigger("a"), str)
