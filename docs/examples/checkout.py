@@ -1,6 +1,8 @@
 """An order that survives ``kill -9`` in the middle of its payment.
 
-Run it with ``python docs/examples/checkout.py``. It needs nothing but trio-durable.
+Run it with ``python docs/examples/checkout.py``. It needs nothing but trio-durable. To keep
+the store, name a new one as its argument: a directory, or a ``postgresql://`` URL. On PostgreSQL
+the second worker waits for the lease of the first to run out, which ``?lease=2`` shortens.
 
 The first half of this file is the application. The second stages the crash: it plays the bank and
 the warehouse on a loopback port, and kills the worker process at the worst moment, when the bank
@@ -127,6 +129,10 @@ class Simulation:
 
 async def demonstrate(store: str) -> None:
     partners = Simulation()
+    async with durable.open_engine(store) as engine:
+        used = [each async for each in engine.executions(function=checkout)]
+    if used:
+        sys.exit("That store has these orders already, and each runs only once. Name a new store.")
     # With no functions an engine is only a client: it looks and steers, and runs nothing.
     async with durable.open_engine(store) as engine, trio.open_nursery() as nursery:
         [listener] = await nursery.start(
@@ -177,7 +183,9 @@ if __name__ == "__main__":
         case []:
             with tempfile.TemporaryDirectory(prefix="checkout-") as directory:
                 trio.run(demonstrate, directory)
+        case [store]:
+            trio.run(demonstrate, store)
         case [store, port, order_id, item]:
             trio.run(worker, store, int(port), Order(order_id, item))
         case _:
-            sys.exit("This demonstration takes no arguments.")
+            sys.exit("usage: checkout.py [STORE]")

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.programs import ROOT, environment
+
+pytestmark = pytest.mark.slow
+
+
+def storm(*options):
+    command = [sys.executable, "-m", "tests.storm", *options]
+    return subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("store", ["lmdb", "postgres"])
+def test_a_small_storm_breaks_no_guarantee(store, request):
+    if store == "postgres":
+        request.getfixturevalue("postgres_cluster")  # Skips the test where there is no server.
+    done = storm("--kills=15", "--seed=1", f"--store={store}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "15 kills" in done.stdout and " 0 violations" in done.stdout
+
+
+def test_it_catches_a_planted_bug():
+    """Whether a kill falls where the bug shows is chance, so it gets several storms."""
+    for seed in range(10):
+        done = storm(
+            "--kills=20", f"--seed={seed}", "--store=lmdb", "--plant=an_early_acknowledgement"
+        )
+        if done.returncode:
+            break
+    assert "has one history" in done.stdout or "precedes its flush" in done.stdout, done.stderr
+    assert done.returncode == 1
