@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import random
 import shutil
 import sys
@@ -18,8 +19,8 @@ from .storm import Storm, processes
 
 STORES = ["lmdb", "postgres"]
 SUMMARY = (
-    "{kills:,} kills, {pauses:,} pauses ({long_pauses:,} long); {orders:,} orders, {steps:,} steps, "
-    "{reruns:,} of them reruns; {resumed:,} blamed for the deaths"
+    "{kills:,} kills, {pauses:,} pauses ({long_pauses:,} long); {orders:,} orders, "
+    "{steps:,} steps, {reruns:,} of them reruns; {resumed:,} blamed for the deaths"
 )
 
 
@@ -39,6 +40,7 @@ def scratch_store(kind, directory):
 def weather(kind, kills, options):
     """Run one storm and report it. Give how many violations it found."""
     directory, began = Path(tempfile.mkdtemp(prefix="trio-durable-storm-")), time.monotonic()
+    logging.basicConfig(filename=directory / "storm.log", force=True)
     with scratch_store(kind, directory) as store:
         storm = Storm(store, directory, options.seed, options.plant)
         trio.run(storm.run, kills, options.patience)
@@ -51,7 +53,7 @@ def weather(kind, kills, options):
     for violation in first_of_each.values():
         print(f"  {violation}")
     if storm.violations and options.plant is None:
-        print(f"  The effect log and the workers' log are in {directory}")
+        print(f"  The logs are in {directory}")
     else:
         shutil.rmtree(directory)
     return len(storm.violations)

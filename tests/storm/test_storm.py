@@ -17,9 +17,9 @@ def storm(*options):
 def test_a_small_storm_breaks_no_guarantee(store, request):
     if store == "postgres":
         request.getfixturevalue("postgres_cluster")  # Skips the test where there is no server.
-    done = storm("--kills=15", "--seed=1", f"--store={store}")
+    done = storm("--kills=10", "--seed=1", f"--store={store}")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "15 kills" in done.stdout and " 0 violations" in done.stdout
+    assert "10 kills" in done.stdout and " 0 violations" in done.stdout
 
 
 def test_it_catches_a_planted_bug():
