@@ -5,18 +5,20 @@ import pytest
 import trio
 import trio.testing
 
+import trio_durable as durable
 from tests import shop
+from tests.operations import desk
 from tests.world import World
 
 
-def fill(location):
+def fill(location, app=shop):
     clock = trio.testing.MockClock(autojump_threshold=0)
 
     async def main():
         with World(location, clock) as world:
             world.set_time(datetime.fromtimestamp(time.time() - 100, UTC))
-            async with world.engine(shop.functions) as engine:
-                await shop.fill(engine)
+            async with world.engine(app.functions) as engine:
+                await app.fill(engine)
 
     trio.run(main, clock=clock)
     return location
@@ -26,6 +28,27 @@ def fill(location):
 def filled(location):
     """A store of each kind with the shop's executions, and no worker."""
     return fill(location)
+
+
+def fill_queue(location, count):
+    """Add executions that no worker lists, tagged lot=1."""
+
+    async def start(engine, id):
+        await engine.start(id, "unlisted").tags(lot="1")
+
+    async def main():
+        async with durable.open_engine(location) as engine, trio.open_nursery() as nursery:
+            for n in range(count):
+                nursery.start_soon(start, engine, f"queued-{n}")
+
+    trio.run(main)
+    return location
+
+
+@pytest.fixture
+def troubled(location):
+    """A store of each kind with the desk's executions too, and no worker."""
+    return fill(location, desk)
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ const PAUSE_MS = 1000;
 // After so long without an answer the page says so, and after much longer it asks again.
 const SLOW_MS = 4000;
 const GIVE_UP_MS = 40000;
-// A form stays locked for at least the span of a double click, however fast the server is.
-const LOCK_MS = 500;
+// The same press within so long, with nothing typed between, is a slip and not a second action.
+const BOUNCE_MS = 500;
 // The longest that a press holds updates back, since a menu may swallow its release.
 const PRESS_MS = 3000;
 const FIELDS = "input:not([type=hidden]), textarea, select";
@@ -17,6 +17,9 @@ const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 // Rises with each action. An answer to a request from before that is out of date, and dropped.
 let actions = 0;
 let acting = false;
+// Actions go one after another, so that their answers are shown in order.
+let lastAction = Promise.resolve();
+let lastPress = {};
 let pressedAt = 0;
 let updatedAt = new Date();
 
@@ -131,15 +134,12 @@ function newKey() {
 
 // A form's key changes only once the server has acknowledged it. So pressing again after a lost
 // answer repeats the key, and the server acts once.
-async function act(form, submitter) {
-  const body = new URLSearchParams(new FormData(form, submitter));
-  const unlocked = sleep(LOCK_MS);
+async function act(form, url, body) {
   acting = true;
   actions += 1;
-  form.setAttribute("aria-busy", "true");
   try {
-    const answer = await ask(form.getAttribute("action"), { method: "POST", body });
-    if (form.popover) form.hidePopover();
+    const answer = await ask(url, { method: "POST", body });
+    if (form.popover && (answer.ok || !form.querySelector(FIELDS))) form.hidePopover();
     if (answer.ok) {
       complain("");
       form.reset();
@@ -152,7 +152,6 @@ async function act(form, submitter) {
     } else {
       complain(answer.problem || "No answer came, so this may or may not have been done. It is safe to press again.");
     }
-    await unlocked;
     return answer.ok;
   } finally {
     form.removeAttribute("aria-busy");
@@ -160,14 +159,23 @@ async function act(form, submitter) {
   }
 }
 
+function isBounce({ target, submitter, timeStamp }) {
+  const typed = [...target.querySelectorAll(FIELDS)].some(isDraft);
+  return submitter && submitter === lastPress.submitter && !typed && timeStamp - lastPress.timeStamp < BOUNCE_MS;
+}
+
 document.addEventListener("submit", async (event) => {
-  if (!event.target.elements.key) return;
+  const form = event.target;
+  if (!form.elements.key) return;
   event.preventDefault();
-  if (acting) {
-    if (!event.target.hasAttribute("aria-busy")) complain("Nothing was done, because your last action is still under way. Press again.");
-    return;
-  }
-  if (await act(event.target, event.submitter)) document.querySelector("form[data-continue]")?.requestSubmit();
+  if (form.hasAttribute("aria-busy") || isBounce(event)) return;
+  lastPress = event;
+  form.setAttribute("aria-busy", "true");
+  const url = form.getAttribute("action");
+  const body = new URLSearchParams(new FormData(form, event.submitter));
+  const send = () => act(form, url, body);
+  lastAction = lastAction.then(send, send);
+  if (await lastAction) document.querySelector("form[data-continue]")?.requestSubmit();
 });
 
 document.addEventListener("click", (event) => {

@@ -1,0 +1,77 @@
+"""The page behind a real nginx, with TLS and a path prefix."""
+
+import socket
+import subprocess
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.programs import require, running, until
+
+from .conftest import browse, button, serve
+
+CONFIGURATION = """
+daemon off;
+master_process off;
+pid nginx.pid;
+error_log stderr;
+events {}
+http {
+    access_log off;
+    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
+    uwsgi_temp_path temp; scgi_temp_path temp;
+    server {
+        listen 127.0.0.1:%(port)d ssl;
+        ssl_certificate certificate.pem;
+        ssl_certificate_key key.pem;
+        location /ops/ {
+            proxy_pass %(upstream)s;
+            proxy_set_header Host %(host)s;
+        }
+    }
+}
+"""
+
+
+@contextmanager
+def nginx(directory, upstream, host):
+    certify = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+    files = ["-keyout", "key.pem", "-out", "certificate.pem"]
+    subprocess.run([require("openssl"), *certify.split(), *files], cwd=directory, check=True)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = {"port": port, "upstream": upstream, "host": host}
+    (directory / "nginx.conf").write_text(CONFIGURATION % settings)
+    with running(require("nginx"), "-p", directory, "-c", "nginx.conf", "-e", "stderr") as process:
+
+        def listening():
+            assert process.poll() is None, process.stdout.read()
+            return (directory / "nginx.pid").exists()
+
+        until(listening)
+        yield f"https://localhost:{port}/ops/"
+
+
+@pytest.mark.parametrize("host", ["$host", "$http_host"])
+def test_signing_in_and_acting_through_a_proxy(store, tmp_path, host):
+    with (
+        serve(store, TRIO_DURABLE_TOKEN="sesame") as server,
+        nginx(tmp_path, server.url, host) as url,
+        browse(url, ignore_https_errors=True) as page,
+    ):
+        assert page.request.get("", headers={"authorization": "bearer sesame"}).ok
+        page.goto("execution?id=order-17")
+        page.get_by_label("Token").fill("sesame")
+        button(page, "Sign in").click()
+        button(page, "Resolve with true").click()
+        expect(page.locator("#notice")).to_contain_text("is resolved")
+        [cookie] = page.context.cookies()
+        assert (cookie["secure"], cookie["httpOnly"], cookie["path"]) == (True, True, "/ops")
+
+        page.get_by_role("link", name="Executions").click()
+        assert urlsplit(page.url).path == "/ops/"
+        button(page, "Sign out").click()
+        expect(page.locator("h1")).to_have_text("Sign in")
+        assert page.context.cookies() == []
