@@ -19,8 +19,13 @@ pytestmark = [pytest.mark.slow]
 both_sides = pytest.mark.parametrize("moment", ["before", "after"])
 
 
+def with_short_lease(store):
+    return f"{store}&lease=1" if store.startswith("postgres") else store
+
+
 def kill(app, store, role, moment):
-    with running(sys.executable, "-m", "tests.sql.victim", app.url, store, role, moment) as victim:
+    arguments = app.url, with_short_lease(store), role, moment
+    with running(sys.executable, "-m", "tests.sql.victim", *arguments) as victim:
         assert victim.wait(100) == -signal.SIGKILL, victim.stdout.read()
     return victim.pid
 

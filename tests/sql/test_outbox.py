@@ -6,6 +6,8 @@ import time
 import pytest
 import sqlalchemy as sa
 import trio
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -186,6 +188,18 @@ async def test_creating_the_tables_can_be_repeated_raced_and_awaited(app):
             nursery.start_soon(trio.to_thread.run_sync, app.database().create_tables)
     await app.db.create_tables()
     assert app.count("outbox") == app.count("receipts") == 0
+
+
+def test_alembic_finds_the_tables_in_the_metadata(app):
+    def differences():
+        with app.plain.connect() as connection:
+            return compare_metadata(MigrationContext.configure(connection), sql.Database.metadata)
+
+    app.query("DROP TABLE ledger")
+    assert differences() == []
+    sql.Database.metadata.drop_all(app.plain)
+    added = {change[1].name for change in differences() if change[0] == "add_table"}
+    assert added == {"durable_outbox", "durable_receipts"}
 
 
 async def test_a_database_in_trouble_stops_nothing_else_and_is_logged_once(app, store, caplog):

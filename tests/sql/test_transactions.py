@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import sys
 import threading
 import time
 
@@ -77,6 +78,32 @@ async def test_the_sessions_commit_and_rollback_act_on_savepoints(app, store):
 
     await run_once(store, app.db, pay)
     assert (app.ledger(), app.count("receipts")) == (["a", "b", "c"], 1)
+
+
+@pytest.mark.parametrize("mode", ["own BEGIN", True, False])
+async def test_each_way_of_setting_up_sqlite3_works(sqlite_app, tmp_path, mode):
+    app = sqlite_app
+    if mode == "own BEGIN":
+        db = app.database(connect_args={"isolation_level": None})
+        sa.event.listen(db._engine, "begin", lambda it: it.exec_driver_sql("BEGIN"))
+    elif sys.version_info >= (3, 12):
+        db = app.database(connect_args={"autocommit": mode})
+    else:
+        db = app.database(connect_args={"isolation_level": None if mode else "DEFERRED"})
+
+    @sql.transaction
+    def pay(session: Session, result: int | str) -> int:
+        note(session, str(result))
+        session.commit()
+        return result
+
+    app.commit((db.start, "good", pay, 1))
+    async with durable.open_engine(tmp_path / "store", [pay], dependencies=[db]) as engine:
+        with pytest.raises(durable.SerializationError):
+            await engine.run("bad", pay, "one")
+        assert await result_of(engine, "good") == 1
+        await eventually(lambda: app.count("outbox") == 0)
+    assert (app.ledger(), app.count("receipts")) == (["1"], 1)
 
 
 ENDINGS = [

@@ -19,6 +19,7 @@ class Transaction:
         self._driver: Any = connection.connection.driver_connection
         self._dbapi: Any = connection.connection.dbapi_connection
         self._is_sqlite = connection.dialect.name == "sqlite"
+        self._sent_begin = False
 
     def start(self) -> None:
         """Begin, even on an engine that is set to autocommit."""
@@ -29,27 +30,23 @@ class Transaction:
         # By default sqlite3 begins only before a write, so a savepoint or DDL would commit alone.
         if self._is_sqlite and not self._driver.in_transaction:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
+            self._sent_begin = True
 
     def commit(self) -> None:
         """Commit."""
-        self._end_by_statement("COMMIT")
         self.connection.commit()
+        self._end_own_begin("COMMIT")
 
     def discard(self) -> None:
         """Roll back what is left. SQLAlchemy doesn't after a commit that failed or was refused."""
         if not (self.connection.closed or self.connection.invalidated):
-            self._end_by_statement("ROLLBACK")
             self.connection.rollback()
             self._dbapi.rollback()
+            self._end_own_begin("ROLLBACK")
 
-    def _end_by_statement(self, statement: str) -> None:
+    def _end_own_begin(self, statement: str) -> None:
         # With `autocommit=True`, sqlite3's own commit and rollback do nothing.
-        driver = getattr(self._driver, "_conn", self._driver)
-        if (
-            self._is_sqlite
-            and getattr(driver, "autocommit", None) is True
-            and driver.in_transaction
-        ):
+        if self._sent_begin and self._driver.in_transaction:
             self.connection.exec_driver_sql(statement)
 
     @contextmanager

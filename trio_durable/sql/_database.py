@@ -146,13 +146,20 @@ class Database(Attachment):
             ) from None
         session.add(row)
 
-    async def _serve(self, runtime: Runtime) -> None:
-        keys = keys_for(self, runtime.batcher.store)
-        self._keys = keys or self._keys
+    def _attach(self, runtime: Runtime) -> None:
+        self._keys = keys_for(self, runtime.batcher.store) or self._keys
         self._observer = runtime.observer
         if not self._has_converter:
             self._registry = runtime.options.registry
-        await Relay(self._engine, keys, runtime).serve()
+
+    async def _serve(self, runtime: Runtime) -> None:
+        self._attach(runtime)
+        try:
+            await Relay(self._engine, keys_for(self, runtime.batcher.store), runtime).serve()
+        finally:
+            if self._registry is runtime.options.registry:
+                # The next engine may have other functions under the same names.
+                self._registry = Registry((), self._registry.codec)
 
 
 def engine_of(database: Database) -> sa.Engine:
