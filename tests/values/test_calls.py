@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import datetime as dt
 import functools
+import json
 import sys
 from decimal import Decimal
 from typing import Annotated, Generic, Self
@@ -16,7 +17,7 @@ import trio_durable as durable
 from tests.world import crash
 from trio_durable._values import describe_error, plain, same_untyped_arguments
 
-from .support import codec, round_trip
+from .support import anatomy, codec, round_trip
 
 CALLS = [
     (("a",), {}),
@@ -113,11 +114,22 @@ def test_how_a_call_was_written_is_neither_shown_nor_compared():
     assert signature(erase).decode(stored) == (["a", 2], {})
 
 
-def test_arguments_that_do_not_say_how_they_were_passed_reach_a_wrapper_as_keywords():
-    stored = b'{"name":"a","dry_run":true}'
-    assert signature(spy([])(erase)).decode(stored) == ([], {"name": "a", "dry_run": True})
-    renaming = functools.wraps(erase)(lambda target, **kwargs: None)
-    assert signature(renaming).decode(stored) == (["a"], {"dry_run": True})
+@pytest.mark.parametrize(
+    ("wrapper", "count"),
+    [
+        (lambda *args, **kwargs: None, 1),
+        (lambda target, **kwargs: None, 1),
+        (lambda target, levels, **kwargs: None, 2),
+        (lambda *args: None, 3),
+        (lambda **kwargs: None, 0),
+    ],
+)
+def test_arguments_of_format_1_come_by_position_unless_they_have_a_default(wrapper, count):
+    given = [("name", "a"), ("depth", 2), ("dry_run", True)]
+    decoded = signature(functools.wraps(erase)(wrapper)).decode(
+        b'{"name":"a","depth":2,"dry_run":true}'
+    )
+    assert decoded == ([value for _, value in given[:count]], dict(given[count:]))
 
 
 def test_a_method_is_refused_and_pointed_to_dependencies():
@@ -197,6 +209,25 @@ def test_a_type_variable_without_an_argument_stands_for_its_default():
     assert type(round_trip(Price, Price(Decimal(1))).amount) is Decimal
     assert type(round_trip(Prices, [Decimal(1)])[0]) is Decimal
     assert type(round_trip(Price[int], Price(1)).amount) is int
+
+
+@pytest.mark.parametrize("amount", [1.5, None, True, "free", [1], {"a": 1}])
+def test_a_bare_generic_reads_what_format_1_stored_without_regard_to_its_default(amount):
+    stored = json.dumps({"amount": amount}).encode()
+    assert anatomy(codec.shape(Price).decode(stored)) == anatomy(Price(amount))
+
+
+@pytest.mark.parametrize("amount", [1, 1.5, "12", {"a": 1}])
+def test_a_bare_generic_still_takes_plain_json(amount):
+    assert anatomy(round_trip(Price, Price(amount))) == anatomy(Price(amount))
+    sent = codec.encode_untyped(Price(amount))
+    assert codec.shape(Price[type(amount)]).decode(sent) == Price(amount)
+
+
+@pytest.mark.parametrize("default", [trio.Lock, "Unimported"])
+def test_a_default_that_cannot_be_stored_is_passed_over(default):
+    Item = TypeVar("Item", default=default)
+    assert round_trip(TypeAliasType("Items", list[Item], type_params=(Item,)), [1]) == [1]
 
 
 @pytest.mark.parametrize(

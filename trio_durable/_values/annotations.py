@@ -1,5 +1,6 @@
 """Reading annotations: postponed names, aliases and type variables."""
 
+import contextlib
 import inspect
 import re
 import sys
@@ -33,6 +34,13 @@ class Scope:
     local: Mapping[str, Any] = attrs.field(factory=dict)
     #: What ``Self`` means here.
     owner: Any = None
+
+
+@attrs.frozen
+class DefaultOf:
+    """A note in ``Annotated``: the type was not written, but is this type variable's default."""
+
+    variable: Any
 
 
 def show(annotation: Any) -> str:
@@ -99,7 +107,9 @@ def bind(variables: tuple[Any, ...], args: tuple[Any, ...], scope: Scope) -> dic
     for variable in variables[len(args) :]:
         default = getattr(variable, "__default__", NoDefault)
         if isinstance(variable, TypeVar) and default is not NoDefault:
-            bound[variable] = substitute(resolve(default, scope), bound)
+            with contextlib.suppress(Unstorable):
+                default = substitute(resolve(default, scope), bound)
+                bound[variable] = Annotated[default, DefaultOf(variable)]
     return bound
 
 

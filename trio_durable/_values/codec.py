@@ -12,11 +12,12 @@ from .annotations import show
 from .comparing import same_value
 from .compiler import Compiler
 from .converter import StrictConverter, make_converter
-from .data import parse, same_data, short_name, tag_of, to_json
+from .data import parse, same_data, short_name, tag_of, tagged, to_json
 from .errors.reader import read_error
 from .errors.record import parse_error
 from .errors.writer import write_error
 from .mismatch import Mismatch, Unstorable
+from .passing import call_tag
 from .shape import Shape, dump, load
 from .signature import Signature, check_keywords, same_untyped_arguments
 from .types.form import Walk
@@ -85,7 +86,7 @@ class Codec:
                 data[key] = dump(self._caches.untyped, value, walk, verify=False)
             except Mismatch as mismatch:
                 raise mismatch.explain(f"can't store argument {key!r}")  # noqa: B904
-        return walk.write(data)
+        return walk.write(tagged(call_tag(data, len(args), kwargs), data) if kwargs else data)
 
     def same_untyped(self, stored: bytes, current: bytes, *, replay: bool = True) -> bool:
         """Whether stored bytes mean the same as those that this codec has just encoded.

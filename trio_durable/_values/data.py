@@ -22,6 +22,10 @@ BIG_INT = "big-int"
 PAIRS = "key-value"
 #: Begins the tag of a value whose class no annotation names: "class:script:module:name".
 CLASS = "class:"
+#: Begins the tag of a call's arguments, which says how they were passed.
+CALL = "call "
+#: The tag of a value that is stored though its annotation doesn't allow it.
+UNCHECKED = "not-as-declared"
 ESCAPES: dict[str, type] = {NON_FINITE: float, BIG_INT: int, PAIRS: dict}
 NON_FINITE_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -29,6 +33,9 @@ UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 _TAG_BYTES = TAG.encode()
 _MARKED = re.compile(r"(.*)#([0-9a-f]+)")
+_PRIVILEGED = re.compile(
+    rf'[{{,]"\{TAG}":"({CLASS}|{UNCHECKED}"|([^"\\]|\\.)*#[0-9a-f]+")'.encode()
+)
 
 to_json = msgspec.json.Encoder().encode
 from_json = msgspec.json.Decoder().decode
@@ -66,6 +73,14 @@ def tag_of(data: Any) -> str | None:
 def mark_of(data: Any) -> int | None:
     marked = tag_of(data) is not None and _MARKED.fullmatch(data[TAG])
     return int(marked[2], 16) if marked else None
+
+
+def is_privileged(data: Any) -> bool:
+    """Whether data has a tag that picks a class freely, or that skips a check.
+
+    Only the codec may write those, for a value that it has seen. Text from outside must not.
+    """
+    return _PRIVILEGED.search(to_json(data)) is not None
 
 
 def short_name(tag: str) -> str:
@@ -171,7 +186,7 @@ def same_data(a: Any, b: Any, same_object: Callable[[Any, Any], bool] | None = N
         named_a, named_b = (tag is not None and tag not in ESCAPES for tag in (tag_a, tag_b))
         if named_a or named_b:
             # A type's name counts only when both sides give one.
-            names = {tag for tag in (tag_a, tag_b) if tag and not tag.startswith(CLASS)}
+            names = {tag for tag in (tag_a, tag_b) if tag and not tag.startswith((CLASS, CALL))}
             if named_a and named_b and len(names) > 1:
                 return False
             pending.append((untagged(a) if named_a else a, untagged(b) if named_b else b))

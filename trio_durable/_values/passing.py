@@ -1,18 +1,20 @@
 """Which stored arguments to pass by position, and which as keywords.
 
-A decorator's wrapper can tell one from the other. So for a function that has one, the tag of the
-stored arguments says how the call was written: "call 2 3 2" is two arguments by position, then the
-stored keys 3 and 2 as keywords. Like any tag, it is neither shown nor compared.
+A decorator's wrapper can tell one from the other. So for a function that has one, or might because
+it is called by name, the tag of the stored arguments says how the call was written: "call 2 3 2" is
+two arguments by position, then the stored keys 3 and 2 as keywords. It is neither shown nor
+compared.
 """
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from .annotations import signature_of
+from .data import CALL
 
-_CALL_TAG = re.compile(r"call((?: [0-9]{1,9})+)")
+_CALL_TAG = re.compile(CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
 _TAKES_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
 
 
@@ -43,13 +45,14 @@ def _takes(wrapper: inspect.Signature, count: int, keywords: list[str]) -> bool:
 def call_tag(keys: Iterable[str], count: int, keywords: Iterable[str]) -> str:
     """The tag of a call that passed ``count`` arguments by position, and then these keywords."""
     places = {key: index for index, key in enumerate(keys)}
-    return " ".join(["call", str(count), *(str(places[key]) for key in keywords)])
+    return CALL + " ".join([str(count), *(str(places[key]) for key in keywords)])
 
 
 def how_passed(
     tag: str | None,
     keys: list[str],
     positional: Sequence[str],
+    required: Collection[str],
     wrappers: list[inspect.Signature],
     skipped: int,
 ) -> tuple[int, list[str]]:
@@ -66,9 +69,10 @@ def how_passed(
     if passed := _CALL_TAG.fullmatch(tag or ""):
         count, *order = map(int, passed[1].split())
         return max(least, min(count, most)), [keys[index] for index in order if index < len(keys)]
-    # The call was made by name, or stored before its function had a wrapper or in format 1.
-    # A guard such as dry_run=True is looked for among the keywords, so prefer those.
-    for count in range(least, most):
+    # The call was stored in format 1, or before its function had a wrapper. A wrapper looks for
+    # what every call has in args, and for an option such as dry_run=True among the keywords.
+    usual = sum(name in required for name in positional)
+    for count in sorted(range(least, most + 1), key=lambda count: abs(count - usual)):
         keywords = [key for key in keys if not is_position(key) and key not in positional[:count]]
         if all(_takes(wrapper, skipped + count, keywords) for wrapper in wrappers):
             return count, keys

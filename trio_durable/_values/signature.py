@@ -225,7 +225,7 @@ class Signature:
         given = given if tag is None else untagged(given)
         kwargs = {key: value for key, (_, value) in self._load(given).items()}
         count, keywords = how_passed(
-            tag, list(given), self._positional, self._wrappers, self._skipped
+            tag, list(given), self._positional, self._required, self._wrappers, self._skipped
         )
         args = []
         for index, (name, slot) in enumerate(self._in_order):

@@ -2,6 +2,7 @@
 
 import collections
 import collections.abc as abc
+import contextlib
 import datetime as dt
 import enum
 import pathlib
@@ -13,7 +14,7 @@ from zoneinfo import ZoneInfo
 
 import typing_extensions as extensions
 
-from .annotations import ALIASES, Scope, alias_value, resolve, show
+from .annotations import ALIASES, DefaultOf, Scope, alias_value, resolve, show
 from .data import TAG
 from .errors.form import ErrorForm
 from .fields import has_fields, only_assigns_fields, typed_fields
@@ -24,6 +25,7 @@ from .types.form import Form, Walk
 from .types.lenient import Converting, Hidden, Lenient
 from .types.records import Field, Keys, Record
 from .types.scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
+from .types.unchecked import Defaulted
 
 # The concrete classes that may be passed for an abstract one.
 _CONCRETE: dict[Any, tuple[Any, ...]] = {
@@ -161,16 +163,23 @@ def _literal(builder: Builder, annotation: Any, scope: Scope) -> Form:
 
 def _annotated(builder: Builder, annotation: Any, scope: Scope) -> Form:
     base, *notes = get_args(annotation)
+    variable = next((note.variable for note in notes if type(note) is DefaultOf), None)
     try:
         form = builder.part(base, scope)
     except Unstorable:
+        if variable is not None:
+            return builder.part(variable, scope)
         if not any(map(_knows_pydantic, notes)):
             raise
         from .types.pydantic_types import pydantic_form
 
         form = pydantic_form(builder, annotation, scope)
     is_lenient = any(note is Lenient or type(note) is Lenient for note in notes)
-    return Converting(form, builder.untyped) if is_lenient else form
+    form = Converting(form, builder.untyped) if is_lenient else form
+    if variable is not None:
+        with contextlib.suppress(Unstorable):
+            return Defaulted(form, builder.part(variable, scope))
+    return form
 
 
 def _same_as(other: Callable[[Any, Scope], Any]) -> Build:

@@ -11,6 +11,7 @@ from ..data import (
     PAIRS,
     TAG,
     envelope,
+    is_privileged,
     key_text,
     parse,
     tag_of,
@@ -152,7 +153,7 @@ class Entries(Nested):
         kinds = set(map(type, keys))
         if kinds <= {str}:
             data = dict(zip(keys, items, strict=True))
-        elif self.can_quote_keys(kinds):
+        elif self.can_quote_keys(kinds) and not is_privileged(keys):
             data = dict(zip(map(key_text, keys), items, strict=True))
         else:
             data = {}
@@ -213,6 +214,8 @@ class Entries(Nested):
             data = parse(text.encode())
         except SerializationError:
             raise Mismatch(f"expected a key of type {self.key.label}, got {brief(text)}") from None
+        if is_privileged(data):
+            raise Mismatch(f"the reserved key {TAG!r} is misused in the key {brief(text)}")
         return self.key.load(data)
 
     def _load_text_key(self, text: str) -> Any:

@@ -32,14 +32,14 @@ from ..data import (
 from ..fields import annotations_of, class_scope, is_generator, written_in
 from ..mismatch import Mismatch, Unstorable, raised_by
 from .builder import Builder
-from .form import Form, Walk, Wrapper, all_parts
+from .form import Form, Walk, all_parts
 from .records import Field, Record
 from .scalars import Binary
 from .source import Source
+from .unchecked import Unchecked
 from .unions import Union
 from .untyped import PLAIN
 
-_UNCHECKED = "not-as-declared"
 _TAG_BYTES = TAG.encode()
 _SETTERS = {
     "set_fields": "__dict__",
@@ -47,25 +47,6 @@ _SETTERS = {
     "set_extra": "__pydantic_extra__",
     "set_private": "__pydantic_private__",
 }
-
-
-class Unchecked(Wrapper):
-    """A model's field, which may hold plain JSON that its annotation doesn't allow.
-
-    pydantic checks neither defaults nor ``model_construct``, which is how the clients of web
-    services build their answers. A server's new enum value must not fail work that is done.
-    """
-
-    def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
-        try:
-            return envelope(_UNCHECKED, PLAIN.dump(value, walk))
-        except Mismatch:
-            raise refusal from refusal.__cause__
-
-    def load(self, data: Any) -> Any:
-        if type(data) is dict and data.get(TAG) == _UNCHECKED:
-            return PLAIN.load(untagged(data))
-        return self.inner.load(data)
 
 
 def model_form(builder: Builder, cls: Any) -> Form:
@@ -79,7 +60,7 @@ def model_form(builder: Builder, cls: Any) -> Form:
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{name}, {error}") from None
         generated = is_generator(info.default_factory)
-        fields.append(Field(name, Unchecked(form), info.is_required(), name, generated))
+        fields.append(Field(name, Unchecked(form, PLAIN), info.is_required(), name, generated))
     others: dict[str, Form] = {}
     for name in (*cls.__private_attributes__, "__pydantic_extra__"):
         author = written_in(cls, name)
@@ -89,7 +70,7 @@ def model_form(builder: Builder, cls: Any) -> Form:
         except Unstorable:
             declared = builder.any()
         others[name] = Unchecked(
-            getattr(declared, "item", declared) if name[1] == "_" else declared
+            getattr(declared, "item", declared) if name[1] == "_" else declared, PLAIN
         )
     extra = others.pop("__pydantic_extra__")
     return Model(cls, fields, others, extra if cls.model_config.get("extra") == "allow" else None)

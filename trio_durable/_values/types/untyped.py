@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from ..data import TAG, short_name, tag_of, tagged, to_json, without_tags
+from ..data import TAG, is_privileged, short_name, tag_of, tagged, to_json, without_tags
 from ..fields import declared_fields, has_fields
-from ..mismatch import Mismatch, Unstorable, describe
+from ..mismatch import Mismatch, Unstorable, brief, describe
 from .containers import Entries, Items, Members
 from .form import JSON_KINDS, Form, Walk, as_builtin
 from .records import Field, Record
@@ -75,6 +75,13 @@ class _HookEntries(_AnyEntries):
         return {TAG: STR.dump(value[TAG], walk), **super().dump_contents(rest, walk)}
 
 
+class _OutsideEntries(_HookEntries):
+    def dump_contents(self, value: Any, walk: Walk) -> Any:
+        if type(tag := value.get(TAG)) is str and is_privileged({TAG: STR.dump(tag, walk)}):
+            raise Mismatch(f"{TAG!r} can't be {brief(tag)} here; name a class of the declared type")
+        return super().dump_contents(value, walk)
+
+
 class JsonObject(dict[str, Any]):
     """An object that a person wrote as JSON, in which the reserved key is meant as a tag."""
 
@@ -99,7 +106,7 @@ class Untyped(Form):
         self._dumpers: dict[type, Callable[[Any, Walk], Any]] = {
             form.classes[0]: form.dump for form in forms
         }
-        written = _HookEntries(dict, self, self)
+        written = _OutsideEntries(dict, self, self)
         self._dumpers[JsonObject] = lambda value, walk: written.dump(dict(value), walk)
 
     def dump(self, value: Any, walk: Walk) -> Any:
