@@ -40,7 +40,8 @@ def response(request):
     item = {"type": "function_call", "id": "fc_1", "call_id": "call_1", "name": "weather"}
     item |= {"arguments": json.dumps(ARGUMENTS), "status": "completed"}
     if request["input"][-1].get("type") == "function_call_output":
-        text = {"type": "output_text", "text": "Cold.", "annotations": []}
+        words = json.dumps(ARGUMENTS) if "text" in request else "Cold."
+        text = {"type": "output_text", "text": words, "annotations": []}
         item = {"type": "message", "id": "m_1", "role": "assistant", "status": "completed"}
         item["content"] = [text]
     return {
@@ -56,7 +57,8 @@ def response(request):
 
 
 def message(request):
-    content = [{"type": "text", "text": "Cold."}]
+    words = json.dumps(ARGUMENTS) if "output_config" in request else "Cold."
+    content = [{"type": "text", "text": words}]
     if len(request["messages"]) == 1:
         content = [
             {"type": "thinking", "thinking": "Ask.", "signature": "c2ln"},
@@ -74,16 +76,60 @@ def message(request):
     }
 
 
-ANSWERS = {"completions": chat_completion, "responses": response, "messages": message}
+def chat_chunks(answer):
+    [choice] = answer["choices"]
+    delta = choice["message"]
+    if calls := delta.get("tool_calls"):
+        delta["tool_calls"] = [{"index": 0, **calls[0]}]
+    chunk = answer | {"object": "chat.completion.chunk"}
+    yield chunk | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+    yield chunk | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
+
+
+def response_events(answer):
+    yield {"type": "response.created", "sequence_number": 0, "response": answer | {"output": []}}
+    yield {"type": "response.completed", "sequence_number": 1, "response": answer}
+
+
+def message_events(answer):
+    yield {"type": "message_start", "message": answer | {"content": [], "stop_reason": None}}
+    for index, block in enumerate(answer["content"]):
+        if block["type"] == "tool_use":
+            empty = {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        else:
+            kind = block["type"]
+            empty, delta = {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
+        yield {"type": "content_block_start", "index": index, "content_block": block | empty}
+        yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+    ending = {"stop_reason": answer["stop_reason"]}
+    yield {"type": "message_delta", "delta": ending, "usage": {"output_tokens": 2}}
+    yield {"type": "message_stop"}
+
+
+# For each route: its answer, and that answer as a stream of events.
+ROUTES = {
+    "completions": (chat_completion, chat_chunks),
+    "responses": (response, response_events),
+    "messages": (message, message_events),
+}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        body = json.dumps(ANSWERS[self.path.partition("?")[0].rpartition("/")[2]](request))
+        answer, events = ROUTES[self.path.partition("?")[0].rpartition("/")[2]]
+        kind, body = "application/json", json.dumps(answer(request))
+        if request.get("stream"):
+            kind = "text/event-stream"
+            body = "".join(
+                f"event: {event.get('type', 'message')}\ndata: {json.dumps(event)}\n\n"
+                for event in events(answer(request))
+            )
         self.send_response(200)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", kind)
         self.send_header("x-request-id", "req_1")
         self.send_header("request-id", "req_1")
         self.end_headers()

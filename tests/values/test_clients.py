@@ -12,9 +12,9 @@ import pydantic
 import pydantic_ai
 import pytest
 import trio
-from anthropic.types import Message, MessageParam
+from anthropic.types import Message, MessageParam, ParsedMessage
 from openai.types.chat import ChatCompletion, ChatCompletionMessageParam, ParsedChatCompletion
-from openai.types.responses import Response, ResponseInputParam
+from openai.types.responses import ParsedResponse, Response, ResponseInputParam
 from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -141,6 +141,31 @@ def test_answers_come_back_equal_and_would_be_sent_on_alike(gpt, claude):
         copy = round_trip(annotation, answer)
         assert copy == answer
         assert copy.to_dict(warnings=False) == answer.to_dict(warnings=False)
+
+
+@pytest.mark.parametrize("parsed", [None, Place])
+def test_the_final_object_of_a_stream_comes_back_equal(gpt, claude, parsed):
+    def final(stream, method, option, **request):
+        with stream(model="small", **request, **({option: parsed} if parsed else {})) as events:
+            return getattr(events, f"get_final_{method}")()
+
+    turns = [QUESTION, QUESTION]
+    output = [{"type": "function_call_output"}]
+    chat = final(gpt.chat.completions.stream, "completion", "response_format", messages=turns)
+    response = final(gpt.responses.stream, "response", "text_format", input=output)
+    message = final(
+        claude.messages.stream, "message", "output_format", messages=turns, max_tokens=9
+    )
+    for generic, base, answer in [
+        (ParsedChatCompletion, ChatCompletion, chat),
+        (ParsedResponse, Response, response),
+        (ParsedMessage, Message, message),
+    ]:
+        for annotation in [generic[parsed]] if parsed else [generic, generic[None]]:
+            copy = round_trip(annotation, answer)
+            assert copy == answer
+            assert copy.to_dict(warnings=False) == answer.to_dict(warnings=False)
+        assert type(round_trip(Annotated[base, durable.Lenient], answer)) is base
 
 
 def test_a_history_of_parameters_may_hold_the_answers_own_blocks(claude):

@@ -54,6 +54,11 @@ def has_fields(cls: type) -> bool:
     return attrs.has(cls) or dataclasses.is_dataclass(cls) or is_named_tuple(cls)
 
 
+def generic_origin(cls: type) -> type:
+    """``Box`` for pydantic's class ``Box[int]``, whose instances may equal those of ``Box``."""
+    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
+
+
 def annotations_of(cls: type) -> dict[str, Any]:
     return get_annotations(cls, format=Format.FORWARDREF)
 

@@ -29,7 +29,7 @@ from ..data import (
     untagged,
     without_tags,
 )
-from ..fields import annotations_of, class_scope, is_generator, written_in
+from ..fields import annotations_of, class_scope, generic_origin, is_generator, written_in
 from ..mismatch import Mismatch, Unstorable, raised_by
 from .builder import Builder
 from .form import Form, Walk, all_parts
@@ -95,7 +95,6 @@ class Model(Record):
         self._private = private
         self._extra = extra
         self._is_root: bool = cls.__pydantic_root_model__
-        self._origin = cls.__pydantic_generic_metadata__["origin"] or cls
         self._has_own_eq = cls.__eq__ not in (pydantic.BaseModel.__eq__, pydantic.RootModel.__eq__)
         self._is_usual = not (self._is_root or cls.__pydantic_post_init__ or self._has_own_eq)
         keys = {name: list(_keys_of(name, info)) for name, info in cls.model_fields.items()}
@@ -166,9 +165,7 @@ class Model(Record):
         return self._given([key for key in keys if key != TAG], mark)
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
-        # To pydantic, Box(item=1) equals Box[int](item=1).
-        generic = getattr(type(value), "__pydantic_generic_metadata__", {})
-        if (generic.get("origin") or type(value)) is not self._origin:
+        if generic_origin(type(value)) is not generic_origin(self.cls):
             raise self.unexpected(value)
         state = vars(value)
         for name in self.fields:

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..data import ESCAPES, TAG, kind_of, short_name, tag_of, tagged, unnamed
+from ..fields import generic_origin
 from ..mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
 from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin
 from .records import Fields, Keys, Record
@@ -100,7 +101,7 @@ class Union(Form):
     def dump(self, value: Any, walk: Walk) -> Any:
         depth, room = walk.depth, walk.room
         failures: list[Mismatch] = []
-        members = self._by_class.get(type(value), self._open)
+        members = self._by_class.get(type(value)) or self._of_same_generic(type(value))
         is_choice = len(members) > 1
         # Remembering serves the same end here as _loaded does.
         if is_choice and (seen := walk.seen.get((id(value), self))) and seen[1] >= depth:
@@ -125,6 +126,10 @@ class Union(Form):
         refusal = self.best(failures, value)
         walk.seen[id(value), self] = (value, MAX_DEPTH, 0, refusal.copy())
         raise refusal
+
+    def _of_same_generic(self, cls: type) -> list[Form]:
+        origin = generic_origin(cls)
+        return [m for m in self.members if origin in map(generic_origin, m.classes)] + self._open
 
     def _is_evident(self, member: Form, data: Any) -> bool:
         """Whether data would come back through this member without a tag."""
