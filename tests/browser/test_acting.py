@@ -99,6 +99,26 @@ def test_a_double_click_or_a_lost_answer_delivers_once(store):
             expect(page.locator("#why")).to_contain_text("[1, 2, 2]")
 
 
+def test_a_request_is_answered_and_state_follows(store):
+    with serve(store) as server, browse(server.url) as page:
+        page.goto("execution?id=cart")
+        expect(page.locator("#unread")).to_contain_text('1 message: ["SPRING"]')
+        field = page.get_by_role("textbox", name="add")
+        field.fill('{"item": 5}')
+        button(page, "Ask").click()
+        expect(page.locator("#problem")).to_contain_text("argument 'item' of 'add'")
+        field.fill('{"item": "kettle", "count": 2}')
+        button(page, "Ask").dblclick()
+        expect(page.locator("#notice")).to_contain_text("has no answer yet")
+        with worker(store, FUNCTIONS):
+            expect(page.locator("#notice")).to_contain_text("is answered: 2")
+            expect(page.locator("#state")).to_contain_text('["kettle", "kettle"]')
+            shoot(page, "request")
+            field.fill('{"item": "kettle", "count": 0}')
+            button(page, "Ask").click()
+            expect(page.locator("#notice")).to_contain_text("ValueError: add at least one")
+
+
 def test_steering_is_confirmed_and_says_what_came_of_it(store):
     with serve(store) as server, browse(server.url) as page, worker(store, FUNCTIONS):
         page.goto("execution?id=nap")

@@ -99,6 +99,22 @@ async def spawner(ctx: durable.Context) -> str:
     return await ctx.detach(shop.approve)
 
 
+@durable.function
+async def cart(ctx: durable.Context) -> None:
+    items = []
+
+    async def add(item: str, count: int = 1) -> int:
+        if count < 1:
+            raise ValueError("add at least one")
+        items.extend([item] * count)
+        await ctx.set_state("items", items)
+        return len(items)
+
+    await ctx.set_state("phase", "shopping")
+    async with ctx.serve(add):
+        await ctx.promise("paid", None)
+
+
 functions = [
     *shop.functions,
     survey,
@@ -110,6 +126,7 @@ functions = [
     haystack,
     hog,
     spawner,
+    cart,
 ]
 
 
@@ -125,6 +142,8 @@ async def fill(engine):
     for id in ("hog-1", "hog-2"):
         await engine.start(id, hog)
         await trio.sleep(1)
+    await engine.start("cart", cart)
+    await engine.send("cart", "coupons", "SPRING")
     await engine.start("spawner", spawner)
     for id in [*ORDINARY, LONG_ID]:
         await engine.start(id, shop.approve)

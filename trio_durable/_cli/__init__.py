@@ -2,7 +2,7 @@
 
 import click
 
-from . import bulk, check, reading, schedules, serving, show, steering, stores
+from . import bulk, check, reading, schedules, serving, show, steering, stores, talking
 from .group import Group
 
 
@@ -12,6 +12,7 @@ from .group import Group
     commands=[
         *serving.COMMANDS,
         *steering.COMMANDS,
+        *talking.COMMANDS,
         *bulk.COMMANDS,
         *reading.COMMANDS,
         *schedules.COMMANDS,

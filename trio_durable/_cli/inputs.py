@@ -43,3 +43,17 @@ class Seconds(click.ParamType):  # type: ignore[type-arg]
         if (seconds := read_duration(str(value))) is None:
             self.fail(f"{value!r} isn't a duration; write seconds, or such as 15m, 12h or 30d")
         return seconds
+
+
+# Passes ``keywords``, for `read_keywords`.
+keywords_option = click.option(
+    "--kwarg", "keywords", type=(str, Json()), multiple=True, metavar="NAME JSON"
+)
+
+
+def read_keywords(keywords: list[tuple[str, tuple[Any]]]) -> dict[str, Any]:
+    """The keyword arguments of a call."""
+    kwargs = {name: value for name, (value,) in keywords}
+    if len(kwargs) < len(keywords):
+        raise click.UsageError("a --kwarg is given twice; keep one")
+    return kwargs

@@ -44,10 +44,21 @@ async def show(
     calls = Calls(before=before, size=None if everything else WINDOW_ENTRIES, only_failed=failed)
     seen = await inspector_of(engine).overview(id, calls)
     if as_json:
-        more = {"why": reasons(seen), "calls": seen.window.calls, "before": seen.window.earlier}
+        more = {
+            "why": reasons(seen),
+            "calls": seen.window.calls,
+            "before": seen.window.earlier,
+            "state": seen.state,
+            "unanswered": seen.unanswered,
+        }
         print_json(jsonable(seen.description) | more)
     else:
-        console().print(Text("\n").join([*_summary(seen), *_calls(seen)]), soft_wrap=True)
+        console().print(
+            Text("\n").join(
+                [*_summary(seen), *_why(seen), *_inputs(seen), *_holdings(seen), *_calls(seen)]
+            ),
+            soft_wrap=True,
+        )
 
 
 def _summary(seen: Overview) -> Iterator[Text]:
@@ -74,6 +85,9 @@ def _summary(seen: Overview) -> Iterator[Text]:
             yield Text(f"    {printable(line)}", "dim")
     for error in it.earlier_errors:
         yield Text.assemble(("  earlier    ", "dim"), brief_error(error, 1000))
+
+
+def _why(seen: Overview) -> Iterator[Text]:
     if reasons(seen):
         yield Text("\nWhy it hasn't finished", "bold")
     for reason in reasons(seen):
@@ -81,7 +95,10 @@ def _summary(seen: Overview) -> Iterator[Text]:
         yield Text.assemble("  " * (reason.depth + 1), (child, "dim"), reason.text)
         if reason.holders:
             yield Text(printable(f"{'  ' * (reason.depth + 2)}Held by {', '.join(reason.holders)}"))
-    if seen.inputs:
+
+
+def _inputs(seen: Overview) -> Iterator[Text]:
+    if seen.inputs or seen.handlers:
         yield Text("\nIt takes", "bold")
     for each in seen.inputs:
         what = f"{'promise' if each.kind == 'promise' else 'messages on topic'} {quoted(each.name)}"
@@ -94,6 +111,25 @@ def _summary(seen: Overview) -> Iterator[Text]:
             )
             what += f": {printable(type.label)}, {hint}"
         yield Text(f"  {what}")
+    for name, arguments in seen.handlers.items():
+        listed = ", ".join(f"{each.name}: {each.expectation.label}" for each in arguments)
+        yield Text(printable(f"  requests for {name}({listed})"))
+
+
+def _holdings(seen: Overview) -> Iterator[Text]:
+    sections = {
+        "State": {name: sized(value, 300) for name, value in seen.state.items()},
+        "Unread messages": {
+            topic: f"{len(messages):,}, {brief(messages, 300)}"
+            for topic, messages in seen.description.unread.items()
+        },
+        "Requests with no answer": {name: f"{count:,}" for name, count in seen.unanswered.items()},
+    }
+    for title, lines in sections.items():
+        if lines:
+            yield Text(f"\n{title}", "bold")
+        for name, line in lines.items():
+            yield Text(f"  {printable(name)}: {line}")
 
 
 def _calls(seen: Overview) -> Iterator[Text]:

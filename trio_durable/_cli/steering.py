@@ -1,28 +1,21 @@
-"""Commands that change executions."""
+"""Commands that start, resume, fork and purge executions."""
 
 from typing import Any
 
 import click
 
-from .._api.engine import Engine, codec_of, inspector_of
-from .._errors import DurableError, RemoteError, SerializationError
+from .._api.engine import Engine
+from .._errors import DurableError
 from .._operator.filters import read_tags
-from .._operator.offer import offer
-from .._operator.text import quoted
-from .._records.journal import Kind
 from .common import json_option, print_json, progress, report_status, with_engine
-from .inputs import TAKES_JSON, Json, Seconds
-
-_force_option = click.option(
-    "--force", is_flag=True, help="Even if it doesn't fit what is awaited."
-)
+from .inputs import TAKES_JSON, Json, Seconds, keywords_option, read_keywords
 
 
 @click.command(context_settings=TAKES_JSON)
 @click.argument("id")
 @click.argument("function")
 @click.argument("arguments", nargs=-1, type=Json(), metavar="[JSON]...")
-@click.option("--kwarg", "keywords", type=(str, Json()), multiple=True, metavar="NAME JSON")
+@keywords_option
 @click.option("--tag", "tags", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
 @click.option("--priority", type=click.IntRange(0, 10), help="Higher first; 5 by default.")
 @click.option("--target", help="The target that a worker must serve.")
@@ -43,10 +36,9 @@ async def start(
     **options: Any,
 ) -> None:
     """Start an execution, unless the same one exists. JSON may be @FILE, or - for stdin."""
-    kwargs = {name: value for name, (value,) in keywords}
-    if len(kwargs) < len(keywords):
-        raise click.UsageError("a --kwarg is given twice; keep one")
-    starting = engine.start(id, function, *[value for (value,) in arguments], **kwargs)
+    starting = engine.start(
+        id, function, *[value for (value,) in arguments], **read_keywords(keywords)
+    )
     starting.tags(**read_tags(tags))
     for name, value in options.items():
         if value is not None:
@@ -61,71 +53,6 @@ async def start(
         raise
     except Exception as error:
         raise click.ClickException(f"{id} failed: {type(error).__name__}: {error}") from None
-
-
-async def _give(
-    engine: Engine, id: str, kind: Kind, name: str, value: object, key: str | None = None
-) -> None:
-    data = codec_of(engine).encode_untyped(value)
-    try:
-        await offer(inspector_of(engine), id, kind, name, data, key)
-    except SerializationError as misfit:
-        raise click.ClickException(f"{misfit}; nothing was stored, and --force overrides") from None
-
-
-@click.command(context_settings=TAKES_JSON)
-@click.argument("id")
-@click.argument("name")
-@click.argument("value", type=Json(), metavar="JSON")
-@_force_option
-@json_option
-@with_engine
-async def resolve(
-    engine: Engine, id: str, name: str, value: tuple[Any], force: bool, as_json: bool
-) -> None:
-    """Give a value to a promise. JSON may be @FILE, or - for stdin."""
-    if force:
-        await engine.resolve(id, name, *value)
-    else:
-        await _give(engine, id, Kind.PROMISE, name, *value)
-    await report_status(engine, id, as_json, f"Promise {quoted(name)} is resolved; ")
-
-
-@click.command()
-@click.argument("id")
-@click.argument("name")
-@click.argument("message")
-@json_option
-@with_engine
-async def reject(engine: Engine, id: str, name: str, message: str, as_json: bool) -> None:
-    """Make a promise raise a RemoteError with this message."""
-    await engine.reject(id, name, RemoteError(message))
-    await report_status(engine, id, as_json, f"Promise {quoted(name)} is rejected; ")
-
-
-@click.command(context_settings=TAKES_JSON)
-@click.argument("id")
-@click.argument("topic")
-@click.argument("value", type=Json(), metavar="JSON")
-@click.option("--key", help="Makes a repeat of this send harmless.")
-@_force_option
-@json_option
-@with_engine
-async def send(
-    engine: Engine,
-    id: str,
-    topic: str,
-    value: tuple[Any],
-    key: str | None,
-    force: bool,
-    as_json: bool,
-) -> None:
-    """Put a message in a mailbox. JSON may be @FILE, or - for stdin."""
-    if force:
-        await engine.send(id, topic, *value, key=key)
-    else:
-        await _give(engine, id, Kind.RECEIVE, topic, *value, key)
-    await report_status(engine, id, as_json, "The message is stored; ")
 
 
 @click.command()
@@ -165,4 +92,4 @@ async def purge(engine: Engine, older_than: float, as_json: bool) -> None:
         click.echo(f"Executions deleted: {deleted:,}")
 
 
-COMMANDS = [start, resolve, reject, send, resume, fork, purge]
+COMMANDS = [start, resume, fork, purge]

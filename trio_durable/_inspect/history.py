@@ -38,7 +38,8 @@ class HistoryEntry:
     """The function's name or, for other kinds of call, the promise, topic, limit or method."""
     kind: str
     """``step``, ``workflow``, ``rpc``, ``detach``, ``sleep``, ``deadline``, ``promise``,
-    ``receive``, ``send``, ``limit``, ``publish`` or ``value``."""
+    ``receive``, ``send``, ``limit``, ``publish``, ``value``, ``tag``, ``state``, ``close``,
+    ``ask``, ``serve``, ``request`` or ``handler``."""
     state: CallState
     """``pending``, ``resolved``, ``rejected``, ``cancelled`` or ``timed out``."""
     arguments: Any

@@ -1,15 +1,18 @@
-"""The promises and mailboxes that an execution waits on, and what each expects."""
+"""The promises, mailboxes and handlers that an execution offers, and what each expects."""
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import attrs
 
 from .._records import keys
+from .._records.asks import decode_handlers
 from .._records.execution import FINAL, Execution
-from .._records.journal import Called, Kind, Settled
+from .._records.items import decode_signal
+from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._stores.interface import Reader
 from .._transitions import queries
-from .._values import Expectation
+from .._values import ErrorSummary, Expectation, describe_error, plain
 from .window import WINDOW_ENTRIES, backwards
 
 _SHOWN = 20
@@ -27,6 +30,21 @@ class Input:
     expectation: Expectation | None
     # Whether a wait on it is open just now.
     awaited: bool
+
+
+class Argument(NamedTuple):
+    """One parameter of a handler."""
+
+    name: str
+    required: bool
+    expectation: Expectation
+
+
+class Answer(NamedTuple):
+    """A handler's result, or its exception."""
+
+    value: Any
+    error: ErrorSummary | None
 
 
 def expectation_in(call: Called) -> Expectation | None:
@@ -57,6 +75,29 @@ def inputs(reader: Reader, execution: Execution) -> list[Input]:
             if len(chosen) == _SHOWN:
                 break
     return sorted(chosen, key=lambda each: (each.name, each.kind))
+
+
+def handlers(reader: Reader, execution: Execution) -> dict[str, list[Argument]]:
+    """What each of the handlers that it serves just now takes, by the handler's name."""
+    if execution.status in FINAL:
+        return {}
+    found = {
+        name: [Argument(p.name, p.required, Expectation(bytes(p.expects))) for p in parameters]
+        for call, is_open in _recent_calls(reader, execution)
+        if is_open and call.kind is Kind.SERVE and call.expects
+        for name, parameters in decode_handlers(call.expects).items()
+    }
+    return dict(sorted(found.items()))
+
+
+def answer_to(reader: Reader, execution: Execution, name: str, key: str) -> Answer | None:
+    """The answer to the request that was made under a key, if it has one yet."""
+    data = reader.get(keys.of(execution.key_space, keys.ANSWER + keys.request_id(name, key)))
+    if data is None:
+        return None
+    if (signal := decode_signal(data)).ending is OutcomeKind.VALUE:
+        return Answer(plain(signal.data), None)
+    return Answer(None, describe_error(signal.data))
 
 
 def _recent_calls(reader: Reader, execution: Execution) -> Iterator[tuple[Called, bool]]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -14,12 +14,14 @@ from .._portal import portable
 from .._records.execution import FINAL, Execution, Status
 from .._records.journal import Entry
 from .._stores.interface import Reader, Transaction
-from .._transitions import queries
+from .._transitions import queries, state
 from .._transitions.basics import existing
 from .._transitions.limit_usage import LimitUsage, in_use
 from .._transitions.workers import profiles
+from .._values import plain
 from . import listing, views
 from .history import History, moment
+from .inputs import Answer, Argument, answer_to, handlers
 from .listing import Count, Filter, Page
 from .overview import Calls, Overview, overview
 from .paging import Pages, record_pages
@@ -75,6 +77,21 @@ class Inspector:
     async def calls(self, id: str, calls: Calls) -> Window:
         """Some of an execution's calls."""
         return await self._batcher.read(lambda reader: calls.read(reader, existing(reader, id)))
+
+    async def handlers(self, id: str) -> dict[str, list[Argument]]:
+        """What each of the handlers that an execution serves just now takes."""
+        return await self._batcher.read(lambda reader: handlers(reader, existing(reader, id)))
+
+    async def answer(self, id: str, name: str, key: str) -> Answer | None:
+        """The answer to the request that was made under a key, if it has one yet."""
+        return await self._batcher.read(
+            lambda reader: answer_to(reader, existing(reader, id), name, key)
+        )
+
+    async def state(self, id: str) -> dict[str, Any]:
+        """An execution's named values."""
+        stored = await self._batcher.read(lambda reader: state.read(reader, existing(reader, id)))
+        return {name: plain(data) for name, data in stored.items()}
 
     def subscribe(self, id: str, after: int) -> AsyncIterator[views.StreamEntry]:
         """See `Engine.subscribe`."""

@@ -27,8 +27,9 @@ _COUNTED = 1000
 _COUNTED_BY_STATUS = 100
 # Work that nobody serves soon becomes the oldest in the queue, so it is looked for only there.
 _OLDEST_EXAMINED = 200
-# A call that isn't a scope's deadline is most often among the first few that are open.
-_CALLS_EXAMINED = 3
+# A row tells of the most telling of the first few open calls. These kinds tell less, in order.
+_CALLS_EXAMINED = 4
+_VAGUE = {Kind.REQUEST: 1, Kind.DEADLINE: 2, Kind.SERVE: 3, Kind.HANDLER: 3, Kind.WORKFLOW: 3}
 
 
 @attrs.frozen
@@ -104,7 +105,7 @@ def _row(reader: Reader, execution: Execution) -> Row:
         if execution.status in FINAL or not execution.open_count:
             return Row(execution)
         calls = queries.open_calls(reader, execution, limit=_CALLS_EXAMINED, arguments=False)
-        call, retried = min(calls, key=lambda each: each[0].kind is Kind.DEADLINE)
+        call, retried = min(calls, key=lambda each: _VAGUE.get(each[0].kind, 0))
         is_input = call.kind in (Kind.PROMISE, Kind.RECEIVE)
         answered = is_input and has_arrived(reader, execution, call.kind, call.name)
         return Row(execution, history_entry(call, retried), answered)

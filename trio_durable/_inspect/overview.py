@@ -1,16 +1,18 @@
 """Everything on the first screen about one execution."""
 
 from datetime import datetime
+from typing import Any
 
 import attrs
 
 from .._records.execution import FINAL, Execution
 from .._stores.interface import Reader
-from .._transitions import queries
+from .._transitions import asks, queries, state
 from .._transitions.basics import existing
 from .._transitions.limit_usage import LimitUsage, usage
+from .._values import plain
 from .history import moment
-from .inputs import Input, has_arrived, inputs
+from .inputs import Argument, Input, handlers, has_arrived, inputs
 from .views import Description, StreamEntry, describe, stream_entry
 from .window import WINDOW_ENTRIES, Window, failed_calls, window
 from .workers import Workers
@@ -57,6 +59,10 @@ class Overview:
     workers: Workers
     situation: Situation
     inputs: list[Input]
+    handlers: dict[str, list[Argument]]
+    # How many requests have no answer yet, by their handler's name.
+    unanswered: dict[str, int]
+    state: dict[str, Any]
     window: Window
     progress: list[StreamEntry]
 
@@ -76,6 +82,9 @@ def overview(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overvie
         workers,
         _situation(reader, execution),
         inputs(reader, execution),
+        handlers(reader, execution),
+        asks.waiting(reader, execution),
+        {name: plain(data) for name, data in state.read(reader, execution).items()},
         calls.read(reader, execution),
         [stream_entry(*item) for item in progress],
     )

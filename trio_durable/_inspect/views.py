@@ -9,7 +9,7 @@ from .._records.execution import Execution, Status
 from .._records.items import StreamItem
 from .._records.journal import Finished, OutcomeKind, Started
 from .._stores.interface import Reader
-from .._transitions import queries
+from .._transitions import mailboxes, queries
 from .._transitions.basics import existing
 from .._values import ErrorSummary, plain
 from .history import History, HistoryEntry, error_of, history_entry, moment
@@ -71,6 +71,9 @@ class Description(ExecutionInfo):
     """The id of the execution that it is a fork of."""
     started_by: str | None = None
     """The id of the execution that started it, whether that awaits it or detached it."""
+    unread: dict[str, list[Any]] = attrs.field(factory=dict, hash=False)
+    """Its unread messages by topic, also after the end: the oldest 1,000 of each, and fewer once
+    they come to 4 MiB."""
 
 
 @attrs.frozen(kw_only=True)
@@ -147,6 +150,10 @@ def describe(reader: Reader, id: str) -> Description:
         result=plain(finished.data) if finished and resolved else None,
         error=error_of(finished),
         earlier_errors=tuple(filter(None, map(error_of, ends))),
+        unread={
+            topic: [plain(data) for data in each.values]
+            for topic, each in mailboxes.unread(reader, execution).items()
+        },
         forked_from=execution.forked_from,
         started_by=execution.started_by or (execution.parent.id if execution.parent else None),
     )

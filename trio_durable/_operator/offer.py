@@ -1,13 +1,17 @@
 """Giving an execution a value that a person typed, unless its wait is sure to refuse it."""
 
 from .._checks import check_name
+from .._errors import SerializationError
 from .._inspect.inputs import expectation_in, latest_wait
 from .._inspect.inspector import Inspector
+from .._records import keys
 from .._records.execution import FINAL, Execution
 from .._records.journal import Called, Kind, OutcomeKind
+from .._records.requests import Question
 from .._stores.interface import Reader, Transaction
-from .._transitions import signals
+from .._transitions import asks, signals
 from .._transitions.basics import existing
+from .._values import Codec
 from .text import quoted
 
 
@@ -51,6 +55,27 @@ async def offer(
         return expectation is not None
 
     return await inspector.transact(give, id)
+
+
+async def put_request(
+    inspector: Inspector, codec: Codec, id: str, name: str, arguments: object, key: str
+) -> None:
+    """Store a request without waiting for its answer, which `Inspector.answer` gives by its key.
+
+    :raises SerializationError: If the arguments don't fit a handler that is served just now.
+    """
+    name = check_name(name, "a handler's name")
+    if not isinstance(arguments, dict):
+        raise SerializationError("the arguments must be a JSON object, by parameter name")
+    for each in (await inspector.handlers(id)).get(name, ()):
+        subject = f"argument {quoted(each.name)} of {quoted(name)}"
+        if each.name in arguments:
+            each.expectation.check(codec.encode_untyped(arguments[each.name]), subject)
+        elif each.required:
+            raise SerializationError(f"{subject} is missing")
+    data = codec.encode_untyped_arguments((), arguments)
+    question = Question(id, name, data, keys.request_id(name, key), True)
+    await inspector.transact(lambda txn: asks.ask(txn, question), id)
 
 
 def _journal_of(execution: Execution) -> tuple[bytes, int]:

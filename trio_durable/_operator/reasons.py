@@ -135,6 +135,8 @@ class _Wording:
             "promise": f"promise {name} to be resolved",
             "receive": f"a message on topic {name}",
             "limit": f"a permit of limit {name}",
+            "request": f"a request for {name}",
+            "ask": f"the answer to its request {name}",
             "rpc": f"its child {name}",
         }.get(call.kind)
         return what and f"Waiting for {what}{due and f'; it times out {due}'}."

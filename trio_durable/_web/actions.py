@@ -5,6 +5,7 @@ script may post without a key, and then gets neither.
 """
 
 import hashlib
+import secrets
 from typing import Any, cast, get_args
 
 from starlette.requests import Request
@@ -17,7 +18,7 @@ from .._inspect.listing import Filter
 from .._operator.bulk import DONE, Action, Bulk
 from .._operator.durations import read_time
 from .._operator.json_input import MAX_JSON_BYTES, read_json
-from .._operator.offer import offer
+from .._operator.offer import offer, put_request
 from .._records.journal import Kind
 from .once import Once
 from .pages import Pages
@@ -70,11 +71,18 @@ class Actions:
                 data = codec_of(self._engine).encode_untyped(value)
                 if not await offer(self._inspector, id, _INPUT_KINDS[action], name, data, key):
                     did += "-unchecked"
+            elif action == "ask":
+                arguments = read_json(form.get("value", "{}"), "the arguments")
+                asked = key or secrets.token_hex(16)
+                await put_request(
+                    self._inspector, codec_of(self._engine), id, name, arguments, asked
+                )
+                return self._acknowledge(request, "execution", did, name, id=id, asked=asked)
             elif action in ("cancel", "terminate", "resume", "retry"):
                 await getattr(self._engine, action)(id)
             else:
                 raise ValueError(
-                    "the action must be resolve, send, cancel, terminate, resume or retry"
+                    "the action must be resolve, send, ask, cancel, terminate, resume or retry"
                 )
             if key is None:
                 return RedirectResponse(url(request, "execution", id=id), 303)

@@ -9,6 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from .._checks import check_name
 from .._errors import NotFound
+from .._inspect.inputs import Answer
 from .._inspect.inspector import Inspector
 from .._inspect.listing import Count, Filter, Page, Row
 from .._inspect.window import WINDOW_ENTRIES
@@ -93,6 +94,7 @@ class Pages:
         """One execution. ``typed`` is the form that was refused, to be shown again."""
         id, calls = execution_id(request), wanted_calls(request)
         seen = await self._inspector.overview(id, calls)
+        answer = await self._answer(request)
         return render(
             request,
             "execution.html",
@@ -107,24 +109,43 @@ class Pages:
             calls=calls,
             page_size=WINDOW_ENTRIES,
             typed=typed,
+            answer=answer,
+        )
+
+    async def _answer(self, request: Request) -> Answer | None:
+        query = request.query_params
+        if "asked" not in query:
+            return None
+        return await self._inspector.answer(
+            execution_id(request), query.get("name", ""), query["asked"]
         )
 
     async def value(self, request: Request) -> Response:
-        """One argument or result in full, of an execution or of one of its calls."""
+        """One value in full."""
+        try:
+            value = await self._value(request)
+        except (AttributeError, LookupError, TypeError):
+            raise NotFound("there is no such value now; open the execution's page again") from None
+        if isinstance(value, str):
+            return PlainTextResponse(value)
+        return PlainTextResponse(json.dumps(jsonable(value), indent=2, ensure_ascii=False))
+
+    async def _value(self, request: Request) -> Any:
         id, query = execution_id(request), request.query_params
         holder: Any
+        if "state" in query:
+            return (await self._inspector.state(id))[query["state"]]
+        if "asked" in query:
+            holder = await self._answer(request)
+            return holder.value
         if "call" in query:
             window = await self._inspector.calls(id, wanted_calls(request))
             holder = next((call for call in window.calls if call.id == query["call"]), None)
         else:
             holder = await self._inspector.describe(id)
-        try:
-            value = holder.arguments[query["argument"]] if "argument" in query else holder.result
-        except (AttributeError, KeyError, TypeError):
-            raise NotFound("the execution has no such value now; open its page again") from None
-        if isinstance(value, str):
-            return PlainTextResponse(value)
-        return PlainTextResponse(json.dumps(jsonable(value), indent=2, ensure_ascii=False))
+        if "topic" in query:
+            return holder.unread[query["topic"]]
+        return holder.arguments[query["argument"]] if "argument" in query else holder.result
 
     async def schedules(self, request: Request, problem: Exception | None = None) -> Response:
         """Every schedule, with its controls."""

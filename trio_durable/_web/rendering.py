@@ -16,6 +16,7 @@ from .._inspect.history import moment
 from .._operator import text
 
 _STATUS_OF = {NotFound: 404, Conflict: 409, LimitExceeded: 413, StoreError: 503}
+_ACKNOWLEDGEMENT = ("did", "name", "at", "asked")
 _TEXT_FILTERS = (
     text.brief,
     text.brief_error,
@@ -46,6 +47,9 @@ _templates = jinja2.Environment(
 _templates.filters |= {each.__name__: each for each in _TEXT_FILTERS} | {
     "json": lambda value, indent=None: json.dumps(value, indent=indent, ensure_ascii=False),
     "moment": moment,
+    "skeleton": lambda all: {
+        each.name: each.expectation.example() for each in all if each.required
+    },
     "lines": lambda block: "\n".join(map(text.printable, block.splitlines())),
 }
 _templates.globals |= {"element_id": _element_id, "new_key": secrets.token_hex}
@@ -71,10 +75,10 @@ def render(
 ) -> Response:
     """A page, whose own address is ``path`` and ``query``, with a problem to report or none.
 
-    After an action, the request's ``did``, ``name`` and ``at`` choose the acknowledgement.
+    After an action, the request's ``did`` and its companions choose the acknowledgement.
     """
     asked = request.query_params
-    done = {name: asked.get(name, "") for name in ("did", "name", "at")} if "did" in asked else {}
+    done = {name: asked.get(name, "") for name in _ACKNOWLEDGEMENT} if "did" in asked else {}
 
     def here(**changes: object) -> str:
         return url(request, path, **{**(query or {}), **changes})

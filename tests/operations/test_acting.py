@@ -1,0 +1,218 @@
+"""Checked input, bulk commands, requests and schedules, from the command line and the page."""
+
+import base64
+import re
+import signal
+
+import pytest
+import trio
+from click.testing import CliRunner
+
+import trio_durable as durable
+from tests import shop
+from tests.operations import desk
+from tests.programs import COMMAND, line_with, running, until, worker
+from trio_durable._api.engine import inspector_of
+from trio_durable._cli import main
+from trio_durable._operator.offer import offer
+from trio_durable._operator.text import printable
+from trio_durable._records.journal import Kind
+
+from .conftest import fill_queue
+from .test_cli import cli, data
+from .test_web import visit
+
+
+def ids(store, *filters):
+    return [each["id"] for each in data(store, "list", *filters)]
+
+
+def finish(store, *wanted):
+    async def collect():
+        async with durable.open_engine(store, desk.functions) as engine:
+            handles = [await engine.get(id) for id in wanted]
+            return [(await each.result(), await each.history()) for each in handles]
+
+    return trio.run(collect)
+
+
+def test_finding_and_showing(troubled):
+    assert ids(troubled, "--tag", "batch=7", "--function=job", "--oldest-first") == [
+        "job-0",
+        "job-1",
+        "job-2",
+    ]
+    assert ids(troubled, "--retrying") == ["caller"]
+    assert len(ids(troubled, "--since", "1h")) == len(ids(troubled, "--roots")) + 1
+    assert ids(troubled, "--until", "2020-01-01 09:30 UTC") == []
+    assert re.search(r"tenant=acme +Step 'ring' failed", cli(troubled, "list", "--why").stdout)
+
+    assert re.search(
+        r"failure 1: .*ring 1\n.*failure 2: .*ring 2", cli(troubled, "show", "caller").stdout
+    )
+    assert "Held by hog-1" in cli(troubled, "show", "hog-2").stdout
+    assert "promise 'buried': bool" in cli(troubled, "show", "crowded").stdout
+    needle = cli(troubled, "show", "haystack", "--failed").stdout
+    assert 'xxx… <50.0 kB>, last="the end"' in needle and needle.count("step ") == 1
+    cart = cli(troubled, "show", "cart").stdout
+    assert all(part in cart for part in ("add(item: str", 'phase: "shopping"', '["SPRING"]'))
+    assert (
+        data(troubled, "show", data(troubled, "show", "spawner")["result"])["started_by"]
+        == "spawner"
+    )
+
+
+def test_a_misfit_is_refused_unless_forced(troubled):
+    before = data(troubled, "show", "order-17")["updated_at"]
+    for arguments, message in [
+        (["resolve", "order-17", "approval", '"yes"'], "expected bool"),
+        (["resolve", "crowded", "buried", "1"], "expected bool"),
+        (["send", "tally", "numbers", "5.5", "--hold=1h"], "expected int"),
+        (["send", "pet", "pet", '{"name": "Rex"}'], "could be Cat or Dog"),
+    ]:
+        assert message in cli(troubled, *arguments, code=1).stderr
+    assert data(troubled, "show", "order-17")["updated_at"] == before
+    assert data(troubled, "show", "tally")["unread"] == {}
+    cli(troubled, "send", "tally", "numbers", "5.5", "--force")
+    assert data(troubled, "show", "tally")["unread"] == {"numbers": [5.5]}
+
+
+async def test_a_wait_that_begins_after_the_first_look_is_still_checked(world):
+    async with world.engine(shop.functions) as engine:
+        handle = await engine.start("late", shop.approve).delay(10)
+        inspector = inspector_of(engine)
+        transact = inspector.transact
+
+        async def once_it_waits(change, id):
+            await trio.sleep(60)
+            return await transact(change, id)
+
+        inspector.transact = once_it_waits
+        with pytest.raises(durable.SerializationError, match="expected bool"):
+            await offer(inspector, "late", Kind.PROMISE, "approval", b'"yes"')
+        assert await handle.status() == "suspended"
+
+
+def test_retrying_a_filter_counts_first_and_says_what_it_skipped(troubled, monkeypatch):
+    assert "matches 4 rejected" in cli(troubled, "retry", "--tag=batch=7", code=1).stderr
+    assert len(ids(troubled, "--tag=batch=7", "--status=rejected")) == 4
+    report = cli(troubled, "retry", "--tag=batch=7", "--yes").stdout
+    assert re.search(r"Skipped compensated: .*fork.*\nRetried 3, skipped 1", report)
+    assert data(troubled, "retry", "--tag=batch=7", "--yes")["done"] == 0
+
+    monkeypatch.setenv("MENDED", "1")
+    (_, _), (result, [call]) = finish(troubled, "job-0", "job-2")
+    assert (result, call.error, [e.message for e in call.errors]) == (2, None, ["can't convert 2"])
+    assert "earlier    ValueError: can't convert 2" in cli(troubled, "show", "job-2").stdout
+
+
+@pytest.mark.slow
+def test_an_interrupted_bulk_command_is_finished_by_repeating_it(tmp_path):
+    store = fill_queue(str(tmp_path), 4000)
+    with running(*COMMAND, "terminate", "--tag=lot=1", "--yes", "--store", store) as process:
+        line_with(process, "matches 4,000")
+        until(lambda: ids(store, "--status=cancelled", "--limit=1"))
+        process.send_signal(signal.SIGINT)
+        done = int(re.sub(r"\D", "", line_with(process, "Terminated").partition(" skipped")[0]))
+        assert process.wait() == 130
+    assert done == len(ids(store, "--status=cancelled")) < 4000
+    assert data(store, "terminate", "--tag=lot=1", "--yes")["done"] == 4000 - done
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["cancel", "--yes"], "either an ID or filters"),
+        (["cancel", "pet", "--function=adopt"], "either an ID or filters"),
+        (["terminate", "--prefix=", "--status=suspended", "--yes"], "a filter is empty"),
+        (["list", "--tag=acme"], "name=value"),
+        (["list", "--since=01/02/2030"], "such as 2030-01-31"),
+        (["list", "--since=2030"], "such as 2030-01-31"),
+        (["retry", "order-17"], "only a rejected one"),
+        (["pause-schedule", "nightly"], "nightly"),
+        (["send", "nobody", "topic", "1"], "nobody"),
+        (["rekey"], "key"),
+    ],
+)
+def test_a_mistake_is_one_line(filled_lmdb, arguments, message):
+    result = CliRunner().invoke(main, ["--store", filled_lmdb, *arguments], catch_exceptions=False)
+    [line] = result.stderr.splitlines()
+    assert result.exit_code and message in line
+
+
+def test_asking_and_holding(troubled):
+    waited = cli(troubled, "ask", "cart", "ad", "--timeout=50ms", code=1).stderr
+    assert "only 'add'" in waited and "no answer came" in waited
+    assert data(troubled, "resolve", "early", "approval", "true", "--hold=1h")["status"] is None
+    with worker(troubled, "tests.operations.desk:functions"):
+        for _ in range(2):
+            assert (
+                data(troubled, "ask", "cart", "add", '"jug"', "--kwarg", "count", "2", "--key=a")
+                == 2
+            )
+        assert (
+            "add at least one" in cli(troubled, "ask", "cart", "add", '"jug"', "0", code=1).stderr
+        )
+        assert data(troubled, "start", "early", "approve", "--wait") is True
+    assert data(troubled, "show", "cart")["state"] == {"items": ["jug", "jug"], "phase": "shopping"}
+
+
+def test_schedules_and_their_check(filled):
+    failed = cli(filled, "check", "tests.shop:checkout", code=1).stdout
+    assert "schedule yearly: 'echo' isn't listed" in failed
+    cli(filled, "pause-schedule", "yearly")
+    assert "paused" in cli(filled, "schedules").stdout
+    assert data(filled, "trigger", "yearly")["id"].startswith("yearly@")
+    for added in (3, 0):
+        assert data(filled, "backfill", "yearly", "2020-01-01", "2023-01-01") == {"added": added}
+    cli(filled, "resume-schedule", "yearly")
+    assert not data(filled, "schedules")[0]["paused"]
+    cli(filled, "unschedule", "yearly")
+    assert data(filled, "schedules") == []
+
+
+def test_rekey_encrypts_a_plain_store(filled, monkeypatch):
+    monkeypatch.setenv("TRIO_DURABLE_KEYS", base64.b64encode(bytes(range(32))).decode())
+    assert data(filled, "rekey")["rewritten"] > 0
+    assert "kettle" in cli(filled, "show", "order-17").stdout
+    monkeypatch.delenv("TRIO_DURABLE_KEYS")
+    assert "key" in cli(filled, "show", "order-17", code=1).stderr
+
+
+async def test_every_page_opens_and_a_form_posted_twice_acts_once(troubled):
+    async with visit(troubled) as (http, engine):
+        for path in ("attention", "schedules", "workers", "limits", "bulk?action=retry&roots=on"):
+            page = await http.get(f"/{path}")
+            assert page.is_success and "<img" not in page.text
+        assert "<b>4</b> rejected" in (await http.get("/?tag=batch=7")).text
+        assert "whole number" in (await http.get("/execution?id=pet&before=x")).text
+        assert (await http.get("/value?id=cart&state=phase")).text == "shopping"
+        assert (await http.get("/value?id=cart&call=9.9")).status_code == 404
+
+        async def post(path, **form):
+            assert (await http.post(path, data={"key": "k", **form})).status_code == 303
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(post, "/schedules?action=trigger&name=yearly")
+        assert len([each async for each in engine.executions(prefix="yearly@")]) == 1
+    # The key of a message outlives the server.
+    for value in ("1", "1", "2"):
+        async with visit(troubled) as (http, engine):
+            await post("/execution?id=tally&action=send&name=numbers", value=value)
+            unread = (await (await engine.get("tally")).describe()).unread
+    assert unread == {"numbers": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    "next", ["//elsewhere.example", "https://elsewhere.example", "../x", "a\nb"]
+)
+async def test_signing_in_leads_only_to_our_own_pages(filled_lmdb, next):
+    async with visit(filled_lmdb, token="sesame") as (http, _):
+        response = await http.post("/login", params={"next": next}, data={"token": "sesame"})
+        assert response.headers["location"] == "./"
+
+
+def test_ordinary_text_is_left_alone_and_hidden_characters_are_not():
+    assert [printable(id) for id in desk.ORDINARY] == desk.ORDINARY
+    assert printable("a\u200db\u202ec\u200b\x1b") == r"a\u200db\u202ec\u200b\x1b"
