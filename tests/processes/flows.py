@@ -1,11 +1,12 @@
 """Workflows for real processes. Their steps leave a line in the file that EFFECTS names."""
 
+import ctypes
 import os
 import random
 import signal
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
@@ -83,6 +84,16 @@ async def poison() -> None:
 
 
 @durable.function
+def hold_the_gil_once(path: str) -> int:
+    """The first run waits in C, with the GIL, until the named pipe at this path has a writer."""
+    effect("began")
+    with suppress(FileExistsError):
+        os.mkfifo(path)
+        ctypes.PyDLL(None).open(path.encode(), os.O_RDONLY)
+    return os.getpid()
+
+
+@durable.function
 async def greet(info: durable.Info) -> str:
     return info.dependency(str)
 
@@ -93,7 +104,16 @@ async def dependencies():
     effect("closed")
 
 
-functions = [branches, chain, wait_in_thread, wait_on_loop, guarded, poison, greet]
+functions = [
+    branches,
+    chain,
+    wait_in_thread,
+    wait_on_loop,
+    guarded,
+    poison,
+    greet,
+    hold_the_gil_once,
+]
 
 
 async def main(store, id, name, *numbers):

@@ -10,6 +10,7 @@ import trio_durable as durable
 from tests.durability.support import eventually
 from tests.internals import claims
 from trio_durable._steps import threads
+from trio_durable.testing import open_test_engine
 
 
 class Desk:
@@ -169,3 +170,15 @@ async def test_a_thread_that_outlives_the_grace_overlaps_its_rerun(tmp_path, des
             await engine.start("it", queue_up, "a")
             await eventually(lambda runs=runs: len(desk.begun) == runs)
     assert desk.begun == ["a", "a"] and not desk.open.is_set()
+
+
+async def test_an_autojump_clock_skips_past_a_thread(autojump_clock):
+    @durable.function(timeout=3600)
+    def waits() -> None:
+        while True:
+            trio.from_thread.check_cancelled()
+            time.sleep(0.001)
+
+    async with open_test_engine([waits]) as engine:
+        with pytest.raises(trio.TooSlowError):
+            await engine.run("it", waits)

@@ -4,6 +4,8 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.durability.support import eventually
+from tests.programs import COMMAND, environment
 
 from .support import status, work
 
@@ -27,6 +29,15 @@ async def test_a_wait_for_a_permit_that_the_waiter_or_its_parent_holds(world, ca
         await trio.sleep(100)
     [warning] = caplog.messages
     assert "waits for limit 'printer'" in warning and "('it')" in warning
+
+
+async def test_show_names_the_holder(location, caplog):
+    async with durable.open_engine(location, [asks_twice, takes_a_permit]) as engine:
+        await engine.start("the-parent", asks_twice, "rpc")
+        await eventually(lambda: "waits for limit" in caplog.text)
+    command = [*COMMAND, "show", "the-parent", "--store", location]
+    shown = await trio.run_process(command, capture_stdout=True, env=environment())
+    assert "Held by the-parent" in shown.stdout.decode()
 
 
 async def test_an_ordinary_wait_for_a_permit_is_silent(world, caplog):
