@@ -8,8 +8,10 @@ from trio_durable._core.journal import Journal
 from trio_durable._records import keys, requests
 from trio_durable._steps.attempt import Attempt
 from trio_durable._steps.steps import Steps
-from trio_durable._transitions import signals
+from trio_durable._stores.interface import Transaction
+from trio_durable._transitions import asks, lifecycle, signals
 from trio_durable._transitions.append import append
+from trio_durable._transitions.basics import existing
 from trio_durable._transitions.sweep import sweep
 from trio_durable._worker import appends, sweeper
 from trio_durable._worker.claim import Claim
@@ -92,6 +94,47 @@ def a_send_that_is_repeated_on_recovery(patch):
         return command
 
     change_commands(patch, forget_the_answer)
+
+
+@breaks("each request is applied once")
+def a_request_that_is_never_deleted(patch):
+    def keep_requests(txn, execution, command):
+        taken = isinstance(command, requests.Consume) and command.key.startswith(keys.REQUEST)
+        return not taken and command
+
+    change_commands(patch, keep_requests)
+
+
+@breaks("each request is applied once")
+def a_key_that_is_forgotten(patch):
+    patch.setattr(
+        asks,
+        "_look_up",
+        lambda reader, asked, look_up=asks._look_up: (
+            None if isinstance(reader, Transaction) else look_up(reader, asked)
+        ),
+    )
+
+
+@breaks("no asker waits for ever")
+def an_end_that_tells_no_asker(patch):
+    patch.setattr(asks, "turn_away", lambda txn, execution: None)
+
+
+@breaks("each message is read or shown as unread")
+def a_closed_mailbox_that_swallows_messages(patch):
+    send = signals.send
+
+    def swallowing(txn, id, topic, data, key=None):
+        if txn.get(keys.of(existing(txn, id).serial, keys.closed(topic))) is None:
+            send(txn, id, topic, data, key)
+
+    patch.setattr(signals, "send", swallowing)
+
+
+@breaks("reuse leaves no message unread")
+def a_return_that_ignores_unread_messages(patch):
+    patch.setattr(lifecycle, "restart_for_unread", lambda txn, execution: False)
 
 
 @breaks("a limit holds")

@@ -1,5 +1,6 @@
 """Putting a request to an execution from outside, and waiting for its answer."""
 
+import functools
 import os
 from typing import Any, Self, TypeVar
 
@@ -77,16 +78,12 @@ class Ask(Lazy[T_co]):
         return plain(answer.data) if self._shape is None else self._shape.decode(answer.data)
 
     async def _answer(self, question: Question) -> Signal:
-        batcher, worker, id = self._runtime.batcher, self._runtime.worker, question.id
+        batcher, id = self._runtime.batcher, question.id
         with (
             Watch(batcher.watches, asks.news_of(id, question.request_id)) as watch,
             _Relay(batcher.watches, id, watch) as of_execution,
         ):
-            if worker is not None and id in worker.claims:
-                # The run's look at its queue then rides in the commit that stores the request,
-                # which saves a commit. The store's own notice follows, in case it doesn't.
-                worker.claims[id].notice(keys.request_queue(question.name))
-            asked = await batcher.write(lambda txn: asks.ask(txn, question), id)
+            asked = await self._store(question)
             if isinstance(asked, Signal):
                 return asked
             while True:
@@ -96,3 +93,21 @@ class Ask(Lazy[T_co]):
                     return answer
                 if isinstance(of_execution.known, Exception):
                     raise fresh(of_execution.known)
+
+    async def _store(self, question: Question) -> asks.Asked | Signal:
+        """If this engine has the execution in memory, its run is told directly, and twice."""
+        worker, queue = self._runtime.worker, keys.request_queue(question.name)
+
+        def tell_run() -> None:
+            if worker is not None and (claim := worker.claims.get(question.id)) is not None:
+                claim.notice(queue)
+
+        ask = functools.partial(asks.ask, question=question, told=worker.name if worker else None)
+        # The run's look at its queue then nearly always rides in the commit that stores the
+        # request, which saves a commit.
+        tell_run()
+        try:
+            return await self._runtime.batcher.write(ask, question.id)
+        finally:
+            # In case it didn't. Even if the asker has given up, this look follows the write.
+            tell_run()

@@ -50,8 +50,11 @@ def news_of(id: str, request_id: bytes) -> str:
     return f"{id}\0{request_id.hex()}"
 
 
-def ask(txn: Transaction, question: Question) -> Asked | Signal:
-    """Store a request from outside, unless its key is known. Give its answer if it has one."""
+def ask(txn: Transaction, question: Question, told: str | None = None) -> Asked | Signal:
+    """Store a request from outside, unless its key is known. Give its answer if it has one.
+
+    ``told`` is a worker that the caller will tell of the request, and which needs no notice.
+    """
     execution = existing(txn, question.id)
     asked = _keys_of(execution, question.request_id)
     found = _look_up(txn, asked) if question.keyed else None
@@ -59,7 +62,7 @@ def ask(txn: Transaction, question: Question) -> Asked | Signal:
         return found
     refuse_if_blocked(execution)
     if found is None:
-        _add(txn, execution, question, ())
+        _add(txn, execution, question, (), told)
     return asked
 
 
@@ -98,7 +101,11 @@ def _look_up(reader: Reader, asked: Asked) -> Signal | Receipt | None:
 
 
 def _add(
-    txn: Transaction, execution: Execution, question: Question, askers: tuple[Parent, ...]
+    txn: Transaction,
+    execution: Execution,
+    question: Question,
+    askers: tuple[Parent, ...],
+    told: str | None = None,
 ) -> None:
     refuse_if_finished(execution)
     queue = keys.request_queue(question.name)
@@ -117,7 +124,11 @@ def _add(
     txn.save(execution)
     request = Request(question.request_id.hex(), question.name, msgspec.Raw(question.arguments))
     signal = Signal(txn.now, data=encode_json(request))
-    post(txn, execution, queue, signal, keys.number(execution.requests))
+    number = keys.number(execution.requests)
+    if told is not None and execution.owner == told:
+        txn.put(keys.of(execution.serial, queue + number), encode_record(signal))
+    else:
+        post(txn, execution, queue, signal, number)
 
 
 def find_answer(reader: Reader, question: Question, asked: Asked) -> Signal | None:
