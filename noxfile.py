@@ -88,9 +88,11 @@ def lowest(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Run the simulation over 10,000 seeds."""
+    """Run the simulation over 10,000 seeds, then a storm of 1,000 real kills."""
     session.install("-e", EVERYTHING, *group("tests"))
     session.run("python", "-m", "tests.simulation", *(session.posargs or ["--seeds", "10000"]))
+    if not session.posargs:
+        session.run("python", "-m", "tests.storm", "--kills", "1000")
 
 
 @nox.session

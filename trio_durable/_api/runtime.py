@@ -32,6 +32,10 @@ class Attachment(ABC):
     """A dependency for which each engine that has it runs a task."""
 
     @abstractmethod
+    def _attach(self, runtime: "Runtime") -> None:
+        """Take note of an engine, before any of its user's code runs."""
+
+    @abstractmethod
     async def _serve(self, runtime: "Runtime") -> None:
         """Work until cancelled, which happens before the engine drains."""
 
@@ -50,6 +54,7 @@ class Runtime:
         self.timers = Timers(writer.store.now, writer.poll_interval)
         self._chores = trio.CancelScope()
         self._upkeep = trio.CancelScope()
+        self.attachments = [it for it in options.dependencies.all if isinstance(it, Attachment)]
         self._attached = trio.CancelScope()
         self._halted = False
 
@@ -107,9 +112,8 @@ class Runtime:
                     nursery.start_soon(self._retain, self.options.retention)
                 with self._attached:
                     async with trio.open_nursery() as attached:
-                        for each in self.options.dependencies.all:
-                            if isinstance(each, Attachment):
-                                attached.start_soon(each._serve, self)  # noqa: SLF001
+                        for each in self.attachments:
+                            attached.start_soon(each._serve, self)  # noqa: SLF001
 
     async def _retain(self, retention: float) -> None:
         now = self.batcher.store.now
@@ -181,6 +185,8 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
         if observing.make_observer is not None:
             runtime.observer = observing.make_observer(store)
             batcher.on_commit = runtime.observer.committed
+        for attachment in runtime.attachments:
+            attachment._attach(runtime)  # noqa: SLF001
         async with trio.open_nursery() as nursery:
             with trio.CancelScope(shield=True):
                 await nursery.start(runtime.serve, name)
