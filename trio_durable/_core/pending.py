@@ -85,13 +85,16 @@ class Pending:
 
     def update(self) -> None:
         """Begin, or heed a request to stop."""
+        if self.calls.kept and (kept := self.calls.kept.get(self.call.id)):
+            # It has happened, so it is too late to stop. Recorded as cancelled, it would be done
+            # again by the next retry.
+            if self._arrival is None:
+                # This class's own `record`, as the call's command was applied the first time.
+                record = partial(Pending.record, self, OutcomeKind.VALUE, kept.data)
+                self._arrival = self.calls.events.arrivals.add(kept.at, record)
+            return
         if self.stopping is not None:
             self.stop(self.stopping)
-            return
-        if self.calls.kept and (kept := self.calls.kept.pop(self.call.id, None)):
-            # This class's own `record`, as the call's command was applied the first time.
-            record = partial(Pending.record, self, OutcomeKind.VALUE, kept.data)
-            self._arrival = self.calls.events.arrivals.add(kept.at, record)
             return
         if self.call.deadline is not None:
             self._deadline = self.calls.events.timers.add(self.call.deadline, self.on_deadline)

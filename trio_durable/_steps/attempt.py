@@ -48,6 +48,9 @@ class Attempt:
     _on_asyncio: AsyncioCall[Any] | None = None
     _cancelled = False
     _over = False
+    # How many of its reports wait for the disk. A slow store is no sign of a hung step, so the
+    # heartbeat doesn't run while any does.
+    _flushing = 0
 
     def __init__(
         self,
@@ -122,7 +125,10 @@ class Attempt:
         self._scope, self._over = None, True
         if self._thread is not None:
             self._thread.give_back()
-        self._on_end(self)
+        try:
+            self._on_end(self)
+        except Exception as error:
+            self.steps.engine_failed(error)
         return not (timed or self._cancelled)
 
     async def _perform_on_asyncio(self) -> Any:
@@ -142,7 +148,10 @@ class Attempt:
             if isinstance(result.error, Exception):
                 explain_wrong_loop(result.error, self.call.name, "asyncio")
         self._on_asyncio, self._over = None, True
-        self._on_end(self)
+        try:
+            self._on_end(self)
+        except Exception as error:
+            self.steps.engine_failed(error)
 
     def _caught(self, error: BaseException, scope: trio.CancelScope) -> None:
         self.failure = error
@@ -155,9 +164,11 @@ class Attempt:
         self.missed_heartbeat = scope.deadline < self.timeout_at
 
     def _reset_deadline(self) -> None:
-        assert self._scope is not None
-        heartbeat = math.inf if self.fn.heartbeat is None else self.fn.heartbeat
-        self._scope.deadline = min(self.timeout_at, trio.current_time() + heartbeat)
+        # Once the scope is cancelled its deadline must stay, as that tells which limit ran out.
+        if (scope := self._scope) is not None and not scope.cancel_called:
+            heartbeat = self.fn.heartbeat
+            silence = math.inf if heartbeat is None or self._flushing else heartbeat
+            scope.deadline = min(self.timeout_at, trio.current_time() + silence)
 
     # Ctrl-C must be able to stop a step that hogs the event loop.
     @trio.lowlevel.disable_ki_protection
@@ -203,13 +214,16 @@ class Attempt:
             if flush:
                 raise trio.ClosedResourceError("the engine has let this execution go")
             return
-        if self.fn.heartbeat is not None:
-            self._reset_deadline()
+        self._beat()
         if isinstance(command, Checkpoint):
             self.steps.checkpoints[command.call_id] = command.data
         run.report(command)
         if flush or len(run.journal.commands) >= _UNSENT_VALUES:
             await self._wait_flushed()
+
+    def _beat(self) -> None:
+        if self.fn.heartbeat is not None:
+            self._reset_deadline()
 
     async def _wait_flushed(self) -> None:
         # A thread's call runs in a task that no cancel reaches, so `abandon` must end this too.
@@ -218,9 +232,13 @@ class Attempt:
         effects = self.steps.run.effects
         effects.after_flush(flushed.set)
         effects.running[waiter] = None
+        self._flushing += 1
+        self._beat()
         try:
             await flushed.wait()
         finally:
+            self._flushing -= 1
+            self._beat()
             del effects.running[waiter]
             self.steps.stopped()
         if waiter.abandoned:
@@ -229,6 +247,8 @@ class Attempt:
 
 
 class _FlushWaiter:
+    """Stands in `Effects.running` for a report that waits, so that closing the run wakes it."""
+
     def __init__(self, flushed: trio.Event) -> None:
         self._flushed = flushed
         self.abandoned = False

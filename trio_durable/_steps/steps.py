@@ -58,6 +58,12 @@ class Steps:
             logger.error("execution %r: %s exited", self.run.execution.id, who, exc_info=error)
             self.run.drain(Block(exits.exit_reason(who, error)))
 
+    def engine_failed(self, error: Exception) -> None:
+        """Our own code raised as an attempt ended, which must stop no other execution."""
+        logger.error("the end of a step could not be recorded", exc_info=error)
+        self.run.block(f"the engine failed with {error!r}; resume it to try again")
+        self.stopped()
+
     async def wait_stopped(self) -> None:
         """After the run has closed, wait for its steps, so that two runs never overlap."""
         if not self.run.effects.running:

@@ -1,0 +1,92 @@
+"""A step that misbehaves, or whose store does, harms nothing else and gets no false outcome."""
+
+import pytest
+import trio
+
+import trio_durable as durable
+
+
+@pytest.fixture
+def outage(world, monkeypatch):
+    """Gives an async function that has the store refuse every write for some seconds."""
+
+    async def last(seconds):
+        def refuse(change, ids=()):
+            raise durable.StoreError("the disk is full")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(world.store, "write", refuse)
+            await trio.sleep(seconds)
+
+    return last
+
+
+async def within(kind):
+    if kind == "nursery":
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep, 100)
+            yield 1
+    else:
+        with trio.CancelScope(shield=True) if kind == "shield" else trio.move_on_after(1):
+            yield 1
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("kind", ["deadline", "shield", "nursery"])
+async def test_a_scope_that_a_step_leaves_open_reaches_no_other_step(world, caplog, kind, waits):
+    @durable.function
+    async def first() -> int:
+        if waits:
+            await trio.sleep(0.5)
+        async for value in within(kind):
+            return value
+
+    @durable.function(timeout=20)
+    async def slow(seconds: float) -> str:
+        try:
+            await trio.sleep(seconds)
+        except trio.Cancelled:
+            return "cancelled"
+        return "slept"
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[int | str]:
+        calls = ctx.run(first), ctx.run(slow, 10), ctx.run(first), ctx.run(slow, 30)
+        return [*await ctx.gather(*calls), await ctx.run(first), await ctx.run(slow, 30)]
+
+    async with world.engine([flow]) as engine:
+        assert await engine.run("it", flow) == [1, "slept", 1, "cancelled", 1, "cancelled"]
+    assert "left a cancel scope or a nursery open" in caplog.text
+
+
+async def test_a_fault_of_the_engine_after_an_attempt_blocks_only_its_execution(world, monkeypatch):
+    @durable.function
+    async def step(fails: bool) -> int:
+        return 1 // (not fails)
+
+    async with world.engine([step]) as engine:
+        monkeypatch.setattr("trio_durable._steps.step.Step._delay_after", lambda *_: [][0])
+        with pytest.raises(durable.Blocked, match="IndexError"):
+            await engine.run("it", step, True)
+        assert await engine.run("neighbour", step, False) == 1
+
+
+async def test_waiting_for_a_checkpoints_flush_is_no_missed_heartbeat(world, outage):
+    @durable.function(heartbeat=5)
+    async def crawl(info: durable.Info, hangs: bool) -> str:
+        for page in range(3):
+            await trio.sleep(1)
+            await info.checkpoint(page)
+        await trio.sleep(6 if hangs else 4)
+        return "done"
+
+    async with world.engine([crawl]) as engine:
+        steady = await engine.start("steady", crawl, False)
+        hanging = await engine.start("hanging", crawl, True)
+        await trio.sleep(2.5)
+        await outage(30)
+        await trio.sleep(30)
+        assert await steady.result() == "done"
+        with pytest.raises(trio.TooSlowError, match="heartbeat"):
+            await hanging.result()
