@@ -14,13 +14,23 @@ from trio_durable.web import create_app
 
 from .support import anonymous_megabytes, chain, each, seconds, until_count, waiter
 
+PAGES = {
+    "the list": "/",
+    "a search by function": "/?function=waiter",
+    "a search by a rare tag and a common status": "/?tag=tenant=rare&status=suspended",
+    "a search by prefix": "/?prefix=w",
+    "what needs attention": "/attention",
+    "the page of the long execution": "/execution?id=long",
+}
+
 
 async def fill(store, count):
     async with durable.open_engine(store, [waiter, chain], linger=0) as engine:
         gc.collect()
         before = anonymous_megabytes()
         await each(count, lambda n: engine.start(f"w{n}", waiter), at_once=200)
-        await until_count(engine, "suspended", count)
+        await engine.start("tagged", waiter).tags(tenant="rare")
+        await until_count(engine, "suspended", count + 1)
         gc.collect()
         added, cpu = anonymous_megabytes() - before, time.process_time()
         await trio.sleep(3)
@@ -41,8 +51,10 @@ async def visit(store, round):
         costs["waking one"] = await seconds(wake(f"w{round}"))
         transport = httpx.ASGITransport(create_app(engine))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
-            costs["the list"] = await seconds(http.get("/"))
-            costs["the page of the long execution"] = await seconds(http.get("/execution?id=long"))
+            for name, path in PAGES.items():
+                began = time.perf_counter()
+                (await http.get(path)).raise_for_status()
+                costs[name] = time.perf_counter() - began
     return costs
 
 

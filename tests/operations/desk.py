@@ -45,7 +45,7 @@ async def tally(ctx: durable.Context) -> list[int]:
 @durable.function
 async def crowded(ctx: durable.Context) -> None:
     """Its promise is neither among the oldest open calls nor among the latest entries."""
-    naps = [ctx.sleep(86_400) for _ in range(600)]
+    naps = [ctx.sleep(86_400) for _ in range(450)]
     await ctx.gather(*naps[:30], ctx.promise("buried", bool), *naps[30:])
 
 
@@ -81,7 +81,7 @@ async def compensated(ctx: durable.Context) -> None:
 
 @durable.function
 async def haystack(ctx: durable.Context, document: str, last: str) -> None:
-    for n in range(700):
+    for n in range(330):
         try:
             await (ctx.run(shop.fail, "the needle") if n == 100 else ctx.run(shop.echo, n))
         except ValueError:

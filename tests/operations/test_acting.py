@@ -3,6 +3,7 @@
 import base64
 import re
 import signal
+import time
 
 import pytest
 import trio
@@ -14,9 +15,12 @@ from tests.operations import desk
 from tests.programs import COMMAND, line_with, running, until, worker
 from trio_durable._api.engine import inspector_of
 from trio_durable._cli import main
+from trio_durable._inspect.listing import Filter
+from trio_durable._operator.bulk import Bulk
 from trio_durable._operator.offer import offer
 from trio_durable._operator.text import printable
 from trio_durable._records.journal import Kind
+from trio_durable._transitions.basics import chunk_key
 
 from .conftest import fill_queue
 from .test_cli import cli, data
@@ -211,6 +215,22 @@ async def test_signing_in_leads_only_to_our_own_pages(filled_lmdb, next):
     async with visit(filled_lmdb, token="sesame") as (http, _):
         response = await http.post("/login", params={"next": next}, data={"token": "sesame"})
         assert response.headers["location"] == "./"
+
+
+async def test_a_damaged_journal_stops_only_its_own_execution(troubled):
+    def damage(txn):
+        for execution in map(txn.execution, ["pet", "job-1"]):
+            txn.put(chunk_key(execution, execution.position), b"\xc1")
+
+    async with visit(troubled) as (http, engine):
+        await inspector_of(engine).transact(damage)
+        assert "order-17" in (await http.get("/")).text
+        assert "Terminate it" in (await http.get("/execution?id=pet")).text
+        await http.post("/execution?id=pet&action=terminate")
+        assert await (await engine.get("pet")).status() == "cancelled"
+        bulk = Bulk(inspector_of(engine), "retry", Filter(function="job"), time.time())
+        await bulk.advance()
+        assert bulk.done == 2 and "damaged" in bulk.skipped["job-1"]
 
 
 def test_ordinary_text_is_left_alone_and_hidden_characters_are_not():

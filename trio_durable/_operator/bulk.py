@@ -11,6 +11,7 @@ from .._inspect.listing import Count, Filter, Page, Row
 from .._records.execution import FINAL, Execution, Status
 from .._stores.interface import Damaged, Transaction
 from .._transitions import lifecycle
+from .._transitions.basics import UNREADABLE
 from .._transitions.find import find
 from .._transitions.retry import retry
 
@@ -120,6 +121,9 @@ class Bulk:
             _TRANSITIONS[self.action](txn, execution.id)
         except (Conflict, NotFound) as refusal:
             return str(refusal)
+        except UNREADABLE as error:
+            # Raised, so that whatever the transition had changed is undone.
+            raise Damaged(f"its records are damaged ({error})") from error
         return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -19,16 +20,27 @@ def read_json(data: bytes | str, what: str) -> Any:
     try:
         return json.loads(data, object_pairs_hook=_object, parse_float=_float)
     except json.JSONDecodeError as error:
-        raise SerializationError(
-            f"{what} isn't JSON ({error}); write true, false and null in lower case, and put "
-            'text in straight double quotes, as in "yes"'
-        ) from None
+        raise SerializationError(f"{what} isn't JSON ({error}); {_remedy(error)}") from None
     except UnicodeDecodeError as error:
         raise SerializationError(f"{what} isn't UTF-8 ({error}); save it so") from None
     except ValueError as error:
         raise SerializationError(f"{what} can't be taken: {error}") from None
     except RecursionError:
         raise LimitExceeded(f"{what} has more than 100 levels of nesting; flatten it") from None
+
+
+def _remedy(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not (before or rest):
+        return "it is empty, so give a value, or null for none"
+    if rest.startswith("```"):
+        return "take away the ``` around it"
+    if rest.startswith(("//", "/*", "#")):
+        return "take out the comment, since JSON has none"
+    # Python versions differ in whether they point at the comma or past it.
+    if re.match(r",\s*[]}]", before[-1:] + rest) or re.match(r",\s*[]}]", rest):
+        return "take out the comma before the closing bracket"
+    return 'write true, false and null in lower case, and text in straight double quotes, as "text"'
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

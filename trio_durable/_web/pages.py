@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from .._checks import check_name
-from .._errors import NotFound
+from .._errors import NotFound, StoreError
 from .._inspect.inputs import Answer
 from .._inspect.inspector import Inspector
 from .._inspect.listing import Count, Filter, Page, Row
@@ -93,7 +93,20 @@ class Pages:
     ) -> Response:
         """One execution. ``typed`` is the form that was refused, to be shown again."""
         id, calls = execution_id(request), wanted_calls(request)
-        seen = await self._inspector.overview(id, calls)
+        try:
+            seen = await self._inspector.overview(id, calls)
+        except StoreError as error:
+            # If the record can still be read, the journal is at fault, and terminating needs none.
+            record = await self._inspector.record(id)
+            values: dict[str, Any] = {"it": record, "finished": record.status in FINAL}
+            return render(
+                request,
+                "unreadable.html",
+                path="execution",
+                query={"id": id},
+                problem=error,
+                **values,
+            )
         answer = await self._answer(request)
         return render(
             request,
