@@ -7,6 +7,7 @@ import pytest
 
 import agent
 import checkout
+import checkout_service
 from trio_durable.testing import crash_test
 
 EXAMPLES = Path(checkout.__file__).parent
@@ -16,7 +17,19 @@ EXAMPLES = Path(checkout.__file__).parent
     ("name", "expected"),
     [
         ("checkout", ["exit status is -9", "seen before", "Charges for the order that crashed: 1"]),
-        ("checkout_service", ["resolved"]),
+        (
+            "checkout_service",
+            [
+                "PO Box 9: 422",
+                "2 Oak St: no answer",
+                "no service up: {'address': '1 Elm St', 'phase': 'awaiting approval'}",
+                "2 Oak St: 200",
+                '{"address":"2 Oak St","phase":"awaiting approval"',
+                "3 Ash St: 409",
+                "reserve, charge, refund, release",
+                "reserve, charge, quote 2 Oak St, ship to 2 Oak St",
+            ],
+        ),
         ("agent", ["Refunds: ['order-1']"]),
     ],
 )
@@ -47,6 +60,25 @@ async def test_checkout_survives_every_crash(approved, ledger):
         checkout.Order("order-1", "kettle"),
         drive=drive,
         check=lambda result: partners.ledger.pop("order-1") == ledger,
+        dependencies=[partners],
+    )
+
+
+async def test_a_change_of_address_survives_every_crash():
+    partners = checkout.Simulation()
+
+    async def drive(engine, id):
+        await engine.ask(id, "change_address", "2 Oak St")
+        assert (await (await engine.get(id)).state())["address"] == "2 Oak St"
+        await engine.resolve(id, "approval", True)
+
+    expected = ["charge", "quote 2 Oak St", "reserve", "ship to 2 Oak St"]
+    await crash_test(
+        checkout_service.fulfil,
+        checkout.Order("order-1", "kettle"),
+        "1 Elm St",
+        drive=drive,
+        check=lambda result: sorted(partners.ledger.pop("order-1")) == expected,
         dependencies=[partners],
     )
 
