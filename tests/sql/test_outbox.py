@@ -8,12 +8,13 @@ import sqlalchemy as sa
 import trio
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from opentelemetry.sdk.trace import TracerProvider
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 import trio_durable as durable
 from tests.internals import runtime_of
-from trio_durable import sql
+from trio_durable import otel, sql
 from trio_durable._steps.loops import run_on_asyncio
 from trio_durable.sql import _marks, _relay
 
@@ -253,3 +254,24 @@ async def test_a_process_with_no_engine_has_keys_too(sqlite_app, tmp_path, monke
     options = {"dependencies": [app.db], "keys": [OTHER_KEY, KEY]}
     async with durable.open_engine(tmp_path / "store", [collect], **options) as engine:
         assert await result_of(engine, "one") == []
+
+
+async def test_an_engine_with_no_functions_lends_its_keys_at_once(sqlite_app, tmp_path):
+    app = sqlite_app
+    async with durable.open_engine(tmp_path / "store", dependencies=[app.db], keys=[KEY]):
+        app.commit((app.db.start, "one", collect, 0))
+        assert b"collect" not in app.query("SELECT payload FROM durable_outbox")[0][0]
+
+
+async def test_a_start_joins_the_trace_of_its_request(sqlite_app, tmp_path):
+    app, provider = sqlite_app, TracerProvider()
+    otel.instrument(tracer_provider=provider)
+    try:
+        async with durable.open_engine(tmp_path / "s", [collect], dependencies=[app.db]) as engine:
+            with provider.get_tracer("test").start_as_current_span("request") as span:
+                app.commit((app.db.start, "one", collect, 0))
+            await result_of(engine, "one")
+            record = await runtime_of(engine).batcher.read(lambda it: it.execution("one"))
+    finally:
+        otel.uninstrument()
+    assert int.from_bytes(record.trace[:16]) == span.get_span_context().trace_id

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import sys
 import threading
@@ -164,6 +165,35 @@ async def test_a_step_that_times_out_is_rolled_back(app, store):
     with pytest.raises(trio.TooSlowError):
         await run_once(store, app.db, pay)
     assert (app.ledger(), app.count("receipts")) == ([], 0)
+
+
+async def test_a_cancel_during_the_commit_comes_too_late(app, store):
+    committing, cancelled = threading.Event(), threading.Event()
+
+    def slow_commit(connection):
+        committing.set()
+        while not cancelled.is_set():
+            sleep(app, 0.005)
+        sleep(app, 0.1)
+
+    @app.step
+    def pay(session: Session) -> int:
+        note(session, "paid")
+        sa.event.listen(session.connection(), "commit", slow_commit)
+        return 7
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        await ctx.run(pay)
+
+    async with durable.open_engine(store, [flow], dependencies=[app.db]) as engine:
+        handle = await engine.start("one", flow)
+        await eventually(committing.is_set)
+        await engine.cancel("one")
+        cancelled.set()
+        with contextlib.suppress(durable.ExecutionCancelled):
+            await handle.result()
+        assert (app.ledger(), (await handle.history())[0].result) == (["paid"], 7)
 
 
 async def test_many_at_once_wait_for_a_busy_database_and_a_small_pool(app, store):
