@@ -80,6 +80,7 @@ async def test_a_step_can_use_the_outbox_and_a_savepoint_takes_its_calls_along(a
         assert [each.id async for each in engine.executions()] == ["one", "kept"]
 
 
+@pytest.mark.slow
 async def test_several_engines_carry_out_each_row_once_and_in_order(app, store, monkeypatch):
     monkeypatch.setattr(_relay, "_BATCH_ROWS", 7)
     monkeypatch.setattr(_relay, "_MOST_SPENT_MARKS", 10)
@@ -216,6 +217,7 @@ async def test_a_database_in_trouble_stops_nothing_else_and_is_logged_once(app, 
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+@pytest.mark.slow
 async def test_leaving_does_not_wait_for_a_database_that_never_answers(driver, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(60)

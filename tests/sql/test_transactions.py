@@ -127,12 +127,20 @@ async def test_going_around_the_session_commits_nothing_even_if_the_error_is_cau
         note(session, "next")
 
     steps = [pay, next_on_that_connection]
-    async with durable.open_engine(store, steps, dependencies=[app.db]) as engine:
+    db = app.database(pool_size=1, max_overflow=0, pool_reset_on_return=None)
+    left_open = []
+
+    @sa.event.listens_for(db._engine, "checkin")
+    def _(connection, record):
+        left_open.append(getattr(record.driver_connection, "in_transaction", False))
+
+    async with durable.open_engine(store, steps, dependencies=[db]) as engine:
         for ending in range(len(ENDINGS)):
             with pytest.raises(RuntimeError, match="can't end its connection's transaction"):
                 await engine.run(f"pay {ending}", pay, ending)
             await engine.run(f"next {ending}", next_on_that_connection)
     assert (app.ledger(), app.count("receipts")) == (["next"] * 4, 4)
+    assert not any(left_open)
 
 
 async def test_a_retry_and_a_retry_in_place_leave_one_effect_and_a_fork_another(app, store):
@@ -196,6 +204,7 @@ async def test_a_cancel_during_the_commit_comes_too_late(app, store):
         assert (app.ledger(), (await handle.history())[0].result) == (["paid"], 7)
 
 
+@pytest.mark.slow
 async def test_many_at_once_wait_for_a_busy_database_and_a_small_pool(app, store):
     @app.step
     def pay(session: Session, number: int) -> None:
@@ -296,6 +305,7 @@ async def test_a_commit_that_gets_no_answer_is_looked_up(postgres_app, tmp_path,
     assert (app.ledger(), len(calls)) == (["paid"] * arrives, 1)
 
 
+@pytest.mark.slow
 async def test_it_survives_every_crash_of_the_test_tool(sqlite_app):
     app = sqlite_app
 

@@ -153,7 +153,6 @@ class Database(Attachment):
             self._registry = runtime.options.registry
 
     async def _serve(self, runtime: Runtime) -> None:
-        self._attach(runtime)
         try:
             await Relay(self._engine, keys_for(self, runtime.batcher.store), runtime).serve()
         finally:

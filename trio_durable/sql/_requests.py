@@ -80,8 +80,9 @@ def effect_of(
     if isinstance(request, Send):
         return lambda txn: signals.send(txn, id, request.topic, request.value, request.key)
     if isinstance(request, Resolve):
-        value = OutcomeKind.VALUE
-        return lambda txn: signals.settle_promise(txn, id, request.name, value, request.value)
+        same_value = partial(registry.codec.same_untyped, replay=False)
+        promise = request.name, OutcomeKind.VALUE, request.value
+        return lambda txn: signals.settle_promise(txn, id, *promise, same_value)
     new = draft(
         id,
         Route(DEFAULT_TARGET, request.function, request.version),
