@@ -132,7 +132,11 @@ async def test_going_around_the_session_commits_nothing_even_if_the_error_is_cau
 
     @sa.event.listens_for(db._engine, "checkin")
     def _(connection, record):
-        left_open.append(getattr(record.driver_connection, "in_transaction", False))
+        driver = record.driver_connection
+        if "psycopg" in app.url:
+            left_open.append(driver.info.transaction_status.name != "IDLE")
+        else:
+            left_open.append(getattr(driver, "in_transaction", False))
 
     async with durable.open_engine(store, steps, dependencies=[db]) as engine:
         for ending in range(len(ENDINGS)):
