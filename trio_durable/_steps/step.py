@@ -120,7 +120,9 @@ class Step(Pending):
 
     def _ended(self, attempt: Attempt) -> None:
         steps, failure = self._steps, attempt.failure
-        run, self._running = steps.run, None
+        # The failure's traceback leads back to the attempt, and a cycle would keep the whole run
+        # in memory until a full collection.
+        run, self._running, attempt.failure = steps.run, None, None
         del run.effects.running[attempt]
         if attempt.missing_dependency is not None:
             self._put_back()

@@ -160,7 +160,7 @@ def is_outcome(error: BaseException) -> bool:
     """Whether an exception belongs to the workflow, rather than stopping the run or process."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_outcome, error.exceptions))
-    return isinstance(error, Exception | trio.Cancelled)
+    return isinstance(error, Exception | trio.Cancelled) and not guards.refused_by_asyncio(error)
 
 
 def _sort(

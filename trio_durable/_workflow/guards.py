@@ -1,9 +1,12 @@
 """Catching workflow code that waits on something that isn't durable, and saying where."""
 
 import inspect
+import re
 import sysconfig
+import traceback
 import types
 from collections.abc import Callable, Container, Coroutine, Generator, Iterable, Iterator
+from itertools import takewhile
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import outcome
@@ -32,7 +35,14 @@ _REPLACEMENTS = {
     "MemoryReceiveChannel": "ctx.open_channel",
     "ReceiveChannel": "ctx.open_channel",
     "Event": "ctx.promise or ctx.open_channel",
+    "gather": "ctx.gather",
+    "TaskGroup": "ctx.open_nursery",
+    "Timeout": "ctx.fail_after",
+    "timeout": "ctx.fail_after",
+    "wait_for": "ctx.fail_after",
 }
+# Workflow code is never in an asyncio task, though under `aio` it may share a thread with the loop.
+_ASYNCIO_REFUSAL = re.compile("inside a task|the parent task|no (running|current) event loop")
 _A_STEP = "a step: move it into a @durable.function and call that with ctx.run"
 
 
@@ -73,7 +83,7 @@ def watch(
         branch.refusals += 1
         if message is _GIVE_UP:
             break
-        unwind = on_foreign(_awaited(code))
+        unwind = on_foreign(_awaited(code, message))
         try:
             # The wait has begun, so only trio can undo it: by cancelling, past any shield.
             with trio.CancelScope() as scope:
@@ -123,6 +133,22 @@ def plain_nursery() -> str:
     )
 
 
+def refused_by_asyncio(error: BaseException) -> str | None:
+    """The reason to block, if the error is asyncio's refusal to work outside a task of its own."""
+    if type(error) is not RuntimeError or not _ASYNCIO_REFUSAL.search(str(error)):
+        return None
+    # A step's error is a stored copy, which has none of asyncio's frames.
+    lines = dict(traceback.walk_tb(error.__traceback__))
+    inner = list(takewhile(lambda frame: _package(frame) == "asyncio", reversed(lines)))
+    if not inner or (mine := _users_frame(reversed(lines))) is None:
+        return None
+    name = inner[-1].f_code.co_qualname.partition(".")[0]
+    return (
+        f"workflow code at {mine.f_code.co_filename}:{lines[mine]} uses asyncio.{name}, which "
+        f"isn't durable; use {_REPLACEMENTS.get(name, _A_STEP)}"
+    )
+
+
 def direct_step(name: str) -> str:
     """The reason to block workflow code that calls a step as a plain function."""
     return (
@@ -139,7 +165,7 @@ def stray_limit(name: str) -> str:
     )
 
 
-def _awaited(code: Any) -> str:
+def _awaited(code: Any, message: object) -> str:
     frames = []
     while frame := getattr(code, "cr_frame", None) or getattr(code, "gi_frame", None):
         frames.append(frame)
@@ -147,7 +173,9 @@ def _awaited(code: Any) -> str:
     mine = _users_frame(reversed(frames))
     inner = frames[frames.index(mine) + 1 :] if mine else []
     what, replacement = "something", _A_STEP
-    if inner:
+    if type(message).__name__ == "_GatheringFuture":
+        what, replacement = "asyncio.gather", "ctx.gather"
+    elif inner:
         name = inner[0].f_code.co_qualname
         what = f"{_package(inner[0])}.{name}"
         if _package(inner[0]) in ("trio", "asyncio"):

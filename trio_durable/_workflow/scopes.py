@@ -1,6 +1,7 @@
 """Blocks that a workflow enters and leaves: deadlines and limits."""
 
 import math
+from functools import partial
 from types import TracebackType
 
 import trio
@@ -40,9 +41,8 @@ class DeadlineScope:
             workflow.codec.encode_untyped({"seconds": self._seconds}),
             timeout=None if self._seconds == math.inf else self._seconds,
         )
-        self._timer = waits.Deadline(
-            workflow.calls, call, lambda: workflow.turns.cancel(self._scope)
-        )
+        cancel = partial(workflow.turns.cancel, self._scope)
+        self._timer = waits.Deadline(workflow.calls, call, cancel)
         return self._scope.__enter__()
 
     def __exit__(
