@@ -1,9 +1,12 @@
 """A step that misbehaves, or whose store does, harms nothing else and gets no false outcome."""
 
+import sys
+
 import pytest
 import trio
 
 import trio_durable as durable
+from trio_durable._steps.step import Step
 
 
 @pytest.fixture
@@ -66,10 +69,23 @@ async def test_a_fault_of_the_engine_after_an_attempt_blocks_only_its_execution(
         return 1 // (not fails)
 
     async with world.engine([step]) as engine:
-        monkeypatch.setattr("trio_durable._steps.step.Step._delay_after", lambda *_: [][0])
+        monkeypatch.setattr(Step, "_delay_after", lambda *_: [][0])
         with pytest.raises(durable.Blocked, match="IndexError"):
             await engine.run("it", step, True)
         assert await engine.run("neighbour", step, False) == 1
+
+
+async def test_an_exit_as_a_result_is_encoded_blocks_only_its_execution(world, monkeypatch):
+    @durable.function
+    async def step() -> int:
+        return 1
+
+    async with world.engine([step]) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(Step, "_succeeded", lambda *_: sys.exit(3))
+            with pytest.raises(durable.Blocked, match="SystemExit"):
+                await engine.run("it", step)
+        assert await engine.run("neighbour", step) == 1
 
 
 async def test_waiting_for_a_checkpoints_flush_is_no_missed_heartbeat(world, outage):

@@ -36,7 +36,7 @@ _DEADLOCK = (
 
 
 class Run:
-    """Others read its attributes, and change it only through its methods."""
+    """The state of one run. Other modules read its attributes, but never assign to them."""
 
     branches: Branches
 

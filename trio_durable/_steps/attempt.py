@@ -31,12 +31,13 @@ class MissingDependency(BaseException):
 
 
 class Attempt:
-    """It runs outside the workflow's turn, and changes nothing in the run until ``on_end``."""
+    """One try of a step, outside the turn. Only ``on_end`` turns it into a journal entry."""
 
     # What came of it. One that hasn't ``started`` called none of the user's code.
     started = False
     value: Any = None
     failure: BaseException | None = None
+    # Whether a cancel or a time limit stopped it.
     cut_short = False
     missing_dependency: str | None = None
     # When its own timeout runs out. The scope's deadline is sooner only for a heartbeat.
@@ -127,8 +128,8 @@ class Attempt:
             self._thread.give_back()
         try:
             self._on_end(self)
-        except Exception as error:
-            self.steps.engine_failed(error)
+        except BaseException as error:
+            self.steps.could_not_record(error)
         return not (timed or self._cancelled)
 
     async def _perform_on_asyncio(self) -> Any:
@@ -150,8 +151,8 @@ class Attempt:
         self._on_asyncio, self._over = None, True
         try:
             self._on_end(self)
-        except Exception as error:
-            self.steps.engine_failed(error)
+        except BaseException as error:
+            self.steps.could_not_record(error)
 
     def _caught(self, error: BaseException, scope: trio.CancelScope) -> None:
         self.failure = error

@@ -26,7 +26,7 @@ _CONFIRM_SECONDS = 0.1
 
 
 class Step(Pending):
-    """Between attempts it is a remote wait, so the execution may suspend."""
+    """A step's open call. Between attempts it needs no worker, so the execution may suspend."""
 
     state = AttemptState.BACKOFF
     _retry_at: float | None = None
@@ -214,7 +214,9 @@ class Step(Pending):
             return None
         try:
             return delay_after(self._retry, self.attempt, failure)
-        except Exception as error:
+        except BaseException as error:
+            if not isinstance(error, Exception) and exits.stops_process(error):
+                raise
             failure.add_note(f"It was not retried, because the retry rule raised {error!r}")
             return None
 

@@ -58,10 +58,13 @@ class Steps:
             logger.error("execution %r: %s exited", self.run.execution.id, who, exc_info=error)
             self.run.drain(Block(exits.exit_reason(who, error)))
 
-    def engine_failed(self, error: Exception) -> None:
-        """Our own code raised as an attempt ended, which must stop no other execution."""
-        logger.error("the end of a step could not be recorded", exc_info=error)
-        self.run.block(f"the engine failed with {error!r}; resume it to try again")
+    def could_not_record(self, error: BaseException) -> None:
+        """Judging or encoding an attempt's end raised. It must not reach the attempt's task."""
+        if isinstance(error, Exception):
+            logger.error("the end of a step could not be recorded", exc_info=error)
+            self.run.block(f"the engine failed with {error!r}; resume it to try again")
+        else:
+            self.exited("recording a step's end", error)
         self.stopped()
 
     async def wait_stopped(self) -> None:
