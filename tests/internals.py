@@ -4,7 +4,7 @@ from trio_durable._api.engine import inspector_of, runtime_of
 from trio_durable._api.runtime import open_runtime
 from trio_durable._commit.writer import Writer
 from trio_durable._core.run import Run
-from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt
+from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt, Unavailable
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._stores.location import is_url, open_store
 from trio_durable._transitions import lifecycle
@@ -16,6 +16,7 @@ __all__ = [
     "CommitInDoubt",
     "LmdbStore",
     "Run",
+    "Unavailable",
     "Writer",
     "inspector_of",
     "is_url",

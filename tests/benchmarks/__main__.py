@@ -16,6 +16,7 @@ SECTIONS = [
     "values",
     "listing",
     "crowds",
+    "requests",
     "on_asyncio",
     "process_scheduler",
 ]

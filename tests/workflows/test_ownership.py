@@ -3,7 +3,7 @@
 import trio
 
 import trio_durable as durable
-from tests.internals import WORK, CommitInDoubt, take_from_owner
+from tests.internals import WORK, CommitInDoubt, Unavailable, take_from_owner
 
 from .support import DAY
 
@@ -38,3 +38,35 @@ async def test_a_claim_whose_answer_is_lost_is_not_mistaken_for_an_earlier_one(w
         go_on.set()
         with trio.fail_after(DAY):
             assert await handle.result() == 1
+
+
+async def test_an_outage_does_not_raise_the_concurrency(world, monkeypatch):
+    at_work, peak = 0, 0
+
+    @durable.function
+    async def work() -> None:
+        nonlocal at_work, peak
+        at_work += 1
+        peak = max(peak, at_work)
+        await trio.sleep(1)
+        at_work -= 1
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        for _ in range(8):
+            await ctx.run(work)
+
+    def refuse(*_):
+        raise Unavailable("the database is down")
+
+    async with world.engine([flow], concurrency=4) as engine:
+        handles = [await engine.start(str(n), flow) for n in range(20)]
+        for _ in range(3):
+            await trio.sleep(2.5)
+            with monkeypatch.context() as patch:
+                patch.setattr(world.store, "write", refuse)
+                await trio.sleep(5)
+            await trio.sleep(11)
+        for handle in handles:
+            await handle.result()
+    assert peak == 4

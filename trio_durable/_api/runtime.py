@@ -50,6 +50,8 @@ class Runtime:
         self.observer: observing.Observer | None = None
         # Covers the user's block, which ends early only if the process is being stopped.
         self.body = trio.CancelScope()
+        # Covers the drain, which the caller's cancellation doesn't reach.
+        self.leaving = trio.CancelScope(shield=True)
         self.fatal: BaseException | None = None
         self.timers = Timers(writer.store.now, writer.poll_interval)
         self._chores = trio.CancelScope()
@@ -89,7 +91,14 @@ class Runtime:
                 nursery.start_soon(self._do_chores)
                 nursery.start_soon(self._keep_up)
                 task_status.started()
-                await batcher.serve()
+                try:
+                    await batcher.serve()
+                except BaseException:
+                    # One of the engine's tasks has failed, so no write will be answered. Leave as
+                    # a crash would, and let the error out, or the drain would wait for ever.
+                    self.halt()
+                    self.leaving.cancel()
+                    raise
                 self._chores.cancel()
 
     async def _do_chores(self) -> None:
@@ -199,7 +208,7 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
                 if stops_process(error):
                     options.signalled = lambda: True
             try:
-                with trio.CancelScope(shield=True):
+                with runtime.leaving:
                     await runtime.stop()
             except KeyboardInterrupt as impatience:
                 failure = impatience

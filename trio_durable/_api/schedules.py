@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, Self, TypeVar, overload
 
 import trio
 
-from .._checks import MAX_NAME_BYTES, check_choice, check_name
+from .._checks import MAX_NAME_BYTES, check_choice, check_name, check_time
 from .._commit.batcher import Batcher
 from .._errors import LimitExceeded
 from .._functions.function import Function
@@ -239,15 +239,12 @@ async def _ticks_between(schedule: Schedule, since: float, until: float) -> list
     return found
 
 
-def _check_time(time: object, what: str) -> float:
-    if not isinstance(time, datetime):
-        raise TypeError(f"{what} must be a datetime with a time zone, got {type(time).__name__}")
-    if time.utcoffset() is None:
-        raise ValueError(f"{what} ({time}) has no time zone; give it one, such as tzinfo=UTC")
+def _check_time(time: datetime, what: str) -> float:
+    seconds = check_time(time, what)
     # cronsim looks up to 50 years ahead, and must stay within what a datetime can hold.
     if not 1900 <= time.year < 9900:
         raise ValueError(f"{what} must be in the years 1900 to 9899, got {time}")
-    return time.timestamp()
+    return seconds
 
 
 def _check_cron(cron: str, now: float) -> str:

@@ -19,7 +19,7 @@ from .._records.execution import Execution
 from .._records.journal import Started
 from .._steps.host import StepHost
 from .._steps.steps import Steps
-from .._stores.interface import Damaged, Reader
+from .._stores.interface import Damaged, Reader, Unavailable
 from .._transitions import queries
 from .._workflow.execute import execute
 from .._workflow.workflow import Workflow
@@ -249,7 +249,7 @@ class Claim:
             self._telemetry.flushed(request)
         if request.commands or request.exit_reason is not None:
             services.reporter.written(self.execution, request, ack)
-        if self._trial is not None and request.entries:
+        if self._trial is not None and (request.entries or _has_checkpoint(request)):
             self._trial.over.set()
         if not ack.still_owned:
             self.drop()
@@ -260,11 +260,14 @@ class Claim:
             run.acknowledge(request, ack)
 
     def held_up(self, error: StoreError) -> None:
-        """See `Appender.held_up`. It takes no slot from others while it waits."""
+        """See `Appender.held_up`. It gives its slot to others, if they can write."""
         if self.state in CLAIM_OVER:
             self._services.appends.discard(self)
             return
-        if self._run is not None and self._run.state is RunState.LIVE:
+        # In an outage every claim is held up. If all gave up their slots, the first sweep after it
+        # would fill those, and the worker would run twice its `concurrency`.
+        outage = isinstance(error, Unavailable)
+        if self._run is not None and self._run.state is RunState.LIVE and not outage:
             self._give_up_slot()
         self._services.reporter.held_up(self.execution, error)
 
@@ -321,3 +324,7 @@ class Claim:
         if self.first_write is not None:
             self.first_write.give(None)
         self._dropped.set()
+
+
+def _has_checkpoint(request: requests.Append) -> bool:
+    return any(isinstance(command, requests.Checkpoint) for command in request.commands)
