@@ -162,3 +162,16 @@ trio.run(main)
 def test_a_history_takes_a_million_calls_and_no_more(tmp_path):
     command = [sys.executable, "-c", ENDLESS, tmp_path]
     assert subprocess.check_output(command, env=environment()) == b"1000000\n"
+
+
+async def test_a_task_of_the_engine_that_fails_ends_the_block_with_its_error(world, monkeypatch):
+    with (
+        monkeypatch.context() as patch,
+        pytest.RaisesGroup(ZeroDivisionError, flatten_subgroups=True),
+    ):
+        async with world.engine([make]) as engine:
+            await engine.run("before", make, 1)
+            patch.setattr("trio_durable._worker.claim.Claim._write_exit", lambda *_: 1 / 0)
+            await engine.run("it", make, 2)
+    async with world.engine([make]) as engine:
+        assert await engine.run("it", make, 2) == "xx"

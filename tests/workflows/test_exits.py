@@ -135,3 +135,13 @@ def test_a_signal_that_interrupts_the_code_stops_the_engine(tmp_path, place, han
     with durable.connect(tmp_path) as client:
         assert client.status("it") in ("queued", "suspended", "resolved")
     assert trio.run(main) == "done" and log.done == ["before"]
+
+
+async def test_an_exit_in_a_retry_rule_ends_only_the_retries(world):
+    @durable.function(retry=durable.Retry(on=lambda error: sys.exit(1)))
+    async def step() -> None:
+        raise KeyError
+
+    async with world.engine([step]) as engine:
+        with pytest.raises(KeyError, match="the retry rule raised SystemExit"):
+            await engine.run("it", step)
