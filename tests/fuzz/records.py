@@ -24,7 +24,7 @@ from trio_durable import DurableError
 from trio_durable._inspect.history import fold
 from trio_durable._inspect.views import execution_info
 from trio_durable._operator.text import jsonable
-from trio_durable._records import items
+from trio_durable._records import asks, items
 from trio_durable._records.deltas import Deltas
 from trio_durable._records.execution import decode_execution, encode_record
 from trio_durable._records.journal import decode_failure
@@ -43,6 +43,10 @@ READERS = [
     items.decode_saved_call,
     items.decode_limiter,
     items.decode_stream_item,
+    items.decode_named_value,
+    items.decode_held_inputs,
+    asks.decode_receipt,
+    asks.decode_request,
 ]
 
 

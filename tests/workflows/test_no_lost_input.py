@@ -11,15 +11,14 @@ from tests.world import crash
 from trio_durable import Conflict
 from trio_durable._records import keys
 from trio_durable._transitions import held, mailboxes
-from trio_durable._values import plain
 from trio_durable.testing import crash_test, replay
 
 from .support import DAY, status, work
 
 
-def unread(world, id="it"):
-    found = world.store.read(lambda view: mailboxes.unread(view, view.execution(id)))
-    return {topic: list(map(plain, each.values)) for topic, each in found.items()}
+async def unread(world):
+    async with world.engine() as client:
+        return (await (await client.get("it")).describe()).unread
 
 
 def stored(world, *prefixes):
@@ -47,7 +46,7 @@ async def test_messages_left_unread_are_logged_and_shown(world, log, caplog, how
         for _ in range(2 * (how != "return")):
             await getattr(engine, how)("it")
         await trio.sleep(10)
-    assert unread(world) == {"n": [2, 3], "other": [{"a": 1}]}
+    assert await unread(world) == {"n": [2, 3], "other": [{"a": 1}]}
     [line] = [each for each in caplog.messages if "unread" in each]
     assert "'it' ended with unread messages: 2 on 'n', 1 on 'other'" in line
 
@@ -91,7 +90,7 @@ async def test_each_send_is_either_read_or_refused(world, log, caplog, linger):
         await engine.send("it", "n", 0, key="0")
         assert await handle.result() == acknowledged and len(acknowledged) > 30
         await replay([closer], await handle.history())
-    assert unread(world) == {} and "unread" not in caplog.text
+    assert await unread(world) == {} and "unread" not in caplog.text
 
 
 async def test_closing_leaves_a_misfit_unread_and_other_topics_open(world, log):
@@ -102,7 +101,7 @@ async def test_closing_leaves_a_misfit_unread_and_other_topics_open(world, log):
         await trio.sleep(1.5)
         await engine.send("it", "other", 5)
         assert await handle.result() == [1, 2, 4]
-    assert unread(world) == {"n": ["three"], "other": [5]}
+    assert await unread(world) == {"n": ["three"], "other": [5]}
 
 
 @pytest.mark.parametrize("clock_goes_back", [False, True])
@@ -169,7 +168,7 @@ async def test_a_start_and_its_message_happen_together_or_not_at_all(world, log)
         assert await engine.run("it", once, 5).with_message("n", 1, key="a") == 1
         with pytest.raises(Conflict, match="already resolved"):
             await engine.start("it", once, 5).with_message("n", 4)
-    assert unread(world) == {"n": [2]}
+    assert await unread(world) == {"n": [2]}
 
 
 @pytest.mark.parametrize("crash_at", [None, 20])
@@ -203,7 +202,7 @@ async def test_one_that_reads_nothing_or_fails_ends_and_hands_its_messages_on(wo
 
     async with world.engine([deaf, failing, once], dependencies=[log]) as engine:
         await engine.run("it", deaf).reuse().with_message("n", 1).with_message("n", 2)
-        assert unread(world) == {"n": [1, 2]}
+        assert await unread(world) == {"n": [1, 2]}
         with pytest.raises(KeyError, match="1"):
             await engine.run("it", failing).reuse()
         assert await engine.run("it", once).reuse().with_message("n", 3) == 3

@@ -285,6 +285,63 @@ async def test_handlers_obey_the_scopes_around_their_block(world, log, askers):
     assert list(map(type, askers.got)) == [trio.TooSlowError, Conflict] and log.done == ["undo"]
 
 
+async def test_a_handler_that_cancels_its_own_block_still_answers(world):
+    @durable.function
+    async def flow(ctx: durable.Context) -> str:
+        async def stop() -> str:
+            scope.cancel()
+            return "stopping"
+
+        with trio.CancelScope() as scope:
+            async with ctx.serve(stop):
+                await ctx.promise("never", None)
+        await ctx.sleep(1)
+        return "stopped"
+
+    async with world.engine([flow], linger=0) as engine:
+        handle = await engine.start("it", flow)
+        assert await engine.ask("it", "stop") == "stopping"
+        assert await handle.result() == "stopped"
+
+
+async def test_two_blocks_may_share_a_name(world, askers):
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        async def slow(number: int) -> int:
+            await ctx.sleep(10)
+            return number
+
+        async with ctx.serve(slow), ctx.serve(slow, echo):
+            await ctx.promise("end", None)
+
+    async with world.engine([flow], linger=0) as engine:
+        await engine.start("it", flow)
+        for number in range(4):
+            await askers.ask(engine.ask("it", "slow", number))
+        await askers.ask(engine.ask("it", "echo", 4))
+        await trio.sleep(21)
+    assert askers.got == list(range(5))
+
+
+async def test_a_request_in_time_beats_a_deadline_that_no_worker_saw(world, askers):
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        with ctx.move_on_after(2 * DAY):
+            async with ctx.serve(echo):
+                await ctx.promise("never", None)
+
+    async with world.engine([flow]) as engine:
+        await engine.start("it", flow)
+        await trio.sleep(10)
+    async with world.engine() as client:
+        for number in range(2):
+            await trio.sleep(1.5 * DAY)
+            await askers.ask(client.ask("it", "echo", number))
+        async with world.engine([flow]):
+            await trio.sleep(1)
+    assert askers.got[0] == 0 and isinstance(askers.got[1], Conflict)
+
+
 async def test_a_handler_that_misbehaves_fails_only_its_asker(world):
     @durable.function
     def fail() -> None:
@@ -578,3 +635,18 @@ async def test_workflows_and_outsiders_share_a_key(world, log):
         handles.append(await engine.start("c", flow))
         assert [await each.result() for each in handles] == [Total(1)] * 3
     assert log.begun == ["add 1"]
+
+
+@pytest.mark.parametrize("pause", [0, 10])
+async def test_a_retried_asker_does_not_ask_twice(world, log, pause):
+    @durable.function
+    async def flow(ctx: durable.Context) -> Total:
+        return await ctx.ask("it", "add", 1, 5).returns(Total).timeout(3.5)
+
+    async with world.engine([counter, flow], dependencies=[log]) as engine:
+        await engine.start("it", counter)
+        with pytest.raises(trio.TooSlowError):
+            await engine.run("asker", flow)
+        await trio.sleep(pause)
+        assert await (await engine.retry("asker")).result() == Total(1)
+        assert await engine.ask("it", "double") == 2

@@ -231,7 +231,7 @@ def turn_away(txn: Transaction, execution: Execution) -> None:
 def _request_id(signal: Signal | None) -> bytes | None:
     try:
         return None if signal is None else bytes.fromhex(decode_request(signal.data).id)
-    except ValueError:
+    except (ValueError, *UNREADABLE):
         return None
 
 

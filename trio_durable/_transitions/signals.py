@@ -73,18 +73,21 @@ def _whole_mailbox(txn: Transaction, execution: Execution, closed: bytes) -> Sig
 
 def _requests(txn: Transaction, execution: Execution, queues: list[bytes]) -> list[Found]:
     """The head of each queue, in one round trip. The run passes over those that it has."""
-    found: list[Found] = []
-    prefixes = [keys.of(execution.serial, key) for key in queues]
-    heads = txn.salvage_many([(each, _MESSAGES_PER_FETCH) for each in prefixes]) if queues else ()
-    for key, prefix, head in zip(queues, prefixes, heads, strict=True):
-        for number, data in head:
-            try:
-                found.append((key, number, decode_signal(data or b"")))
-            except UNREADABLE as error:
-                report_damage(prefix + number, error)
-                txn.delete(prefix + number)
-                return _requests(txn, execution, queues)
-    return found
+    scans = [(keys.of(execution.serial, key), _MESSAGES_PER_FETCH) for key in queues]
+    while scans:
+        found: list[Found] = []
+        heads = txn.salvage_many(scans)
+        for key, head in zip(queues, heads, strict=True):
+            for number, data in head:
+                try:
+                    found.append((key, number, decode_signal(data or b"")))
+                except UNREADABLE as error:
+                    # It would stand in front of the rest for ever. Its asker is told at the end.
+                    report_damage(keys.of(execution.serial, key + number), error)
+                    txn.delete(keys.of(execution.serial, key + number))
+        if len(found) == sum(map(len, heads)):
+            return found
+    return []
 
 
 def settle_promise(
