@@ -32,6 +32,8 @@ functions = [notebook]
 @pytest.mark.slow
 async def test_each_request_is_applied_once_across_a_kill(location):
     answers = {}
+    if on_postgres := str(location).startswith("postgres"):
+        location += "&lease=2"
 
     async def ask(number):
         answers[number] = await client.ask("it", "note", f"secret {number}")
@@ -58,5 +60,5 @@ async def test_each_request_is_applied_once_across_a_kill(location):
         assert await handle.result() == notes
     assert notes == ["secret held", *(f"secret {n}" for n in sorted(answers, key=answers.get))]
     assert sorted(answers.values()) == list(range(2, 102))
-    if not str(location).startswith("postgres"):
+    if not on_postgres:
         assert b"secret" not in await trio.Path(location, "data.mdb").read_bytes()

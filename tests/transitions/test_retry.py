@@ -267,3 +267,46 @@ async def test_generated_programs_finish_with_every_step_done_once(world):
                 retried += 1
             outside.broken.clear()
     assert retried >= 8
+
+
+async def test_a_kept_success_outlasts_a_retry_that_is_terminated(world):
+    @durable.function
+    async def child(ctx: durable.Context) -> None:
+        await ctx.gather(ctx.run(act, "bad", 1), ctx.run(act, "charge", 5, True))
+
+    @durable.function
+    async def parent(ctx: durable.Context) -> None:
+        await ctx.rpc(child)
+
+    outside = Outside("bad")
+    async with world.engine([parent, child], dependencies=[outside]) as engine:
+        with pytest.raises(ExceptionGroup):
+            await engine.run("it", parent)
+    async with world.engine() as client:
+        [call] = await (await client.retry("it")).history()
+        await client.terminate(call.child_id)
+    async with world.engine([parent, child], dependencies=[outside]) as engine:
+        with pytest.raises(durable.ExecutionCancelled):
+            await engine.run("it", parent)
+        outside.broken.clear()
+        await (await engine.retry("it")).result()
+    assert outside.done == {"bad": 1, "charge": 1}
+
+
+async def test_a_retry_that_has_blocked_is_to_be_resumed(world):
+    @durable.function(name="flow")
+    async def old(ctx: durable.Context) -> None:
+        await ctx.run(act, "bad")
+
+    @durable.function(name="flow")
+    async def new(ctx: durable.Context) -> None:
+        await ctx.sleep(1)
+
+    async with world.engine([old], dependencies=[Outside("bad")]) as engine:
+        with pytest.raises(ValueError):
+            await engine.run("it", old)
+    async with world.engine([new]) as engine:
+        with pytest.raises(durable.Blocked):
+            await (await engine.retry("it")).result()
+        with pytest.raises(durable.Conflict, match="resume it"):
+            await engine.retry("it")

@@ -13,6 +13,9 @@ FORMAT = 2
 # Started by name, so the first engine to claim it picks the version.
 ANY_VERSION = 0
 
+# The length that `Execution.open_calls` is cut to.
+OPEN_CALLS_LISTED = 20
+
 
 class Status(StrEnum):
     """Where an execution is in its life. The last three are final."""

@@ -3,6 +3,8 @@
 import struct
 from hashlib import blake2b
 
+SERIAL_BYTES = 12
+
 # Under `of(serial, ...)`, which one prefix deletes:
 JOURNAL = b"j"  # + the position that follows a chunk of entries
 FIRST_ARGUMENTS = b"a"

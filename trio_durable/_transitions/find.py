@@ -11,12 +11,11 @@ from operator import itemgetter
 
 import attrs
 
-from .._records import indexes
+from .._records import indexes, keys
 from .._records.execution import Execution, Status
 from .._stores.interface import Reader
 
-_SERIAL_BYTES = 12
-_LAST_SERIAL = 2 ** (8 * _SERIAL_BYTES) - 1
+_LAST_SERIAL = 2 ** (8 * keys.SERIAL_BYTES) - 1
 _LARGEST_FETCH = 512
 
 # A member of a list: its rank, and its id or its record. A rank is the serial as a number, negated
@@ -191,7 +190,7 @@ def _lists(reader: Reader, filter: Filter, sign: int) -> list[_Seek]:
 def _lists_of_roots(reader: Reader) -> Iterator[bytes]:
     after = None
     while first := reader.salvage(indexes.ROOTS, after=after, limit=1):
-        digest = first[0][0][:-_SERIAL_BYTES]
+        digest = first[0][0][: -keys.SERIAL_BYTES]
         yield indexes.ROOTS + digest
         after = digest + b"\xff"
 
@@ -221,7 +220,7 @@ class _Cursor:
             dense = len(self._used) * 4 > len(self._members)
             self._size = min(self._size * 2, _LARGEST_FETCH) if dense else max(self._size // 2, 4)
             before = self._sign * (rank - 1)
-            after = before.to_bytes(_SERIAL_BYTES) if 0 <= before <= _LAST_SERIAL else None
+            after = before.to_bytes(keys.SERIAL_BYTES) if 0 <= before <= _LAST_SERIAL else None
             self._members, self._used = self._fetch(after, self._size), set()
             self._ended = len(self._members) < self._size
         index = bisect_left(self._members, rank, key=itemgetter(0))

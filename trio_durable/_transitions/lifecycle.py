@@ -171,7 +171,10 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     """Record an execution's outcome, and free whatever waits for it or on it."""
     write_entries(txn, execution, [Finished(txn.now, ending, data)])
     set_status(txn, execution, _STATUS_OF[ending])
-    _forget_open_calls(txn, execution)
+    # A retry that is cut off may not have recorded the successes that were kept for it, and the
+    # next retry must not repeat those.
+    cut_off = bool(execution.retries) and ending is OutcomeKind.CANCELLED
+    _forget_open_calls(txn, execution, keep_saved=cut_off)
     set_alarm(txn, execution, None)
     txn.put(keys.finished(txn.now, execution.serial), execution.id.encode())
     txn.topics.add(topic_of(execution.id))
@@ -226,11 +229,11 @@ def restart_for_unread(txn: Transaction, execution: Execution) -> bool:
     return True
 
 
-def _forget_open_calls(txn: Transaction, execution: Execution) -> None:
+def _forget_open_calls(txn: Transaction, execution: Execution, keep_saved: bool = False) -> None:
     execution.open_calls, execution.open_count = (), 0
     if execution.retrying:
         set_retrying(txn, execution, 0)
-    if execution.has_saved:
+    if execution.has_saved and not keep_saved:
         txn.clear(keys.of(execution.serial, keys.SAVED))
         execution.has_saved = False
 

@@ -30,7 +30,7 @@ from .._stores.damage import is_stand_in
 from .._stores.interface import Reader, Transaction
 from .._values import plain
 from ..scheduling._policy import PRIORITIES, Policy
-from . import turns, window
+from . import places, window
 from .basics import UNREADABLE, enqueue, load, load_all, set_alarm, set_status
 from .signals import post
 
@@ -82,7 +82,10 @@ def queue_with_permits(txn: Transaction, execution: Execution, history: Sequence
         return
     set_status(txn, execution, Status.SUSPENDED)
     for number, call in enumerate(reversed(held.values()), 1):
-        permit = OwedPermit(keys.reply(call.id), call.name, plain(call.arguments)["n"])
+        asked = plain(call.arguments)
+        permit = OwedPermit(
+            keys.reply(call.id), call.name, asked["n"], asked.get("fair_by"), call.id
+        )
         txn.put(_owed_key(execution, number), encode_record(permit))
     execution.permits_owed = len(held)
     ask_for_owed(txn, execution)
@@ -96,7 +99,14 @@ def ask_for_owed(txn: Transaction, execution: Execution) -> None:
     permit = decode_owed_permit(stored)
     txn.delete(key)
     set_alarm(txn, execution, None)
-    request = Acquire(permit.key, permit.name, execution.priority, permit.capacity)
+    request = Acquire(
+        permit.key,
+        permit.name,
+        execution.priority,
+        permit.capacity,
+        fair_by=permit.fair_by,
+        call_id=permit.call_id,
+    )
     name, limiter = _open(txn, request)
     _join(txn, name, limiter, execution, request)
     _admit(txn, name, limiter)
@@ -230,7 +240,7 @@ def _join(
     ticket: bytes | None = None,
 ) -> LimiterWaiter:
     ticket = ticket or keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
-    place = turns.take(txn, name, limiter, request, ticket)
+    place = places.take(txn, name, limiter, request, ticket)
     waiter = LimiterWaiter(execution.id, request.key, request.cost, request.call_id)
     txn.put(name + keys.QUEUE + place, encode_record(waiter))
     limiter.waiting[request.priority] += 1
@@ -241,7 +251,7 @@ def _join(
 def _dequeue(txn: Transaction, name: bytes, limiter: Limiter, place: bytes) -> None:
     txn.delete(name + keys.QUEUE + place)
     limiter.waiting[place[0]] -= 1
-    turns.give_back(txn, name, place)
+    places.give_back(txn, name, place)
 
 
 def _admit(
@@ -255,7 +265,7 @@ def _admit(
         window.expire(txn, name, limiter)
     heads: dict[int, tuple[bytes, LimiterWaiter | None]] = {}
     while limiter.used < limiter.capacity and _find_heads(txn, name, limiter, heads):
-        waits = [(priority, turns.joined_at(place)) for priority, (place, _) in heads.items()]
+        waits = [(priority, places.joined_at(place)) for priority, (place, _) in heads.items()]
         priority, passed_over = _POLICY.choose(waits, txn.now, limiter.passed_over)
         place, waiter = heads.pop(priority)
         cost = waiter.cost if waiter else 0
@@ -263,7 +273,7 @@ def _admit(
             break
         limiter.passed_over = passed_over
         _dequeue(txn, name, limiter, place)
-        turns.serve(limiter, place)
+        places.serve(limiter, place)
         execution = txn.execution(waiter.id) if waiter else None
         if not waiter or not execution or execution.status in FINAL or is_stand_in(execution):
             continue  # Its records are damaged or lost, so it would never give a permit back.
@@ -293,7 +303,7 @@ def _find_heads(
     for priority in PRIORITIES:
         if limiter.waiting[priority] and priority not in heads:
             level = bytes([priority])
-            after = turns.served_before(limiter, priority)
+            after = places.served_before(limiter, priority)
             first = load_all(
                 txn, name + keys.QUEUE + level, decode_limiter_waiter, after=after, limit=1
             )

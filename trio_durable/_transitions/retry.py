@@ -5,7 +5,7 @@ The execution keeps its token, and so its idempotency keys and the ids of its ch
 
 from .._errors import Conflict
 from .._records import keys
-from .._records.execution import FINAL, Execution, Status, encode_record
+from .._records.execution import FINAL, OPEN_CALLS_LISTED, Execution, Status, encode_record
 from .._records.items import Cleanup, Signal
 from .._records.journal import Finished, Kind, OutcomeKind, Settled
 from .._stores.damage import is_stand_in
@@ -20,13 +20,12 @@ _ANSWERED = (Kind.RPC, Kind.DETACH, Kind.SEND, Kind.ASK, Kind.TAG)
 _HANDED_OVER = (Kind.STEP, Kind.RECEIVE, Kind.CLOSE, Kind.PUBLISH)
 
 _FAILED = (Status.REJECTED, Status.CANCELLED)
-_OPEN_CALLS_LISTED = 20
 
 
 def retry(txn: Transaction, id: str) -> bool:
     """Retry an execution and its failed children. False if a retry is under way already."""
     execution = existing(txn, id)
-    if execution.retries and execution.status not in FINAL:
+    if execution.retries and execution.status not in {*FINAL, Status.BLOCKED}:
         return False
     if execution.status is not Status.REJECTED:
         remedy = "fork it to run it again" if execution.status in FINAL else "it hasn't ended"
@@ -123,7 +122,7 @@ def _reopen(txn: Transaction, execution: Execution, plan: Rewound) -> None:
     txn.clear(keys.of(serial, keys.JOURNAL))
     execution.position = 0
     write_entries(txn, execution, plan.kept)
-    execution.open_calls = tuple(plan.reopened)[:_OPEN_CALLS_LISTED]
+    execution.open_calls = tuple(plan.reopened)[:OPEN_CALLS_LISTED]
     execution.open_count = len(plan.reopened)
     execution.cancelled_at = None
     execution.crashes, execution.on_trial = 0, False

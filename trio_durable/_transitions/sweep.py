@@ -26,7 +26,6 @@ HANDOFF_SECONDS = 0.25
 
 _POLICY = Policy()
 _NOTICES_PER_SWEEP = 2000
-_SERIAL_BYTES = 12
 
 # A ticket, and either a queued execution or the id of one that the worker has in memory.
 _Candidate = tuple[int, Execution | str]
@@ -144,8 +143,8 @@ def _take_notices(txn: Transaction, worker: str, notices: Items, swept: Swept) -
     prefix = keys.NOTICE + worker.encode()
     for key, value in notices:
         txn.delete(prefix + key)
-        if (id := _noticed_id(txn, key[:_SERIAL_BYTES], value)) is not None:
-            swept.notices.append((id, key[_SERIAL_BYTES:]))
+        if (id := _noticed_id(txn, key[: keys.SERIAL_BYTES], value)) is not None:
+            swept.notices.append((id, key[keys.SERIAL_BYTES :]))
     if len(notices) == _NOTICES_PER_SWEEP:
         swept.again_at = txn.now
 
