@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from decimal import Decimal
@@ -60,6 +61,10 @@ def wrong_type() -> int:
 
 def die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def start_a_program() -> int:
+    return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid
 
 
 def die_leaving_a_fork(release: Path) -> None:
@@ -166,6 +171,6 @@ def converter():
 functions = [
     *(pid, double, echo, refuse, refuse_async, leave, leave_async, wrong_type, die),
     *(die_leaving_a_fork, hold, hold_until_cancelled, hold_the_gil, wait, note, note_async),
-    *(nap, tick, whoami, step_aside, fan_out, shout, fill),
+    *(nap, tick, whoami, step_aside, fan_out, shout, fill, start_a_program),
 ]
 namesakes = [pid, lambda: 1, lambda: 2]

@@ -214,6 +214,10 @@ class Supervisor:
         await process.stdin.aclose()
         pid, limit = process.pid, self._stop_seconds
         if await _finishes(process.wait, limit, f"worker {pid} is still stopping"):
+            if process.returncode:
+                # It had no chance to stop the programs that it started. They would run on beside
+                # those of its replacement, and no watchdog would end them.
+                watchdog.signal_group(pid, signal.SIGKILL)
             return
         logger.warning("worker %d has not stopped in %g s; killing it", pid, limit)
         watchdog.signal_group(pid, signal.SIGKILL)
