@@ -6,13 +6,17 @@ import sys
 from contextlib import closing, contextmanager
 
 import pytest
+import trio
 
 import trio_durable as durable
-from tests.programs import COMMAND, environment, line_with, until
+from tests.programs import COMMAND, environment, line_with, running, until
 from tests.stores.test_migrate import contents
+from tests.world import World
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._stores.location import open_store
 from trio_durable.testing import replay
+
+from . import waiting_app
 
 APP = """
 import sys
@@ -130,6 +134,37 @@ async def test_what_it_left_in_flight_resumes_and_its_export_replays(
         }
     refused = old_command(released, "list", "--store", location)
     assert refused.returncode and "Upgrade trio-durable" in refused.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("linger", [0, 600], ids=["suspended", "in memory"])
+async def test_every_sort_of_wait_that_it_left_goes_on(
+    location, released, autojump_clock, linger, caplog
+):
+    if "://" in location:
+        location += "&lease=2"
+    command = [sys.executable, waiting_app.__file__, location, linger]
+    with running(*command, PYTHONPATH=released) as process:
+        line_with(process, "all are waiting")
+    with World(location, autojump_clock) as world:
+        assert "from format 1" in caplog.text
+        until(lambda: not world.store.workers())
+        async with world.engine(waiting_app.functions) as engine:
+            await trio.sleep(60)
+            expected = {fn.__name__: result for fn, result in waiting_app.RESULTS.items()}
+            expected |= {"second in line": "go", "forked": "got go"}
+            await engine.resolve("second in line", "go", "go")
+            await trio.sleep(60)
+            for id in expected.keys() - {"throttled"}:
+                assert await (await engine.get(id)).status() == "suspended", id
+            for id in expected.keys() - {"throttled"}:
+                await engine.resolve(id, "go", "go")
+            assert {id: await (await engine.get(id)).result() for id in expected} == expected
+            with pytest.raises(trio.TooSlowError):
+                await (await engine.get("deadline")).result()
+            await trio.sleep(waiting_app.YEAR)
+            statuses = {each.status async for each in engine.executions()}
+            assert statuses == {"resolved", "rejected", "cancelled"}
 
 
 def test_on_lmdb_the_upgrade_waits_for_it_to_leave(tmp_path, old_engine):
