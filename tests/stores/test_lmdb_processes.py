@@ -65,9 +65,9 @@ def test_processes_that_create_open_and_close_at_once_share_one_store(path):
 def test_a_worker_lives_as_long_as_its_process(path, store):
     with child(path, WORKER + "say('up'); wait()") as worker:
         assert worker.hear() == "up"
-        assert (store.has_workers(), orphans(store)) == (True, [])
+        assert (bool(store.workers()), orphans(store)) == (True, [])
         worker.end()
-        assert (store.has_workers(), orphans(store)) == (False, ["x1"])
+        assert (bool(store.workers()), orphans(store)) == (False, ["x1"])
 
 
 @pytest.mark.parametrize("throwaway", [False, True])
@@ -75,9 +75,9 @@ def test_a_worker_of_this_process_lives_until_it_retires(path, throwaway):
     with opened(path, throwaway=throwaway) as store:
         worker = store.register()
         add(store, execution(1, owner=worker))
-        assert (store.has_workers(), orphans(store)) == (True, [])
+        assert (bool(store.workers()), orphans(store)) == (True, [])
         store.unregister(worker)
-        assert (store.has_workers(), orphans(store)) == (False, ["x1"])
+        assert (bool(store.workers()), orphans(store)) == (False, ["x1"])
 
 
 def test_a_worker_outlives_the_loss_of_every_file_but_the_data(path, store):

@@ -52,27 +52,37 @@ class KeyedStore(Store):
         """See `Store.read`."""
 
         def checked(reader: Reader) -> T:
-            # Afterwards, because by then a server has sent the keyring along with other answers.
+            # The keys are checked after the query, whose first round trip brings the keyring along.
             try:
-                return query(DecryptingReader(reader, self.cipher) if self.cipher else reader)
+                return query(DecryptingReader(reader, self.cipher) if self.cipher.ids else reader)
             finally:
                 self._check(reader)
 
-        return self._unless_shut_out(partial(self.raw.read, checked))
+        return self._guarded(partial(self.raw.read, checked))
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         """See `Store.write`."""
-        return self._with_listed_key(partial(self.raw.write, partial(self._apply, change), ids))
+        return self._guarded(partial(self.raw.write, partial(self._apply, change), ids))
 
     def write_alone(self, change: Callable[[Transaction], T]) -> T:
         """See `Store.write_alone`."""
-        return self._with_listed_key(partial(self.raw.write_alone, partial(self._apply, change)))
+        return self._guarded(partial(self.raw.write_alone, partial(self._apply, change)))
 
-    def _unless_shut_out(self, use: Callable[[], T]) -> T:
+    def _guarded(self, use: Callable[[], T]) -> T:
+        """Use the raw store, listing our key if it is new, or shutting us out if we lack one."""
         if self._shut_out:
             raise MissingKey(self._shut_out)
         try:
-            return use()
+            while True:
+                try:
+                    return use()
+                except _UnlistedKey:
+                    pass
+                if self.raw.write_alone(self._list_key).has_plain:
+                    _logger.warning(
+                        "The store is encrypted from now on, but what it already holds is plain. "
+                        "Run `trio-durable rekey` to encrypt that too."
+                    )
         except MissingKey as error:
             self._shut_out = str(error)
             for worker in list(self._workers):
@@ -81,14 +91,11 @@ class KeyedStore(Store):
             raise
 
     def _check(self, reader: Reader) -> None:
-        try:
-            read_keyring(reader).check(self.cipher)
-        except MissingKey as error:
-            # Whatever a query made of ciphertext would only mislead.
-            raise error from None
+        if (keyring := read_keyring(reader)).needed:
+            keyring.check(self.cipher)
 
     def _apply(self, change: Callable[[Transaction], T], txn: Transaction) -> T:
-        if not self.cipher:
+        if not self.cipher.ids:
             self._check(txn)
             return change(txn)
         encrypting = EncryptingTransaction(txn, self.cipher)
@@ -96,18 +103,6 @@ class KeyedStore(Store):
         if encrypting.finish() not in (None, *encrypting.keyring.needed):
             raise _UnlistedKey
         return result
-
-    def _with_listed_key(self, write: Callable[[], T]) -> T:
-        while True:
-            try:
-                return self._unless_shut_out(write)
-            except _UnlistedKey:
-                pass
-            if self.raw.write_alone(self._list_key).has_plain:
-                _logger.warning(
-                    "The store is encrypted from now on, but what it already holds is plain. "
-                    "Run `trio-durable rekey` to encrypt that too."
-                )
 
     def _list_key(self, txn: Transaction) -> Keyring:
         keyring = read_keyring(txn)
@@ -124,7 +119,7 @@ class KeyedStore(Store):
 
     def register(self) -> str:
         """See `Store.register`."""
-        worker = self._unless_shut_out(self.raw.register)
+        worker = self._guarded(self.raw.register)
         self._workers.add(worker)
         return worker
 

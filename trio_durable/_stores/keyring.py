@@ -32,17 +32,18 @@ class Keyring(msgspec.Struct, array_like=True, frozen=True):
     def check(self, cipher: Cipher) -> None:
         """Refuse a process that couldn't read every value."""
         missing = [id.hex() for id in self.needed if id not in cipher.ids]
+        # Raised `from None`, as an error that a query made of ciphertext would only mislead.
         if missing and not cipher:
             raise MissingKey(
                 f"The store is encrypted, and no key was given. Pass keys= or set {KEYS_VARIABLE}."
-            )
+            ) from None
         if missing:
             raise MissingKey(
                 f"The store is encrypted with a key that wasn't given: it needs the key with id "
                 f"{' and '.join(missing)}, and got {', '.join(id.hex() for id in cipher.ids)}. "
                 f"Add it to keys= or {KEYS_VARIABLE}; an old key must stay there until "
                 "`trio-durable rekey` has finished."
-            )
+            ) from None
 
     def writing_key(self, cipher: Cipher) -> bytes:
         """The id of the key with which a process is to write."""

@@ -64,7 +64,7 @@ def _raw(store: Store) -> Store:
 
 
 def _require_stopped(source: LmdbStore) -> None:
-    if source.has_workers():
+    if source.workers():
         raise StoreError("The source store has live workers. Stop them all, then migrate.")
 
 

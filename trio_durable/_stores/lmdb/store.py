@@ -130,10 +130,6 @@ class LmdbStore(Store):
         with self._using_files():
             return self._workers | self._presence.others(WORKERS)
 
-    def has_workers(self) -> bool:
-        """Whether any process, this one included, has a live worker on the store."""
-        return bool(self.workers())
-
     def listen(self, callback: Callable[[set[int]], None]) -> None:
         """See `Store.listen`."""
         with self._using_files():

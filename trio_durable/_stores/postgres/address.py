@@ -39,7 +39,7 @@ class Address:
 
     @property
     def term(self) -> float:
-        """Seconds of silence that end a life. The rest of the lease is for the takeover."""
+        """Seconds without a renewal until a worker is dead. The lease's rest is for takeover."""
         return self.lease * 0.9
 
     def redact(self, message: str) -> str:
@@ -65,8 +65,8 @@ def parse_address(url: str) -> Address:
         else:
             others.append(option)
     parameters = _libpq_parameters(f"{scheme.lower()}{location}?{'&'.join(others)}")
-    # libpq judges that by a greeting that a pooler repeats from before a promotion. The connector
-    # asks the server instead.
+    # libpq tells a primary by the server's greeting, which a pooler may repeat from before a
+    # promotion. The connector asks the server itself instead.
     if parameters.get("target_session_attrs") == "primary":
         del parameters["target_session_attrs"]
     return Address(

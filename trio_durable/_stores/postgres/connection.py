@@ -102,7 +102,7 @@ class Connection:
         self._pgconn.nonblocking = 1
         self._pgconn.enter_pipeline_mode()
         self.timeout = timeout
-        """That of the call which is using the connection."""
+        """The timeout of the call that is using the connection."""
         self.closed = False
 
     def fileno(self) -> int:
@@ -232,7 +232,7 @@ class Connection:
                 except Fault:
                     self.close()
 
-    def show_life(self, timeout: Timeout) -> None:
+    def keep_alive(self, timeout: Timeout) -> None:
         """From another thread, restart the idle timeout of a transaction whose thread is busy."""
         if not self._lock.acquire(blocking=False):
             return

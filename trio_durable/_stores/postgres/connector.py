@@ -27,8 +27,8 @@ NOW = "date_part('epoch', clock_timestamp())"
 WRITING = "BEGIN ISOLATION LEVEL READ COMMITTED"
 READING = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 
-# Made for each transaction, so that a pooler's next client doesn't inherit them. Every query is
-# written for one index, and its plan must outlive the statistics of an empty table.
+# These are set for each transaction, so that a pooler's next client doesn't inherit them. Every
+# query is written for one index, which the planner must use even if it finds the table empty.
 _SETTINGS = f"""
 SELECT {NOW},
     set_config('synchronous_commit', CASE current_setting('synchronous_commit')

@@ -27,6 +27,7 @@ _LONGEST_ROUND = 5.0
 _SHORTEST_TIMEOUT = 7.5
 _KEEP_DEAD_SECONDS = 3600
 
+_LISTEN = ("LISTEN {s}",)
 _NOTIFY = "SELECT pg_notify($1::text, payload) FROM unnest($2::text[]) payload"
 # When a lease runs out. A term starts again when the server starts, since nobody could renew while
 # it was down, and when our own last outage ended ($1), since the other workers may have shared it.
@@ -44,8 +45,8 @@ DELETE FROM {{s}}.workers WHERE name IN (
     FOR UPDATE SKIP LOCKED)
 """
 _END_LEASE = "DELETE FROM {s}.workers WHERE name = $1::text"
-# The transaction's start, since a clock read after the statement's snapshot could pass the expiry
-# of a lease whose renewal committed in time, but too late for the snapshot.
+# It compares with now(), the transaction's start. By the present time, a lease could look expired
+# whose renewal committed in time, but after this statement's snapshot was taken.
 _HAS_LEASE = f"""
 EXISTS (SELECT FROM {{s}}.workers WHERE name = owner AND {_EXPIRY} > date_part('epoch', now()))
 """
@@ -82,14 +83,15 @@ class Heartbeat:
         self.leases = Leases(connector.address.term)
         # Held during a renewal, which would bring back a worker that unregistered meanwhile.
         self._renewing = threading.Lock()
+        # Those whose leases had run out at the last round, so that each death is reported once.
         self._dead: set[str] = set()
         self._last_contact = time.monotonic()
-        self._resumed_at = 0.0
-        self._thread = threading.Thread(target=self._keep, name="trio_durable leases", daemon=True)
+        self._resumed_at = 0.0  # On the database's clock. See `_in_contact_since`.
+        self._thread = threading.Thread(target=self._run, name="trio_durable leases", daemon=True)
 
     def start(self, connection: Connection) -> None:
         """Listen from now on, taking over this connection."""
-        self._subscribe(connection)
+        connection.run(_LISTEN)
         self._connection = connection
         self._last_contact = time.monotonic()
         self._thread.start()
@@ -155,10 +157,7 @@ class Heartbeat:
         """Short enough that a new connection can still renew a lease after a hung one."""
         return self._connector.timeout(max(self._connector.address.lease / 2, _SHORTEST_TIMEOUT))
 
-    def _subscribe(self, connection: Connection) -> None:
-        connection.run(("LISTEN {s}",))
-
-    def _keep(self) -> None:
+    def _run(self) -> None:
         while not self._connector.closing.is_set():
             try:
                 self._serve(self._connection)
@@ -174,7 +173,7 @@ class Heartbeat:
             pause = min(pause * 2, self._interval, 1.0)
             with suppress(StoreError):
                 self._connection = self._connector.connect(self._timeout())
-                self._subscribe(self._connection)
+                self._connection.run(_LISTEN)
                 self._round(self._connection)
                 _log.info("Reconnected to PostgreSQL.")
                 self._report({WORK, ORPHANS})

@@ -18,7 +18,7 @@ from ..damage import ORIGINAL
 from .changes import Changes
 from .connection import CANCELLED, LOCK_TIMEOUT, Connection, Fault, Rows, Statement, byteas, int8s
 from .connector import LOCK_WAIT, READING, WRITING, Connector
-from .reader import PostgresReader, decode
+from .reader import PostgresReader, decode, fetch_values
 from .schema import WRITERS_LOCK, lock_space
 
 # Names share this many advisory locks, so no batch can fill the server's lock table.
@@ -154,9 +154,11 @@ class LockingView(PostgresReader):
         statements: list[Statement] = [(_RESERVE, array)]
         if not wait:
             statements = [(_SET_LOCK_WAIT, "1ms"), *statements, (_SET_LOCK_WAIT, LOCK_WAIT)]
+        # A free id is usually about to be started, which looks for the input that is held for it.
+        held = list(map(keys.held, ids))
         try:
             # Whoever had a reservation before us may have made the execution.
-            rows = self.run(*statements, (_TRY_ROWS, array))[-1]
+            *_, rows, values = self.run(*statements, (_TRY_ROWS, array), fetch_values(held))
         except Fault as fault:
             # The server now and then reports a lock timeout as a cancellation.
             if wait or fault.sqlstate not in (LOCK_TIMEOUT, CANCELLED):
@@ -165,6 +167,7 @@ class LockingView(PostgresReader):
             self._start_discovery()
         else:
             self._reserved += ids
+            self._prefetched.update(zip(held, [value for (value,) in values], strict=True))
             self._keep(ids, rows)
 
     def _release_reservations(self) -> list[Statement]:

@@ -18,7 +18,6 @@ _LAST = b"\xff" * (MAX_KEY_BYTES + 1)
 
 _RECORD = "SELECT record FROM {s}.executions WHERE id = $1::bytea"
 _COLUMNS = "SELECT serial, status FROM {s}.executions WHERE id = $1::bytea"
-_VALUE = "SELECT value FROM {s}.items WHERE key = $1::bytea"
 _VALUES = """
 SELECT (SELECT value FROM {s}.items WHERE key = wanted) FROM unnest($1::bytea[]) wanted
 """
@@ -67,6 +66,14 @@ class Scan(NamedTuple):
         return sql, self.low, self.high, most
 
 
+def fetch_values(keys: Sequence[bytes]) -> Statement:
+    """The query that gives one row for each key, with its value or NULL."""
+    return _VALUES, byteas(keys)
+
+
+_FETCH_KEYRING = fetch_values([KEYRING])
+
+
 def key_range(prefix: bytes, after: bytes | None, backwards: bool = False) -> tuple[bytes, bytes]:
     """The lowest key of a scan, and the first above it."""
     if after is None:
@@ -95,8 +102,9 @@ class PostgresReader(Reader):
         self._connector = connector
         self._connection = connection
         self._begun = False
-        # Every transaction asks for the keyring, so it comes with the first round trip.
-        self._keyring: bytes | None = None
+        # Stored values that came along with another query, to save them a round trip of their own.
+        # Only a value that no other transaction can change meanwhile may be put here.
+        self._prefetched: dict[bytes, bytes | None] = {}
         self.fault: Fault | None = None
         """What ended the transaction, kept in case the function that was given it catches it."""
 
@@ -108,13 +116,13 @@ class PostgresReader(Reader):
             if self._begun:
                 return self._connection.run(*statements)
             self._begun = True
-            first = [*self._first_locks(), (_VALUE, KEYRING)]
+            # Every transaction asks for the keyring.
+            first = [*self._first_locks(), _FETCH_KEYRING]
             results = self._connector.begin(self._connection, self.mode, *first, *statements)
         except Fault as fault:
             self.fault = fault
             raise
-        keyring = results[len(first) - 1]
-        self._keyring = keyring[0][0] if keyring else None
+        [(self._prefetched[KEYRING],)] = results[len(first) - 1]
         return results[len(first) :]
 
     def _first_locks(self) -> list[Statement]:
@@ -158,15 +166,13 @@ class PostgresReader(Reader):
 
     def get(self, key: bytes) -> bytes | None:
         """See `Reader.get`."""
-        return self.get_many([key])[0]
+        if key == KEYRING and not self._begun:
+            self.run()
+        return self._prefetched[key] if key in self._prefetched else self.get_many([key])[0]
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """See `Reader.get_many`."""
-        if keys == [KEYRING]:
-            if not self._begun:
-                self.run()
-            return [self._keyring]
-        return [value for (value,) in self.run((_VALUES, byteas(keys)))[0]] if keys else []
+        return [value for (value,) in self.run(fetch_values(keys))[0]] if keys else []
 
     def scan(
         self,

@@ -8,8 +8,8 @@ from .connection import Connection
 
 _MARKER = "trio_durable_format"
 _OLDEST_SERVER = 130000
-# Advisory locks have two keys: the schema's, then a bucket of names or one of these. Every write
-# shares the second, but for one that must be alone.
+# An advisory lock has two keys: `lock_space`, then a bucket of names or one of these. Every write
+# holds WRITERS_LOCK shared, except that `write_alone` holds it exclusively.
 _CREATION_LOCK = -1
 WRITERS_LOCK = -2
 

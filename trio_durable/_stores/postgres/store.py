@@ -27,8 +27,9 @@ T = TypeVar("T")
 _MAX_READERS = 4
 _UNREGISTER_TIMEOUT = 2.0
 _NOT_OWNER = "42501"
-# No heartbeat shows life for an upgrade, and the usual limit may be a fraction of a second.
-_ALLOW_PAUSES = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
+# The server ends a write that is silent for a term, which may be a fraction of a second. The
+# heartbeat keeps a busy write from that, but it hasn't started while a store is opened or upgraded.
+_LONG_IDLE_TIMEOUT = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
 
 
 class PostgresStore(Store):
@@ -45,7 +46,7 @@ class PostgresStore(Store):
 
     def __init__(self, url: str, *, create: bool = True) -> None:
         self._connector = connector = Connector(parse_address(url))
-        self._heartbeat = Heartbeat(connector, self._show_life)
+        self._heartbeat = Heartbeat(connector, self._keep_write_alive)
         self._receipts = Receipts(connector, self._heartbeat.name)
         self._tickets = Tickets()
         self._writer: Connection | None = None
@@ -67,7 +68,7 @@ class PostgresStore(Store):
         connection = None
         try:
             connection = self._connector.connect(timeout)
-            self._connector.begin(connection, WRITING, (_ALLOW_PAUSES,))
+            self._connector.begin(connection, WRITING, (_LONG_IDLE_TIMEOUT,))
             found = ensure_schema(connection, self._connector.address.schema, create=create)
             if found < FORMAT:
                 self._upgrade(connection, found)
@@ -225,9 +226,9 @@ class PostgresStore(Store):
         self._writer.timeout = timeout
         return self._writer
 
-    def _show_life(self, timeout: Timeout) -> None:
+    def _keep_write_alive(self, timeout: Timeout) -> None:
         if writer := self._writer:
-            writer.show_life(timeout)
+            writer.keep_alive(timeout)
 
     def register(self) -> str:
         """Start a lease, which the store's thread renews."""

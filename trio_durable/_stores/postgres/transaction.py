@@ -39,7 +39,7 @@ SELECT ticket, serial, id FROM {_ROUTES}, LATERAL (
     ORDER BY ticket, serial LIMIT $7::int8
 ) head ORDER BY ticket, serial LIMIT $7::int8
 """
-# The concatenation keeps the planner on the primary key.
+# `+ 0` and `|| ''` hide those columns' indexes from the planner, which must use the primary key.
 _CLAIM = """
 SELECT place, record
 FROM unnest($1::bytea[], $2::int8[]) WITH ORDINALITY candidate (id, ticket, place), LATERAL (
@@ -114,6 +114,11 @@ class PostgresTransaction(LockingView, Transaction):
             self.delete(key)
         return len(items)
 
+    def get(self, key: bytes) -> bytes | None:
+        """Ask the server only if the key hasn't been changed."""
+        changed = self._changes.items
+        return changed[key] if key in changed else super().get(key)
+
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """Ask the server only for keys that haven't been changed."""
         changed = self._changes.items
@@ -129,6 +134,8 @@ class PostgresTransaction(LockingView, Transaction):
         changed = self._changes.items_between(scan.low, scan.high)
         if len(changed) > _MOST_TO_MERGE and self._begun and not self.discovering:
             self.run(*self._changes.send_early(scan.low, scan.high))
+            for key in changed:
+                self._prefetched.pop(key, None)
             return {}
         return changed
 
@@ -272,7 +279,7 @@ class PostgresTransaction(LockingView, Transaction):
         if statements := self.final_statements():
             self.run(*statements)
         self._changes = Changes()
-        for each in (self._locked, self._stored, self._reserved, self._wanted.ids):
+        for each in self._locked, self._stored, self._reserved, self._prefetched, self._wanted.ids:
             each.clear()
 
     def load(
