@@ -112,15 +112,15 @@ def test_retrying_a_filter_counts_first_and_says_what_it_skipped(troubled, monke
 
 @pytest.mark.slow
 def test_an_interrupted_bulk_command_is_finished_by_repeating_it(tmp_path):
-    store = fill_queue(str(tmp_path), 4000)
+    store = fill_queue(str(tmp_path), 12_000)
     with running(*COMMAND, "terminate", "--tag=lot=1", "--yes", "--store", store) as process:
-        line_with(process, "matches 4,000")
+        line_with(process, "matches 12,000")
         until(lambda: ids(store, "--status=cancelled", "--limit=1"))
         process.send_signal(signal.SIGINT)
         done = int(re.sub(r"\D", "", line_with(process, "Terminated").partition(" skipped")[0]))
         assert process.wait() == 130
-    assert done == len(ids(store, "--status=cancelled")) < 4000
-    assert data(store, "terminate", "--tag=lot=1", "--yes")["done"] == 4000 - done
+    assert done == len(ids(store, "--status=cancelled")) < 12_000
+    assert data(store, "terminate", "--tag=lot=1", "--yes")["done"] == 12_000 - done
 
 
 @pytest.mark.parametrize(

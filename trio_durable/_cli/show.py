@@ -15,6 +15,7 @@ from .._operator.text import (
     brief,
     brief_arguments,
     brief_error,
+    counted,
     jsonable,
     printable,
     quoted,
@@ -120,7 +121,7 @@ def _holdings(seen: Overview) -> Iterator[Text]:
     sections = {
         "State": {name: sized(value, 300) for name, value in seen.state.items()},
         "Unread messages": {
-            topic: f"{len(messages):,}, {brief(messages, 300)}"
+            topic: f"{counted(len(messages), 'message')}, {brief(messages, 300)}"
             for topic, messages in seen.description.unread.items()
         },
         "Requests with no answer": {name: f"{count:,}" for name, count in seen.unanswered.items()},

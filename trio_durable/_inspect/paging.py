@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from .._commit.batcher import Batcher
 from .._portal import Deferred
-from .._records.execution import Execution, Status
+from .._records.execution import Execution
 from .._transitions.find import Filter, find
 
 T = TypeVar("T")
@@ -45,8 +45,3 @@ def record_pages(batcher: Batcher, wanted: Filter) -> Callable[[], Awaitable[lis
         return page
 
     return fetch
-
-
-def stored_executions(batcher: Batcher, status: Status | None = None) -> AsyncIterator[Execution]:
-    """The records of the executions that have a status."""
-    return Pages(record_pages(batcher, Filter(status=status)))
