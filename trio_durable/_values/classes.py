@@ -37,6 +37,12 @@ def remember(cls: type) -> None:
         _last_stored[name] = weakref.ref(cls), weakref.ref(newest)
 
 
+def stored_name(cls: type) -> tuple[str, str, str]:
+    """What `find_class` will need: the module, the qualified name and the script."""
+    remember(cls)
+    return *name_of(cls), main_module_name() if cls.__module__ in MAIN else ""
+
+
 def _is_named(cls: type, name: ClassName) -> bool:
     return cls.__qualname__ == name[1] and cls.__module__ == name[0]
 

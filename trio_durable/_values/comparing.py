@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from .data import ESCAPES, TAG, tag_of, untagged
+from .data import TAG, is_named, tag_of, untagged
 from .types.form import Form, Walk, all_parts
 from .types.hooks import Hooked, alike
 
@@ -49,11 +49,11 @@ def same_value(form: Form, limit: int, old: Any, new: Any, old_data: Any = None)
 
 def without_added(data: Any, earlier: Any, names: Collection[str]) -> Any:
     """Data without those of the named keys that the earlier data lacks in the same place."""
-    if tag_of(earlier) not in (None, *ESCAPES):
+    if is_named(earlier):
         return without_added(data, untagged(earlier), names)
-    if (tag := tag_of(data)) is not None and tag not in ESCAPES:
+    if is_named(data):
         # A model's mark is left out, since it has a bit for each key.
-        return {TAG: tag, "": without_added(untagged(data), earlier, names)}
+        return {TAG: tag_of(data), "": without_added(untagged(data), earlier, names)}
     if type(data) is list and type(earlier) is list and len(data) == len(earlier):
         return [without_added(*pair, names) for pair in zip(data, earlier, strict=True)]
     if type(data) is dict and type(earlier) is dict:

@@ -8,7 +8,7 @@ model's tag ends in a mark, "#" and a hex number, and may have no name before it
 import contextlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import msgspec
@@ -75,6 +75,19 @@ def mark_of(data: Any) -> int | None:
     return int(marked[2], 16) if marked else None
 
 
+def mark_for(keys: Iterable[str], given: Collection[str]) -> str:
+    """A model's tag. Its mark has a bit for each stored key that wasn't given."""
+    return f"#{sum(1 << index for index, key in enumerate(keys) if key not in given):x}"
+
+
+def given_keys(data: Any) -> set[str] | None:
+    """The keys that were given to a stored model, or None if the data has no mark."""
+    if (mark := mark_of(data)) is None:
+        return None
+    keys = (key for key in data if key != TAG)
+    return {key for index, key in enumerate(keys) if not mark >> index & 1}
+
+
 def is_privileged(data: Any) -> bool:
     """Whether data has a tag that picks a class freely, or that skips a check.
 
@@ -100,6 +113,16 @@ def untagged(data: dict[str, Any]) -> Any:
     return {key: item for key, item in data.items() if key != TAG}
 
 
+def is_named(data: Any) -> bool:
+    """Whether data has a tag that isn't an escape."""
+    return (tag := tag_of(data)) is not None and tag not in ESCAPES
+
+
+def bare(data: Any) -> Any:
+    """Data without its type's name, if it has one."""
+    return untagged(data) if is_named(data) else data
+
+
 def kind_of(data: Any) -> type:
     """The JSON type that data stands for, seeing through escapes."""
     tag = tag_of(data)
@@ -110,49 +133,51 @@ def key_text(data: Any) -> str:
     return data if type(data) is str else to_json(data).decode()
 
 
-def without_tags(data: Any) -> Any:
+def has_tags(data: Any) -> bool:
     # Searching the text is far quicker than walking the data, and tags are rare.
-    return _strip(data) if _TAG_BYTES in to_json(data) else data
+    return type(data) in (list, dict) and _TAG_BYTES in to_json(data)
 
 
-def _strip(data: Any) -> Any:
+def replace_tagged(data: Any, replace: Callable[[dict[str, Any]], Any]) -> Any:
+    """Data with its numbers unescaped, and what ``replace`` makes of every other tagged object."""
     if type(data) is list:
-        return [_strip(item) for item in data]
+        return [replace_tagged(item, replace) for item in data]
     if type(data) is not dict:
         return data
-    tag = tag_of(data)
-    if tag is None:
-        return {key: _strip(item) for key, item in data.items()}
-    content = untagged(data)
+    if (tag := tag_of(data)) is None:
+        return {key: replace_tagged(item, replace) for key, item in data.items()}
     if tag == NON_FINITE:
-        return NON_FINITE_FLOATS[content]
-    if tag == BIG_INT:
-        return int(content, 16)
-    if tag == PAIRS:
-        return {key_text(_strip(key)): _strip(item) for key, item in content}
-    return _strip(content)
+        return NON_FINITE_FLOATS[untagged(data)]
+    return int(untagged(data), 16) if tag == BIG_INT else replace(data)
+
+
+def drop_tag(data: dict[str, Any], replace: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """The content of a tagged object as plain JSON, but for what ``replace`` makes of its parts."""
+    if tag_of(data) != PAIRS:
+        return replace_tagged(untagged(data), replace or drop_tag)
+    return {
+        key_text(replace_tagged(key, drop_tag)): replace_tagged(item, replace or drop_tag)
+        for key, item in untagged(data)
+    }
+
+
+def without_tags(data: Any) -> Any:
+    return replace_tagged(data, drop_tag) if has_tags(data) else data
 
 
 def unescaped(data: Any) -> Any:
     """Data with its escapes undone, as a hook wrote it. The names of types stay."""
-    return _unescape(data) if _TAG_BYTES in to_json(data) else data
+    return replace_tagged(data, _unescape) if has_tags(data) else data
 
 
-def _unescape(data: Any) -> Any:
-    if type(data) is list:
-        return [_unescape(item) for item in data]
-    if type(data) is not dict:
-        return data
-    tag = tag_of(data)
-    if tag in (NON_FINITE, BIG_INT):
-        return _strip(data)
-    if tag == PAIRS:
+def _unescape(data: dict[str, Any]) -> Any:
+    if tag_of(data) == PAIRS:
         # Keys that a dict can't hold, or would mistake for others, stay as pairs.
         with contextlib.suppress(TypeError):
-            entries = {_frozen(_unescape(key)): item for key, item in data[CONTENT]}
+            entries = {_frozen(replace_tagged(key, _unescape)): v for key, v in data[CONTENT]}
             if TAG not in entries and len(entries) == len(data[CONTENT]):
-                return {key: _unescape(item) for key, item in entries.items()}
-    return {key: _unescape(item) for key, item in data.items()}
+                data = entries
+    return {key: replace_tagged(item, _unescape) for key, item in data.items()}
 
 
 def _frozen(key: Any) -> Any:
@@ -165,7 +190,7 @@ def plain(data: bytes) -> Any:
     if _TAG_BYTES not in data:
         return parsed
     try:
-        return _strip(parsed)
+        return replace_tagged(parsed, drop_tag)
     except (KeyError, TypeError, ValueError, RecursionError):
         raise SerializationError(f"the value misuses the reserved key {TAG!r}") from None
 
@@ -183,13 +208,12 @@ def same_data(a: Any, b: Any, same_object: Callable[[Any, Any], bool] | None = N
         tag_a, tag_b = tag_of(a), tag_of(b)
         if tag_b and same_object is not None and same_object(a, b):
             continue
-        named_a, named_b = (tag is not None and tag not in ESCAPES for tag in (tag_a, tag_b))
-        if named_a or named_b:
+        if is_named(a) or is_named(b):
             # A type's name counts only when both sides give one.
             names = {tag for tag in (tag_a, tag_b) if tag and not tag.startswith((CLASS, CALL))}
-            if named_a and named_b and len(names) > 1:
+            if is_named(a) and is_named(b) and len(names) > 1:
                 return False
-            pending.append((untagged(a) if named_a else a, untagged(b) if named_b else b))
+            pending.append((bare(a), bare(b)))
         elif type(a) is dict and type(b) is dict:
             if a.keys() != b.keys():
                 return False

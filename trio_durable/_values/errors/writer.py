@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 import msgspec
 
-from ..classes import LINEAGE, MAIN, ClassName, main_module_name, name_of, remember
+from ..classes import LINEAGE, MAIN, ClassName, main_module_name, name_of, remember, stored_name
 from ..data import to_json
 from ..mismatch import Mismatch
 from ..shape import dump
@@ -257,8 +257,4 @@ class _Writer:
             return data if data is value else ["scalar", [cls.__name__, data]]
         form = self._form_of(cls)
         data = dump(form, value, walk, verify=runs_user_code(form))
-        remember(cls)
-        return [
-            "object",
-            [*name_of(cls), main_module_name() if cls.__module__ in MAIN else "", data],
-        ]
+        return ["object", [*stored_name(cls), data]]

@@ -5,7 +5,7 @@ from typing import Any
 from ..data import TAG, parse, short_name
 from ..mismatch import Mismatch
 from ..types.scalars import Text
-from .check import Check
+from .check import checking_form
 from .describe import expectation_of
 from .parts import (
     SCALAR_FORMS,
@@ -67,7 +67,7 @@ class Expectation:
     def check(self, stored: bytes, subject: str) -> None:
         """:raises SerializationError: if the wait is sure to refuse this encoded value."""
         try:
-            Check(self._parts).fit(0, parse(stored))
+            checking_form(self._parts).load(parse(stored))
         except Mismatch as mismatch:
             raise mismatch.explain(f"the value doesn't fit {subject}")  # noqa: B904
 

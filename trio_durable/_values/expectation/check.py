@@ -1,18 +1,22 @@
-"""Checking data against a description.
+"""From a description back to a form, whose `load` checks data as the type's own form would.
 
-The check must never refuse what the type's own form would load. So whatever it can't be sure of
-passes: hooks, validators, and most uses of the reserved key.
+The check must never refuse what the type would load. So whatever it can't be sure of passes:
+hooks, validators, and the parts that were too large to describe. What it loads is of no use.
 """
 
+from collections.abc import Collection
 from typing import Any
 
-import msgspec
-
-from ..data import TAG, short_name, to_json
-from ..mismatch import Mismatch, brief, describe
+from ..data import TAG, is_named, short_name, tag_of, unnamed
+from ..mismatch import Mismatch, brief
+from ..types.containers import Entries, Items, Row
+from ..types.form import JSON_KINDS, Deferred, Form, actual
+from ..types.memo import once
+from ..types.records import Field, Record
+from ..types.scalars import Choice
+from ..types.unions import ambiguous
 from .parts import (
     SCALAR_FORMS,
-    AnyPart,
     ChoicePart,
     ListPart,
     MappingPart,
@@ -22,156 +26,109 @@ from .parts import (
     RowPart,
     ScalarPart,
     UnionPart,
-    is_class,
 )
 
 
-class Check:
-    """One value's walk through a description. Each method raises Mismatch or passes."""
-
-    def __init__(self, parts: list[Part]) -> None:
-        self._parts = parts
-        # Without this, each level of a recursive union would multiply the work below it.
-        self._verdicts: dict[tuple[int, int], tuple[str, list[str]] | None] = {}
-
-    def fit(self, index: int, data: Any) -> None:
-        """Check data against the part with this index."""
-        part = self._parts[index]
-        if type(data) is dict and TAG in data:
-            self._tagged(part, data)
-            return
-        match part, data:
-            case ((AnyPart() | ModelPart(required=None)), _):
-                pass
-            case ModelPart(label, _, list(required)), dict():
-                if missing := [name for name in required if name not in data]:
-                    raise Mismatch(f"this field of {label} is missing").at_field(missing[0])
-            case ScalarPart(label), _:
-                SCALAR_FORMS[label].load(data)
-            case ChoicePart(label, options), _:
-                if not _is_option(data, options):
-                    shown = ", ".join(to_json(option).decode() for option in options[:20])
-                    raise Mismatch(f"expected {label} (one of {shown}), got {describe(data)}")
-            case UnionPart(), _:
-                self._remembering(index, part, data)
-            case ListPart(_, item), list():
-                for position, each in enumerate(data):
-                    self._item(position, item, each)
-            case RowPart(label, items), list():
-                if len(data) != len(items):
-                    raise Mismatch(f"expected {label}, got {len(data)} items")
-                for position, each in enumerate(data):
-                    self._item(position, items[position], each)
-            case MappingPart(_, key, item), dict():
-                for text, each in data.items():
-                    self._key(key, text)
-                    self._item(text, item, each)
-            case RecordPart(), dict():
-                self._record(part, data)
-            case RecordPart(_, fields, is_tuple=True), list() if len(data) <= len(fields):
-                self._record(part, dict(zip(fields, data, strict=False)))
+def checking_form(parts: list[Part]) -> Form:
+    forms = [Deferred(part.label) for part in parts]
+    for form, part in zip(forms, parts, strict=True):
+        match part:
+            case ScalarPart(label):
+                form.target = SCALAR_FORMS[label]
+                continue
+            case ChoicePart(label, options):
+                form.target = Choice(label, [(object(), option) for option in options])
+            case ListPart(_, item):
+                form.target = Items(list, forms[item])
+            case RowPart(_, items):
+                form.target = Row([forms[item] for item in items])
+            case MappingPart(_, key, item):
+                is_known = isinstance(parts[key], ScalarPart | ChoicePart)
+                form.target = Entries(dict, forms[key] if is_known else _Unknown(), forms[item])
+            case RecordPart(_, fields):
+                form.target = _Fields(part, {name: forms[index] for name, index in fields.items()})
+            case UnionPart(_, members):
+                form.target = _AnyOf([forms[member] for member in members])
             case _:
-                raise Mismatch(f"expected {part.label}, got {describe(data)}")
+                form.target = _Unknown(part.required if isinstance(part, ModelPart) else None)
+        form.target.label = part.label
+    return forms[0]
 
-    def _tagged(self, part: Part, data: dict[str, Any]) -> None:
-        """A person writes the reserved key to name a class, so that use of it is checked."""
-        members = [self._parts[m] for m in part.members] if isinstance(part, UnionPart) else [part]
-        if not all(is_class(each) or each == ScalarPart("None") for each in members):
-            return
-        name = short_name(str(data[TAG]))
-        named = [e for e in members if isinstance(e, RecordPart) and short_name(e.label) == name]
-        if not named and not any(key.startswith("$") for key in data.keys() - {TAG}):
-            raise Mismatch(f"expected {part.label}, got a value of class {brief(data[TAG])}")
-        fields = {key: item for key, item in data.items() if key != TAG}
-        if len(named) == 1 and not any(key.startswith("$") for key in fields):
-            self._record(named[0], fields)
 
-    def _item(self, key: object, index: int, data: Any) -> None:
-        try:
-            self.fit(index, data)
-        except Mismatch as mismatch:
-            raise mismatch.at_item(key)  # noqa: B904
+class _Unknown(Form):
+    """Takes anything or, for a pydantic model, any object with the keys that it is sure to need."""
 
-    def _key(self, index: int, text: str) -> None:
-        """A key is text, or the JSON of a value that isn't."""
-        part = self._parts[index]
-        if not isinstance(part, ScalarPart | ChoicePart):
-            return
-        try:
-            self.fit(index, text)
-        except Mismatch:
-            try:
-                self.fit(index, msgspec.json.decode(text))
-            except (Mismatch, msgspec.DecodeError, RecursionError):
-                raise Mismatch(f"expected a key of type {part.label}, got {brief(text)}") from None
+    label = "Any"
+    kinds = JSON_KINDS
 
-    def _record(self, part: RecordPart, data: dict[str, Any]) -> None:
-        for name, item in data.items():
-            if name not in part.fields:
-                raise Mismatch(f"{part.label} has no field {brief(name)}")
-            try:
-                self.fit(part.fields[name], item)
-            except Mismatch as mismatch:
-                raise mismatch.at_field(name)  # noqa: B904
-        for name in part.fields:
-            if name not in data and name not in part.optional:
-                raise Mismatch(f"this field of {part.label} is missing").at_field(name)
+    def __init__(self, required: list[str] | None = None) -> None:
+        self._required = required
 
-    def _remembering(self, index: int, part: UnionPart, data: Any) -> None:
-        if (key := (index, id(data))) not in self._verdicts:
-            failure = self._union(part, data)
-            self._verdicts[key] = None if failure is None else (failure.problem, failure.steps)
-        if (verdict := self._verdicts[key]) is not None:
-            mismatch = Mismatch(verdict[0])
-            mismatch.steps = list(verdict[1])
-            raise mismatch
+    def resembles(self, data: Any) -> bool:
+        return False
 
-    def _union(self, part: UnionPart, data: Any) -> Mismatch | None:
+    def load(self, data: Any) -> Any:
+        if self._required is not None and tag_of(data) is None:
+            if type(data) is not dict:
+                raise self.unexpected(data)
+            if missing := [name for name in self._required if name not in data]:
+                raise Mismatch(f"this field of {self.label} is missing").at_field(missing[0])
+        return object()
+
+
+class _Fields(Record):
+    """Reports a missing field last, since a person who misspells one gets both faults."""
+
+    def __init__(self, part: RecordPart, forms: dict[str, Form]) -> None:
+        fields = [Field(name, f, name not in part.optional, name) for name, f in forms.items()]
+        super().__init__(part.label, tuple if part.is_tuple else dict, fields, runs_user_code=False)
+        self.is_class = part.is_class
+
+    def load(self, data: Any) -> Any:
+        return self.load_slowly(data)  # No code may be generated from stored names.
+
+    def check_name(self, data: dict[str, Any]) -> None:
+        if self.is_class:
+            super().check_name(data)
+
+    def check_keys(self, data: dict[Any, Any]) -> None:
+        super().check_keys(dict.fromkeys(self.fields) | data)
+
+    def build(self, values: dict[str, Any]) -> Any:
+        super().check_keys(values)
+
+
+class _AnyOf(Form):
+    """Takes what any member does, unless a union is sure to find it ambiguous."""
+
+    def __init__(self, members: Collection[Form]) -> None:
+        self._members = members
+
+    def resembles(self, data: Any) -> bool:
+        return any(member.resembles(data) for member in self._members)
+
+    @once
+    def load(self, data: Any) -> Any:
+        name = tag_of(data) if is_named(data) else None
         fitting, failures = [], []
-        for member in part.members:
+        for member in map(actual, self._members):
+            if name and _is_class(member) and short_name(member.label) != short_name(name):
+                continue
             try:
-                self.fit(member, data)
-                fitting.append(self._parts[member])
+                member.load(unnamed(data) if name else data)
+                fitting.append(member)
             except Mismatch as mismatch:
                 failures.append(mismatch)
         if not fitting:
-            deepest = max(failures, key=lambda failure: len(failure.steps))
-            if deepest.steps:
-                return deepest
-            return Mismatch(f"expected {part.label}, got {describe(data)}")
-        names = {short_name(each.label) for each in fitting if self._resembles(each, data)}
-        if len(names) > 1 and all(map(is_class, fitting)):
-            could_be = " or ".join(sorted(names))
-            return Mismatch(
-                f'the object could be {could_be}; say which with "{TAG}": "{min(names)}"'
-            )
-        return None
-
-    def _resembles(self, part: Part, data: Any) -> bool:
-        """For data that fits: whether a union's quick look is sure to take it for this class."""
-        return (
-            isinstance(part, RecordPart)
-            and type(data) is dict
-            and all(self._is_native(part.fields[name], item) for name, item in data.items())
-        )
-
-    def _is_native(self, index: int, data: Any) -> bool:
-        if type(data) is dict and TAG in data:
-            return False
-        match self._parts[index]:
-            case ScalarPart(label):
-                return SCALAR_FORMS[label].resembles(data)
-            case ChoicePart(_, options):
-                return _is_option(data, options)
-            case ListPart() | RowPart():
-                return type(data) is list
-            case MappingPart() | RecordPart():
-                return type(data) is dict
-            case UnionPart(_, members):
-                return any(self._is_native(member, data) for member in members)
-        return False
+            if deep := [failure for failure in failures if failure.steps]:
+                raise max(deep, key=lambda failure: len(failure.steps))
+            if name:
+                raise Mismatch(f"expected {self.label}, got a value of class {brief(data[TAG])}")
+            raise self.unexpected(data)
+        names = {short_name(member.label) for member in fitting if member.resembles(data)}
+        if len(names) > 1 and all(map(_is_class, fitting)):
+            raise ambiguous(sorted(names))
 
 
-def _is_option(data: Any, options: list[Any]) -> bool:
-    # The types are compared because True == 1.
-    return any(type(option) is type(data) and option == data for option in options)
+def _is_class(form: Form) -> bool:
+    return isinstance(form, _Fields) and form.is_class

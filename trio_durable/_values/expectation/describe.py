@@ -1,6 +1,6 @@
 """From a form to its description."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -89,7 +89,7 @@ def _part(form: Any, index: Callable[[Form], int]) -> Part:
         fields = {form.outside_keys[name]: index(each) for name, each in inner.items()}
         return ModelPart(label, fields, _surely_required(form.cls))
     if cls is Union:
-        return UnionPart(label, [index(member) for member in _members(form, {form})])
+        return UnionPart(label, [index(member) for member in form.flattened({form})])
     return AnyPart(label)
 
 
@@ -107,10 +107,3 @@ def _surely_required(model: Any) -> list[str] | None:
         for name, field in model.model_fields.items()
         if field.is_required() and not (field.alias or field.validation_alias)
     ]
-
-
-def _members(union: Form, visited: set[Form]) -> Iterator[Form]:
-    for member in map(actual, union.parts()):
-        if member not in visited:
-            visited.add(member)
-            yield from _members(member, visited) if type(member) is Union else [member]

@@ -6,7 +6,7 @@ from typing import Any, get_args, get_origin
 import numpy
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from ..data import ESCAPES, tag_of, to_json, untagged
+from ..data import bare, to_json
 from ..mismatch import Mismatch, Unstorable
 from .form import Form, Walk, as_builtin
 from .scalars import SCALARS
@@ -88,7 +88,7 @@ class Array(Form):
         return {"dtype": _as_lists(dtype), "shape": list(value.shape), "bytes": content}
 
     def load(self, data: Any) -> Any:
-        data = data if tag_of(data) in (None, *ESCAPES) else untagged(data)
+        data = bare(data)
         try:
             return self._from_list(PLAIN.load(data)) if type(data) is list else self._read(**data)
         except (TypeError, ValueError, ArithmeticError, SyntaxError):

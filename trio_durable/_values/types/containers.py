@@ -10,13 +10,13 @@ from ..data import (
     ESCAPES,
     PAIRS,
     TAG,
+    bare,
     envelope,
     is_privileged,
     key_text,
     parse,
     tag_of,
     to_json,
-    untagged,
 )
 from ..mismatch import Mismatch, Unstorable, brief
 from .form import Form, Nested, Walk, actual
@@ -177,24 +177,20 @@ class Entries(Nested):
             pairs, load_key = data.get(CONTENT), self.key.load
             if type(pairs) is not list or any(type(p) is not list or len(p) != 2 for p in pairs):
                 raise Mismatch("expected a list of [key, value] pairs")
+        elif tag in ESCAPES or type(bare(data)) is not dict:
+            raise self.unexpected(data)
+        elif tag is not None:
+            return self.load(bare(data), load_item)
+        elif not {str}.issuperset(map(type, data)):
+            # A hook was given pairs as a dict, and has passed it on to the converter.
+            pairs, load_key = [(_thawed(key), item) for key, item in data.items()], self.key.load
+        elif self.key is STR and load_item is None:
+            try:
+                return self.build(dict(zip(data, self.item.load_all(data.values()), strict=True)))
+            except Mismatch as mismatch:
+                raise _at_key(mismatch, list(data))  # noqa: B904
         else:
-            content = data if tag is None or tag in ESCAPES else untagged(data)
-            if type(content) is not dict or tag in ESCAPES:
-                raise self.unexpected(data)
-            if tag is not None:
-                return self.load(content, load_item)
-            quoted = str not in actual(self.key).kinds
-            pairs, load_key = content.items(), self._unquote if quoted else self._load_text_key
-            if not {str}.issuperset(map(type, content)):
-                # A hook was given pairs as a dict, and has passed it on to the converter.
-                pairs, load_key = [(_thawed(key), item) for key, item in pairs], self.key.load
-            elif self.key is STR and load_item is None:
-                try:
-                    return self.build(
-                        dict(zip(content, self.item.load_all(content.values()), strict=True))
-                    )
-                except Mismatch as mismatch:
-                    raise _at_key(mismatch, list(content))  # noqa: B904
+            pairs, load_key = data.items(), self._load_text_key
         entries = {}
         load = load_item or self.item.load
         for key, item in pairs:
@@ -209,22 +205,21 @@ class Entries(Nested):
             raise Mismatch("two of the keys mean the same")
         return self.build(entries)
 
-    def _unquote(self, text: str) -> Any:
+    def _load_text_key(self, text: str) -> Any:
+        """A key is its own data if that can be a string, and else its data's JSON."""
+        if str in (kinds := actual(self.key).kinds):
+            try:
+                return self.key.load(text)
+            except Mismatch:
+                if kinds == {str}:
+                    raise
         try:
             data = parse(text.encode())
         except SerializationError:
             raise Mismatch(f"expected a key of type {self.key.label}, got {brief(text)}") from None
-        if is_privileged(data):
+        if type(data) in (list, dict) and is_privileged(data):
             raise Mismatch(f"the reserved key {TAG!r} is misused in the key {brief(text)}")
         return self.key.load(data)
-
-    def _load_text_key(self, text: str) -> Any:
-        try:
-            return self.key.load(text)
-        except Mismatch:
-            if actual(self.key).kinds == {str}:
-                raise
-        return self._unquote(text)
 
 
 class DefaultEntries(Entries):

@@ -7,24 +7,11 @@ annotation. pydantic-ai, for one, keeps times and the results of tools in such f
 from collections.abc import Callable
 from typing import Any
 
-from ..classes import MAIN, find_class, main_module_name, name_of, remember
-from ..data import (
-    BIG_INT,
-    CLASS,
-    NON_FINITE,
-    PAIRS,
-    TAG,
-    envelope,
-    key_text,
-    tag_of,
-    to_json,
-    untagged,
-)
+from ..classes import find_class, stored_name
+from ..data import CLASS, TAG, drop_tag, envelope, untagged
 from ..mismatch import Mismatch, Unstorable, brief
 from .form import Form, Walk, as_builtin, runs_user_code
-from .untyped import PLAIN, Plain
-
-_TAG_BYTES = TAG.encode()
+from .untyped import Plain
 
 
 class Described(Plain):
@@ -56,30 +43,14 @@ class Described(Plain):
         form, has_user_code = self._form(cls)
         walk.met_user_code |= has_user_code
         data = form.dump(value, walk)
-        remember(cls)
-        script = main_module_name() if cls.__module__ in MAIN else ""
-        tag = CLASS + ":".join((script, *name_of(cls)))
+        module, name, script = stored_name(cls)
+        tag = f"{CLASS}{script}:{module}:{name}"
         walk.charge(len(tag))
         return envelope(tag, data)
 
-    def load(self, data: Any) -> Any:
-        is_plain = type(data) not in (list, dict) or _TAG_BYTES not in to_json(data)
-        return data if is_plain else self._load_tagged(data)
-
-    def _load_tagged(self, data: Any) -> Any:
-        if type(data) is list:
-            return [self._load_tagged(item) for item in data]
-        if type(data) is not dict:
-            return data
-        if (tag := tag_of(data)) is None:
-            return {key: self._load_tagged(item) for key, item in data.items()}
-        if tag in (NON_FINITE, BIG_INT):
-            return PLAIN.load(data)
-        if tag == PAIRS:
-            PLAIN.load(data)  # Refuses pairs that are malformed.
-            return {key_text(PLAIN.load(k)): self._load_tagged(v) for k, v in untagged(data)}
-        if not tag.startswith(CLASS) or tag.count(":") < 3:
-            return self._load_tagged(untagged(data))
+    def load_tagged(self, data: dict[str, Any]) -> Any:
+        if not (tag := data[TAG]).startswith(CLASS) or tag.count(":") < 3:
+            return drop_tag(data, self.load_tagged)
         _, script, module, name = tag.split(":", 3)
         if (cls := find_class((module, name), object, script)) is None:
             raise Mismatch(f"the class {brief(name)} isn't loaded; import {brief(module)} first")

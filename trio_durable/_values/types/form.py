@@ -9,7 +9,7 @@ from typing import Any
 
 from ..data import kind_of, to_json
 from ..mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
-from .source import Direction, Shortcut, loop
+from .source import Direction, Shortcut, items_function
 
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})
 
@@ -39,6 +39,15 @@ class Walk:
         self.room -= size
         if self.room < 0:
             raise too_big(self.limit)
+
+    def attempt(self, form: "Form", value: Any) -> Any:
+        """Dump a value in such a way that the walk can go on after a refusal."""
+        depth, room = self.depth, self.room
+        try:
+            return form.dump(value, self)
+        except Mismatch:
+            self.depth, self.room = depth, room
+            raise
 
     def write(self, data: Any) -> bytes:
         """The JSON of what was dumped, unless it is over the limit."""
@@ -112,11 +121,11 @@ class Form:
 
     @cached_property
     def dump_all(self) -> Callable[[Collection[Any], Walk], list[Any]]:
-        return loop(self, "dump")  # type: ignore[no-any-return]
+        return items_function("dump", self)  # type: ignore[no-any-return]
 
     @cached_property
     def load_all(self) -> Callable[[Collection[Any]], list[Any]]:
-        return loop(self, "load")  # type: ignore[no-any-return]
+        return items_function("load", self)  # type: ignore[no-any-return]
 
     def resembles(self, data: Any) -> bool:
         """A quick look, without recursion, at whether data could be of this form."""
@@ -177,11 +186,9 @@ class Wrapper(Form):
         return self.inner.shortcuts(direction)
 
     def dump(self, value: Any, walk: Walk) -> Any:
-        depth, room = walk.depth, walk.room
         try:
-            return self.inner.dump(value, walk)
+            return walk.attempt(self.inner, value)
         except Mismatch as mismatch:
-            walk.depth, walk.room = depth, room
             refusal = mismatch
         return self.dump_refused(value, walk, refusal)
 

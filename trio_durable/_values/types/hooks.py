@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, get_origin
 
 from ..annotations import show
-from ..data import ESCAPES, from_json, short_name, tag_of, unescaped, unnamed, untagged
+from ..data import from_json, is_named, short_name, tag_of, unescaped, unnamed, untagged
 from ..mismatch import Mismatch, describe, raised_by
 from .form import JSON_KINDS, Form, Walk
 
@@ -61,11 +61,7 @@ class Hooked(Form):
 
     def load(self, data: Any) -> Any:
         tag = tag_of(data)
-        if (
-            tag is not None
-            and tag not in ESCAPES
-            and (not tag or self._answers_to(short_name(tag)))
-        ):
+        if is_named(data) and (not tag or self._answers_to(short_name(tag))):
             # A mark on the hooked class itself dates from before it had hooks.
             data = untagged(data) if hasattr(self._class, "model_fields") else unnamed(data)
         try:

@@ -2,15 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from ..data import ESCAPES, from_json, mark_of, short_name, tag_of, to_json, untagged
+import attrs
+
+from ..data import bare, from_json, given_keys, short_name, tag_of, to_json
 from ..fields import declared_fields, has_fields
 from ..mismatch import Mismatch
 from .containers import Entries, Items, Row
 from .form import Form, Walk, Wrapper, actual
+from .memo import once
 from .records import Fields, Record
 from .scalars import Text
 from .unions import Union
@@ -18,8 +20,6 @@ from .untyped import Plain
 
 # Each gives the plain value of a subclass's instance, whatever the subclass overrides.
 _EXACT: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
-
-_running: ContextVar["_Conversion"] = ContextVar("running")
 
 
 class Lenient:
@@ -37,10 +37,10 @@ class Converting(Wrapper):
         self._untyped = untyped
 
     def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
-        return self.inner.dump(_FromValue(self._untyped, walk.limit).run(self.inner, value), walk)
+        return self.inner.dump(_FromValue(self._untyped, walk.limit).fit(self.inner, value), walk)
 
     def load(self, data: Any) -> Any:
-        return _Conversion().run(self.inner, data)
+        return _FromData().fit(self.inner, data)
 
 
 class Hidden(Converting):
@@ -57,38 +57,13 @@ class Hidden(Converting):
         return self.inner.resembles(data)
 
 
-class _Conversion:
+@attrs.frozen
+class _FromData:
     """Makes data into a form's value, passing over its tags and unknown keys."""
 
-    def __init__(self) -> None:
-        # Each source is kept with its result, so that no other takes its id. Without this,
-        # every level of a recursive union would multiply the attempts below it.
-        self._done: dict[tuple[int, Form], tuple[Any, Any, Mismatch | None]] = {}
-
-    def run(self, form: Form, source: Any) -> Any:
-        """Convert, sharing what is known with a conversion of the same kind that encloses this."""
-        if type(outer := _running.get(None)) is type(self) and outer is not None:
-            return outer.fit(form, source)
-        token = _running.set(self)
-        try:
-            return self.fit(form, source)
-        finally:
-            _running.reset(token)
-
+    @once
     def fit(self, form: Form, source: Any) -> Any:
         form = actual(form)
-        key = id(source), form
-        if key not in self._done:
-            try:
-                self._done[key] = source, self._fit(form, source), None
-            except Mismatch as mismatch:
-                self._done[key] = source, None, mismatch
-        _, value, refusal = self._done[key]
-        if refusal is not None:
-            raise refusal.copy()
-        return value
-
-    def _fit(self, form: Form, source: Any) -> Any:
         try:
             return self._exactly(form, source)
         except Mismatch as mismatch:
@@ -110,12 +85,10 @@ class _Conversion:
         return form.load(source)
 
     def _named_parts(self, source: Any) -> Mapping[Any, Any] | None:
-        bare = source if tag_of(source) in (None, *ESCAPES) else untagged(source)
-        return bare if type(bare) is dict else None
+        return content if type(content := bare(source)) is dict else None
 
     def _items(self, source: Any) -> list[Any] | None:
-        bare = source if tag_of(source) in (None, *ESCAPES) else untagged(source)
-        return bare if type(bare) is list else None
+        return content if type(content := bare(source)) is list else None
 
     def _otherwise(self, form: Form, source: Any, refusal: Mismatch) -> Any:
         if isinstance(form, Entries):
@@ -124,9 +97,7 @@ class _Conversion:
 
     def _was_valid(self, form: Fields, source: Any) -> tuple[dict[str, Any], set[str]] | None:
         """For a model that needs no validation: its other parts, and the fields that were set."""
-        if (mark := mark_of(source)) is None:
-            return None
-        return {}, {key for i, key in enumerate(untagged(source)) if not mark >> i & 1}
+        return None if (given := given_keys(source)) is None else ({}, given)
 
     def _nearest(self, union: Union, source: Any) -> list[Form]:
         name = short_name(tag_of(source) or "")
@@ -190,13 +161,12 @@ class _Conversion:
         return found[0][1]
 
 
-class _FromValue(_Conversion):
+@attrs.frozen
+class _FromValue(_FromData):
     """The same from a live value, whose dropped fields need not be storable."""
 
-    def __init__(self, untyped: Form, limit: int) -> None:
-        super().__init__()
-        self._untyped = untyped
-        self._limit = limit
+    _untyped: Form
+    _limit: int
 
     def _exactly(self, form: Form, source: Any) -> Any:
         if isinstance(form, Converting):

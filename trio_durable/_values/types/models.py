@@ -6,6 +6,7 @@ put together again without validation. The mark in its tag tells such data from 
 which pydantic does validate, and says which fields were unset.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -22,6 +23,9 @@ from ..data import (
     TAG,
     envelope,
     from_json,
+    given_keys,
+    has_tags,
+    mark_for,
     mark_of,
     short_name,
     tag_of,
@@ -35,18 +39,26 @@ from .builder import Builder
 from .form import Form, Walk, all_parts
 from .records import Field, Record
 from .scalars import Binary
-from .source import Source
 from .unchecked import Unchecked
 from .unions import Union
 from .untyped import PLAIN
 
-_TAG_BYTES = TAG.encode()
 _SETTERS = {
     "set_fields": "__dict__",
     "set_given": "__pydantic_fields_set__",
     "set_extra": "__pydantic_extra__",
     "set_private": "__pydantic_private__",
 }
+_DUMP_ENDING = """\
+given = value.__pydantic_fields_set__
+return {{{tag!r}: '#0' if given == fields else mark(frozenset(given)), {items}}}"""
+_LOAD_ENDING = """\
+model = new(cls)
+set_fields(model, {{{items}}})
+set_given(model, given.copy())
+set_extra(model, {extra})
+set_private(model, None)
+return model"""
 
 
 def model_form(builder: Builder, cls: Any) -> Form:
@@ -106,63 +118,40 @@ class Model(Record):
         extra = [] if self._extra is None else [self._extra]
         return [*super().parts(), *self._private.values(), *extra]
 
-    def _mark(self, keys: Collection[str], given: Collection[str]) -> str:
-        """A tag with no name, whose mark has a bit for each stored key that wasn't given."""
-        return f"#{sum(1 << i for i, key in enumerate(keys) if key not in given):x}"
-
-    def _given(self, keys: Collection[str], mark: int) -> set[str]:
-        return {key for index, key in enumerate(keys) if not mark >> index & 1}
-
-    def _generate_dump(self) -> Any:
+    @functools.cached_property
+    def dump_contents(self) -> Any:
         if not self._is_usual:
             return self.dump_slowly
-        given = "value.__pydantic_fields_set__"
-        return self._dumper(
-            "value.__pydantic_extra__ or (state := value.__dict__) is None",
-            "state[{!r}]",
-            f"{TAG!r}: '#0' if {given} == names else mark(frozenset({given})), ",
-            names=set(self.fields),
-            mark=functools.lru_cache(functools.partial(self._mark, self.fields)),
+        return self._generate(
+            "dump",
+            unusual="type(value) is not cls or value.__pydantic_extra__",
+            read="value.__dict__[{!r}]",
+            ending=_DUMP_ENDING.format(tag=TAG, items=self._items),
+            fields=set(self.fields),
+            mark=functools.lru_cache(functools.partial(mark_for, self.fields)),
         )
 
-    def _generate_load(self) -> Any:
+    @functools.cached_property
+    def load(self) -> Any:
         if not self._is_usual:
             return self.load_slowly
-        source = Source(
+        return self._generate(
             "load",
-            cls=self.cls,
-            names=set(self.fields),
-            slowly=self.load_slowly,
+            unusual=f"len(data) != {len(self.fields) + 1} or type(tag := data.get({TAG!r})) is not "
+            "str or (given := fields if tag == '#0' else given_by(tag, *data)) is None",
+            read="data[{!r}]",
+            ending=_LOAD_ENDING.format(items=self._items, extra=self._extra and "{}"),
+            fields=set(self.fields),
             given_by=functools.lru_cache(self._given_by),
             new=self.cls.__new__,
             **{name: vars(pydantic.BaseModel)[slot].__set__ for name, slot in _SETTERS.items()},
         )
-        size = len(self.fields) + 1
-        source.add(f"if type(data) is not dict or len(data) != {size}: return slowly(data)")
-        reads = map("data[{!r}]".format, (TAG, *self.fields))
-        source.read(("tag", *self._variables.values()), reads, "slowly(data)")
-        source.add(
-            "if tag == '#0': given = names",
-            "elif type(tag) is not str or (given := given_by(tag, *data)) is None: "
-            "return slowly(data)",
-        )
-        self._convert_fields(source)
-        source.add(
-            "model = new(cls)",
-            f"set_fields(model, {{{self._display}}})",
-            "set_given(model, given.copy())",
-            f"set_extra(model, {'None' if self._extra is None else '{}'})",
-            "set_private(model, None)",
-            "return model",
-        )
-        return source.compile(self.label)
 
     def _given_by(self, tag: str, *keys: str) -> set[str] | None:
         """The fields that were set, or None if the tag isn't the mark of this class."""
-        mark, name = mark_of({TAG: tag}), tag_of({TAG: tag})
-        if mark is None or short_name(name or "") not in ("", short_name(self.label)):
-            return None
-        return self._given([key for key in keys if key != TAG], mark)
+        data = dict.fromkeys(keys) | {TAG: tag}
+        is_ours = short_name(tag_of(data) or "") in ("", short_name(self.label))
+        return given_keys(data) if is_ours else None
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         if generic_origin(type(value)) is not generic_origin(self.cls):
@@ -182,7 +171,7 @@ class Model(Record):
                 raise
         private = getattr(value, "__pydantic_private__", None) or {}
         lost = [name for name in private if not self._add_private(data, name, private[name], walk)]
-        mark = self._mark(data, value.__pydantic_fields_set__)
+        mark = mark_for(data, value.__pydantic_fields_set__)
         data = (
             envelope(mark, data["root"])
             if self._is_root and len(data) == 1
@@ -196,39 +185,30 @@ class Model(Record):
         return data
 
     def _add_private(self, data: dict[str, Any], name: str, item: Any, walk: Walk) -> bool:
-        depth, room = walk.depth, walk.room
-        try:
-            data[name] = self._private[name].dump(item, walk)
-        except (Mismatch, KeyError):
-            walk.depth, walk.room = depth, room
+        with contextlib.suppress(Mismatch, KeyError):
+            data[name] = walk.attempt(self._private[name], item)
         return name in data
 
     def load_slowly(self, data: Any) -> Any:
-        if type(data) is dict and TAG in data and tag_of(data) not in ESCAPES:
-            if (mark := mark_of(data)) is not None or not self._is_root:
-                self.check_name(data)
-            if mark is not None:
-                is_bare = self._is_root and CONTENT in data
-                return self._load_stored(
-                    {"root": untagged(data)} if is_bare else untagged(data), mark
-                )
-            data = untagged(data)
-        return self._load_from_outside(data)
-
-    def _load_stored(self, data: Any, mark: int) -> Any:
-        if type(data) is not dict:
-            raise self.unexpected(data)
-        others = {
-            key: self._private.get(key, self._extra) for key in data if key not in self.fields
-        }
-        values = self.load_fields({key: data[key] for key in data if others.get(key) is None})
-        for key, form in others.items():
-            try:
-                values[key] = form.load(data[key])  # type: ignore[union-attr]
-            except Mismatch as mismatch:
-                mismatch.at_field(key)
-                raise
-        return self.assemble(values, self._given(data, mark))
+        if type(data) is not dict or TAG not in data or tag_of(data) in ESCAPES:
+            return self._load_from_outside(data)
+        is_marked = mark_of(data) is not None
+        if is_marked or not self._is_root:
+            self.check_name(data)
+        if not is_marked:
+            return self._load_from_outside(untagged(data))
+        if self._is_root and CONTENT in data:
+            data = {TAG: data[TAG], "root": untagged(data)}
+        values = {}
+        fields = {key: item for key, item in data.items() if key != TAG}
+        for key in [key for key in fields if key not in self.fields]:
+            if (form := self._private.get(key, self._extra)) is not None:
+                try:
+                    values[key] = form.load(fields.pop(key))
+                except Mismatch as mismatch:
+                    mismatch.at_field(key)
+                    raise
+        return self.assemble(self.load_fields(fields) | values, given_keys(data) or set())
 
     def assemble(self, values: dict[str, Any], given: set[str]) -> Any:
         """A model with these fields, extras and private attributes, which were valid once."""
@@ -277,7 +257,7 @@ class Model(Record):
         return self.build(values)
 
     def _has_our_parts(self, items: dict[str, Any]) -> bool:
-        return bool(self._holds_bytes or self._overlapping or _TAG_BYTES in to_json(items))
+        return bool(self._holds_bytes or self._overlapping or has_tags(items))
 
     @functools.cached_property
     def _overlapping(self) -> set[str]:

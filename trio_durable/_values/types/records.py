@@ -8,10 +8,10 @@ from typing import Any
 
 import attrs
 
-from ..data import ESCAPES, TAG, from_json, kind_of, short_name, tag_of, to_json, untagged
+from ..data import TAG, bare, from_json, kind_of, short_name, tag_of, to_json, untagged
 from ..mismatch import Mismatch, brief, raised_by
 from .form import Form, Nested, Walk, actual, all_parts
-from .source import Source
+from .source import Direction, fields_function
 
 _ABSENT = object()
 
@@ -30,8 +30,8 @@ class Field:
 class Fields(Nested):
     """Generated code converts the usual value, which has each field and nothing else.
 
-    It holds the fields in the variables ``v0``, ``v1`` and so on. It leaves every other value to
-    `dump_slowly` and `load_slowly`, which also explain what is wrong with one.
+    It leaves every other value to `dump_slowly` and `load_slowly`, which also explain what is
+    wrong with one.
     """
 
     kinds = frozenset({dict})
@@ -47,9 +47,8 @@ class Fields(Nested):
         #: Each field's key in JSON from outside.
         self.outside_keys = {name: name for name in self.fields}
         self._required = {field.name for field in fields if field.required}
-        self._variables = {name: f"v{index}" for index, name in enumerate(self.fields)}
-        self._all_variables = "".join(f"{variable}, " for variable in self._variables.values())
-        self._display = "".join(f"{name!r}: {v}, " for name, v in self._variables.items())
+        #: Source for the items of a dict of the fields, in generated code.
+        self._items = "".join(f"{name!r}: v{index}, " for index, name in enumerate(self.fields))
 
     def parts(self) -> Collection[Form]:
         return [field.form for field in self.fields.values()]
@@ -64,23 +63,9 @@ class Fields(Nested):
         """A value with these fields."""
         raise NotImplementedError
 
-    def _generate_dump(self) -> Callable[[Any, Walk], Any]:
-        raise NotImplementedError
-
-    def _generate_load(self) -> Callable[[Any], Any]:
-        raise NotImplementedError
-
-    @cached_property
-    def dump_contents(self) -> Callable[[Any, Walk], Any]:
-        return self._generate_dump()
-
     @cached_property
     def dump(self) -> Callable[[Any, Walk], Any]:
         return self.dump_contents if self._is_flat else partial(Nested.dump, self)
-
-    @cached_property
-    def load(self) -> Callable[[Any], Any]:
-        return self._generate_load()
 
     @cached_property
     def _is_flat(self) -> bool:
@@ -90,22 +75,18 @@ class Fields(Nested):
             (part.classes or part.parts()) and not isinstance(part, Nested) for part in inside
         )
 
-    def _dumper(self, unusual: str, read: str, first: str = "", **names: Any) -> Any:
-        """Generate a dump. ``read`` gets a field, given its name, and ``first`` leads the data."""
-        source = Source("dump", cls=self.cls, slowly=self.dump_slowly, **names)
-        if self._is_flat:
-            source.add("if walk.depth >= MAX_DEPTH: raise too_deep()")
-        source.add(f"if type(value) is not cls or {unusual}: return slowly(value, walk)")
-        source.read(self._variables.values(), map(read.format, self.fields), "slowly(value, walk)")
-        source.add(f"size = {sum(len(name) + 4 for name in self.fields)}")
-        self._convert_fields(source)
-        source.charge()
-        source.add(f"return {{{first}{self._display}}}")
-        return source.compile(self.label)
-
-    def _convert_fields(self, source: Source) -> None:
-        for name, variable in self._variables.items():
-            source.convert(variable, self.fields[name].form, f"at_field({name!r})")
+    def _generate(self, direction: Direction, **parts: Any) -> Any:
+        forms = {name: field.form for name, field in self.fields.items()}
+        slowly = self.dump_slowly if direction == "dump" else self.load_slowly
+        return fields_function(
+            direction,
+            self.label,
+            forms,
+            is_flat=self._is_flat,
+            cls=self.cls,
+            slowly=slowly,
+            **parts,
+        )
 
     def dump_fields(self, values: dict[str, Any], walk: Walk) -> dict[str, Any]:
         walk.charge(sum(map(len, values)) + 4 * len(values))
@@ -156,16 +137,25 @@ class Fields(Nested):
 class Keys(Fields):
     """A TypedDict. Its keys keep their order."""
 
-    def _generate_dump(self) -> Any:
-        return self._dumper("tuple(value) != keys", "value[{!r}]", keys=tuple(self.fields))
+    @cached_property
+    def dump_contents(self) -> Any:
+        return self._generate(
+            "dump",
+            unusual="type(value) is not dict or tuple(value) != keys",
+            read="value[{!r}]",
+            ending=f"return {{{self._items}}}",
+            keys=tuple(self.fields),
+        )
 
-    def _generate_load(self) -> Any:
-        source = Source("load", keys=tuple(self.fields), slowly=self.load_slowly)
-        source.add("if type(data) is not dict or tuple(data) != keys: return slowly(data)")
-        source.add(f"({self._all_variables}) = data.values()")
-        self._convert_fields(source)
-        source.add(f"return {{{self._display}}}")
-        return source.compile(self.label)
+    @cached_property
+    def load(self) -> Any:
+        return self._generate(
+            "load",
+            unusual="tuple(data) != keys",
+            read="data[{!r}]",
+            ending=f"return {{{self._items}}}",
+            keys=tuple(self.fields),
+        )
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         if type(value) is not dict:
@@ -174,8 +164,7 @@ class Keys(Fields):
         return self.dump_fields(value, walk)
 
     def load_slowly(self, data: Any) -> Any:
-        tag = tag_of(data)
-        return self.load_fields(data if tag is None or tag in ESCAPES else untagged(data))
+        return self.load_fields(bare(data))
 
     def build(self, values: dict[str, Any]) -> Any:
         return values
@@ -192,45 +181,49 @@ class Record(Fields):
         if runs_user_code:
             self.unsteady = frozenset(self.fields.keys() - self._required)
 
-    def _generate_dump(self) -> Any:
-        has_others = "not getattr(value, '__dict__', {}).keys() <= names"
-        return self._dumper(
-            has_others if self.runs_user_code else "False", "value.{}", names={*self.fields}
+    @cached_property
+    def dump_contents(self) -> Any:
+        unusual = "type(value) is not cls"
+        if self.runs_user_code:
+            unusual += " or not getattr(value, '__dict__', {}).keys() <= fields"
+        return self._generate(
+            "dump",
+            unusual=unusual,
+            read="value.{}",
+            ending=f"return {{{self._items}}}",
+            fields=set(self.fields),
         )
 
-    def _generate_load(self) -> Any:
+    @cached_property
+    def load(self) -> Any:
         keywords = [field.keyword for field in self.fields.values()]
         if not all(keyword and keyword.isidentifier() for keyword in keywords):
             return self.load_slowly
-        source = Source(
-            "load", cls=self.cls, slowly=self.load_slowly, blame=self._blame, new=object.__new__
+        arguments = ", ".join(f"{keyword}=v{index}" for index, keyword in enumerate(keywords))
+        construct = f"try: return cls({arguments})\n"
+        construct += "except Exception as error: raise blame(error) from error"
+        return self._generate(
+            "load",
+            unusual=f"len(data) != {len(self.fields)}",
+            read="data[{!r}]",
+            ending=self._assignments() or construct,
+            blame=self._blame,
+            new=object.__new__,
         )
-        source.add(
-            f"if type(data) is not dict or len(data) != {len(keywords)}: return slowly(data)"
-        )
-        source.read(self._variables.values(), map("data[{!r}]".format, self.fields), "slowly(data)")
-        self._convert_fields(source)
-        if self._skips_constructor():
-            source.add("record = new(cls)")
-            if self.cls.__setattr__ is object.__setattr__:
-                source.add(*(f"record.{name} = {v}" for name, v in self._variables.items()))
-            else:
-                source.add(f"object.__setattr__(record, '__dict__', {{{self._display}}})")
-            source.add("return record")
-        else:
-            arguments = ", ".join(f"{keyword}=v{index}" for index, keyword in enumerate(keywords))
-            source.add(f"try: return cls({arguments})")
-            source.add("except Exception as error: raise blame(error) from error")
-        return source.compile(self.label)
 
-    def _skips_constructor(self) -> bool:
-        """Whether assigning the fields does all that the constructor would, in half the time."""
-        if self.runs_user_code or type(self.cls) is not type or issubclass(self.cls, tuple):
-            return False
-        if self.cls.__setattr__ is object.__setattr__:
-            return {*self.cls.__init__.__code__.co_names} <= self.fields.keys()
-        has_slots = any("__slots__" in vars(base) for base in self.cls.__mro__)
-        return dataclasses.is_dataclass(self.cls) and not has_slots
+    def _assignments(self) -> str | None:
+        """Source that does all that the constructor would in half the time, if there is any."""
+        cls = self.cls
+        if self.runs_user_code or type(cls) is not type or issubclass(cls, tuple):
+            return None
+        if cls.__setattr__ is object.__setattr__:
+            is_same = {*cls.__init__.__code__.co_names} <= self.fields.keys()
+            assign = "; ".join(f"it.{name} = v{index}" for index, name in enumerate(self.fields))
+        else:
+            has_slots = any("__slots__" in vars(base) for base in cls.__mro__)
+            is_same = dataclasses.is_dataclass(cls) and not has_slots
+            assign = f"object.__setattr__(it, '__dict__', {{{self._items}}})"
+        return f"it = new(cls)\n{assign}\nreturn it" if is_same else None
 
     def _blame(self, error: Exception) -> Mismatch:
         return raised_by(f"{self.label}()", error)
@@ -264,7 +257,7 @@ class Record(Fields):
 
     def check_name(self, data: dict[str, Any]) -> None:
         tag = tag_of(data)
-        if tag is None or (tag and short_name(tag) != short_name(self.cls.__name__)):
+        if tag is None or (tag and short_name(tag) != short_name(self.label)):
             raise Mismatch(f"expected {self.label}, got a value of class {brief(tag or data[TAG])}")
 
     def load_slowly(self, data: Any) -> Any:

@@ -17,8 +17,8 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from ..data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of
-from ..mismatch import Mismatch, Unstorable, brief, describe, raised_by
+from ..data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of, to_json
+from ..mismatch import Mismatch, Unstorable, describe, raised_by
 from . import times
 from .form import Form, Walk
 from .source import Direction, Shortcut
@@ -196,7 +196,7 @@ class Exact(Text):
         if self.cls is not Decimal:
             return ()
         write = "{it} = f'{{{it}!s}}'.replace('e', 'E'); size += len({it})"
-        read = "try: {it} = Decimal({it})\nexcept ArithmeticError: {form}.load({it})"
+        read = "try: {it} = Decimal({it})\nexcept ArithmeticError: {method}({it})"
         if direction == "dump":
             return [Shortcut("type({it}) is Decimal", write)]
         return [Shortcut("type({it}) is str", read)]
@@ -295,7 +295,7 @@ class Choice(Form):
     def load(self, data: Any) -> Any:
         if self.resembles(data):
             return self._values[type(data), data]
-        options = ", ".join(brief(option) for option in self.options[:20])
+        options = ", ".join(to_json(option).decode()[:100] for option in self.options[:20])
         raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}")
 
 

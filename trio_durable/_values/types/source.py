@@ -1,89 +1,134 @@
 """Generating the functions that convert a class's fields, or a container's items.
 
 A Python call costs more than checking a string or a number, so the usual values are checked in
-line. Any other value, and so every refusal, goes to its form's own method. Only names from the
-user's code reach the source, and never stored data.
+line. Any other value, and so every refusal, goes to its form's own method. cattrs.gen can't do
+that: it calls a hook for each field, which takes a third longer, and it has no way to pass on the
+depth and size so far. Only names from the user's code reach the source, and never stored data.
 """
 
-import textwrap
-from collections.abc import Iterable
+from collections.abc import Mapping
 from decimal import Decimal
+from textwrap import indent
 from typing import Any, Literal, NamedTuple
 
 from ..mismatch import MAX_DEPTH, Mismatch, too_big, too_deep
 
 Direction = Literal["dump", "load"]
 
+_FIELDS = {
+    "dump": """
+def dump(value, walk):
+    {check_depth}
+    if {unusual}: return slowly(value, walk)
+    try: {reads}
+    except (AttributeError, KeyError): return slowly(value, walk)
+    size = {size}
+{conversions}
+    walk.room -= size
+    if walk.room < 0: raise too_big(walk.limit)
+{ending}
+""",
+    "load": """
+def load(data):
+    if type(data) is not dict or {unusual}: return slowly(data)
+    try: {reads}
+    except KeyError: return slowly(data)
+{conversions}
+{ending}
+""",
+}
+
+_ITEMS = {
+    "dump": """
+def dump(items, walk):
+    done, size = [], 0
+    for item in items:
+{conversion}
+        done.append(item)
+        if size and size > walk.room: break
+    walk.room -= size
+    if walk.room < 0: raise too_big(walk.limit)
+    return done
+""",
+    "load": """
+def load(items):
+    done = []
+    for item in items:
+{conversion}
+        done.append(item)
+    return done
+""",
+}
+
 
 class Shortcut(NamedTuple):
     """Source that does, for some values, exactly what a form's method would.
 
-    ``{it}`` is the variable to convert in place, and ``{form}`` the form. In a dump, the action
-    adds to ``size`` what the method would have charged.
+    ``{it}`` is the variable to convert in place, and ``{method}`` that method. In a dump, the
+    action adds to ``size`` what the method would have charged.
     """
 
     test: str
     action: str = "pass"
 
 
-class Source:
-    """One function, written line by line. ``names`` are its globals."""
+def fields_function(
+    direction: Direction,
+    label: str,
+    forms: Mapping[str, Any],
+    *,
+    unusual: str,
+    read: str,
+    ending: str,
+    is_flat: bool,
+    **names: Any,
+) -> Any:
+    """A function that converts a class's fields in the variables ``v0``, ``v1`` and so on.
 
-    def __init__(self, direction: Direction, **names: Any) -> None:
-        self._direction = direction
-        self._lines = ["def dump(value, walk):" if direction == "dump" else "def load(data):"]
-        self._names = names | {"Decimal": Decimal, "Mismatch": Mismatch, "MAX_DEPTH": MAX_DEPTH}
-        self._names |= {"too_big": too_big, "too_deep": too_deep}
-
-    def add(self, *lines: str, indent: int = 1) -> None:
-        self._lines += [textwrap.indent(line, "    " * indent) for line in lines]
-
-    def convert(
-        self, variable: str, form: Any, place: str, indent: int = 1, method: str = ""
-    ) -> None:
-        """Convert a variable in place. ``place`` is the call that adds it to a refusal's path."""
-        name = f"form_of_{variable}"
-        self._names[name] = form
-        self.add("try:", indent=indent)
-        keyword = "if"
-        for test, action in form.shortcuts(self._direction):
-            self.add(f"{keyword} {test.format(it=variable)}:", indent=indent + 1)
-            self.add(action.format(it=variable, form=name), indent=indent + 2)
-            keyword = "elif"
-        method = method or f"{name}.{self._direction}"
-        call = (
-            f"{method}({variable}, walk)" if self._direction == "dump" else f"{method}({variable})"
-        )
-        otherwise = "" if keyword == "if" else "else: "
-        self.add(f"{otherwise}{variable} = {call}", indent=indent + 1)
-        self.add(
-            "except Mismatch as mismatch:", f"    mismatch.{place}", "    raise", indent=indent
-        )
-
-    def read(self, variables: Iterable[str], expressions: Iterable[str], otherwise: str) -> None:
-        """Assign each expression to its variable, or if a part is missing return ``otherwise``."""
-        pairs = zip(variables, expressions, strict=True)
-        self.add("try: " + ("; ".join(f"{name} = {text}" for name, text in pairs) or "pass"))
-        self.add(f"except (AttributeError, KeyError): return {otherwise}")
-
-    def charge(self) -> None:
-        self.add("walk.room -= size", "if walk.room < 0: raise too_big(walk.limit)")
-
-    def compile(self, label: str) -> Any:
-        code = compile("\n".join(self._lines), f"<{self._direction} {label[:100]}>", "exec")
-        self._names["__name__"] = __name__
-        exec(code, self._names)
-        return self._names[self._direction]
+    :param unusual: A test for what must be left to the function ``slowly``.
+    :param read: An expression for a field, with a place for its name.
+    :param ending: The lines that make the result.
+    :param is_flat: Whether a dump is called directly, and so must check the depth itself.
+    :param names: The globals that these use.
+    """
+    reads, conversions = [], []
+    for index, (name, form) in enumerate(forms.items()):
+        # The method is looked up on each call, since in a recursive type it may be this function.
+        it, method = f"v{index}", f"form{index}.{direction}"
+        names[f"form{index}"] = form
+        reads.append(f"{it} = {read.format(name)}")
+        conversions.append(_conversion(direction, it, form, method, f"at_field({name!r})"))
+    source = _FIELDS[direction].format(
+        check_depth="if walk.depth >= MAX_DEPTH: raise too_deep()" if is_flat else "",
+        unusual=unusual,
+        reads="; ".join(reads) or "pass",
+        size=sum(len(name) + 4 for name in forms),
+        conversions=indent("\n".join(conversions), " " * 4),
+        ending=indent(ending, " " * 4),
+    )
+    return _compile(direction, label, source, names)
 
 
-def loop(form: Any, direction: Direction) -> Any:
+def items_function(direction: Direction, form: Any) -> Any:
     """A function that converts each of a collection of one form's values, and gives a list."""
-    source = Source(direction, method=getattr(form, direction))
-    source.add("done, size = [], 0", f"for item in {'value' if direction == 'dump' else 'data'}:")
-    source.convert("item", form, "at_item(len(done))", indent=2, method="method")
-    source.add("done.append(item)", indent=2)
-    if direction == "dump" and form.shortcuts(direction):
-        source.add("if size > walk.room: break", indent=2)
-        source.charge()
-    source.add("return done")
-    return source.compile(f"each {form.label}")
+    conversion = _conversion(direction, "item", form, "method", "at_item(len(done))")
+    source = _ITEMS[direction].format(conversion=indent(conversion, " " * 8))
+    return _compile(direction, f"each {form.label}", source, {"method": getattr(form, direction)})
+
+
+def _conversion(direction: Direction, it: str, form: Any, method: str, place: str) -> str:
+    """Source that converts a variable in place. ``place`` adds it to the path of a refusal."""
+    call = f"{it} = {method}({it}, walk)" if direction == "dump" else f"{it} = {method}({it})"
+    lines = ["try:"]
+    for index, (test, action) in enumerate(shortcuts := form.shortcuts(direction)):
+        lines.append(f"    {'elif' if index else 'if'} {test.format(it=it)}:")
+        lines.append(indent(action.format(it=it, method=method), " " * 8))
+    lines.append(f"    else: {call}" if shortcuts else f"    {call}")
+    return "\n".join([*lines, "except Mismatch as mismatch:", f"    mismatch.{place}", "    raise"])
+
+
+def _compile(direction: Direction, label: str, source: str, names: dict[str, Any]) -> Any:
+    names |= {"__name__": __name__, "Decimal": Decimal, "Mismatch": Mismatch}
+    names |= {"MAX_DEPTH": MAX_DEPTH, "too_big": too_big, "too_deep": too_deep}
+    exec(compile(source, f"<{direction} {label[:100]}>", "exec"), names)
+    return names[direction]

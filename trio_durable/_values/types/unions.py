@@ -2,23 +2,16 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from ..data import ESCAPES, TAG, kind_of, short_name, tag_of, tagged, unnamed
 from ..fields import generic_origin
 from ..mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
 from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin
+from .memo import once
 from .records import Fields, Keys, Record
 from .scalars import FLOAT, Text, Verbatim
 from .source import Direction, Shortcut
-
-# While a union tries several members on some data: what each union inside has made of its part.
-# Without it, every level of a recursive union would multiply the attempts below it. The data is
-# kept with the result, so that nothing else takes its id.
-_loaded: ContextVar[dict[tuple[int, Form], tuple[Any, Any, Mismatch | None]] | None] = ContextVar(
-    "loaded", default=None
-)
 
 
 def _precedence(form: Form) -> tuple[int, bool, str]:
@@ -69,16 +62,20 @@ class Union(Form):
         self._by_tag = {tag: member for member, tag in self._tags.items()}
         self._by_kind = {kind: [m for m in members if kind in m.kinds] for kind in JSON_KINDS}
         self._open = [member for member in members if not member.classes]
+        classes = {cls for member in members for cls in member.classes}
         self._by_class = {
-            cls: [m for m in members if cls in m.classes] + self._open
-            for member in members
-            for cls in member.classes
+            cls: [m for m in members if cls in m.classes] + self._open for cls in classes
+        }
+        self._by_origin = {
+            origin: [m for m in members if origin in map(generic_origin, m.classes)] + self._open
+            for origin in map(generic_origin, classes)
         }
         if FLOAT in members:
             self._by_kind[int].append(FLOAT)
             self._by_class.setdefault(int, list(self._open)).append(FLOAT)
-        # Where one member alone has a kind, its own loader may be more generous than its kinds.
-        self._generous = [m for m in members if m.classes != (type(None),)]
+        # The X of "X | None" may read more kinds of data than it writes, so it is always asked.
+        others = [m for m in members if m.classes != (type(None),)]
+        self._generous = others if len(others) == 1 else []
 
     def resembles(self, data: Any) -> bool:
         return tag_of(data) is not None or bool(self._by_kind[type(data)])
@@ -101,9 +98,10 @@ class Union(Form):
     def dump(self, value: Any, walk: Walk) -> Any:
         depth, room = walk.depth, walk.room
         failures: list[Mismatch] = []
-        members = self._by_class.get(type(value)) or self._of_same_generic(type(value))
+        cls = type(value)
+        members = self._by_class.get(cls) or self._by_origin.get(generic_origin(cls), self._open)
         is_choice = len(members) > 1
-        # Remembering serves the same end here as _loaded does.
+        # Remembering serves the same end here as `once` does in a load.
         if is_choice and (seen := walk.seen.get((id(value), self))) and seen[1] >= depth:
             if type(seen[3]) is Mismatch:
                 raise seen[3].copy()
@@ -126,10 +124,6 @@ class Union(Form):
         refusal = self.best(failures, value)
         walk.seen[id(value), self] = (value, MAX_DEPTH, 0, refusal.copy())
         raise refusal
-
-    def _of_same_generic(self, cls: type) -> list[Form]:
-        origin = generic_origin(cls)
-        return [m for m in self.members if origin in map(generic_origin, m.classes)] + self._open
 
     def _is_evident(self, member: Form, data: Any) -> bool:
         """Whether data would come back through this member without a tag."""
@@ -154,39 +148,21 @@ class Union(Form):
         return True
 
     def load(self, data: Any) -> Any:
-        tag, content = tag_of(data), data
-        if not tag or tag in ESCAPES:
-            members = self._by_kind[kind_of(data)]
-            if len(members) == 1:
-                return members[0].load(data)
-            if not members and len(self._generous) == 1:
-                members = self._generous
-        elif tag in self._by_tag:
+        tag = tag_of(data)
+        if tag in self._by_tag:
             return self._by_tag[tag].load(unnamed(data))
-        elif members := [m for m in self._tags if short_name(m.label) == short_name(tag)]:
-            content = unnamed(data)
+        if (not tag or tag in ESCAPES) and len(members := self._by_kind[kind_of(data)]) == 1:
+            return members[0].load(data)
+        return self._load_first(data)
+
+    @once
+    def _load_first(self, data: Any) -> Any:
+        if not (tag := tag_of(data)) or tag in ESCAPES:
+            members = self._by_kind[kind_of(data)] or self._generous
+        elif members := [m for m in self.members if short_name(m.label) == short_name(tag)]:
+            data = unnamed(data)
         elif not (members := [m for m in self._by_kind[dict] if not isinstance(m, Record)]):
             raise Mismatch(f"expected {self.label}, got a value of class {brief(tag)}")
-        if type(data) not in (list, dict):
-            return self._load_first(members, content)
-        loaded, token = _loaded.get(), None
-        if loaded is None:
-            loaded = {}
-            token = _loaded.set(loaded)
-        try:
-            if (id(data), self) not in loaded:
-                loaded[id(data), self] = data, self._load_first(members, content), None
-        except Mismatch as mismatch:
-            loaded[id(data), self] = data, None, mismatch
-        finally:
-            if token is not None:
-                _loaded.reset(token)
-        _, value, refusal = loaded[id(data), self]
-        if refusal is not None:
-            raise refusal.copy()
-        return value
-
-    def _load_first(self, members: list[Form], data: Any) -> Any:
         failures: list[Mismatch] = []
         for member in self._narrowed(members, data):
             try:
@@ -208,10 +184,7 @@ class Union(Form):
         yield from (member for member in others if member.classes)
         likely = [record for record in records if record.resembles(data)]
         if len(likely) > 1:
-            tags = [self._tags[record] for record in likely]
-            raise Mismatch(
-                f'the object could be {" or ".join(tags)}; say which with "{TAG}": "{tags[0]}"'
-            )
+            raise ambiguous([self._tags[record] for record in likely])
         if not likely and type(data) is dict:
             # Only to explain what is wrong, unless a field's loader is generous.
             likely = [record for record in records if record.has_keys_of(data)]
@@ -231,6 +204,10 @@ class Union(Form):
             reasons = [reason for union in (self, *inner) for reason in union.left_out]
             deepest.problem += f"; of the other members, {reasons[0]}" if reasons else ""
         return deepest
+
+
+def ambiguous(tags: Sequence[str]) -> Mismatch:
+    return Mismatch(f'the object could be {" or ".join(tags)}; say which with "{TAG}": "{tags[0]}"')
 
 
 def _likely_first(members: list[Form], value: Any) -> Iterator[Form]:

@@ -1,18 +1,28 @@
 """Forms for values that have no annotation."""
 
+import contextlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from ..data import TAG, is_privileged, short_name, tag_of, tagged, to_json, without_tags
+from ..data import (
+    TAG,
+    drop_tag,
+    has_tags,
+    is_privileged,
+    replace_tagged,
+    short_name,
+    tag_of,
+    tagged,
+)
 from ..fields import declared_fields, has_fields
 from ..mismatch import Mismatch, Unstorable, brief, describe
 from .containers import Entries, Items, Members
 from .form import JSON_KINDS, Form, Walk, as_builtin
 from .records import Field, Record
 from .scalars import BOOL, FLOAT, INT, NONE, STR
-from .source import Direction, Shortcut, loop
+from .source import Direction, Shortcut, items_function
 
 
 class Plain(Form):
@@ -40,21 +50,20 @@ class Plain(Form):
         )
 
     def load(self, data: Any) -> Any:
-        if type(data) is not list and type(data) is not dict:
-            return data
         try:
-            return without_tags(data)
+            return replace_tagged(data, self.load_tagged) if has_tags(data) else data
         except (KeyError, TypeError, ValueError):
             raise Mismatch(f"the reserved key {TAG!r} is misused") from None
 
+    def load_tagged(self, data: dict[str, Any]) -> Any:
+        return drop_tag(data)
+
     def load_all(self, items: Collection[Any]) -> list[Any]:
-        if TAG.encode() in to_json(listed := list(items)):
-            return self._load_each(listed)
-        return listed
+        return self._load_each(listed) if has_tags(listed := list(items)) else listed
 
     @cached_property
     def _load_each(self) -> Callable[[list[Any]], list[Any]]:
-        return loop(self, "load")  # type: ignore[no-any-return]
+        return items_function("load", self)  # type: ignore[no-any-return]
 
 
 PLAIN = Plain()
@@ -140,12 +149,10 @@ class Untyped(Form):
             # The class's own annotations are more exact, but can't tell what a TypeVar is.
             if declared is not None:
                 # Whoever reads a field of type Any in such a value expects plain JSON there.
-                depth, room, names_classes = walk.depth, walk.room, walk.names_classes
-                walk.names_classes = False
+                names_classes, walk.names_classes = walk.names_classes, False
                 try:
-                    return declared.dump(value, walk)
-                except Mismatch:
-                    walk.depth, walk.room = depth, room
+                    with contextlib.suppress(Mismatch):
+                        return walk.attempt(declared, value)
                 finally:
                     walk.names_classes = names_classes
             return observed.dump(value, walk)
