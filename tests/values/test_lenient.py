@@ -133,9 +133,9 @@ class Node:
 
 def test_a_bad_leaf_under_many_lenient_fields_is_refused_quickly():
     value = 1
-    for _ in range(30):
+    for _ in range(50):
         value = Node(value)
     with pytest.raises(SerializationError):
         codec.shape(Node).encode(value)
     with pytest.raises(SerializationError):
-        codec.shape(Node).decode(b'{"next":' * 30 + b"1" + b"}" * 30)
+        codec.shape(Node).decode(b'{"next":' * 50 + b"1" + b"}" * 50)

@@ -10,11 +10,7 @@ from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
-from typing_extensions import (
-    Format,
-    NoDefault,
-    TypeAliasType,
-)
+from typing_extensions import Format, NoDefault, TypeAliasType
 
 from .mismatch import Unstorable
 
@@ -34,6 +30,11 @@ class Scope:
     local: Mapping[str, Any] = attrs.field(factory=dict)
     #: What ``Self`` means here.
     owner: Any = None
+    #: Whether this is within a class's field, where ``Any`` may hold more than plain JSON.
+    in_class: bool = False
+
+    def within(self, *, in_class: bool) -> "Scope":
+        return attrs.evolve(self, in_class=in_class)
 
 
 @attrs.frozen

@@ -11,7 +11,7 @@ from .._errors import SerializationError
 from .annotations import show
 from .comparing import same_value
 from .compiler import Compiler
-from .converter import StrictConverter, make_converter
+from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, make_converter
 from .data import parse, same_data, short_name, tag_of, tagged, to_json
 from .errors.reader import read_error
 from .errors.record import parse_error
@@ -20,26 +20,14 @@ from .mismatch import Mismatch, Unstorable
 from .passing import call_tag
 from .shape import Shape, dump, load
 from .signature import Signature, check_keywords, same_untyped_arguments
+from .table import class_form
 from .types.form import Walk
 
 
-class _Caches:
-    def __init__(self, converter: cattrs.Converter) -> None:
-        if not isinstance(converter, StrictConverter):
-            raise TypeError(
-                "converter must come from trio_durable.make_converter(), because other converters "
-                f"silently change values; register your hooks on that (got {show(type(converter))})"
-            )
-        self.limit = converter.max_value_bytes
-        self.compiler = Compiler(converter)
-        self.untyped = self.compiler.untyped
-        self.untyped_shape = Shape(self.untyped, self.limit)
-        self.shapes: dict[Any, Shape] = {}
-
-
 @functools.cache
-def _default_caches() -> _Caches:
-    return _Caches(make_converter())
+def _default_compiler() -> Compiler:
+    """Codecs without hooks share it, so that each type is compiled once."""
+    return Compiler(make_converter(), class_form)
 
 
 class Codec:
@@ -49,41 +37,50 @@ class Codec:
     """
 
     def __init__(self, converter: cattrs.Converter | None = None) -> None:
-        self._caches = _default_caches() if converter is None else _Caches(converter)
+        if converter is None:
+            self._compiler, self._limit = _default_compiler(), DEFAULT_MAX_VALUE_BYTES
+        elif isinstance(converter, StrictConverter):
+            self._compiler, self._limit = Compiler(converter, class_form), converter.max_value_bytes
+        else:
+            raise TypeError(
+                "converter must come from trio_durable.make_converter(), because other converters "
+                f"silently change values; register your hooks on that (got {show(type(converter))})"
+            )
+        self._untyped = self._compiler.untyped
+        self._untyped_shape = Shape(self._untyped, self._limit)
+        self._shapes: dict[Any, Shape] = {}
 
     def shape(self, annotation: Any) -> Shape:
         """:raises SerializationError: if values of this type can't be stored."""
-        shapes = self._caches.shapes
         try:
-            return shapes[annotation]
+            return self._shapes[annotation]
         except KeyError:
-            return shapes.setdefault(annotation, self._new_shape(annotation))
+            return self._shapes.setdefault(annotation, self._new_shape(annotation))
         except TypeError:  # Annotated may carry something with no hash.
             return self._new_shape(annotation)
 
     def _new_shape(self, annotation: Any) -> Shape:
         try:
-            return Shape(self._caches.compiler.form(annotation), self._caches.limit)
+            return Shape(self._compiler.form(annotation), self._limit)
         except Unstorable as error:
             raise SerializationError(f"can't store {show(annotation)}: {error}") from None
 
     def signature(self, fn: Callable[..., Any], *, skip_first: bool, name: str) -> Signature:
         """:raises SerializationError: naming the parameter whose annotation can't be stored."""
-        caches = self._caches
-        return Signature(fn, caches.compiler, caches.limit, skip_first=skip_first, name=name)
+        return Signature(fn, self._compiler, self._limit, skip_first=skip_first, name=name)
 
     def encode_untyped(self, value: Any) -> bytes:
         """Encode by the value's own classes, for a reader that knows its type."""
-        return self._caches.untyped_shape.encode(value)
+        return self._untyped_shape.encode(value)
 
     def encode_untyped_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
         """Encode a call by name: keys "0", "1" and so on, then the keywords."""
         check_keywords(kwargs)
         data = {str(index): value for index, value in enumerate(args)} | dict(kwargs)
-        walk = Walk(self._caches.limit)
+        walk = Walk(self._limit)
         for key, value in data.items():
             try:
-                data[key] = dump(self._caches.untyped, value, walk, verify=False)
+                data[key] = dump(self._untyped, value, walk, verify=False)
             except Mismatch as mismatch:
                 raise mismatch.explain(f"can't store argument {key!r}")  # noqa: B904
         return walk.write(tagged(call_tag(data, len(args), kwargs), data) if kwargs else data)
@@ -101,20 +98,20 @@ class Codec:
         return same_untyped_arguments(stored, current, functools.partial(self._same_object, False))
 
     def _same_object(self, replay: bool, old: Any, new: Any) -> bool:
-        for form in self._caches.untyped.written.get(short_name(tag_of(new) or ""), ()):
+        for form in self._untyped.written.get(short_name(tag_of(new) or ""), ()):
             with contextlib.suppress(Mismatch):
                 values = load(form, old), load(form, new)
-                if same_value(form, self._caches.limit, *values, old if replay else None):
+                if same_value(form, self._limit, *values, old if replay else None):
                     return True
         return False
 
     def encode_error(self, exc: BaseException) -> bytes:
         """Encode as much of an exception as can be stored, in bounded space. Never raises."""
-        return to_json(write_error(exc, self._caches.compiler.form))
+        return to_json(write_error(exc, self._compiler.form))
 
     def decode_error(self, data: bytes) -> Exception:
         """A new exception of the stored class, or a RemoteError if that class isn't loaded.
 
         :raises SerializationError: if the bytes aren't a stored exception.
         """
-        return read_error(parse_error(data), self._caches.compiler.form)
+        return read_error(parse_error(data), self._compiler.form)

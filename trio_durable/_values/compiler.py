@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_origin
 
 import cattrs
@@ -12,15 +12,16 @@ import cattrs
 from .annotations import Scope, hashable, is_relative, show
 from .fields import has_fields
 from .mismatch import Unstorable
-from .table import class_form
-from .types.builder import Build
 from .types.described import Described
 from .types.form import Deferred, Form, Wrapper
 from .types.hooks import Hooked
 from .types.unions import Union
-from .types.untyped import PLAIN, Untyped
+from .types.untyped import Untyped
 
 _NOWHERE = Scope()
+
+#: Makes the form of an annotation that was written in a scope.
+Build = Callable[["Compiler", Any, Scope], Form]
 
 
 class BuiltInHook:
@@ -30,9 +31,13 @@ class BuiltInHook:
 
 
 class Compiler:
-    """Builds forms and remembers them. Safe to share between threads."""
+    """Builds forms and remembers them. Safe to share between threads.
 
-    def __init__(self, converter: cattrs.Converter) -> None:
+    ``class_form`` builds a class as if it had no hooks, which shows what fields it has.
+    """
+
+    def __init__(self, converter: cattrs.Converter, class_form: Build) -> None:
+        self._class_form = class_form
         self._converter = converter
         self._lock = threading.RLock()
         self._forms: dict[Any, Form] = {}
@@ -40,22 +45,13 @@ class Compiler:
         self._pending: dict[Any, Form] = {}
         self._unlinked: list[Union] = []
         self._refused: dict[Any, str] = {}
-        # Whether the part being built lies in a class's field, which changes what Any means.
-        self._in_class = False
-        self._described = Described(functools.partial(self.form, in_class=True))
+        self.described = Described(functools.partial(self.form, scope=Scope(in_class=True)))
         self._hook_output = Untyped(self.form, from_hook=True)
         self.untyped = Untyped(self.form)
 
-    def form(
-        self,
-        annotation: Any,
-        scope: Scope = _NOWHERE,
-        build: Build | None = None,
-        *,
-        in_class: bool = False,
-    ) -> Form:
+    def form(self, annotation: Any, scope: Scope = _NOWHERE, build: Build | None = None) -> Form:
         """Raises Unstorable. With ``build``, hooks for the type itself are passed over."""
-        with self._lock, self.inside_class(in_class):
+        with self._lock:
             outer = self._pending, self._unlinked, self._refused
             self._pending, self._unlinked, self._refused = {}, [], {}
             try:
@@ -73,25 +69,15 @@ class Compiler:
             raise Unstorable(whole.left_out[0])
         return form
 
-    @contextlib.contextmanager
-    def inside_class(self, inside: bool) -> Iterator[None]:
-        outer, self._in_class = self._in_class, inside
-        try:
-            yield
-        finally:
-            self._in_class = outer
-
-    def any(self) -> Form:
-        return self._described if self._in_class else PLAIN
-
     def part(self, annotation: Any, scope: Scope) -> Form:
+        """The form of a part. A recursive part can't be used until the whole is built."""
         if annotation is typing.Self and scope.owner is not None:
             annotation = scope.owner
         annotation = hashable(annotation)
         cls = get_origin(annotation) or annotation
         # A class's own form is the same wherever the class is met.
         is_class = isinstance(cls, type) and (has_fields(cls) or hasattr(cls, "model_fields"))
-        key: tuple[Any, ...] = annotation, is_class or self._in_class
+        key: tuple[Any, ...] = annotation, is_class or scope.in_class
         if is_relative(annotation):
             key += scope.owner, id(scope.module)
         if known := self._forms.get(key) or self._pending.get(key):
@@ -126,7 +112,7 @@ class Compiler:
         if not ours:
             # The hooks work without this, as they must with a pydantic too old for our forms.
             with contextlib.suppress(Exception):
-                form.fields_from = class_form(self, annotation, scope)
+                form.fields_from = self._class_form(self, annotation, scope)
             return form
         try:
             form.fields_from = ours[0].build(self, annotation, scope)
@@ -143,6 +129,7 @@ class Compiler:
         return Hooked(annotation, write, read, self._hook_output)
 
     def union(self, members: Sequence[Callable[..., Form]], label: str | None = None) -> Form:
+        """The union of the forms that these functions make, without those that they can't."""
         forms, left_out = [], []
         for make in members:
             try:

@@ -10,10 +10,9 @@ from typing import Any, Self
 import cattrs
 
 from .._errors import SerializationError
-from .compiler import BuiltInHook, Compiler
+from .compiler import Build, BuiltInHook, Compiler
 from .mismatch import Mismatch, Unstorable
 from .table import TABLE, class_form
-from .types.builder import Build
 from .types.form import Form, Walk
 
 DEFAULT_MAX_VALUE_BYTES = 16 * 1024 * 1024
@@ -37,7 +36,7 @@ class _Hook(BuiltInHook):
     def _form(self, annotation: Any) -> Form:
         if annotation not in self._forms:
             try:
-                form = Compiler(self._converter).form(annotation, build=self.build)
+                form = Compiler(self._converter, class_form).form(annotation, build=self.build)
             except Unstorable as error:
                 raise SerializationError(str(error)) from None
             self._forms[annotation] = form

@@ -19,7 +19,7 @@ def class_scope(cls: type, owner: Any) -> Scope:
     # Only classes, or the default in `date: date | None = None` would hide the type.
     local = {name: item for name, item in vars(cls).items() if isinstance(item, type)}
     local |= by_name(getattr(cls, "__type_params__", ()))
-    return Scope(module_of(cls), {cls.__name__: cls, **local}, owner)
+    return Scope(module_of(cls), {cls.__name__: cls, **local}, owner, in_class=True)
 
 
 def _bindings(annotation: Any) -> dict[type, dict[Any, Any]]:

@@ -15,17 +15,18 @@ from zoneinfo import ZoneInfo
 import typing_extensions as extensions
 
 from .annotations import ALIASES, DefaultOf, Scope, alias_value, resolve, show
+from .compiler import Build, Compiler
 from .data import TAG
 from .errors.form import ErrorForm
 from .fields import has_fields, only_assigns_fields, typed_fields
 from .mismatch import Mismatch, Unstorable
-from .types.builder import Build, Builder
 from .types.containers import DefaultEntries, Entries, Items, Members, Row
 from .types.form import Form, Walk
 from .types.lenient import Converting, Hidden, Lenient
 from .types.records import Field, Keys, Record
 from .types.scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
 from .types.unchecked import Defaulted
+from .types.untyped import PLAIN
 
 # The concrete classes that may be passed for an abstract one.
 _CONCRETE: dict[Any, tuple[Any, ...]] = {
@@ -54,74 +55,71 @@ def _knows_pydantic(thing: Any) -> bool:
     return hasattr(thing, "__get_pydantic_core_schema__")
 
 
-def class_form(builder: Builder, annotation: Any, scope: Scope) -> Form:
+def class_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     """The form of whatever no row of the table claims."""
     cls = _origin(annotation)
     if not isinstance(cls, type):
         raise Unstorable(f"{show(annotation)} isn't a type that can be stored")
     if cls in _CONCRETE:
-        label = _label(builder, annotation, scope)
+        label = _label(compiler, annotation, scope)
         args = get_args(annotation)
-        return builder.union(
-            [lambda c=c: _concrete(builder, c, args, scope) for c in _CONCRETE[cls]], label
+        return compiler.union(
+            [lambda c=c: _concrete(compiler, c, args, scope) for c in _CONCRETE[cls]], label
         )
     is_special = issubclass(cls, enum.Enum | BaseException)
-    if extensions.is_typeddict(cls):
-        return _record(builder, annotation, scope)
-    if has_fields(cls) and not is_special:
-        with builder.inside_class(True):
-            return _record(builder, annotation, scope)
+    if extensions.is_typeddict(cls) or (has_fields(cls) and not is_special):
+        return _record(compiler, annotation, scope)
     # The user has imported these packages, or there would be no such class.
     if _knows_pydantic(cls) and not is_special:
-        from .types.pydantic_types import pydantic_form
+        from .extras.pydantic_types import pydantic_form
 
-        with builder.inside_class(True):
-            return pydantic_form(builder, annotation, scope)
+        return pydantic_form(compiler, annotation, scope.within(in_class=True))
     if cls.__module__ == "numpy" and not is_special:
-        from .types.arrays import numpy_form
+        from .extras.arrays import numpy_form
 
         return numpy_form(annotation)
-    return _concrete(builder, cls, get_args(annotation), scope)
+    return _concrete(compiler, cls, get_args(annotation), scope)
 
 
-def _concrete(builder: Builder, cls: type, args: tuple[Any, ...], scope: Scope) -> Form:
+def _concrete(compiler: Compiler, cls: type, args: tuple[Any, ...], scope: Scope) -> Form:
     first, second = (*args, Any, Any)[:2]
     if cls in SCALARS:
         return SCALARS[cls]
     if cls in _CONTAINERS:
-        return (Members if cls in (set, frozenset) else Items)(cls, builder.part(first, scope))
+        return (Members if cls in (set, frozenset) else Items)(cls, compiler.part(first, scope))
     if cls in _MAPPINGS:
-        key = builder.part(first, scope)
-        item = INT if cls is collections.Counter else builder.part(second, scope)
+        key = compiler.part(first, scope)
+        item = INT if cls is collections.Counter else compiler.part(second, scope)
         return (
             DefaultEntries(key, item) if cls is collections.defaultdict else Entries(cls, key, item)
         )
     if issubclass(cls, enum.Enum):
         return enum_form(cls)
     if issubclass(cls, BaseException):
-        return ErrorForm(cls, builder.form)
+        return ErrorForm(cls, compiler.form)
     raise Unstorable(
         f"{cls.__name__} can't be stored; use a dataclass, an attrs class or a pydantic model, or "
         "register hooks for it on a converter from make_converter()"
     )
 
 
-def _label(builder: Builder, annotation: Any, scope: Scope) -> str:
-    labels = ", ".join(builder.part(arg, scope).label for arg in get_args(annotation))
+def _label(compiler: Compiler, annotation: Any, scope: Scope) -> str:
+    labels = ", ".join(compiler.part(arg, scope).label for arg in get_args(annotation))
     return f"{_origin(annotation).__name__}[{labels}]" if labels else _origin(annotation).__name__
 
 
-def _record(builder: Builder, annotation: Any, scope: Scope) -> Form:
-    cls, label, fields = _origin(annotation), _label(builder, annotation, scope), []
+def _record(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
+    cls, label, fields = _origin(annotation), _label(compiler, annotation, scope), []
+    in_class = scope.in_class or not extensions.is_typeddict(cls)
     for field, hint, written_in in typed_fields(annotation):
         try:
             if field.name == TAG:
                 raise Unstorable("the name is reserved")
-            form = builder.part(hint, written_in)
+            form = compiler.part(hint, written_in.within(in_class=in_class))
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
         if field.hidden:
-            form = Hidden(form, builder.untyped)
+            form = Hidden(form, compiler.untyped)
         fields.append(Field(field.name, form, field.required, field.keyword, field.generated))
     if extensions.is_typeddict(cls):
         return Keys(label, dict, fields)
@@ -133,26 +131,25 @@ def _is_row(annotation: Any) -> bool:
     return get_origin(annotation) is tuple and not is_bare and ... not in get_args(annotation)
 
 
-def _row(builder: Builder, annotation: Any, scope: Scope) -> Form:
-    return Row([builder.part(item, scope) for item in get_args(annotation)])
+def _row(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
+    return Row([compiler.part(item, scope) for item in get_args(annotation)])
 
 
-def _union(builder: Builder, annotation: Any, scope: Scope) -> Form:
+def _union(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     members = get_args(annotation)
     if isinstance(annotation, TypeVar):
         members = annotation.__constraints__ or (annotation.__bound__ or Any,)
         if members == (Any,):
             # The reader may know the type argument, and so expect data with no class's name.
-            with builder.inside_class(False):
-                return builder.part(Any, scope)
-    return builder.union([lambda m=m: builder.part(m, scope) for m in members])
+            return compiler.part(Any, scope.within(in_class=False))
+    return compiler.union([lambda m=m: compiler.part(m, scope) for m in members])
 
 
-def _literal(builder: Builder, annotation: Any, scope: Scope) -> Form:
+def _literal(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     values, options = get_args(annotation), []
     for value in values:
         try:
-            data = _concrete(builder, type(value), (), scope).dump(value, Walk(2**20))
+            data = _concrete(compiler, type(value), (), scope).dump(value, Walk(2**20))
         except Mismatch as mismatch:
             raise Unstorable(mismatch.problem) from None
         if not is_json_scalar(data):
@@ -161,39 +158,44 @@ def _literal(builder: Builder, annotation: Any, scope: Scope) -> Form:
     return Choice(f"Literal[{', '.join(sorted(map(repr, values)))}]", options)
 
 
-def _annotated(builder: Builder, annotation: Any, scope: Scope) -> Form:
+def _annotated(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     base, *notes = get_args(annotation)
     variable = next((note.variable for note in notes if type(note) is DefaultOf), None)
     try:
-        form = builder.part(base, scope)
+        form = compiler.part(base, scope)
     except Unstorable:
         if variable is not None:
-            return builder.part(variable, scope)
+            return compiler.part(variable, scope)
         if not any(map(_knows_pydantic, notes)):
             raise
-        from .types.pydantic_types import pydantic_form
+        from .extras.pydantic_types import pydantic_form
 
-        form = pydantic_form(builder, annotation, scope)
+        form = pydantic_form(compiler, annotation, scope)
     is_lenient = any(note is Lenient or type(note) is Lenient for note in notes)
-    form = Converting(form, builder.untyped) if is_lenient else form
+    form = Converting(form, compiler.untyped) if is_lenient else form
     if variable is not None:
         with contextlib.suppress(Unstorable):
-            return Defaulted(form, builder.part(variable, scope))
+            return Defaulted(form, compiler.part(variable, scope))
     return form
 
 
 def _same_as(other: Callable[[Any, Scope], Any]) -> Build:
-    return lambda builder, annotation, scope: builder.part(other(annotation, scope), scope)
+    return lambda compiler, annotation, scope: compiler.part(other(annotation, scope), scope)
 
 
-def _alias(builder: Builder, annotation: Any, scope: Scope) -> Form:
-    return builder.part(*alias_value(_origin(annotation), get_args(annotation)))
+def _alias(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
+    value, written_in = alias_value(_origin(annotation), get_args(annotation))
+    return compiler.part(value, written_in.within(in_class=scope.in_class))
+
+
+def _any(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
+    return compiler.described if scope.in_class else PLAIN
 
 
 #: A test of an annotation, and how to build its form. No annotation passes two tests.
 TABLE: list[tuple[Callable[[Any], bool], Build]] = [
     (lambda t: t in (None, typing.NoReturn, typing.Never), lambda *_: NONE),
-    (lambda t: t in (Any, object, Final, extensions.Any), lambda builder, *_: builder.any()),
+    (lambda t: t in (Any, object, Final, extensions.Any), _any),
     (lambda t: t is typing.LiteralString, _same_as(lambda *_: str)),
     (lambda t: isinstance(t, str | typing.ForwardRef), _same_as(resolve)),
     (lambda t: isinstance(t, typing.NewType), _same_as(lambda t, _: t.__supertype__)),

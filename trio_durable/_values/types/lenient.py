@@ -12,7 +12,7 @@ from ..fields import declared_fields, has_fields
 from ..mismatch import Mismatch
 from .containers import Entries, Items, Row
 from .form import Form, Walk, Wrapper, actual
-from .memo import once
+from .memo import once, remembering
 from .records import Fields, Record
 from .scalars import Text
 from .unions import Union
@@ -35,6 +35,10 @@ class Converting(Wrapper):
     def __init__(self, inner: Form, untyped: Form) -> None:
         super().__init__(inner)
         self._untyped = untyped
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        with remembering():  # Or each lenient level would convert all those below it again.
+            return super().dump(value, walk)
 
     def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
         return self.inner.dump(_FromValue(self._untyped, walk.limit).fit(self.inner, value), walk)

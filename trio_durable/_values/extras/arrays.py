@@ -1,4 +1,4 @@
-"""Forms of numpy's arrays and scalars. Imported only once the user has imported numpy."""
+"""Forms of numpy's arrays and scalars."""
 
 import math
 from typing import Any, get_args, get_origin
@@ -8,9 +8,9 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..data import bare, to_json
 from ..mismatch import Mismatch, Unstorable
-from .form import Form, Walk, as_builtin
-from .scalars import SCALARS
-from .untyped import PLAIN
+from ..types.form import Form, Walk, as_builtin
+from ..types.scalars import SCALARS
+from ..types.untyped import PLAIN
 
 _BYTES = SCALARS[bytes]
 _ITEMS = {"b": bool, "i": int, "u": int, "f": float, "c": complex, "U": str, "S": bytes}

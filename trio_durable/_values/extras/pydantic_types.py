@@ -1,4 +1,4 @@
-"""Forms of pydantic 2's own types. Imported only once the user has imported pydantic."""
+"""Forms of pydantic 2's own types."""
 
 import datetime as dt
 import ipaddress
@@ -9,9 +9,9 @@ from typing import Any, get_args, get_origin
 import pydantic
 
 from ..annotations import Scope, show
+from ..compiler import Compiler
 from ..mismatch import Mismatch, Unstorable
-from .builder import Builder
-from .form import JSON_KINDS, Form, Walk
+from ..types.form import JSON_KINDS, Form, Walk
 from .models import model_form
 
 # These only name a check. Their values are of another class.
@@ -30,22 +30,22 @@ _CHECKS: dict[Any, Any] = {
 }
 
 
-def pydantic_form(builder: Builder, annotation: Any, scope: Scope) -> Form:
+def pydantic_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     """The form of a class, or an ``Annotated``, that tells pydantic how to handle it."""
     cls = get_origin(annotation) or annotation
     if cls in _CHECKS:
-        return builder.part(_CHECKS[cls], scope)
+        return compiler.part(_CHECKS[cls], scope)
     if cls is pydantic.BaseModel:
         raise Unstorable("a BaseModel could be any model; declare its class, or a union")
     if isinstance(cls, type) and issubclass(cls, pydantic.BaseModel):
         try:
-            return model_form(builder, cls)
+            return model_form(compiler, cls)
         except Unstorable as error:
             if not _has_serializers(cls):
                 raise error from None
     elif isinstance(cls, type) and (held := _secret_type(annotation)) is not None:
-        return Secret(cls, builder.part(held, scope))
-    return _by_pydantic(builder, annotation)
+        return Secret(cls, compiler.part(held, scope))
+    return _by_pydantic(compiler, annotation)
 
 
 def _has_serializers(cls: type[pydantic.BaseModel]) -> bool:
@@ -55,7 +55,7 @@ def _has_serializers(cls: type[pydantic.BaseModel]) -> bool:
     )
 
 
-def _by_pydantic(builder: Builder, annotation: Any) -> Form:
+def _by_pydantic(compiler: Compiler, annotation: Any) -> Form:
     """pydantic's own JSON, checked as hooks are, for a type that only it knows how to write."""
     is_class = isinstance(annotation, type)
     try:
@@ -72,7 +72,7 @@ def _by_pydantic(builder: Builder, annotation: Any) -> Form:
     def read(data: Any, _: Any) -> Any:
         return adapter.validate_json(json.dumps(data))
 
-    return builder.hooked(annotation, write, read)
+    return compiler.hooked(annotation, write, read)
 
 
 def _secret_type(annotation: Any) -> Any:

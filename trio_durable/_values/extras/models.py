@@ -1,4 +1,4 @@
-"""Forms of pydantic 2's models. Imported only once the user has imported pydantic.
+"""Forms of pydantic 2's models.
 
 pydantic's own JSON loses things: it masks secrets, leaves out excluded fields, and runs validators
 again on what they have already changed. So a model is stored field by field, like a dataclass, and
@@ -17,6 +17,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from ..annotations import is_relative
+from ..compiler import Compiler
 from ..data import (
     CONTENT,
     ESCAPES,
@@ -35,13 +36,12 @@ from ..data import (
 )
 from ..fields import annotations_of, class_scope, generic_origin, is_generator, written_in
 from ..mismatch import Mismatch, Unstorable, raised_by
-from .builder import Builder
-from .form import Form, Walk, all_parts
-from .records import Field, Record
-from .scalars import Binary
-from .unchecked import Unchecked
-from .unions import Union
-from .untyped import PLAIN
+from ..types.form import Form, Walk, all_parts
+from ..types.records import Field, Record
+from ..types.scalars import Binary
+from ..types.unchecked import Unchecked
+from ..types.unions import Union
+from ..types.untyped import PLAIN
 
 _SETTERS = {
     "set_fields": "__dict__",
@@ -61,14 +61,14 @@ set_private(model, None)
 return model"""
 
 
-def model_form(builder: Builder, cls: Any) -> Form:
+def model_form(compiler: Compiler, cls: Any) -> Form:
     if any(is_relative(info.annotation) for info in cls.model_fields.values()):
         cls.model_rebuild(raise_errors=False)
     fields = []
     for name, info in cls.model_fields.items():
         scope = class_scope(written_in(cls, name), cls)
         try:
-            form = builder.part(info.rebuild_annotation(), scope)
+            form = compiler.part(info.rebuild_annotation(), scope)
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{name}, {error}") from None
         generated = is_generator(info.default_factory)
@@ -78,9 +78,9 @@ def model_form(builder: Builder, cls: Any) -> Form:
         author = written_in(cls, name)
         try:
             scope = class_scope(author, cls)
-            declared = builder.part(annotations_of(author).get(name, Any), scope)
+            declared = compiler.part(annotations_of(author).get(name, Any), scope)
         except Unstorable:
-            declared = builder.any()
+            declared = compiler.described
         others[name] = Unchecked(
             getattr(declared, "item", declared) if name[1] == "_" else declared, PLAIN
         )

@@ -1,0 +1,1 @@
+"""Forms for optional packages. Each module is imported only once the user has imported those."""
