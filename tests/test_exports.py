@@ -33,7 +33,9 @@ def test_windows_gets_one_message_that_points_to_wsl():
     assert "Run it in WSL" in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("package", ["", ".testing", ".scheduling", ".web", ".otel", ".aio", ".sql"])
+@pytest.mark.parametrize(
+    "package", ["", ".testing", ".scheduling", ".web", ".otel", ".aio", ".sql"]
+)
 def test_public_names_are_listed_and_documented(package):
     module = importlib.import_module(f"trio_durable{package}")
     public = {

@@ -1,6 +1,6 @@
 """A run's view of its journal: entries still to replay, then entries on their way to the disk."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._records.journal import Completed, Entry, Patched
@@ -116,11 +116,12 @@ class Journal:
             return self.barrier
         return max(self.barrier, self.writes_taken + (len(self.entries) > DEFERRED_ENTRIES))
 
-    def take(self) -> tuple[int, list[Entry], list[Command]]:
+    def take(self) -> tuple[int, list[Entry], Sequence[Command]]:
         """Everything unsent, and the position that it goes at."""
-        taken = self.sent, self.entries, self.commands
+        taken = self.sent, self.entries, tuple(self.commands)
         self.sent += len(self.entries)
-        self.entries, self.commands = [], []
+        self.entries = []
+        self.commands.clear()
         self.writes_taken += 1
         return taken
 

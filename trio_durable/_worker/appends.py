@@ -53,8 +53,9 @@ class Appends:
     def __init__(self, batcher: Batcher, timers: Timers) -> None:
         self._batcher = batcher
         self._timers = timers
+        # While this isn't empty, a batch has been asked for.
         self._waiting: OrderedDict[Appender, None] = OrderedDict()
-        self._sent: list[tuple[Appender, Append]] = []
+        self._sent: dict[Appender, Append] = {}
         # Appends that the store couldn't take, as for lack of room. Dropping one would run its
         # steps again, so it is kept and sent again, and nothing newer from that claim goes first.
         self._held: dict[Appender, _Held] = {}
@@ -62,9 +63,9 @@ class Appends:
 
     def add(self, claim: Appender) -> None:
         """Have a claim's next append go in the next batch."""
-        if claim not in self._waiting:
-            self._waiting[claim] = None
+        if not self._waiting:
             self._batcher.wake()
+        self._waiting[claim] = None
 
     def discard(self, claim: Appender) -> None:
         """Send nothing more for a claim."""
@@ -80,7 +81,7 @@ class Appends:
 
     def fill(self, batch: Batch) -> None:
         """Add to a batch that is about to go."""
-        self._sent = []
+        self._sent = {}
         while self._waiting and len(self._sent) < BATCH_LIMIT:
             claim = self._waiting.popitem(last=False)[0]
             if (held := self._held.get(claim)) is None:
@@ -88,7 +89,7 @@ class Appends:
             else:
                 request, held.due = held.request if held.due else None, False
             if request is not None:
-                self._sent.append((claim, request))
+                self._sent[claim] = request
                 batch.operations.append(functools.partial(append, request=request))
                 batch.ids.append(request.id)
         if self._waiting:
@@ -96,8 +97,8 @@ class Appends:
 
     def absorb(self, results: Sequence[Ack | Exception], tenure: int | None) -> None:
         """Take the results of what `fill` added."""
-        sent, self._sent = self._sent, []
-        for (claim, request), result in zip(sent, results, strict=True):
+        sent, self._sent = self._sent, {}
+        for (claim, request), result in zip(sent.items(), results, strict=True):
             if isinstance(result, Ack):
                 if claim in self._held:
                     self.discard(claim)

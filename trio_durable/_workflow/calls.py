@@ -108,7 +108,7 @@ class Call(Builder, Generic[T_co]):
         return f"{self._kind} {self._name!r}"
 
     def _warn(self, never: str = "awaited or spawned") -> None:
-        if not self._workflow.cut_short:
+        if not self._workflow.closed_early:
             super()._warn(never)
 
     def _set(self, option: str, check: Callable[[], T]) -> T:

@@ -42,7 +42,7 @@ class Workflow:
         self.entered: set[str] | None = None
 
     @property
-    def cut_short(self) -> bool:
+    def closed_early(self) -> bool:
         """Whether the run was closed before its code had ended."""
         return self.turns.closed and not isinstance(self.run.exit_reason, Finish)
 
