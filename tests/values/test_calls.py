@@ -9,6 +9,7 @@ import sys
 from decimal import Decimal
 from typing import Annotated, Generic, Self
 
+import pydantic
 import pytest
 import trio
 from typing_extensions import TypeAliasType, TypeVar
@@ -209,6 +210,11 @@ def test_a_type_variable_without_an_argument_stands_for_its_default():
     assert type(round_trip(Price, Price(Decimal(1))).amount) is Decimal
     assert type(round_trip(Prices, [Decimal(1)])[0]) is Decimal
     assert type(round_trip(Price[int], Price(1)).amount) is int
+
+    class Model(pydantic.BaseModel, Generic[Amount]):
+        amounts: list[Amount]
+
+    assert type(round_trip(Model, Model(amounts=[1])).amounts[0]) is Decimal
 
 
 @pytest.mark.parametrize("amount", [1.5, None, True, "free", [1], {"a": 1}])

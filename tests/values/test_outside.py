@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import pydantic
@@ -54,6 +55,14 @@ def test_it_is_refused_in_the_text_of_a_key(annotation, data):
     key = json.dumps(data).replace("$", r"\u0024")
     with pytest.raises(SerializationError, match=r"misused|expected"):
         codec.shape(dict[annotation, int]).decode(codec.encode_untyped({key: 1}))
+
+
+@pytest.mark.parametrize(
+    "annotation", [pydantic.ImportString, pydantic.ImportString[Callable] | None]
+)
+def test_a_model_that_would_import_by_name_is_refused(annotation):
+    with pytest.raises(SerializationError, match="import a module by a stored name"):
+        codec.shape(pydantic.create_model("Plugin", entry=(annotation, ...)))
 
 
 def test_in_a_programs_own_dict_it_is_only_data():

@@ -16,7 +16,7 @@ from typing import Any, get_args
 import pydantic
 from pydantic.fields import FieldInfo
 
-from ..annotations import is_relative
+from ..annotations import bind, is_relative, substitute
 from ..compiler import Compiler
 from ..data import (
     CONTENT,
@@ -65,10 +65,11 @@ def model_form(compiler: Compiler, cls: Any) -> Form:
     if any(is_relative(info.annotation) for info in cls.model_fields.values()):
         cls.model_rebuild(raise_errors=False)
     fields = []
+    defaults = bind(cls.__pydantic_generic_metadata__["parameters"], (), class_scope(cls, cls))
     for name, info in cls.model_fields.items():
         scope = class_scope(written_in(cls, name), cls)
         try:
-            form = compiler.part(info.rebuild_annotation(), scope)
+            form = compiler.part(substitute(info.rebuild_annotation(), defaults), scope)
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{name}, {error}") from None
         generated = is_generator(info.default_factory)

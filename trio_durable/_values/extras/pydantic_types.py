@@ -33,6 +33,9 @@ _CHECKS: dict[Any, Any] = {
 def pydantic_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     """The form of a class, or an ``Annotated``, that tells pydantic how to handle it."""
     cls = get_origin(annotation) or annotation
+    fields = getattr(cls, "model_fields", {}).values()
+    if _imports(annotation) or any(_imports(info.rebuild_annotation()) for info in fields):
+        raise Unstorable("an ImportString would import a module by a stored name; declare a str")
     if cls in _CHECKS:
         return compiler.part(_CHECKS[cls], scope)
     if cls is pydantic.BaseModel:
@@ -46,6 +49,11 @@ def pydantic_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     elif isinstance(cls, type) and (held := _secret_type(annotation)) is not None:
         return Secret(cls, compiler.part(held, scope))
     return _by_pydantic(compiler, annotation)
+
+
+def _imports(annotation: Any) -> bool:
+    is_it = annotation is pydantic.ImportString or type(annotation) is pydantic.ImportString
+    return is_it or any(map(_imports, get_args(annotation)))
 
 
 def _has_serializers(cls: type[pydantic.BaseModel]) -> bool:
