@@ -4,6 +4,7 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.world import crash
 
 
 async def test_a_heartbeat_times_out_only_an_attempt_that_goes_quiet(world):
@@ -61,3 +62,21 @@ async def test_a_checkpoint_that_cannot_be_stored_is_refused_and_the_last_stays(
 
     async with world.engine([step]) as engine:
         assert await engine.run("it", step) == 1
+
+
+@pytest.mark.parametrize(("resumes", "ends"), [(True, "resolved"), (False, "blocked")])
+async def test_deaths_count_only_if_the_checkpoint_is_where_it_was(world, resumes, ends):
+    @durable.function
+    async def long(info: durable.Info) -> None:
+        for n in range(resumes and (info.last_checkpoint(int) or 0), 100):
+            await trio.sleep(1)
+            await info.checkpoint(n + 1)
+
+    for _ in range(7):
+        async with world.engine([long]) as engine:
+            await engine.start("it", long)
+            await trio.sleep(5.5)
+            crash(engine)
+    async with world.engine([long]) as engine:
+        await trio.sleep(200)
+        assert await (await engine.get("it")).status() == ends

@@ -78,7 +78,8 @@ class Throttles:
     ) -> None:
         self._calls = pending.calls
         self._old = pending.old
-        self._passed = passed
+        # Dropped at the end, as it refers back to the call, and the cycle would outlive the run.
+        self._passed: Action | None = passed
         self._arrival: Timer | None = None
         self._index = 0
         self._requests = [
@@ -96,6 +97,7 @@ class Throttles:
     def begin(self) -> None:
         """Queue at the next throttle, or call back if there is none."""
         if self._index == len(self._requests):
+            assert self._passed is not None
             self._passed()
         else:
             self._ask(self._requests[self._index])
@@ -123,7 +125,7 @@ class Throttles:
         for request in self._requests:
             calls.inbox.leave(request.key, self)
             calls.journal.command(requests.LeaveLimiter(request.key))
-        self._requests = []
+        self._requests, self._passed = [], None
 
 
 class Child(Answered):

@@ -10,7 +10,7 @@ from itertools import islice
 from operator import attrgetter
 
 from .._records import requests
-from .._records.execution import Execution
+from .._records.execution import OPEN_CALLS_LISTED, Execution
 from .._records.journal import Entry, Interrupted, OutcomeKind, Retried, Settled, Started
 from .._values import Codec
 from .effects import Effects
@@ -23,7 +23,6 @@ from .pending import OpenCalls
 from .recorder import Recorder
 from .states import RUN_MOVES, RUN_OVER, RunState, move
 
-_OPEN_CALLS_LISTED = 20
 # How long the entries of deferred steps may stay unsent while another step runs.
 _DEFERRED_SECONDS = 0.05
 
@@ -214,7 +213,7 @@ class Run:
             shrink(position, entries),
             commands,
             self.calls.inbox.take_watches(everything=suspending),
-            tuple(map(_latest, islice(open.values(), _OPEN_CALLS_LISTED))),
+            tuple(map(_latest, islice(open.values(), OPEN_CALLS_LISTED))),
             len(open),
             exit_reason,
             None if position else execution,

@@ -121,6 +121,8 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     has_read: bool = False
     # If its id has been reused: stands for a serial in the keys that all the id's holders share.
     lineage: bytes = b""
+    # A digest of its steps' checkpoints as the latest death left them.
+    crash_checkpoints: bytes = b""
 
     @property
     def key_space(self) -> bytes:

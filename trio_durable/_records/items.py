@@ -41,7 +41,7 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
     started: float = 0
     name: str = ""
     # For each priority that a limit has had waiters at: the turn that it served last, and the
-    # latest turn taken without a ``fair_by`` key. See `_transitions.places`.
+    # latest turn taken without a ``fair_by`` key. See `_transitions.fairness`.
     served: dict[int, int] = {}
     unkeyed: dict[int, int] = {}
     first_turn: int = 0

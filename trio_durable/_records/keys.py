@@ -1,6 +1,7 @@
 """The layout of a store's ordered map. Names go in as digests, so every key is short."""
 
 import struct
+from collections.abc import Callable
 from hashlib import blake2b
 
 SERIAL_BYTES = 12
@@ -126,9 +127,8 @@ def finished(at: float, serial: bytes) -> bytes:
     return FINISHED + time(at) + serial
 
 
-def number(value: int) -> bytes:
-    """A count in a form that sorts."""
-    return value.to_bytes(8)
+# A count in a form that sorts.
+number: Callable[[int], bytes] = struct.Struct(">Q").pack
 
 
 def time(value: float) -> bytes:

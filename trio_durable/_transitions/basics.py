@@ -125,7 +125,7 @@ def set_alarm(txn: Transaction, execution: Execution, at: float | None) -> None:
 
 def chunk_key(execution: Execution, end: int) -> bytes:
     """The key of the journal chunk whose last entry is at ``end - 1``."""
-    return keys.of(execution.serial, keys.JOURNAL + keys.number(end))
+    return keys.EXECUTION + execution.serial + keys.JOURNAL + keys.number(end)
 
 
 def write_entries(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:

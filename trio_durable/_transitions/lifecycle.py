@@ -10,7 +10,7 @@ from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction, topic_of
-from . import asks, held, index, limiters, mailboxes, schedule_alarm
+from . import asks, held, index, limiters, mailboxes, progress, schedule_alarm
 from .basics import (
     enqueue,
     existing,
@@ -152,8 +152,15 @@ def block(txn: Transaction, execution: Execution, reason: str) -> None:
 def release(txn: Transaction, execution: Execution, *, crashed: bool) -> None:
     """Take an execution from its owner, and count it if the owner's process died."""
     if crashed:
-        if not execution.crashes or execution.crash_position != execution.position:
-            execution.crashes, execution.crash_position = 1, execution.position
+        # Checkpoints are compared from death to death, and not as they are written. A step that
+        # always starts over, and dies at the same place, changes them without getting further.
+        reached = execution.position, progress.checkpoints_digest(txn, execution)
+        if not execution.crashes or reached != (
+            execution.crash_position,
+            execution.crash_checkpoints,
+        ):
+            execution.crashes = 1
+            execution.crash_position, execution.crash_checkpoints = reached
         elif execution.crashes < SUSPECT_AFTER or execution.on_trial:
             execution.crashes += 1
     execution.on_trial = False

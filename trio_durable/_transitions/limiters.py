@@ -30,7 +30,7 @@ from .._stores.damage import is_stand_in
 from .._stores.interface import Reader, Transaction
 from .._values import plain
 from ..scheduling._policy import PRIORITIES, Policy
-from . import places, window
+from . import fairness, window
 from .basics import UNREADABLE, enqueue, load, load_all, set_alarm, set_status
 from .signals import post
 
@@ -240,7 +240,7 @@ def _join(
     ticket: bytes | None = None,
 ) -> LimiterWaiter:
     ticket = ticket or keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
-    place = places.take(txn, name, limiter, request, ticket)
+    place = fairness.take(txn, name, limiter, request, ticket)
     waiter = LimiterWaiter(execution.id, request.key, request.cost, request.call_id)
     txn.put(name + keys.QUEUE + place, encode_record(waiter))
     limiter.waiting[request.priority] += 1
@@ -251,7 +251,7 @@ def _join(
 def _dequeue(txn: Transaction, name: bytes, limiter: Limiter, place: bytes) -> None:
     txn.delete(name + keys.QUEUE + place)
     limiter.waiting[place[0]] -= 1
-    places.give_back(txn, name, place)
+    fairness.give_back(txn, name, place)
 
 
 def _admit(
@@ -265,7 +265,7 @@ def _admit(
         window.expire(txn, name, limiter)
     heads: dict[int, tuple[bytes, LimiterWaiter | None]] = {}
     while limiter.used < limiter.capacity and _find_heads(txn, name, limiter, heads):
-        waits = [(priority, places.joined_at(place)) for priority, (place, _) in heads.items()]
+        waits = [(priority, fairness.joined_at(place)) for priority, (place, _) in heads.items()]
         priority, passed_over = _POLICY.choose(waits, txn.now, limiter.passed_over)
         place, waiter = heads.pop(priority)
         cost = waiter.cost if waiter else 0
@@ -273,7 +273,7 @@ def _admit(
             break
         limiter.passed_over = passed_over
         _dequeue(txn, name, limiter, place)
-        places.serve(limiter, place)
+        fairness.serve(limiter, place)
         execution = txn.execution(waiter.id) if waiter else None
         if not waiter or not execution or execution.status in FINAL or is_stand_in(execution):
             continue  # Its records are damaged or lost, so it would never give a permit back.
@@ -303,7 +303,7 @@ def _find_heads(
     for priority in PRIORITIES:
         if limiter.waiting[priority] and priority not in heads:
             level = bytes([priority])
-            after = places.served_before(limiter, priority)
+            after = fairness.served_before(limiter, priority)
             first = load_all(
                 txn, name + keys.QUEUE + level, decode_limiter_waiter, after=after, limit=1
             )

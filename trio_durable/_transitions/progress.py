@@ -1,6 +1,7 @@
 """What a call stores while it is open: entries of the progress stream, and checkpoints."""
 
 from collections.abc import Sequence
+from hashlib import blake2b
 
 from .._records import keys
 from .._records.execution import Execution, encode_record
@@ -8,6 +9,7 @@ from .._records.items import SavedCall, StreamItem, StreamRun, decode_stream_run
 from .._records.journal import Entry, Settled
 from .._records.requests import Publish
 from .._stores.interface import Transaction, topic_of
+from . import queries
 from .basics import load
 
 
@@ -47,6 +49,14 @@ def save(
     if not execution.has_saved:
         execution.has_saved = True
         txn.save(execution)
+
+
+def checkpoints_digest(txn: Transaction, execution: Execution) -> bytes:
+    """What tells whether the open steps have got any further."""
+    if not execution.has_saved:
+        return b""
+    checkpoints = queries.saved(txn, execution).checkpoints
+    return blake2b(encode_record(checkpoints), digest_size=16, key=execution.token).digest()
 
 
 def drop_settled(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:
