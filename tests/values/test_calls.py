@@ -133,6 +133,12 @@ def test_arguments_of_format_1_come_by_position_unless_they_have_a_default(wrapp
     assert decoded == ([value for _, value in given[:count]], dict(given[count:]))
 
 
+@pytest.mark.parametrize("wrapper", [lambda *args: None, lambda name, depth, dry_run: None])
+def test_a_wrapper_that_cannot_take_the_call_as_written_gets_every_position(wrapper):
+    wrapped = signature(functools.wraps(erase)(wrapper))
+    assert wrapped.decode(wrapped.encode(("a",), {"dry_run": True})) == (["a", 1, True], {})
+
+
 def test_a_method_is_refused_and_pointed_to_dependencies():
     class Mailer:
         def send(self, to: str) -> None: ...

@@ -67,13 +67,17 @@ def how_passed(
     if not wrappers:
         return most, keys
     if passed := _CALL_TAG.fullmatch(tag or ""):
-        count, *order = map(int, passed[1].split())
-        return max(least, min(count, most)), [keys[index] for index in order if index < len(keys)]
-    # The call was stored in format 1, or before its function had a wrapper. A wrapper looks for
-    # what every call has in args, and for an option such as dry_run=True among the keywords.
-    usual = sum(name in required for name in positional)
-    for count in sorted(range(least, most + 1), key=lambda count: abs(count - usual)):
+        usual, *places = map(int, passed[1].split())
+        order = [keys[place] for place in places if place < len(keys)]
+    else:
+        # The call was stored in format 1, or before its function had a wrapper. A wrapper looks
+        # for what every call has in args, and for an option such as dry_run=True in kwargs.
+        usual, order = sum(name in required for name in positional), keys
+    # A wrapper that can't take the call so gets the nearest that it can. The last resort is every
+    # parameter by position, defaults included, which wrappers written for format 1 may rely on.
+    counts = sorted(range(least, most + 1), key=lambda count: abs(count - usual))
+    for count in (*counts, max(most, len(positional))):
         keywords = [key for key in keys if not is_position(key) and key not in positional[:count]]
         if all(_takes(wrapper, skipped + count, keywords) for wrapper in wrappers):
-            return count, keys
-    return most, keys
+            return count, order
+    return counts[0], order

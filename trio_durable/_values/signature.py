@@ -230,7 +230,7 @@ class Signature:
         args = []
         for index, (name, slot) in enumerate(self._in_order):
             if index < count or (name in self._positional_only and name in kwargs):
-                # Only a parameter that was added since the call can be missing here.
+                # A parameter that the call left out gets its default, to keep the later in place.
                 args += [skipped.default for _, skipped in self._in_order[len(args) : index]]
                 args.append(kwargs.pop(str(index) if str(index) in kwargs else name, slot.default))
         while str(len(args)) in kwargs:
