@@ -1,4 +1,10 @@
-"""The serialization boundary: values, arguments and exceptions to JSON bytes and back."""
+"""The serialization boundary: values, arguments and exceptions to JSON bytes and back.
+
+`Codec` is the way in. For each annotation, cattrs picks a hook (`converter`): the user's own, or
+one that builds a *form* (`table`, `compiler`). A form checks a value and turns it into *data*,
+which is parsed JSON (`data`), and back. The forms are in `types`, `extras` and `errors`. A `Shape`
+wraps one to store a result as bytes, and a `Signature` wraps several to store a call's arguments.
+"""
 
 from .annotations import signature_of, underlying
 from .codec import Codec

@@ -18,6 +18,7 @@ from .compiler import Compiler
 from .data import (
     TAG,
     UNREADABLE,
+    bare,
     from_json,
     parse,
     same_data,
@@ -25,7 +26,6 @@ from .data import (
     tagged,
     to_json,
     unreadable,
-    untagged,
 )
 from .mismatch import Mismatch, Unstorable, brief, describe, too_big
 from .passing import call_tag, how_passed, is_position, wrappers_of
@@ -42,11 +42,6 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 class _Slot:
     shape: Shape
     default: Any = Parameter.empty
-
-
-def _parse_arguments(stored: bytes) -> Any:
-    given = parse(stored)
-    return given if tag_of(given) is None else untagged(given)
 
 
 def check_keywords(kwargs: Mapping[str, Any]) -> None:
@@ -168,9 +163,8 @@ class Signature:
             bound = self._bind(given)
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
-        return [(key, slot) for key, (slot, _) in bound.items()], tuple(
-            value for _, value in bound.values()
-        )
+        slots = [(key, slot) for key, (slot, _) in bound.items()]
+        return slots, tuple(value for _, value in bound.values())
 
     def _bind(self, given: dict[str, Any]) -> dict[str, tuple[_Slot, Any]]:
         """Match arguments to slots, under the keys and in the order in which they are stored."""
@@ -221,8 +215,7 @@ class Signature:
                 except Mismatch as mismatch:
                     raise self._misfit(key, mismatch)  # noqa: B904
             return args, {}
-        tag = tag_of(given)
-        given = given if tag is None else untagged(given)
+        tag, given = tag_of(given), bare(given)
         kwargs = {key: value for key, (_, value) in self._load(given).items()}
         count, keywords = how_passed(
             tag, list(given), self._positional, self._required, self._wrappers, self._skipped
@@ -264,14 +257,14 @@ class Signature:
         return args, kwargs, completed
 
     def _complete(self, data: bytes) -> bytes | None:
-        given, changes = _parse_arguments(data), {}
+        stored = parse(data)
+        given, tag, changes = bare(stored), tag_of(stored), {}
         for name, (slot, value) in self._load(given).items():
             key = name if name in given else str(self._positional.index(name))
             if slot.shape.unsteady and (whole := slot.shape.complete(value, given[key])):
                 changes[key] = whole
         if not changes:
             return None
-        tag = tag_of(parse(data))
         return to_json(given | changes if tag is None else tagged(tag, given | changes))
 
     def same(self, stored: bytes, current: bytes, *, replay: bool = True) -> bool:
@@ -281,7 +274,7 @@ class Signature:
             ``current`` has was added to its class since, and doesn't count.
         :raises SerializationError: if either doesn't fit the function.
         """
-        sides = _parse_arguments(stored), _parse_arguments(current)
+        sides = bare(parse(stored)), bare(parse(current))
         old, new = map(self._load, sides)
         old_data, new_data = ({k: data for k, (_, data) in self._bind(s).items()} for s in sides)
         for key in old.keys() | new.keys():
@@ -303,7 +296,7 @@ def same_untyped_arguments(
     a: bytes, b: bytes, same_object: Callable[[Any, Any], bool] | None = None
 ) -> bool:
     """Whether two stored calls pass the same data. A position matches the name in its place."""
-    ours, theirs = _parse_arguments(a), _parse_arguments(b)
+    ours, theirs = bare(parse(a)), bare(parse(b))
     if type(ours) is not dict or type(theirs) is not dict or len(ours) != len(theirs):
         return False
     their_keys = list(theirs)

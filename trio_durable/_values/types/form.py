@@ -27,7 +27,8 @@ class Walk:
     def __init__(self, limit: int) -> None:
         self.limit = self.room = limit
         self.depth = 0
-        #: Whether a field of type Any may hold a value with its class's name, or only plain JSON.
+        #: False if the reader's annotation isn't known. Then a field of type Any holds only plain
+        #: JSON, and a type variable's default only its own type, since neither can add a tag.
         self.names_classes = True
         #: Whether a class that no annotation names will run the user's code when it is loaded.
         self.met_user_code = False
