@@ -1,6 +1,7 @@
 import pytest
 import trio
 
+from .support import Log
 from .world import World
 
 
@@ -17,6 +18,11 @@ def world(location, autojump_clock):
     """A fresh store of each kind, in virtual time."""
     with World(location, autojump_clock) as world:
         yield world
+
+
+@pytest.fixture
+def log():
+    return Log()
 
 
 def _run_on_worlds_clock(test, *, clock, instruments):

@@ -2,28 +2,52 @@
 
 from trio_durable._api.engine import inspector_of, runtime_of
 from trio_durable._api.runtime import open_runtime
+from trio_durable._commit import batcher
 from trio_durable._commit.writer import Writer
 from trio_durable._core.run import Run
+from trio_durable._functions.retry import delay_after
+from trio_durable._inspect.schedules import objection, stored_schedules
+from trio_durable._records import keys
+from trio_durable._records.asks import decode_handlers
+from trio_durable._steps import threads
+from trio_durable._steps.step import Step
 from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt, Unavailable
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._stores.location import is_url, open_store
-from trio_durable._transitions import lifecycle
+from trio_durable._transitions import asks, cron, held, lifecycle, mailboxes, queries
+from trio_durable._values import Expectation
+from trio_durable._worker.options import Options
 from trio_durable.testing._engine import options_for_tests
 
 __all__ = [
     "ORPHANS",
     "WORK",
     "CommitInDoubt",
+    "Expectation",
     "LmdbStore",
+    "Options",
     "Run",
+    "Step",
     "Unavailable",
     "Writer",
+    "asks",
+    "batcher",
+    "cron",
+    "decode_handlers",
+    "delay_after",
+    "held",
     "inspector_of",
     "is_url",
+    "keys",
+    "mailboxes",
+    "objection",
     "open_runtime",
     "open_store",
     "options_for_tests",
+    "queries",
     "runtime_of",
+    "stored_schedules",
+    "threads",
 ]
 
 

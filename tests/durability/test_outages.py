@@ -9,8 +9,8 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import batcher
 from tests.programs import running
-from trio_durable._commit import batcher
 
 from .support import eventually
 

@@ -5,7 +5,7 @@ import trio
 
 import trio_durable as durable
 from tests.internals import claims
-from tests.workflows.support import Log, status, work
+from tests.support import Log, status, work
 
 from .support import eventually
 

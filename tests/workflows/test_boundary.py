@@ -8,8 +8,7 @@ import pytest
 import trio
 
 import trio_durable as durable
-
-from .support import assert_blocked, finish, start_and_crash, work
+from tests.support import assert_blocked, finish, start_and_crash, work
 
 
 @dataclass

@@ -4,9 +4,8 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.support import finish, start_and_crash, status, work
 from trio_durable.testing import crash_test, replay
-
-from .support import finish, start_and_crash, status, work
 
 
 @durable.function

@@ -7,9 +7,8 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.support import status, work
 from tests.world import crash
-
-from .support import status, work
 
 
 @durable.function

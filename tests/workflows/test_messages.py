@@ -2,9 +2,8 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.support import finish, start_and_crash, work
 from tests.world import crash
-
-from .support import finish, start_and_crash, work
 
 
 @durable.function

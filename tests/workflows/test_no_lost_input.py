@@ -7,13 +7,11 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import held, keys, mailboxes
+from tests.support import DAY, status, work
 from tests.world import crash
 from trio_durable import Conflict
-from trio_durable._records import keys
-from trio_durable._transitions import held, mailboxes
 from trio_durable.testing import crash_test, replay
-
-from .support import DAY, status, work
 
 
 async def unread(world):

@@ -7,10 +7,9 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.support import assert_blocked, finish, start_and_crash, status, work
 from tests.world import crash
 from trio_durable.testing import crash_test
-
-from .support import assert_blocked, finish, start_and_crash, status, work
 
 
 @pytest.mark.parametrize("seed", range(3))

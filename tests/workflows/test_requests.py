@@ -7,15 +7,11 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import Expectation, asks, decode_handlers, keys, queries
+from tests.support import DAY, assert_blocked, status, work
 from tests.world import crash
 from trio_durable import Conflict
-from trio_durable._records import keys
-from trio_durable._records.asks import decode_handlers
-from trio_durable._transitions import asks, queries
-from trio_durable._values import Expectation
 from trio_durable.testing import replay
-
-from .support import DAY, assert_blocked, status, work
 
 
 @dataclasses.dataclass

@@ -5,8 +5,7 @@ import trio
 
 import trio_durable as durable
 from tests.internals import claims
-
-from .support import DAY, finish, status, work
+from tests.support import DAY, finish, status, work
 
 
 @durable.function

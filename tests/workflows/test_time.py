@@ -4,10 +4,9 @@ import pytest
 import trio
 
 import trio_durable as durable
-from trio_durable._functions.retry import delay_after
+from tests.internals import delay_after
+from tests.support import DAY, Log, finish, start_and_crash, status, work
 from trio_durable.testing import open_test_engine
-
-from .support import DAY, Log, finish, start_and_crash, status, work
 
 
 @durable.function

@@ -246,7 +246,7 @@ class Claim:
             self.first_write.give(ack.serial)
             self.first_write = None
         if self._telemetry is not None:
-            self._telemetry.flushed(request)
+            self._telemetry.flushed(request, ack)
         if request.commands or request.exit_reason is not None:
             services.reporter.written(self.execution, request, ack)
         if self._trial is not None and (request.entries or _has_checkpoint(request)):

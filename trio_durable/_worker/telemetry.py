@@ -5,7 +5,7 @@ from typing import Any
 
 from .._inspect.observing import Observer
 from .._records.journal import Called, Settled
-from .._records.requests import Append
+from .._records.requests import Ack, Append, Continue
 from .._steps.host import AttemptView
 from .._workflow.workflow import Workflow
 
@@ -34,11 +34,13 @@ class RunTelemetry:
             self._workflows,
         )
 
-    def flushed(self, request: Append) -> None:
+    def flushed(self, request: Append, ack: Ack) -> None:
         """An append is on the disk. Its outcomes are the oldest that haven't been reported."""
         count = sum(isinstance(entry, Settled) for entry in request.entries)
         settled = self._settled[:count]
         del self._settled[:count]
+        # A reused execution that begins again for its unread messages has not finished.
+        exit_reason = Continue(b"", b"") if ack.restarted else request.exit_reason
         self._observer.flushed(
-            self._execution, self._began_at, settled, request.exit_reason, self._workflows
+            self._execution, self._began_at, settled, exit_reason, self._workflows
         )

@@ -76,7 +76,9 @@ class Limit:
         workflow = self._workflow
         branch = workflow.turns.enter() or await workflow.turns.refuse()
         id = branch.next_id()
-        arguments = b'{"n":%d}' % self._capacity
+        # A fork or a retry asks for the permit again from these.
+        fair_by = {} if self._fair_by is None else {"fair_by": self._fair_by}
+        arguments = workflow.codec.encode_untyped({"n": self._capacity, **fair_by})
         recorded = workflow.run.journal.upcoming
         if isinstance(recorded, Called) and recorded.kind is Kind.LIMIT:
             arguments = recorded.arguments  # A limit may be resized while executions are in flight.

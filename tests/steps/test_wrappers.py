@@ -9,8 +9,7 @@ import pytest
 import trio
 
 import trio_durable as durable
-
-from .support import work
+from tests.support import work
 
 user = contextvars.ContextVar("user", default=None)
 

@@ -10,8 +10,7 @@ import pytest
 import trio
 
 import trio_durable as durable
-
-from .support import Log, work
+from tests.support import Log, work
 
 
 def exit_quietly():

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 import trio_durable as durable
-
-from .support import work
+from tests.support import work
 
 HUGE = 10**400
 LONG = "x" * 2**20

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import trio_durable as durable
-from trio_durable._steps.step import Step
+from tests.internals import Step
 
 
 @pytest.fixture

@@ -4,9 +4,8 @@ import pytest
 import trio
 
 import trio_durable as durable
-from trio_durable._records import keys
-
-from .support import assert_blocked, finish, start_and_crash, work
+from tests.internals import keys
+from tests.support import assert_blocked, finish, start_and_crash, work
 
 
 @durable.function

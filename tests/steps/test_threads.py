@@ -8,8 +8,7 @@ import trio
 
 import trio_durable as durable
 from tests.durability.support import eventually
-from tests.internals import claims
-from trio_durable._steps import threads
+from tests.internals import claims, threads
 from trio_durable.testing import open_test_engine
 
 

@@ -4,8 +4,7 @@ import pytest
 import trio
 
 import trio_durable as durable
-
-from .support import DAY, finish, start_and_crash, status, work
+from tests.support import DAY, finish, start_and_crash, status, work
 
 
 def versioned(version):

@@ -5,12 +5,10 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import Options, objection, stored_schedules
+from tests.internals import cron as cron_module
+from tests.support import DAY, work
 from tests.world import START, crash
-from trio_durable._inspect.schedules import objection, stored_schedules
-from trio_durable._transitions import cron as cron_module
-from trio_durable._worker.options import Options
-
-from .support import DAY, work
 
 HOUR = 3600
 

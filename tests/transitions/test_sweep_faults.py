@@ -8,6 +8,7 @@ import trio
 from msgspec.structs import replace
 
 import trio_durable as durable
+from tests.support import status
 from tests.world import crash
 from trio_durable._records import keys
 from trio_durable._records.execution import encode_record
@@ -16,8 +17,6 @@ from trio_durable._stores.lmdb import layout
 from trio_durable._stores.postgres.address import parse_address
 from trio_durable._transitions import cron, lifecycle, limiters, purge, schedules, workers
 from trio_durable._transitions.savepoint import savepoint
-
-from .support import status
 
 HOUR = 3600
 
@@ -142,7 +141,6 @@ def small_map(monkeypatch):
 def leave_little_room(world, location):
     """Have the store refuse a megabyte, and give a function that makes room again."""
     if not world.store.local:
-
         address = parse_address(location)
 
         def alter(how):

@@ -4,8 +4,7 @@ import trio
 
 import trio_durable as durable
 from tests.internals import WORK, CommitInDoubt, Unavailable, take_from_owner
-
-from .support import DAY
+from tests.support import DAY
 
 
 async def test_a_claim_whose_answer_is_lost_is_not_mistaken_for_an_earlier_one(world):

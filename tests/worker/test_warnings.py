@@ -6,8 +6,7 @@ import trio
 import trio_durable as durable
 from tests.durability.support import eventually
 from tests.programs import COMMAND, environment
-
-from .support import status, work
+from tests.support import status, work
 
 
 @durable.function

@@ -1,8 +1,7 @@
 import pytest
 
 import trio_durable as durable
-
-from .support import work
+from tests.support import work
 
 
 @pytest.mark.parametrize("reused", [False, True])

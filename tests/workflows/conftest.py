@@ -1,8 +1,0 @@
-import pytest
-
-from .support import Log
-
-
-@pytest.fixture
-def log():
-    return Log()
