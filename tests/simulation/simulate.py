@@ -108,7 +108,7 @@ class Simulation:
             await trio.sleep(random.choice([0.01, 1, 4]))
 
     def around_step(self, attempt, code):
-        if attempt.fn.is_async:  # A plain step reports from its thread.
+        if attempt.fn.on_loop:  # A plain step reports from its thread.
             self.step_begins(attempt)
         return code()
 

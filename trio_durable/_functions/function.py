@@ -40,13 +40,13 @@ class Definition:
     adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     # Whether it is called on the event loop, and not in a thread. A plain `def` wrapper around an
     # `async def` may block or may only hand the coroutine on, which its first call shows.
-    is_async: bool = attrs.field(init=False)
+    on_loop: bool = attrs.field(init=False)
     _signatures: WeakKeyDictionary[Codec, Signature] = attrs.field(
         init=False, factory=WeakKeyDictionary
     )
 
     def __attrs_post_init__(self) -> None:
-        self.is_async = inspect.iscoroutinefunction(self.plain)
+        self.on_loop = inspect.iscoroutinefunction(self.plain)
 
     def signature(self, codec: Codec) -> Signature:
         """How a codec stores its arguments and its result."""

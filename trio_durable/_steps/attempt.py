@@ -78,7 +78,7 @@ class Attempt:
         """Have it run soon."""
         fn, host = self.fn, self.steps.host
         simple = fn.timeout is None and fn.heartbeat is None and self.steps.around is None
-        if simple and fn.is_async and (fn.loop or host.loop) == "asyncio":
+        if simple and fn.on_loop and (fn.loop or host.loop) == "asyncio":
             # It needs no trio task of its own, which would cost as much as the rest of the step.
             self._on_asyncio = host.asyncio.start(self._perform_on_asyncio, self._ended_on_asyncio)
         else:
@@ -104,7 +104,7 @@ class Attempt:
         self._scope, fn, host = scope, self.fn, self.steps.host
         timed = fn.timeout is not None or fn.heartbeat is not None
         try:
-            if not (fn.is_async or self._cancelled):
+            if not (fn.on_loop or self._cancelled):
                 self._thread = await host.threads.reserve(self._priority)
             args, kwargs = self._signature.decode(self._arguments)
             if not self._cancelled and self.steps.may_start():
@@ -186,7 +186,7 @@ class Attempt:
             call = partial(self._call_if_owner, args, kwargs)
             return await call_elsewhere(fn, call, loop, self._thread)
         except Exception as error:
-            if fn.is_async:
+            if fn.on_loop:
                 explain_wrong_loop(error, self.call.name, loop)
             raise
 

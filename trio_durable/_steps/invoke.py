@@ -46,10 +46,10 @@ async def _try_wrapper(
         began = any(frame.f_code is wrapped for frame, _ in traceback.walk_tb(error.__traceback__))
         if began or not _NEEDS_LOOP.search(str(error)):
             raise
-        fn.is_async = True
+        fn.on_loop = True
         return call
     if inspect.isawaitable(result):
-        fn.is_async = True
+        fn.on_loop = True
         for variable, value in context.items():
             variable.set(value)
     return partial(_given, result)

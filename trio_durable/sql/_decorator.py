@@ -87,7 +87,7 @@ def transaction(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         definition = definition_of(step)
         definition.role, definition.loop = "step with info", "asyncio"
         definition.plain = _with_session(definition, session_class, plain)
-        definition.is_async = is_async(plain)
+        definition.on_loop = is_async(plain)
         definition.adapt = functools.partial(_with_session, definition, session_class, in_test=True)
         return step
 

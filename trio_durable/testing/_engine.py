@@ -38,7 +38,7 @@ def options_for_tests(
     settings = Options(functions, **options)
 
     async def around(attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Any:
-        in_trio = attempt.fn.is_async and (attempt.fn.loop or settings.loop) == "trio"
+        in_trio = attempt.fn.on_loop and (attempt.fn.loop or settings.loop) == "trio"
         return await (code() if in_trio else without_jumps(code))
 
     steps = {definition_of(step): code for step, code in (replace or {}).items()}
