@@ -1,4 +1,6 @@
 import pytest
+import trio
+import trio.testing
 
 import trio_durable as durable
 from tests.support import work
@@ -43,3 +45,17 @@ async def test_a_handle_follows_its_execution_as_it_continues_or_is_retried(worl
             await handle.result()
         await engine.retry("it")
         assert await handle.result() == "done"
+
+
+async def test_a_read_that_outlasts_the_engine_says_that_it_is_closed(postgres_url, postgres_proxy):
+    async def read(engine):
+        with pytest.raises(trio.ClosedResourceError, match="use it inside its block"):
+            await engine.get("it")
+
+    async with (
+        trio.open_nursery() as nursery,
+        durable.open_engine(postgres_proxy.route(postgres_url)) as engine,
+    ):
+        postgres_proxy.hang()
+        nursery.start_soon(read, engine)
+        await trio.testing.wait_all_tasks_blocked()

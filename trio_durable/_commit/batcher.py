@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import trio
 
-from .._errors import DurableError
+from .._errors import DurableError, StoreError
 from .._stores.interface import (
     TIMEOUT_SECONDS,
     WORK,
@@ -156,6 +156,9 @@ class Batcher:
                 self._reads.since[scope.cancel] = monotonic()
             try:
                 result = await self.writer.call(work, self._readers)
+            except StoreError:
+                self.check_open()  # Leaving the engine's block closes the store under the call.
+                raise
             finally:
                 self._reads.since.pop(scope.cancel, None)
             self._reads.answered_at = monotonic()
