@@ -139,3 +139,24 @@ def test_a_bad_leaf_under_many_lenient_fields_is_refused_quickly():
         codec.shape(Node).encode(value)
     with pytest.raises(SerializationError):
         codec.shape(Node).decode(b'{"next":' * 50 + b"1" + b"}" * 50)
+
+
+@dataclasses.dataclass
+class Scratch:
+    notes: list[str]
+    seen: set[type] = dataclasses.field(default_factory=set)
+
+
+@dataclasses.dataclass
+class Report:
+    total: int
+    _scratch: Scratch = dataclasses.field(compare=False)
+
+
+@pytest.mark.parametrize("seen", [set(), {int}])
+def test_what_private_state_cannot_store_comes_back_as_its_default(seen):
+    report = Report(3, Scratch(["a"], seen))
+    copy = round_trip(Report, report)
+    assert (copy, copy._scratch) == (report, Scratch(["a"]))
+    with pytest.raises(SerializationError, match=r"Scratch\.seen"):
+        codec.shape(Scratch)

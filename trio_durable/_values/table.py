@@ -108,22 +108,35 @@ def _label(compiler: Compiler, annotation: Any, scope: Scope) -> str:
     return f"{_origin(annotation).__name__}[{labels}]" if labels else _origin(annotation).__name__
 
 
-def _record(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
+def _record(compiler: Compiler, annotation: Any, scope: Scope, *, partial: bool = False) -> Form:
+    """If ``partial``, a field that has a default is left out if its type can't be stored."""
     cls, label, fields = _origin(annotation), _label(compiler, annotation, scope), []
     in_class = scope.in_class or not extensions.is_typeddict(cls)
     for field, hint, written_in in typed_fields(annotation):
         try:
             if field.name == TAG:
                 raise Unstorable("the name is reserved")
-            form = compiler.part(hint, written_in.within(in_class=in_class))
+            build = _hidden if field.hidden else Compiler.part
+            form = build(compiler, hint, written_in.within(in_class=in_class))
         except Unstorable as error:
+            if partial and not field.required:
+                continue
             raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
-        if field.hidden:
-            form = Hidden(form, compiler.untyped)
         fields.append(Field(field.name, form, field.required, field.keyword, field.generated))
     if extensions.is_typeddict(cls):
         return Keys(label, dict, fields)
-    return Record(label, cls, fields, runs_user_code=not only_assigns_fields(cls))
+    return Record(label, cls, fields, runs_user_code=partial or not only_assigns_fields(cls))
+
+
+def _hidden(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
+    try:
+        form = compiler.part(annotation, scope)
+    except Unstorable:
+        # A library keeps its working state in such a field, and any release may add to that.
+        if not (isinstance(cls := _origin(annotation), type) and has_fields(cls)):
+            raise
+        form = _record(compiler, annotation, scope, partial=True)
+    return Hidden(form, compiler.untyped)
 
 
 def _is_row(annotation: Any) -> bool:
