@@ -1,6 +1,7 @@
 """Workflow code that reaches for asyncio's own tools is blocked, and told which of ours to use."""
 
 import asyncio
+import gc
 
 import pytest
 
@@ -36,6 +37,8 @@ async def misuse(ctx: durable.Context, tool: str) -> None:
             await ctx.run(complain)
 
 
+# In a thread with no loop, Python 3.14's gather drops a coroutine of its own as it fails.
+@pytest.mark.filterwarnings("ignore:coroutine 'ensure_future.*never awaited:RuntimeWarning")
 @pytest.mark.parametrize(
     ("tool", "remedy"),
     [("timeout", "ctx.fail_after"), ("group", "ctx.open_nursery"), ("gather", "ctx.gather")],
@@ -50,6 +53,8 @@ def test_it_is_blocked_and_nothing_is_undone(on_asyncio, tmp_path, tool, remedy)
                 await engine.run("it", misuse, tool)
 
     assert not undone
+    if tool == "gather":
+        gc.collect()
 
 
 def test_a_steps_error_in_the_same_words_is_an_outcome(on_asyncio, tmp_path):
