@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import socket
 import threading
@@ -14,7 +15,7 @@ from sqlalchemy.orm import Session
 
 import trio_durable as durable
 from tests.internals import runtime_of
-from trio_durable import otel, sql
+from trio_durable import aio, otel, sql
 from trio_durable._steps.loops import run_on_asyncio
 from trio_durable.sql import _marks, _relay
 
@@ -214,6 +215,24 @@ async def test_a_database_in_trouble_stops_nothing_else_and_is_logged_once(app, 
         assert await result_of(engine, "one") == []
         await eventually(lambda: "works again" in caplog.text)
     assert caplog.text.count("has to wait") == 1
+
+
+def test_an_application_that_cancels_every_task_stops_neither_engine_nor_outbox(tmp_path):
+    async def main():
+        shop = make_engine(f"sqlite+aiosqlite:///{tmp_path}/app.db")
+        db = sql.Database(shop)
+        db.create_tables()
+        async with aio.open_engine(tmp_path / "store", [collect], dependencies=[db]) as engine:
+            await engine.start("one", collect, 1)
+            await asyncio.sleep(0.06)
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            async with AsyncSession(shop) as session, session.begin():
+                db.send(session, "one", "numbers", 7)
+            assert await engine.run("one", collect, 1) == [7]
+        await shop.dispose()
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])

@@ -14,10 +14,11 @@ from sqlalchemy.util import await_only
 
 import trio_durable as durable
 from tests.internals import lifecycle, runtime_of
+from tests.world import crash
 from trio_durable import sql
 from trio_durable.testing import crash_test, open_test_engine
 
-from .support import eventually, note, result_of, workflow_of
+from .support import KEY, eventually, note, result_of, workflow_of
 
 
 async def run_once(store, db, step):
@@ -208,6 +209,34 @@ async def test_a_cancel_during_the_commit_comes_too_late(app, store):
         assert (app.ledger(), (await handle.history())[0].result) == (["paid"], 7)
 
 
+async def test_a_cancel_just_after_the_commit_comes_too_late(app, tmp_path):
+    returning, cancelled = threading.Event(), threading.Event()
+
+    @app.step
+    def pay(session: Session) -> int:
+        note(session, "paid")
+        session.connection().info["paid"] = True
+        return 7
+
+    @sa.event.listens_for(app.db._engine, "reset")
+    def slow_return_to_the_pool(connection, record, state):
+        if record.info.pop("paid", False):
+            returning.set()
+            while not cancelled.is_set():
+                sleep(app, 0.005)
+            sleep(app, 0.1)
+
+    flow = workflow_of(pay)
+    async with durable.open_engine(tmp_path / "store", [flow], dependencies=[app.db]) as engine:
+        handle = await engine.start("one", flow)
+        await eventually(returning.is_set)
+        await engine.cancel("one")
+        cancelled.set()
+        with contextlib.suppress(durable.ExecutionCancelled):
+            await handle.result()
+        assert (app.ledger(), (await handle.history())[0].result) == (["paid"], 7)
+
+
 @pytest.mark.slow
 async def test_many_at_once_wait_for_a_busy_database_and_a_small_pool(app, store):
     @app.step
@@ -249,6 +278,67 @@ async def test_of_two_workers_in_one_call_only_the_first_runs_its_code(app, stor
             await take_over(engine, "one")
             assert await result_of(engine, "one") == 1
     assert (app.ledger(), len(entered)) == (["paid"], 1)
+
+
+async def test_a_lock_timeout_does_not_fail_the_second_of_two_workers(postgres_app, tmp_path):
+    app, store = postgres_app, tmp_path / "store"
+    entered, timed_out = threading.Event(), threading.Event()
+
+    @app.step
+    def pay(session: Session) -> int:
+        note(session, "paid")
+        entered.set()
+        while not timed_out.is_set():
+            sleep(app, 0.005)
+        return 7
+
+    flow, second = workflow_of(pay), app.database()
+    impatient = "SET LOCAL lock_timeout = 20"
+    sa.event.listen(second._engine, "begin", lambda it: it.exec_driver_sql(impatient))
+    sa.event.listen(second._engine, "handle_error", lambda _: timed_out.set())
+    async with durable.open_engine(store, [flow], dependencies=[app.db], concurrency=1) as first:
+        await first.start("one", flow)
+        await eventually(entered.is_set)
+        async with durable.open_engine(store, [flow], dependencies=[second]) as engine:
+            await take_over(engine, "one")
+            assert await result_of(engine, "one") == 7
+    assert app.ledger() == ["paid"]
+
+
+@pytest.mark.parametrize("change", ["key", "return type"])
+async def test_a_receipt_that_cannot_be_read_blocks_until_it_can(app, tmp_path, change):
+    store, crashed = tmp_path / "store", threading.Event()
+
+    @app.step
+    def pay(session: Session) -> int:
+        note(session, "paid")
+        sa.event.listen(session.connection(), "commit", crash_meanwhile)
+        return 7
+
+    def crash_meanwhile(connection):
+        token.run_sync_soon(crash, engine)
+        while not crashed.is_set():
+            sleep(app, 0.005)
+
+    @app.step(name="pay")
+    def changed(session: Session) -> str:
+        raise AssertionError
+
+    token, flow = trio.lowlevel.current_trio_token(), workflow_of(pay)
+    old = app.database(keys=[KEY])
+    async with durable.open_engine(store, [flow], dependencies=[old]) as engine:
+        try:
+            await engine.start("one", flow)
+            await trio.sleep_forever()
+        finally:
+            crashed.set()
+    await eventually(app.ledger)
+    fn, db = (flow, app.db) if change == "key" else (workflow_of(changed), old)
+    async with durable.open_engine(store, [fn], dependencies=[db]) as engine:
+        with pytest.raises(durable.Blocked, match="has committed, but its result"):
+            await result_of(engine, "one")
+    async with durable.open_engine(store, [flow], dependencies=[old]) as engine:
+        assert (await result_of(engine, "one"), app.ledger()) == (7, ["paid"])
 
 
 async def test_a_worker_that_comes_after_the_receipt_has_gone_runs_no_code(app, store):

@@ -6,6 +6,7 @@ no other. `_marks` says why several engines may read the same rows.
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any
@@ -20,7 +21,7 @@ from . import _marks, _receipts
 from ._connections import begin, brief
 from ._keys import Keys
 from ._requests import effect_of
-from ._runners import Background
+from ._runners import Background, Interrupted
 from ._tables import outbox, timestamp
 
 logger = logging.getLogger("trio_durable")
@@ -64,6 +65,8 @@ class Relay:
         while True:
             try:
                 await self._turn()
+            except Interrupted:
+                pass
             except Exception as error:
                 if problem != (problem := brief(error)):
                     logger.error(
@@ -71,7 +74,8 @@ class Relay:
                         "a table is missing, call create_tables()",
                         *(self._engine.url, problem),
                     )
-                await self._background.run(self._background.sleep, pause)
+                with suppress(Interrupted):
+                    await self._background.run(self._background.sleep, pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
                 if problem is not None:

@@ -97,6 +97,10 @@ async def _let_finish(work: Awaitable[T], seconds: float) -> T:
     return task.result()
 
 
+class Interrupted(Exception):
+    """The application cancelled the work's asyncio task, as one that cancels every task does."""
+
+
 class Background:
     """Runs an engine's own database code from trio, apart from the threads of its steps."""
 
@@ -114,9 +118,12 @@ class Background:
     async def run(self, work: Callable[..., T], *args: Any) -> T:
         """Give what ``work`` gives. A cancel waits briefly, so the connection is given back."""
         if self._is_async:
-            return await run_on_asyncio(
-                lambda: _let_finish(greenlet_spawn(work, *args), _QUERY_SECONDS)
-            )
+            try:
+                return await run_on_asyncio(
+                    lambda: _let_finish(greenlet_spawn(work, *args), _QUERY_SECONDS)
+                )
+            except asyncio.CancelledError:
+                raise Interrupted from None
         await trio.lowlevel.checkpoint_if_cancelled()
         ended = threading.Event()
 

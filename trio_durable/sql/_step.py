@@ -6,12 +6,15 @@ whether the execution is still its own. If so, the receipt can't have been there
 and no other worker has recorded an outcome. Only then does the user's code run.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
 import sqlalchemy as sa
+import trio
 
 from .._errors import Conflict, StoreError
 from .._functions.function import Definition
@@ -51,7 +54,7 @@ class TransactionAttempt:
         attempt = attempt_of(info)
         self._engine, self._keys, self._runner, self._code = engine, keys, runner, code
         assert attempt.steps.host.store is not None
-        self._store = attempt.steps.host.store
+        self._steps, self._store = attempt.steps, attempt.steps.host.store
         self._execution = execution = attempt.steps.run.execution
         self._shape = step.signature(attempt.steps.codec).result
         self._place = info.id, attempt.call.name
@@ -61,6 +64,8 @@ class TransactionAttempt:
         )
         # The error of this attempt's own commit, if that got no answer.
         self._lost_commit: Exception | None = None
+        self._committed = False
+        self._result: Any = None
 
     def run(self) -> Any:
         """The result of the call's one committed transaction."""
@@ -82,31 +87,47 @@ class TransactionAttempt:
         name = self._ask_store(_marks.store_name)
         if name is None:
             raise _NotYet("the engine has yet to name its store")
-        connected = claimed = False
+        claimed = False
         try:
             with self._engine.connect() as connection:
-                connected = True
                 with begin(connection) as transaction:
                     if claimed := self._claim(connection, name):
-                        return self._perform(transaction)
+                        self._perform(transaction)
+                        return self._result
                 stored = connection.execute(sa.select(receipts.c.result).where(self._is_ours)).all()
-        except Exception as error:
-            if claimed:
+        except (Exception, asyncio.CancelledError) as error:
+            if self._committed:  # It came while the connection went back to its pool.
+                return self._result
+            if claimed or not isinstance(error, Exception):
                 raise
-            unreachable = self._may_have_committed and not connected
-            if unreachable or is_busy(error) or was_disconnected(error):
+            if self._may_have_committed or is_busy(error) or was_disconnected(error):
                 raise _NotYet(brief(error)) from error
-            if connected and receipts.name in str(getattr(error, "orig", "")):
+            if receipts.name in str(getattr(error, "orig", "")):
                 error.add_note("If the table is missing, call create_tables() on the sql.Database.")
             raise
         if not stored:
             raise _NotYet("its receipt was swept")
-        if stored[0].result is None:
+        return self._result_in(stored[0].result)
+
+    def _result_in(self, receipt: bytes | None) -> Any:
+        if receipt is None:
             raise Conflict(
                 f"step {self._place[1]!r} committed through the driver, halfway through its code, "
                 "so it has no result and isn't run again; leave commits to the session"
             )
-        return self._shape.decode(self._keys.decrypt(stored[0].result, *self._place))
+        try:
+            return self._shape.decode(self._keys.decrypt(receipt, *self._place))
+        except Exception as error:
+            # A failure would have the workflow take the step for undone. A closed run records none.
+            reason = (
+                f"step {self._place[1]!r} has committed, but its result in {receipts.name} can't "
+                f"be read. Restore the key or the return type that it was written with. {error}"
+            )
+            block = partial(self._steps.run.block, reason)
+            self._runner.blocking(
+                lambda: trio.from_thread.run_sync(block, trio_token=self._steps.token)
+            )
+            raise
 
     @property
     def _is_ours(self) -> sa.ColumnElement[bool]:
@@ -128,7 +149,7 @@ class TransactionAttempt:
             return False
         return True
 
-    def _perform(self, transaction: Transaction) -> Any:
+    def _perform(self, transaction: Transaction) -> None:
         connection = transaction.connection
         if self._lost_commit is not None:
             raise self._lost_commit  # There was no receipt, so it didn't happen.
@@ -139,7 +160,7 @@ class TransactionAttempt:
         with transaction.lent():
             value = self._code(connection)
         data = self._shape.encode(value)
-        result = self._shape.decode(data)
+        self._result = self._shape.decode(data)
         complete = receipts.update().where(self._is_ours, receipts.c.result.is_(None))
         stored = self._keys.encrypt(data, *self._place)
         if connection.execute(complete.values(result=stored)).rowcount != 1:
@@ -155,7 +176,7 @@ class TransactionAttempt:
                 self._lost_commit, self._may_have_committed = error, True
                 raise _NotYet(brief(error)) from error
             raise
-        return result
+        self._committed = True
 
     def _is_still_ours(self, reader: Reader) -> bool:
         ours, stored = self._execution, reader.execution(self._execution.id)
