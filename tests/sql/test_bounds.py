@@ -5,7 +5,6 @@ from sqlalchemy.orm import Session
 
 import trio_durable as durable
 from tests.internals import runtime_of
-from trio_durable._stores.cipher import Cipher, key_id_of
 from trio_durable.sql import _marks, _receipts
 from trio_durable.sql._database import keys_for
 from trio_durable.sql._relay import Relay
@@ -83,24 +82,15 @@ async def test_an_engine_sweeps_by_itself(sqlite_app, world):
         await eventually(lambda: sqlite_app.count("receipts") == 0)
 
 
-async def test_a_kept_receipt_moves_to_the_newest_key(app, store):
-    @app.step
-    def pay(session: Session) -> str:
-        return "secret"
-
-    @durable.function
-    async def flow(ctx: durable.Context) -> None:
-        raise KeyError(await ctx.run(pay))
-
-    async with durable.open_engine(store, [flow], dependencies=[app.db], keys=[KEY]) as engine:
-        with pytest.raises(KeyError):
-            await engine.run("one", flow)
-    async with durable.open_engine(store, dependencies=[app.db], keys=[OTHER_KEY, KEY]) as engine:
-        await sweep_after(HOUR, engine, app.db)
-    [(call, result)] = app.query("SELECT call, result FROM durable_receipts")
-    newest = Cipher.from_keys([OTHER_KEY])
-    assert key_id_of(result) in newest.ids
-    assert newest.decrypt(result, f"{call}\0pay".encode()) == b'"secret"'
+async def test_a_row_outlasts_the_lack_of_its_key_and_then_goes_by_itself(app, store, caplog):
+    app.commit((app.database(keys=[KEY]).start, "one", collect, 0))
+    async with durable.open_engine(store, dependencies=[app.db], keys=[OTHER_KEY]) as engine:
+        await eventually(lambda: "until an engine has the key" in caplog.text)
+        await sweep_after(400 * DAY, engine, app.db)
+        assert app.query("SELECT failures FROM durable_outbox") == [(1,)]
+    both = {"dependencies": [app.db], "keys": [OTHER_KEY, KEY]}
+    async with durable.open_engine(store, [collect], **both) as engine:
+        assert await result_of(engine, "one") == []
 
 
 async def test_failed_rows_and_stray_marks_expire(app, store, caplog):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import inspect
 import socket
 import threading
 import time
@@ -14,12 +15,13 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 import trio_durable as durable
-from tests.internals import runtime_of
+from tests.internals import inspector_of, runtime_of
 from trio_durable import aio, otel, sql
+from trio_durable._lazy import Lazy
 from trio_durable._steps.loops import run_on_asyncio
 from trio_durable.sql import _marks, _relay
 
-from .support import KEY, OTHER_KEY, collect, eventually, make_engine, note, result_of
+from .support import OTHER_KEY, collect, eventually, make_engine, note, result_of
 
 
 @durable.function
@@ -63,6 +65,47 @@ async def test_calls_happen_in_order_if_and_only_if_the_transaction_commits(app,
             assert await result_of(engine, f"{name} approval") is True
         await eventually(lambda: app.count("outbox") == 0)
         assert len([each async for each in engine.executions()]) == 4
+
+
+async def test_a_start_takes_the_engines_options(sqlite_app, location):
+    app, db = sqlite_app, sqlite_app.db
+    options = set(inspect.signature(db.with_options).parameters)
+    assert options == {name for name in set(dir(durable.Start)) - set(dir(Lazy)) if name[0] != "_"}
+    urgent = db.with_options(priority=9, tags={"team": "blue"}).with_options(target="gpu")
+    app.commit(
+        (urgent.start, "urgent", approval),
+        (db.with_options(delay=3600).start, "later", approval),
+        (db.with_options(timeout=0.01).start, "brief", approval),
+        (db.start, "usual", collect, 0),
+    )
+    async with durable.open_engine(location, [approval, collect], dependencies=[db]) as engine:
+        await result_of(engine, "usual")
+        with pytest.raises(trio.TooSlowError, match="deadline of execution"):
+            await result_of(engine, "brief")
+        listed = [(e.priority, e.target, e.tags, e.status) async for e in engine.executions()]
+        assert listed[0] == (9, "gpu", {"team": "blue"}, "queued")
+        assert listed[1] == (5, "default", {}, "suspended")
+        for number in 1, 2:
+            bringing = db.with_options(reuse=True, with_message=("numbers", number))
+            app.commit((bringing.start, "reused", collect, 1))
+            await eventually(lambda: app.count("outbox") == 0)
+            assert await result_of(engine, "reused") == [number]
+        resolved = [each.id async for each in engine.executions(status="resolved")]
+        assert resolved == ["usual", "reused"]
+        assert sum((await inspector_of(engine).counts()).values()) == 5
+        assert [each.id async for each in engine.executions()][3:] == resolved
+
+
+async def test_input_can_be_held_for_an_execution_that_has_yet_to_start(sqlite_app, location):
+    app, db = sqlite_app, sqlite_app.db
+    with Session(app.plain) as session, session.begin():
+        for number in 1, 2:
+            db.send(session, "one", "numbers", number, hold=60)
+        db.start(session, "one", collect, 2)
+        db.resolve(session, "two", "approved", True, hold=60)
+    async with durable.open_engine(location, [approval, collect], dependencies=[db]) as engine:
+        assert await result_of(engine, "one") == [1, 2]
+        assert await engine.run("two", approval) is True
 
 
 async def test_a_step_can_use_the_outbox_and_a_savepoint_takes_its_calls_along(app, store):
@@ -126,7 +169,7 @@ async def test_an_engine_that_stalls_with_rows_in_hand_neither_blocks_nor_repeat
 
 
 async def test_bad_rows_are_set_aside_and_can_be_tried_again(app, store, caplog):
-    db, stranger = app.db, app.database(keys=[OTHER_KEY])
+    db, stranger, long = app.db, app.database(keys=[OTHER_KEY]), "x" * 999
     app.commit(
         (db.start, "one", collect, 1),
         (db.start, "one", "collect", 1),
@@ -136,13 +179,17 @@ async def test_bad_rows_are_set_aside_and_can_be_tried_again(app, store, caplog)
         (db.start, "misfit", "collect", "many"),
         (db.start, "garbled", collect, 0),
         (stranger.start, "locked", collect, 0),
+        (db.start, "renamed", collect, 0),
         (db.start, "later", collect, 1),
         (db.send, "one", "numbers", 7),
     )
     app.query("UPDATE durable_outbox SET payload = :p WHERE execution_id = 'garbled'", p=b"\xff")
+    app.query(
+        "UPDATE durable_outbox SET execution_id = :id WHERE execution_id = 'renamed'", id=long
+    )
     async with durable.open_engine(store, [collect, approval], dependencies=[db]) as engine:
         assert await result_of(engine, "one") == [7]
-        await eventually(lambda: caplog.text.count("It stays there for 7 days") == 6)
+        await eventually(lambda: caplog.text.count("It stays there") == 7)
         rows = app.query("SELECT execution_id, error FROM durable_outbox ORDER BY id")
         assert [(id, error.partition(":")[0]) for id, error in rows] == [
             ("one", "Conflict"),
@@ -151,6 +198,7 @@ async def test_bad_rows_are_set_aside_and_can_be_tried_again(app, store, caplog)
             ("misfit", "SerializationError"),
             ("garbled", "SerializationError"),
             ("locked", "MissingKey"),
+            (long, "LimitExceeded"),
         ]
         app.query("UPDATE durable_outbox SET failed_at = NULL WHERE execution_id = 'later'")
         assert await result_of(engine, "later") == [5]
@@ -169,6 +217,13 @@ def test_bad_arguments_are_refused_at_the_call(sqlite_app):
             (ValueError, lambda: db.resolve(session, "one", "", 1)),
             (ValueError, lambda: db.resolve(Session(), "one", "name", 1)),
             (durable.LimitExceeded, lambda: db.send(session, "one", "topic", 1, key="k" * 999)),
+            (durable.LimitExceeded, lambda: db.send(session, "one", "topic", 1, hold=1e9)),
+            (TypeError, lambda: db.resolve(session, "one", "name", 1, hold="long")),
+            (ValueError, lambda: db.with_options(priority=11)),
+            (ValueError, lambda: db.with_options(delay=-1)),
+            (TypeError, lambda: db.with_options(tags={"count": 1})),
+            (TypeError, lambda: db.with_options(with_message="topic")),
+            (ValueError, lambda: db.with_options(with_message=("", 1)).start(session, "id", "fn")),
         ]:
             with pytest.raises(error):
                 call()
@@ -248,40 +303,6 @@ async def test_leaving_does_not_wait_for_a_database_that_never_answers(driver, t
             began = time.monotonic()
         assert time.monotonic() - began < 20
         accepted.close()
-
-
-async def test_both_tables_are_encrypted_with_the_engines_keys(app, store, caplog):
-    @app.step
-    def echo(session: Session, text: str) -> str:
-        return text
-
-    async with durable.open_engine(store, [echo], dependencies=[app.db], keys=[KEY]) as engine:
-        app.commit((app.db.start, "one", echo, "secret"), (app.db.start, "one", echo, "secret 2"))
-        assert await result_of(engine, "one") == "secret"
-        await eventually(lambda: "Conflict" in caplog.text)
-    stored = app.query("SELECT * FROM durable_outbox") + app.query("SELECT * FROM durable_receipts")
-    assert len(stored) == 2
-    assert "secret" not in repr(list(map(tuple, stored)))
-
-
-@pytest.mark.parametrize("given_by", ["argument", "environment"])
-async def test_a_process_with_no_engine_has_keys_too(sqlite_app, tmp_path, monkeypatch, given_by):
-    app = sqlite_app
-    if given_by == "environment":
-        monkeypatch.setenv("TRIO_DURABLE_KEYS", KEY)
-    db = app.database(keys=[KEY] if given_by == "argument" else None)
-    app.commit((db.start, "one", collect, 0))
-    assert b"collect" not in app.query("SELECT payload FROM durable_outbox")[0][0]
-    options = {"dependencies": [app.db], "keys": [OTHER_KEY, KEY]}
-    async with durable.open_engine(tmp_path / "store", [collect], **options) as engine:
-        assert await result_of(engine, "one") == []
-
-
-async def test_an_engine_with_no_functions_lends_its_keys_at_once(sqlite_app, tmp_path):
-    app = sqlite_app
-    async with durable.open_engine(tmp_path / "store", dependencies=[app.db], keys=[KEY]):
-        app.commit((app.db.start, "one", collect, 0))
-        assert b"collect" not in app.query("SELECT payload FROM durable_outbox")[0][0]
 
 
 async def test_a_start_joins_the_trace_of_its_request(sqlite_app, tmp_path):

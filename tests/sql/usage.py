@@ -37,6 +37,8 @@ async def handle(session: Session, async_session: AsyncSession) -> None:
     db.start(session, "id", checkout, 17)
     db.start(async_session, "id", "checkout", "anything")
     db.start(session, "id", checkout, "17")  # wrong
-    db.send(async_session, "id", "topic", 1, key="k")
+    db.with_options(priority=8).start(session, "id", checkout, 17)
+    db.with_options(priority=8).start(session, "id", checkout, "17")  # wrong
+    db.send(async_session, "id", "topic", 1, key="k", hold=60)
     db.resolve("id", "name", 1)  # wrong
     sql.transaction(timeout="soon")  # wrong

@@ -1,37 +1,55 @@
 """The application's database, as a dependency."""
 
 import asyncio
-from collections.abc import Awaitable, Generator, Sequence
+import copy
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, ParamSpec, overload
+from functools import partial
+from typing import Any, ClassVar, ParamSpec, Self, TypeVar, overload
 
+import attrs
 import cattrs
+import msgspec
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import greenlet_spawn
 
+from .._api.engine import check_hold
 from .._api.runtime import Attachment, Runtime
 from .._api.starts import Invocation
-from .._checks import check_name, shown
+from .._checks import Duration, check_duration, check_name, check_timeout, shown
 from .._functions.function import Function
 from .._functions.registry import Registry
 from .._inspect.observing import Observer
-from .._stores.cipher import Cipher
+from .._records.tags import check_tags
+from .._stores.cipher import KEYS_VARIABLE, Cipher
 from .._stores.encryption import cipher_of
 from .._stores.interface import Store
+from .._transitions.reuse import Message
 from .._values import Codec
+from ..scheduling._policy import check_priority
 from . import _requests, _tables
 from ._connections import begin
-from ._keys import Keys
+from ._keys import Keys, rekey
 from ._relay import Relay
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 _AnySession = Session | AsyncSession | scoped_session[Any] | async_scoped_session[Any]
 
 # Any number will do, as long as every process that creates the tables takes the same lock.
 _CREATION_LOCK = 0x7472696F5F73716C
+
+
+@attrs.define
+class _Writing:
+    """How rows are written: as the latest engine to have the database does, even after it left."""
+
+    registry: Registry
+    keys: Keys
+    observer: Observer | None = None
 
 
 class Database(Attachment):
@@ -60,10 +78,10 @@ class Database(Attachment):
         self._async_engine = engine if isinstance(engine, AsyncEngine) else None
         self._given_keys = Cipher() if keys is None else Cipher.from_keys(keys)
         self._has_converter = converter is not None
-        # The outbox writes as the latest engine to have it does, even after that has left.
-        self._registry = Registry((), Codec(converter))
-        self._keys = Keys(Cipher.from_keys(keys))
-        self._observer: Observer | None = None
+        # Shared with the copies that `with_options` makes.
+        self._writing = _Writing(Registry((), Codec(converter)), Keys(Cipher.from_keys(keys)))
+        self._options = _requests.Options()
+        self._messages: list[tuple[Any, ...]] = []
 
     def __repr__(self) -> str:
         return f"<durable database {self._engine.url!r}>"
@@ -73,24 +91,57 @@ class Database(Attachment):
 
         It blocks until they exist, on either kind of engine, so awaiting it is optional.
         """
-        if self._engine.dialect.is_async:
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(asyncio.run, greenlet_spawn(self._create_on_own_pool)).result()
-        else:
-            _create_tables(self._engine)
+        _block_on(self._engine, _create_tables)
         return _Done()
 
-    def _create_on_own_pool(self) -> None:
-        # An async connection belongs to the loop that made it, so none may be shared.
-        engine = self._engine
-        options = engine.get_execution_options()
-        own = sa.Engine(
-            engine.pool.recreate(), engine.dialect, engine.url, execution_options=options
-        )
-        try:
-            _create_tables(own)
-        finally:
-            own.pool.dispose()
+    def rekey(self) -> int:
+        """Rewrite both tables under the first key, and say how many rows that changed.
+
+        It blocks, on either kind of engine. Workers may go on, and it is safe to repeat.
+
+        :raises StoreError: If a row needs a key that isn't among this database's.
+        """
+        if not self._writing.keys:
+            raise ValueError(
+                f"there is no key to encrypt with; set {KEYS_VARIABLE}, or give Database keys=, to "
+                "the new key followed by any old ones"
+            )
+        return _block_on(self._engine, partial(rekey, self._writing.keys))
+
+    def with_options(
+        self,
+        *,
+        priority: int | None = None,
+        timeout: Duration | None = None,
+        target: str | None = None,
+        delay: Duration | None = None,
+        tags: Mapping[str, str] | None = None,
+        reuse: bool | None = None,
+        with_message: tuple[str, object] | tuple[str, object, str | None] | None = None,
+    ) -> Self:
+        """The same database, whose `start` has what the engine chains on `Engine.start`.
+
+        ``timeout`` and ``delay`` count from when an engine carries the start out.
+
+        :param with_message: A topic, a value and, optionally, a key.
+        """
+        checks: list[tuple[str, Any, Callable[[Any], object]]] = [
+            ("priority", priority, check_priority),
+            ("timeout", timeout, check_timeout),
+            ("target", target, partial(check_name, what="a target")),
+            ("delay", delay, partial(check_duration, what="a delay")),
+            ("tags", tags, check_tags),
+            ("reuse", reuse, bool),
+        ]
+        given = {name: check(value) for name, value, check in checks if value is not None}
+        if with_message is not None and not (
+            isinstance(with_message, tuple | list) and len(with_message) in (2, 3)
+        ):
+            raise TypeError("with_message must be (topic, value) or (topic, value, key)")
+        changed = copy.copy(self)
+        changed._options = msgspec.structs.replace(self._options, **given)  # noqa: SLF001
+        changed._messages = [with_message] if with_message else self._messages  # noqa: SLF001
+        return changed
 
     @overload
     def start(
@@ -113,23 +164,52 @@ class Database(Attachment):
 
         :raises SerializationError: If an argument doesn't fit. The session is left as it was.
         """
-        call = Invocation(self._registry, fn, args, kwargs)
-        trace = b"" if self._observer is None else self._observer.trace()
-        self._add(session, id, _requests.Start.of(call, trace))
+        call, observer = (
+            Invocation(self._writing.registry, fn, args, kwargs),
+            self._writing.observer,
+        )
+        trace = b"" if observer is None else observer.trace()
+        messages = [self._message(*each) for each in self._messages]
+        start = _requests.Start(
+            call.name, call.version, call.arguments, trace, self._options, messages
+        )
+        self._add(session, id, start)
 
     def send(
-        self, session: _AnySession, id: str, topic: str, value: object, /, *, key: str | None = None
+        self,
+        session: _AnySession,
+        id: str,
+        topic: str,
+        value: object,
+        /,
+        *,
+        key: str | None = None,
+        hold: Duration | None = None,
     ) -> None:
         """`Engine.send`, once, if and only if the session's transaction commits."""
-        topic = check_name(topic, "a topic")
-        key = None if key is None else check_name(key, "a send key")
-        data = self._registry.codec.encode_untyped(value)
-        self._add(session, id, _requests.Send(topic, data, key))
+        self._add(session, id, _requests.Send(*self._message(topic, value, key), check_hold(hold)))
 
-    def resolve(self, session: _AnySession, id: str, name: str, value: object, /) -> None:
+    def resolve(
+        self,
+        session: _AnySession,
+        id: str,
+        name: str,
+        value: object,
+        /,
+        *,
+        hold: Duration | None = None,
+    ) -> None:
         """`Engine.resolve`, if and only if the session's transaction commits."""
         name = check_name(name, "a promise's name")
-        self._add(session, id, _requests.Resolve(name, self._registry.codec.encode_untyped(value)))
+        data = self._writing.registry.codec.encode_untyped(value)
+        self._add(session, id, _requests.Resolve(name, data, check_hold(hold)))
+
+    def _message(self, topic: str, value: object, key: str | None = None) -> Message:
+        return Message(
+            check_name(topic, "a topic"),
+            self._writing.registry.codec.encode_untyped(value),
+            None if key is None else check_name(key, "a send key"),
+        )
 
     def _add(self, session: _AnySession, id: str, request: _requests.Request) -> None:
         if not isinstance(session, Session | AsyncSession | scoped_session | async_scoped_session):
@@ -137,7 +217,7 @@ class Database(Attachment):
                 f"the first argument must be a Session or AsyncSession, got {shown(session)}; "
                 "for a connection, use Session(bind=connection) and flush it"
             )
-        row = _requests.to_row(check_name(id, "an execution's id"), request, self._keys)
+        row = _requests.to_row(check_name(id, "an execution's id"), request, self._writing.keys)
         try:
             session.get_bind(_tables.OutboxRow)
         except sa.exc.UnboundExecutionError:
@@ -147,18 +227,19 @@ class Database(Attachment):
         session.add(row)
 
     def _attach(self, runtime: Runtime) -> None:
-        self._keys = keys_for(self, runtime.batcher.store) or self._keys
-        self._observer = runtime.observer
+        writing = self._writing
+        writing.keys = keys_for(self, runtime.batcher.store) or writing.keys
+        writing.observer = runtime.observer
         if not self._has_converter:
-            self._registry = runtime.options.registry
+            writing.registry = runtime.options.registry
 
     async def _serve(self, runtime: Runtime) -> None:
         try:
             await Relay(self._engine, keys_for(self, runtime.batcher.store), runtime).serve()
         finally:
-            if self._registry is runtime.options.registry:
+            if self._writing.registry is runtime.options.registry:
                 # The next engine may have other functions under the same names.
-                self._registry = Registry((), self._registry.codec)
+                self._writing.registry = Registry((), runtime.options.registry.codec)
 
 
 def engine_of(database: Database) -> sa.Engine:
@@ -197,6 +278,25 @@ def _check_engine(given: object) -> sa.Engine:
             f"{type(engine.pool).__name__} doesn't give; use a SQLite file, with the default pool"
         )
     return engine
+
+
+def _block_on(engine: sa.Engine, work: Callable[[sa.Engine], T]) -> T:
+    if not engine.dialect.is_async:
+        return work(engine)
+
+    def on_own_pool() -> T:
+        # An async connection belongs to the loop that made it, so none may be shared.
+        options = engine.get_execution_options()
+        own = sa.Engine(
+            engine.pool.recreate(), engine.dialect, engine.url, execution_options=options
+        )
+        try:
+            return work(own)
+        finally:
+            own.pool.dispose()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, greenlet_spawn(on_own_pool)).result()
 
 
 def _create_tables(engine: sa.Engine) -> None:

@@ -51,7 +51,7 @@ class Job(NamedTuple):
     """One row: the name of its mark, and its effect on the store."""
 
     mark: bytes
-    effect: Callable[[Transaction], None]
+    effect: Callable[[Transaction], object]
 
 
 def store_name(reader: Reader) -> str | None:

@@ -14,12 +14,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from .._api.runtime import Runtime
-from .._records.execution import Execution
 from .._records.keys import digest
+from .._stores.cipher import KEYS_VARIABLE, MissingKey, key_id_of
 from .._stores.interface import Transaction
 from . import _marks, _receipts
 from ._connections import begin, brief
-from ._keys import Keys
+from ._keys import Keys, head_of
 from ._requests import effect_of
 from ._runners import Background, Interrupted
 from ._tables import outbox, timestamp
@@ -43,6 +43,8 @@ _BATCH_BYTES = 4 << 20
 
 _IS_WAITING = outbox.c.failed_at.is_(None)
 _ANY_WAITING = sa.select(outbox.c.id).where(_IS_WAITING).limit(1)
+# Such a row is sound, so it never expires: it waits for an engine that has its key.
+_LACKED_KEY = sa.func.coalesce(outbox.c.error, "").startswith(MissingKey.__name__)
 
 
 class Relay:
@@ -58,6 +60,7 @@ class Relay:
         # The marks of the rows that this relay has seen leave the outbox.
         self._spent: list[bytes] = []
         self._sweep_at = 0.0
+        self._warned_of_plain = False
 
     async def serve(self) -> None:
         """Work until cancelled. Whatever fails is tried again, and logged when it first does."""
@@ -120,7 +123,8 @@ class Relay:
             self._spent += [job.mark for job in jobs]
 
     def _read_batch(self) -> Sequence[Any]:
-        waiting = sa.select(outbox).where(_IS_WAITING).order_by(outbox.c.id)
+        columns = outbox.c["id", "key", "kind", "execution_id", "payload", "failures"]
+        waiting = sa.select(columns).where(_IS_WAITING).order_by(outbox.c.id)
         sizes = waiting.with_only_columns(sa.func.length(outbox.c.payload)).limit(_BATCH_ROWS)
         with self._engine.connect() as connection:
             totals = accumulate(connection.scalars(sizes).all())
@@ -130,15 +134,18 @@ class Relay:
     def _job(self, row: Any) -> _marks.Job:
         mark = digest(f"{row.key} {row.failures}")
         try:
-            effect = effect_of(row, self._keys, self._runtime.options.registry, self._note_start)
+            effect = effect_of(row, self._keys, self._runtime)
         except Exception as error:
             # The store decides even this, as another engine may have been able to read the row.
             return _marks.Job(mark, partial(_refuse, error))
+        if self._keys and key_id_of(row.payload) is None and not self._warned_of_plain:
+            self._warned_of_plain = True
+            logger.warning(
+                "row %d of durable_outbox isn't encrypted. Give the process that wrote it %s, or "
+                "sql.Database(keys=...)",
+                *(row.id, KEYS_VARIABLE),
+            )
         return _marks.Job(mark, effect)
-
-    def _note_start(self, new: Execution) -> None:
-        if self._runtime.worker is not None:
-            self._runtime.worker.reporter.started(new)
 
     def _settle(self, rows: Sequence[Any], marks: Sequence[_marks.Mark]) -> None:
         """Delete the rows that were carried out, and set aside those that were refused."""
@@ -158,11 +165,14 @@ class Relay:
                 ):
                     refused.append((row.id, row.kind, row.execution_id, *mark.error))
             transaction.commit()
-        for each in refused:
+        for id, kind, execution_id, error, message in refused:
             logger.error(
-                "row %d of durable_outbox, a %s of execution %r, failed with %s: %s. It stays "
-                "there for %d days; to try it again, set its failed_at to NULL",
-                *(*each, FAILED_ROWS_DAYS),
+                "row %d of durable_outbox, a %s of execution %r, failed with %s: %s. %s",
+                *(id, kind, execution_id, error, message.rstrip(".")),
+                "It stays there until an engine has the key"
+                if error == MissingKey.__name__
+                else f"It stays there for {FAILED_ROWS_DAYS} days; to try it again, set its "
+                "failed_at to NULL",
             )
 
     def _set_aside(
@@ -179,24 +189,31 @@ class Relay:
         run = self._background.run
         if due := await run(_receipts.due, self._engine, store_name, now):
             needed = await self._batcher.read(partial(_receipts.still_needed, due))
-            await run(_receipts.sweep, self._engine, self._keys, due, needed, now)
+            await run(_receipts.sweep, self._engine, due, needed, now)
         if len(due) == _receipts.PAGE:
             self._sweep_at = now
             return
-        await run(self._delete_failed, now - FAILED_ROWS_DAYS * _DAY)
+        await run(self._sweep_failed, now - FAILED_ROWS_DAYS * _DAY)
         # A row that still waits needs its mark, however long the engines were down.
         if outbox_is_empty:
             before = now - _STRAY_MARKS_DAYS * _DAY
             self._spent += await self._batcher.read(partial(_marks.older_than, time=before))
 
-    def _delete_failed(self, before: float) -> None:
-        expired = outbox.c.failed_at < timestamp(before)
-        with self._engine.begin() as connection:
-            # Look first, since on SQLite even a delete of nothing waits for every other writer.
-            any_expired = connection.execute(sa.select(outbox.c.id).where(expired).limit(1)).all()
-        if any_expired:
-            with self._engine.begin() as connection:
-                connection.execute(outbox.delete().where(expired))
+    def _sweep_failed(self, before: float) -> None:
+        """Delete the rows that failed before then, and try those again whose key is at hand."""
+        expired = outbox.c.failed_at < timestamp(before), ~_LACKED_KEY
+        head, locked = head_of(outbox.c.payload), (~_IS_WAITING, _LACKED_KEY)
+        # Look first, since on SQLite even a change of nothing waits for every other writer.
+        with self._engine.connect() as connection:
+            any_expired = connection.execute(sa.select(outbox.c.id).where(*expired).limit(1)).all()
+            heads = connection.scalars(sa.select(head).where(*locked).distinct()).all()
+        readable = [each for each in heads if self._keys.holder(each)]
+        if any_expired or readable:
+            unlocked = outbox.update().where(*locked, head.in_(readable))
+            with self._engine.connect() as connection, begin(connection) as transaction:
+                connection.execute(outbox.delete().where(*expired))
+                connection.execute(unlocked.values(failed_at=None))
+                transaction.commit()
 
 
 def _refuse(error: Exception, txn: Transaction) -> None:

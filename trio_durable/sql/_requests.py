@@ -8,18 +8,31 @@ from typing import Any
 
 import msgspec
 
-from .._api.starts import Invocation
+from .._api.runtime import Runtime
+from .._checks import check_name
 from .._core.mismatch import show_arguments
 from .._errors import Conflict, SerializationError
-from .._functions.registry import Registry
 from .._records.execution import ANY_VERSION, Execution, Route, draft, new_token
 from .._records.journal import OutcomeKind
 from .._stores.interface import Transaction
-from .._transitions import lifecycle, signals
+from .._transitions import held, reuse
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY
 from ._keys import Keys
 from ._tables import OutboxRow, timestamp
+
+_Effect = Callable[[Transaction], object]
+
+
+class Options(msgspec.Struct, array_like=True, frozen=True):
+    """What `Database.with_options` gives a start."""
+
+    priority: int = DEFAULT_PRIORITY
+    timeout: float | None = None
+    target: str = DEFAULT_TARGET
+    delay: float = 0
+    tags: dict[str, str] = {}
+    reuse: bool = False
 
 
 class Start(msgspec.Struct, array_like=True, frozen=True, tag="start"):
@@ -28,12 +41,52 @@ class Start(msgspec.Struct, array_like=True, frozen=True, tag="start"):
     function: str
     version: int
     arguments: bytes
-    trace: bytes = b""
+    trace: bytes
+    options: Options
+    messages: list[reuse.Message]
 
-    @classmethod
-    def of(cls, call: Invocation, trace: bytes) -> "Start":
-        """The request that starts this call."""
-        return cls(call.name, call.version, call.arguments, trace)
+    def effect(self, id: str, runtime: Runtime) -> _Effect:
+        """See `effect_of`."""
+        registry = runtime.options.registry
+        same = registry.codec.same_untyped_arguments
+        if (fn := registry.functions.get((self.function, self.version))) is not None:
+            signature = fn.signature(registry.codec)
+            same = partial(signature.same, replay=False)
+            if self.version == ANY_VERSION:
+                signature.decode(self.arguments)
+        if runtime.worker is not None:
+            runtime.worker.reporter.started(self._draft(id, now=0))
+        check_repeat = partial(self._check_repeat, same)
+        return lambda txn: reuse.start(
+            txn, self._draft(id, txn.now), self.arguments, self.messages, check_repeat
+        )
+
+    def _draft(self, id: str, now: float) -> Execution:
+        options = self.options
+        new = draft(
+            id,
+            Route(options.target, self.function, self.version),
+            token=new_token(),
+            priority=options.priority,
+            now=now,
+            by_name=self.version == ANY_VERSION,
+            delay=options.delay,
+            timeout=options.timeout,
+            trace=self.trace,
+        )
+        new.tags, new.reusable = options.tags, options.reuse
+        return new
+
+    def _check_repeat(
+        self, same: Callable[[bytes, bytes], bool], holder: Execution, first: bytes
+    ) -> None:
+        if holder.function != self.function:
+            was, now = f"function {holder.function!r}", repr(self.function)
+        elif first != self.arguments and not same(first, self.arguments):
+            was, now = f"the arguments {show_arguments(first)}", show_arguments(self.arguments)
+        else:
+            return
+        raise Conflict(f"execution {holder.id!r} was started with {was}, not {now}; use another id")
 
 
 class Send(msgspec.Struct, array_like=True, frozen=True, tag="send"):
@@ -41,7 +94,12 @@ class Send(msgspec.Struct, array_like=True, frozen=True, tag="send"):
 
     topic: str
     value: bytes
-    key: str | None = None
+    key: str | None
+    hold: float | None
+
+    def effect(self, id: str, runtime: Runtime) -> _Effect:
+        """See `effect_of`."""
+        return lambda txn: held.send(txn, id, self.topic, self.value, self.key, self.hold)
 
 
 class Resolve(msgspec.Struct, array_like=True, frozen=True, tag="resolve"):
@@ -49,6 +107,13 @@ class Resolve(msgspec.Struct, array_like=True, frozen=True, tag="resolve"):
 
     name: str
     value: bytes
+    hold: float | None
+
+    def effect(self, id: str, runtime: Runtime) -> _Effect:
+        """See `effect_of`."""
+        same = partial(runtime.options.registry.codec.same_untyped, replay=False)
+        promise = self.name, OutcomeKind.VALUE, self.value
+        return lambda txn: held.settle_promise(txn, id, *promise, self.hold, same)
 
 
 Request = Start | Send | Resolve
@@ -68,51 +133,11 @@ def to_row(id: str, request: Request, keys: Keys) -> OutboxRow:
     )
 
 
-def effect_of(
-    row: Any, keys: Keys, registry: Registry, on_start: Callable[[Execution], None]
-) -> Callable[[Transaction], None]:
+def effect_of(row: Any, keys: Keys, runtime: Runtime) -> _Effect:
     """What a stored row does to the store. It raises if the row can't be read or can't be right."""
-    id = row.execution_id
+    id = check_name(row.execution_id, "an execution's id")
     try:
         request = _decode(keys.decrypt(row.payload, row.key, id))
     except msgspec.DecodeError as error:
         raise SerializationError(f"the row's payload can't be read ({error})") from None
-    if isinstance(request, Send):
-        return lambda txn: signals.send(txn, id, request.topic, request.value, request.key)
-    if isinstance(request, Resolve):
-        same_value = partial(registry.codec.same_untyped, replay=False)
-        promise = request.name, OutcomeKind.VALUE, request.value
-        return lambda txn: signals.settle_promise(txn, id, *promise, same_value)
-    new = draft(
-        id,
-        Route(DEFAULT_TARGET, request.function, request.version),
-        token=new_token(),
-        priority=DEFAULT_PRIORITY,
-        now=0,
-        by_name=request.version == ANY_VERSION,
-        trace=request.trace,
-    )
-    same = registry.codec.same_untyped_arguments
-    if (fn := registry.functions.get((request.function, request.version))) is not None:
-        signature = fn.signature(registry.codec)
-        same = partial(signature.same, replay=False)
-        if new.by_name:
-            signature.decode(request.arguments)
-    on_start(new)
-    return partial(_start, new, request.arguments, same)
-
-
-def _start(
-    new: Execution, arguments: bytes, same: Callable[[bytes, bytes], bool], txn: Transaction
-) -> None:
-    new = msgspec.structs.replace(new, created_at=txn.now, starts_at=txn.now, updated_at=txn.now)
-    if (taken := lifecycle.start(txn, new, arguments)) is None:
-        return
-    holder, first = taken
-    if holder.function != new.function:
-        was, now = f"function {holder.function!r}", repr(new.function)
-    elif first != arguments and not same(first, arguments):
-        was, now = f"the arguments {show_arguments(first)}", show_arguments(arguments)
-    else:
-        return
-    raise Conflict(f"execution {new.id!r} was started with {was}, not {now}; use another id")
+    return request.effect(id, runtime)

@@ -24,7 +24,7 @@ from .._stores.interface import Reader
 from . import _marks
 from ._connections import Transaction, begin, brief, is_busy, was_disconnected
 from ._keys import Keys
-from ._receipts import FIRST_CHECK_SECONDS, is_for, run_of
+from ._receipts import FIRST_CHECK_SECONDS, run_of
 from ._runners import Runner
 from ._tables import receipts, timestamp
 
@@ -58,6 +58,7 @@ class TransactionAttempt:
         self._execution = execution = attempt.steps.run.execution
         self._shape = step.signature(attempt.steps.codec).result
         self._place = info.id, attempt.call.name
+        self._is_ours = sa.and_(receipts.c.call == info.id, receipts.c.step == attempt.call.name)
         # While an earlier commit is possible, failing could have the workflow take it for undone.
         self._may_have_committed = execution.epoch > 1 and (
             step.deferred or attempt.call.at <= execution.updated_at
@@ -128,10 +129,6 @@ class TransactionAttempt:
                 lambda: trio.from_thread.run_sync(block, trio_token=self._steps.token)
             )
             raise
-
-    @property
-    def _is_ours(self) -> sa.ColumnElement[bool]:
-        return is_for(*self._place)
 
     def _claim(self, connection: sa.Connection, store_name: str) -> bool:
         """Insert the receipt. False means that it is there already."""
