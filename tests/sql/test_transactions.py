@@ -16,6 +16,7 @@ import trio_durable as durable
 from tests.internals import lifecycle, runtime_of
 from tests.world import crash
 from trio_durable import sql
+from trio_durable.sql import _database, _runners
 from trio_durable.testing import crash_test, open_test_engine
 
 from .support import KEY, eventually, note, result_of, workflow_of
@@ -238,7 +239,11 @@ async def test_a_cancel_just_after_the_commit_comes_too_late(app, tmp_path):
 
 
 @pytest.mark.slow
-async def test_many_at_once_wait_for_a_busy_database_and_a_small_pool(app, store):
+async def test_many_at_once_wait_for_a_busy_database_and_a_small_pool(app, store, monkeypatch):
+    # As if other processes and the application competed, which no engine's limit holds back.
+    runner = _runners.InGreenlet if app.is_async else _runners.InThread
+    monkeypatch.setattr(_database, "make_runner", lambda engine: runner(20))
+
     @app.step
     def pay(session: Session, number: int) -> None:
         note(session, f"{number:02}")
@@ -251,6 +256,35 @@ async def test_many_at_once_wait_for_a_busy_database_and_a_small_pool(app, store
         for handle in [await engine.start(str(n), pay, n) for n in range(20)]:
             await handle.result()
     assert app.ledger() == [f"{n:02}" for n in range(20)]
+
+
+async def test_a_crowd_of_steps_leaves_the_application_a_connection(app, tmp_path):
+    entered, go_on = [], threading.Event()
+    at_once = 1 if app.url.startswith("sqlite") else 2
+
+    @app.step
+    def pay(session: Session) -> None:
+        entered.append(None)
+        while not go_on.is_set():
+            sleep(app, 0.005)
+
+    @durable.function
+    async def crowd(ctx: durable.Context) -> None:
+        await ctx.gather(*(ctx.run(pay) for _ in range(6)))
+
+    db = app.database(pool_size=2, max_overflow=1)
+    async with durable.open_engine(tmp_path / "store", [pay, crowd], dependencies=[db]) as engine:
+        try:
+            handle = await engine.start("crowd", crowd)
+            await eventually(lambda: len(entered) >= at_once)
+            with pytest.raises(trio.TooSlowError):
+                await engine.run("in the queue", pay).timeout(0.1)
+            await eventually(lambda: db._engine.pool.checkedout() == at_once)
+            assert len(entered) == at_once
+        finally:
+            go_on.set()
+        await handle.result()
+    assert len(entered) == 6
 
 
 async def test_of_two_workers_in_one_call_only_the_first_runs_its_code(app, store):

@@ -33,6 +33,7 @@ from . import _requests, _tables
 from ._connections import begin
 from ._keys import Keys, rekey
 from ._relay import Relay
+from ._runners import Runner, make_runner
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -227,6 +228,8 @@ class Database(Attachment):
         session.add(row)
 
     def _attach(self, runtime: Runtime) -> None:
+        # Made anew, as each engine may have another event loop.
+        self._runner = make_runner(self._engine)
         writing = self._writing
         writing.keys = keys_for(self, runtime.batcher.store) or writing.keys
         writing.observer = runtime.observer
@@ -245,6 +248,11 @@ class Database(Attachment):
 def engine_of(database: Database) -> sa.Engine:
     """The engine, or the sync engine inside an async one."""
     return database._engine  # noqa: SLF001
+
+
+def runner_of(database: Database) -> Runner:
+    """Where its steps wait, once an engine has it."""
+    return database._runner  # noqa: SLF001
 
 
 def bind_for(database: Database, connection: sa.Connection) -> sa.Connection | AsyncConnection:

@@ -25,8 +25,7 @@ from .._api.decorator import function
 from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
 from .._steps.info import Info, attempt_of
 from .._values import signature_of, underlying
-from ._database import Database, bind_for, engine_of, keys_for
-from ._runners import InGreenlet, InThread
+from ._database import Database, bind_for, engine_of, keys_for, runner_of
 from ._step import TransactionAttempt
 
 P = ParamSpec("P")
@@ -167,9 +166,8 @@ def _with_session(
         database: Any = attempt_of(info).dependency(kind)
         assert host.store is not None
         engine, keys = engine_of(database), keys_for(database, host.store)
-        runner = InGreenlet() if on_asyncio else InThread()
         code = functools.partial(in_session, database, args, kwargs)
-        return TransactionAttempt(info, step, engine, keys, runner, code).run()
+        return TransactionAttempt(info, step, engine, keys, runner_of(database), code).run()
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Info):

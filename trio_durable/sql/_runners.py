@@ -5,11 +5,14 @@ await on asyncio, and a `Runner` does the same for the waits that aren't the dat
 """
 
 import asyncio
+import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar
 
+import sqlalchemy as sa
 import trio
 from sqlalchemy.util import await_only, greenlet_spawn
 
@@ -20,10 +23,15 @@ T = TypeVar("T")
 # How long a cancel waits for a step's commit, and for a query of the engine's own.
 _COMMIT_SECONDS = 5
 _QUERY_SECONDS = 1
+# How often a thread that waits to be admitted looks for a cancel.
+_CANCEL_SECONDS = 0.05
 
 
 class Runner(Protocol):
-    """The waits of a step's database code."""
+    """The waits of the database code of one engine's steps."""
+
+    def admitted(self) -> AbstractContextManager[None]:
+        """Wait until few enough other steps use the database."""
 
     def pause(self, seconds: float) -> None:
         """Sleep, and raise if the step has been cancelled."""
@@ -38,8 +46,30 @@ class Runner(Protocol):
         """Do database work that a cancel waits for. If it succeeds, the cancel came too late."""
 
 
+def make_runner(engine: sa.Engine) -> Runner:
+    """Steps queue here and not at the pool, where the application would be behind them."""
+    if engine.dialect.name == "sqlite":
+        at_once = 1  # Each holds the write lock.
+    else:
+        at_once = (isinstance(engine.pool, sa.QueuePool) and engine.pool.size()) or sys.maxsize
+    return InGreenlet(at_once) if engine.dialect.is_async else InThread(at_once)
+
+
 class InThread:
-    """The `Runner` of a ``def`` step."""
+    """The `Runner` of ``def`` steps."""
+
+    def __init__(self, at_once: int) -> None:
+        self._room = threading.Semaphore(at_once)
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """See `Runner`."""
+        while not self._room.acquire(timeout=_CANCEL_SECONDS):
+            self.check_cancelled()
+        try:
+            yield
+        finally:
+            self._room.release()
 
     def pause(self, seconds: float) -> None:
         """See `Runner`."""
@@ -60,7 +90,19 @@ class InThread:
 
 
 class InGreenlet:
-    """The `Runner` of an ``async def`` step."""
+    """The `Runner` of ``async def`` steps."""
+
+    def __init__(self, at_once: int) -> None:
+        self._room = asyncio.Semaphore(at_once)
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """See `Runner`."""
+        await_only(self._room.acquire())
+        try:
+            yield
+        finally:
+            self._room.release()
 
     def pause(self, seconds: float) -> None:
         """See `Runner`."""

@@ -73,7 +73,8 @@ class TransactionAttempt:
         pause, warn_at = _FIRST_PAUSE_SECONDS, monotonic() + _LONG_WAIT_SECONDS
         while True:
             try:
-                return self._try()
+                with self._runner.admitted():
+                    return self._try()
             except _NotYet as obstacle:
                 if monotonic() >= warn_at:
                     warn_at = float("inf")
