@@ -254,6 +254,31 @@ def test_cancelling_the_opening_leaves_nothing_running(tmp_path, turns):
     asyncio.run(main())
 
 
+def test_an_engine_that_was_never_left_closes_quietly_with_its_loop(tmp_path, caplog):
+    opening = aio.open_engine(tmp_path, [hold])
+    asyncio.run(opening.__aenter__())
+    assert not trio.lowlevel.in_trio_run()
+    assert caplog.text == ""
+
+
+def test_a_step_that_the_loops_end_cancels_is_resumed_by_the_next_engine(tmp_path):
+    async def application(probe):
+        async with aio.open_engine(tmp_path, [hold], dependencies=[probe]) as engine:
+            return await engine.run("one", hold)
+
+    async def first():
+        task = asyncio.create_task(application(probe := Probe()))
+        await probe.began.wait()
+        return task
+
+    async def second():
+        (probe := Probe()).go.set()
+        return await application(probe)
+
+    assert asyncio.run(first()).cancelled()
+    assert asyncio.run(second()) == "done"
+
+
 @durable.function
 async def interrupt() -> None:
     raise KeyboardInterrupt

@@ -54,10 +54,9 @@ def _start_trio(
 class _Host:
     """The trio run that holds one engine open. Only `_main` runs there; the rest is asyncio's."""
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, opening: AbstractAsyncContextManager[Engine]
-    ) -> None:
-        self._loop = loop
+    _loop: asyncio.AbstractEventLoop
+
+    def __init__(self, opening: AbstractAsyncContextManager[Engine]) -> None:
         self._opening = opening
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
@@ -73,7 +72,11 @@ class _Host:
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Engine]:
         """As on trio, an engine that stops by itself cancels the block, and raises its reason."""
-        _start_trio(self._loop, self._main, self._on_end)
+        loop = running_asyncio_loop()
+        if loop is None or trio.lowlevel.in_trio_task():
+            raise RuntimeError("aio.open_engine needs asyncio; under trio, use durable.open_engine")
+        self._loop = loop
+        _start_trio(loop, self._main, self._on_end)
         body = asyncio.current_task()
         assert body is not None
         earlier_cancels = body.cancelling()
@@ -138,7 +141,7 @@ def _for_asyncio(open_on_trio: _Opener[P]) -> _Opener[P]:
         Leaving the block gives running steps their ``grace``, even if its task is cancelled.
         """
         kwargs.setdefault("loop", "asyncio")
-        return _open(open_on_trio(*args, **kwargs))
+        return _Host(open_on_trio(*args, **kwargs)).open()
 
     signature = inspect.signature(open_on_trio)
     parameters = [
@@ -148,15 +151,6 @@ def _for_asyncio(open_on_trio: _Opener[P]) -> _Opener[P]:
     vars(open_engine)["__signature__"] = signature.replace(parameters=parameters)
     open_engine.__qualname__ = open_engine.__name__
     return open_engine
-
-
-@contextlib.asynccontextmanager
-async def _open(opening: AbstractAsyncContextManager[Engine]) -> AsyncIterator[Engine]:
-    loop = running_asyncio_loop()
-    if loop is None or trio.lowlevel.in_trio_task():
-        raise RuntimeError("aio.open_engine needs asyncio; under trio, use durable.open_engine")
-    async with _Host(loop, opening).open() as engine:
-        yield engine
 
 
 open_engine = _for_asyncio(on_trio.open_engine)
