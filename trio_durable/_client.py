@@ -70,6 +70,8 @@ def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     """The client's form of a method of `Engine`."""
 
     def blocking(self: "Client", /, *args: Any, **kwargs: Any) -> Any:
+        if method is Engine.send:
+            kwargs.setdefault("key", self._options.get("key"))
         return self._call(lambda engine: method(engine, *args, **kwargs))
 
     signature = inspect.signature(method).replace(return_annotation=inspect.Signature.empty)
@@ -132,6 +134,7 @@ class Client:
         They are what the engine chains on `start`, `run`, `schedule` and `ask`, and one more.
 
         :param with_message: A topic, a value and, optionally, a key.
+        :param key: For `ask`, and for a `send` that is given none.
         :param wait: How long any call blocks before it raises :exc:`TimeoutError`. That gives up
             only the wait: an execution goes on.
         """

@@ -38,6 +38,9 @@ def test_options_and_mistakes(tmp_path):
     with durable.connect(tmp_path) as client:
         client.with_options(delay=3600).start("later", shop.approve)
         assert client.status("later") == "suspended"
+        for number in 1, 2:
+            client.with_options(key="once").send("later", "numbers", number)
+        assert client.describe("later").unread == {"numbers": [1]}
         with pytest.raises(TimeoutError):
             client.result("later", timeout=0)
         with pytest.raises(durable.NotFound):
