@@ -1,6 +1,7 @@
 """Both tables, and the store's marks, stay bounded. These sweep as if it were later."""
 
 import pytest
+import trio
 from sqlalchemy.orm import Session
 
 import trio_durable as durable
@@ -79,6 +80,7 @@ async def test_an_engine_sweeps_by_itself(sqlite_app, world):
 
     async with world.engine([pay], dependencies=[sqlite_app.db]) as engine:
         await engine.run("one", pay)
+        await trio.sleep(2 * 60)
         await eventually(lambda: sqlite_app.count("receipts") == 0)
 
 

@@ -123,9 +123,10 @@ class Relay:
             self._spent += [job.mark for job in jobs]
 
     def _read_batch(self) -> Sequence[Any]:
-        columns = outbox.c["id", "key", "kind", "execution_id", "payload", "failures"]
-        waiting = sa.select(columns).where(_IS_WAITING).order_by(outbox.c.id)
-        sizes = waiting.with_only_columns(sa.func.length(outbox.c.payload)).limit(_BATCH_ROWS)
+        c = outbox.c
+        needed = c.id, c.key, c.kind, c.execution_id, c.payload, c.failures
+        waiting = sa.select(*needed).where(_IS_WAITING).order_by(c.id)
+        sizes = waiting.with_only_columns(sa.func.length(c.payload)).limit(_BATCH_ROWS)
         with self._engine.connect() as connection:
             totals = accumulate(connection.scalars(sizes).all())
             fitting = len(list(takewhile(lambda total: total <= _BATCH_BYTES, totals)))
