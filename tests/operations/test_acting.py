@@ -13,12 +13,12 @@ import trio_durable as durable
 from tests import shop
 from tests.operations import desk
 from tests.programs import COMMAND, line_with, running, until, worker
-from trio_durable._api.engine import inspector_of
 from trio_durable._cli import main
 from trio_durable._inspect.listing import Filter
 from trio_durable._operator.bulk import Bulk
 from trio_durable._operator.offer import offer
 from trio_durable._operator.text import printable
+from trio_durable._operator.writing import transact
 from trio_durable._records.journal import Kind
 from trio_durable._transitions.basics import chunk_key
 
@@ -81,19 +81,17 @@ def test_a_misfit_is_refused_unless_forced(troubled):
     assert data(troubled, "show", "tally")["unread"] == {"numbers": [5.5]}
 
 
-async def test_a_wait_that_begins_after_the_first_look_is_still_checked(world):
+async def test_a_wait_that_begins_after_the_first_look_is_still_checked(world, monkeypatch):
     async with world.engine(shop.functions) as engine:
         handle = await engine.start("late", shop.approve).delay(10)
-        inspector = inspector_of(engine)
-        transact = inspector.transact
 
-        async def once_it_waits(change, id):
+        async def once_it_waits(*arguments):
             await trio.sleep(60)
-            return await transact(change, id)
+            return await transact(*arguments)
 
-        inspector.transact = once_it_waits
+        monkeypatch.setattr("trio_durable._operator.offer.transact", once_it_waits)
         with pytest.raises(durable.SerializationError, match="expected bool"):
-            await offer(inspector, "late", Kind.PROMISE, "approval", b'"yes"')
+            await offer(engine, "late", Kind.PROMISE, "approval", b'"yes"')
         assert await handle.status() == "suspended"
 
 
@@ -223,12 +221,12 @@ async def test_a_damaged_journal_stops_only_its_own_execution(troubled):
             txn.put(chunk_key(execution, execution.position), b"\xc1")
 
     async with visit(troubled) as (http, engine):
-        await inspector_of(engine).transact(damage)
+        await transact(engine, "pet", damage)
         assert "order-17" in (await http.get("/")).text
         assert "Terminate it" in (await http.get("/execution?id=pet")).text
         await http.post("/execution?id=pet&action=terminate")
         assert await (await engine.get("pet")).status() == "cancelled"
-        bulk = Bulk(inspector_of(engine), "retry", Filter(function="job"), time.time())
+        bulk = Bulk(engine, "retry", Filter(function="job"), time.time())
         await bulk.advance()
         assert bulk.done == 2 and "damaged" in bulk.skipped["job-1"]
 

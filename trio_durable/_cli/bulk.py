@@ -37,7 +37,7 @@ def _command(action: Action, help: str) -> click.Command:
         if (id is None) == (wanted == Filter()):
             raise click.UsageError("give either an ID or filters, such as --function or --tag")
         if id is None:
-            await _in_bulk(Bulk(inspector, action, wanted, now.timestamp()), yes, as_json)
+            await _in_bulk(Bulk(engine, action, wanted, now.timestamp()), yes, as_json)
             return
         await getattr(engine, action)(id)
         await report_status(engine, id, as_json)

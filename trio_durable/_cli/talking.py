@@ -31,7 +31,7 @@ async def _give(
     if not force:
         data = codec_of(engine).encode_untyped(value)
         try:
-            await offer(inspector_of(engine), id, kind, name, data, options.get("key"))
+            await offer(engine, id, kind, name, data, options.get("key"))
             return
         except SerializationError as misfit:
             raise click.ClickException(

@@ -1,15 +1,12 @@
 """The one door through which everything outside the engine reads a store."""
 
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from datetime import datetime
 from typing import Any, TypeVar
 
-import trio
-
 from .._commit.batcher import Batcher
 from .._commit.watches import Watch
-from .._errors import DurableError
 from .._portal import portable
 from .._records.execution import FINAL, Execution, Status
 from .._records.journal import Entry
@@ -180,23 +177,5 @@ class Inspector:
         return await self._batcher.read(query)
 
     async def transact(self, change: Callable[[Transaction], T], id: str | None = None) -> T:
-        """Look and then write in one commit, for an action that depends on what was seen."""
+        """Commit any change. It is for tests; the operator's actions use `_operator.writing`."""
         return await self._batcher.write(change, id)
-
-    async def transact_each(
-        self, change: Callable[[Transaction, str], T], ids: Sequence[str]
-    ) -> dict[str, T | DurableError]:
-        """Make a change for each id, in as few commits as may be. One's failure stays its own."""
-        results: dict[str, T | DurableError] = {}
-
-        async def one(id: str) -> None:
-            try:
-                results[id] = await self._batcher.write(lambda txn: change(txn, id), id)
-            except DurableError as error:
-                results[id] = error
-
-        self._batcher.check_open()
-        async with trio.open_nursery() as nursery:
-            for id in ids:
-                nursery.start_soon(one, id)
-        return {id: results[id] for id in ids}

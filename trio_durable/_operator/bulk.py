@@ -5,6 +5,7 @@ from typing import Literal
 
 import attrs
 
+from .._api.engine import Engine, inspector_of
 from .._errors import Conflict, DurableError, NotFound, StoreError
 from .._inspect.inspector import Inspector
 from .._inspect.listing import Count, Filter, Page, Row
@@ -14,6 +15,7 @@ from .._transitions import lifecycle
 from .._transitions.basics import UNREADABLE
 from .._transitions.find import find
 from .._transitions.retry import retry
+from .writing import transact_each
 
 Action = Literal["retry", "cancel", "terminate"]
 
@@ -34,7 +36,7 @@ class Bulk:
     It leaves alone those created after it ``began``, which whoever confirmed it never counted.
     """
 
-    inspector: Inspector
+    engine: Engine
     action: Action
     wanted: Filter
     began: float
@@ -44,6 +46,10 @@ class Bulk:
     done: int = 0
     # Why each of these was left as it was, by id.
     skipped: dict[str, str] = attrs.Factory(dict)
+
+    @property
+    def _inspector(self) -> Inspector:
+        return inspector_of(self.engine)
 
     @property
     def statuses(self) -> list[Status]:
@@ -56,7 +62,7 @@ class Bulk:
     async def count(self, *, most: int) -> Count:
         """How many executions the action applies to."""
         counts = [
-            await self.inspector.count(attrs.evolve(self.wanted, status=status), most=most)
+            await self._inspector.count(attrs.evolve(self.wanted, status=status), most=most)
             for status in self.statuses
         ]
         return Count(sum(each.number for each in counts), all(each.exact for each in counts))
@@ -66,8 +72,8 @@ class Bulk:
         rows: list[Row] = []
         for status in self.statuses:
             wanted = attrs.evolve(self.wanted, status=status)
-            rows += (await self.inspector.page(wanted, size=size + 1, oldest_first=True)).rows
-        return Page(rows[:size], len(rows) > size, self.inspector.now())
+            rows += (await self._inspector.page(wanted, size=size + 1, oldest_first=True)).rows
+        return Page(rows[:size], len(rows) > size, self._inspector.now())
 
     async def advance(self) -> None:
         """Do the next batch.
@@ -79,12 +85,12 @@ class Bulk:
         walked = (
             attrs.evolve(self.wanted, status=statuses[0]) if len(statuses) == 1 else self.wanted
         )
-        found = await self.inspector.read(
+        found = await self._inspector.read(
             lambda reader: find(reader, walked, after=self.after, limit=_BATCH) if statuses else []
         )
         due = {e.id: e for e in found if e.status in statuses and e.created_at <= self.began}
-        results = await self.inspector.transact_each(
-            lambda txn, id: self._apply(txn, due[id]), list(due)
+        results = await transact_each(
+            self.engine, list(due), lambda txn, id: self._apply(txn, due[id])
         )
         failure: DurableError | None = None
         for id, result in results.items():

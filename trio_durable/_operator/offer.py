@@ -1,9 +1,11 @@
 """Giving an execution a value that a person typed, unless its wait is sure to refuse it."""
 
+import functools
+
+from .._api.engine import Engine, codec_of, inspector_of
 from .._checks import check_name
 from .._errors import SerializationError
 from .._inspect.inputs import expectation_in, latest_wait
-from .._inspect.inspector import Inspector
 from .._records import keys
 from .._records.execution import FINAL, Execution
 from .._records.journal import Called, Kind, OutcomeKind
@@ -11,12 +13,12 @@ from .._records.requests import Question
 from .._stores.interface import Reader, Transaction
 from .._transitions import asks, signals
 from .._transitions.basics import existing
-from .._values import Codec
 from .text import quoted
+from .writing import transact
 
 
 async def offer(
-    inspector: Inspector, id: str, kind: Kind, name: str, data: bytes, key: str | None = None
+    engine: Engine, id: str, kind: Kind, name: str, data: bytes, key: str | None = None
 ) -> bool:
     """Resolve a promise or send a message, and say whether there was a type to check it against.
 
@@ -35,7 +37,7 @@ async def offer(
         return execution, latest_wait(reader, execution, kind, name)
 
     # A long journal is searched here, so that the commit needs to read only what has come since.
-    seen, earlier_wait = await inspector.read(look)
+    seen, earlier_wait = await inspector_of(engine).read(look)
 
     def give(txn: Transaction) -> bool:
         execution = existing(txn, id)
@@ -49,17 +51,16 @@ async def offer(
         if expectation and execution.status not in FINAL:
             expectation.check(data, subject)
         if kind is Kind.PROMISE:
-            signals.settle_promise(txn, id, name, OutcomeKind.VALUE, data)
+            same = functools.partial(codec_of(engine).same_untyped, replay=False)
+            signals.settle_promise(txn, id, name, OutcomeKind.VALUE, data, same)
         else:
             signals.send(txn, id, name, data, key)
         return expectation is not None
 
-    return await inspector.transact(give, id)
+    return await transact(engine, id, give)
 
 
-async def put_request(
-    inspector: Inspector, codec: Codec, id: str, name: str, arguments: object, key: str
-) -> None:
+async def put_request(engine: Engine, id: str, name: str, arguments: object, key: str) -> None:
     """Store a request without waiting for its answer, which `Inspector.answer` gives by its key.
 
     :raises SerializationError: If the arguments don't fit a handler that is served just now.
@@ -67,7 +68,8 @@ async def put_request(
     name = check_name(name, "a handler's name")
     if not isinstance(arguments, dict):
         raise SerializationError("the arguments must be a JSON object, by parameter name")
-    for each in (await inspector.handlers(id)).get(name, ()):
+    codec = codec_of(engine)
+    for each in (await inspector_of(engine).handlers(id)).get(name, ()):
         subject = f"argument {quoted(each.name)} of {quoted(name)}"
         if each.name in arguments:
             each.expectation.check(codec.encode_untyped(arguments[each.name]), subject)
@@ -75,7 +77,7 @@ async def put_request(
             raise SerializationError(f"{subject} is missing")
     data = codec.encode_untyped_arguments((), arguments)
     question = Question(id, name, data, keys.request_id(name, key), True)
-    await inspector.transact(lambda txn: asks.ask(txn, question), id)
+    await transact(engine, id, lambda txn: asks.ask(txn, question))
 
 
 def _journal_of(execution: Execution) -> tuple[bytes, int]:

@@ -69,14 +69,12 @@ class Actions:
                 typed = form.get("value", "")
                 value = typed if form.get("format") == "text" else read_json(typed, "the value")
                 data = codec_of(self._engine).encode_untyped(value)
-                if not await offer(self._inspector, id, _INPUT_KINDS[action], name, data, key):
+                if not await offer(self._engine, id, _INPUT_KINDS[action], name, data, key):
                     did += "-unchecked"
             elif action == "ask":
                 arguments = read_json(form.get("value", "{}"), "the arguments")
                 asked = key or secrets.token_hex(16)
-                await put_request(
-                    self._inspector, codec_of(self._engine), id, name, arguments, asked
-                )
+                await put_request(self._engine, id, name, arguments, asked)
                 return self._acknowledge(request, "execution", did, name, id=id, asked=asked)
             elif action in ("cancel", "terminate", "resume", "retry"):
                 await getattr(self._engine, action)(id)
@@ -133,7 +131,7 @@ class Actions:
         wanted = search_filter(search_terms(request), moment(began / 1e6))
         if wanted == Filter():
             raise ValueError("acting on many executions needs a search; make one first")
-        bulk = Bulk(self._inspector, cast(Action, query["action"]), wanted, began / 1e6)
+        bulk = Bulk(self._engine, cast(Action, query["action"]), wanted, began / 1e6)
         if "after" in query:
             bulk.after = query["after"], _serial(query.get("serial", ""))
         return bulk
