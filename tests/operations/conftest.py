@@ -1,6 +1,9 @@
+import html
+import re
 import time
 from datetime import UTC, datetime
 
+import httpx
 import pytest
 import trio
 import trio.testing
@@ -9,6 +12,17 @@ import trio_durable as durable
 from tests import shop
 from tests.operations import desk
 from tests.world import World
+from trio_durable.web import create_app
+
+
+def browser_of(engine):
+    transport = httpx.ASGITransport(create_app(engine))
+    return httpx.AsyncClient(transport=transport, base_url="http://localhost")
+
+
+def link(page, id):
+    """Where the link or form with this id leads."""
+    return html.unescape(re.search(f'id="{id}"[^>]* (?:href|action)="([^"]*)"', page)[1])
 
 
 def fill(location, app=shop):

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from .._api.engine import Engine, inspector_of
 from .._inspect.history import HistoryEntry
-from .._inspect.overview import Calls, Overview
-from .._inspect.window import WINDOW_ENTRIES, Row, tree
+from .._inspect.overview import Overview
+from .._inspect.window import WINDOW_ENTRIES, Calls, Row, tree
 from .._operator.reasons import reasons
 from .._operator.text import (
     brief,
@@ -89,9 +89,9 @@ def _summary(seen: Overview) -> Iterator[Text]:
 
 
 def _why(seen: Overview) -> Iterator[Text]:
-    if reasons(seen):
+    if found := reasons(seen):
         yield Text("\nWhy it hasn't finished", "bold")
-    for reason in reasons(seen):
+    for reason in found:
         child = f"{printable(reason.id)}: " if reason.depth else ""
         yield Text.assemble("  " * (reason.depth + 1), (child, "dim"), reason.text)
         if reason.holders:

@@ -1,6 +1,6 @@
 """The promises, mailboxes and handlers that an execution offers, and what each expects."""
 
-from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import attrs
@@ -13,11 +13,12 @@ from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._stores.interface import Reader
 from .._transitions import queries
 from .._values import ErrorSummary, Expectation, describe_error, plain
-from .window import WINDOW_ENTRIES, backwards
+from .window import REACH_ENTRIES, WINDOW_ENTRIES, backwards
 
 _SHOWN = 20
-# The record names only the oldest open calls. The others are looked for so far back.
-_FARTHEST = 20_000
+
+# Calls, each with whether it is open.
+RecentCalls = list[tuple[Called, bool]]
 
 
 @attrs.frozen
@@ -59,12 +60,10 @@ def has_arrived(reader: Reader, execution: Execution, kind: str, name: str) -> b
     return bool(reader.scan(keys.of(execution.serial, keys.mailbox(name)), limit=1))
 
 
-def inputs(reader: Reader, execution: Execution) -> list[Input]:
+def inputs(reader: Reader, execution: Execution, recent: RecentCalls) -> list[Input]:
     """Those that it waits on now or did lately, by name, so that their order holds still."""
-    if execution.status in FINAL:
-        return []
     found: dict[tuple[str, Kind], tuple[Called, bool]] = {}
-    for call, is_open in _recent_calls(reader, execution):
+    for call, is_open in recent:
         if call.kind in (Kind.PROMISE, Kind.RECEIVE):
             latest, awaited = found.get((call.name, call.kind), (call, False))
             found[call.name, call.kind] = latest, awaited or is_open
@@ -77,13 +76,11 @@ def inputs(reader: Reader, execution: Execution) -> list[Input]:
     return sorted(chosen, key=lambda each: (each.name, each.kind))
 
 
-def handlers(reader: Reader, execution: Execution) -> dict[str, list[Argument]]:
+def handlers(recent: RecentCalls) -> dict[str, list[Argument]]:
     """What each of the handlers that it serves just now takes, by the handler's name."""
-    if execution.status in FINAL:
-        return {}
     found = {
         name: [Argument(p.name, p.required, Expectation(bytes(p.expects))) for p in parameters]
-        for call, is_open in _recent_calls(reader, execution)
+        for call, is_open in recent
         if is_open and call.kind is Kind.SERVE and call.expects
         for name, parameters in decode_handlers(call.expects).items()
     }
@@ -100,30 +97,41 @@ def answer_to(reader: Reader, execution: Execution, name: str, key: str) -> Answ
     return Answer(None, describe_error(signal.data))
 
 
-def _recent_calls(reader: Reader, execution: Execution) -> Iterator[tuple[Called, bool]]:
-    """The latest calls and then the oldest open ones, each with whether it is open."""
-    oldest = [call for call, _ in queries.open_calls(reader, execution, arguments=False)]
+def recent_calls(reader: Reader, execution: Execution) -> RecentCalls:
+    """The latest calls and then the oldest open ones, or none if the execution has ended."""
+    if execution.status in FINAL:
+        return []
+    oldest = _oldest_open(reader, execution)
     open_ids = {call.id for call in oldest}
     settled: set[int] = set()
+    found = []
     end = execution.position
-    for position, entry in backwards(reader, execution, end, max(0, end - _FARTHEST)):
+    # The record names only the oldest open calls, so the others are looked for.
+    for position, entry in backwards(reader, execution, end, max(0, end - REACH_ENTRIES)):
         if isinstance(entry, Settled):
             settled.add(entry.called)
         elif isinstance(entry, Called):
             if position not in settled:
                 open_ids.add(entry.id)
-            yield entry, position not in settled
+            found.append((entry, position not in settled))
         if end - position >= WINDOW_ENTRIES and len(open_ids) >= execution.open_count:
             break
-    for call in oldest:
-        yield call, True
+    return found + [(call, True) for call in oldest]
 
 
-def latest_wait(
+def _oldest_open(reader: Reader, execution: Execution) -> list[Called]:
+    return [call for call, _ in queries.open_calls(reader, execution, arguments=False)]
+
+
+def wait_on(
     reader: Reader, execution: Execution, kind: Kind, name: str, start: int = 0
 ) -> Called | None:
-    """The last wait on a promise or mailbox, among the entries from ``start`` on."""
-    for _, entry in backwards(reader, execution, execution.position, start):
+    """An open wait on a promise or mailbox, or else the last among the entries from ``start`` on.
+
+    It looks back without limit, because a wait that it missed could cost the execution.
+    """
+    earlier = (entry for _, entry in backwards(reader, execution, execution.position, start))
+    for entry in chain(_oldest_open(reader, execution), earlier):
         if isinstance(entry, Called) and entry.kind is kind and entry.name == name:
             return entry
     return None

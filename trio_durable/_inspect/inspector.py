@@ -18,12 +18,12 @@ from .._transitions.workers import profiles
 from .._values import plain
 from . import listing, views
 from .history import History, moment
-from .inputs import Answer, Argument, answer_to, handlers
+from .inputs import Answer, Argument, answer_to, handlers, recent_calls
 from .listing import Count, Filter, Page
-from .overview import Calls, Overview, overview
+from .overview import Overview, overview
 from .paging import Pages, record_pages
 from .schedules import ScheduleInfo, schedule_infos
-from .window import Window
+from .window import Calls, Window
 from .workers import Workers
 
 T = TypeVar("T")
@@ -77,7 +77,9 @@ class Inspector:
 
     async def handlers(self, id: str) -> dict[str, list[Argument]]:
         """What each of the handlers that an execution serves just now takes."""
-        return await self._batcher.read(lambda reader: handlers(reader, existing(reader, id)))
+        return await self._batcher.read(
+            lambda reader: handlers(recent_calls(reader, existing(reader, id)))
+        )
 
     async def answer(self, id: str, name: str, key: str) -> Answer | None:
         """The answer to the request that was made under a key, if it has one yet."""
@@ -164,9 +166,9 @@ class Inspector:
 
         return await self._batcher.read(read)
 
-    async def schedules(self) -> list[ScheduleInfo]:
-        """Every schedule, by name."""
-        return await self._batcher.read(schedule_infos)
+    async def schedules(self, after: str = "", size: int | None = None) -> list[ScheduleInfo]:
+        """The schedules that follow a name, in order."""
+        return await self._batcher.read(lambda reader: schedule_infos(reader, after, size))
 
     async def limits(self, *, size: int) -> list[LimitUsage]:
         """The limits and throttles that are in use, with their first holders and waiters."""

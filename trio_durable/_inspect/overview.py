@@ -12,30 +12,15 @@ from .._transitions.basics import existing
 from .._transitions.limit_usage import LimitUsage, usage
 from .._values import plain
 from .history import moment
-from .inputs import Argument, Input, handlers, has_arrived, inputs
+from .inputs import Argument, Input, handlers, has_arrived, inputs, recent_calls
 from .views import Description, StreamEntry, describe, stream_entry
-from .window import WINDOW_ENTRIES, Window, failed_calls, window
+from .window import Calls, Window
 from .workers import Workers
 
 _PROGRESS_SHOWN = 10
 # Awaited children are followed so many levels down, and so many in all.
 _DEPTH = 5
 _CHILDREN = 20
-
-
-@attrs.frozen(kw_only=True)
-class Calls:
-    """Which of an execution's calls are wanted."""
-
-    # Those from ``size`` journal entries before this position. None is the end, and all.
-    before: int | None = None
-    size: int | None = WINDOW_ENTRIES
-    only_failed: bool = False
-
-    def read(self, reader: Reader, execution: Execution) -> Window:
-        """The calls themselves."""
-        choose = failed_calls if self.only_failed else window
-        return choose(reader, execution, self.before, self.size)
 
 
 @attrs.frozen
@@ -53,7 +38,7 @@ class Situation:
 
 @attrs.frozen
 class Overview:
-    """Its cost doesn't grow with the store or, unless failures are sought, with the history."""
+    """Its cost doesn't grow with the store or, if its `Calls` are bounded, with the history."""
 
     now: datetime
     workers: Workers
@@ -77,12 +62,13 @@ def overview(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overvie
     execution = existing(reader, id)
     first = max(0, execution.published - _PROGRESS_SHOWN)
     _, progress = queries.stream(reader, id, first, _PROGRESS_SHOWN)
+    recent = recent_calls(reader, execution)
     return Overview(
         moment(reader.now),
         workers,
         _situation(reader, execution),
-        inputs(reader, execution),
-        handlers(reader, execution),
+        inputs(reader, execution, recent),
+        handlers(recent),
         asks.waiting(reader, execution),
         {name: plain(data) for name, data in state.read(reader, execution).items()},
         calls.read(reader, execution),

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+import attrs
+
 from .._records.execution import FINAL, Execution
 from .._records.journal import Called, Entry, OutcomeKind, Retried, Settled
 from .._stores.interface import Reader
@@ -12,6 +14,8 @@ from .history import HistoryEntry, fold
 
 # Two for each call, as a rule.
 WINDOW_ENTRIES = 400
+# How far the page looks beyond a window, so that its cost doesn't follow the history.
+REACH_ENTRIES = 20_000
 # Reading on through so many entries is cheaper than looking one up.
 _NEAR = 128
 _FAILED = (OutcomeKind.ERROR, OutcomeKind.TIMED_OUT)
@@ -26,6 +30,10 @@ class Window(NamedTuple):
     end: int
     # By call id: the position of the last entry about it that was read.
     positions: dict[str, int]
+    # The ids of the calls that were still open where the reading stopped, short of the end.
+    unfollowed: set[str]
+    # By call id: how many of its first attempts weren't read.
+    attempts_left_out: dict[str, int]
 
 
 def backwards(
@@ -40,64 +48,101 @@ def backwards(
         end = first
 
 
-def window(reader: Reader, execution: Execution, before: int | None, size: int | None) -> Window:
-    """The calls that were made or settled in the ``size`` entries before a position, or the end."""
-    end = execution.position if before is None else min(before, execution.position)
-    start = 0 if size is None else max(0, end - size)
-    rest = queries.entries(reader, execution, start)
-    found = dict(islice(rest, end - start))
+@attrs.frozen(kw_only=True)
+class Calls:
+    """Which of an execution's calls are wanted."""
+
+    # Those from ``size`` journal entries before this position. None is the end, and all.
+    before: int | None = None
+    size: int | None = WINDOW_ENTRIES
+    # In their place, the latest that were rejected or timed out.
+    only_failed: bool = False
+    # Whether failures, outcomes and earlier attempts are sought only within `REACH_ENTRIES`.
+    bounded: bool = False
+
+    def read(self, reader: Reader, execution: Execution) -> Window:
+        """The calls themselves."""
+        end = min(self.before or execution.position, execution.position)
+        reach = REACH_ENTRIES if self.bounded else execution.position
+        if self.only_failed:
+            start, found = _failures(reader, execution, end, self.size, reach)
+            unsettled: set[int] = set()
+        else:
+            start = 0 if self.size is None else max(0, end - self.size)
+            found = dict(islice(queries.entries(reader, execution, start), end - start))
+            unsettled = _add_outcomes(reader, execution, found, end, reach)
+        outcomes = [entry for entry in found.values() if isinstance(entry, Settled | Retried)]
+        found |= _entries_at(reader, execution, {each.called for each in outcomes} - found.keys())
+        left_out = _add_attempts(reader, execution, found, reach)
+        ordered = sorted(found.items())
+        failures = queries.failures(reader, execution)
+        return Window(
+            fold(ordered, finished=execution.status in FINAL, failures=failures),
+            start if start > 1 else None,
+            end,
+            {e.id: at for at, e in ordered if isinstance(e, Called | Settled | Retried)},
+            {e.id for at, e in ordered if at in unsettled and isinstance(e, Called)},
+            left_out,
+        )
+
+
+def _failures(
+    reader: Reader, execution: Execution, end: int, size: int | None, reach: int
+) -> tuple[int, dict[int, Entry]]:
+    """Where the search stopped, and the latest outcomes before ``end`` that are failures."""
+    start = max(0, end - reach)
+    failed = (
+        (position, entry)
+        for position, entry in backwards(reader, execution, end, start)
+        if isinstance(entry, Settled) and entry.ending in _FAILED
+    )
+    most = None if size is None else size // 2
+    found: dict[int, Entry] = dict(islice(failed, most))
+    return min(found) if len(found) == most else start, found
+
+
+def _add_outcomes(
+    reader: Reader, execution: Execution, found: dict[int, Entry], end: int, reach: int
+) -> set[int]:
+    """Add what became of the calls after ``end``. Give the positions of those it can't tell of."""
     unsettled = {position for position, entry in found.items() if isinstance(entry, Called)}
     unsettled |= {entry.called for entry in found.values() if isinstance(entry, Retried)}
     unsettled -= {entry.called for entry in found.values() if isinstance(entry, Settled)}
-    for position, entry in rest if unsettled else ():
+    later = islice(queries.stored_entries(reader, execution, end), reach)
+    for position, entry in later if unsettled else ():
         if isinstance(entry, Settled | Retried) and entry.called in unsettled:
             found[position] = entry
             if isinstance(entry, Settled):
                 unsettled.remove(entry.called)
                 if not unsettled:
                     break
-    return _completed(reader, execution, found, start, end)
+    return unsettled if end + reach < execution.position else set()
 
 
-def failed_calls(
-    reader: Reader, execution: Execution, before: int | None, size: int | None
-) -> Window:
-    """The latest calls that were rejected or timed out. It reads back until it has enough."""
-    end = execution.position if before is None else min(before, execution.position)
-    failed = (
-        (position, entry)
-        for position, entry in backwards(reader, execution, end)
-        if isinstance(entry, Settled) and entry.ending in _FAILED
-    )
-    most = None if size is None else size // 2
-    found: dict[int, Entry] = dict(islice(failed, most))
-    return _completed(reader, execution, found, min(found) if len(found) == most else 0, end)
+def _add_attempts(
+    reader: Reader, execution: Execution, found: dict[int, Entry], reach: int
+) -> dict[str, int]:
+    """Add the calls' earlier attempts. Give `Window.attempts_left_out`."""
+    # By a call's position: the first of its outcomes that is in hand, and that one's position.
+    first = {
+        entry.called: (entry, position)
+        for position, entry in sorted(found.items(), reverse=True)
+        if isinstance(entry, Settled | Retried)
+    }
+    lacking = {called: at for called, (entry, at) in first.items() if _attempts_before(entry)}
+    end = max(lacking.values(), default=0)
+    start = max(min(lacking, default=0), end - reach)
+    for position, entry in backwards(reader, execution, end, start):
+        if isinstance(entry, Retried) and position < lacking.get(entry.called, 0):
+            found[position] = entry
+            first[entry.called] = entry, position
+    return {
+        e.id: _attempts_before(e) for e, _ in map(first.__getitem__, lacking) if e.called < start
+    }
 
 
-def _completed(
-    reader: Reader, execution: Execution, found: dict[int, Entry], start: int, end: int
-) -> Window:
-    """Add to some entries the calls that they are about, and those calls' earlier attempts."""
-    outcomes = {at: entry for at, entry in found.items() if isinstance(entry, Settled | Retried)}
-    found |= _entries_at(reader, execution, {e.called for e in outcomes.values()} - found.keys())
-    # By call: the position of its first outcome that is in hand, if attempts came before that.
-    lacking: dict[int, int] = {}
-    for position, outcome in sorted(outcomes.items(), reverse=True):
-        lacking[outcome.called] = position
-        if (outcome.attempt if isinstance(outcome, Retried) else outcome.attempts) <= 1:
-            del lacking[outcome.called]
-    if lacking:
-        for position, entry in backwards(reader, execution, max(lacking.values()), min(lacking)):
-            if isinstance(entry, Retried) and entry.called in lacking:
-                found[position] = entry
-    ordered = sorted(found.items())
-    failures = queries.failures(reader, execution)
-    return Window(
-        fold(ordered, finished=execution.status in FINAL, failures=failures),
-        start if start > 1 else None,
-        end,
-        {entry.id: at for at, entry in ordered if isinstance(entry, Called | Settled | Retried)},
-    )
+def _attempts_before(outcome: Settled | Retried) -> int:
+    return (outcome.attempt if isinstance(outcome, Retried) else outcome.attempts) - 1
 
 
 def _entries_at(reader: Reader, execution: Execution, wanted: set[int]) -> dict[int, Entry]:

@@ -5,7 +5,7 @@ import functools
 from .._api.engine import Engine, codec_of, inspector_of
 from .._checks import check_name
 from .._errors import SerializationError
-from .._inspect.inputs import expectation_in, latest_wait
+from .._inspect.inputs import expectation_in, wait_on
 from .._records import keys
 from .._records.execution import FINAL, Execution
 from .._records.journal import Called, Kind, OutcomeKind
@@ -22,8 +22,8 @@ async def offer(
 ) -> bool:
     """Resolve a promise or send a message, and say whether there was a type to check it against.
 
-    The type is that of the last wait on that name. The check and the write share a commit, so no
-    wait can begin between them.
+    The type is that of an open wait on that name, or else the last. The check and the write share
+    a commit, so no wait can begin between them.
 
     :raises SerializationError: If the value doesn't fit. Nothing is stored.
     """
@@ -34,7 +34,7 @@ async def offer(
 
     def look(reader: Reader) -> tuple[Execution, Called | None]:
         execution = existing(reader, id)
-        return execution, latest_wait(reader, execution, kind, name)
+        return execution, wait_on(reader, execution, kind, name)
 
     # A long journal is searched here, so that the commit needs to read only what has come since.
     seen, earlier_wait = await inspector_of(engine).read(look)
@@ -42,9 +42,9 @@ async def offer(
     def give(txn: Transaction) -> bool:
         execution = existing(txn, id)
         if _journal_of(execution) == _journal_of(seen):
-            wait = latest_wait(txn, execution, kind, name, seen.position) or earlier_wait
+            wait = wait_on(txn, execution, kind, name, seen.position) or earlier_wait
         else:
-            wait = latest_wait(txn, execution, kind, name)
+            wait = wait_on(txn, execution, kind, name)
             # Just after it continues as new it has no waits, and will likely wait as before.
             wait = wait or (earlier_wait if execution.serial == seen.serial else None)
         expectation = wait and expectation_in(wait)

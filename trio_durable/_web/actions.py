@@ -21,8 +21,8 @@ from .._operator.json_input import MAX_JSON_BYTES, read_json
 from .._operator.offer import offer, put_request
 from .._records.journal import Kind
 from .once import Once
-from .pages import Pages
-from .queries import execution_id, number, read_form, search_filter, search_terms
+from .pages import Pages, explained
+from .queries import after_in, execution_id, number, read_form, search_filter, search_terms
 from .rendering import render, url
 
 _SMALL_FORM_BYTES = 4096
@@ -95,6 +95,7 @@ class Actions:
         """Pause, resume, trigger, backfill or delete a schedule."""
         form, engine = await read_form(request, _SMALL_FORM_BYTES), self._engine
         action, name = (request.query_params.get(each, "") for each in ("action", "name"))
+        after = after_in(request)
 
         async def act() -> Response:
             subject = name
@@ -116,7 +117,7 @@ class Actions:
                 raise ValueError(
                     "the action must be pause, resume, trigger, backfill or unschedule"
                 )
-            return self._acknowledge(request, "schedules", action, subject)
+            return self._acknowledge(request, "schedules", action, subject, after=after)
 
         try:
             return await self._once.run(_key_of(request, form), act)
@@ -132,8 +133,8 @@ class Actions:
         if wanted == Filter():
             raise ValueError("acting on many executions needs a search; make one first")
         bulk = Bulk(self._engine, cast(Action, query["action"]), wanted, began / 1e6)
-        if "after" in query:
-            bulk.after = query["after"], _serial(query.get("serial", ""))
+        if after := after_in(request):
+            bulk.after = after, _serial(query.get("serial", ""))
         return bulk
 
     async def confirm_bulk(self, request: Request) -> Response:
@@ -148,7 +149,7 @@ class Actions:
             began=began,
             count=await bulk.count(most=_MOST_COUNTED),
             page=sample,
-            rows=await self._pages.explained(sample),
+            rows=explained(sample, await self._inspector.workers()),
         )
 
     async def advance_bulk(self, request: Request) -> Response:

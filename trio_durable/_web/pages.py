@@ -7,22 +7,28 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from .._checks import check_name
 from .._errors import NotFound, StoreError
 from .._inspect.inputs import Answer
 from .._inspect.inspector import Inspector
 from .._inspect.listing import Count, Filter, Page, Row
 from .._inspect.window import WINDOW_ENTRIES
+from .._inspect.workers import Workers
 from .._operator.reasons import reasons, row_reason
 from .._operator.text import jsonable
 from .._records.execution import FINAL, Status
-from .queries import execution_id, search_filter, search_terms, wanted_calls
+from .queries import after_in, execution_id, search_filter, search_terms, wanted_calls
 from .rendering import render
 from .timeline import timeline
 
 _PAGE = 50
 _SECTION = 15
 _LIMITS = 100
+_SCHEDULES_EXAMINED = 500
+
+
+def explained(page: Page, workers: Workers) -> list[tuple[Row, str]]:
+    """Each row of a page, with its reason."""
+    return [(row, row_reason(row, workers, page.now)) for row in page.rows]
 
 
 class Pages:
@@ -33,9 +39,8 @@ class Pages:
 
     async def index(self, request: Request) -> Response:
         """Counts, a search, and the executions that it finds."""
-        terms, asked = search_terms(request), request.query_params
-        after = asked.get("after", "") and check_name(asked["after"], "after")
-        order = "oldest" if asked.get("order") == "oldest" else ""
+        terms, after = search_terms(request), after_in(request)
+        order = "oldest" if request.query_params.get("order") == "oldest" else ""
         query = {**terms, "order": order, "after": after}
         try:
             wanted = search_filter(terms, self._inspector.now())
@@ -58,13 +63,8 @@ class Pages:
             any_rejected=Status.REJECTED in shown,
             any_unfinished=not FINAL.issuperset(shown),
             page=page,
-            rows=await self.explained(page),
+            rows=explained(page, await self._inspector.workers()),
         )
-
-    async def explained(self, page: Page) -> list[tuple[Row, str]]:
-        """Each row of a page, with its reason."""
-        workers = await self._inspector.workers()
-        return [(row, row_reason(row, workers, page.now)) for row in page.rows]
 
     async def attention(self, request: Request) -> Response:
         """What won't finish, or may not, unless someone acts."""
@@ -79,13 +79,17 @@ class Pages:
             "unserved": await inspector.unserved(size=_SECTION),
             "rejected": await inspector.page(Filter(status=Status.REJECTED), size=_SECTION),
         }
+        schedules = await inspector.schedules(size=_SCHEDULES_EXAMINED + 1)
+        workers = await inspector.workers()
         return render(
             request,
             "attention.html",
             path="attention",
             pages=pages,
-            rows={name: await self.explained(page) for name, page in pages.items()},
-            schedules=[each for each in await inspector.schedules() if each.problem],
+            rows={name: explained(page, workers) for name, page in pages.items()},
+            any_worker=bool(workers.names),
+            stuck=[each for each in schedules[:_SCHEDULES_EXAMINED] if each.problem],
+            examined=_SCHEDULES_EXAMINED if len(schedules) > _SCHEDULES_EXAMINED else None,
         )
 
     async def execution(
@@ -98,14 +102,14 @@ class Pages:
         except StoreError as error:
             # If the record can still be read, the journal is at fault, and terminating needs none.
             record = await self._inspector.record(id)
-            values: dict[str, Any] = {"it": record, "finished": record.status in FINAL}
             return render(
                 request,
                 "unreadable.html",
                 path="execution",
                 query={"id": id},
                 problem=error,
-                **values,
+                it=record,
+                finished=record.status in FINAL,
             )
         answer = await self._answer(request)
         return render(
@@ -161,13 +165,18 @@ class Pages:
         return holder.arguments[query["argument"]] if "argument" in query else holder.result
 
     async def schedules(self, request: Request, problem: Exception | None = None) -> Response:
-        """Every schedule, with its controls."""
+        """Schedules by name, with their controls."""
+        after = after_in(request)
+        found = await self._inspector.schedules(after, _PAGE + 1)
         return render(
             request,
             "schedules.html",
             path="schedules",
             problem=problem,
-            schedules=await self._inspector.schedules(),
+            query={"after": after},
+            after=after,
+            schedules=found[:_PAGE],
+            more=len(found) > _PAGE,
             now=self._inspector.now(),
         )
 

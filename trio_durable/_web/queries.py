@@ -10,7 +10,7 @@ from starlette.requests import Request
 from .._checks import check_name
 from .._errors import LimitExceeded
 from .._inspect.listing import Filter
-from .._inspect.overview import Calls
+from .._inspect.window import Calls
 from .._operator.filters import read_filter
 
 _TYPED = ("status", "prefix", "function", "since", "until")
@@ -45,12 +45,19 @@ def execution_id(request: Request) -> str:
     return check_name(request.query_params.get("id", ""), "an execution's id")
 
 
+def after_in(request: Request) -> str:
+    """The id or name that a list goes on from, or nothing."""
+    after = request.query_params.get("after", "")
+    return after and check_name(after, "this link's 'after'")
+
+
 def wanted_calls(request: Request) -> Calls:
     """Which of an execution's calls a request is about."""
     before = number(request, "before")
     return Calls(
         before=None if before is None else max(before, 1),
         only_failed=bool(request.query_params.get("failed")),
+        bounded=True,
     )
 
 
