@@ -22,7 +22,7 @@ from trio_durable._operator.writing import transact
 from trio_durable._records.journal import Kind
 from trio_durable._transitions.basics import chunk_key
 
-from .conftest import fill_queue
+from .conftest import browser_of, fill_queue, link
 from .test_cli import cli, data
 from .test_web import visit
 
@@ -234,3 +234,53 @@ async def test_a_damaged_journal_stops_only_its_own_execution(troubled):
 def test_ordinary_text_is_left_alone_and_hidden_characters_are_not():
     assert [printable(id) for id in desk.ORDINARY] == desk.ORDINARY
     assert printable("a\u200db\u202ec\u200b\x1b") == r"a\u200db\u202ec\u200b\x1b"
+
+
+@pytest.mark.parametrize(
+    "tags", [{"tenant": "acme "}, {" tenant": "acme"}, {"a=b": "c"}, {"a\\": "b=c"}]
+)
+async def test_a_tag_leads_to_those_that_have_it_and_no_others(tmp_path, tags):
+    async with durable.open_engine(tmp_path) as engine, browser_of(engine) as http:
+        await engine.start("wanted", "unlisted").tags(**tags)
+        await engine.start("bystander", "unlisted").tags(tenant="acme", a="b=c")
+        page = (await http.get("/execution?id=wanted")).text
+        found = (await http.get(re.search(r'class="tag" href="([^"]*)"', page)[1])).text
+        assert "wanted" in found and "bystander" not in found
+        confirm = (await http.get(link(found, "bulk-terminate"))).text
+        await http.post(link(confirm, "go"))
+        assert [each.id async for each in engine.executions(status="cancelled")] == ["wanted"]
+
+
+async def test_a_search_that_has_grown_since_it_was_confirmed_is_left_alone(world):
+    async with world.engine(shop.functions) as engine, browser_of(engine) as http:
+        await engine.start("first", shop.fail, "now")
+        second = await engine.start("second", shop.fail, "later").delay(100)
+        await trio.sleep(10)
+        confirm = (await http.get("/bulk?action=retry&status=rejected")).text
+        assert "Retry 1 execution?" in confirm
+        await trio.sleep(200)
+        refused = await http.post(link(confirm, "go"), data={"key": "k"})
+        assert refused.status_code == 409 and "more than the 1 execution" in refused.text
+        await trio.sleep(10)
+        assert (await second.describe()).earlier_errors == ()
+
+
+def test_a_value_that_could_not_be_checked_says_so(filled_lmdb):
+    typo = cli(filled_lmdb, "resolve", "order-17", "aproval", "true")
+    assert "hasn't waited on 'aproval'" in typo.stderr
+    assert cli(filled_lmdb, "resolve", "order-17", "approval", "true").stderr == ""
+
+
+def test_check_names_a_damaged_journal_and_goes_on(filled):
+    def damage(txn):
+        execution = txn.execution("order-17")
+        txn.put(chunk_key(execution, execution.position), b"\xc1")
+
+    async def spoil():
+        async with durable.open_engine(filled) as engine:
+            await transact(engine, "order-17", damage)
+
+    trio.run(spoil)
+    report = data(filled, "check", "tests.shop:functions", code=1)
+    reasons = {each["id"]: each["reason"] for each in report["failures"]}
+    assert "damaged" in reasons["order-17"] and "nap" in reasons

@@ -84,6 +84,15 @@ def test_list_filters_and_pages(filled):
     assert data(filled, "schedules")[0]["cron"] in cli(filled, "schedules").stdout
 
 
+def test_the_way_to_the_next_page_is_safe_to_paste(tmp_path):
+    id = "it's $(echo not) `echo this`"
+    with durable.connect(tmp_path) as client:
+        client.start("older", "unlisted")
+        client.start(id, "unlisted")
+    pasted = cli(str(tmp_path), "list", "--limit=1").stderr.partition("--after")[2]
+    assert subprocess.check_output(["sh", "-c", f"printf %s {pasted}"], text=True) == id
+
+
 @pytest.mark.parametrize("together", [False, True])
 def test_a_long_history_comes_in_pages(tmp_path, together):
     store = str(tmp_path)
@@ -143,6 +152,7 @@ def test_json_from_a_file_or_stdin(filled_lmdb, tmp_path, encoding):
         (["resolve", "order-17", "approval", "```json\n1\n```"], "around it"),
         (["resolve", "order-17", "approval", " "], "is empty"),
         (["resolve", "order-17", "approval", "1e999"], "too large"),
+        (["resolve", "order-17", "approval", "1" * 5000], "too many digits"),
         (["resolve", "order-17", "approval", "[" * 100_000], "nesting"),
         (["resolve", "order-17", "approval", "@nowhere.json"], "can't read nowhere.json"),
         (["resolve", "order-18", "approval", "false"], "order-18"),

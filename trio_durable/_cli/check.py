@@ -6,14 +6,15 @@ import cattrs
 import click
 
 from .._api.engine import Engine, inspector_of
+from .._errors import StoreError
 from .._functions.function import AnyFunction
 from .._functions.registry import Registry
+from .._inspect.inspector import Inspector
 from .._inspect.listing import Filter
 from .._inspect.schedules import objection, stored_schedules
 from .._operator.text import printable
 from .._pool.loading import load_converter, load_functions
-from .._records.execution import ANY_VERSION, FINAL, Execution
-from .._records.journal import Entry
+from .._records.execution import ANY_VERSION, FINAL
 from .._records.requests import Block
 from .._stores.damage import is_stand_in
 from .._values import Codec
@@ -68,9 +69,9 @@ async def check(
                 failures.append({"id": listed.id, "reason": str(listed.blocked_reason)})
             elif not is_ours(listed.function, listed.target):
                 tally["skipped"] += 1
-            elif found := await inspector.unfinished_journal(listed.id):
+            else:
                 tally["checked"] += 1
-                if (reason := await _objection(registry, *found)) is not None:
+                if (reason := await _objection(registry, inspector, listed.id)) is not None:
                     failures.append({"id": listed.id, "reason": reason})
     for name, schedule in await inspector.read(stored_schedules):
         ours = schedule is None or is_ours(schedule.function, schedule.target)
@@ -88,7 +89,16 @@ async def check(
         raise click.exceptions.Exit(1)
 
 
-async def _objection(registry: Registry, execution: Execution, journal: list[Entry]) -> str | None:
+async def _objection(registry: Registry, inspector: Inspector, id: str) -> str | None:
+    try:
+        found = await inspector.unfinished_journal(id)
+    except StoreError as error:
+        # If the record can still be read, only this journal is at fault, and the check goes on.
+        await inspector.record(id)
+        return str(error)
+    if found is None:
+        return None
+    execution, journal = found
     if (fn := registry.functions.get((execution.function, execution.version))) is not None:
         exit_reason = await dry_replay(registry, fn, execution, journal)
         return exit_reason.reason if isinstance(exit_reason, Block) else None

@@ -10,9 +10,9 @@ import click
 from .._api.engine import Engine, inspector_of
 from .._checks import check_name
 from .._inspect.views import ExecutionInfo
-from .._operator.filters import read_filter
+from .._operator.filters import read_filter, tag_line
 from .._operator.reasons import row_reason
-from .._operator.text import jsonable, relative, stamp, tag_line
+from .._operator.text import jsonable, printable, relative, stamp
 from .common import filter_options, json_option, json_text, print_table, with_engine
 
 _SCREEN = 50
@@ -63,7 +63,9 @@ async def list_executions(
     else:
         _print_executions(shown, inspector.now())
     if more:
-        click.echo(f"There are more: add --after {after!r}", err=True)
+        # It will be pasted into a shell, where only single quotes keep any id as it is.
+        word = after.replace("'", r"'\''")
+        click.echo(printable(f"There are more: add --after '{word}'"), err=True)
 
 
 def _print_executions(shown: list[tuple[ExecutionInfo, str | None]], now: datetime) -> None:

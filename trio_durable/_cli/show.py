@@ -10,6 +10,7 @@ from .._api.engine import Engine, inspector_of
 from .._inspect.history import HistoryEntry
 from .._inspect.overview import Overview
 from .._inspect.window import WINDOW_ENTRIES, Calls, Row, tree
+from .._operator.filters import tag_line
 from .._operator.reasons import reasons
 from .._operator.text import (
     brief,
@@ -23,7 +24,6 @@ from .._operator.text import (
     sized,
     span,
     stamp,
-    tag_line,
 )
 from .common import STATE_STYLES, console, json_option, print_json, with_engine
 

@@ -31,7 +31,12 @@ async def _give(
     if not force:
         data = codec_of(engine).encode_untyped(value)
         try:
-            await offer(engine, id, kind, name, data, options.get("key"))
+            if not await offer(engine, id, kind, name, data, options.get("key")):
+                click.echo(
+                    f"The value wasn't checked: the workflow hasn't waited on {quoted(name)}, or "
+                    "didn't store its type.",
+                    err=True,
+                )
             return
         except SerializationError as misfit:
             raise click.ClickException(

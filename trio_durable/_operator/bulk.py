@@ -15,6 +15,7 @@ from .._transitions import lifecycle
 from .._transitions.basics import UNREADABLE
 from .._transitions.find import find
 from .._transitions.retry import retry
+from .text import counted
 from .writing import transact_each
 
 Action = Literal["retry", "cancel", "terminate"]
@@ -66,6 +67,17 @@ class Bulk:
             for status in self.statuses
         ]
         return Count(sum(each.number for each in counts), all(each.exact for each in counts))
+
+    async def refuse_if_more_than(self, confirmed: int) -> None:
+        """Raise `Conflict` if older executions have come to match since these were counted."""
+        wanted = self.wanted
+        if wanted.until is None or wanted.until > self.began:
+            wanted = attrs.evolve(wanted, until=self.began)
+        if (await attrs.evolve(self, wanted=wanted).count(most=confirmed + 1)).number > confirmed:
+            raise Conflict(
+                f"by now more than the {counted(confirmed, 'execution')} that you confirmed match, "
+                "so nothing was done; reload the page to see them"
+            )
 
     async def sample(self, size: int) -> Page:
         """A few of the executions that the action applies to."""

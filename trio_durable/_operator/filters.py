@@ -1,5 +1,6 @@
 """Reading a search that a person typed."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 
@@ -8,6 +9,9 @@ from .._checks import check_name
 from .._inspect.listing import Filter
 from .._records.tags import check_tags
 from .durations import read_time
+
+# In a name, a backslash keeps the "=" or backslash after it from meaning anything.
+_TAG = re.compile(r"((?:\\[\\=]|[^=])++)=(.*)", re.DOTALL)
 
 
 def read_filter(
@@ -39,9 +43,19 @@ def read_tags(texts: Iterable[str]) -> dict[str, str]:
     """Tags, each written ``name=value``."""
     tags: dict[str, str] = {}
     for text in texts:
-        name, equals, value = text.partition("=")
-        if not (name and equals):
+        if (match := _TAG.fullmatch(text)) is None:
             raise ValueError(f"write a tag as name=value, such as tenant=acme; got {text[:100]!r}")
+        name, value = re.sub(r"\\([\\=])", r"\1", match[1]), match[2]
         if tags.setdefault(name, value) != value:
             raise ValueError(f"tag {name[:100]!r} is given two values, and an execution has one")
     return check_tags(tags)
+
+
+def write_tag(name: str, value: str) -> str:
+    """A tag as `read_tags` takes it."""
+    return re.sub(r"[\\=]", r"\\\g<0>", name) + f"={value}"
+
+
+def tag_line(tags: dict[str, str]) -> str:
+    """Tags as they are typed."""
+    return " ".join(write_tag(*each) for each in tags.items())

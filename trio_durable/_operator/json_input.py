@@ -18,7 +18,7 @@ def read_json(data: bytes | str, what: str) -> Any:
     if len(data) > MAX_JSON_BYTES:
         raise LimitExceeded(f"{what} is over {MAX_JSON_BYTES >> 20} MiB; pass a reference instead")
     try:
-        return json.loads(data, object_pairs_hook=_object, parse_float=_float)
+        return json.loads(data, object_pairs_hook=_object, parse_float=_float, parse_int=_int)
     except json.JSONDecodeError as error:
         raise SerializationError(f"{what} isn't JSON ({error}); {_remedy(error)}") from None
     except UnicodeDecodeError as error:
@@ -49,6 +49,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"an object has the key {key[:100]!r} twice; keep one")
     return JsonObject(found) if "$pytype" in found else found
+
+
+def _int(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{text[:20]}... has too many digits; put it in quotes") from None
 
 
 def _float(text: str) -> float:

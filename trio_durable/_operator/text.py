@@ -157,8 +157,3 @@ def quoted(name: str) -> str:
 def counted(number: int, noun: str) -> str:
     """Such as ``1 execution`` or ``2,000 executions``."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def tag_line(tags: dict[str, str]) -> str:
-    """Tags as they are typed."""
-    return printable(" ".join(f"{name}={value}" for name, value in tags.items()))

@@ -157,9 +157,12 @@ class Actions:
         form = await read_form(request, _SMALL_FORM_BYTES)
         if (began := number(request, "began")) is None:
             raise ValueError("acting on many executions must be confirmed; go back to the search")
-        bulk = self._bulk(request, began)
+        bulk, total = self._bulk(request, began), number(request, "total") or 0
 
         async def act() -> Response:
+            # The question may have stood open for an hour.
+            if total and bulk.after is None:
+                await bulk.refuse_if_more_than(total)
             for _ in range(_BATCHES_PER_REQUEST):
                 if not bulk.finished:
                     await bulk.advance()
@@ -168,7 +171,7 @@ class Actions:
                 "began": began,
                 "after": id,
                 "serial": serial.hex(),
-                "total": number(request, "total") or 0,
+                "total": total,
                 "acted": (number(request, "acted") or 0) + bulk.done,
                 "skipped": (number(request, "skipped") or 0) + len(bulk.skipped),
             }

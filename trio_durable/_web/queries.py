@@ -67,7 +67,8 @@ def search_terms(request: Request) -> dict[str, Any]:
     return {
         **{name: query.get(name, "").strip() for name in _TYPED},
         **{name: "on" if query.get(name) else "" for name in ("roots", "retrying")},
-        "tag": list(dict.fromkeys(filter(None, map(str.strip, query.getlist("tag"))))),
+        # A space may be all that tells one customer's tag from another's, so tags aren't trimmed.
+        "tag": list(dict.fromkeys(filter(str.strip, query.getlist("tag")))),
     }
 
 

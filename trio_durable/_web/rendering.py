@@ -14,6 +14,7 @@ from starlette.responses import HTMLResponse, Response
 from .._errors import Conflict, LimitExceeded, NotFound, StoreError
 from .._inspect.history import moment
 from .._operator import text
+from .._operator.filters import write_tag
 
 _STATUS_OF = {NotFound: 404, Conflict: 409, LimitExceeded: 413, StoreError: 503}
 _ACKNOWLEDGEMENT = ("did", "name", "at", "asked")
@@ -52,7 +53,11 @@ _templates.filters |= {each.__name__: each for each in _TEXT_FILTERS} | {
     },
     "lines": lambda block: "\n".join(map(text.printable, block.splitlines())),
 }
-_templates.globals |= {"element_id": _element_id, "new_key": secrets.token_hex}
+_templates.globals |= {
+    "element_id": _element_id,
+    "new_key": secrets.token_hex,
+    "write_tag": write_tag,
+}
 
 
 def url(request: Request, path: str = "", /, **query: object) -> str:
