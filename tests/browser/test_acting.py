@@ -57,7 +57,10 @@ def test_each_type_has_its_control_and_a_misfit_changes_nothing(store):
         field.fill(json.dumps(address | {"floor": 2}))
         page.get_by_role("textbox", name="note").fill('say "yes"')
         page.get_by_role("combobox", name="speed").select_option(label="fast")
-        for name in ("address", "note", "speed"):
+        page.get_by_role("textbox", name="note").press("Enter")
+        expect(page.locator("#notice")).to_contain_text("Promise 'note' is resolved")
+        expect(page.get_by_role("form", name="note")).to_have_count(0)
+        for name in ("address", "speed"):
             button(page.get_by_role("form", name=name), "Resolve").click()
             expect(page.locator("#notice")).to_contain_text(f"Promise '{name}' is resolved")
         with worker(store, FUNCTIONS):

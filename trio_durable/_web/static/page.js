@@ -68,7 +68,8 @@ function holdsDraft(node) {
   return fields.some((field) => isDraft(field) || field === document.activeElement);
 }
 
-function show(page) {
+// `sent` is a form that has just been acknowledged, and so has nothing left to keep.
+function show(page, sent) {
   const selection = getSelection();
   const isSelected = (node) => !selection.isCollapsed && selection.containsNode(node, true);
   let held = false;
@@ -84,7 +85,7 @@ function show(page) {
       },
       beforeNodeRemoved(node) {
         if (node.matches?.("[data-keep]")) return false;
-        if (node.matches?.("form") && holdsDraft(node)) {
+        if (node.matches?.("form") && node !== sent && holdsDraft(node)) {
           node.classList.add("withdrawn");
           return false;
         }
@@ -144,7 +145,7 @@ async function act(form, url, body) {
       complain("");
       form.reset();
       form.elements.key.value = newKey();
-      show(answer.page);
+      show(answer.page, form);
       if (document.activeElement === document.body) document.querySelector("h1").focus({ preventScroll: true });
     } else if (answer.status === 401) {
       warnOf(answer);
