@@ -8,7 +8,6 @@ import pytest
 import trio
 import trio.testing
 
-import trio_durable as durable
 from tests import shop
 from tests.operations import desk
 from tests.world import World
@@ -25,17 +24,22 @@ def link(page, id):
     return html.unescape(re.search(f'id="{id}"[^>]* (?:href|action)="([^"]*)"', page)[1])
 
 
-def fill(location, app=shop):
+def prepare(location, functions, work):
+    """Run ``work(engine)`` in virtual time, beginning 100 seconds ago."""
     clock = trio.testing.MockClock(autojump_threshold=0)
 
     async def main():
         with World(location, clock) as world:
             world.set_time(datetime.fromtimestamp(time.time() - 100, UTC))
-            async with world.engine(app.functions) as engine:
-                await app.fill(engine)
+            async with world.engine(functions) as engine:
+                await work(engine)
 
     trio.run(main, clock=clock)
     return location
+
+
+def fill(location, app=shop):
+    return prepare(location, app.functions, app.fill)
 
 
 @pytest.fixture
@@ -50,13 +54,12 @@ def fill_queue(location, count):
     async def start(engine, id):
         await engine.start(id, "unlisted").tags(lot="1")
 
-    async def main():
-        async with durable.open_engine(location) as engine, trio.open_nursery() as nursery:
+    async def start_all(engine):
+        async with trio.open_nursery() as nursery:
             for n in range(count):
                 nursery.start_soon(start, engine, f"queued-{n}")
 
-    trio.run(main)
-    return location
+    return prepare(location, [], start_all)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import datetime as dt
 import enum
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import trio
@@ -81,11 +82,10 @@ async def compensated(ctx: durable.Context) -> None:
 
 @durable.function
 async def haystack(ctx: durable.Context, document: str, last: str) -> None:
-    for n in range(330):
-        try:
-            await (ctx.run(shop.fail, "the needle") if n == 100 else ctx.run(shop.echo, n))
-        except ValueError:
-            continue
+    await ctx.gather(*(ctx.run(shop.echo, n) for n in range(100)))
+    with suppress(ValueError):
+        await ctx.run(shop.fail, "the needle")
+    await ctx.gather(*(ctx.run(shop.echo, n) for n in range(101, 330)))
 
 
 @durable.function

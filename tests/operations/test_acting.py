@@ -7,18 +7,16 @@ import time
 
 import pytest
 import trio
-from click.testing import CliRunner
 
 import trio_durable as durable
 from tests import shop
 from tests.operations import desk
-from tests.programs import COMMAND, line_with, running, until, worker
-from trio_durable._cli import main
+from tests.programs import worker
 from trio_durable._inspect.listing import Filter
 from trio_durable._operator.bulk import Bulk
 from trio_durable._operator.offer import offer
 from trio_durable._operator.text import printable
-from trio_durable._operator.writing import transact
+from trio_durable._operator.writing import transact, transact_each
 from trio_durable._records.journal import Kind
 from trio_durable._transitions.basics import chunk_key
 
@@ -108,40 +106,20 @@ def test_retrying_a_filter_counts_first_and_says_what_it_skipped(troubled, monke
     assert "earlier    ValueError: can't convert 2" in cli(troubled, "show", "job-2").stdout
 
 
+def test_an_interrupted_bulk_command_is_finished_by_repeating_it(tmp_path, monkeypatch):
+    def interrupt_the_batch(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return transact_each(*arguments)
+
+    store = fill_queue(str(tmp_path), 450)
+    with monkeypatch.context() as patch:
+        patch.setattr("trio_durable._operator.bulk.transact_each", interrupt_the_batch)
+        report = data(store, "terminate", "--tag=lot=1", "--yes", code=130)
+    assert 0 < report["done"] == len(ids(store, "--status=cancelled")) < report["matched"] == 450
+    assert data(store, "terminate", "--tag=lot=1", "--yes")["done"] == 450 - report["done"]
+
+
 @pytest.mark.slow
-def test_an_interrupted_bulk_command_is_finished_by_repeating_it(tmp_path):
-    store = fill_queue(str(tmp_path), 12_000)
-    with running(*COMMAND, "terminate", "--tag=lot=1", "--yes", "--store", store) as process:
-        line_with(process, "matches 12,000")
-        until(lambda: ids(store, "--status=cancelled", "--limit=1"))
-        process.send_signal(signal.SIGINT)
-        done = int(re.sub(r"\D", "", line_with(process, "Terminated").partition(" skipped")[0]))
-        assert process.wait() == 130
-    assert done == len(ids(store, "--status=cancelled")) < 12_000
-    assert data(store, "terminate", "--tag=lot=1", "--yes")["done"] == 12_000 - done
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["cancel", "--yes"], "either an ID or filters"),
-        (["cancel", "pet", "--function=adopt"], "either an ID or filters"),
-        (["terminate", "--prefix=", "--status=suspended", "--yes"], "a filter is empty"),
-        (["list", "--tag=acme"], "name=value"),
-        (["list", "--since=01/02/2030"], "such as 2030-01-31"),
-        (["list", "--since=2030"], "such as 2030-01-31"),
-        (["retry", "order-17"], "only a rejected one"),
-        (["pause-schedule", "nightly"], "nightly"),
-        (["send", "nobody", "topic", "1"], "nobody"),
-        (["rekey"], "key"),
-    ],
-)
-def test_a_mistake_is_one_line(filled_lmdb, arguments, message):
-    result = CliRunner().invoke(main, ["--store", filled_lmdb, *arguments], catch_exceptions=False)
-    [line] = result.stderr.splitlines()
-    assert result.exit_code and message in line
-
-
 def test_asking_and_holding(troubled):
     waited = cli(troubled, "ask", "cart", "ad", "--timeout=50ms", code=1).stderr
     assert "only 'add'" in waited and "no answer came" in waited

@@ -16,6 +16,8 @@ from tests.programs import COMMAND, ROOT, environment, until, worker
 from trio_durable._cli import main
 from trio_durable.testing import replay
 
+from .conftest import prepare
+
 
 def cli(store, *arguments, input=None, code=0):
     result = CliRunner().invoke(
@@ -37,6 +39,7 @@ def results(store, *ids):
     return trio.run(collect)
 
 
+@pytest.mark.slow
 def test_an_approval_wholly_from_the_shell(location):
     def shell(*arguments):
         command = [Path(sys.executable).with_name("trio-durable"), *arguments]
@@ -95,10 +98,7 @@ def test_the_way_to_the_next_page_is_safe_to_paste(tmp_path):
 
 @pytest.mark.parametrize("together", [False, True])
 def test_a_long_history_comes_in_pages(tmp_path, together):
-    store = str(tmp_path)
-    with durable.connect(store) as client:
-        client.start("long", shop.count, 700, together)
-    results(store, "long")
+    store = prepare(str(tmp_path), [shop.count], lambda e: e.run("long", shop.count, 700, together))
     page, seen = data(store, "show", "long"), {}
     assert len(page["calls"]) <= 400
     while True:
@@ -167,6 +167,16 @@ def test_json_from_a_file_or_stdin(filled_lmdb, tmp_path, encoding):
         (["worker", "tests.shop"], "MODULE:NAME"),
         (["migrate", "elsewhere"], "postgresql://"),
         (["ui", "--host", "0.0.0.0"], "needs a token"),
+        (["cancel", "--yes"], "either an ID or filters"),
+        (["cancel", "pet", "--function=adopt"], "either an ID or filters"),
+        (["terminate", "--prefix=", "--status=suspended", "--yes"], "a filter is empty"),
+        (["list", "--tag=acme"], "name=value"),
+        (["list", "--since=01/02/2030"], "such as 2030-01-31"),
+        (["list", "--since=2030"], "such as 2030-01-31"),
+        (["retry", "order-17"], "only a rejected one"),
+        (["pause-schedule", "nightly"], "nightly"),
+        (["send", "nobody", "topic", "1"], "nobody"),
+        (["rekey"], "key"),
     ],
 )
 def test_a_mistake_is_one_line(filled_lmdb, arguments, message):
@@ -185,8 +195,9 @@ def test_a_mistyped_store_is_not_made(tmp_path, command):
 def test_escapes_come_out_as_text(filled_lmdb):
     for arguments in (["list"], ["show", shop.HOSTILE], ["export", shop.HOSTILE]):
         for form in ([], ["--json"]):
-            command = [*COMMAND, *arguments, *form, "--store", filled_lmdb]
-            printed = subprocess.check_output(command, cwd=ROOT).decode()
+            # Without `color`, click would take the escapes out, as it doesn't for a terminal.
+            line = [*arguments, *form, "--store", filled_lmdb]
+            printed = CliRunner().invoke(main, line, color=True).stdout
             assert "[bold]:smile:" in printed
             assert printed.replace("\n", "").isprintable()
 
@@ -209,6 +220,7 @@ def test_export_feeds_replay(filled, tmp_path):
         trio.run(replay, [shop.checkout_reordered], path)
 
 
+@pytest.mark.slow
 def test_a_backup_under_load_opens_and_resumes(tmp_path):
     store, copy = str(tmp_path / "store"), str(tmp_path / "copy")
     started, stop = [], threading.Event()

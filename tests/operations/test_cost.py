@@ -73,6 +73,7 @@ async def test_no_view_of_a_long_history_reads_all_of_it(world, entries_read):
             address = link(page, "earlier-calls")
 
 
+@pytest.mark.slow
 async def test_a_step_that_keeps_failing_shows_its_latest_errors(world, monkeypatch):
     monkeypatch.setattr(window, "REACH_ENTRIES", 10)
     async with world.engine([ring]) as engine, browser_of(engine) as http:
