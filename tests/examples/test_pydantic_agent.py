@@ -7,6 +7,8 @@ import pydantic_agent as example
 from tests.programs import environment
 from trio_durable.testing import crash_test
 
+pytestmark = [pytest.mark.slow]
+
 
 def test_an_approved_refund_runs_once_across_a_real_kill(tmp_path):
     command = [sys.executable, example.__file__]

@@ -1,6 +1,5 @@
 """Both tables, and the store's marks, stay bounded. These sweep as if it were later."""
 
-import pytest
 import trio
 from sqlalchemy.orm import Session
 
@@ -73,7 +72,6 @@ async def test_a_receipt_stays_for_as_long_as_its_call_could_run_again(app, stor
     assert executions_with_receipts(app) == ["wait"]
 
 
-@pytest.mark.slow
 async def test_an_engine_sweeps_by_itself(sqlite_app, world):
     @sqlite_app.step
     def pay(session: Session) -> None: ...
