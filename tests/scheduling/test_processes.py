@@ -240,6 +240,7 @@ async def test_a_local_job_is_the_parent_of_what_it_runs(tmp_path):
     assert job.status == "cancelled"
 
 
+@pytest.mark.slow
 async def test_a_plain_job_hears_its_cancellation_or_is_left_behind(tmp_path, caplog):
     async with open_work(size=1, grace=60) as scheduler:
         job = scheduler.spawn("hold_until_cancelled", tmp_path / "began")
@@ -367,6 +368,7 @@ def script(folder, guard="__name__ == '__main__'"):
     return sys.executable, "app.py"
 
 
+@pytest.mark.slow
 def test_no_process_outlives_its_killed_parent(tmp_path):
     with running(*script(tmp_path), "hold", cwd=tmp_path) as parent:
         pids = line_with(parent, "pids").split()[1:]

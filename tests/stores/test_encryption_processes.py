@@ -1,6 +1,7 @@
 """An encrypted store under real workers."""
 
 import pydantic
+import pytest
 
 import trio_durable as durable
 from tests.programs import line_with, worker
@@ -36,6 +37,7 @@ async def stay(ctx: durable.Context, patient: Patient) -> Patient:
 functions = [admit, announce, stay]
 
 
+@pytest.mark.slow
 def test_a_workflow_on_models_resumes_after_a_kill(location, shows, monkeypatch):
     monkeypatch.setenv(KEYS_VARIABLE, KEY)
     store = f"{location}&lease=2" if "://" in location else location

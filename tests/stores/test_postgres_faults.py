@@ -134,6 +134,7 @@ def test_a_listener_is_told_of_its_gap_and_hears_again(direct, proxied, postgres
 
 
 @pytest.mark.parametrize("crash", [False, True])
+@pytest.mark.slow
 def test_a_restart_under_load_loses_and_doubles_nothing(
     postgres_cluster, postgres_url, opened, crash
 ):
@@ -161,6 +162,7 @@ def test_a_restart_under_load_loses_and_doubles_nothing(
     assert results == list(range(1, total(stores[0]) + 1))
 
 
+@pytest.mark.slow
 def test_a_standby_is_not_taken_for_the_store(postgres_cluster, direct, monkeypatch):
     direct.write(increment)
     with postgres_cluster.as_standby(), monkeypatch.context() as patch:
@@ -221,6 +223,7 @@ def test_a_restart_gives_every_worker_a_new_lease(postgres_cluster, postgres_url
     assert orphans(opened(postgres_url)) == []
 
 
+@pytest.mark.slow
 def test_the_first_worker_back_from_an_outage_waits_a_lease_for_the_rest(
     postgres_url, postgres_proxy, direct, opened
 ):

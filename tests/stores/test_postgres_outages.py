@@ -57,6 +57,7 @@ def test_opening_ends_in_time(postgres_url, postgres_proxy, lose_server, monkeyp
         open_at(postgres_proxy.route(postgres_url) + "&connect_timeout=60")
 
 
+@pytest.mark.slow
 def test_a_commit_in_doubt_gets_no_second_timeout(proxied, direct, postgres_proxy, monkeypatch):
     proxied.write(increment)
     with monkeypatch.context() as patch:
@@ -67,6 +68,7 @@ def test_a_commit_in_doubt_gets_no_second_timeout(proxied, direct, postgres_prox
     assert total(direct) == 2
 
 
+@pytest.mark.slow
 def test_a_hung_connection_is_replaced_in_time(proxied, postgres_proxy, monkeypatch):
     ready = threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
@@ -89,6 +91,7 @@ def test_a_long_write_that_gets_answers_is_not_cut_short(direct, monkeypatch):
     assert (direct.write(change), len(attempts)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_leaving_is_quick_and_interrupts_a_write(proxied, lose_server):
     worker = proxied.register()
     proxied.write(increment)
@@ -130,6 +133,7 @@ def test_writes_go_on_after_a_read_only_spell(postgres_cluster, postgres_url, ro
         assert store.write(increment) == 1
 
 
+@pytest.mark.slow
 def test_a_standby_opens_once_it_is_promoted(postgres_cluster, postgres_url, route):
     with postgres_cluster.as_standby():
         with pytest.raises(StoreError, match="standby"):
