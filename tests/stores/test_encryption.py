@@ -293,7 +293,7 @@ def test_a_backup_and_a_migration_need_no_key_and_stay_encrypted(tmp_path, postg
 )
 def test_the_variable_may_be_typed_loosely(monkeypatch, text):
     monkeypatch.setenv(KEYS_VARIABLE, text)
-    assert Cipher.from_keys(None).to_environment() == f"{KEY},{NEW}"
+    assert Cipher.from_keys(None).to_keys() == [KEY, NEW]
     assert not Cipher.from_keys([])
 
 

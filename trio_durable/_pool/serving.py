@@ -53,7 +53,7 @@ def worker_settings(
         importable(functions, "functions"),
         None if dependencies is None else importable(dependencies, "dependencies"),
         None if converter is None else importable(converter, "converter"),
-        [key for key in Cipher.from_keys(keys).to_environment().split(",") if key],
+        Cipher.from_keys(keys).to_keys(),
         {name: getattr(checked, name) for name in options},
     )
 

@@ -84,9 +84,9 @@ class Cipher:
             )
         return cls([_parse(key, f"key {n} of {source}") for n, key in enumerate(keys, 1)])
 
-    def to_environment(self) -> str:
-        """The value of `KEYS_VARIABLE` that gives another process these keys."""
-        return ",".join(base64.b64encode(key).decode() for key in self._keys.values())
+    def to_keys(self) -> list[str]:
+        """The option ``keys`` that gives another process this cipher."""
+        return [base64.b64encode(key).decode() for key in self._keys.values()]
 
     def __bool__(self) -> bool:
         return bool(self.ids)

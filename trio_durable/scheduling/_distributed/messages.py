@@ -70,7 +70,7 @@ class Ended(_Message):
 
 
 class Changed(_Message):
-    """A job has changed its own priority or pause, after obeying so many `Control` messages."""
+    """A job has changed its own priority or pause, after applying so many `Control` messages."""
 
     id: int
     priority: int

@@ -62,10 +62,10 @@ def serve(given: dict[str, Any], parent: Parent) -> None:
 class _ServedJob(LocalJob[bytes]):
     """An async job of the parent's, which is told when the job changes itself."""
 
-    controls = 0  # How many Control messages it has obeyed.
+    controls = 0  # How many Control messages it has applied.
     tell: Callable[[Changed], None] | None = None
 
-    def obey(self, control: Control) -> None:
+    def apply_message(self, control: Control) -> None:
         tell, self.tell = self.tell, None
         self.controls += 1
         self.set_priority(control.priority)
@@ -97,7 +97,7 @@ class _Worker:
         self._runtime.close()
 
     async def converse(self, stream: trio.SocketStream) -> None:
-        """Obey and report, until the parent has gone.
+        """Carry out commands and send reports, until the parent has gone.
 
         This must end before the jobs are cancelled for a stop. The parent then takes them to have
         died with the process, and not to have been cancelled by its user.
@@ -106,17 +106,17 @@ class _Worker:
             nursery.start_soon(self._report, stream)
             async for batch in messages.Batches(stream, list[messages.Command]):
                 for command in batch:
-                    self._obey(command)
+                    self._apply_command(command)
                 self._wakeup.set()
             nursery.cancel_scope.cancel()
 
-    def _obey(self, command: messages.Command) -> None:
+    def _apply_command(self, command: messages.Command) -> None:
         # A command for a job that has ended, or been handed back, finds nothing and does nothing.
         if isinstance(command, Start):
             self._start(command)
         elif isinstance(command, Control):
             if job := self._served.get(command.id):
-                job.obey(command)
+                job.apply_message(command)
                 self._count_as_begun(job.id)
             elif waiting := self._threaded.take(command.id):
                 if command.held:
