@@ -18,6 +18,7 @@ _LAST = b"\xff" * (MAX_KEY_BYTES + 1)
 
 _RECORD = "SELECT record FROM {s}.executions WHERE id = $1::bytea"
 _COLUMNS = "SELECT serial, status FROM {s}.executions WHERE id = $1::bytea"
+_VALUE = "SELECT (SELECT value FROM {s}.items WHERE key = $1::bytea)"
 _VALUES = """
 SELECT (SELECT value FROM {s}.items WHERE key = wanted) FROM unnest($1::bytea[]) wanted
 """
@@ -71,9 +72,6 @@ def fetch_values(keys: Sequence[bytes]) -> Statement:
     return _VALUES, byteas(keys)
 
 
-_FETCH_KEYRING = fetch_values([KEYRING])
-
-
 def key_range(prefix: bytes, after: bytes | None, backwards: bool = False) -> tuple[bytes, bytes]:
     """The lowest key of a scan, and the first above it."""
     if after is None:
@@ -117,7 +115,7 @@ class PostgresReader(Reader):
                 return self._connection.run(*statements)
             self._begun = True
             # Every transaction asks for the keyring.
-            first = [*self._first_locks(), _FETCH_KEYRING]
+            first = [*self._first_locks(), (_VALUE, KEYRING)]
             results = self._connector.begin(self._connection, self.mode, *first, *statements)
         except Fault as fault:
             self.fault = fault
@@ -168,7 +166,10 @@ class PostgresReader(Reader):
         """See `Reader.get`."""
         if key == KEYRING and not self._begun:
             self.run()
-        return self._prefetched[key] if key in self._prefetched else self.get_many([key])[0]
+        if key in self._prefetched:
+            return self._prefetched[key]
+        value: bytes | None = self.run((_VALUE, key))[0][0][0]
+        return value
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         """See `Reader.get_many`."""
