@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import trio
 
 import trio_durable as durable
 from tests.programs import COMMAND, line_with, running, until, worker
+from trio_durable._pool.dependencies import open_dependencies
 
 from . import flows
 
@@ -20,6 +22,7 @@ def is_gone(pid):
     return state.strip()[:1] in (b"", b"Z")
 
 
+@pytest.mark.slow
 async def test_a_pool_spreads_work_replaces_the_dead_and_drains(store, effects, tmp_path):
     async with (
         durable.open_engine(store) as engine,
@@ -72,6 +75,7 @@ if GUARD:
 """
 
 
+@pytest.mark.slow
 def test_a_killed_parent_leaves_no_orphans(tmp_path):
     (tmp_path / "app.py").write_text(SCRIPT.replace("GUARD", "__name__ == '__main__'"))
     with running(sys.executable, "app.py", cwd=tmp_path) as parent:
@@ -112,6 +116,7 @@ def test_a_password_stays_out_of_errors(postgres_url):
 
 
 @pytest.mark.parametrize("options", [[], ["--processes=1"]])
+@pytest.mark.slow
 def test_a_worker_takes_its_loop_and_threads(tmp_path, effects, options):
     store, module = tmp_path / "store", "tests.processes.on_asyncio"
     options = [*options, "--loop=asyncio", "--threads=1", f"--dependencies={module}:dependencies"]
@@ -151,3 +156,59 @@ async def test_a_pools_keys_reach_its_workers_unseen(tmp_path, effects):
         assert await engine.run("greeting", "greet") == "hello"
         shown = await trio.run_process(["ps", "eww", str(pool.pids[0])], capture_stdout=True)
     assert b"PATH=" in shown.stdout and keys[0].encode() not in shown.stdout
+
+
+SPREADING = """
+import contextlib
+
+import trio_durable as durable
+from trio_durable.scheduling import ProcessScheduler, open_process_scheduler
+
+
+def square(n: int) -> int:
+    return n * n
+
+
+@durable.function
+async def spread(info: durable.Info, n: int) -> int:
+    return await info.dependency(ProcessScheduler).run(square, n)
+
+
+@contextlib.asynccontextmanager
+async def dependencies():
+    async with open_process_scheduler("spreading:square", size=1) as scheduler:
+        yield [scheduler]
+"""
+
+
+@pytest.mark.slow
+async def test_a_workers_dependencies_may_start_processes(tmp_path, monkeypatch):
+    (tmp_path / "spreading.py").write_text(SPREADING)
+    monkeypatch.syspath_prepend(tmp_path)
+    store, options = tmp_path / "store", {"size": 1, "dependencies": "spreading:dependencies"}
+    async with (
+        durable.open_worker_pool(store, "spreading:spread", **options),
+        durable.open_engine(store) as engine,
+    ):
+        assert await engine.run("job", "spread", 12) == 144
+
+
+@contextlib.contextmanager
+def blocking_dependencies():
+    yield (opened := ["open"])
+    opened.append("closed")
+
+
+async def undecorated_dependencies():
+    yield []
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+async def test_dependencies_may_be_a_plain_context_manager_but_must_give_a_list(loop):
+    async with open_dependencies(f"{__name__}:blocking_dependencies", loop) as given:
+        assert given == ["open"]
+    assert given == ["open", "closed"]
+    for reference in (f"{__name__}:undecorated_dependencies", "builtins:object"):
+        with pytest.raises(ImportError, match="must be a list; return the list, or yield it"):
+            async with open_dependencies(reference, loop):
+                pass

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import trio
@@ -18,7 +18,7 @@ from ..scheduling._nursery import QuietNursery
 def open_dependencies(
     reference: str | None, loop: Loop
 ) -> contextlib.AbstractAsyncContextManager[Any]:
-    """A list of them, or a function that gives one, or an async context manager that does."""
+    """A list of them, or a function that gives one, or a context manager that does."""
     return _open(reference) if loop == "trio" or reference is None else _open_on_asyncio(reference)
 
 
@@ -32,8 +32,15 @@ async def _open(reference: str | None) -> AsyncIterator[Any]:
                 found = await found
             elif isinstance(found, contextlib.AbstractAsyncContextManager):
                 found = await stack.enter_async_context(found)
+            elif isinstance(found, contextlib.AbstractContextManager):
+                found = stack.enter_context(found)
         except Exception as error:
             raise LoadError(f"calling {reference} failed:\n{users_traceback(error)}") from None
+        if not isinstance(found, Iterable):
+            raise LoadError(
+                f"{reference} gives a {type(found).__name__}, and dependencies must be a list; "
+                "return the list, or yield it under @contextlib.asynccontextmanager"
+            )
         yield found
 
 

@@ -51,7 +51,7 @@ async def open_worker_pool(
 
     :param functions: ``"package.module:name"`` of a list of functions. Each process imports it.
     :param dependencies: Such a reference to a list, or to a function that gives one. The function
-        may be async, or an async context manager, and runs on ``loop``.
+        may be async, or a context manager of either kind, and runs on ``loop``.
     :param converter: Such a reference to a converter, or to a function that gives one.
     :raises ImportError: With the traceback, if a reference can't be loaded.
     :raises StoreError: If the store can't be opened.

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from .._errors import DurableError, StoreError
-from .loading import LoadError, users_traceback
+from .loading import LoadError, importing, users_traceback
 
 # The orders come through stdin, because a command line would show passwords and keys to anyone.
 # If there are none, the supervisor died before it could send them.
@@ -59,7 +59,7 @@ def main(orders: dict[str, Any]) -> None:
 
 def refuse_during_import(what: str) -> None:
     """Stop a script with no main guard from starting processes without end."""
-    if _starting:
+    if _starting and importing:
         raise LoadError(
             f"the module opens {what} as it is imported, and each worker imports it; put "
             "that under `if __name__ == '__main__':`"

@@ -13,6 +13,9 @@ import cattrs
 
 from .._errors import DurableError
 
+#: The user's modules that `load` is in the middle of importing.
+importing: list[str] = []
+
 
 class LoadError(DurableError, ImportError):
     """A reference is malformed, can't be imported, or names the wrong kind of thing."""
@@ -68,6 +71,7 @@ def _import(module: str) -> object:
     here = os.getcwd()
     if sys.path[:1] not in ([here], [""]):
         sys.path.insert(0, here)
+    importing.append(module)
     try:
         return importlib.import_module(module)
     except (Exception, SystemExit) as error:
@@ -77,13 +81,15 @@ def _import(module: str) -> object:
                 "spelling, and run from the directory that holds it"
             ) from None
         raise LoadError(f"importing {module!r} failed:\n{users_traceback(error)}") from None
+    finally:
+        importing.remove(module)
 
 
 def users_traceback(error: BaseException) -> str:
     """An exception as Python prints it, without the frames that only led to the user's code."""
     summary = traceback.TracebackException.from_exception(error)
-    importing = (os.path.dirname(importlib.__file__), "<frozen ")
-    frames = [each for each in summary.stack if not each.filename.startswith(importing)]
+    machinery = (os.path.dirname(importlib.__file__), "<frozen ")
+    frames = [each for each in summary.stack if not each.filename.startswith(machinery)]
     ours = f"{Path(__file__).parent.parent}{os.sep}"
     summary.stack[:] = itertools.dropwhile(lambda each: each.filename.startswith(ours), frames)
     return "".join(summary.format()).rstrip()
