@@ -69,6 +69,15 @@ def test_a_worker_exits_while_steps_wait_on_executors(tmp_path, effects, options
         assert "without waiting for threads" in process.stdout.read()
 
 
+def test_a_pool_leaves_no_program_of_a_step_that_it_cut_short(tmp_path, effects):
+    with worker_and_client(tmp_path / "store", "--grace=0", "--processes=1") as (process, client):
+        client.start("it", "program_in_thread")
+        until(effects)
+        process.terminate()
+        assert process.wait(60) == 0
+        until(lambda: is_gone(int(effects()[0][0])))
+
+
 @pytest.mark.slow
 def test_a_worker_exits_while_a_step_blocks_its_loop(tmp_path, effects):
     with worker_and_client(tmp_path / "store", "--grace=0") as (process, client):

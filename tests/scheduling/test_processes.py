@@ -293,12 +293,14 @@ async def test_a_dead_process_fails_its_own_jobs_and_is_replaced(tmp_path):
             (tmp_path / "go").touch()
 
 
-async def test_what_a_dead_process_had_started_dies_with_it():
+async def test_what_a_process_had_started_ends_with_it():
     async with open_work(size=1) as scheduler:
         program = await scheduler.run("start_a_program")
         with pytest.raises(WorkerDied):
             await scheduler.run("die")
         await eventually(lambda: is_gone(program))
+        program = await scheduler.run("start_a_program")
+    await eventually(lambda: is_gone(program))
 
 
 async def test_jobs_do_not_wait_for_a_process_that_cannot_restart(tmp_path, monkeypatch):

@@ -213,13 +213,10 @@ class Supervisor:
         process.terminate()
         await process.stdin.aclose()
         pid, limit = process.pid, self._stop_seconds
-        if await _finishes(process.wait, limit, f"worker {pid} is still stopping"):
-            if process.returncode:
-                # It had no chance to stop the programs that it started. They would run on beside
-                # those of its replacement, and no watchdog would end them.
-                watchdog.signal_group(pid, signal.SIGKILL)
-            return
-        logger.warning("worker %d has not stopped in %g s; killing it", pid, limit)
+        if not await _finishes(process.wait, limit, f"worker {pid} is still stopping"):
+            logger.warning("worker %d has not stopped in %g s; killing it", pid, limit)
+        # Even an orderly exit abandons threads, and so the programs that they wait for. Those would
+        # run on beside the next attempt's, and no watchdog would end them.
         watchdog.signal_group(pid, signal.SIGKILL)
         if not await _finishes(process.wait, _KILL_SECONDS, f"worker {pid} is still dying"):
             logger.error("worker %d is stuck in the kernel, and is left behind", pid)
