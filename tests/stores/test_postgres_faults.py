@@ -133,6 +133,19 @@ def test_a_listener_is_told_of_its_gap_and_hears_again(direct, proxied, postgres
     assert ear.until(42) == {WORK, ORPHANS, 42}
 
 
+def test_reconnecting_outlasts_a_lack_of_threads(proxied, postgres_proxy, monkeypatch):
+    ear, start, refusals = Ear(proxied), threading.Thread.start, iter(range(3))
+
+    def start_unless_full(thread):
+        if thread.name == "trio_durable connect" and next(refusals, None) is not None:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_full)
+    postgres_proxy.disconnect()
+    assert ear.until(WORK, ORPHANS) == {WORK, ORPHANS}
+
+
 @pytest.mark.parametrize("crash", [False, True])
 @pytest.mark.slow
 def test_a_restart_under_load_loses_and_doubles_nothing(

@@ -75,7 +75,8 @@ class Connector:
                     return self._connect_to(host, timeout)
                 except (psycopg.Error, Fault) as error:
                     reasons.append(str(error))
-        except (psycopg.Error, OSError, UnicodeError) as error:
+        # A RuntimeError means that no thread could be started, which may pass too.
+        except (psycopg.Error, OSError, UnicodeError, RuntimeError) as error:
             reasons.append(str(error))
         # Outside the handlers, whose errors may know the password.
         raise Fault(f"Can't connect to PostgreSQL: {self.address.redact('; '.join(reasons))}")

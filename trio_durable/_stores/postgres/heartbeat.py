@@ -108,6 +108,9 @@ class Heartbeat:
             " ".join([self.name, *words[start : start + _TOPICS_PER_PAYLOAD]])
             for start in range(0, len(words), _TOPICS_PER_PAYLOAD)
         ]
+        return self._notify(*payloads)
+
+    def _notify(self, *payloads: str) -> Statement:
         return _NOTIFY, self._connector.address.schema, texts(payloads)
 
     def dead_owners(self, others: Collection[str]) -> Statement:
@@ -130,7 +133,7 @@ class Heartbeat:
             WRITING,
             (_FORGET_DEAD, self._in_contact_since()),
             (_RENEW, texts([worker]), self._connector.address.term),
-            (_NOTIFY, self._connector.address.schema, texts([_ROSTER])),
+            self._notify(_ROSTER),
             ("COMMIT",),
         )
         self.leases.add(worker, sent_at)
@@ -143,7 +146,7 @@ class Heartbeat:
 
     def end_lease(self, worker: str, connection: Connection) -> None:
         """End a lease at once, and tell everyone."""
-        news = (_NOTIFY, self._connector.address.schema, texts([f"{_ROSTER} {ORPHANS:x}"]))
+        news = self._notify(f"{_ROSTER} {ORPHANS:x}")
         self._connector.begin(connection, WRITING, (_END_LEASE, worker), news, ("COMMIT",))
 
     def _in_contact_since(self) -> float:
