@@ -135,12 +135,12 @@ class Dispatcher:
                 nursery.start_soon(self._watch_exit, worker, nursery.cancel_scope)
                 async for report in messages.Batches(stream, Report):
                     self._read(worker, report)
-                self._retire(worker)
+                self._unregister(worker)
                 with trio.move_on_after(_LAST_WORDS_SECONDS):
                     await process.wait()
                 nursery.cancel_scope.cancel()
         finally:
-            self._retire(worker)
+            self._unregister(worker)
             self._fail_jobs_of(worker)
 
     def _backlog_of(self, placement: Placement) -> WaitQueue[Placement]:
@@ -216,7 +216,7 @@ class Dispatcher:
                     if worker.unsent_bytes >= UNSENT_BYTES:
                         self._dispatch_soon()
                     worker.unsent_bytes -= size
-        self._retire(worker)
+        self._unregister(worker)
 
     def _read(self, worker: WorkerLoad, report: Report) -> None:
         worker.async_jobs_begun, worker.statistics = report.async_jobs_begun, report.statistics
@@ -290,10 +290,10 @@ class Dispatcher:
     @enable_ki_protection
     async def _watch_exit(self, worker: WorkerLoad, attending: trio.CancelScope) -> None:
         await worker.process.wait()
-        self._retire(worker)
+        self._unregister(worker)
         attending.relative_deadline = _LAST_WORDS_SECONDS
 
-    def _retire(self, worker: WorkerLoad) -> None:
+    def _unregister(self, worker: WorkerLoad) -> None:
         """Send it no more."""
         if worker in self._workers:
             self._workers.remove(worker)

@@ -11,7 +11,7 @@ from .._tracing import SchedulerStatistics
 from . import messages
 from .functions import Listed
 from .job import RemoteJob
-from .messages import Wakeup
+from .wakeup import Wakeup
 
 # A process runs plain jobs one at a time, and is sent about this many microseconds of them: enough
 # to cover the round trip for more. A function that has not been timed counts as all of it.

@@ -13,7 +13,8 @@ from .._policy import Policy
 from .._queue import WaitQueue
 from .._status import JobStatus
 from .functions import Functions
-from .messages import Ended, Start, Wakeup
+from .messages import Ended, Start
+from .wakeup import Wakeup
 
 # A trip to the thread costs more than a tiny job does, so one trip runs jobs for this long.
 _TRIP_SECONDS = 0.002

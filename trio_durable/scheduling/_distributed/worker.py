@@ -24,6 +24,7 @@ from . import messages
 from .functions import Functions
 from .messages import Cancel, Changed, Control, Ended, HandedBack, Report, Settings, Start, Traced
 from .threaded import ThreadedJobs
+from .wakeup import Wakeup
 
 # While async jobs are running, the parent's statistics are refreshed this often.
 _REPORT_SECONDS = 0.1
@@ -90,7 +91,7 @@ class _Worker:
         self._async_jobs_begun = [0 for _ in PRIORITIES]
         self._threaded = ThreadedJobs(functions, policy, self._plain_job_ended)
         self._news: list[messages.News] = []
-        self._wakeup = messages.Wakeup()
+        self._wakeup = Wakeup()
         nursery.start_soon(self._threaded.run)
 
     def close(self) -> None:
