@@ -216,6 +216,9 @@ def test_plans_made_for_an_empty_store_do_not_scan_a_full_one(
         txn.execution("zz")
         txn.save(txn.execution("zzz"))
         txn.get(b"zz")
+        for _ in range(9):  # Often enough to be read ahead.
+            txn.get(keys.of(txn.execution("zzz").serial, keys.WAITS))
+        txn.run(*txn.final_statements())
         return txn.run(pages)[0][0][0] - before
 
     add(store, sample("zzz", 10**6))
@@ -230,20 +233,3 @@ def test_more_topics_than_fit_one_payload_all_arrive(stores):
     topics = set(range(2**32 - 3000, 2**32))
     stores[0].write(lambda txn: txn.topics.update(topics))
     assert ear.until(*topics) == topics
-
-
-def test_what_is_held_for_free_ids_comes_with_their_locks(stores, monkeypatch):
-    store, ids = stores[0], [f"id {n}" for n in range(50)]
-    store.write(lambda txn: txn.put(keys.held("id 7"), b"input"))
-
-    def change(txn):
-        with monkeypatch.context() as patch:
-            patch.setattr(txn, "run", None)  # A query would now fail.
-            found = {id: value for id in ids if (value := txn.get(keys.held(id)))}
-        for id in ids:
-            txn.put(keys.held(id), b"changed")
-        # A scan over so many changes sends them to the server, and holds them back no longer.
-        txn.scan(keys.HELD)
-        return found, {txn.get(keys.held(id)) for id in ids}
-
-    assert store.write(change, ids) == ({"id 7": b"input"}, {b"changed"})

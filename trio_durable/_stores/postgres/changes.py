@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from ..._records.execution import Execution, Status, encode_record
 from .connection import Statement, byteas, int8s, texts
@@ -22,6 +23,11 @@ ON CONFLICT (id) DO UPDATE SET
     function = excluded.function, version = excluded.version, priority = excluded.priority,
     ticket = excluded.ticket, owner = excluded.owner, record = excluded.record
 """
+# With a plain `=`, a plan made while the table is small may join by reading all of it.
+_SAVE_RECORDS = """
+UPDATE {s}.executions stored SET record = saved.record
+FROM unnest($1::bytea[], $2::bytea[]) saved (id, record) WHERE stored.id = ANY(ARRAY[saved.id])
+"""
 _REMOVE = "DELETE FROM {s}.executions WHERE id = ANY($1::bytea[])"
 _PUT = """
 INSERT INTO {s}.items SELECT * FROM unnest($1::bytea[], $2::bytea[])
@@ -36,6 +42,10 @@ _COUNT = (
     "(SELECT slot FROM {s}.counts ORDER BY slot LIMIT 1 FOR UPDATE SKIP LOCKED), 0)"
 )
 
+_columns = attrgetter(
+    "serial", "status", "target", "function", "version", "priority", "ticket", "owner"
+)
+
 
 class Changes:
     """Executions and items by id and key. ``None`` marks one that is deleted."""
@@ -43,12 +53,17 @@ class Changes:
     def __init__(self) -> None:
         self.executions: dict[str, Execution | None] = {}
         self.items: dict[bytes, bytes | None] = {}
+        self._stored_columns: dict[str, object] = {}
         self._sent: dict[bytes, bytes | None] = {}
         self._sorted_keys: list[bytes] = []
         self._unsorted_keys: list[bytes] = []
 
     def __bool__(self) -> bool:
         return bool(self.executions or self.items or self._sent)
+
+    def note_stored(self, execution: Execution) -> None:
+        """Remember a row's columns, so that a save that leaves them alone sends only the record."""
+        self._stored_columns[execution.id] = _columns(execution)
 
     def set_item(self, key: bytes, value: bytes | None) -> None:
         """Put or delete a key."""
@@ -97,8 +112,16 @@ class Changes:
         """The statements that store all this."""
         if removed := [id.encode() for id, now in self.executions.items() if now is None]:
             yield _REMOVE, byteas(removed)
-        if saved := self.saved():
-            yield save_executions(saved)
+        moved: list[Execution] = []
+        in_place: list[Execution] = []
+        for each in self.saved():
+            same = _columns(each) == self._stored_columns.get(each.id)
+            (in_place if same else moved).append(each)
+        if moved:
+            yield save_executions(moved)
+        if in_place:
+            ids = byteas([each.id.encode() for each in in_place])
+            yield _SAVE_RECORDS, ids, byteas(map(encode_record, in_place))
         yield from _item_statements(self.items)
         difference = self.count_changes(stored)
         if any(difference.values()):

@@ -1,8 +1,9 @@
 """One connection, on which any number of statements take one round trip.
 
-This drives libpq's pipeline itself, through `psycopg.pq`, to follow every statement with a Sync.
-The server's idle timeout runs only after a Sync, so without them a process that froze halfway
-through sending a batch would keep its locks for ever.
+This drives libpq's pipeline itself, through `psycopg.pq`, to decide where the Syncs go. The
+server's idle timeout runs only after a Sync, so a process that froze halfway through sending a
+batch would keep its locks for ever unless one followed every statement. But each costs both sides
+system calls, so a batch that fits one packet, and can't stop halfway, has one at its end only.
 """
 
 import hashlib
@@ -36,6 +37,11 @@ READ_ONLY = "25006"
 _TRANSIENT = ("08", "40", "57", "25P03", READ_ONLY, LOCK_TIMEOUT)
 # A prepared statement is there already, or has gone: this isn't the session that we last spoke to.
 _SESSION_CHANGED = (b"42P05", b"26000")
+
+# With the headers of IPv6, TCP and TLS, this fits the smallest packet that IPv6 allows.
+_PACKET_BYTES = 1150
+# The most that the protocol adds to a statement, with its name, and to each of its values.
+_STATEMENT_OVERHEAD, _VALUE_OVERHEAD = 50, 6
 
 _INT4 = struct.Struct("!i").pack
 _INT8 = struct.Struct("!q").pack
@@ -136,6 +142,7 @@ class Connection:
         names = self._prepared
         preparing: dict[int, str] = {}
         sent = 0
+        in_one_packet = self._fit_one_packet(statements)
         for sql, values in statements:
             formats = [pq.Format.BINARY] * len(values)
             if not values:
@@ -143,21 +150,32 @@ class Connection:
             else:
                 if sql not in names:
                     command = self._expand(sql)
-                    names[sql] = hashlib.sha256(command).hexdigest()[:32].encode()
+                    names[sql] = hashlib.sha256(command).hexdigest()[:16].encode()
                     self._pgconn.send_prepare(names[sql], command)
                     preparing[sent] = sql
                     sent += 1
                 self._pgconn.send_query_prepared(names[sql], values, formats, 1)
             sent += 1
-            self._pgconn.pipeline_sync()
+            if not in_one_packet or sent == len(statements):
+                self._pgconn.pipeline_sync()
         results = []
-        for index, result in enumerate(self._receive(len(statements))):
+        for index, result in enumerate(self._receive(1 if in_one_packet else len(statements))):
             if index not in preparing:
                 results.append(result)
             elif result.status != pq.ExecStatus.COMMAND_OK:
                 del names[preparing[index]]
                 results.append(result)
         return results
+
+    def _fit_one_packet(self, statements: Sequence[tuple[str, list[bytes | None]]]) -> bool:
+        size = 0
+        for sql, values in statements:
+            # One that has no values is sent as text. So, once, is one that must be prepared.
+            if values and sql not in self._prepared:
+                return False
+            size += _STATEMENT_OVERHEAD + (0 if values else len(self._expand(sql)))
+            size += sum([_VALUE_OVERHEAD + len(value or b"") for value in values])
+        return 0 < size <= _PACKET_BYTES
 
     def _expand(self, sql: str) -> bytes:
         return sql.replace("{s}", f'"{self._address.schema}"').encode()

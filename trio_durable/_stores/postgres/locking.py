@@ -18,7 +18,7 @@ from ..damage import ORIGINAL
 from .changes import Changes
 from .connection import CANCELLED, LOCK_TIMEOUT, Connection, Fault, Rows, Statement, byteas, int8s
 from .connector import LOCK_WAIT, READING, WRITING, Connector
-from .reader import PostgresReader, decode, fetch_values
+from .reader import PostgresReader, decode, fetch_value, fetch_values
 from .schema import WRITERS_LOCK, lock_space
 
 # Names share this many advisory locks, so no batch can fill the server's lock table.
@@ -115,9 +115,11 @@ class LockingView(PostgresReader):
         """See `Transaction.try_lock`."""
         bucket = _bucket(name)
         if bucket not in self._buckets and not (self.discovering or self._wanted.alone):
-            [[(taken,)]] = self.run((_TRY_NAME, self._space, bucket))
+            # A limiter or a schedule is locked by the key of its record, which is read next.
+            [(taken,)], [(value,)] = self.run((_TRY_NAME, self._space, bucket), fetch_value(name))
             if not taken:
                 return False
+            self._prefetched[name] = value
             self._buckets.add(bucket)
         return True
 
@@ -142,6 +144,7 @@ class LockingView(PostgresReader):
     def _adopt(self, id: str, record: bytes) -> None:
         if execution := decode(id, record):
             self._locked[id], self._stored[id] = execution, execution.status
+            self._changes.note_stored(execution)
         else:
             execution, self._stored[id] = self._stand_in(id)
             self._locked[id] = self._changes.executions[id] = execution

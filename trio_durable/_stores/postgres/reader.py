@@ -67,6 +67,11 @@ class Scan(NamedTuple):
         return sql, self.low, self.high, most
 
 
+def fetch_value(key: bytes) -> Statement:
+    """The query that gives one row, with the key's value or NULL."""
+    return _VALUE, key
+
+
 def fetch_values(keys: Sequence[bytes]) -> Statement:
     """The query that gives one row for each key, with its value or NULL."""
     return _VALUES, byteas(keys)
@@ -115,7 +120,7 @@ class PostgresReader(Reader):
                 return self._connection.run(*statements)
             self._begun = True
             # Every transaction asks for the keyring.
-            first = [*self._first_locks(), (_VALUE, KEYRING)]
+            first = [*self._first_locks(), fetch_value(KEYRING)]
             results = self._connector.begin(self._connection, self.mode, *first, *statements)
         except Fault as fault:
             self.fault = fault
@@ -168,7 +173,7 @@ class PostgresReader(Reader):
             self.run()
         if key in self._prefetched:
             return self._prefetched[key]
-        value: bytes | None = self.run((_VALUE, key))[0][0][0]
+        value: bytes | None = self.run(fetch_value(key))[0][0][0]
         return value
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:

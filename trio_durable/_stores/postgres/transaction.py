@@ -12,7 +12,8 @@ from .changes import Changes, add_counts, put_items, save_executions
 from .connection import Connection, Rows, Statement, byteas, int8s, texts
 from .connector import Connector
 from .heartbeat import Heartbeat
-from .locking import LockingView, Wanted
+from .locking import Wanted
+from .read_ahead import ReadAheadView
 from .reader import Scan, key_range, page_range
 
 _ROUTES = "unnest($1::bytea[], $2::bytea[], $3::int8[]) route (target, function, version)"
@@ -59,7 +60,7 @@ _MOST_TO_MERGE = 32
 _queue_order = attrgetter("ticket", "serial")
 
 
-class PostgresTransaction(LockingView, Transaction):
+class PostgresTransaction(ReadAheadView, Transaction):
     """One attempt at a write. See `Transaction` for what its methods promise."""
 
     def __init__(
@@ -70,7 +71,7 @@ class PostgresTransaction(LockingView, Transaction):
         tickets: Tickets,
         heartbeat: Heartbeat,
     ) -> None:
-        LockingView.__init__(self, connector, connection, wanted)
+        ReadAheadView.__init__(self, connector, connection, wanted)
         Transaction.__init__(self, self.now, tickets)
         self._heartbeat = heartbeat
         self._loaded = False
@@ -134,8 +135,7 @@ class PostgresTransaction(LockingView, Transaction):
         changed = self._changes.items_between(scan.low, scan.high)
         if len(changed) > _MOST_TO_MERGE and self._begun and not self.discovering:
             self.run(*self._changes.send_early(scan.low, scan.high))
-            for key in changed:
-                self._prefetched.pop(key, None)
+            self._forget(changed)
             return {}
         return changed
 
@@ -279,7 +279,8 @@ class PostgresTransaction(LockingView, Transaction):
         if statements := self.final_statements():
             self.run(*statements)
         self._changes = Changes()
-        for each in self._locked, self._stored, self._reserved, self._prefetched, self._wanted.ids:
+        self._prefetched, self._groups = {}, {}
+        for each in self._locked, self._stored, self._reserved, self._wanted.ids:
             each.clear()
 
     def load(
