@@ -56,6 +56,7 @@ def test_a_steps_forks_have_ordinary_signals(tmp_path, options):
         assert "ended with status" not in process.stdout.read()
 
 
+@pytest.mark.slow
 @either_kind
 def test_a_worker_exits_while_steps_wait_on_executors(tmp_path, effects, options):
     with worker_and_client(tmp_path / "store", "--grace=0.1", *options) as (process, client):
@@ -69,6 +70,7 @@ def test_a_worker_exits_while_steps_wait_on_executors(tmp_path, effects, options
         assert "without waiting for threads" in process.stdout.read()
 
 
+@pytest.mark.slow
 def test_a_pool_leaves_no_program_of_a_step_that_it_cut_short(tmp_path, effects):
     with worker_and_client(tmp_path / "store", "--grace=0", "--processes=1") as (process, client):
         client.start("it", "program_in_thread")
