@@ -156,6 +156,7 @@ def test_steering_is_confirmed_and_says_what_came_of_it(store):
         page.goto("schedules")
         button(page, "Pause").click()
         expect(page.locator("h2 .badge")).to_have_text("paused")
+        expect(button(page, "Resume")).to_be_focused()
         button(page, "Backfill").click()
         page.get_by_label("From").fill("2020-01-01")
         page.get_by_label("Up to").fill("2023-01-01")

@@ -52,6 +52,7 @@ def test_finding_and_showing(troubled):
     assert re.search(
         r"failure 1: .*ring 1\n.*failure 2: .*ring 2", cli(troubled, "show", "caller").stdout
     )
+    assert "ring 3" in cli(troubled, "show", "caller", "--failed").stdout.partition("Calls")[2]
     assert "Held by hog-1" in cli(troubled, "show", "hog-2").stdout
     assert "promise 'buried': bool" in cli(troubled, "show", "crowded").stdout
     needle = cli(troubled, "show", "haystack", "--failed").stdout

@@ -1,6 +1,7 @@
 """What a page reads must not grow with the history or the store."""
 
 import re
+from datetime import UTC, datetime
 
 import pytest
 import trio
@@ -108,4 +109,8 @@ async def test_schedules_come_in_pages(world, monkeypatch):
         [pause] = re.findall(r'action="([^"]*action=pause[^"]*)"', second)
         paused = await http.post(pause.replace("&amp;", "&"), follow_redirects=True)
         assert ">paused<" in paused.text and "every-a" not in paused.text
-        assert "Only the first 2" in (await http.get("/attention")).text
+
+        world.set_time(datetime(2040, 1, 1, tzinfo=UTC))
+        attention = (await http.get("/attention")).text
+        assert "Only the first 2" in attention and "No worker is up" in attention
+        assert 'href="./schedules?after=every-a"><bdi>every-b' in attention

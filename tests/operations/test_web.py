@@ -1,3 +1,4 @@
+import asyncio
 import html
 from contextlib import asynccontextmanager
 
@@ -8,7 +9,10 @@ from starlette.routing import Mount
 
 import trio_durable as durable
 from tests.shop import HOSTILE
+from trio_durable import aio
 from trio_durable.web import create_app
+
+from .conftest import browser_of, link
 
 
 @asynccontextmanager
@@ -81,3 +85,14 @@ async def test_other_machines_need_the_token(filled_lmdb):
         assert (
             await http.post("/login", data={"token": "sesame"}, follow_redirects=True)
         ).is_success
+
+
+def test_it_acts_under_asyncio(filled_lmdb):
+    async def main():
+        async with aio.open_engine(filled_lmdb) as engine, browser_of(engine) as http:
+            url = "/execution?id=order-17&action=resolve&name=approval"
+            assert (await http.post(url, data={"value": "true"})).status_code == 303
+            confirm = (await http.get("/bulk?action=terminate&function=adopt")).text
+            assert "1 execution terminated" in (await http.post(link(confirm, "go"))).text
+
+    asyncio.run(main())

@@ -55,7 +55,7 @@ class Calls:
     # Those from ``size`` journal entries before this position. None is the end, and all.
     before: int | None = None
     size: int | None = WINDOW_ENTRIES
-    # In their place, the latest that were rejected or timed out.
+    # In their place, the latest that were rejected, timed out or are being retried.
     only_failed: bool = False
     # Whether failures, outcomes and earlier attempts are sought only within `REACH_ENTRIES`.
     bounded: bool = False
@@ -98,7 +98,12 @@ def _failures(
     )
     most = None if size is None else size // 2
     found: dict[int, Entry] = dict(islice(failed, most))
-    return min(found) if len(found) == most else start, found
+    if len(found) == most:
+        start = min(found)
+    if execution.retrying and end == execution.position:
+        latest = _entries_at(reader, execution, set(execution.open_calls))
+        found |= {at: entry for at, entry in latest.items() if isinstance(entry, Retried)}
+    return start, found
 
 
 def _add_outcomes(

@@ -124,7 +124,8 @@ class _Wording:
         if call.kind == "step" and call.error is not None:
             failed = f"Step {name} failed on attempt {call.attempts - 1}"
             error = brief_error(call.error, 200 if self.exact else 70)
-            return f"{failed} with {error}; the next is due {due}."
+            tense = "was" if call.due_at and call.due_at < self.now else "is"
+            return f"{failed} with {error}; the next {tense} due {due}."
         if call.kind == "step":
             began = relative(call.started_at, self.now)
             return {

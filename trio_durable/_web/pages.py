@@ -88,7 +88,7 @@ class Pages:
             pages=pages,
             rows={name: explained(page, workers) for name, page in pages.items()},
             any_worker=bool(workers.names),
-            stuck=[each for each in schedules[:_SCHEDULES_EXAMINED] if each.problem],
+            schedules=schedules[:_SCHEDULES_EXAMINED],
             examined=_SCHEDULES_EXAMINED if len(schedules) > _SCHEDULES_EXAMINED else None,
         )
 
