@@ -1,3 +1,6 @@
+import collections
+import contextlib
+
 import pytest
 import trio
 import trio.testing
@@ -59,3 +62,23 @@ async def test_a_read_that_outlasts_the_engine_says_that_it_is_closed(postgres_u
         postgres_proxy.hang()
         nursery.start_soon(read, engine)
         await trio.testing.wait_all_tasks_blocked()
+
+
+async def test_a_reuse_never_gets_the_result_of_the_execution_before_it(location):
+    """It is tried at each moment while that one's end is written. Too soon, it is a conflict."""
+    results, returning = [], collections.defaultdict(trio.Event)
+
+    @durable.function
+    async def echo(ctx: durable.Context, n: int) -> int:
+        returning[ctx.id].set()
+        return n
+
+    async with durable.open_engine(location, [echo]) as engine:
+        for ticks in range(10):
+            await engine.start(id := f"it-{ticks}", echo, 1).reuse()
+            await returning[id].wait()
+            for _ in range(ticks):
+                await trio.lowlevel.checkpoint()
+            with contextlib.suppress(durable.Conflict):
+                results.append(await engine.run(id, echo, 2).reuse())
+    assert set(results) == {2}

@@ -91,8 +91,8 @@ class Ask(Lazy[T_co]):
                 answer = await batcher.peek(lambda view: asks.find_answer(view, question, asked))
                 if answer is not None:
                     return answer
-                if isinstance(of_execution.known, Exception):
-                    raise fresh(of_execution.known)
+                if of_execution.error is not None:
+                    raise fresh(of_execution.error)
 
     async def _store(self, question: Question) -> asks.Asked | Signal:
         """If this engine has the execution in memory, its run is told directly, and twice."""

@@ -74,12 +74,13 @@ class Reference:
     async def result(self, watch: Watch, *, look_first: bool) -> Any:
         """Wait for its end. The watch must be older than any look at the store."""
         batcher = self.runtime.batcher
-        outcome = await batcher.peek(self._outcome) if look_first else watch.known
+        outcome = await batcher.peek(self._outcome) if look_first else None
         while outcome is None:
             await watch.wait()
-            outcome = watch.known or await batcher.peek(self._outcome)
-        if isinstance(outcome, Exception):
-            raise fresh(outcome)
+            outcome = watch.finishes.get(self._serial)
+            if outcome is None and watch.error is not None:
+                raise fresh(watch.error)
+            outcome = outcome or await batcher.peek(self._outcome)
         if outcome.ending is OutcomeKind.VALUE:
             return self._decode(outcome.data)
         if outcome.ending is OutcomeKind.ERROR:

@@ -107,10 +107,13 @@ class Runtime:
             while True:
                 await trio.sleep(self.batcher.writer.poll_interval)
                 self.batcher.check_waits()
-                self.batcher.watches.poll()
+                self.batcher.watches.poll(self._runs_here)
                 if self.worker is not None:
                     self.worker.sweeper.poll()
                     self.worker.pacer.admit_all()
+
+    def _runs_here(self, id: str) -> bool:
+        return self.worker is not None and self.worker.holds(id)
 
     async def _keep_up(self) -> None:
         """Run the tasks that write, until the engine takes no more writes."""

@@ -1,7 +1,7 @@
 """Callers that wait for news of an execution."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 import trio
@@ -16,12 +16,15 @@ _TOPICS_PER_POLL = 100
 class Watch:
     """Enter it before reading the store, so that no news falls between the read and the wait."""
 
-    __slots__ = ("_news", "_topic", "_watches", "id", "known")
+    __slots__ = ("_news", "_topic", "_watches", "error", "finishes", "id")
 
     def __init__(self, watches: "Watches", id: str) -> None:
         self.id = id
-        # What this engine saw at first hand, which spares the caller a read.
-        self.known: Finish | Exception | None = None
+        # The ends that this engine saw at first hand, which spare the caller a read. They are by
+        # serial, as the id may pass to another execution during the wait.
+        self.finishes: dict[bytes, Finish] = {}
+        # Why this engine can't record the execution's progress.
+        self.error: Exception | None = None
         self._watches = watches
         self._topic = topic_of(id)
         self._news = trio.Event()
@@ -58,16 +61,26 @@ class Watches:
             for watch in self.by_topic.get(topic, ()):
                 watch.wake()
 
-    def tell(self, id: str, known: Finish | Exception) -> None:
-        """An execution that this engine ran has finished, or its write has failed."""
-        for watch in self.by_topic.get(topic_of(id), ()):
-            if watch.id == id:
-                watch.known = known
-                watch.wake()
+    def finished(self, id: str, serial: bytes, finish: Finish) -> None:
+        """An execution that this engine ran has finished."""
+        for watch in self._wake_watchers_of(id):
+            watch.finishes[serial] = finish
 
-    def poll(self) -> None:
-        """Have those look again that have gone longest without."""
-        topics = list(islice(self.by_topic, _TOPICS_PER_POLL))
-        for topic in topics:
+    def held_up(self, id: str, error: Exception) -> None:
+        """The write of an execution that this engine runs has failed."""
+        for watch in self._wake_watchers_of(id):
+            watch.error = error
+
+    def _wake_watchers_of(self, id: str) -> list[Watch]:
+        watchers = [watch for watch in self.by_topic.get(topic_of(id), ()) if watch.id == id]
+        for watch in watchers:
+            watch.wake()
+        return watchers
+
+    def poll(self, runs_here: Callable[[str], bool]) -> None:
+        """Have those look again that have gone longest without, unless they'll hear first hand."""
+        for topic in list(islice(self.by_topic, _TOPICS_PER_POLL)):
             self.by_topic.move_to_end(topic)
-        self.wake(topics)
+            for watch in self.by_topic[topic]:
+                if not runs_here(watch.id):
+                    watch.wake()

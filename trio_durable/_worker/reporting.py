@@ -36,12 +36,12 @@ class Reporter:
         if ack.unread:
             logger.warning("%s", ack.unread)
         if isinstance(request.exit_reason, Finish) and not ack.restarted:
-            self._finished(execution, request.exit_reason)
+            self._watches.finished(execution.id, ack.serial, request.exit_reason)
+            self._log_unseen_failure(execution, request.exit_reason)
         elif isinstance(request.exit_reason, Block):
             logger.error("execution %r is blocked: %s", execution.id, request.exit_reason.reason)
 
-    def _finished(self, execution: Execution, finish: Finish) -> None:
-        self._watches.tell(execution.id, finish)
+    def _log_unseen_failure(self, execution: Execution, finish: Finish) -> None:
         # Nobody awaits these, so their failure would otherwise go unseen.
         if execution.parent is not None or not (execution.schedule or execution.started_by):
             return
@@ -54,7 +54,7 @@ class Reporter:
 
     def held_up(self, execution: Execution, error: Exception) -> None:
         """The execution's progress can't be recorded, which those who wait for it must learn."""
-        self._watches.tell(execution.id, error)
+        self._watches.held_up(execution.id, error)
 
     def started(self, new: Execution) -> None:
         """Say, once, that a function on one of this worker's targets isn't among its own."""

@@ -116,6 +116,10 @@ class Worker:
         contextvars.Context().run(self._nursery.start_soon, claim.carry, journal, previous)
         return claim
 
+    def holds(self, id: str) -> bool:
+        """Whether it runs the execution, and so will see its end at first hand."""
+        return id in self.claims and self.claims[id].state not in CLAIM_OVER
+
     def _forget(self, id: str, claim: object) -> None:
         if self.claims[id] is claim:
             del self.claims[id]
