@@ -12,7 +12,7 @@ from .._commit.batch import Batch
 from .._commit.batcher import BATCH_LIMIT, Batcher
 from .._core.events import Action
 from .._errors import StoreError
-from .._records.requests import Ack, Append
+from .._records.requests import Ack, Append, StartChild
 from .._stores.interface import CommitInDoubt
 from .._transitions.append import append
 from .timers import Timers
@@ -92,6 +92,9 @@ class Appends:
                 self._sent[claim] = request
                 batch.operations.append(functools.partial(append, request=request))
                 batch.ids.append(request.id)
+                for command in request.commands:
+                    if type(command) is StartChild:
+                        batch.ids.append(command.child.id)
         if self._waiting:
             self._batcher.wake()
 
