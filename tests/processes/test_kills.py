@@ -98,7 +98,7 @@ def test_three_workers_are_killed_at_random_under_a_thousand_workflows(store, ef
 
 HOLD_THE_WRITE_LOCK = """
 import sys, time, trio, trio_durable as durable
-from tests.internals import inspector_of
+from tests.internals import runtime_of
 from tests.processes import flows
 
 def hold(txn):
@@ -109,7 +109,7 @@ def hold(txn):
 async def main():
     async with durable.open_engine(sys.argv[1], flows.functions) as engine:
         await engine.start("it", flows.wait_on_loop, sys.argv[2])
-        await inspector_of(engine).transact(hold)
+        await runtime_of(engine).batcher.write(hold)
 
 trio.run(main)
 """

@@ -10,7 +10,7 @@ from .._commit.watches import Watch
 from .._portal import portable
 from .._records.execution import FINAL, Execution, Status
 from .._records.journal import Entry
-from .._stores.interface import Reader, Transaction
+from .._stores.interface import Reader
 from .._transitions import queries, state
 from .._transitions.basics import existing
 from .._transitions.limit_usage import LimitUsage, in_use
@@ -177,7 +177,3 @@ class Inspector:
     async def read(self, query: Callable[[Reader], T]) -> T:
         """Run any other query, on one consistent view."""
         return await self._batcher.read(query)
-
-    async def transact(self, change: Callable[[Transaction], T], id: str | None = None) -> T:
-        """Commit any change. It is for tests; the operator's actions use `_operator.writing`."""
-        return await self._batcher.write(change, id)
