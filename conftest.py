@@ -1,6 +1,7 @@
 """Every snippet in the README and the docs is a test."""
 
 import os
+import signal
 
 import pytest
 from sybil import Sybil
@@ -11,6 +12,9 @@ pytest_plugins = ["tests.postgres"]
 
 # The tests start hundreds of processes, and each would compile every module afresh.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")

@@ -107,6 +107,7 @@ def old_command(released, *arguments):
     )
 
 
+@pytest.mark.slow
 async def test_what_it_left_in_flight_resumes_and_its_export_replays(
     location, released, old_engine, app
 ):
@@ -177,6 +178,7 @@ def test_on_lmdb_the_upgrade_waits_for_it_to_leave(tmp_path, old_engine):
         assert store.read(lambda reader: reader.execution("late"))
 
 
+@pytest.mark.slow
 async def test_on_postgresql_it_is_shut_out_while_it_runs(postgres_url, old_engine, app):
     url = f"{postgres_url}&lease=1"
     with old_engine(url, "worker") as worker, old_engine(url, "client") as client:

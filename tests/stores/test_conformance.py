@@ -379,6 +379,7 @@ store.close()
 @pytest.mark.parametrize(
     "guard", ["txn.lock(b'name')", "txn.execution('stored')", "txn.execution('absent')"]
 )
+@pytest.mark.slow
 def test_a_lock_guards_other_keys_across_processes(place, store, guard):
     add(store, sample("stored"))
     code = f"""

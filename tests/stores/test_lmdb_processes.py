@@ -44,6 +44,7 @@ def announce(store, topics):
     store.write(lambda txn: (txn.put(b"news", b""), txn.topics.update(topics)))
 
 
+@pytest.mark.slow
 def test_processes_that_create_open_and_close_at_once_share_one_store(path):
     code = """
         say("ready"); wait()
@@ -150,6 +151,7 @@ def test_killed_readers_neither_stop_reads_nor_swell_the_file(path, store):
     assert get(store, b"key") == b"99"
 
 
+@pytest.mark.slow
 def test_two_hundred_clients_killed_while_reading_leave_the_file_small(path, store):
     code = """
         for _ in range(200):
@@ -262,6 +264,7 @@ def test_a_listener_remakes_its_lost_fifo(path, store):
         assert hear() == {6}
 
 
+@pytest.mark.slow
 def test_a_storm_of_kills_and_pauses_loses_no_acknowledged_write(path, store):
     code = """
         import random, time

@@ -108,6 +108,7 @@ def test_a_store_that_the_older_release_has_open_is_refused_untouched(
         assert user.wait() == 0
 
 
+@pytest.mark.slow
 def test_an_upgrade_waits_for_the_older_release_and_keeps_its_last_write(run_released, path):
     code = """
         import logging
