@@ -16,6 +16,8 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[postgres,web,otel,encryption,sql,examples]"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--ignore=tests/browser")
+# The tests of what leans on the interpreter: annotations, coroutines, contexts and event loops.
+VERSION_SENSITIVE = ["aio", "api", "core", "scheduling", "steps", "testing", "values", "workflows"]
 
 
 def group(*names: str) -> list[str]:
@@ -60,8 +62,11 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests, and every snippet in the docs. Arguments after ``--`` go to pytest."""
     session.install("-e", EVERYTHING, *group("tests", "types"))
-    quick = [] if session.python == PYTHONS[0] else ["-m", "not slow"]
-    session.run(*PYTEST, *quick, *session.posargs)
+    if session.posargs or session.python == PYTHONS[0]:
+        session.run(*PYTEST, *session.posargs)
+    else:
+        folders = [f"tests/{name}" for name in VERSION_SENSITIVE]
+        session.run(*PYTEST, "-m", "not slow", "-k", "not postgres", *folders)
 
 
 @nox.session
