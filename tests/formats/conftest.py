@@ -1,3 +1,4 @@
+import base64
 import gzip
 import io
 import shutil
@@ -11,6 +12,7 @@ from tests.programs import ROOT
 from .stored_app import HERE
 
 RELEASE_OF_FORMAT_1 = "b0cec1b"
+KEPT_KEY = base64.b64encode(bytes(range(32))).decode()
 
 
 @pytest.fixture(params=sorted(path.name for path in HERE.glob("[0-9]*")))

@@ -1,28 +1,14 @@
-"""The code behind the kept stores. It stands for a user's program, so never change it.
+"""The code behind every kept store. It stands for a user's program, so never change it."""
 
-``python -m tests.formats.stored_app`` makes the stores of this release's format.
-"""
-
-import gzip
-import tempfile
-import zipfile
-from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
-from unittest.mock import patch
 
 import trio
-import trio.testing
 
 import trio_durable as durable
-from tests.postgres import Cluster, find_binaries
-from tests.world import World, crash
-from trio_durable._records.execution import FORMAT
-from trio_durable._stores.location import open_raw_store
-from trio_durable._stores.migrate import migrate
-from trio_durable._values import Codec
+from tests.world import crash
 
 HERE = Path(__file__).parent
 DAY = 86400
@@ -120,38 +106,3 @@ async def populate(world):
     async with world.engine() as client:
         await client.cancel("cancelling")
         await client.start("by name", "echo", INVOICE)
-
-
-def _without_paths(codec, error, encode=Codec.encode_error):
-    """Keep the checkout's location out of stored tracebacks."""
-    return encode(codec, error).replace(f"{HERE.parent.parent}/".encode(), b"")
-
-
-def main():
-    clock = trio.testing.MockClock(autojump_threshold=0)
-    cluster = Cluster(find_binaries())
-    with tempfile.TemporaryDirectory() as path:
-        with World(path, clock) as world, patch.object(Codec, "encode_error", _without_paths):
-            trio.run(populate, world, clock=clock)
-        with zipfile.ZipFile(HERE / f"{FORMAT}.lmdb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-            for name in ("format", "data.mdb"):
-                archive.write(Path(path, name), name)
-        try:
-            cluster.create()
-            url = f"{cluster.url}?schema=kept"
-            with (
-                closing(open_raw_store(path, create=False)) as source,
-                closing(open_raw_store(url, create=True)) as destination,
-            ):
-                migrate(source, destination)
-            dump = cluster.dump(url)
-        finally:
-            cluster.destroy()
-    (HERE / f"{FORMAT}.sql.gz").write_bytes(gzip.compress(dump.encode()))
-
-
-if __name__ == "__main__":
-    # Under its own name, as stored exceptions name their module.
-    from tests.formats import stored_app
-
-    stored_app.main()

@@ -1,5 +1,6 @@
 """Stores that a release wrote must open, and resume, in every later release."""
 
+import numpy as np
 import pytest
 import trio
 
@@ -8,6 +9,8 @@ from tests.stores.test_encryption import KEY, with_keys
 from tests.world import World
 from trio_durable._stores.rekey import rekey
 
+from . import stored_app_2
+from .conftest import KEPT_KEY
 from .stored_app import DAY, INVOICE, Declined, functions
 
 
@@ -50,3 +53,49 @@ async def test_executions_in_every_state_resume(kept, autojump_clock, encryption
             assert [await result("holder"), await result("waiter")] == ["first", "second"]
             await trio.sleep(366 * DAY)
             assert await result("yearly@2031-01-01T00:00:00Z") == INVOICE
+
+
+@pytest.mark.parametrize("kept", ["2.lmdb.zip", "2.sql.gz", "encrypted-2.lmdb.zip"], indirect=True)
+async def test_what_format_2_added_is_whole_and_resumes(kept, autojump_clock, request):
+    await trio.sleep(60)
+    with World(kept, autojump_clock) as world:
+        if request.node.callspec.params["kept"].startswith("encrypted"):
+            with_keys(world, KEPT_KEY)
+        async with world.engine() as client:
+            tagged = [each.id async for each in client.executions(tags={"edition": "2"})]
+            assert {"conversation", "cart", "reused", "small 1"} <= set(tagged)
+            cart = await client.get("cart")
+            assert await cart.state() == {"items": ["tea"]}
+            assert (await cart.describe()).unread == {"notes": ["unread"]}
+            with pytest.raises(durable.Conflict):
+                await client.send("cart", "coupons", "late")
+            assert [s.paused async for s in client.schedules() if s.name == "paused"] == [True]
+            assert len((await (await client.get("purchase")).describe()).earlier_errors) == 1
+
+        options = {"dependencies": [True], "targets": ["default", "second"]}
+        async with world.engine(stored_app_2.functions, **options) as engine:
+
+            async def result(id):
+                return await (await engine.get(id)).result()
+
+            await engine.resolve("conversation", "go", True)
+            total, vector = await result("conversation")
+            assert total == 210
+            np.testing.assert_array_equal(vector, stored_app_2.VECTOR, strict=True)
+
+            assert await engine.ask("cart", "add", "tea").key("first") == 1
+            assert await engine.ask("cart", "add", "jam").key("second") == 2
+            await engine.resolve("cart", "paid", None)
+            assert await result("cart") == ["tea", "jam"]
+
+            assert await result("export") == 41
+            assert await (await engine.retry("purchase")).result() == "paid"
+            assert await result("reused") == "two"
+            assert await engine.run("early", stored_app_2.reader) == "held"
+            assert await result("paused@2029-02-01T00:00:00Z") == 1
+
+            tenants = ["big 1", "big 2", "big 3", "small 1"]
+            for id in tenants:
+                await engine.resolve(id, "go", None)
+            ended = {id: await result(id) for id in tenants}
+            assert ended["small 1"] < ended["big 3"]
