@@ -1,6 +1,5 @@
 """Every snippet in the README and the docs is a test."""
 
-import gc
 import os
 import signal
 
@@ -16,11 +15,6 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def pytest_collection_finish():
-    """Spare each full garbage collection a walk through every package that the tests import."""
-    gc.freeze()
 
 
 @pytest.fixture(scope="module")
