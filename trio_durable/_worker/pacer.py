@@ -1,21 +1,26 @@
 """Letting a burst of starts in a few at a time."""
 
 from collections.abc import Callable
+from time import perf_counter, process_time
 
 import trio
 
-_STARTS_PER_BATCH = 32
+# How many go in with each batch, and roughly the CPU time that each takes.
+_FEWEST, _MOST = 6, 32
+_START_SECONDS = 0.0002
 
 
 class Pacer:
     """A thousand runs that began in one tick of trio would stall the application's other tasks.
 
-    They would also all be in memory together, where short ones could have come and gone.
+    They would also all be in memory together, where short ones could have come and gone. That
+    makes every step dearer, in cache misses and garbage collections.
     """
 
     def __init__(self, ask_for_batch: Callable[[], None]) -> None:
         self._ask_for_batch = ask_for_batch
-        self._left = _STARTS_PER_BATCH
+        self._left = _MOST
+        self._idle_seconds = perf_counter() - process_time()
         # While anyone is here a batch has been asked for, so `refill` is sure to be called.
         self._waiting = trio.lowlevel.ParkingLot()
 
@@ -29,8 +34,12 @@ class Pacer:
 
     def refill(self) -> None:
         """A batch is being made, so let in those for the next."""
-        self._left = _STARTS_PER_BATCH
+        before, self._idle_seconds = self._idle_seconds, perf_counter() - process_time()
+        self._left = _MOST
         if self._waiting:
+            # Time that the process spent waiting, as for a slow disk, has room for more starts.
+            spare = max(0, int((self._idle_seconds - before) / _START_SECONDS))
+            self._left = min(_FEWEST + spare, _MOST)
             self._left -= len(self._waiting.unpark(count=self._left))
             self._ask_for_batch()
 
