@@ -22,6 +22,11 @@ T = TypeVar("T")
 # How long leaving waits for the thread, which may be in the middle of connecting.
 _CLOSE_SECONDS = 2
 
+# Python's switch interval, which is how long any busy thread may keep the event loop waiting.
+_HEAD_START_SECONDS = 0.005
+# With a smaller batch the loop seldom has anything else to do.
+_HEAD_START_OPERATIONS = 4
+
 
 class SharedWriter(Writer):
     """Commits on a thread of its own. Whatever arrives during one flush goes into the next."""
@@ -31,13 +36,22 @@ class SharedWriter(Writer):
         self.poll_interval = store.poll_interval
         # None stops the thread, and comes only after the last engine has left.
         self._submitted: queue.SimpleQueue[tuple[Member, Batch] | None] = queue.SimpleQueue()
+        self._flushing = threading.Event()
+        store.on_flush(self._flushing.set)
         store.listen(self.announce)
         self._thread = threading.Thread(target=self._write, name="trio-durable writer", daemon=True)
         self._thread.start()
 
     def submit(self, member: Member, batch: Batch) -> None:
         """See `Writer.submit`."""
+        head_start = self.store.local and len(batch.operations) >= _HEAD_START_OPERATIONS
+        if head_start:
+            self._flushing.clear()
         self._submitted.put((member, batch))
+        if head_start:
+            # Each call into LMDB gives up the GIL, so beside a busy loop the thread would get to
+            # its flush only once the loop had run out of work. This way the loop works during it.
+            self._flushing.wait(_HEAD_START_SECONDS)
 
     async def call(self, work: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
         """See `Writer.call`. A server may take long to answer, and the caller needn't wait."""

@@ -141,6 +141,10 @@ class KeyedStore(Store):
         """See `Store.listen`."""
         self.raw.listen(callback)
 
+    def on_flush(self, callback: Callable[[], None]) -> None:
+        """See `Store.on_flush`."""
+        self.raw.on_flush(callback)
+
     def close(self) -> None:
         """See `Store.close`."""
         self.raw.close()

@@ -264,6 +264,9 @@ class Store(ABC):
         The store adds `ORPHANS` when it notices a dead worker. It is called at most once.
         """
 
+    def on_flush(self, callback: Callable[[], None]) -> None:  # noqa: B027
+        """Have a `local` store call back, on the writing thread, when only the flush is left."""
+
     @abstractmethod
     def close(self) -> None:
         """Stop its threads and free its files and connections. Calls that wait for it fail."""

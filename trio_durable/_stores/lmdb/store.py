@@ -75,6 +75,7 @@ class LmdbStore(Store):
         self._writing = threading.RLock()
         self._announcer = Announcer(self.path, self._presence)
         self._watcher: Watcher | None = None
+        self._on_flush: Callable[[], None] = lambda: None
         if not throwaway:
             sweep(self.path, self._presence)
 
@@ -135,6 +136,10 @@ class LmdbStore(Store):
         with self._using_files():
             if not self._throwaway:
                 self._watcher = Watcher(self.path, self._presence, self._has_orphans, callback)
+
+    def on_flush(self, callback: Callable[[], None]) -> None:
+        """See `Store.on_flush`."""
+        self._on_flush = callback
 
     def backup(self, destination: Path) -> None:
         """Copy the store as of one commit, while others go on using it.
@@ -241,6 +246,7 @@ class LmdbStore(Store):
                 self._directory.room.require(txn, transaction.bytes_put)
             except (lmdb.MapFullError, OSError) as error:
                 raise explain(self.path, error) from error
+            self._on_flush()
         self._cache.commit = number if transaction.wrote else number - 1
         self._commits += transaction.wrote
         return result, transaction.topics
