@@ -65,18 +65,20 @@ async def cancel_wide(engine, n):
     return await cancel_tree(engine, 1, n)
 
 
-async def cost(job, n, url=None):
+async def cost(job, n, url, options):
     with tempfile.TemporaryDirectory() as directory:
         store = f"{url}?schema=crowd_{uuid.uuid4().hex}" if url else directory
-        async with durable.open_engine(store, [hold, tree]) as engine:
+        async with durable.open_engine(store, [hold, tree], **options) as engine:
             return await job(engine, n)
 
 
 def main(url=None):
     for job, n in {waiters: 200, cancel_deep: 100, cancel_wide: 500}.items():
-        small, large = (trio.run(cost, job, size, url) for size in (n, 10 * n))
-        name = job.__name__.replace("_", " ")
-        print(f"  {name}, from {n}: {large / small:.1f} times, {large / n * 100:.2f} ms each")
+        # By default a small crowd lingers in memory, and only a large one has to be loaded again.
+        for case, options in {"by default": {}, "with linger=0": {"linger": 0}}.items():
+            small, large = (trio.run(cost, job, size, url, options) for size in (n, 10 * n))
+            name = f"{job.__name__.replace('_', ' ')}, from {n}, {case}"
+            print(f"  {name}: {large / small:.1f} times, {large / n * 100:.2f} ms each")
 
 
 if __name__ == "__main__":

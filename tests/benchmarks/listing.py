@@ -8,7 +8,7 @@ import tempfile
 import time
 import timeit
 import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 
 from tests.transitions.support import start
@@ -31,7 +31,9 @@ def fill(txn, numbers, size):
             lifecycle.cancel(txn, f"n{n}")
 
 
-def page_seconds(size, url):
+@contextmanager
+def page_readers(size, url):
+    """Fill a store, and give a function for each filter that reads its first page."""
     with tempfile.TemporaryDirectory() as directory:
         location = f"{url}?schema=listing_{uuid.uuid4().hex}" if url else directory
         with closing(open_store(location, create=True)) as store:
@@ -50,21 +52,22 @@ def page_seconds(size, url):
                 "until half-way": Filter(until=middle),
                 "common prefix, rare tag": Filter(prefix="n", tags={"customer": "rare"}),
             }
-            seconds = {}
-            for name, filter in filters.items():
-                read = partial(
-                    store.read, partial(find, filter=filter, limit=PAGE, newest_first=True)
-                )
-                assert len(read()) == PAGE
-                seconds[name] = min(timeit.repeat(read, number=1, repeat=30))
-            return seconds
+            yield {
+                name: partial(store.read, partial(find, filter=each, limit=PAGE, newest_first=True))
+                for name, each in filters.items()
+            }
 
 
 def main(size="1000000", url=None):
-    small, large = page_seconds(1000, url), page_seconds(int(size), url)
-    print(f"A page of {PAGE} from {int(size):,} executions, and its ratio to one from 1,000")
-    for name, seconds in large.items():
-        print(f"  {name}: {seconds * 1000:.2f} ms, {seconds / small[name]:.1f}")
+    with page_readers(1000, url) as small, page_readers(int(size), url) as large:
+        print(f"A page of {PAGE} from {int(size):,} executions, and its ratio to one from 1,000")
+        for name in large:
+            reads = small[name], large[name]
+            assert all(len(read()) == PAGE for read in reads)
+            # By turns, as the machine's speed drifts.
+            rounds = [[timeit.timeit(read, number=1) for read in reads] for _ in range(30)]
+            base, seconds = map(min, zip(*rounds, strict=True))
+            print(f"  {name}: {seconds * 1000:.2f} ms, {seconds / base:.1f}")
 
 
 if __name__ == "__main__":
