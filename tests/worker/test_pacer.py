@@ -50,8 +50,10 @@ async def test_batches_are_asked_for_until_every_start_is_in(burst):
     assert sorted(burst.admitted) == list(range(100))
 
 
-async def test_a_store_that_takes_no_batch_holds_no_start_back(burst):
+async def test_a_start_that_waits_from_one_check_to_the_next_is_let_in(burst):
+    burst.pacer.admit_overdue()
+    await burst.batch()
     assert len(burst.admitted) < 100
-    burst.pacer.admit_all()
+    burst.pacer.admit_overdue()
     await wait_all_tasks_blocked()
     assert len(burst.admitted) == 100

@@ -110,7 +110,7 @@ class Runtime:
                 self.batcher.watches.poll(self._runs_here)
                 if self.worker is not None:
                     self.worker.sweeper.poll()
-                    self.worker.pacer.admit_all()
+                    self.worker.pacer.admit_overdue()
 
     def _runs_here(self, id: str) -> bool:
         return self.worker is not None and self.worker.holds(id)

@@ -23,6 +23,8 @@ class Pacer:
         self._idle_seconds = perf_counter() - process_time()
         # While anyone is here a batch has been asked for, so `refill` is sure to be called.
         self._waiting = trio.lowlevel.ParkingLot()
+        # At most so many of those have been here since the last `admit_overdue`.
+        self._old = 0
 
     async def admit(self) -> None:
         """Return when a start may go ahead, which outside a burst is at once."""
@@ -39,10 +41,16 @@ class Pacer:
         if self._waiting:
             # Time that the process spent waiting, as for a slow disk, has room for more starts.
             spare = max(0, int((self._idle_seconds - before) / _START_SECONDS))
-            self._left = min(_FEWEST + spare, _MOST)
-            self._left -= len(self._waiting.unpark(count=self._left))
+            admitted = len(self._waiting.unpark(count=min(_FEWEST + spare, _MOST)))
+            self._left = 0 if self._waiting else _MOST - admitted
+            self._old = max(0, self._old - admitted)
             self._ask_for_batch()
 
+    def admit_overdue(self) -> None:
+        """Let in those who were here at the last call. It comes every second, to bound the wait."""
+        self._waiting.unpark(count=self._old)
+        self._old = len(self._waiting)
+
     def admit_all(self) -> None:
-        """Let everyone in. This is done every second, so a slow store holds nobody here."""
+        """Let everyone in, as the worker is closing."""
         self._waiting.unpark_all()
