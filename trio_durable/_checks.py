@@ -91,3 +91,9 @@ def check_time(value: object, what: str) -> float:
     if value.utcoffset() is None:
         raise ValueError(f"{what}, {value}, has no time zone, so it is ambiguous; give it a tzinfo")
     return value.timestamp()
+
+
+def check_with_message(value: object) -> None:
+    """Refuse a ``with_message`` option that has the wrong number of parts."""
+    if value is not None and not (isinstance(value, tuple | list) and len(value) in (2, 3)):
+        raise TypeError("with_message must be (topic, value) or (topic, value, key)")

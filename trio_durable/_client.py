@@ -29,7 +29,7 @@ import trio
 
 from ._api.engine import Engine, know, open_engine
 from ._api.handle import Handle
-from ._checks import Duration, check_duration, shown
+from ._checks import Duration, check_duration, check_with_message, shown
 from ._functions.function import AnyFunction, Function, check_function
 from ._lazy import Lazy
 from ._portal import block_on_trio, running_asyncio_loop
@@ -154,10 +154,7 @@ class Client:
         }
         if not isinstance(tags, Mapping | None):
             raise TypeError(f"tags must be a dict of names and values, got {shown(tags)}")
-        if with_message is not None and not (
-            isinstance(with_message, tuple | list) and len(with_message) in (2, 3)
-        ):
-            raise TypeError("with_message must be (topic, value) or (topic, value, key)")
+        check_with_message(with_message)
         options = {name: value for name, value in given.items() if value is not None}
         seconds = self._wait if wait is None else check_duration(wait, "wait")
         return type(self)(self._thread, self._options | options, seconds)

@@ -49,9 +49,7 @@ class Invocation:
             self.decode = self.signature.result.decode
 
     def matches(self, stored: bytes) -> bool:
-        """Whether stored arguments are the same as these."""
-        if stored == self.arguments:
-            return True
+        """Whether stored arguments are equal to these, however they are spelt."""
         if self.signature is None:
             return self._codec.same_untyped_arguments(stored, self.arguments)
         try:
@@ -208,16 +206,21 @@ class Start(Lazy[T_co]):
 
     def _check_repeat(self, taken: Execution, arguments: bytes) -> bytes:
         """The serial of the execution that has the id, if this is the call that started it."""
-        if taken.function != self._call.name:
-            was, now = f"function {taken.function!r}", repr(self._call.name)
-        elif not self._call.matches(arguments):
-            was, now = (
-                f"the arguments {show_arguments(arguments)}",
-                show_arguments(self._call.arguments),
-            )
-        else:
-            return taken.serial
-        raise Conflict(
-            f"execution {self._id!r} was started with {was}, not {now}; repeat the same call to "
-            "attach to it, or use another id"
-        )
+        check_repeat(self._call.name, self._call.arguments, self._call.matches, taken, arguments)
+        return taken.serial
+
+
+def check_repeat(
+    name: str, arguments: bytes, matches: Callable[[bytes], bool], taken: Execution, first: bytes
+) -> None:
+    """Refuse a start whose id was taken by another call, which had the arguments ``first``."""
+    if taken.function != name:
+        was, now = f"function {taken.function!r}", repr(name)
+    elif first != arguments and not matches(first):
+        was, now = f"the arguments {show_arguments(first)}", show_arguments(arguments)
+    else:
+        return
+    raise Conflict(
+        f"execution {taken.id!r} was started with {was}, not {now}; repeat the same call to "
+        "attach to it, or use another id"
+    )

@@ -18,7 +18,7 @@ from sqlalchemy.util import greenlet_spawn
 from .._api.engine import check_hold
 from .._api.runtime import Attachment, Runtime
 from .._api.starts import Invocation
-from .._checks import Duration, check_duration, check_name, check_timeout, shown
+from .._checks import Duration, check_duration, check_name, check_timeout, check_with_message, shown
 from .._functions.function import Function
 from .._functions.registry import Registry
 from .._inspect.observing import Observer
@@ -135,10 +135,7 @@ class Database(Attachment):
             ("reuse", reuse, bool),
         ]
         given = {name: check(value) for name, value, check in checks if value is not None}
-        if with_message is not None and not (
-            isinstance(with_message, tuple | list) and len(with_message) in (2, 3)
-        ):
-            raise TypeError("with_message must be (topic, value) or (topic, value, key)")
+        check_with_message(with_message)
         changed = copy.copy(self)
         changed._options = msgspec.structs.replace(self._options, **given)  # noqa: SLF001
         changed._messages = [with_message] if with_message else self._messages  # noqa: SLF001

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from .._api.runtime import Runtime
+from .._api.starts import check_repeat
 from .._checks import check_name
-from .._core.mismatch import show_arguments
-from .._errors import Conflict, SerializationError
+from .._errors import SerializationError
 from .._records.execution import ANY_VERSION, Execution, Route, draft, new_token
 from .._records.journal import OutcomeKind
 from .._stores.interface import Transaction
@@ -56,9 +56,11 @@ class Start(msgspec.Struct, array_like=True, frozen=True, tag="start"):
                 signature.decode(self.arguments)
         if runtime.worker is not None:
             runtime.worker.reporter.started(self._draft(id, now=0))
-        check_repeat = partial(self._check_repeat, same)
+        check = partial(
+            check_repeat, self.function, self.arguments, lambda first: same(first, self.arguments)
+        )
         return lambda txn: reuse.start(
-            txn, self._draft(id, txn.now), self.arguments, self.messages, check_repeat
+            txn, self._draft(id, txn.now), self.arguments, self.messages, check
         )
 
     def _draft(self, id: str, now: float) -> Execution:
@@ -76,17 +78,6 @@ class Start(msgspec.Struct, array_like=True, frozen=True, tag="start"):
         )
         new.tags, new.reusable = options.tags, options.reuse
         return new
-
-    def _check_repeat(
-        self, same: Callable[[bytes, bytes], bool], holder: Execution, first: bytes
-    ) -> None:
-        if holder.function != self.function:
-            was, now = f"function {holder.function!r}", repr(self.function)
-        elif first != self.arguments and not same(first, self.arguments):
-            was, now = f"the arguments {show_arguments(first)}", show_arguments(self.arguments)
-        else:
-            return
-        raise Conflict(f"execution {holder.id!r} was started with {was}, not {now}; use another id")
 
 
 class Send(msgspec.Struct, array_like=True, frozen=True, tag="send"):
