@@ -80,6 +80,9 @@ class Simulation:
                         clients.start_soon(scenario.drive)
                     await trio.sleep(STORM)
                     self.writer.fault_rate = 0
+                    # A scenario may still be waiting for an execution whose child is a suspect.
+                    await trio.sleep(CALM / 20)
+                    await self.resume_suspects()
                 await trio.sleep(CALM)
                 await self.resume_suspects()
                 await trio.sleep(CALM)
