@@ -131,7 +131,7 @@ def _join(location: Location, create: bool, cipher: Cipher) -> tuple[_Sharing, S
 
 @asynccontextmanager
 async def open_writer(
-    location: Location, cipher: Cipher, *, create: bool = True
+    location: Location, cipher: Cipher, *, create: bool = True, upgrade: bool = True
 ) -> AsyncIterator[Writer]:
     """Open a store, or join the engines that have it open."""
     # A limiter of its own, so that it goes on when trio's pool is full.

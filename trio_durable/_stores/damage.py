@@ -1,18 +1,29 @@
-"""What a store gives in place of an execution whose record can't be read.
+"""Stored bytes that can't be read, and how their harm is kept small.
 
-One bad record must not stop a query that serves many executions, and an operator must be able to
-find it and remove it. So the store answers with a blocked stand-in, which `terminate` and then
-`purge` remove like any other execution.
+Code that acts for one execution catches nothing: what it can't read reaches its caller as
+`Damaged`. Code that serves many reads through this module, which logs the damage once and passes
+over it. In place of an execution's own record a store gives a blocked stand-in, so that an operator
+can find it, and `terminate` and `purge` it like any other.
 """
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
+from typing import TypeVar
+
+import msgspec
 
 from .._records import keys
 from .._records.execution import ANY_VERSION, Execution, Status
-from .interface import Reader
+from .interface import Damaged, Reader
+
+T = TypeVar("T")
 
 _logger = logging.getLogger("trio_durable")
+
+# A store without checksums shows damage only when a value is decoded.
+UNREADABLE = (Damaged, msgspec.DecodeError, UnicodeDecodeError)
 
 ORIGINAL = b"!"
 """Under `keys.of(serial, ...)`: the bytes that a stand-in replaced, kept for a repair by hand."""
@@ -20,6 +31,59 @@ ORIGINAL = b"!"
 # No function has this name, so no worker can claim a stand-in.
 _NO_FUNCTION = ""
 _CHUNKS_PER_SCAN = 16
+_FIRST_PAGE = 8
+_LARGEST_PAGE = 256
+
+
+@contextmanager
+def passed_over(key: bytes) -> Iterator[None]:
+    """End the block, and log that once, if what it reads under a key is damaged."""
+    try:
+        yield
+    except UNREADABLE as error:
+        _report_record(key, error)
+
+
+def load(reader: Reader, key: bytes, decode: Callable[[bytes], T]) -> T | None:
+    """The record under a key. One that is damaged is logged, and taken for absent."""
+    try:
+        data = reader.get(key)
+        return None if data is None else decode(data)
+    except UNREADABLE as error:
+        _report_record(key, error)
+        return None
+
+
+def load_all(
+    reader: Reader,
+    prefix: bytes,
+    decode: Callable[[bytes], T],
+    *,
+    after: bytes | None = None,
+    limit: int | None = None,
+) -> list[tuple[bytes, T | None]]:
+    """The records under a prefix. One that is damaged is logged, and given as None."""
+    records: list[tuple[bytes, T | None]] = []
+    for key, data in reader.salvage(prefix, after=after, limit=limit):
+        try:
+            records.append((key, None if data is None else decode(data)))
+        except UNREADABLE as error:
+            _report_record(prefix + key, error)
+            records.append((key, None))
+    return records
+
+
+def pages(
+    reader: Reader, prefix: bytes, decode: Callable[[bytes], T]
+) -> Iterator[tuple[bytes, T | None]]:
+    """Like `load_all`, but read as they are asked for, a few at first."""
+    after, limit = None, _FIRST_PAGE
+    while True:
+        page = load_all(reader, prefix, decode, after=after, limit=limit)
+        yield from page
+        if len(page) < limit:
+            return
+        after, limit = page[-1][0], min(2 * limit, _LARGEST_PAGE)
 
 
 def stand_in(reader: Reader, id: str, serial: bytes, detail: str) -> Execution:
@@ -65,6 +129,10 @@ def is_stand_in(execution: Execution) -> bool:
 def report(message: str, subject: bytes) -> None:
     """Log damage as an error, once in this process for each message about a serial or key."""
     _logger.error("%s", message)
+
+
+def _report_record(key: bytes, error: Exception) -> None:
+    report(f"the damaged record under {key!r} is passed over: {error}", key)
 
 
 def _journal_length(reader: Reader, serial: bytes) -> int:

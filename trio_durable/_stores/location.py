@@ -61,7 +61,11 @@ def _is_store(path: str) -> bool:
 
 
 def open_store(
-    location: Location, *, create: bool, keys: Sequence[str] | Cipher | None = None
+    location: Location,
+    *,
+    create: bool,
+    keys: Sequence[str] | Cipher | None = None,
+    upgrade: bool = True,
 ) -> Store:
     """Open the store that a location names, with these keys or else the environment's."""
     cipher = Cipher.from_keys(keys)
