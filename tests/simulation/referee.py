@@ -19,8 +19,8 @@ class Referee:
 
     def follow_retry(self, stored, read_journal):
         """A retry takes the failure out of a journal, and nothing else may change its past."""
-        if stored.retries != self._retries[stored.token]:
-            self._retries[stored.token] = stored.retries
+        if stored.mending.retries != self._retries[stored.token]:
+            self._retries[stored.token] = stored.mending.retries
             self.journals[stored.token] = read_journal(stored)
 
     def committed(self, request, before):

@@ -121,7 +121,7 @@ class Simulation:
     async def resume_suspects(self):
         """So many crashes in a row can get an innocent execution blocked."""
         async for each in self.client.executions(status="blocked"):
-            if self.writer.stored(each.id).crashes:
+            if self.writer.stored(each.id).crashes.count:
                 await self.client.resume(each.id)
 
     async def judge(self):

@@ -316,4 +316,4 @@ async def test_a_start_joins_the_trace_of_its_request(sqlite_app, tmp_path):
             record = await runtime_of(engine).batcher.read(lambda it: it.execution("one"))
     finally:
         otel.uninstrument()
-    assert int.from_bytes(record.trace[:16]) == span.get_span_context().trace_id
+    assert int.from_bytes(record.origin.trace[:16]) == span.get_span_context().trace_id

@@ -1,7 +1,9 @@
 """Driving the transitions by hand, as workers would."""
 
+from msgspec.structs import replace
+
 from trio_durable._records import keys, requests
-from trio_durable._records.execution import Parent, Route, Status, draft, new_token
+from trio_durable._records.execution import Origin, Parent, Route, Status, draft, new_token
 from trio_durable._records.journal import OutcomeKind
 from trio_durable._transitions import lifecycle
 from trio_durable._transitions.append import append
@@ -10,7 +12,10 @@ from trio_durable._transitions.append import append
 def drafted(txn, id, function="flow", **fields):
     execution = draft(id, Route("default", function, 1), token=new_token(), priority=5, now=txn.now)
     for name, value in fields.items():
-        setattr(execution, name, value)
+        if name in Origin.__struct_fields__:
+            execution.origin = replace(execution.origin, **{name: value})
+        else:
+            setattr(execution, name, value)
     return execution
 
 

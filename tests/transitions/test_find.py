@@ -189,8 +189,8 @@ def test_tags_follow_children_continuations_and_forks_and_go_with_a_purge(world)
     assert ids(world, tags={"customer": "new", "region": "eu"}) == everyone
     assert ids(world, tags={"customer": "old"}) == []
     assert ids(world, roots=True) == ["it", "detached", "fork"]
-    assert [record(world, id).started_by for id in everyone] == [None, "it", "it", None]
-    assert record(world, "fork").forked_from == "it"
+    assert [record(world, id).origin.started_by for id in everyone] == [None, "it", "it", None]
+    assert record(world, "fork").origin.forked_from == "it"
     world.store.write(lambda txn: [lifecycle.terminate(txn, id) for id in everyone])
     world.store.write(lambda txn: purge(txn, txn.now))
     assert items(world, keys.INDEX) == items(world, keys.EXECUTION) == []

@@ -31,7 +31,9 @@ def store_as_format_1(txn):
     write(txn, "child", entries=[step, Retried(0, "0.1", 1, 1, b"{}", 9)])
     fork(txn, "child", "fork", "0.1", b"token")
     for id in ("child", "fork"):
-        txn.save(replace(txn.execution(id), started_by=None, forked_from=None, retrying=0))
+        it = txn.execution(id)
+        origin = replace(it.origin, started_by=None, forked_from=None)
+        txn.save(replace(it, origin=origin, calls=replace(it.calls, retrying=0)))
     txn.clear(keys.INDEX)
 
 
@@ -42,8 +44,8 @@ def test_old_executions_are_listed_and_old_waiters_keep_their_place(world):
 
         assert ids(function="flow") == ["child", "fork"] and ids(retrying=True) == ["child"]
         assert ids(roots=True) == ["holder", "waiter", "fork"]
-        assert txn.execution("child").started_by == "holder"
-        assert txn.execution("fork").forked_from == "child"
+        assert txn.execution("child").origin.started_by == "holder"
+        assert txn.execution("fork").origin.forked_from == "child"
         assert limit_usage.in_use(txn) == [("door", 1, None, 1, 1, ["holder"], ["waiter"])]
         start(txn, "new")
         acquire(txn, "new", fair_by="tenant")

@@ -17,7 +17,7 @@ def test_only_the_latest_checkpoint_is_kept_until_its_call_or_execution_ends(wor
     world.store.write(lambda txn: write(txn, "it", entries=calls, open_calls=(1, 2)))
     for id, data in [("0.1", b"1"), ("0.2", b"2"), ("0.1", b"3")]:
         world.store.write(lambda txn, command=Checkpoint(id, data): write(txn, "it", command))  # noqa: B008
-    assert record(world, "it").has_saved and saved() == {"0.1": b"3", "0.2": b"2"}
+    assert record(world, "it").progress.has_saved and saved() == {"0.1": b"3", "0.2": b"2"}
     ended = [Settled(0, "0.1", 1, OutcomeKind.VALUE, b"0")]
     last = Checkpoint("0.1", b"4")
     world.store.write(lambda txn: write(txn, "it", last, entries=ended, open_calls=(2,)))

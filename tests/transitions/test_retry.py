@@ -80,7 +80,7 @@ async def test_the_failed_step_gets_its_key_and_all_its_attempts_again(world):
     failures = world.store.read(lambda reader: queries.failures(reader, reader.execution("it")))
     kinds = [[type(entry) for entry in failure.entries] for failure in failures]
     assert kinds == [[Retried, Retried, Settled, Finished]] * 2
-    assert len(items(world, keys.FINISHED)) == 1 and not record(world, "it").retrying
+    assert len(items(world, keys.FINISHED)) == 1 and not record(world, "it").calls.retrying
 
 
 async def test_siblings_run_again_only_if_the_failure_cancelled_them(world):

@@ -238,7 +238,7 @@ async def test_an_orphan_that_cant_be_released_leaves_the_others(world, monkeypa
         async with world.engine([job]) as engine:
             await trio.sleep(10)
             assert await ids(engine, "") == ["a", "c"]
-            assert world.store.read(lambda view: view.execution("bad")).crashes == 0
+            assert world.store.read(lambda view: view.execution("bad")).crashes.count == 0
     assert len(logged(caplog, "execution 'bad' is held up")) == 1
     async with world.engine([job]) as engine:
         await (await engine.get("bad")).result()

@@ -12,7 +12,7 @@ from .._core.mismatch import show_arguments
 from .._errors import Conflict, SerializationError
 from .._functions.registry import Registry
 from .._lazy import Lazy
-from .._records.execution import ANY_VERSION, Execution, Route, draft, new_token
+from .._records.execution import ANY_VERSION, Execution, Mail, Route, draft, new_token
 from .._records.tags import check_tags
 from .._stores.interface import Reader, Transaction
 from .._transitions import lifecycle, queries, reuse
@@ -153,7 +153,7 @@ class Start(Lazy[T_co]):
             timeout=self._timeout,
             trace=b"" if observer is None else observer.trace(),
         )
-        new.tags, new.reusable = self._tags, self._reuse
+        new.tags, new.mail = self._tags, Mail(reusable=self._reuse)
         return new
 
     async def _store(self) -> tuple[bytes, bool]:

@@ -114,7 +114,7 @@ def recent_calls(reader: Reader, execution: Execution) -> RecentCalls:
             if position not in settled:
                 open_ids.add(entry.id)
             found.append((entry, position not in settled))
-        if end - position >= WINDOW_ENTRIES and len(open_ids) >= execution.open_count:
+        if end - position >= WINDOW_ENTRIES and len(open_ids) >= execution.calls.count:
             break
     return found + [(call, True) for call in oldest]
 

@@ -102,7 +102,7 @@ def _row(reader: Reader, execution: Execution) -> Row:
     try:
         if execution.status is Status.REJECTED:
             return Row(execution, error=error_of(queries.outcome(reader, execution)))
-        if execution.status in FINAL or not execution.open_count:
+        if execution.status in FINAL or not execution.calls.count:
             return Row(execution)
         calls = queries.open_calls(reader, execution, limit=_CALLS_EXAMINED, arguments=False)
         call, retried = min(calls, key=lambda each: _VAGUE.get(each[0].kind, 0))

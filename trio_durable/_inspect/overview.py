@@ -60,7 +60,7 @@ class Overview:
 def overview(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overview:
     """An execution's overview."""
     execution = existing(reader, id)
-    first = max(0, execution.published - _PROGRESS_SHOWN)
+    first = max(0, execution.progress.published - _PROGRESS_SHOWN)
     _, progress = queries.stream(reader, id, first, _PROGRESS_SHOWN)
     recent = recent_calls(reader, execution)
     return Overview(

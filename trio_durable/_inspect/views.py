@@ -102,7 +102,7 @@ def _listed(execution: Execution) -> dict[str, Any]:
         "priority": execution.priority,
         "created_at": moment(execution.created_at),
         "updated_at": moment(execution.updated_at),
-        "parent_id": execution.parent.id if execution.parent else None,
+        "parent_id": execution.origin.parent.id if execution.origin.parent else None,
         "blocked_reason": execution.blocked_reason,
         "tags": dict(execution.tags),
     }
@@ -129,7 +129,7 @@ def describe(reader: Reader, id: str) -> Description:
     execution = existing(reader, id)
     # The stand-in for a damaged record may have no journal, and must still be shown.
     started = queries.entry_at(reader, execution, 0) if execution.position else None
-    _, latest = queries.stream(reader, id, max(execution.published - 1, 0), 1)
+    _, latest = queries.stream(reader, id, max(execution.progress.published - 1, 0), 1)
     finished = queries.outcome(reader, execution)
     resolved = finished is not None and finished.ending is OutcomeKind.VALUE
     ends = [
@@ -142,7 +142,7 @@ def describe(reader: Reader, id: str) -> Description:
         **_listed(execution),
         arguments=plain(started.arguments) if isinstance(started, Started) else None,
         waiting_for=tuple(history_entry(*each) for each in queries.open_calls(reader, execution)),
-        waiting_count=execution.open_count,
+        waiting_count=execution.calls.count,
         starts_at=moment(execution.starts_at),
         deadline=None if execution.deadline is None else moment(execution.deadline),
         cancel_requested=execution.cancelled_at is not None,
@@ -154,8 +154,9 @@ def describe(reader: Reader, id: str) -> Description:
             topic: [plain(data) for data in each.values]
             for topic, each in mailboxes.unread(reader, execution).items()
         },
-        forked_from=execution.forked_from,
-        started_by=execution.started_by or (execution.parent.id if execution.parent else None),
+        forked_from=execution.origin.forked_from,
+        started_by=execution.origin.started_by
+        or (execution.origin.parent.id if execution.origin.parent else None),
     )
 
 

@@ -100,8 +100,8 @@ def _failures(
     found: dict[int, Entry] = dict(islice(failed, most))
     if len(found) == most:
         start = min(found)
-    if execution.retrying and end == execution.position:
-        latest = _entries_at(reader, execution, set(execution.open_calls))
+    if execution.calls.retrying and end == execution.position:
+        latest = _entries_at(reader, execution, set(execution.calls.positions))
         found |= {at: entry for at, entry in latest.items() if isinstance(entry, Retried)}
     return start, found
 

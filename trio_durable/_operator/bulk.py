@@ -128,12 +128,16 @@ class Bulk:
             return "it has been purged"
         if execution.status not in self.statuses:
             return f"it is {execution.status} by now"
-        if self.wanted.retrying and not execution.retrying:
+        if self.wanted.retrying and not execution.calls.retrying:
             return "it is no longer retrying"
         if self.action == "cancel" and execution.cancelled_at is not None:
             return "it has been asked to cancel already"
         # A child that was retried with its parent must not be retried again in the same pass.
-        if self.action == "retry" and execution.retries and execution.updated_at > self.began:
+        if (
+            self.action == "retry"
+            and execution.mending.retries
+            and execution.updated_at > self.began
+        ):
             return "it has failed again since this began"
         try:
             _TRANSITIONS[self.action](txn, execution.id)

@@ -82,4 +82,4 @@ async def put_request(engine: Engine, id: str, name: str, arguments: object, key
 
 def _journal_of(execution: Execution) -> tuple[bytes, int]:
     """While this stays the same, the journal only grows."""
-    return execution.token, execution.retries
+    return execution.token, execution.mending.retries

@@ -102,13 +102,15 @@ class _Wording:
         if self.workers.have_lost(execution):
             return "Its worker has died, and no other has taken over."
         if execution.status is Status.RUNNING:
-            return None if execution.open_count else "A worker is running it."
+            return None if execution.calls.count else "A worker is running it."
         if execution.alarm_at is not None and execution.alarm_at < now - _OVERDUE_SECONDS:
             why = "the workers are behind" if self.workers.names else "no worker is up"
             return f"It was due to wake {self._at(moment(execution.alarm_at))}; {why}."
         if execution.starts_at > now:
             return f"Delayed: it starts {self._at(moment(execution.starts_at))}."
-        return "It waits for permits that its history holds." if execution.permits_owed else None
+        return (
+            "It waits for permits that its history holds." if execution.holds.permits_owed else None
+        )
 
     def wait(self, execution: Execution, call: HistoryEntry, *, answered: bool) -> str | None:
         name = quoted(call.function)

@@ -1,19 +1,23 @@
 """The one mutable record that each execution has."""
 
+import contextlib
 import os
 from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
 
+from .._errors import SerializationError
+from .._values import describe_error
 from . import keys
+from .journal import OutcomeKind
 
-FORMAT = 2
+FORMAT = 3
 
 # Started by name, so the first engine to claim it picks the version.
 ANY_VERSION = 0
 
-# The length that `Execution.open_calls` is cut to.
+# The length that `OpenCalls.positions` is cut to.
 OPEN_CALLS_LISTED = 20
 
 
@@ -48,6 +52,97 @@ class Parent(msgspec.Struct, array_like=True, frozen=True, gc=False):
     key: bytes
 
 
+class _Part(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Fields of an `Execution` that change together. Copies share it, so it is replaced whole."""
+
+
+class Origin(_Part, frozen=True):
+    """Where an execution came from. Its start sets this."""
+
+    parent: Parent | None = None
+    started_by: str | None = None
+    schedule: str | None = None
+    scheduled_at: float | None = None
+    forked_from: str | None = None
+    # The serial, generation and call that a fork was cut at, which tell a repeat from a clash.
+    fork_point: str | None = None
+    # Shared with every execution that it starts: their trace id.
+    trace: bytes = b""
+    # If its id has been reused: stands for a serial in the keys that all the id's holders share.
+    lineage: bytes = b""
+    # The id that it was started under, if a reuse took that and listed it under another.
+    first_id: str | None = None
+
+
+class OpenCalls(_Part, frozen=True):
+    """The calls that have no outcome yet. Writing to the journal changes this."""
+
+    # Positions of the latest entry of the oldest few, and how many there are in all.
+    positions: tuple[int, ...] = ()
+    count: int = 0
+    # Steps that have had a failed attempt. It is in the retrying index while there are any.
+    retrying: int = 0
+
+
+class Progress(_Part, frozen=True):
+    """What open calls have stored. Publishing and checkpoints change this."""
+
+    published: int = 0
+    # Whether there may be anything under `keys.SAVED`.
+    has_saved: bool = False
+
+
+class Holds(_Part, frozen=True):
+    """What must be let go when it ends. Limits and children change this."""
+
+    # Children awaited, and permits held or wanted.
+    cleanups: int = 0
+    # A fork waits for the permits that its copied history holds.
+    permits_owed: int = 0
+
+
+class Mail(_Part, frozen=True):
+    """Its mailboxes. Sending, reading and closing change this."""
+
+    messages: int = 0
+    # Whether there may be anything under `keys.CLOSED`.
+    has_closed: bool = False
+    # Whether it was started with ``reuse``, and has read a message since it last began.
+    reusable: bool = False
+    has_read: bool = False
+
+
+class Asks(_Part, frozen=True):
+    """The requests put to it. Asking and answering change this."""
+
+    # Requests so far, and those of them that have a receipt.
+    requests: int = 0
+    unanswered: int = 0
+    # When the first of its kept answers may be deleted.
+    answer_expiry: float | None = None
+
+
+class Crashes(_Part, frozen=True):
+    """Deaths of its process since it last made progress. Recovery changes this."""
+
+    count: int = 0
+    # How far it had come at the first: its position, and a digest of its steps' checkpoints.
+    position: int = 0
+    checkpoints: bytes = b""
+    on_trial: bool = False
+
+
+class Mending(_Part, frozen=True):
+    """What has been tried to get it going. Blocking, resuming and retrying change this."""
+
+    # Times that it has been retried in place, each of which rewrote its journal.
+    retries: int = 0
+    # Before this position, a recorded call stands even if the code gives other arguments.
+    trusted: int = 0
+    # The workers whose code couldn't go on with it.
+    refused_by: tuple[str, ...] = ()
+
+
 class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     """An execution's state, apart from its values. Times are Unix seconds on the store's clock."""
 
@@ -60,6 +155,8 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     version: int
     target: str
     priority: int
+
+    # Its life cycle, by which the stores index it.
     status: Status
     created_at: float
     starts_at: float
@@ -69,70 +166,65 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     # The worker that runs it. Set exactly while the status is running.
     owner: str | None = None
     epoch: int = 0
-    # Journal entries so far.
+    # Journal entries so far, and the times that it has continued as new.
     position: int = 0
+    generation: int = 0
+    # Its arguments were stored without the annotations at hand.
+    by_name: bool = False
     deadline: float | None = None
     alarm_at: float | None = None
     cancelled_at: float | None = None
+    paused: bool = False
+
+    # Users' data, which an encrypted store hides.
     blocked_reason: str | None = None
-    # Positions of the latest entry of the oldest few open calls, and how many are open in all.
-    open_calls: tuple[int, ...] = ()
-    open_count: int = 0
-    # Deaths of its process since the journal last grew, and the position that they began at.
-    crashes: int = 0
-    crash_position: int = 0
-    on_trial: bool = False
-    # Its arguments were stored without the annotations at hand.
-    by_name: bool = False
-    # Times that it has continued as new.
-    generation: int = 0
-    messages: int = 0
-    published: int = 0
-    # Children awaited, and permits held or wanted.
-    cleanups: int = 0
-    # A fork waits for the permits that its copied history holds.
-    permits_owed: int = 0
-    parent: Parent | None = None
-    schedule: str | None = None
-    scheduled_at: float | None = None
-    # The serial, generation and call that a fork was cut at, which tell a repeat from a clash.
-    fork_point: str | None = None
-    # Shared with every execution that it starts: their trace id.
-    trace: bytes = b""
+    # The name of the class that rejected it.
+    error: str | None = None
     # Copies of a record share this dict, so replace it rather than change it.
     tags: dict[str, str] = {}
-    started_by: str | None = None
-    forked_from: str | None = None
-    # Open steps that have had a failed attempt. It is in the retrying index while there are any.
-    retrying: int = 0
-    # Times that it has been retried in place, each of which rewrote its journal.
-    retries: int = 0
-    # Whether there may be anything under `keys.SAVED`.
-    has_saved: bool = False
-    # Requests so far, and those of them that have a receipt.
-    requests: int = 0
-    unanswered: int = 0
-    # When the first of its kept answers may be deleted.
-    answer_expiry: float | None = None
-    # Whether there may be anything under `keys.CLOSED`.
-    has_closed: bool = False
-    # Whether it was started with ``reuse``, and has read a message since it last began.
-    reusable: bool = False
-    has_read: bool = False
-    # If its id has been reused: stands for a serial in the keys that all the id's holders share.
-    lineage: bytes = b""
-    # A digest of its steps' checkpoints as the latest death left them.
-    crash_checkpoints: bytes = b""
+    # The propagated context variables, as a JSON object, or nothing.
+    context: bytes = b""
+    # As stored in an encrypted store: the fields above, which are then blank.
+    sealed: bytes = b""
+
+    origin: Origin = Origin()
+    calls: OpenCalls = OpenCalls()
+    progress: Progress = Progress()
+    holds: Holds = Holds()
+    mail: Mail = Mail()
+    asks: Asks = Asks()
+    crashes: Crashes = Crashes()
+    mending: Mending = Mending()
+
+    @property
+    def own_id(self) -> str:
+        """The id that its code knows it by."""
+        return self.origin.first_id or self.id
+
+    @property
+    def finished_at(self) -> float | None:
+        """When it ended, if it has."""
+        return self.updated_at if self.status in FINAL else None
 
     @property
     def key_space(self) -> bytes:
         """The serial that its send keys and kept answers are under."""
-        return self.lineage or self.serial
+        return self.origin.lineage or self.serial
 
     @property
     def route(self) -> Route:
         """What an engine must serve to claim it."""
         return Route(self.target, self.function, self.version)
+
+
+def error_name(ending: OutcomeKind, data: bytes) -> str | None:
+    """The `Execution.error` of one that ends so."""
+    if ending is OutcomeKind.TIMED_OUT:
+        return "TooSlowError"
+    if ending is OutcomeKind.ERROR:
+        with contextlib.suppress(SerializationError):  # Damaged, so it has no name.
+            return describe_error(data).type
+    return None
 
 
 def new_token() -> bytes:
@@ -168,7 +260,7 @@ def draft(
         deadline=None if timeout is None else now + delay + timeout,
         by_name=by_name,
         # Traces leave the store, and the token must not.
-        trace=trace or keys.digest("trace", token),
+        origin=Origin(trace=trace or keys.digest("trace", token)),
     )
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from .._errors import SerializationError
-from .execution import FORMAT, Execution, Status
+from .execution import FORMAT, Execution, Origin, Status
 from .journal import Entry, OutcomeKind, Started
 
 _ENTRY_TYPES = {kind.__name__.lower(): kind for kind in get_args(Entry)}
@@ -34,12 +34,13 @@ class _Document(_Header):
     journal: list[dict[str, msgspec.Raw]]
 
 
-_COPIED = _Document.__struct_fields__[1:-1]
+_COPIED = _Document.__struct_fields__[1:-2]
 
 
 def write_export(execution: Execution, journal: Sequence[Entry]) -> str:
     """One line of JSON."""
     document = {"format": FORMAT} | {name: getattr(execution, name) for name in _COPIED}
+    document["scheduled_at"] = execution.origin.scheduled_at
     return msgspec.json.encode(document | {"journal": list(map(_write_entry, journal))}).decode()
 
 
@@ -76,6 +77,7 @@ def read_export(text: str) -> tuple[Execution, list[Entry]]:
         token=b"",
         updated_at=journal[-1].at,
         position=len(journal),
+        origin=Origin(scheduled_at=document.scheduled_at),
     )
     return execution, journal
 

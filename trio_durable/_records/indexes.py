@@ -32,9 +32,9 @@ def tag_list(name: str, value: str) -> bytes:
 def keys_of(execution: Execution) -> list[bytes]:
     """The key of an execution in each list that it belongs in."""
     serial = execution.serial
-    found = [function_list(execution.function, roots=execution.parent is None) + serial]
+    found = [function_list(execution.function, roots=execution.origin.parent is None) + serial]
     if execution.tags:
         found += [tag_list(name, value) + serial for name, value in execution.tags.items()]
-    if execution.retrying:
+    if execution.calls.retrying:
         found.append(RETRYING + serial)
     return found

@@ -15,7 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from .._records import keys
-from .._records.execution import ANY_VERSION, Execution, Status
+from .._records.execution import ANY_VERSION, Execution, Holds, Status
 from .interface import Damaged, Reader
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ def stand_in(reader: Reader, id: str, serial: bytes, detail: str) -> Execution:
         position=_journal_length(reader, serial),
         blocked_reason=reason,
         # It may have some, and only a count above zero makes its end look for them.
-        cleanups=1,
+        holds=Holds(cleanups=1),
     )
 
 

@@ -1,8 +1,9 @@
 """From format 1 to 2: the indexes of listings, the holders of limits, and who started whom."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from .._records import indexes, keys
 from .._records.execution import FINAL, Execution, encode_record
@@ -16,27 +17,37 @@ _PAGE = 500
 
 def upgrade(txn: Transaction) -> Iterator[None]:
     """Bring every execution up to date, yielding after each page of them."""
+    return each_execution(txn, _upgrade)
+
+
+def each_execution(
+    txn: Transaction, convert: Callable[[Transaction, Execution], None]
+) -> Iterator[None]:
+    """Convert every execution that can be read, yielding after each page of them."""
     after = None
     while page := [(each.id, each.serial) for each in txn.executions(limit=_PAGE, after=after)]:
         for id, _ in page:
             execution = txn.execution(id)
             if execution is not None and not damage.is_stand_in(execution):
-                _upgrade(txn, execution)
+                convert(txn, execution)
         after = page[-1]
         yield
 
 
 def _upgrade(txn: Transaction, execution: Execution) -> None:
-    if execution.parent is not None:
-        execution.started_by = execution.parent.id
-    if execution.fork_point is not None:
-        execution.forked_from = _id_of(txn, bytes.fromhex(execution.fork_point.split()[0]))
+    if execution.origin.parent is not None:
+        execution.origin = replace(execution.origin, started_by=execution.origin.parent.id)
+    if execution.origin.fork_point is not None:
+        execution.origin = replace(
+            execution.origin,
+            forked_from=_id_of(txn, bytes.fromhex(execution.origin.fork_point.split()[0])),
+        )
     if execution.status not in FINAL:
         try:
             _upgrade_open_calls(txn, execution)
         except (Damaged, msgspec.DecodeError, UnicodeDecodeError) as error:
             damage.report(f"execution {execution.id!r} is damaged: {error}", execution.serial)
-    if execution.started_by or execution.forked_from or execution.retrying:
+    if execution.origin.started_by or execution.origin.forked_from or execution.calls.retrying:
         txn.save(execution)
     for key in indexes.keys_of(execution):
         txn.put(key, execution.id.encode())
@@ -61,8 +72,8 @@ def _upgrade_open_calls(txn: Transaction, execution: Execution) -> None:
                 retrying.discard(entry.id)
             elif isinstance(entry, Called) and entry.kind is Kind.LIMIT:
                 limits[keys.reply(entry.id)] = entry
-    execution.retrying = len(retrying)
-    if not execution.cleanups:
+    execution.calls = replace(execution.calls, retrying=len(retrying))
+    if not execution.holds.cleanups:
         return
     for key, data in txn.scan(keys.of(execution.serial, keys.CLEANUP)):
         cleanup, call = decode_cleanup(data), limits.get(key)

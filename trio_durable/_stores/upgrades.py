@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .._records.execution import FORMAT
-from . import format2
+from . import format2, format3
 from .interface import Transaction
 
 _logger = logging.getLogger("trio_durable")
@@ -30,6 +30,7 @@ class Upgrade(NamedTuple):
 
 UPGRADES: tuple[Upgrade, ...] = (
     Upgrade(2, "indexing every execution, and naming the holders of limits.", format2.upgrade),
+    Upgrade(3, "naming the error of each rejected execution.", format3.upgrade),
 )
 
 

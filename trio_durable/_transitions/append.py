@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from .._errors import Conflict, DurableError, LimitExceeded, NotFound
 from .._records import keys, requests
-from .._records.execution import FINAL, Execution, Parent, Status
+from .._records.execution import FINAL, Crashes, Execution, OpenCalls, Parent, Status
 from .._records.items import Cleanup, Signal
 from .._records.journal import OutcomeKind
 from .._stores.damage import is_stand_in
@@ -48,20 +48,23 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
     ):
         raise NotOwner(request.id)
     if request.entries:
-        execution.open_calls, execution.open_count = request.open_calls, request.open_count
+        retrying = execution.calls.retrying
+        execution.calls = OpenCalls(request.open_calls, request.open_count, retrying)
         write_entries(txn, execution, request.entries)
     self_waits = _apply_commands(txn, execution, request.commands) if request.commands else ()
-    if execution.has_saved and request.entries:
+    if execution.progress.has_saved and request.entries:
         progress.drop_settled(txn, execution, request.entries)
-    if execution.crashes and (request.entries or isinstance(request.exit_reason, requests.Suspend)):
-        execution.crashes, execution.on_trial = 0, False
+    if execution.crashes.count and (
+        request.entries or isinstance(request.exit_reason, requests.Suspend)
+    ):
+        execution.crashes = Crashes()
         txn.save(execution)
     found = signals.fetch(txn, execution, request.watches) if request.watches else ()
     if request.exit_reason is not None:
         _exit(txn, execution, request, has_signals=bool(found))
     owned = execution.owner is not None
     ack = requests.Ack(txn.now, found, execution.cancelled_at, owned, self_waits, execution.serial)
-    if execution.messages and type(request.exit_reason) is requests.Finish:
+    if execution.mail.messages and type(request.exit_reason) is requests.Finish:
         if execution.status in FINAL:
             return replace(ack, unread=mailboxes.warning(txn, execution))
         return replace(ack, restarted=True)
@@ -98,8 +101,8 @@ def _apply_commands(
         match command:
             case requests.Consume(key):
                 txn.delete(keys.of(execution.serial, key))
-                if not execution.has_read and key.startswith(keys.MAIL):
-                    execution.has_read = True
+                if not execution.mail.has_read and key.startswith(keys.MAIL):
+                    execution.mail = replace(execution.mail, has_read=True)
                     txn.save(execution)
             case requests.Answer():
                 asks.answer(txn, execution, command)
@@ -126,7 +129,7 @@ def _apply_commands(
             case requests.LeaveLimiter(key):
                 limiters.give_up(txn, execution, key)
             case requests.BeginTrial():
-                execution.on_trial = True
+                execution.crashes = replace(execution.crashes, on_trial=True)
                 txn.save(execution)
             case _:
                 assert_never(command)
@@ -150,12 +153,15 @@ def _answer(
     answer = Signal(txn.now)
     if isinstance(command, requests.StartChild):
         child = replace(
-            command.child, tags=execution.tags | command.child.tags, started_by=execution.id
+            command.child,
+            tags=execution.tags | command.child.tags,
+            context=execution.context,
+            origin=replace(command.child.origin, started_by=execution.id),
         )
         taken = txn.execution(child.id)
         if taken is None:
             lifecycle.start(txn, child, command.arguments)
-        if child.parent is None:
+        if child.origin.parent is None:
             answer = Signal(txn.now, data=_CODEC.encode_untyped(child.id))
         elif taken is None:
             limiters.add_cleanup(txn, execution, command.key, Cleanup(child=child.id))

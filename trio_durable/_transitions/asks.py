@@ -109,7 +109,7 @@ def _add(
 ) -> None:
     refuse_if_finished(execution)
     queue = keys.request_queue(question.name)
-    if execution.unanswered >= MAX_WAITING:
+    if execution.asks.unanswered >= MAX_WAITING:
         own = txn.salvage(keys.of(execution.serial, queue), limit=SHARE_OF_EACH_NAME)
         if len(own) == SHARE_OF_EACH_NAME:
             raise LimitExceeded(
@@ -119,12 +119,12 @@ def _add(
     keep = 0 if askers else UNKEYED_ANSWER_SECONDS
     receipt = Receipt(question.name, KEYED_ANSWER_SECONDS if question.keyed else keep, askers)
     txn.put(_keys_of(execution, question.request_id).receipt, encode_record(receipt))
-    execution.requests += 1
-    execution.unanswered += 1
+    execution.asks = replace(execution.asks, requests=execution.asks.requests + 1)
+    execution.asks = replace(execution.asks, unanswered=execution.asks.unanswered + 1)
     txn.save(execution)
     request = Request(question.request_id.hex(), question.name, msgspec.Raw(question.arguments))
     signal = Signal(txn.now, data=encode_json(request))
-    number = keys.number(execution.requests)
+    number = keys.number(execution.asks.requests)
     if told is not None and execution.owner == told:
         txn.put(keys.of(execution.serial, queue + number), encode_record(signal))
     else:
@@ -150,11 +150,11 @@ def answer(txn: Transaction, execution: Execution, command: Answer) -> None:
         signal = _cut_off(txn, execution, command.name)
     if (receipt := _receipt(txn, asked, command.name)) is not None:
         txn.delete(asked.receipt)
-        execution.unanswered = max(execution.unanswered - 1, 0)
+        execution.asks = replace(execution.asks, unanswered=max(execution.asks.unanswered - 1, 0))
         txn.save(execution)
         _drop_expired(txn, execution)
         _settle(txn, execution, command.request_id, receipt, signal)
-    elif execution.retries:
+    elif execution.mending.retries:
         # A retry has let a handler that was cut off finish after all.
         earlier = load(txn, asked.answer, decode_signal)
         if earlier is not None and earlier.ending is OutcomeKind.CANCELLED:
@@ -180,7 +180,9 @@ def _settle(
         space, expiry = execution.key_space, txn.now + receipt.keep
         txn.put(keys.of(space, keys.ANSWER + request_id), encode_record(signal))
         txn.put(keys.of(space, keys.EXPIRY + keys.time(expiry) + request_id), b"")
-        execution.answer_expiry = min(execution.answer_expiry or expiry, expiry)
+        execution.asks = replace(
+            execution.asks, answer_expiry=min(execution.asks.answer_expiry or expiry, expiry)
+        )
         txn.topics.add(topic_of(news_of(execution.id, request_id)))
     for link in receipt.askers:
         asker = txn.execution(link.id)
@@ -196,13 +198,13 @@ def _for_asker(ending: OutcomeKind) -> OutcomeKind:
 
 def _drop_expired(txn: Transaction, execution: Execution) -> None:
     """Only new answers push old ones out, so an execution that is left alone needs no alarm."""
-    if execution.answer_expiry is None or execution.answer_expiry > txn.now:
+    if execution.asks.answer_expiry is None or execution.asks.answer_expiry > txn.now:
         return
     prefix = keys.of(execution.key_space, keys.EXPIRY)
-    execution.answer_expiry = None
+    execution.asks = replace(execution.asks, answer_expiry=None)
     for count, (key, _) in enumerate(txn.salvage(prefix, limit=_EXPIRED_PER_ANSWER + 1)):
         if (expiry := keys.time_at_start_of(key)) > txn.now or count == _EXPIRED_PER_ANSWER:
-            execution.answer_expiry = expiry
+            execution.asks = replace(execution.asks, answer_expiry=expiry)
             return
         txn.delete(prefix + key)
         txn.delete(keys.of(execution.key_space, keys.ANSWER + key[8:]))
@@ -224,7 +226,7 @@ def turn_away(txn: Transaction, execution: Execution) -> None:
         _settle(txn, execution, request_id, receipt, signal)
     txn.clear(queues)
     txn.clear(receipts)
-    execution.unanswered = 0
+    execution.asks = replace(execution.asks, unanswered=0)
     txn.save(execution)
 
 
@@ -252,7 +254,7 @@ def _cut_off(txn: Transaction, execution: Execution, name: str) -> Signal:
 
 def waiting(reader: Reader, execution: Execution) -> dict[str, int]:
     """How many requests have no answer yet, by name. It counts no more than 1,000 in all."""
-    if not execution.unanswered:
+    if not execution.asks.unanswered:
         return {}
     prefix = keys.of(execution.serial, keys.RECEIPT)
     receipts = load_all(reader, prefix, decode_receipt, limit=_MOST_COUNTED)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from .._errors import NotFound
 from .._records import indexes, keys
@@ -89,7 +90,7 @@ def set_status(txn: Transaction, execution: Execution, status: Status) -> None:
     """Move to a status that has no owner."""
     execution.status = status
     execution.owner = None
-    execution.blocked_reason = None
+    execution.blocked_reason = execution.error = None
     execution.updated_at = txn.now
     txn.save(execution)
 
@@ -130,25 +131,25 @@ def chunk_key(execution: Execution, end: int) -> bytes:
 
 def write_entries(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:
     """Add to the end of a journal."""
-    retrying = execution.retrying
+    retrying = execution.calls.retrying
     for entry in entries:
         if type(entry) is Settled:
             if entry.attempts > 1:
                 retrying -= 1
         elif type(entry) is Retried and entry.attempt == 1:
             retrying += 1
-    if retrying != execution.retrying:
+    if retrying != execution.calls.retrying:
         set_retrying(txn, execution, max(retrying, 0))
     _write_chunks(txn, execution, entries)
 
 
 def set_retrying(txn: Transaction, execution: Execution, steps: int) -> None:
     """Change the count of retrying steps, and the index with it. The caller saves the record."""
-    if steps and not execution.retrying:
+    if steps and not execution.calls.retrying:
         txn.put(indexes.RETRYING + execution.serial, execution.id.encode())
-    elif execution.retrying and not steps:
+    elif execution.calls.retrying and not steps:
         txn.delete(indexes.RETRYING + execution.serial)
-    execution.retrying = steps
+    execution.calls = replace(execution.calls, retrying=steps)
 
 
 def _write_chunks(txn: Transaction, execution: Execution, entries: Sequence[Entry]) -> None:

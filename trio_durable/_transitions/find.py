@@ -48,8 +48,8 @@ class Filter:
             and execution.id.startswith(self.prefix)
             and self.tags.items() <= execution.tags.items()
             and first <= int.from_bytes(execution.serial) <= last
-            and not (self.roots and execution.parent)
-            and not (self.retrying and not execution.retrying)
+            and not (self.roots and execution.origin.parent)
+            and not (self.retrying and not execution.calls.retrying)
         )
 
     def serials(self) -> tuple[int, int]:

@@ -19,7 +19,7 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
     history, cut_at = _history_before(txn, source, before)
     origin = f"{source.serial.hex()} {source.generation} {before}"
     if taken := txn.execution(new_id):
-        if taken.fork_point == origin:
+        if taken.origin.fork_point == origin:
             return
         raise Conflict(f"execution {new_id!r} already exists; give the fork an unused id")
     execution = draft(new_id, source.route, token=token, priority=source.priority, now=txn.now)
@@ -27,8 +27,13 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
     shift = txn.now - cut_at
     execution.starts_at = source.starts_at + shift
     execution.deadline = None if source.deadline is None else source.deadline + shift
-    execution.scheduled_at, execution.tags = source.scheduled_at, source.tags
-    execution.forked_from, execution.fork_point = source.id, origin
+    execution.tags, execution.context = source.tags, source.context
+    execution.origin = replace(
+        execution.origin,
+        scheduled_at=source.origin.scheduled_at,
+        forked_from=source.id,
+        fork_point=origin,
+    )
     execution = lifecycle.insert(txn, execution)
     settled = {entry.called: entry for entry in history if isinstance(entry, Settled)}
     for position, call in enumerate(history):

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from .._errors import Conflict
 from .._records import keys
-from .._records.execution import FINAL, Execution, Status
+from .._records.execution import FINAL, Crashes, Execution, Holds, Status, error_name
 from .._records.items import Signal, decode_cleanup
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
@@ -48,7 +48,7 @@ def insert(txn: Transaction, draft: Execution) -> Execution:
     execution = replace(draft, serial=serial, ticket=int.from_bytes(serial[:8]))
     txn.save(execution)
     index.register(txn, execution)
-    if execution.started_by is None:  # Nobody knows a child's id before it has started.
+    if execution.origin.started_by is None:  # Nobody knows a child's id before it has started.
         held.hand_over(txn, execution)
     return execution
 
@@ -74,7 +74,7 @@ def on_alarm(txn: Transaction, id: str) -> None:
     execution = txn.execution(id)
     if execution is None or execution.alarm_at is None or execution.alarm_at > txn.now:
         return
-    if execution.permits_owed:
+    if execution.holds.permits_owed:
         limiters.ask_for_owed(txn, execution)
     elif never_ran(execution) and execution.deadline is not None and execution.deadline <= txn.now:
         finish(txn, execution, OutcomeKind.TIMED_OUT)
@@ -94,7 +94,7 @@ def cancel(txn: Transaction, id: str) -> None:
     elif execution.status is Status.RUNNING:
         notify_owner(txn, execution)
     elif _may_retry(execution) or (
-        execution.status is Status.SUSPENDED and not execution.permits_owed
+        execution.status is Status.SUSPENDED and not execution.holds.permits_owed
     ):
         enqueue(txn, execution)
 
@@ -115,7 +115,7 @@ def resume(txn: Transaction, id: str) -> None:
         raise Conflict(f"execution {id!r} is already {execution.status}; fork it to run it again")
     refuse_if_damaged(execution)
     if execution.status is Status.BLOCKED:
-        execution.crashes = 0
+        execution.crashes = replace(execution.crashes, count=0)
         enqueue(txn, execution)
 
 
@@ -136,7 +136,7 @@ def retry_blocked(txn: Transaction, ids: list[str]) -> None:
 def _may_retry(execution: Execution) -> bool:
     return (
         execution.status is Status.BLOCKED
-        and execution.crashes < BLOCK_AFTER
+        and execution.crashes.count < BLOCK_AFTER
         and not is_stand_in(execution)
     )
 
@@ -155,21 +155,19 @@ def release(txn: Transaction, execution: Execution, *, crashed: bool) -> None:
         # Checkpoints are compared from death to death, and not as they are written. A step that
         # always starts over, and dies at the same place, changes them without getting further.
         reached = execution.position, progress.checkpoints_digest(txn, execution)
-        if not execution.crashes or reached != (
-            execution.crash_position,
-            execution.crash_checkpoints,
-        ):
-            execution.crashes = 1
-            execution.crash_position, execution.crash_checkpoints = reached
-        elif execution.crashes < SUSPECT_AFTER or execution.on_trial:
-            execution.crashes += 1
-    execution.on_trial = False
-    if execution.crashes < BLOCK_AFTER:
+        before = execution.crashes
+        if not before.count or reached != (before.position, before.checkpoints):
+            execution.crashes = Crashes(1, *reached)
+        elif before.count < SUSPECT_AFTER or before.on_trial:
+            execution.crashes = Crashes(before.count + 1, *reached)
+    execution.crashes = replace(execution.crashes, on_trial=False)
+    if execution.crashes.count < BLOCK_AFTER:
         enqueue(txn, execution, keep_place=True)
         return
     reason = (
-        f"its process died {execution.crashes} times without the execution making progress, the "
-        "last time while it was tried alone; put right the step in flight, then resume it"
+        f"its process died {execution.crashes.count} times without the execution making "
+        "progress, the last time while it was tried alone; put right the step in flight, then "
+        "resume it"
     )
     block(txn, execution, reason)
 
@@ -178,24 +176,25 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     """Record an execution's outcome, and free whatever waits for it or on it."""
     write_entries(txn, execution, [Finished(txn.now, ending, data)])
     set_status(txn, execution, _STATUS_OF[ending])
+    execution.error = error_name(ending, data)
     # A retry that is cut off may not have recorded the successes that were kept for it, and the
     # next retry must not repeat those.
-    cut_off = bool(execution.retries) and ending is OutcomeKind.CANCELLED
+    cut_off = bool(execution.mending.retries) and ending is OutcomeKind.CANCELLED
     _forget_open_calls(txn, execution, keep_saved=cut_off)
     set_alarm(txn, execution, None)
     txn.put(keys.finished(txn.now, execution.serial), execution.id.encode())
     txn.topics.add(topic_of(execution.id))
     _clean_up(txn, execution)
-    if execution.unanswered or is_stand_in(execution):
+    if execution.asks.unanswered or is_stand_in(execution):
         asks.turn_away(txn, execution)
-    if link := execution.parent:
+    if link := execution.origin.parent:
         parent = txn.execution(link.id)
         # A child that was retried alone ends again after its parent has stopped waiting for it.
         if parent and parent.token == link.token and limiters.has_cleanup(txn, parent, link.key):
             limiters.remove_cleanup(txn, parent, link.key)
             post(txn, parent, link.key, Signal(txn.now, ending, data))
-    if execution.schedule is not None:
-        schedule_alarm.wake(txn, execution.schedule)
+    if execution.origin.schedule is not None:
+        schedule_alarm.wake(txn, execution.origin.schedule)
 
 
 def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> None:
@@ -206,7 +205,7 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
         txn.put(keys.of(execution.serial, keys.FIRST_ARGUMENTS), original)
     _clean_up(txn, execution)
     _forget_open_calls(txn, execution)
-    if execution.retries:
+    if execution.mending.retries:
         txn.clear(keys.of(execution.serial, keys.FAILURE))
     txn.clear(keys.of(execution.serial, keys.JOURNAL))
     txn.clear(keys.of(execution.serial, keys.REPLY))
@@ -223,10 +222,10 @@ def restart_for_unread(txn: Transaction, execution: Execution) -> bool:
 
     One that has read none would only return again, so it ends.
     """
-    wanted = execution.reusable and execution.has_read and execution.cancelled_at is None
+    wanted = execution.mail.reusable and execution.mail.has_read and execution.cancelled_at is None
     if not (wanted and mailboxes.has_unread(txn, execution)):
         return False
-    execution.has_read = False
+    execution.mail = replace(execution.mail, has_read=False)
     mailboxes.reopen_all(txn, execution)
     if execution.deadline is not None:
         execution.deadline += txn.now - execution.starts_at
@@ -237,21 +236,21 @@ def restart_for_unread(txn: Transaction, execution: Execution) -> bool:
 
 
 def _forget_open_calls(txn: Transaction, execution: Execution, keep_saved: bool = False) -> None:
-    execution.open_calls, execution.open_count = (), 0
-    if execution.retrying:
+    execution.calls = replace(execution.calls, positions=(), count=0)
+    if execution.calls.retrying:
         set_retrying(txn, execution, 0)
-    if execution.has_saved and not keep_saved:
+    if execution.progress.has_saved and not keep_saved:
         txn.clear(keys.of(execution.serial, keys.SAVED))
-        execution.has_saved = False
+        execution.progress = replace(execution.progress, has_saved=False)
 
 
 def _clean_up(txn: Transaction, execution: Execution) -> None:
-    if not execution.cleanups:
+    if not execution.holds.cleanups:
         return
     prefix = keys.of(execution.serial, keys.CLEANUP)
     cleanups = load_all(txn, prefix, decode_cleanup)
     txn.clear(prefix)
-    execution.cleanups = execution.permits_owed = 0
+    execution.holds = Holds()
     txn.save(execution)
     limiters.leave(txn, execution, cleanups)
     # This goes one level down: a child that has run cancels its own children when it runs again.

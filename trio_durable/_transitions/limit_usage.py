@@ -66,7 +66,7 @@ def holders_that_wait(txn: Transaction, execution: Execution, request: Acquire) 
     That is so if each is the execution itself or an ancestor that awaits it. Branches that only
     queue behind their siblings don't count, because those give their permits back.
     """
-    if execution.parent is None and execution.cleanups < 2:
+    if execution.origin.parent is None and execution.holds.cleanups < 2:
         return []
     key = keys.LIMIT + keys.digest(request.name)
     line = _line_of(txn, execution)
@@ -87,7 +87,7 @@ def holders_that_wait(txn: Transaction, execution: Execution, request: Acquire) 
 def _line_of(txn: Transaction, execution: Execution) -> set[str]:
     """The ids of an execution and of the ancestors that await it."""
     line = {execution.id}
-    while (link := execution.parent) and link.id not in line:
+    while (link := execution.origin.parent) and link.id not in line:
         parent = txn.execution(link.id)
         if parent is None or parent.token != link.token:
             break

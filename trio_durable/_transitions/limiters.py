@@ -7,6 +7,8 @@ decides when it comes: invitations can't pile up into a burst, and an unanswered
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, encode_record
 from .._records.items import (
@@ -87,13 +89,13 @@ def queue_with_permits(txn: Transaction, execution: Execution, history: Sequence
             keys.reply(call.id), call.name, asked["n"], asked.get("fair_by"), call.id
         )
         txn.put(_owed_key(execution, number), encode_record(permit))
-    execution.permits_owed = len(held)
+    execution.holds = replace(execution.holds, permits_owed=len(held))
     ask_for_owed(txn, execution)
 
 
 def ask_for_owed(txn: Transaction, execution: Execution) -> None:
     """Ask for the next owed permit. An old history doesn't resize a limit that is in use."""
-    key = _owed_key(execution, execution.permits_owed)
+    key = _owed_key(execution, execution.holds.permits_owed)
     stored = txn.get(key)
     assert stored is not None
     permit = decode_owed_permit(stored)
@@ -115,25 +117,27 @@ def ask_for_owed(txn: Transaction, execution: Execution) -> None:
 def add_cleanup(txn: Transaction, execution: Execution, key: bytes, new: Cleanup) -> None:
     """Remember something to undo if the execution ends."""
     txn.put(keys.of(execution.serial, keys.CLEANUP + key), encode_record(new))
-    execution.cleanups += 1
+    execution.holds = replace(execution.holds, cleanups=execution.holds.cleanups + 1)
     txn.save(execution)
 
 
 def remove_cleanup(txn: Transaction, execution: Execution, key: bytes) -> None:
     """Forget a cleanup that exists."""
     txn.delete(keys.of(execution.serial, keys.CLEANUP + key))
-    execution.cleanups -= 1
+    execution.holds = replace(execution.holds, cleanups=execution.holds.cleanups - 1)
     txn.save(execution)
 
 
 def has_cleanup(txn: Transaction, execution: Execution, key: bytes) -> bool:
     """Whether there is a cleanup under a reply key, readable or not."""
-    return bool(execution.cleanups) and _exists(txn, keys.of(execution.serial, keys.CLEANUP + key))
+    return bool(execution.holds.cleanups) and _exists(
+        txn, keys.of(execution.serial, keys.CLEANUP + key)
+    )
 
 
 def find_cleanup(txn: Transaction, execution: Execution, key: bytes) -> Cleanup | None:
     """The cleanup under a reply key."""
-    if not execution.cleanups:
+    if not execution.holds.cleanups:
         return None
     return load(txn, keys.of(execution.serial, keys.CLEANUP + key), decode_cleanup)
 
@@ -321,11 +325,11 @@ def _give_permit(
     holder = Holder(execution.id, waiter.call_id)
     txn.put(name + keys.HOLDER + execution.serial + key, encode_record(holder))
     txn.put(keys.of(execution.serial, keys.CLEANUP + key), encode_record(Cleanup(limiter=name)))
-    if not execution.permits_owed:
+    if not execution.holds.permits_owed:
         post(txn, execution, key, Signal(txn.now))
         return
-    execution.permits_owed -= 1
-    if execution.permits_owed:
+    execution.holds = replace(execution.holds, permits_owed=execution.holds.permits_owed - 1)
+    if execution.holds.permits_owed:
         # It can't ask for the next from here, as that limiter may be half-way through a change.
         set_alarm(txn, execution, txn.now)
     else:

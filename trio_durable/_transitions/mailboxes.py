@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from .._records import keys
 from .._records.execution import Execution
 from .._records.items import decode_signal
@@ -28,7 +30,7 @@ class Unread(NamedTuple):
 def unread(reader: Reader, execution: Execution) -> dict[str, Unread]:
     """The unread messages, by topic, at a cost that doesn't grow with a long backlog."""
     found: dict[str, Unread] = {}
-    if not (execution.messages or is_stand_in(execution)):
+    if not (execution.mail.messages or is_stand_in(execution)):
         return found
     prefix, after, room = keys.of(execution.serial, keys.MAIL), None, _MOST_BYTES
     while len(found) < _MOST_TOPICS and (first := reader.salvage(prefix, after=after, limit=1)):
@@ -67,18 +69,18 @@ def warning(reader: Reader, execution: Execution) -> str:
 def has_unread(reader: Reader, execution: Execution) -> bool:
     """Whether any message is unread."""
     prefix = keys.of(execution.serial, keys.MAIL)
-    return bool(execution.messages and reader.salvage(prefix, limit=1))
+    return bool(execution.mail.messages and reader.salvage(prefix, limit=1))
 
 
 def close(txn: Transaction, execution: Execution, topic: str) -> None:
     """Refuse every later send on a topic."""
     txn.put(keys.of(execution.serial, keys.closed(topic)), b"")
-    execution.has_closed = True
+    execution.mail = replace(execution.mail, has_closed=True)
     txn.save(execution)
 
 
 def reopen_all(txn: Transaction, execution: Execution) -> None:
     """Undo every `close`. The caller saves the record."""
-    if execution.has_closed:
+    if execution.mail.has_closed:
         txn.clear(keys.of(execution.serial, keys.CLOSED))
-        execution.has_closed = False
+        execution.mail = replace(execution.mail, has_closed=False)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from hashlib import blake2b
 
+from msgspec.structs import replace
+
 from .._records import keys
 from .._records.execution import Execution, encode_record
 from .._records.items import SavedCall, StreamItem, StreamRun, decode_stream_run
@@ -20,9 +22,9 @@ def publish(
     attempt = request.call_id, request.attempt
     if attempt not in runs:
         runs[attempt] = 1 if request.once else _run_of(txn, execution, *attempt)
-    execution.published += 1
+    execution.progress = replace(execution.progress, published=execution.progress.published + 1)
     item = StreamItem(txn.now, request.data, *attempt, runs[attempt])
-    key = keys.of(execution.serial, keys.STREAM + keys.number(execution.published))
+    key = keys.of(execution.serial, keys.STREAM + keys.number(execution.progress.published))
     txn.put(key, encode_record(item))
     txn.save(execution)
     txn.topics.add(topic_of(execution.id))
@@ -46,14 +48,14 @@ def save(
     """Keep a checkpoint or, if ``done``, a result, until the journal settles the call."""
     record = SavedCall(call_id, txn.now, data, done)
     txn.put(keys.saved(execution.serial, call_id), encode_record(record))
-    if not execution.has_saved:
-        execution.has_saved = True
+    if not execution.progress.has_saved:
+        execution.progress = replace(execution.progress, has_saved=True)
         txn.save(execution)
 
 
 def checkpoints_digest(txn: Transaction, execution: Execution) -> bytes:
     """What tells whether the open steps have got any further."""
-    if not execution.has_saved:
+    if not execution.progress.has_saved:
         return b""
     checkpoints = queries.saved(txn, execution).checkpoints
     return blake2b(encode_record(checkpoints), digest_size=16, key=execution.token).digest()
@@ -64,6 +66,6 @@ def drop_settled(txn: Transaction, execution: Execution, entries: Sequence[Entry
     for entry in entries:
         if type(entry) is Settled:
             txn.delete(keys.saved(execution.serial, entry.id))
-    if not execution.open_count:
-        execution.has_saved = False
+    if not execution.calls.count:
+        execution.progress = replace(execution.progress, has_saved=False)
         txn.save(execution)

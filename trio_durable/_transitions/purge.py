@@ -89,6 +89,6 @@ def _remove_record(
             return None
     index.unregister(txn, execution)
     txn.remove(execution)
-    if execution.lineage:
-        txn.put(keys.TRASH + execution.lineage, b"")
+    if execution.origin.lineage:
+        txn.put(keys.TRASH + execution.origin.lineage, b"")
     return True

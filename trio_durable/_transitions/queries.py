@@ -89,7 +89,9 @@ def open_calls(
 
     Without ``arguments``, each call's are given as ``{}``, which saves reading large ones.
     """
-    positions = execution.open_calls if execution.retrying else execution.open_calls[:limit]
+    positions = (
+        execution.calls.positions if execution.calls.retrying else execution.calls.positions[:limit]
+    )
     latest = [(at, _stored_entry(reader, execution, at)) for at in positions]
     latest.sort(key=lambda each: not isinstance(each[1], Retried))
     expander = Expander(lambda position: _stored_entry(reader, execution, position))
@@ -127,7 +129,7 @@ def saved(reader: Reader, execution: Execution) -> Saved:
 
 def failures(reader: Reader, execution: Execution) -> list[Failure]:
     """What each retry in place took out of the journal, oldest first."""
-    if not execution.retries:
+    if not execution.mending.retries:
         return []
     stored = reader.scan(keys.of(execution.serial, keys.FAILURE))
     return [decode_failure(data) for _, data in stored]

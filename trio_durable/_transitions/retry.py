@@ -3,9 +3,11 @@
 The execution keeps its token, and so its idempotency keys and the ids of its children.
 """
 
+from msgspec.structs import replace
+
 from .._errors import Conflict
 from .._records import keys
-from .._records.execution import FINAL, OPEN_CALLS_LISTED, Execution, Status, encode_record
+from .._records.execution import FINAL, OPEN_CALLS_LISTED, Crashes, Execution, Status, encode_record
 from .._records.items import Cleanup, Signal
 from .._records.journal import Finished, Kind, OutcomeKind, Settled
 from .._stores.damage import is_stand_in
@@ -25,7 +27,7 @@ _FAILED = (Status.REJECTED, Status.CANCELLED)
 def retry(txn: Transaction, id: str) -> bool:
     """Retry an execution and its failed children. False if a retry is under way already."""
     execution = existing(txn, id)
-    if execution.retries and execution.status not in {*FINAL, Status.BLOCKED}:
+    if execution.mending.retries and execution.status not in {*FINAL, Status.BLOCKED}:
         return False
     if execution.status is not Status.REJECTED:
         remedy = "fork it to run it again" if execution.status in FINAL else "it hasn't ended"
@@ -99,7 +101,7 @@ def _restart(txn: Transaction, root: Execution, plans: dict[str, Rewound]) -> No
     parents = [root]
     while parents:
         parent = parents.pop()
-        if parent.permits_owed:
+        if parent.holds.permits_owed:
             # Its children must not run outside the limit. It retries them itself, by
             # `await_again`, once it has its permits.
             continue
@@ -116,16 +118,16 @@ def _restart(txn: Transaction, root: Execution, plans: dict[str, Rewound]) -> No
 def _reopen(txn: Transaction, execution: Execution, plan: Rewound) -> None:
     serial = execution.serial
     txn.delete(keys.finished(execution.updated_at, serial))
-    execution.retries += 1
-    failure = keys.of(serial, keys.FAILURE + keys.number(execution.retries))
+    execution.mending = replace(execution.mending, retries=execution.mending.retries + 1)
+    failure = keys.of(serial, keys.FAILURE + keys.number(execution.mending.retries))
     txn.put(failure, encode_record(plan.failure))
     txn.clear(keys.of(serial, keys.JOURNAL))
     execution.position = 0
     write_entries(txn, execution, plan.kept)
-    execution.open_calls = tuple(plan.reopened)[:OPEN_CALLS_LISTED]
-    execution.open_count = len(plan.reopened)
+    execution.calls = replace(execution.calls, positions=tuple(plan.reopened)[:OPEN_CALLS_LISTED])
+    execution.calls = replace(execution.calls, count=len(plan.reopened))
     execution.cancelled_at = None
-    execution.crashes, execution.on_trial = 0, False
+    execution.crashes = Crashes()
     # The execution's timeout, and its function's, count from here.
     if execution.deadline is not None:
         execution.deadline += txn.now - execution.starts_at

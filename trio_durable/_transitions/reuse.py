@@ -43,15 +43,19 @@ def start(
     if taken is None:
         lifecycle.start(txn, draft, arguments)
         is_new = True
-    elif is_new := draft.reusable and taken.status in FINAL and not _repeats(txn, taken, messages):
+    elif (
+        is_new := draft.mail.reusable
+        and taken.status in FINAL
+        and not _repeats(txn, taken, messages)
+    ):
         _start_afresh(txn, taken, draft, arguments)
     else:
         check_repeat(taken, first_arguments(txn, taken))
         for each in messages:
             if not signals.was_sent(txn, taken, each.topic, each.key):
                 signals.refuse_if_closed(txn, taken, each.topic)
-        if draft.reusable and not taken.reusable:
-            taken.reusable = True
+        if draft.mail.reusable and not taken.mail.reusable:
+            taken.mail = replace(taken.mail, reusable=True)
             txn.save(taken)
     for each in messages:
         signals.send(txn, draft.id, *each)
@@ -70,11 +74,16 @@ def _start_afresh(txn: Transaction, old: Execution, draft: Execution, arguments:
     index.unregister(txn, old)
     txn.remove(old)
     # No execution has this serial, so no purge takes its keys but that of the id's last holder.
-    lineage = old.lineage or lifecycle.new_serial(txn)
-    if not old.lineage:
+    lineage = old.origin.lineage or lifecycle.new_serial(txn)
+    if not old.origin.lineage:
         for part in _KEYS_AND_ANSWERS:
             _copy(txn, part, old.serial, lineage)
-    heir = replace(draft, lineage=lineage, messages=old.messages, answer_expiry=old.answer_expiry)
+    heir = replace(
+        draft,
+        origin=replace(draft.origin, lineage=lineage),
+        mail=replace(draft.mail, messages=old.mail.messages),
+        asks=replace(draft.asks, answer_expiry=old.asks.answer_expiry),
+    )
     lifecycle.start(txn, heir, arguments)
     # Left behind, they would be neither read nor shown.
     _copy(txn, keys.MAIL, old.serial, existing(txn, draft.id).serial)

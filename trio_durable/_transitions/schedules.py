@@ -111,7 +111,7 @@ def backfill(txn: Transaction, name: str, ticks: Sequence[float]) -> tuple[int, 
 def is_stranded(schedule: Schedule, execution: Execution) -> bool:
     """Whether it is a tick that waits for a worker of code which the schedule no longer names."""
     return (
-        execution.schedule == schedule.name
+        execution.origin.schedule == schedule.name
         and execution.status in (Status.QUEUED, Status.SUSPENDED)
         and never_ran(execution)
         and execution.route != schedule.route
@@ -239,7 +239,7 @@ def _last(txn: Transaction, schedule: Schedule) -> Execution | None:
         return None
     last = txn.execution(schedule.last_id)
     # After a purge, the id may be another's.
-    return last if last is not None and last.schedule == schedule.name else None
+    return last if last is not None and last.origin.schedule == schedule.name else None
 
 
 def _unfinished_last(txn: Transaction, schedule: Schedule) -> Execution | None:
@@ -300,7 +300,7 @@ def _start(txn: Transaction, schedule: Schedule, id: str, scheduled_at: float) -
         now=txn.now,
         by_name=schedule.by_name,
     )
-    new.schedule, new.scheduled_at = schedule.name, scheduled_at
+    new.origin = replace(new.origin, schedule=schedule.name, scheduled_at=scheduled_at)
     lifecycle.start(txn, new, schedule.arguments)
     return txn.execution(id)
 

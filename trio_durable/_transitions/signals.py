@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from .._errors import Conflict
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, encode_record
@@ -39,7 +41,7 @@ def post(
 
 
 def _waits_for(txn: Transaction, execution: Execution, key: bytes) -> bool:
-    if never_ran(execution) or execution.permits_owed:
+    if never_ran(execution) or execution.holds.permits_owed:
         return False
     # Waking it for nothing is harmless, so a damaged list of waits counts as a match.
     waits = load(txn, keys.of(execution.serial, keys.WAITS), bytes)
@@ -60,7 +62,7 @@ def fetch(txn: Transaction, execution: Execution, watches: dict[bytes, bytes]) -
                 found.append((key, number, decode_signal(data)))
         elif key.startswith(keys.CLOSED):
             found.append((key, b"", _whole_mailbox(txn, execution, key)))
-    if execution.unanswered:
+    if execution.asks.unanswered:
         found += _requests(txn, execution, [key for key in watches if key.startswith(keys.REQUEST)])
     return found
 
@@ -132,9 +134,9 @@ def add_message(txn: Transaction, execution: Execution, message: Signal, send_ke
     """Store a message that has been accepted, and its `keys.send_key` if it has one."""
     if send_key:
         txn.put(keys.of(execution.key_space, send_key), b"")
-    execution.messages += 1
+    execution.mail = replace(execution.mail, messages=execution.mail.messages + 1)
     txn.save(execution)
-    post(txn, execution, keys.mailbox(message.topic), message, keys.number(execution.messages))
+    post(txn, execution, keys.mailbox(message.topic), message, keys.number(execution.mail.messages))
 
 
 def was_sent(reader: Reader, execution: Execution, topic: str, key: str | None) -> bool:
@@ -148,7 +150,7 @@ def refuse_if_closed(reader: Reader, execution: Execution, topic: str) -> None:
     """Raise `Conflict` if a message on this topic could never be read."""
     refuse_if_finished(execution)
     closed = keys.of(execution.serial, keys.closed(topic))
-    if execution.has_closed and reader.get(closed) is not None:
+    if execution.mail.has_closed and reader.get(closed) is not None:
         raise Conflict(
             f"execution {execution.id!r} has closed its mailbox {topic!r}, so the message was not "
             "stored; send it to another execution"

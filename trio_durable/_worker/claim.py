@@ -121,7 +121,7 @@ class Claim:
     async def _load(self, journal: bytes | None) -> None:
         execution, services = self.execution, self._services
         calm = self._trial is None and services.quarantine.calm
-        if calm and journal is not None and not execution.has_saved:
+        if calm and journal is not None and not execution.progress.has_saved:
             self._begin(self._entries([journal]))
             return
         with trio.CancelScope() as self._waiting:
@@ -146,7 +146,7 @@ class Claim:
 
     def _read(self, reader: Reader) -> tuple[list[bytes], queries.Saved | None]:
         execution = self.execution
-        saved = queries.saved(reader, execution) if execution.has_saved else None
+        saved = queries.saved(reader, execution) if execution.progress.has_saved else None
         return queries.chunks(reader, execution), saved
 
     def _entries(self, chunks: Sequence[bytes]) -> Iterator[Recorded]:

@@ -42,12 +42,12 @@ class Quarantine:
 
     def admit(self, execution: Execution) -> Trial | None:
         """The trial of a claimed execution, if it is a suspect."""
-        if execution.crashes < SUSPECT_AFTER:
+        if execution.crashes.count < SUSPECT_AFTER:
             return None
         if not self._suspects:
             self._calm = trio.Event()
         self._suspects += 1
-        self._nursery.start_soon(self._hold, execution.crashes, trial := Trial())
+        self._nursery.start_soon(self._hold, execution.crashes.count, trial := Trial())
         return trial
 
     async def _hold(self, crashes: int, trial: Trial) -> None:

@@ -43,7 +43,9 @@ class Reporter:
 
     def _log_unseen_failure(self, execution: Execution, finish: Finish) -> None:
         # Nobody awaits these, so their failure would otherwise go unseen.
-        if execution.parent is not None or not (execution.schedule or execution.started_by):
+        if execution.origin.parent is not None or not (
+            execution.origin.schedule or execution.origin.started_by
+        ):
             return
         if finish.ending is OutcomeKind.ERROR:
             error = describe_error(finish.data)

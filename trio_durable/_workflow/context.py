@@ -76,7 +76,7 @@ class Context:
     @property
     def scheduled_at(self) -> datetime | None:
         """The tick that a schedule started this execution for, in UTC; otherwise None."""
-        tick = self._workflow.run.execution.scheduled_at
+        tick = self._workflow.run.execution.origin.scheduled_at
         return None if tick is None else datetime.fromtimestamp(tick, UTC)
 
     @property

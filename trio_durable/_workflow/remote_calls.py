@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from .._core import commands
 from .._core.pending import Pending
 from .._core.recorder import Decode, whole
@@ -65,10 +67,10 @@ class ChildCall(Call[Any]):
             now=self._workflow.calls.now(),
             by_name=self._fn is None,
             timeout=None if awaited else self._timeout,
-            trace=execution.trace if awaited else b"",
+            trace=execution.origin.trace if awaited else b"",
         )
         if awaited:
-            child.parent = Parent(execution.id, execution.token, key)
+            child.origin = replace(child.origin, parent=Parent(execution.id, execution.token, key))
         return requests.StartChild(key, child, self._arguments)
 
 

@@ -46,15 +46,15 @@ def current_origin() -> bytes:
 
 
 def _trace_id(execution: Execution) -> int:
-    return int.from_bytes(execution.trace[:16])
+    return int.from_bytes(execution.origin.trace[:16])
 
 
 def _origin(execution: Execution) -> Context:
     """The context of the request that started this execution or its first ancestor."""
-    if len(execution.trace) < _ORIGIN.size:
+    if len(execution.origin.trace) < _ORIGIN.size:
         return Context()
-    _, span_id, flags = _ORIGIN.unpack_from(execution.trace)
-    state = trace.TraceState.from_header([execution.trace[_ORIGIN.size :].decode()])
+    _, span_id, flags = _ORIGIN.unpack_from(execution.origin.trace)
+    state = trace.TraceState.from_header([execution.origin.trace[_ORIGIN.size :].decode()])
     span = trace.SpanContext(_trace_id(execution), span_id, True, trace.TraceFlags(flags), state)
     return _context_of(span)
 
@@ -121,7 +121,7 @@ class Spans:
         self, execution: Execution, times: tuple[float, float], exit_reason: Finish | Continue
     ) -> None:
         """Make the span of a whole execution, or of its run up to ``continue_as_new``."""
-        if (parent := execution.parent) is None:
+        if (parent := execution.origin.parent) is None:
             context = _origin(execution)
         else:
             context = self._under(execution, _span_id(f"start of {execution.id}", parent.token))

@@ -12,7 +12,7 @@ from .._api.runtime import Runtime
 from .._api.starts import check_repeat
 from .._checks import check_name
 from .._errors import SerializationError
-from .._records.execution import ANY_VERSION, Execution, Route, draft, new_token
+from .._records.execution import ANY_VERSION, Execution, Mail, Route, draft, new_token
 from .._records.journal import OutcomeKind
 from .._stores.interface import Transaction
 from .._transitions import held, reuse
@@ -76,7 +76,7 @@ class Start(msgspec.Struct, array_like=True, frozen=True, tag="start"):
             timeout=options.timeout,
             trace=self.trace,
         )
-        new.tags, new.reusable = options.tags, options.reuse
+        new.tags, new.mail = options.tags, Mail(reusable=options.reuse)
         return new
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import lmdb
 
 from ..._records.execution import FORMAT
-from .. import upgrades
+from .. import format3, upgrades
 from ..interface import CommitInDoubt, Tickets
 from . import layout
 from .failures import damaged, too_new
@@ -46,6 +46,7 @@ def bring_up_to_date(
         return
     try:
         with write_transaction() as txn:
+            _regroup_records(txn)
             # No process has data of an older format open by now, so every worker is dead.
             view = LmdbTransaction(txn, path, time.time(), Tickets(), Cache(), lambda _: False)
             upgrades.upgrade(view, found, spill=view.spill, store=f"the store at {path}")
@@ -56,3 +57,11 @@ def bring_up_to_date(
     except Exception:
         write_marker(path, found)
         raise
+
+
+def _regroup_records(txn: "lmdb.Transaction[bytes]") -> None:
+    cursor, start = txn.cursor(), layout.RECORDS
+    while cursor.set_range(start) and (key := cursor.key()).startswith(layout.RECORDS):
+        if (record := layout.unseal(key, cursor.value())) is not None:
+            txn.put(key, layout.seal(key, format3.regrouped(record)))
+        start = key + b"\0"

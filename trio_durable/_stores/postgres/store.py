@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
+from ..format3 import regrouped
 from ..interface import CommitInDoubt, Reader, Store, Tickets, Transaction, Unavailable
 from ..upgrades import upgrade
 from .address import parse_address
-from .connection import DEADLOCK, LOCK_TIMEOUT, Connection, Fault
+from .connection import DEADLOCK, LOCK_TIMEOUT, Connection, Fault, byteas
 from .connector import WRITING, Connector
 from .heartbeat import Heartbeat
 from .locking import Wanted
@@ -98,6 +99,7 @@ class PostgresStore(Store):
                 f"Open it once as the role that owns its tables. {fault}"
             ) from None
         name = f"the store in the PostgreSQL schema {self._connector.address.schema!r}"
+        _regroup_records(connection)
         upgrade(txn, found, spill=txn.spill, store=name)
         txn.spill()
 
@@ -277,3 +279,14 @@ def _turn(turns: threading.Semaphore, timeout: Timeout) -> Iterator[None]:
         yield
     finally:
         turns.release()
+
+
+def _regroup_records(connection: Connection) -> None:
+    page = "SELECT id, record FROM {s}.executions WHERE id > $1::bytea ORDER BY id LIMIT 500"
+    rewrite = """UPDATE {s}.executions SET record = new.record
+        FROM unnest($1::bytea[], $2::bytea[]) AS new (id, record) WHERE executions.id = new.id"""
+    after = b""
+    while rows := connection.run((page, after))[0]:
+        after = rows[-1][0]
+        records = byteas(regrouped(record) for _, record in rows)
+        connection.run((rewrite, byteas(id for id, _ in rows), records))
