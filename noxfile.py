@@ -14,7 +14,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EVERYTHING = ".[postgres,web,otel,encryption,sql,examples]"
+EVERYTHING = ".[postgres,web,otel,encryption,sql,django,prometheus,pydantic-ai,examples]"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--ignore=tests/browser")
 # The tests of what leans on the interpreter: annotations, coroutines, contexts and event loops.
 VERSION_SENSITIVE = ["aio", "api", "core", "scheduling", "steps", "testing", "values", "workflows"]
