@@ -8,7 +8,6 @@ import inspect
 import math
 import os
 import threading
-import warnings
 import zoneinfo
 from collections import deque
 from collections.abc import (
@@ -21,7 +20,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import Future
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
 import attrs
 import cattrs
@@ -29,7 +28,8 @@ import trio
 
 from ._api.engine import Engine, know, open_engine
 from ._api.handle import Handle
-from ._checks import Duration, check_duration, check_with_message, shown
+from ._api.starts import StartKeywords, StartOptions
+from ._checks import Duration, check_duration
 from ._functions.function import AnyFunction, Function, check_function
 from ._lazy import Lazy
 from ._portal import block_on_trio, running_asyncio_loop
@@ -70,7 +70,7 @@ def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     """The client's form of a method of `Engine`."""
 
     def blocking(self: "Client", /, *args: Any, **kwargs: Any) -> Any:
-        if method is Engine.send:
+        if "key" in signature.parameters:
             kwargs.setdefault("key", self._options.get("key"))
         return self._call(lambda engine: method(engine, *args, **kwargs))
 
@@ -95,7 +95,7 @@ def _named_after(
     owner: str, method: Callable[..., Any], blocking: Callable[P, T]
 ) -> Callable[P, T]:
     blocking.__name__, blocking.__qualname__ = method.__name__, f"Client.{method.__name__}"
-    blocking.__doc__ = f"See `{owner}.{method.__name__}`."
+    blocking.__doc__ = f"`{owner}.{method.__name__}`, blocking."
     return blocking
 
 
@@ -115,46 +115,28 @@ class Client:
     def with_options(
         self,
         *,
-        priority: int | None = None,
-        timeout: Duration | None = None,
-        target: str | None = None,
-        delay: Duration | None = None,
-        tags: Mapping[str, str] | None = None,
-        reuse: bool | None = None,
-        with_message: tuple[str, object] | tuple[str, object, str | None] | None = None,
         timezone: str | zoneinfo.ZoneInfo | None = None,
         overlap: Overlap | None = None,
         catch_up: CatchUp | None = None,
         returns: object = None,
         key: str | None = None,
         wait: Duration | None = None,
+        **start: Unpack[StartKeywords],
     ) -> Self:
         """The same connection, whose calls each apply those of these options that they have.
 
         They are what the engine chains on `start`, `run`, `schedule` and `ask`, and one more.
 
-        :param with_message: A topic, a value and, optionally, a key.
-        :param key: For `ask`, and for a `send` that is given none.
+        :param start: ``priority``, ``timeout``, ``target``, ``delay``, ``tags`` as a dict,
+            ``reuse``, and ``with_message`` as a topic, a value and, optionally, a key.
+        :param key: For `ask`, and for any call that takes a key and is given none.
         :param wait: How long any call blocks before it raises :exc:`TimeoutError`. That gives up
             only the wait: an execution goes on.
         """
-        given = {
-            "priority": priority,
-            "timeout": timeout,
-            "target": target,
-            "delay": delay,
-            "tags": tags,
-            "reuse": reuse,
-            "with_message": with_message,
-            "timezone": timezone,
-            "overlap": overlap,
-            "catch_up": catch_up,
-            "returns": returns,
-            "key": key,
-        }
-        if not isinstance(tags, Mapping | None):
-            raise TypeError(f"tags must be a dict of names and values, got {shown(tags)}")
-        check_with_message(with_message)
+        StartOptions().changed(**start)
+        given = dict(
+            start, timezone=timezone, overlap=overlap, catch_up=catch_up, returns=returns, key=key
+        )
         options = {name: value for name, value in given.items() if value is not None}
         seconds = self._wait if wait is None else check_duration(wait, "wait")
         return type(self)(self._thread, self._options | options, seconds)
@@ -182,11 +164,11 @@ class Client:
     @overload
     def schedule(self, name: str, cron: str, fn: str, /, *args: Any, **kwargs: Any) -> None: ...
     def schedule(self, name: str, cron: str, fn: Any, /, *args: Any, **kwargs: Any) -> None:
-        """See `Engine.schedule`."""
+        """Create or replace a schedule, as `Engine.schedule` does."""
         self._call(lambda engine: engine.schedule(name, cron, fn, *args, **kwargs))
 
     def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """See `Engine.ask`. The answer is plain data, unless `with_options` gave ``returns``."""
+        """Wait for `Engine.ask`'s answer: plain data, unless `with_options` gave ``returns``."""
         return self._call(lambda engine: engine.ask(id, name, *args, **kwargs))
 
     def result(self, id: str, /, *, timeout: Duration | None = None) -> Any:
@@ -247,13 +229,6 @@ class Client:
                 result = await pending
             return result.id if isinstance(result, Handle) else result
 
-        if not trio.lowlevel.in_trio_task() and running_asyncio_loop() is not None:
-            warnings.warn(
-                "a client blocks the running asyncio loop; use `async with aio.open_engine`, or "
-                "call the client through asyncio.to_thread",
-                RuntimeWarning,
-                stacklevel=3,
-            )
         return self._block_on(call)
 
     def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
@@ -280,6 +255,11 @@ class Client:
             raise RuntimeError("a client doesn't survive a fork; connect in each process, after it")
         if trio.lowlevel.in_trio_task():
             raise RuntimeError("a client would block trio; use `async with durable.open_engine`")
+        if running_asyncio_loop() is not None:
+            raise RuntimeError(
+                "a client would block the running asyncio loop; use `async with aio.open_engine`, "
+                "or call the client through asyncio.to_thread"
+            )
         try:
             return block_on_trio(thread.token, call)
         except trio.ClosedResourceError:
@@ -319,14 +299,13 @@ def _knowing(engine: Engine, fn: object) -> Engine:
     return engine
 
 
-@contextlib.contextmanager
 def connect(
     store: Location,
     functions: Iterable[AnyFunction] = (),
     *,
     converter: cattrs.Converter | None = None,
     keys: Sequence[str] | None = None,
-) -> Iterator[Client]:
+) -> contextlib.AbstractContextManager[Client]:
     """Open a store from code without an event loop. The client runs nothing; workers do.
 
     Opening costs a few threads, so keep one client for the life of the process.
@@ -334,11 +313,20 @@ def connect(
     :param functions: Those whose results `Client.result` should give in their declared types.
     :param keys: As for `open_engine`.
     """
+    return client_of(lambda: open_engine(store, converter=converter, keys=keys), functions)
+
+
+@contextlib.contextmanager
+def client_of(
+    opening: Callable[[], contextlib.AbstractAsyncContextManager[Engine]],
+    functions: Iterable[AnyFunction] = (),
+) -> Iterator[Client]:
+    """A client of the engine that ``opening`` gives, which it keeps open on a thread."""
     known = list(functions)
     opened: Future[_EngineThread] = Future()
 
     async def keep_open() -> None:
-        async with open_engine(store, converter=converter, keys=keys) as engine:
+        async with opening() as engine:
             for fn in known:
                 know(engine, fn)
             opened.set_result(held := _EngineThread(engine, trio.lowlevel.current_trio_token()))

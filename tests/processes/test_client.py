@@ -12,6 +12,7 @@ import trio_durable as durable
 from tests import shop
 from tests.programs import worker
 from trio_durable import aio
+from trio_durable._api.starts import StartKeywords
 from trio_durable._lazy import Lazy
 
 
@@ -38,11 +39,13 @@ def test_options_and_mistakes(tmp_path):
     with durable.connect(tmp_path) as client:
         client.with_options(delay=3600).start("later", shop.approve)
         assert client.status("later") == "suspended"
-        for number in 1, 2:
-            client.with_options(key="once").send("later", "numbers", number)
+        for _ in range(2):
+            client.with_options(key="once").send("later", "numbers", 1)
         assert client.describe("later").unread == {"numbers": [1]}
         with pytest.raises(TimeoutError):
             client.result("later", timeout=0)
+        with pytest.raises(TypeError, match="no option 'dealy'"):
+            client.with_options(dealy=1)
         with pytest.raises(durable.NotFound):
             client.status("nobody")
         with pytest.raises(durable.SerializationError):
@@ -81,7 +84,7 @@ def test_it_has_every_option_that_the_engine_chains():
         if issubclass(builder := typing.get_origin(returns) or returns, Lazy):
             chained |= public(builder) - public(Lazy)
     options = inspect.signature(durable.Client.with_options).parameters
-    assert set(options) - {"self", "wait"} == chained
+    assert {*options, *StartKeywords.__annotations__} - {"self", "wait", "start"} == chained
 
 
 def test_looking_and_steering(location):
@@ -181,14 +184,33 @@ def test_an_interrupted_call_leaves_the_client_working(tmp_path):
     signal.signal(signal.SIGUSR1, previous)
 
 
-def test_it_warns_on_a_running_asyncio_loop(tmp_path):
+def test_it_is_refused_on_a_running_asyncio_loop(tmp_path):
     async def main():
         async with aio.open_engine(tmp_path):
-            with pytest.warns(RuntimeWarning, match=r"aio\.open_engine") as caught:
-                assert client.start("one", shop.approve) == "one"
-                assert client.status("one") == "queued"
-            assert [warning.filename for warning in caught] == [__file__] * 2
+            for call in (lambda: client.start("two", shop.approve), lambda: next(listing)):
+                with pytest.raises(RuntimeError, match=r"aio\.open_engine"):
+                    call()
             assert await asyncio.to_thread(client.status, "one") == "queued"
 
     with durable.connect(tmp_path) as client:
+        client.start("one", shop.approve)
+        listing = client.executions()
         asyncio.run(main())
+        assert [each.id for each in listing] == ["one"]
+
+
+@durable.function
+async def stray() -> shop.Cat:
+    return shop.Cat("Tom")
+
+
+def test_a_result_is_typed_even_if_it_is_asked_for_before_a_worker_has_begun(tmp_path):
+    async def work():
+        async with durable.open_engine(tmp_path, [stray]) as engine:
+            await (await engine.get("cat")).result()
+
+    with durable.connect(tmp_path, [stray]) as client:
+        client.start("cat", "stray")
+        (late := threading.Timer(0.2, trio.run, [work])).start()
+        assert [client.result("cat") for _ in range(2)] == [shop.Cat("Tom")] * 2
+        late.join()

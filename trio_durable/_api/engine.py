@@ -28,14 +28,14 @@ from .._transitions.basics import existing
 from .._transitions.find import Filter
 from .._transitions.fork import fork
 from .._transitions.retry import retry
-from .._values import Codec, plain
+from .._values import Codec
 from .._worker.options import Options
 from .asks import Ask
 from .handle import Handle, Reference
 from .purging import purge_older_than
 from .runtime import Runtime, open_runtime
 from .schedules import ScheduleCalls
-from .starts import Invocation, Start
+from .starts import Invocation, Start, message
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,7 +48,8 @@ class Engine(ScheduleCalls):
     """Starts, steers and inspects executions. Get one from `open_engine`.
 
     A call that writes returns once that is on the disk. Each raises :exc:`NotFound` for an
-    unknown id, and :exc:`StoreError` if the store fails.
+    unknown id, and :exc:`StoreError` if the store fails. An action such as `retry` that is
+    repeated with the same ``key`` does nothing, whatever has happened since.
     """
 
     __slots__ = ("_batcher", "_registry", "_runtime")
@@ -88,9 +89,7 @@ class Engine(ScheduleCalls):
         """An execution's handle. Its result is plain data unless this engine lists the function."""
         id = _check_id(id)
         execution = await self._batcher.peek(lambda reader: existing(reader, id))
-        fn = self._registry.functions.get((execution.function, execution.version))
-        decode = plain if fn is None else fn.signature(self._registry.codec).result.decode
-        return Handle(Reference(self._runtime, id, execution.serial, decode))
+        return Handle(Reference(self._runtime, id, execution.serial))
 
     async def resolve(
         self, id: str, name: str, value: object, /, *, hold: Duration | None = None
@@ -99,6 +98,7 @@ class Engine(ScheduleCalls):
 
         :param hold: If no execution has the id yet, keep the value this long, at most 365 days,
             for the one that starts.
+        :raises SerializationError: If the wait is known to refuse the value. Nothing is stored.
         :raises Conflict: If it is settled differently, or the execution has finished without it.
         """
         data = self._registry.codec.encode_untyped(value)
@@ -137,10 +137,8 @@ class Engine(ScheduleCalls):
         :param hold: As for `resolve`.
         :raises Conflict: If the execution has finished, or has closed that mailbox.
         """
-        topic = check_name(topic, "a topic")
-        key = None if key is None else check_name(key, "a send key")
-        data = self._registry.codec.encode_untyped(value)
-        await self._steer(id, held.send, topic, data, key, check_hold(hold))
+        sent = message(self._registry.codec, topic, value, key)
+        await self._steer(id, held.send, *sent, check_hold(hold))
 
     def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> Ask[Any]:
         """Run an execution's handler of this name, and give its result or raise its exception.
@@ -155,15 +153,17 @@ class Engine(ScheduleCalls):
         """
         return Ask(self._runtime, id, name, args, kwargs)
 
-    async def cancel(self, id: str, /) -> None:
+    async def cancel(self, id: str, /, *, key: str | None = None) -> None:
         """Have the workflow see :exc:`trio.Cancelled`. If it has finished, nothing happens."""
-        await self._stop(id, lifecycle.cancel)
+        await self._stop(id, "cancel", key, lifecycle.cancel)
 
-    async def terminate(self, id: str, /) -> None:
+    async def terminate(self, id: str, /, *, key: str | None = None) -> None:
         """End an execution as cancelled, with no cleanup. The children it awaits are cancelled."""
-        await self._stop(id, lifecycle.terminate)
+        await self._stop(id, "terminate", key, lifecycle.terminate)
 
-    async def _stop(self, id: str, transition: Callable[[Transaction, str], None]) -> None:
+    async def _stop(
+        self, id: str, action: str, key: str | None, transition: Callable[[Transaction, str], None]
+    ) -> None:
         def operation(txn: Transaction) -> str:
             had_ended = existing(txn, id).status in FINAL
             transition(txn, id)
@@ -171,16 +171,20 @@ class Engine(ScheduleCalls):
             ended_now = execution.status in FINAL and not had_ended
             return mailboxes.warning(txn, execution) if ended_now else ""
 
-        id = _check_id(id)
-        if unread := await self._batcher.write(operation, id):
+        if unread := await self._act(id, action, key, operation):
             logger.warning("%s", unread)
 
-    async def resume(self, id: str, /) -> None:
+    async def resume(
+        self, id: str, /, *, trust_history: bool = False, key: str | None = None
+    ) -> None:
         """Try a blocked execution again.
 
+        :param trust_history: Where the code calls the recorded function with other arguments, let
+            the recorded call stand. That covers the history up to now, in every later replay too.
         :raises Conflict: If it has finished.
         """
-        await self._steer(id, lifecycle.resume)
+        resume = functools.partial(lifecycle.resume, id=id, trust_history=bool(trust_history))
+        await self._act(id, "resume", key, resume)
 
     async def fork(self, id: str, new_id: str, /, *, before: str) -> Handle[Any]:
         """Start a new execution with this one's history up to a call, which it makes afresh.
@@ -195,7 +199,7 @@ class Engine(ScheduleCalls):
         await self._steer(id, fork, _check_id(new_id), before, new_token())
         return await self.get(new_id)
 
-    async def retry(self, id: str, /) -> Handle[Any]:
+    async def retry(self, id: str, /, *, key: str | None = None) -> Handle[Any]:
         """Run a rejected execution again from the call that failed, and give its handle.
 
         It keeps its id and its idempotency keys, and what succeeded isn't done again. A failed
@@ -204,8 +208,17 @@ class Engine(ScheduleCalls):
         :raises Conflict: If it wasn't rejected, or it made calls after the failure, such as
             compensation. Use `fork` then.
         """
-        await self._steer(id, retry)
+        await self._act(id, "retry", key, lambda txn: retry(txn, id))
         return await self.get(id)
+
+    async def _act(
+        self, id: str, action: str, key: str | None, change: Callable[[Transaction], T]
+    ) -> T | None:
+        id = _check_id(id)
+        key = None if key is None else check_name(key, "an action's key")
+        return await self._batcher.write(
+            lambda txn: lifecycle.once(txn, id, action, key, lambda: change(txn)), id
+        )
 
     async def _steer(self, id: str, transition: Callable[..., object], *args: object) -> None:
         def operation(txn: Transaction) -> None:
@@ -357,7 +370,7 @@ async def open_engine(
         loop=loop,
     )
     async with (
-        open_writer(store, Cipher.from_keys(keys)) as writer,
+        open_writer(store, Cipher.from_keys(keys), upgrade=bool(options.routes)) as writer,
         open_runtime(writer, options) as runtime,
     ):
         yield Engine(runtime)
@@ -367,7 +380,7 @@ async def open_engine(
 async def open_existing(store: Location) -> AsyncIterator[Engine]:
     """Open a client of a store that must be there already, so that a typo makes nothing."""
     async with (
-        open_writer(store, Cipher.from_keys(None), create=False) as writer,
+        open_writer(store, Cipher.from_keys(None), create=False, upgrade=False) as writer,
         open_runtime(writer, Options()) as runtime,
     ):
         yield Engine(runtime)

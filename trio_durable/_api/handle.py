@@ -44,8 +44,9 @@ class Reference:
     __slots__ = ("_decode", "_serial", "id", "runtime")
 
     def __init__(
-        self, runtime: Runtime, id: str, serial: bytes, decode: Callable[[bytes], Any]
+        self, runtime: Runtime, id: str, serial: bytes, decode: Callable[[bytes], Any] | None = None
     ) -> None:
+        """Without ``decode``, the result is read as its function declares, if that is known."""
         self.runtime = runtime
         self.id = id
         self._serial = serial
@@ -82,12 +83,19 @@ class Reference:
                 raise fresh(watch.error)
             outcome = outcome or await batcher.peek(self._outcome)
         if outcome.ending is OutcomeKind.VALUE:
-            return self._decode(outcome.data)
+            return (self._decode or await self._decoder())(outcome.data)
         if outcome.ending is OutcomeKind.ERROR:
             raise self.runtime.options.registry.codec.decode_error(outcome.data)
         if outcome.ending is OutcomeKind.TIMED_OUT:
             raise trio.TooSlowError(f"the deadline of execution {self.id!r} passed")
         raise ExecutionCancelled(f"execution {self.id!r} was cancelled, so it has no result")
+
+    async def _decoder(self) -> Callable[[bytes], Any]:
+        # It is looked up after the end, since a start by name has no version until it is claimed.
+        registry = self.runtime.options.registry
+        execution = await self.runtime.batcher.peek(self.record)
+        fn = registry.functions.get((execution.function, execution.version))
+        return plain if fn is None else fn.signature(registry.codec).result.decode
 
     def _outcome(self, reader: Reader) -> Finish | None:
         execution = self.record(reader)

@@ -1,12 +1,13 @@
 """Starting an execution, or attaching to the one that has the id."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
+import msgspec
 import trio
 
-from .._checks import Duration, check_duration, check_name, check_timeout
+from .._checks import Duration, check_duration, check_name, check_timeout, check_with_message
 from .._commit.watches import Watch
 from .._core.mismatch import show_arguments
 from .._errors import Conflict, SerializationError
@@ -17,7 +18,7 @@ from .._records.tags import check_tags
 from .._stores.interface import Reader, Transaction
 from .._transitions import lifecycle, queries, reuse
 from .._transitions.basics import existing
-from .._values import plain
+from .._values import Codec, plain
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
 from .handle import Handle, Reference
@@ -28,6 +29,88 @@ T_co = TypeVar("T_co", covariant=True)
 
 # The execution that has an id, and the arguments that it was started with.
 _Taken = tuple[Execution, bytes]
+
+
+class StartKeywords(TypedDict, total=False):
+    """What the engine chains on a start, for those who take it as keywords. None is left out."""
+
+    priority: int | None
+    timeout: Duration | None
+    target: str | None
+    delay: Duration | None
+    tags: Mapping[str, str] | None
+    reuse: bool | None
+    with_message: tuple[str, object] | tuple[str, object, str | None] | None
+
+
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "priority": check_priority,
+    "timeout": check_timeout,
+    "target": functools.partial(check_name, what="a target"),
+    "delay": functools.partial(check_duration, what="a delay"),
+    "tags": check_tags,
+    "reuse": bool,
+}
+
+
+class StartOptions(msgspec.Struct, array_like=True, frozen=True):
+    """The options of one start, checked. Outbox rows store them, so add fields at the end."""
+
+    priority: int = DEFAULT_PRIORITY
+    timeout: float | None = None
+    target: str = DEFAULT_TARGET
+    delay: float = 0
+    tags: dict[str, str] = {}
+    reuse: bool = False
+
+    def with_one(self, name: str, value: object) -> Self:
+        """A copy with one option checked and set."""
+        if name not in _CHECKS:
+            raise TypeError(f"there is no option {name!r}; a start has {', '.join(_CHECKS)}")
+        return msgspec.structs.replace(self, **{name: _CHECKS[name](value)})
+
+    def changed(self, **given: Unpack[StartKeywords]) -> Self:
+        """A copy with these options. ``with_message`` is only checked, as it needs a codec."""
+        check_with_message(given.pop("with_message", None))
+        options = self
+        for name, value in given.items():
+            if value is not None or name not in _CHECKS:
+                options = options.with_one(name, value)
+        return options
+
+    def draft(
+        self,
+        id: str,
+        function: str,
+        version: int,
+        *,
+        now: float,
+        trace: bytes = b"",
+        context: bytes = b"",
+    ) -> Execution:
+        """The execution that a start with these options stores."""
+        new = draft(
+            id,
+            Route(self.target, function, version),
+            token=new_token(),
+            priority=self.priority,
+            now=now,
+            by_name=version == ANY_VERSION,
+            delay=self.delay,
+            timeout=self.timeout,
+            trace=trace,
+        )
+        new.tags, new.context, new.mail = self.tags, context, Mail(reusable=self.reuse)
+        return new
+
+
+def message(codec: Codec, topic: str, value: object, key: str | None = None) -> reuse.Message:
+    """A message, checked and encoded."""
+    return reuse.Message(
+        check_name(topic, "a topic"),
+        codec.encode_untyped(value),
+        None if key is None else check_name(key, "a send key"),
+    )
 
 
 class Invocation:
@@ -64,11 +147,7 @@ class Start(Lazy[T_co]):
     Options apply only if the execution is new, but for `with_message` and `reuse`.
     """
 
-    _priority = DEFAULT_PRIORITY
-    _timeout: float | None = None
-    _target = DEFAULT_TARGET
-    _delay = 0.0
-    _reuse = False
+    _options = StartOptions()
     _messages: tuple[reuse.Message, ...] = ()
 
     def __init__(self, runtime: Runtime, id: str, call: Invocation, *, wait: bool) -> None:
@@ -76,46 +155,33 @@ class Start(Lazy[T_co]):
         self._id = check_name(id, "an execution's id")
         self._call = call
         self._wait = wait
-        self._tags: dict[str, str] = {}
         self._what = f"the start of {self._id!r}"
         self._forgettable = False
 
     def priority(self, priority: int, /) -> Self:
         """Set the priority, 0 to 10, of the execution and all that it starts."""
-        self._priority = self._option(lambda: check_priority(priority))
-        return self
+        return self._set("priority", priority)
 
     def timeout(self, duration: Duration, /) -> Self:
         """Cancel the execution this long after its start, which ends it with a `TooSlowError`."""
-        self._timeout = self._option(lambda: check_timeout(duration))
-        return self
+        return self._set("timeout", duration)
 
     def target(self, name: str, /) -> Self:
         """Have it run on a worker that serves this target."""
-        self._target = self._option(lambda: check_name(name, "a target"))
-        return self
+        return self._set("target", name)
 
     def delay(self, duration: Duration, /) -> Self:
         """Store it now, suspended, and start it after this long."""
-        self._delay = self._option(lambda: check_duration(duration, "a delay"))
-        return self
+        return self._set("delay", duration)
 
     def tags(self, /, **tags: str) -> Self:
         """Label it with up to 20 short strings, for `Engine.executions`. Children inherit them."""
-        self._tags = self._option(lambda: check_tags(self._tags | tags))
-        return self
+        return self._set("tags", self._options.tags | tags)
 
     def with_message(self, topic: str, value: object, /, key: str | None = None) -> Self:
         """Also `Engine.send` this, in the same commit. If either is refused, neither happens."""
-
-        def check() -> reuse.Message:
-            return reuse.Message(
-                check_name(topic, "a topic"),
-                self._runtime.options.registry.codec.encode_untyped(value),
-                None if key is None else check_name(key, "a send key"),
-            )
-
-        self._messages = (*self._messages, self._option(check))
+        codec = self._runtime.options.registry.codec
+        self._messages += (self._option(lambda: message(codec, topic, value, key)),)
         return self
 
     def reuse(self) -> Self:
@@ -125,7 +191,10 @@ class Start(Lazy[T_co]):
         one, it begins again with its first arguments, and its result is that of its last pass.
         Send keys and keyed answers last across reuses, so a repeated message starts nothing.
         """
-        self._reuse = self._option(lambda: True)
+        return self._set("reuse", True)
+
+    def _set(self, name: str, value: object) -> Self:
+        self._options = self._option(lambda: self._options.with_one(name, value))
         return self
 
     async def _perform(self) -> Any:
@@ -142,24 +211,18 @@ class Start(Lazy[T_co]):
 
     def _draft(self) -> Execution:
         call, observer = self._call, self._runtime.observer
-        new = draft(
+        return self._options.draft(
             self._id,
-            Route(self._target, call.name, call.version),
-            token=new_token(),
-            priority=self._priority,
+            call.name,
+            call.version,
             now=self._runtime.batcher.store.now(),
-            by_name=call.by_name,
-            delay=self._delay,
-            timeout=self._timeout,
             trace=b"" if observer is None else observer.trace(),
         )
-        new.tags, new.mail = self._tags, Mail(reusable=self._reuse)
-        return new
 
     async def _store(self) -> tuple[bytes, bool]:
         """Once the id is on the disk, give its execution's serial, and whether that is new."""
         new, batcher, worker = self._draft(), self._runtime.batcher, self._runtime.worker
-        if self._reuse or self._messages:
+        if self._options.reuse or self._messages:
             start = functools.partial(
                 reuse.start,
                 draft=new,
@@ -169,8 +232,8 @@ class Start(Lazy[T_co]):
             )
             return await self._queue(new, start)
         # Only a local store can be asked whether the id is free without a wait.
-        if worker is not None and batcher.store.local and not self._delay:
-            if worker.slots.uncontested and self._priority <= DEFAULT_PRIORITY:
+        if worker is not None and batcher.store.local and not self._options.delay:
+            if worker.slots.uncontested and new.priority <= DEFAULT_PRIORITY:
                 await worker.pacer.admit()
                 batcher.check_open()
             if (taken := batcher.read_here(self._holder)) is not None:
@@ -195,7 +258,7 @@ class Start(Lazy[T_co]):
         served = new.route in runtime.options.routes
         if not served and worker is not None:
             worker.reporter.started(new)
-        slots = worker.slots if worker and served and not self._delay else None
+        slots = worker.slots if worker and served and not self._options.delay else None
         if slots is not None:
             slots.arriving += 1
         try:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from .journal import OutcomeKind
+from .journal import Kind, OutcomeKind
 
 
 class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -13,6 +13,27 @@ class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
     data: bytes = b"null"
     # Only a message has one, and none from format 1 does.
     topic: str = ""
+    # The `keys.send_key` of a message that was sent under one.
+    send_key: bytes = b""
+    # Of the answer to a request with a key: `Receipt.arguments`.
+    arguments: bytes = b""
+
+
+class Expected(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What the wait on a promise accepts, in the code of the worker that last ran it."""
+
+    worker: str
+    expects: bytes
+
+
+class UnfitInput(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A promise's value or a message that didn't fit its wait. ``at`` is when it was given."""
+
+    kind: Kind
+    name: str
+    data: bytes
+    at: float
+    reason: str
 
 
 # The data of a throttle's signal that lets a call start. Any other is an invitation.
@@ -141,6 +162,8 @@ class WorkerLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 decode_signal = msgspec.msgpack.Decoder(Signal).decode
+decode_expected = msgspec.msgpack.Decoder(Expected).decode
+decode_unfit_input = msgspec.msgpack.Decoder(UnfitInput).decode
 decode_cleanup = msgspec.msgpack.Decoder(Cleanup).decode
 decode_limiter = msgspec.msgpack.Decoder(Limiter).decode
 decode_limiter_waiter = msgspec.msgpack.Decoder(LimiterWaiter).decode

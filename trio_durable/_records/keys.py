@@ -29,6 +29,8 @@ REPLACED = b"d"
 SEND_KEY = b"k"  # + digest
 ANSWER = b"y"  # + request id
 EXPIRY = b"z"  # + time + request id
+UNFIT = b"n"  # + number
+ACTION = b"g"  # + digest of an action and its key
 
 # Shared:
 ALARM = b"A"  # + time + kind + name
@@ -75,6 +77,11 @@ def call_key(call_id: str, token: bytes) -> str:
 def promise(name: str) -> bytes:
     """The wait key of a promise."""
     return REPLY + digest("promise " + name)
+
+
+def expected(name: str) -> bytes:
+    """The key of what a promise accepts. Like the promise, it lasts for one run."""
+    return REPLY + digest("expected " + name)
 
 
 def reply(call_id: str) -> bytes:

@@ -111,6 +111,21 @@ class Consume(_Message, frozen=True):
     key: bytes
 
 
+class Expect(_Message, frozen=True):
+    """Say what the wait on a promise accepts, so that a sender can be refused."""
+
+    name: str
+    expects: bytes
+
+
+class SetAside(_Message, frozen=True):
+    """Take away a promise's value, or a message, that doesn't fit. ``key`` is as for `Consume`."""
+
+    key: bytes
+    name: str
+    reason: str
+
+
 class Publish(_Message, frozen=True):
     """Add to the progress stream; ``once`` if the call can never publish again."""
 
@@ -121,10 +136,11 @@ class Publish(_Message, frozen=True):
 
 
 class Checkpoint(_Message, frozen=True):
-    """Keep a step's progress, in place of any earlier, until its call is settled."""
+    """Keep a step's progress or, if ``done``, its result, until its call is settled."""
 
     call_id: str
     data: bytes
+    done: bool = False
 
 
 class Tag(_Message, frozen=True):
@@ -150,6 +166,8 @@ Command = (
     | Accept
     | LeaveLimiter
     | Consume
+    | Expect
+    | SetAside
     | Publish
     | Checkpoint
     | Tag
@@ -174,6 +192,8 @@ class Block(_Message, frozen=True):
     """Stop until someone puts right what the reason says."""
 
     reason: str
+    # Whether other code might go on, and repeat no finished step in trying.
+    portable: bool = True
 
 
 class Finish(_Message, frozen=True):

@@ -104,6 +104,10 @@ def _apply_commands(
                 if not execution.mail.has_read and key.startswith(keys.MAIL):
                     execution.mail = replace(execution.mail, has_read=True)
                     txn.save(execution)
+            case requests.Expect(name, expects):
+                signals.expect(txn, execution, name, expects)
+            case requests.SetAside():
+                signals.put_aside(txn, execution, command)
             case requests.Answer():
                 asks.answer(txn, execution, command)
             case requests.SetState(name, data):
@@ -112,8 +116,8 @@ def _apply_commands(
                 mailboxes.close(txn, execution, topic)
             case requests.Publish():
                 progress.publish(txn, execution, command, runs)
-            case requests.Checkpoint(call_id, data):
-                progress.save(txn, execution, call_id, data)
+            case requests.Checkpoint(call_id, data, done):
+                progress.save(txn, execution, call_id, data, done=done)
             case requests.StartChild() | requests.Send() | requests.Ask() | requests.Tag():
                 if not _already_applied(txn, execution, command.key):
                     _answer(txn, execution, command)

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from .._errors import Conflict, NotFound
 from .._records import keys
-from .._records.execution import Execution, draft, encode_record
+from .._records.execution import Execution, Mending, draft, encode_record
 from .._records.items import Signal
 from .._records.journal import Called, Entry, Kind, OutcomeKind, Retried, Settled
 from .._stores.interface import Transaction
@@ -34,6 +34,7 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
         forked_from=source.id,
         fork_point=origin,
     )
+    execution.mending = Mending(trusted=min(source.mending.trusted, len(history)))
     execution = lifecycle.insert(txn, execution)
     settled = {entry.called: entry for entry in history if isinstance(entry, Settled)}
     for position, call in enumerate(history):

@@ -1,10 +1,13 @@
 """How an execution begins, stops and ends."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from msgspec.structs import replace
 
 from .._errors import Conflict
 from .._records import keys
-from .._records.execution import FINAL, Crashes, Execution, Holds, Status, error_name
+from .._records.execution import FINAL, Crashes, Execution, Holds, Mending, Status, error_name
 from .._records.items import Signal, decode_cleanup
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
@@ -23,6 +26,8 @@ from .basics import (
 )
 from .queries import first_arguments
 from .signals import notify_owner, post
+
+T = TypeVar("T")
 
 # After this many deaths without progress an execution is run alone, and only deaths while it is
 # alone count further.
@@ -82,6 +87,20 @@ def on_alarm(txn: Transaction, id: str) -> None:
         enqueue(txn, execution)
 
 
+def once(
+    txn: Transaction, id: str, action: str, key: str | None, change: Callable[[], T]
+) -> T | None:
+    """Make a change to an execution, unless this action has been taken on it under this key."""
+    if key is None:
+        return change()
+    mark = keys.of(existing(txn, id).key_space, keys.ACTION + keys.digest(f"{action} {key}"))
+    if txn.get(mark) is not None:
+        return None
+    result = change()
+    txn.put(mark, b"")
+    return result
+
+
 def cancel(txn: Transaction, id: str) -> None:
     """Ask an execution to stop. It is harmless to repeat, or to ask too late."""
     execution = existing(txn, id)
@@ -108,14 +127,18 @@ def terminate(txn: Transaction, id: str) -> None:
         finish(txn, execution, OutcomeKind.CANCELLED)
 
 
-def resume(txn: Transaction, id: str) -> None:
+def resume(txn: Transaction, id: str, *, trust_history: bool = False) -> None:
     """Queue a blocked execution, with a clean record."""
     execution = existing(txn, id)
     if execution.status in FINAL:
         raise Conflict(f"execution {id!r} is already {execution.status}; fork it to run it again")
     refuse_if_damaged(execution)
+    if trust_history:
+        execution.mending = replace(execution.mending, trusted=execution.position)
+        txn.save(execution)
     if execution.status is Status.BLOCKED:
         execution.crashes = replace(execution.crashes, count=0)
+        execution.mending = replace(execution.mending, refused_by=())
         enqueue(txn, execution)
 
 
@@ -213,6 +236,7 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
     execution.token = request.token
     execution.position = 0
     execution.by_name = False
+    execution.mending = Mending(retries=execution.mending.retries)
     write_entries(txn, execution, [Started(txn.now, request.arguments)])
     enqueue(txn, execution)
 

@@ -7,7 +7,15 @@ from msgspec.structs import replace
 
 from .._errors import Conflict
 from .._records import keys
-from .._records.execution import FINAL, OPEN_CALLS_LISTED, Crashes, Execution, Status, encode_record
+from .._records.execution import (
+    FINAL,
+    OPEN_CALLS_LISTED,
+    Crashes,
+    Execution,
+    Mending,
+    Status,
+    encode_record,
+)
 from .._records.items import Cleanup, Signal
 from .._records.journal import Finished, Kind, OutcomeKind, Settled
 from .._stores.damage import is_stand_in
@@ -70,7 +78,9 @@ def _plan(txn: Transaction, root: Execution) -> dict[str, Rewound]:
         execution = to_plan.pop()
         lifecycle.refuse_if_damaged(execution)
         journal = [entry for _, entry in queries.stored_entries(txn, execution)]
-        plan = plans[execution.id] = rewind(execution.id, journal, txn.now)
+        plan = plans[execution.id] = rewind(
+            execution.id, journal, txn.now, execution.mending.trusted
+        )
         for call, outcome in plan.reopened.values():
             if call.kind is not Kind.RPC or call.child is None or _succeeded(outcome):
                 continue
@@ -118,14 +128,14 @@ def _restart(txn: Transaction, root: Execution, plans: dict[str, Rewound]) -> No
 def _reopen(txn: Transaction, execution: Execution, plan: Rewound) -> None:
     serial = execution.serial
     txn.delete(keys.finished(execution.updated_at, serial))
-    execution.mending = replace(execution.mending, retries=execution.mending.retries + 1)
+    execution.mending = Mending(execution.mending.retries + 1, plan.trusted)
     failure = keys.of(serial, keys.FAILURE + keys.number(execution.mending.retries))
     txn.put(failure, encode_record(plan.failure))
     txn.clear(keys.of(serial, keys.JOURNAL))
     execution.position = 0
     write_entries(txn, execution, plan.kept)
-    execution.calls = replace(execution.calls, positions=tuple(plan.reopened)[:OPEN_CALLS_LISTED])
-    execution.calls = replace(execution.calls, count=len(plan.reopened))
+    listed = tuple(plan.reopened)[:OPEN_CALLS_LISTED]
+    execution.calls = replace(execution.calls, positions=listed, count=len(plan.reopened))
     execution.cancelled_at = None
     execution.crashes = Crashes()
     # The execution's timeout, and its function's, count from here.

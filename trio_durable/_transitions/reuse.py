@@ -16,8 +16,8 @@ from . import index, lifecycle, signals
 from .basics import existing, load, pages
 from .queries import first_arguments
 
-# What makes a repeated send or request harmless, and so must outlive each execution of the id.
-_KEYS_AND_ANSWERS = (keys.SEND_KEY, keys.ANSWER, keys.EXPIRY)
+# What makes a repeat harmless, or has yet to be seen, and so must outlive each execution of the id.
+_INHERITED = (keys.SEND_KEY, keys.ANSWER, keys.EXPIRY, keys.ACTION, keys.UNFIT)
 
 
 class Message(NamedTuple):
@@ -76,7 +76,7 @@ def _start_afresh(txn: Transaction, old: Execution, draft: Execution, arguments:
     # No execution has this serial, so no purge takes its keys but that of the id's last holder.
     lineage = old.origin.lineage or lifecycle.new_serial(txn)
     if not old.origin.lineage:
-        for part in _KEYS_AND_ANSWERS:
+        for part in _INHERITED:
             _copy(txn, part, old.serial, lineage)
     heir = replace(
         draft,

@@ -41,9 +41,11 @@ class Rewound(NamedTuple):
     # Each call that is open in what is kept, by its new position, with the outcome that it had.
     reopened: dict[int, tuple[Called, Settled | None]]
     failure: Failure
+    # `Mending.trusted`, as a position in what is kept.
+    trusted: int
 
 
-def rewind(id: str, journal: Sequence[Entry], now: float) -> Rewound:
+def rewind(id: str, journal: Sequence[Entry], now: float, trusted: int = 0) -> Rewound:
     """Split the journal of a finished execution, or raise `Conflict` if it is too late."""
     last_call = max((at for at, it in enumerate(journal) if isinstance(it, Called)), default=0)
     _refuse_if_it_went_on(id, journal, last_call)
@@ -80,7 +82,8 @@ def rewind(id: str, journal: Sequence[Entry], now: float) -> Rewound:
     ]
     ids = {entry.id for entry in taken_out if isinstance(entry, Settled | Retried)}
     calls = [replace(it, arguments=b"{}", base=None) for it, _ in reopened.values() if it.id in ids]
-    return Rewound(kept, reopened, Failure(now, calls, taken_out))
+    trusted = max((new + 1 for old, new in moved.items() if old < trusted), default=0)
+    return Rewound(kept, reopened, Failure(now, calls, taken_out), trusted)
 
 
 def _is_failure(entry: Entry) -> bool:

@@ -4,13 +4,21 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from .._errors import Conflict
+from .._errors import Conflict, SerializationError
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, encode_record
-from .._records.items import Signal, decode_signal
-from .._records.journal import OutcomeKind
+from .._records.items import (
+    Expected,
+    Signal,
+    UnfitInput,
+    decode_expected,
+    decode_signal,
+    decode_unfit_input,
+)
+from .._records.journal import Kind, OutcomeKind
+from .._records.requests import SetAside
 from .._stores.interface import WORK, Reader, Transaction
-from .._values import describe_error, same_plain
+from .._values import Expectation, describe_error, same_plain
 from .basics import UNREADABLE, enqueue, existing, load, never_ran, pages, report_damage
 
 _MESSAGES_PER_FETCH = 16
@@ -95,14 +103,55 @@ def _requests(txn: Transaction, execution: Execution, queues: list[bytes]) -> li
 def settle_promise(
     txn: Transaction, id: str, name: str, ending: OutcomeKind, data: bytes, same: Same = same_plain
 ) -> None:
-    """Resolve or reject a promise, once."""
+    """Resolve or reject a promise, once, unless its wait is sure to refuse the value."""
     execution = existing(txn, id)
     key, signal = keys.promise(name), Signal(txn.now, ending, data)
     if stored := txn.get(keys.of(execution.serial, key)):
         check_repeat(id, name, decode_signal(stored), signal, same)
         return
     refuse_if_finished(execution)
+    if ending is OutcomeKind.VALUE:
+        _refuse_if_unfit(txn, execution, name, data)
     post(txn, execution, key, signal)
+
+
+def expect(txn: Transaction, execution: Execution, name: str, expects: bytes) -> None:
+    """Keep what the owner's code accepts for a promise."""
+    assert execution.owner is not None
+    record = encode_record(Expected(execution.owner, expects))
+    txn.put(keys.of(execution.serial, keys.expected(name)), record)
+
+
+def _refuse_if_unfit(txn: Transaction, execution: Execution, name: str, data: bytes) -> None:
+    expected = load(txn, keys.of(execution.serial, keys.expected(name)), decode_expected)
+    if expected is None or not expected.expects:
+        return
+    try:
+        Expectation(expected.expects).check(data, f"promise {name!r}")
+    except SerializationError:
+        # Once that worker has gone, the code may have another type, so the next run must judge.
+        if not txn.dead_workers([expected.worker]):
+            raise
+
+
+def put_aside(txn: Transaction, execution: Execution, command: SetAside) -> None:
+    """Keep input that doesn't fit where it can be seen, and let its sender put it right."""
+    key = keys.of(execution.serial, command.key)
+    if (signal := load(txn, key, decode_signal)) is None:
+        return
+    txn.delete(key)
+    if signal.send_key:
+        txn.delete(keys.of(execution.key_space, signal.send_key))
+    kind = Kind.RECEIVE if command.key.startswith(keys.MAIL) else Kind.PROMISE
+    unfit = UnfitInput(kind, command.name, signal.data, signal.at, command.reason)
+    number = keys.number(txn.tickets.take(txn.now))
+    txn.put(keys.of(execution.key_space, keys.UNFIT + number), encode_record(unfit))
+
+
+def set_aside(reader: Reader, execution: Execution, limit: int = 100) -> list[UnfitInput]:
+    """The latest inputs that didn't fit, newest first."""
+    found = reader.scan(keys.of(execution.key_space, keys.UNFIT), limit=limit, backwards=True)
+    return [decode_unfit_input(data) for _, data in found]
 
 
 def check_repeat(id: str, name: str, stored: Signal, new: Signal, same: Same) -> None:
