@@ -1,6 +1,6 @@
 """The pending calls that send the store a command, and wait for its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._records import keys, requests
@@ -154,4 +154,39 @@ class Child(Answered):
     def record(self, ending: OutcomeKind, data: bytes) -> None:
         """The grants were kept until now so that a later run isn't charged again."""
         self._throttles.end()
+        super().record(ending, data)
+
+
+class Asking(Pending):
+    """A request to an execution. A cancel or timeout ends only the wait for its answer."""
+
+    def __init__(
+        self,
+        calls: OpenCalls,
+        call: Called,
+        question: requests.Question,
+        misfit: Callable[[bytes], bytes | None],
+    ) -> None:
+        """``misfit`` gives the error to record for an answer that isn't of the wanted type."""
+        super().__init__(calls, call)
+        self._misfit = misfit
+        self._command = requests.Ask(keys.reply(call.id), question)
+
+    def begin(self) -> None:
+        """Send the request. The store ignores it if an earlier run did."""
+        self.calls.journal.command(self._command)
+        self.calls.inbox.listen(self._command.key, self, outside=True, old=self.old)
+
+    def on_signal(self, key: bytes, signal: Signal) -> None:
+        """The answer counts from when it was stored."""
+        if self.stopping is None:
+            self.arrive(signal.at, signal.ending, signal.data)
+
+    def record(self, ending: OutcomeKind, data: bytes) -> None:
+        """An answer moves from the inbox to the journal. One that came late stays, for a retry."""
+        self.calls.inbox.leave(self._command.key, self)
+        if ending in (OutcomeKind.VALUE, OutcomeKind.ERROR):
+            self.calls.journal.command(requests.Consume(self._command.key))
+        if ending is OutcomeKind.VALUE and (error := self._misfit(data)) is not None:
+            ending, data = OutcomeKind.ERROR, error
         super().record(ending, data)

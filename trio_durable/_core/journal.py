@@ -55,6 +55,8 @@ class Journal:
         self.position = -1
         # The position of the call that the code made last.
         self.last_call = 0
+        # The time of the latest event that the code has passed, which replay repeats.
+        self.time = 0.0
         self.patches: dict[str, bool] = {}
         # What the next write will carry. A command shares a write with the entries around it, so
         # the store never has one without the other.
@@ -69,6 +71,8 @@ class Journal:
 
     def consume(self) -> None:
         """Move past the upcoming entry, and past those that the code needn't match."""
+        if (passed := self.upcoming) is not None and not isinstance(passed, Unreadable):
+            self.time = passed.at
         while True:
             self.position += 1
             self.upcoming = entry = next(self._recorded, None)
@@ -99,6 +103,8 @@ class Journal:
     def record(self, entry: Entry, deferred: bool = False) -> None:
         """Add a new entry."""
         self.entries.append(entry)
+        if type(entry) is not Patched and type(entry) is not Completed:
+            self.time = entry.at
         self.position += 1
         if not deferred:
             self.barrier = self.writes_taken + 1

@@ -15,7 +15,7 @@ from .inbox import Inbox
 from .journal import Journal
 
 
-class Waiter(Protocol):
+class Parked(Protocol):
     """The branch that is parked on a call."""
 
     def wake(self) -> None:
@@ -51,7 +51,7 @@ class Pending:
     attempt = 1
     # Whether it has work for a worker to do, so that suspending would leave it stuck.
     needs_worker = False
-    waiter: Waiter | None = None
+    waiter: Parked | None = None
     stopping: OutcomeKind | None = None
     outcome: Settled | None = None
     _deadline: Timer | None = None

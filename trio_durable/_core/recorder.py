@@ -4,12 +4,25 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from .._errors import LimitExceeded, SerializationError
-from .._records.journal import MAX_CALLS, Called, Completed, Kind, Patched, Released, Settled
+from .._records.journal import (
+    MAX_CALLS,
+    Called,
+    Completed,
+    Finished,
+    Interrupted,
+    Kind,
+    OutcomeKind,
+    Patched,
+    Released,
+    Settled,
+)
 from .._values import Codec, Signature
-from .journal import Journal, Recorded
-from .mismatch import mismatch, show_call, show_entry
+from .journal import Journal, Recorded, Unreadable
 
 T = TypeVar("T")
+
+
+_SHOWN_BYTES = 200
 
 # Gives a value and, if it had to generate defaults, the value encoded with them.
 Decode = Callable[[bytes], tuple[T, bytes | None]]
@@ -103,6 +116,13 @@ class Recorder:
             self._journal.complete(Completed(self._now(), id, completed))
         return value
 
+    def first(self, id: str, data: bytes) -> bytes:
+        """The data that was first given under an id, in this run or an earlier one."""
+        if (earlier := self._journal.completed(id)) is not None:
+            return earlier
+        self._journal.complete(Completed(self._now(), id, data))
+        return data
+
     def _unfit(self, call: Called, error: Exception) -> NoReturn:
         self._block(
             f"a stored value of call {call.id}, {call.kind} {call.name!r}, no longer fits its "
@@ -133,3 +153,40 @@ class Recorder:
     def _diverge(self, expected: Recorded, came: str) -> NoReturn:
         self._block(mismatch(expected, came))
         raise Unwind
+
+
+def show_arguments(arguments: bytes) -> str:
+    """The start of some stored arguments."""
+    text = arguments[:_SHOWN_BYTES].decode(errors="ignore")
+    return text + "..." if len(arguments) > _SHOWN_BYTES else text
+
+
+def show_call(id: str, kind: str, name: str, arguments: bytes) -> str:
+    """A call, for a person."""
+    return f"call {id}, {kind} {name!r} with {show_arguments(arguments)}"
+
+
+def show_entry(entry: Recorded) -> str:
+    """What a journal entry says happened, for a person."""
+    if isinstance(entry, Called):
+        return show_call(entry.id, entry.kind, entry.name, entry.arguments)
+    if isinstance(entry, Released):
+        return f"the release of the permit from call {entry.id}"
+    if isinstance(entry, Interrupted):
+        return "a cancel of the execution"
+    if isinstance(entry, Finished):
+        return "the workflow to " + ("return" if entry.ending is OutcomeKind.VALUE else "raise")
+    return f"an outcome of call {getattr(entry, 'id', '?')}"
+
+
+def mismatch(expected: Recorded, came: str) -> str:
+    """The reason to block when code and journal part ways."""
+    if isinstance(expected, Unreadable):
+        return (
+            f"its history can't be read: {expected.problem}. Restore the store from a backup, or "
+            "terminate the execution"
+        )
+    return (
+        f"the code no longer matches its history: expected {show_entry(expected)}, but {came}. "
+        "Restore the code, keep the old version listed, or guard the change with ctx.patched"
+    )

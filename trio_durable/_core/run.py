@@ -1,27 +1,114 @@
 """One pass of an execution through memory: replaying its journal, then delivering and recording.
 
 A run decides what happens next whenever no branch of the workflow is ready, and when the execution
-is idle, suspends or leaves. It knows neither trio nor the store: `Branches` and `Host` act for it.
+is idle, suspends or leaves. It knows neither trio nor the store: `Branches` and `RunHost` act for
+it.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 from operator import attrgetter
+from typing import Protocol
 
 from .._records import requests
 from .._records.execution import OPEN_CALLS_LISTED, Execution
 from .._records.journal import Entry, Interrupted, OutcomeKind, Retried, Settled, Started
 from .._values import Codec
-from .effects import Effects
-from .events import EventQueue
-from .host import Branches, Host
+from .events import Action, EventQueue
 from .inbox import Inbox
 from .journal import DEFERRED_ENTRIES, Journal, Recorded
-from .mismatch import mismatch
 from .pending import OpenCalls
-from .recorder import Recorder
+from .recorder import Recorder, mismatch
 from .states import RUN_MOVES, RUN_OVER, RunState, move
+
+
+class RunHost(Protocol):
+    """The worker's side of one run. Nothing here blocks."""
+
+    now: Callable[[], float]
+    """Unix time on the store's clock."""
+
+    def write_soon(self) -> None:
+        """Call `Run.take_append` when the next batch is made, and then `Run.acknowledge`."""
+
+    def wake_at(self, at: float) -> None:
+        """Call `Run.on_alarm` at this time, in place of any time given before."""
+
+    def idle(self) -> None:
+        """The run has only remote waits left, and gives up its slot. The host may suspend it."""
+
+    def take_slot(self) -> bool:
+        """Give an idle run a slot now or, failing that, call `Run.grant_slot` later."""
+
+
+class Branches(Protocol):
+    """The workflow code of one run."""
+
+    def advance(self) -> None:
+        """If no branch has the turn, call `Run.deliver` until one is ready or nothing is left."""
+
+    def cancel_all(self) -> None:
+        """Cancel the scope that covers the whole workflow."""
+
+    def close(self) -> None:
+        """Make every branch unwind."""
+
+
+class Running(Protocol):
+    """An attempt of a step that a task has."""
+
+    def abandon(self) -> None:
+        """The run is closed, so whatever the attempt does will not be recorded."""
+
+
+class Effects:
+    """Starting a step is an effect, and so is cancelling one.
+
+    An effect waits here for the write that carries everything recorded before it. If it ran sooner,
+    a crash could leave the world changed by a call that the history doesn't have.
+    """
+
+    def __init__(self, journal: Journal, host: RunHost) -> None:
+        self._journal = journal
+        self._host = host
+        # By the number of the write that they wait for.
+        self.waiting: dict[int, list[Action]] = {}
+        # Those whose write is flushed. The run starts them once it has delivered the news that it
+        # had by `due_since`, as that may cancel them.
+        self.due: list[Action] = []
+        self.due_since = 0.0
+        # The run may neither suspend nor write its exit while any is here.
+        self.running: dict[Running, None] = {}
+
+    def after_flush(self, effect: Action, deferred: bool = False) -> None:
+        """Do something once everything that it depends on is on the disk."""
+        write = self._journal.write_needed(deferred)
+        if write <= self._journal.writes_flushed:
+            self.due_since = self.due_since if self.due else self._host.now()
+            self.due.append(effect)
+            return
+        self.waiting.setdefault(write, []).append(effect)
+        if write > self._journal.writes_taken:
+            self._host.write_soon()
+
+    def after_new_write(self, effect: Action) -> None:
+        """Do something once the store has accepted a write that has not been sent yet."""
+        self.waiting.setdefault(self._journal.writes_taken + 1, []).append(effect)
+        self._host.write_soon()
+
+    def flushed(self) -> None:
+        """The journal's latest write is on the disk."""
+        if effects := self.waiting.pop(self._journal.writes_flushed, None):
+            self.due_since = self.due_since if self.due else self._host.now()
+            self.due += effects
+
+    def start_due(self) -> None:
+        """Carry out those that are due."""
+        effects, self.due = self.due, []
+        for effect in effects:
+            effect()
+
 
 # How long the entries of deferred steps may stay unsent while another step runs.
 _DEFERRED_SECONDS = 0.05
@@ -40,7 +127,7 @@ class Run:
     branches: Branches
 
     def __init__(
-        self, host: Host, codec: Codec, execution: Execution, recorded: Iterator[Recorded]
+        self, host: RunHost, codec: Codec, execution: Execution, recorded: Iterator[Recorded]
     ) -> None:
         self.state = RunState.REPLAYING
         # The record as it was claimed. Its position and status go out of date.
@@ -241,14 +328,14 @@ class Run:
             self._host.write_soon()
 
     def on_alarm(self) -> None:
-        """The time given to `Host.wake_at` has come."""
+        """The time given to `RunHost.wake_at` has come."""
         self._alarm = math.inf
         if self.journal.entries:
             self._host.write_soon()
         self.branches.advance()
 
     def grant_slot(self) -> None:
-        """The slot that `Host.take_slot` put off has come."""
+        """The slot that `RunHost.take_slot` put off has come."""
         if self.state is RunState.IDLE:
             self._enter(RunState.LIVE)
             self.branches.advance()

@@ -1,10 +1,11 @@
-"""The pending calls that need nothing from the store but their input: values, timers, promises."""
+"""The pending calls that wait for time or for input: timers, promises, messages and requests."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .._errors import LimitExceeded, SerializationError
 from .._records import keys, requests
+from .._records.asks import Request, decode_request
 from .._records.items import Signal, decode_whole_mailbox
 from .._records.journal import Called, Kind, OutcomeKind, Retried, Settled
 from .._values import Codec, Shape
@@ -92,7 +93,7 @@ class Deadline(Enclosing):
             self._cancel()
 
 
-class Input(Pending):
+class InputWait(Pending):
     """A wait for a promise or a message."""
 
     def __init__(
@@ -170,3 +171,60 @@ class Closing(Pending):
                     values.append(value)
             data = b"[%b]" % b",".join(values)
         super().record(ending, data)
+
+
+class NextRequest(Pending):
+    """A wait on the queues of several handlers, for the request that was stored first."""
+
+    # The number and queue of the oldest request on offer.
+    _oldest: tuple[bytes, bytes] | None = None
+
+    def __init__(
+        self,
+        calls: OpenCalls,
+        call: Called,
+        queues: Sequence[bytes],
+        check: Callable[[Request], object],
+        codec: Codec,
+    ) -> None:
+        super().__init__(calls, call)
+        self._queues = queues
+        self._check = check
+        self._codec = codec
+
+    def begin(self) -> None:
+        """Listen."""
+        self.calls.inbox.listen_for_requests(self._queues, self)
+
+    def on_signal(self, key: bytes, signal: Signal) -> None:
+        """A request counts from when it was stored."""
+        offer = self.calls.inbox.number_on_offer(key), key
+        if self.stopping is None and (self._oldest is None or offer < self._oldest):
+            self._oldest = offer
+            self.arrive(signal.at, OutcomeKind.VALUE, signal.data)
+
+    def record(self, ending: OutcomeKind, data: bytes) -> None:
+        """Arguments that don't fit are refused here, and recorded as an error.
+
+        So the history says which requests reached their handlers. If one of those stops fitting,
+        replay blocks, rather than quietly skipping what the handler did.
+        """
+        calls = self.calls
+        if ending is OutcomeKind.VALUE:
+            assert self._oldest is not None
+            calls.journal.command(requests.Consume(calls.inbox.take_message(self._oldest[1])))
+            request = decode_request(data)
+            try:
+                self._check(request)
+            except (SerializationError, LimitExceeded) as error:
+                ending = OutcomeKind.ERROR
+                data = self._codec.encode_error(SerializationError(str(error)))
+                calls.journal.command(answer_to(request, ending, data))
+        for key in self._queues:
+            calls.inbox.leave(key, self)
+        super().record(ending, data)
+
+
+def answer_to(request: Request, ending: OutcomeKind, data: bytes) -> requests.Answer:
+    """The command that answers a request. It must share a write with the outcome's entry."""
+    return requests.Answer(bytes.fromhex(request.id), request.name, ending, data)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from .._errors import SerializationError
-from .execution import FORMAT, Execution, Origin, Status
+from .execution import FORMAT, Execution, Mending, Origin, Status
 from .journal import Entry, OutcomeKind, Started
 
 _ENTRY_TYPES = {kind.__name__.lower(): kind for kind in get_args(Entry)}
@@ -32,15 +32,26 @@ class _Document(_Header):
     deadline: float | None
     scheduled_at: float | None
     journal: list[dict[str, msgspec.Raw]]
+    # Exports before format 3 have none of these.
+    first_id: str | None = None
+    trusted: int = 0
+    context: msgspec.Raw = msgspec.Raw()
 
 
-_COPIED = _Document.__struct_fields__[1:-2]
+_COPIED = (
+    *("id", "function", "version", "status", "target", "priority"),
+    *("created_at", "starts_at", "deadline"),
+)
 
 
 def write_export(execution: Execution, journal: Sequence[Entry]) -> str:
     """One line of JSON."""
     document = {"format": FORMAT} | {name: getattr(execution, name) for name in _COPIED}
     document["scheduled_at"] = execution.origin.scheduled_at
+    document["first_id"] = execution.origin.first_id
+    document["trusted"] = execution.mending.trusted
+    if execution.context:
+        document["context"] = msgspec.Raw(execution.context)
     return msgspec.json.encode(document | {"journal": list(map(_write_entry, journal))}).decode()
 
 
@@ -77,7 +88,9 @@ def read_export(text: str) -> tuple[Execution, list[Entry]]:
         token=b"",
         updated_at=journal[-1].at,
         position=len(journal),
-        origin=Origin(scheduled_at=document.scheduled_at),
+        origin=Origin(scheduled_at=document.scheduled_at, first_id=document.first_id),
+        mending=Mending(trusted=document.trusted),
+        context=bytes(document.context),
     )
     return execution, journal
 

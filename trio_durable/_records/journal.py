@@ -115,7 +115,8 @@ class Finished(_Entry, tag=7, frozen=True):
 class Completed(_Entry, tag=8, frozen=True):
     """The value of call ``id``, with its generated defaults filled in. It holds from here on.
 
-    An empty id stands for the start's arguments. Like `Patched` it is no event, so replay skips it.
+    An empty id stands for the start's arguments, and "tags" for the tags that the code first read.
+    Like `Patched` it is no event, so replay skips it.
     """
 
     id: str

@@ -1,27 +1,46 @@
-"""The lazy `Call`: its options, and the two ways of making it."""
+"""Durable calls: their options, and what each kind records and then waits for.
 
-from collections.abc import Callable, Generator
-from typing import Any, Generic, Self, TypeVar
+Every call is made by `Call._perform`. It takes the branch's next id, has the `Recorder` add or
+match a `Called` entry, opens the `Pending` that gets the outcome, and parks in `Workflow.wait`.
+"""
+
+import inspect
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, Self, TypeVar
 
 import trio
+from msgspec.structs import replace
+from typing_extensions import TypeForm
 
 from .._checks import Duration, check_duration, check_name, check_positive, check_timeout, shown
+from .._core import commands, waits
 from .._core.commands import Throttle
+from .._core.pending import Pending
+from .._core.recorder import Decode, whole
+from .._errors import LimitExceeded, SerializationError
+from .._functions.function import Definition
 from .._functions.retry import Retry
 from .._lazy import Builder
-from .._records.journal import Kind
+from .._records import keys, requests
+from .._records.execution import ANY_VERSION, Parent, Route, draft, new_token
+from .._records.journal import Called, Kind, OutcomeKind
+from .._records.requests import Question
+from .._steps.step import Step
+from .._values import Shape, Signature, plain
 from ..scheduling._policy import check_priority
-from .branch import Body
-from .future import Future
+from .nurseries import BranchNursery, Future
+from .scopes import DeadlineScope
+from .turns import Body, Branch
 from .workflow import Workflow
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+
 DEFAULT_TARGET = "default"
 
 
-class Call(Builder, Generic[T_co]):
+class Call(Builder, Coroutine[Any, Any, T_co]):
     """A durable call that has not been made. Await it or `spawn` it, once.
 
     Options chain, and one that makes no sense for the call raises :exc:`TypeError`. A call that
@@ -34,6 +53,7 @@ class Call(Builder, Generic[T_co]):
     _priority: int | None = None
     _target = DEFAULT_TARGET
     _throttles: tuple[Throttle, ...] = ()
+    _driven: Generator[Any, Any, Any] | None = None
 
     _workflow: Workflow
     _kind: Kind
@@ -89,6 +109,9 @@ class Call(Builder, Generic[T_co]):
         A failure cancels nothing. It is raised by awaiting the future or, if nobody does, when
         that nursery closes.
         """
+        if (loop := self._workflow.asyncio_loop) is not None:
+            future: Future[T_co] = loop.spawn(self)
+            return future
         body, turns = body_of(self), self._workflow.turns
         parent = turns.holder()
         nursery = parent.opened[-1] if parent.opened else parent.nursery
@@ -100,8 +123,32 @@ class Call(Builder, Generic[T_co]):
         return Future(turns, branch)
 
     def __await__(self) -> Generator[Any, None, T_co]:
+        if (loop := self._workflow.asyncio_loop) is not None:
+            waiting: Generator[Any, None, T_co] = loop.call(self).__await__()
+            return waiting
         self._use()
-        return self._make(None).__await__()
+        return self._perform(None).__await__()
+
+    # It is a coroutine, so that asyncio's task groups take it.
+
+    def send(self, value: Any, /) -> Any:
+        """:meta private:"""
+        self._driven = self._driven or self.__await__()
+        return self._driven.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        """:meta private:"""
+        if self._driven is None:
+            # A task that is cancelled before its first step makes no call.
+            self._forgettable = True
+            self._driven = _at_hand(None).__await__()
+        return self._driven.throw(*error)
+
+    def close(self) -> None:
+        """:meta private:"""
+        self._forgettable = True
+        if self._driven is not None:
+            self._driven.close()
 
     @property
     def _what(self) -> str:  # type: ignore[override]
@@ -126,8 +173,13 @@ class Call(Builder, Generic[T_co]):
             )
         self._used = self._forgettable = True
 
-    async def _make(self, id: str | None) -> T_co:
-        """Record the call, under this id or its branch's next, and wait for its outcome."""
+    async def _perform(self, id: str | None) -> T_co:
+        """Make the call, under this id or its branch's next."""
+        branch = await self._workflow.turns.enter()
+        return await self._make(id or branch.next_id(), branch)
+
+    async def _make(self, id: str, branch: Branch) -> T_co:
+        """Record the call, and wait for its outcome."""
         raise NotImplementedError
 
 
@@ -140,10 +192,267 @@ def _check_retry(policy: object) -> Retry:
 def body_of(call: Call[Any]) -> Body:
     """Use a call up as the whole of a new branch, whose id it takes."""
     call._use()  # noqa: SLF001
-    return lambda branch: call._make(branch.id)
+    return lambda branch: call._perform(branch.id)  # noqa: SLF001
 
 
 def forgive(call: Call[Any]) -> Call[Any]:
     """Let a call be dropped unused without a warning."""
     call._forgettable = True  # noqa: SLF001
     return call
+
+
+def local_call(
+    workflow: Workflow, given: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Call[Any]:
+    """The call that ``ctx.run`` stands for."""
+    fn, signature = workflow.registry.prepare(given)
+    kind = WorkflowCall if fn.role == "workflow" else StepCall
+    return kind(workflow, fn, signature, signature.encode(args, kwargs))
+
+
+class _LocalCall(Call[Any]):
+    def __init__(
+        self, workflow: Workflow, fn: Definition, signature: Signature, arguments: bytes
+    ) -> None:
+        self._workflow = workflow
+        self._name = fn.name
+        self._fn = fn
+        self._signature = signature
+        self._arguments = arguments
+        self._forgettable = False
+
+
+class StepCall(_LocalCall):
+    """A step in this process."""
+
+    _kind = Kind.STEP
+    _options = ("timeout", "retry", "priority", "throttle")
+
+    async def _make(self, id: str, branch: Branch) -> Any:
+        workflow, fn, signature = self._workflow, self._fn, self._signature
+        call = workflow.recorder.call(
+            id,
+            Kind.STEP,
+            fn.name,
+            self._arguments,
+            signature=signature,
+            timeout=self._timeout,
+            deferred=fn.deferred,
+        )
+        step = Step(
+            workflow.steps,
+            call,
+            fn,
+            signature,
+            self._arguments,
+            self._retry or fn.retry,
+            self._throttles,
+            branch.priority if self._priority is None else self._priority,
+        )
+        data = await workflow.wait(step, branch)
+        return workflow.recorder.decode(call, signature.result.decode_completed, data)
+
+
+class WorkflowCall(_LocalCall):
+    """A sub-workflow: a branch of this execution, whose code is replayed with the rest."""
+
+    _kind = Kind.WORKFLOW
+    _options = ("timeout", "priority")
+
+    async def _make(self, id: str, branch: Branch) -> Any:
+        workflow, signature = self._workflow, self._signature
+        call = workflow.recorder.call(
+            id, Kind.WORKFLOW, self._name, self._arguments, signature=signature
+        )
+        record = waits.Enclosing(workflow.calls, call)
+        if workflow.entered is not None:
+            workflow.entered.add(id)
+        try:
+            data = signature.result.encode(await self._within_timeout(id, branch))
+        except Exception as error:
+            if workflow.turns.closed:
+                raise
+            data = workflow.codec.encode_error(error)
+            record.end(workflow.recorder.note, OutcomeKind.ERROR, data)
+        except BaseException:
+            if not workflow.turns.closed:
+                record.end(workflow.recorder.note, OutcomeKind.CANCELLED)
+            raise
+        else:
+            record.end(workflow.recorder.note, OutcomeKind.VALUE, data)
+            return signature.result.decode(data)
+        # The stored copy, which is what a parent in another process would get.
+        raise workflow.codec.decode_error(data)
+
+    async def _within_timeout(self, id: str, parent: Branch) -> Any:
+        limits = [each for each in (self._timeout, self._fn.timeout) if each is not None]
+        if not limits:
+            return await self._in_own_nursery(id, parent)
+        with DeadlineScope(self._workflow, min(limits), fail=True, id=f"{id}.0"):
+            return await self._in_own_nursery(id, parent)
+
+    async def _in_own_nursery(self, id: str, parent: Branch) -> Any:
+        workflow = self._workflow
+        args, kwargs = self._signature.decode(self._arguments)
+        priority = parent.priority if self._priority is None else self._priority
+        async with BranchNursery(workflow, "bare") as nursery:
+            branch = nursery.start(
+                lambda _: call_workflow(workflow, self._fn, args, kwargs), id, priority
+            )
+        return branch.value
+
+
+def call_workflow(
+    workflow: Workflow, fn: Definition, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """An awaitable of a workflow's result. A plain wrapper may answer without calling the code."""
+    if fn.loop == "asyncio":
+        return workflow.run_asyncio(fn, args, kwargs)
+    result = fn.plain(workflow.context, *args, **kwargs)
+    return result if inspect.isawaitable(result) else _at_hand(result)
+
+
+async def _at_hand(value: object) -> object:
+    return value
+
+
+class ChildCall(Call[Any]):
+    """Another execution: awaited if the kind is rpc, else independent."""
+
+    def __init__(
+        self,
+        workflow: Workflow,
+        kind: Kind,
+        fn: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._name, self._fn, self._arguments = workflow.registry.bind(fn, args, kwargs)
+        self._workflow, self._kind, self._forgettable = workflow, kind, False
+        self._options = ("timeout", "priority", "target", *["throttle"] * (kind is Kind.RPC))
+
+    async def _make(self, id: str, branch: Branch) -> Any:
+        workflow, awaited = self._workflow, self._kind is Kind.RPC
+        signature = self._fn.signature(workflow.codec) if self._fn else None
+        child_id = keys.call_key(id, workflow.run.execution.token)
+        call = workflow.recorder.call(
+            id,
+            self._kind,
+            self._name,
+            self._arguments,
+            signature=signature,
+            timeout=self._timeout if awaited else None,
+            child=child_id,
+        )
+        priority = branch.priority if self._priority is None else self._priority
+        command = self._start_command(keys.reply(id), child_id, priority)
+        if awaited:
+            pending: Pending = commands.Child(workflow.calls, call, command, self._throttles)
+        else:
+            pending = commands.Answered(workflow.calls, call, command)
+        decode = signature.result.decode_completed if signature and awaited else whole(plain)
+        return workflow.recorder.decode(call, decode, await workflow.wait(pending, branch))
+
+    def _start_command(self, key: bytes, child_id: str, priority: int) -> requests.StartChild:
+        execution, awaited = self._workflow.run.execution, self._kind is Kind.RPC
+        child = draft(
+            child_id,
+            Route(self._target, self._name, self._fn.version if self._fn else ANY_VERSION),
+            token=new_token(),
+            priority=priority,
+            now=self._workflow.calls.now(),
+            by_name=self._fn is None,
+            timeout=None if awaited else self._timeout,
+            trace=execution.origin.trace if awaited else b"",
+        )
+        if awaited:
+            child.origin = replace(child.origin, parent=Parent(execution.id, execution.token, key))
+        return requests.StartChild(key, child, self._arguments)
+
+
+class SimpleCall(Call[T]):
+    """Any other call. ``open`` makes its pending form, and ``decode`` makes its value."""
+
+    def __init__(
+        self,
+        workflow: Workflow,
+        kind: Kind,
+        name: str,
+        open: Callable[[Called], Pending],
+        decode: Decode[T],
+        *,
+        arguments: bytes = b"{}",
+        **recorded: Any,
+    ) -> None:
+        self._workflow, self._kind, self._name = workflow, kind, name
+        self._open, self._decode, self._arguments = open, decode, arguments
+        self._recorded = recorded
+        self._forgettable = False
+        if kind in (Kind.SLEEP, Kind.PROMISE, Kind.RECEIVE):
+            self._options = ("timeout",)
+
+    async def _make(self, id: str, branch: Branch) -> T:
+        workflow = self._workflow
+        call = workflow.recorder.call(
+            id,
+            self._kind,
+            self._name,
+            self._arguments,
+            timeout=self._timeout,
+            **self._recorded,
+        )
+        data = await workflow.wait(self._open(call), branch)
+        return workflow.recorder.decode(call, self._decode, data)
+
+
+class AskCall(Call[T_co]):
+    """The `Call` that `Context.ask` gives. It takes `returns`, `key` and ``timeout``."""
+
+    _kind = Kind.ASK
+    _options = ("returns", "key", "timeout")
+    _shape: Shape | None = None
+    _key: str | None = None
+
+    def __init__(
+        self, workflow: Workflow, id: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._workflow = workflow
+        self._id = check_name(id, "an execution's id")
+        self._name = check_name(name, "a handler's name")
+        self._arguments = workflow.codec.encode_untyped_arguments(args, kwargs)
+        self._forgettable = False
+
+    def returns(self, type: TypeForm[T], /) -> "AskCall[T]":
+        """Read the answer as this type, and not as plain data."""
+        self._shape = self._set("returns", lambda: self._workflow.codec.shape(type))
+        retyped: AskCall[Any] = self
+        return retyped
+
+    def key(self, key: str, /) -> Self:
+        """Share one request, and its answer, with everyone who asks this name under this key."""
+        self._key = self._set("key", lambda: check_name(key, "a request's key"))
+        return self
+
+    async def _make(self, id: str, branch: Branch) -> Any:
+        workflow, codec = self._workflow, self._workflow.codec
+        recorded = b'{"id":%b,"arguments":%b}' % (codec.encode_untyped(self._id), self._arguments)
+        call = workflow.recorder.call(id, Kind.ASK, self._name, recorded, timeout=self._timeout)
+        if self._key is None:
+            request_id = keys.digest(f"ask {id}", workflow.run.execution.token)
+        else:
+            request_id = keys.request_id(self._name, self._key)
+        question = Question(self._id, self._name, self._arguments, request_id, bool(self._key))
+        data = await workflow.wait(
+            commands.Asking(workflow.calls, call, question, self._misfit), branch
+        )
+        decode = whole(plain) if self._shape is None else self._shape.decode_completed
+        return workflow.recorder.decode(call, decode, data)
+
+    def _misfit(self, answer: bytes) -> bytes | None:
+        try:
+            if self._shape is not None:
+                self._shape.decode(answer)
+        except (SerializationError, LimitExceeded) as error:
+            unfit = SerializationError(f"the answer to {self._name!r}: {error}")
+            return self._workflow.codec.encode_error(unfit)
+        return None

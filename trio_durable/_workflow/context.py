@@ -4,10 +4,10 @@ import functools
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import UTC, datetime
-from types import GenericAlias
+from types import GenericAlias, MappingProxyType
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 from uuid import UUID, uuid4
 
@@ -20,16 +20,14 @@ from .._core.pending import Pending
 from .._core.recorder import whole
 from .._functions.function import Definition, Function
 from .._records import keys, requests
+from .._records.asks import encode_json
 from .._records.journal import Called, Kind
 from .._records.tags import check_tags
-from .._values import expectation_of
+from .._values import expectation_of, plain
 from . import groups, sync
-from .asking import AskCall
-from .branch_nursery import ContinueAsNew
-from .calls import Call
-from .local_calls import local_call
-from .nursery import Nursery
-from .remote_calls import ChildCall, SimpleCall
+from .calls import AskCall, Call, ChildCall, SimpleCall, local_call
+from .groups import Nursery
+from .nurseries import ContinueAsNew
 from .scopes import DeadlineScope, Limit
 from .serving import Serving
 from .turns import ROOT_BRANCH
@@ -37,6 +35,9 @@ from .workflow import Workflow
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# The id under which the journal keeps the tags that the code first read.
+_TAGS = "tags"
 
 _Item = Awaitable[T] | Callable[[], Awaitable[T]]
 
@@ -71,7 +72,17 @@ class Context:
     @property
     def id(self) -> str:
         """The execution's id."""
-        return self._workflow.run.execution.id
+        return self._workflow.run.execution.own_id
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        """The execution's tags. Replay gives those that it had at this point of the first run."""
+        workflow = self._workflow
+        if workflow.tags is None:
+            workflow.tags = workflow.run.execution.tags
+            if not workflow.turns.closed:
+                workflow.tags = plain(workflow.recorder.first(_TAGS, encode_json(workflow.tags)))
+        return MappingProxyType(workflow.tags)
 
     @property
     def scheduled_at(self) -> datetime | None:
@@ -150,7 +161,7 @@ class Context:
         shape = workflow.codec.shape(type)
 
         def open(call: Called) -> Pending:
-            return waits.Input(workflow.calls, call, key, shape, workflow.codec)
+            return waits.InputWait(workflow.calls, call, key, shape, workflow.codec)
 
         decode, expects = shape.decode_completed, expectation_of(shape)
         return SimpleCall(workflow, kind, name, open, decode, expects=expects)
@@ -235,6 +246,8 @@ class Context:
 
         def stored(_: bytes) -> None:
             execution.tags = execution.tags | checked
+            if workflow.tags is not None:
+                workflow.tags = workflow.tags | checked
 
         arguments = workflow.codec.encode_untyped(checked)
         return SimpleCall(workflow, Kind.TAG, "tag", open, whole(stored), arguments=arguments)
@@ -351,7 +364,7 @@ class Context:
         don't.
         """
         workflow = self._workflow
-        branch = workflow.turns.enter() or await workflow.turns.refuse()
+        branch = await workflow.turns.enter()
         if branch.id != ROOT_BRANCH:
             raise RuntimeError(
                 "continue_as_new works only in the execution's own workflow, not in a branch or "

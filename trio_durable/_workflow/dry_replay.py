@@ -6,8 +6,7 @@ from typing import Any, NoReturn
 
 import trio
 
-from .._core.mismatch import mismatch, show_call
-from .._core.recorder import Recorder, Unwind
+from .._core.recorder import Recorder, Unwind, mismatch, show_call
 from .._core.run import Run
 from .._functions.function import Definition
 from .._functions.registry import Registry
@@ -25,7 +24,7 @@ from .workflow import Workflow
 
 
 class _NoHost:
-    """A `Host` for a run that closes before it would go live."""
+    """A `RunHost` for a run that closes before it would go live."""
 
     def __init__(self, now: float) -> None:
         self.now = lambda: now

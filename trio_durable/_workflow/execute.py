@@ -5,8 +5,7 @@ from typing import Any, NoReturn
 
 import trio
 
-from .._core.mismatch import mismatch
-from .._core.recorder import Unwind
+from .._core.recorder import Unwind, mismatch
 from .._errors import LimitExceeded, SerializationError
 from .._functions.function import Definition, step_guard
 from .._records import requests
@@ -14,9 +13,9 @@ from .._records.execution import new_token
 from .._records.journal import OutcomeKind, Started
 from .._values import describe_error
 from . import guards
-from .branch_nursery import BranchNursery, ContinueAsNew, drive, is_outcome
+from .calls import StepCall, call_workflow
 from .context import Context
-from .local_calls import StepCall, call_workflow
+from .nurseries import BranchNursery, ContinueAsNew, drive, is_outcome
 from .workflow import Workflow
 
 # The id under which the journal completes the execution's own arguments.

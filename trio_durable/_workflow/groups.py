@@ -1,25 +1,74 @@
-"""Patterns built on nurseries: gather, race and compensation."""
+"""What workflow code does with several branches: nurseries, gather, race and compensation."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVarTuple, overload
+from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, overload
 
 import trio
 
-from .._functions.function import Function
-from .branch import Body, Branch
-from .branch_nursery import BranchNursery, is_outcome
-from .calls import Call, body_of, forgive
-from .future import Future, branch_of, stop_branches
-from .local_calls import local_call
-from .nursery import bind
-from .parking_lot import ParkingLot
+from .._functions.function import Function, definition_of
+from .calls import Call, body_of, forgive, local_call
+from .nurseries import BranchNursery, Future, branch_of, is_outcome, stop_branches
+from .turns import Body, Branch, ParkingLot
 from .workflow import Workflow
 
 P = ParamSpec("P")
+T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+
+
+class Nursery:
+    """A trio nursery whose children are branches of a workflow. See `Context.open_nursery`."""
+
+    cancel_scope: trio.CancelScope
+    """Covers the block and every child."""
+
+    def __init__(self, workflow: Workflow) -> None:
+        self._workflow = workflow
+        self._branches = BranchNursery(workflow)
+
+    @overload
+    def start_soon(self, fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]: ...
+    @overload
+    def start_soon(self, fn: Callable[[*Ts], Awaitable[T]], /, *args: *Ts) -> Future[T]: ...
+    def start_soon(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:  # type: ignore[misc]
+        """Start a durable function as `Context.run` would, or any async function as a branch.
+
+        If it fails, the rest of the nursery is cancelled.
+        """
+        turns = self._workflow.turns
+        parent = turns.holder()
+        if self._branches.closed:
+            raise RuntimeError("this nursery is closed; start its children inside its block")
+        body = bind(self._workflow, fn, args, kwargs)
+        id, scope = parent.next_id(), trio.CancelScope()
+        return Future(turns, self._branches.start(body, id, parent.priority, scope=scope))
+
+    async def __aenter__(self) -> Self:
+        self.cancel_scope = (await self._branches.__aenter__()).cancel_scope
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        return await self._branches.__aexit__(kind, error, traceback)
+
+
+def bind(workflow: Workflow, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:
+    """The body of a branch that runs a durable function, or any async function."""
+    if isinstance(fn, Function):
+        return body_of(local_call(workflow, fn, args, kwargs))
+    if isinstance(fn, Call):
+        forgive(fn)
+        raise TypeError("pass the function and its arguments here, or call .spawn() on the call")
+    if not callable(fn):
+        definition_of(fn)
+    return lambda _: fn(*args, **kwargs)
 
 
 @contextmanager
@@ -72,12 +121,12 @@ async def gather(
         return run_one if limit or return_exceptions else body
 
     with _bodies(workflow, items) as bodies:
-        parent = turns.enter() or await turns.refuse()
+        parent = await turns.enter()
         branches = []
         async with BranchNursery(workflow) as nursery:
             for body in bodies:
                 if running == limit:
-                    await room.park(turns.enter() or await turns.refuse())
+                    await room.park(await turns.enter())
                 running += 1
                 branches.append(nursery.start(counted(body), parent.next_id(), parent.priority))
                 await turns.maybe_yield(parent)
@@ -106,7 +155,7 @@ async def race(workflow: Workflow, items: Sequence[Any]) -> Any:
         return run_one
 
     with _bodies(workflow, items) as bodies:
-        parent = workflow.turns.enter() or await workflow.turns.refuse()
+        parent = await workflow.turns.enter()
         async with BranchNursery(workflow, "bare") as nursery:
             for body, item in zip(bodies, items, strict=True):
                 nursery.start(entrant(body, item), parent.next_id(), parent.priority)

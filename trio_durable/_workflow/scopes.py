@@ -74,7 +74,7 @@ class Limit:
 
     async def __aenter__(self) -> None:
         workflow = self._workflow
-        branch = workflow.turns.enter() or await workflow.turns.refuse()
+        branch = await workflow.turns.enter()
         id = branch.next_id()
         # A fork or a retry asks for the permit again from these.
         fair_by = {} if self._fair_by is None else {"fair_by": self._fair_by}

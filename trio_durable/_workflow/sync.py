@@ -10,9 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 import attrs
 import trio
 
-from .branch import Branch
-from .parking_lot import ParkingLot
-from .turns import Turns
+from .turns import Branch, ParkingLot, Turns
 
 T = TypeVar("T")
 
@@ -172,7 +170,7 @@ class SendChannel(_End, Generic[T]):
     async def send(self, value: T) -> None:
         """Send, waiting for room."""
         channel = self._channel
-        branch = channel.turns.enter() or await channel.turns.refuse()
+        branch = await channel.turns.enter()
         try:
             self.send_nowait(value)
         except trio.WouldBlock:
@@ -219,7 +217,7 @@ class ReceiveChannel(_End, Generic[T]):
     async def receive(self) -> T:
         """Receive, or raise :exc:`trio.EndOfChannel` once every send end is closed."""
         channel = self._channel
-        branch = channel.turns.enter() or await channel.turns.refuse()
+        branch = await channel.turns.enter()
         await channel.turns.maybe_yield(branch)
         with contextlib.suppress(trio.WouldBlock):
             return self.receive_nowait()

@@ -8,20 +8,111 @@ or calls abort functions, which is what makes replay exact.
 import logging
 import math
 import sys
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from time import perf_counter
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
 
 import trio
-from trio.lowlevel import Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
 from .._core.recorder import Unwind
 from .._core.run import Run
 from .._errors import LimitExceeded
 from . import guards
-from .branch import Branch, Group, Wait
+
+Body = Callable[["Branch"], Awaitable[Any]]
+
+
+class Wait(Protocol):
+    """Something that a branch is parked on."""
+
+    def on_cancel(self, branch: "Branch") -> None:
+        """The branch's scope is cancelled. Wake it, now or later."""
+
+
+class BranchGroup(Protocol):
+    """A nursery, as its branches know it."""
+
+    def start(
+        self, body: Body, id: str, priority: int, *, fatal: bool, scope: trio.CancelScope | None
+    ) -> "Branch":
+        """Start a branch in it."""
+
+    async def close_tasks(self, cancelled: BaseException | None) -> BaseException | None:
+        """Close its trio nursery."""
+
+
+class Branch:
+    """It is carried by a trio task of its own, and runs only while it has the turn."""
+
+    task: Task | None = None
+    # Covers it alone, if the workflow holds its future and so may stop it.
+    scope: trio.CancelScope | None = None
+    # What it has spawned in its innermost compensation block, while it is in one.
+    spawned: list["Branch"] | None = None
+
+    # What it has given up the turn for, until it is woken.
+    wait: Wait | None = None
+    # Whether its task is asleep in trio. A branch that gets the turn straight back never is.
+    asleep = False
+    # Whether its scope was cancelled during this wait, and trio's way of raising that.
+    cancelled = False
+    raise_cancel: Callable[[], NoReturn] | None = None
+    # Set while our own code yields to trio. Any other yield is an await that isn't durable.
+    trusted = False
+    # Times that it has been told to unwind.
+    refusals = 0
+
+    # How it ended, and whether the workflow has awaited that.
+    done = False
+    value: Any = None
+    error: BaseException | None = None
+    seen = False
+    waiters: "ParkingLot | None" = None
+
+    def __init__(
+        self,
+        id: str,
+        order: int,
+        priority: int,
+        nursery: BranchGroup | None,
+        ready: deque["Branch"],
+        marked: list["Branch"],
+    ) -> None:
+        self.id = id
+        self.order = order
+        self.priority = priority
+        # The nursery that it runs in, and those that it has open, the innermost last.
+        self.nursery = nursery
+        self.opened: list[BranchGroup] = []
+        self._ready = ready
+        self._marked = marked
+        self._calls = 0
+
+    def next_id(self) -> str:
+        """Take this branch's next call number."""
+        self._calls += 1
+        return f"{self.id}.{self._calls}"
+
+    def wake(self) -> None:
+        """End its wait, and put it at the back of the queue for the turn."""
+        self.wait = None
+        self._ready.append(self)
+
+    def mark(self) -> None:
+        """Note that it is cancelled, if it is waiting. `Turns` tells its wait in a fixed order."""
+        if self.wait is not None and not self.cancelled:
+            self.cancelled = True
+            self._marked.append(self)
+
+    def abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
+        """Trio's abort function. Only the turn may wake a branch, so it never succeeds."""
+        self.raise_cancel = raise_cancel
+        self.mark()
+        return Abort.FAILED
+
 
 logger = logging.getLogger("trio_durable")
 
@@ -55,7 +146,7 @@ class Turns:
         self._slice_ends = 0.0
         self._handled_outside: BaseException | None = None
 
-    def create(self, id: str, priority: int, nursery: Group) -> Branch:
+    def create(self, id: str, priority: int, nursery: BranchGroup) -> Branch:
         """Make a branch, at the back of the queue."""
         branch = Branch(id, self._created, priority, nursery, self._ready, self._marked)
         self._created += 1
@@ -93,30 +184,26 @@ class Turns:
             raise Unwind
         return branch
 
-    def enter(self) -> Branch | None:
-        """The calling branch, if it may begin a durable wait. If not, await `refuse`."""
-        branch = self._caller()
-        if self.closed:
-            return None
-        try:
-            deadline = trio.current_effective_deadline()
-        except RecursionError:
-            raise LimitExceeded(
-                "sub-workflows, nurseries and cancel scopes nest as deep as Python's recursion "
-                f"limit, {sys.getrecursionlimit()}, less a few; use a loop, or ctx.rpc"
-            ) from None
-        if deadline == math.inf:
-            return branch
-        if deadline != -math.inf:
-            self._run.block(guards.plain_deadline())
-        return None
+    async def enter(self) -> Branch:
+        """The calling branch, if it may begin a durable wait.
 
-    async def refuse(self) -> NoReturn:
-        """Raise `Unwind` or `trio.Cancelled`, whichever kept `enter` from admitting the caller."""
-        branch = self._by_task[current_task()]
+        It yields to trio only to raise `trio.Cancelled`, or `Unwind` if the run is closed.
+        """
+        branch = self._caller()
         if not self.closed:
-            branch.raise_cancel = None
-            await self.raise_cancelled(branch)
+            try:
+                deadline = trio.current_effective_deadline()
+            except RecursionError:
+                raise LimitExceeded(
+                    "sub-workflows, nurseries and cancel scopes nest as deep as Python's recursion "
+                    f"limit, {sys.getrecursionlimit()}, less a few; use a loop, or ctx.rpc"
+                ) from None
+            if deadline == math.inf:
+                return branch
+            if deadline == -math.inf:
+                branch.raise_cancel = None
+                await self.raise_cancelled(branch)
+            self._run.block(guards.plain_deadline())
         branch.refusals += 1
         if branch.refusals > guards.MOST_REFUSALS:
             await guards.give_up()
@@ -197,7 +284,7 @@ class Turns:
             self._parking.mark()
 
     def cancel_all(self) -> None:
-        """See `Branches.cancel_all`."""
+        """Cancel the scope that covers the whole workflow."""
         assert self.root_scope is not None
         self.cancel(self.root_scope)
 
@@ -237,3 +324,48 @@ class Turns:
         """Every branch has ended, so let go of the run, which holds this."""
         del self._run, self._on_exit
         self._parking = self.root_scope = None
+
+
+class ParkingLot:
+    """First come, first served. Nothing is recorded: replay repeats the order of turns."""
+
+    __slots__ = ("_parked", "_turns")
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self._parked: OrderedDict[Branch, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        # Cancelled waiters leave first, or a value could be handed to one that won't take it.
+        self._turns.settle_marks()
+        return len(self._parked)
+
+    async def park(self, branch: Branch) -> None:
+        """Wait for `wake_one` or `wake_all`, or raise `trio.Cancelled`."""
+        self._parked[branch] = None
+        await self._turns.park(branch, self)
+        if branch.cancelled:
+            await self._turns.raise_cancelled(branch)
+
+    def on_cancel(self, branch: Branch) -> None:
+        """A cancelled branch leaves the lot at once."""
+        del self._parked[branch]
+        branch.wake()
+
+    def wake_one(self) -> Branch | None:
+        """Wake the longest waiter that isn't cancelled."""
+        if not len(self):
+            return None
+        branch, _ = self._parked.popitem(last=False)
+        branch.wake()
+        return branch
+
+    def wake_all(self) -> None:
+        """Wake every waiter."""
+        while self.wake_one():
+            pass
+
+    def wake(self, branch: Branch) -> None:
+        """Wake one branch, if it is still here."""
+        if len(self) and branch in self._parked:
+            self.on_cancel(branch)

@@ -1,7 +1,7 @@
 """What all the workflow code of one run shares."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
 import trio
@@ -10,6 +10,7 @@ from .._core.pending import Pending
 from .._core.recorder import whole
 from .._core.run import Run
 from .._errors import ExecutionCancelled
+from .._functions.function import Definition
 from .._functions.registry import Registry
 from .._records.journal import OutcomeKind
 from .._records.requests import Finish, Release
@@ -17,8 +18,7 @@ from .._steps import exits
 from .._steps.steps import Steps
 from .._values import Signature
 from . import guards
-from .branch import Branch
-from .turns import Turns
+from .turns import Branch, Turns
 
 logger = logging.getLogger("trio_durable")
 
@@ -27,6 +27,13 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 class Workflow:
     """The trio side of a run. Calls, nurseries and scopes are made from it."""
+
+    # The private loop of an asyncio workflow, while that is running its tasks.
+    asyncio_loop: Any = None
+    # Runs the body of a ``loop="asyncio"`` workflow. `execute` sets it, as imports point that way.
+    run_asyncio: Callable[[Definition, Sequence[Any], dict[str, Any]], Awaitable[Any]]
+    # The tags as the code knows them, once it has asked.
+    tags: dict[str, str] | None = None
 
     def __init__(self, run: Run, registry: Registry, steps: Steps) -> None:
         self.run = run
@@ -86,6 +93,7 @@ class Workflow:
         self.run.unwound()
         self.turns.detach()
         self.context = None
+        vars(self).pop("run_asyncio", None)
 
     def exited(self, error: BaseException) -> None:
         """The code raised what is neither an outcome nor a cancel, such as `SystemExit`."""
