@@ -37,7 +37,7 @@ class Semaphore:
 
     async def acquire(self) -> None:
         """Take one, first come first served."""
-        branch = self._turns.enter() or await self._turns.refuse()
+        branch = await self._turns.enter()
         if self._value:
             self._value -= 1
             await self._turns.maybe_yield(branch)
