@@ -6,7 +6,7 @@ import trio
 import trio_durable as durable
 from tests.durability.support import eventually
 from tests.programs import COMMAND, environment
-from tests.support import status, work
+from tests.support import work
 
 
 @durable.function
@@ -57,11 +57,13 @@ async def calls(ctx: durable.Context, how: str) -> None:
     await getattr(ctx, how)(breaks)
 
 
-@pytest.mark.parametrize("how", ["schedule", "trigger", "detach"])
+@pytest.mark.parametrize("how", ["schedule", "trigger", "detach", "start"])
 async def test_a_failure_that_nobody_awaits_is_logged_with_its_traceback(world, caplog, how):
     async with world.engine([breaks, calls]) as engine:
         if how == "detach":
             await engine.run("it", calls, "detach")
+        elif how == "start":
+            await engine.start("it", breaks)
         else:
             await engine.schedule(
                 "report", "1 * * * *" if how == "schedule" else "0 9 * * *", breaks
@@ -75,11 +77,12 @@ async def test_a_failure_that_nobody_awaits_is_logged_with_its_traceback(world, 
         assert text in record.getMessage()
 
 
-async def test_a_failure_that_reaches_a_caller_is_not_logged(world, caplog):
+async def test_a_failure_that_reaches_a_parent_is_logged_only_as_the_parents(world, caplog):
     async with world.engine([breaks, calls]) as engine:
         with pytest.raises(LookupError):
             await engine.run("it", calls, "rpc")
-    assert caplog.messages == []
+    [line] = caplog.messages
+    assert "'it' of 'calls' failed" in line
 
 
 async def test_two_steps_of_one_name_are_warned_of_once_and_still_run(world, caplog):
@@ -117,12 +120,7 @@ async def test_closures_of_one_def_are_one_step(world, caplog):
     assert caplog.messages == []
 
 
-async def test_an_engine_without_targets_warns_and_is_a_client(world, log, caplog):
-    async with world.engine([work], targets=[]) as client:
-        handle = await client.start("it", work, "a")
-        await trio.sleep(100)
-        assert await status(client) == "queued"
-        async with world.engine([work], dependencies=[log]):
-            assert await handle.result() == "a"
-    [warning] = caplog.messages
-    assert "targets is empty" in warning
+async def test_an_engine_with_functions_and_no_targets_is_refused(world):
+    with pytest.raises(ValueError, match="targets is empty"):
+        async with world.engine([work], targets=[]):
+            pass

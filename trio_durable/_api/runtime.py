@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 import trio
 
@@ -32,7 +32,7 @@ class Attachment(ABC):
     """A dependency for which each engine that has it runs a task."""
 
     @abstractmethod
-    def _attach(self, runtime: "Runtime") -> None:
+    def _attach(self, runtime: "Runtime") -> Awaitable[None] | None:
         """Take note of an engine, before any of its user's code runs."""
 
     @abstractmethod
@@ -110,7 +110,6 @@ class Runtime:
                 self.batcher.watches.poll(self._runs_here)
                 if self.worker is not None:
                     self.worker.sweeper.poll()
-                    self.worker.pacer.admit_overdue()
 
     def _runs_here(self, id: str) -> bool:
         return self.worker is not None and self.worker.holds(id)
@@ -198,7 +197,8 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
             runtime.observer = observing.make_observer(store)
             batcher.on_commit = runtime.observer.committed
         for attachment in runtime.attachments:
-            attachment._attach(runtime)  # noqa: SLF001
+            if (pending := attachment._attach(runtime)) is not None:  # noqa: SLF001  # MOVED
+                await pending
         async with trio.open_nursery() as nursery:
             with trio.CancelScope(shield=True):
                 await nursery.start(runtime.serve, name)

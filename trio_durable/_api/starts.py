@@ -233,9 +233,6 @@ class Start(Lazy[T_co]):
             return await self._queue(new, start)
         # Only a local store can be asked whether the id is free without a wait.
         if worker is not None and batcher.store.local and not self._options.delay:
-            if worker.slots.uncontested and new.priority <= DEFAULT_PRIORITY:
-                await worker.pacer.admit()
-                batcher.check_open()
             if (taken := batcher.read_here(self._holder)) is not None:
                 await trio.lowlevel.checkpoint()
                 return self._check_repeat(*taken), False

@@ -1,17 +1,24 @@
-"""What the store keeps for each worker: its profile, its load and its notices."""
+"""What the store keeps for each worker: its profile, its load, its notices and its refusals.
+
+During a deploy, workers with different code serve the same functions. Nothing reliable says whose
+code differs, so a worker whose run blocks *refuses* the execution, and the others get to try.
+"""
 
 import contextlib
 import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import msgspec
+from msgspec.structs import replace
 
 from .._records import keys
-from .._records.execution import Route, encode_record
+from .._records.execution import Execution, Route, encode_record
 from .._records.items import WorkerLoad, decode_worker_load
 from .._records.worker import PROFILE, WorkerProfile, decode_worker_profile
 from .._stores.interface import MAX_KEY_BYTES, WORK, Reader, Transaction
+from .basics import enqueue
 
 _NAME_BYTES = 16
 
@@ -84,3 +91,45 @@ def _with_notices(txn: Transaction) -> Iterator[bytes]:
         name = first[0][0][:_NAME_BYTES]
         yield name
         after = name.ljust(MAX_KEY_BYTES - len(keys.NOTICE), b"\xff")
+
+
+def pass_on(txn: Transaction, execution: Execution) -> bool:
+    """The owner's code can't go on. Queue the execution if a live worker has yet to refuse it."""
+    assert execution.owner is not None
+    live = _live(txn)
+    refusers = {execution.owner, *execution.mending.refused_by} & {each.name for each in live}
+    execution.mending = replace(execution.mending, refused_by=tuple(sorted(refusers)))
+    txn.save(execution)
+    if passed := execution.owner in refusers and _has_taker(execution, live):
+        enqueue(txn, execution, keep_place=True)
+    return passed
+
+
+class Refusals:
+    """Tells one sweep which queued executions its worker must leave to others, and counts them."""
+
+    def __init__(self, txn: Transaction, worker: str) -> None:
+        self.count = 0
+        self._txn = txn
+        self._worker = worker
+
+    @cached_property
+    def _live(self) -> list[WorkerProfile]:
+        return _live(self._txn)
+
+    def leaves(self, execution: Execution) -> bool:
+        """Whether it has refused the execution. With nobody left to try, it runs it, to block."""
+        left = self._worker in execution.mending.refused_by and _has_taker(execution, self._live)
+        self.count += left
+        return left
+
+
+def _live(txn: Transaction) -> list[WorkerProfile]:
+    known = profiles(txn)
+    dead = txn.dead_workers([each.name for each in known])
+    return [each for each in known if each.name not in dead]
+
+
+def _has_taker(execution: Execution, live: Iterable[WorkerProfile]) -> bool:
+    refusers, route = execution.mending.refused_by, execution.route
+    return any(each.name not in refusers and route in each.routes for each in live)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import attrs
 
+from .._backoff import Backoff
 from .._commit.batch import Batch
 from .._commit.batcher import BATCH_LIMIT, Batcher
 from .._core.events import Action
@@ -18,9 +19,6 @@ from .._transitions.append import append
 from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
-
-_FIRST_BACKOFF = 0.1
-_LONGEST_BACKOFF = 10
 
 
 class Appender(Protocol):
@@ -35,6 +33,9 @@ class Appender(Protocol):
     def held_up(self, error: StoreError) -> None:
         """The append was not stored, and will be sent again."""
 
+    def try_again(self) -> None:
+        """It is time to call `Appends.send_again`."""
+
     def refused(self, error: Exception) -> None:
         """The append was not stored, or may not have been, and won't be sent again."""
 
@@ -43,7 +44,7 @@ class Appender(Protocol):
 class _Held:
     request: Append
     on_timer: Action
-    backoff: float = 0
+    backoff: Backoff = attrs.Factory(Backoff)
     due: bool = False
 
 
@@ -61,6 +62,11 @@ class Appends:
         self._held: dict[Appender, _Held] = {}
         self._retrying = True
 
+    @property
+    def held(self) -> int:
+        """How many wait until the store can take them."""
+        return len(self._held)
+
     def add(self, claim: Appender) -> None:
         """Have a claim's next append go in the next batch."""
         if not self._waiting:
@@ -77,7 +83,7 @@ class Appends:
         """The worker is stopping. Each held append gets one more try."""
         self._retrying = False
         for claim in self._held:
-            self._retry(claim)
+            self.send_again(claim)
 
     def fill(self, batch: Batch) -> None:
         """Add to a batch that is about to go."""
@@ -120,12 +126,13 @@ class Appends:
     def _hold(self, claim: Appender, request: Append, error: StoreError) -> None:
         if claim not in self._held:
             logger.error("execution %r waits until it can be written: %s", request.id, error)
-            self._held[claim] = _Held(request, functools.partial(self._retry, claim))
+            self._held[claim] = _Held(request, claim.try_again)
         held = self._held[claim]
-        held.backoff = min(2 * held.backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
-        self._timers.set(held.on_timer, self._batcher.store.now() + held.backoff)
+        self._timers.set(held.on_timer, self._batcher.store.now() + held.backoff.next())
         claim.held_up(error)
 
-    def _retry(self, claim: Appender) -> None:
-        self._held[claim].due = True
-        self.add(claim)
+    def send_again(self, claim: Appender) -> None:
+        """Have a claim's held append go in the next batch."""
+        if (held := self._held.get(claim)) is not None:
+            held.due = True
+            self.add(claim)

@@ -24,11 +24,9 @@ from .._transitions import queries
 from .._workflow.execute import execute
 from .._workflow.workflow import Workflow
 from .appends import Appends
-from .lingering import Lingering
 from .quarantine import Quarantine, Trial
-from .reporting import Reporter
-from .slots import Slots
-from .telemetry import RunTelemetry
+from .reporting import Reporter, RunTelemetry
+from .slots import Lingering, Slots
 from .timers import Timers
 
 # A longer journal is read on a thread.
@@ -67,6 +65,8 @@ class Claim:
     _waiting: trio.CancelScope | None = None
     # Whether news came before there was a run to tell.
     _noticed = False
+    # Whether it gave up its slot while the store had no room for its append.
+    _lent_slot = False
     # The execution's serial once its first write is stored; else None or the `StoreError`. It
     # exists only if someone waits for that.
     first_write: Reply | None = None
@@ -160,6 +160,8 @@ class Claim:
     ) -> None:
         services, codec = self._services, self._services.registry.codec
         self._enter(ClaimState.RUNNING)
+        if self.execution.sealed:
+            recorded = iter([Unreadable("its tags and context can't be decrypted")])
         self._run = run = Run(self, codec, self.execution, recorded)
         steps = Steps(services.steps, run, codec, self.is_owner)
         self._workflow = Workflow(run, services.registry, steps)
@@ -182,6 +184,8 @@ class Claim:
         if self.state is ClaimState.RUNNING and run.exit_reason is not None:
             self._enter(ClaimState.FINAL_WRITE)
             self._give_up_slot()
+            if self._lent_slot:
+                self._send_held()  # A closed run starts no step, so it needs no slot for that.
             self._services.appends.add(self)
             await self._dropped.wait()
 
@@ -255,21 +259,34 @@ class Claim:
             self.drop()
         elif self.state not in CLAIM_OVER:
             self._tenure = tenure
-            if run.state is RunState.LIVE:
-                services.slots.holders.add(self)  # It gave its slot up if it was held up.
             run.acknowledge(request, ack)
 
     def held_up(self, error: StoreError) -> None:
-        """See `Appender.held_up`. It gives its slot to others, if they can write."""
-        if self.state in CLAIM_OVER:
-            self._services.appends.discard(self)
+        """The append was not stored, and will be sent again. Others may have its slot meanwhile."""
+        services, run = self._services, self._run
+        if self.state in CLAIM_OVER or run is None:
+            services.appends.discard(self)
             return
-        # In an outage every claim is held up. If all gave up their slots, the first sweep after it
-        # would fill those, and the worker would run twice its `concurrency`.
-        outage = isinstance(error, Unavailable)
-        if self._run is not None and self._run.state is RunState.LIVE and not outage:
+        if services.appends.held > services.slots.capacity:
+            # The store is full for many. More work would only add results that a stop would lose.
+            if self.state is ClaimState.FINAL_WRITE:
+                services.slots.holders.add(self)
+        elif run.state is RunState.LIVE and not (
+            run.effects.running or isinstance(error, Unavailable)  # An outage holds up all alike.
+        ):
+            # Without a tenure it starts no step, and only an accepted write gives it one again.
+            self._lent_slot, self._tenure = True, None
             self._give_up_slot()
-        self._services.reporter.held_up(self.execution, error)
+        services.reporter.held_up(self.execution, error)
+
+    def try_again(self) -> None:
+        """Send the held append once it has a slot, since storing it starts steps."""
+        if not self._lent_slot or self._services.slots.take(self, self.now()):
+            self._send_held()
+
+    def _send_held(self) -> None:
+        self._lent_slot = False
+        self._services.appends.send_again(self)
 
     def refused(self, error: Exception) -> None:
         """See `Appender.refused`."""
@@ -284,7 +301,11 @@ class Claim:
 
     def grant_slot(self) -> None:
         """A sweep has chosen this claim from those that wait for a slot."""
-        if self._run is not None and self._services.slots.grant(self):
+        if self._run is None or not self._services.slots.grant(self):
+            return
+        if self._lent_slot:
+            self._send_held()
+        else:
             self._run.grant_slot()
 
     def notice(self, key: bytes) -> None:

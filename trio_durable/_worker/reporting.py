@@ -1,13 +1,17 @@
-"""What a worker says of its executions' progress, to the log and to callers that wait."""
+"""What a worker says of its executions: to the log, to callers that wait, and to telemetry."""
 
 import logging
-from collections.abc import Container
+from collections.abc import Awaitable, Callable, Container
+from typing import Any
 
 from .._commit.watches import Watches
+from .._inspect.observing import Observer
 from .._records.execution import Execution, Route
-from .._records.journal import OutcomeKind
-from .._records.requests import Ack, Append, Block, Finish, StartChild
+from .._records.journal import Called, OutcomeKind, Settled
+from .._records.requests import Ack, Append, Block, Continue, Finish, StartChild
+from .._steps.host import AttemptView
 from .._values import describe_error
+from .._workflow.workflow import Workflow
 from .options import Options
 
 logger = logging.getLogger("trio_durable")
@@ -37,16 +41,12 @@ class Reporter:
             logger.warning("%s", ack.unread)
         if isinstance(request.exit_reason, Finish) and not ack.restarted:
             self._watches.finished(execution.id, ack.serial, request.exit_reason)
-            self._log_unseen_failure(execution, request.exit_reason)
+            if execution.origin.parent is None:
+                self._log_rejection(execution, request.exit_reason)
         elif isinstance(request.exit_reason, Block):
             logger.error("execution %r is blocked: %s", execution.id, request.exit_reason.reason)
 
-    def _log_unseen_failure(self, execution: Execution, finish: Finish) -> None:
-        # Nobody awaits these, so their failure would otherwise go unseen.
-        if execution.origin.parent is not None or not (
-            execution.origin.schedule or execution.origin.started_by
-        ):
-            return
+    def _log_rejection(self, execution: Execution, finish: Finish) -> None:
         if finish.ending is OutcomeKind.ERROR:
             error = describe_error(finish.data)
             text = error.traceback or f"{error.type}: {error.message}"
@@ -72,3 +72,39 @@ class Reporter:
                 "worker that does",
                 *(new.function, new.version),
             )
+
+
+class RunTelemetry:
+    """It exists only while the engine has an observer."""
+
+    def __init__(self, observer: Observer, workflow: Workflow, began_at: float) -> None:
+        self._observer = observer
+        self._execution = workflow.run.execution
+        self._began_at = began_at
+        self._workflows: set[str] = set()
+        self._settled: list[tuple[Called, Settled]] = []
+        self._inner = workflow.steps.around
+        workflow.entered = self._workflows
+        workflow.calls.settled = self._settled
+        workflow.steps.around = self._attempt
+
+    def _attempt(self, attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
+        inner = self._inner
+        return self._observer.attempt(
+            self._execution,
+            attempt.call,
+            attempt.number,
+            code if inner is None else lambda: inner(attempt, code),
+            self._workflows,
+        )
+
+    def flushed(self, request: Append, ack: Ack) -> None:
+        """An append is on the disk. Its outcomes are the oldest that haven't been reported."""
+        count = sum(isinstance(entry, Settled) for entry in request.entries)
+        settled = self._settled[:count]
+        del self._settled[:count]
+        # A reused execution that begins again for its unread messages has not finished.
+        exit_reason = Continue(b"", b"") if ack.restarted else request.exit_reason
+        self._observer.flushed(
+            self._execution, self._began_at, settled, exit_reason, self._workflows
+        )

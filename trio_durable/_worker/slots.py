@@ -1,14 +1,16 @@
-"""The executions that do work at once, and the idle ones that want to again."""
+"""Room in a worker: slots for the runs that do work, and a while in memory for the idle ones."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 from typing import Protocol
 
+from .._core.run import Run
 from .._records.execution import Execution
+from .timers import Timers
 
 
-class Holder(Protocol):
+class SlotUser(Protocol):
     """A claim."""
 
     execution: Execution
@@ -19,7 +21,7 @@ class Slots:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.holders: set[Holder] = set()
+        self.holders: set[SlotUser] = set()
         # Promised to the sweep that is on its way, which may claim that many. Nobody else may take
         # them, or the worker would go over its capacity.
         self.offered = 0
@@ -28,7 +30,7 @@ class Slots:
         # Starts that will join the store's queue, and must not be overtaken meanwhile.
         self.arriving = 0
         # For each priority, the idle claims that want a slot, and since when in nanoseconds.
-        self.woken: dict[int, OrderedDict[Holder, int]] = {}
+        self.woken: dict[int, OrderedDict[SlotUser, int]] = {}
         # Called when a sweep may be able to give a slot to someone.
         self.on_room: Callable[[], None] = lambda: None
 
@@ -47,7 +49,7 @@ class Slots:
         """Whether one may be taken without asking who else waits."""
         return self.free > 0 and not self.wanted
 
-    def take(self, holder: Holder, now: float) -> bool:
+    def take(self, holder: SlotUser, now: float) -> bool:
         """Give an idle claim a slot, or else queue it. It keeps its place if it asks again."""
         if self.uncontested:
             self.holders.add(holder)
@@ -58,20 +60,20 @@ class Slots:
             self.on_room()
         return False
 
-    def grant(self, holder: Holder) -> bool:
+    def grant(self, holder: SlotUser) -> bool:
         """A sweep has chosen a claim. Give it the slot, unless it has stopped waiting."""
         if waited := self._unqueue(holder):
             self.holders.add(holder)
         return waited
 
-    def release(self, holder: Holder) -> None:
+    def release(self, holder: SlotUser) -> None:
         """Take away a claim's slot, or its place in the queue."""
         self._unqueue(holder)
         if holder in self.holders:
             self.holders.remove(holder)
             self.on_room()
 
-    def _unqueue(self, holder: Holder) -> bool:
+    def _unqueue(self, holder: SlotUser) -> bool:
         lane = self.woken.get(holder.execution.priority)
         if lane is None or lane.pop(holder, None) is None:
             return False
@@ -91,3 +93,48 @@ class Slots:
             priority: [(at, each.execution.id) for each, at in islice(lane.items(), self.offered)]
             for priority, lane in self.woken.items()
         }
+
+
+# So many may linger, or as many as there are slots if that is more.
+_MOST_LINGERING = 1000
+
+
+class Lingering:
+    """Suspends each run when its time is up, or when too many newer ones have come."""
+
+    def __init__(
+        self, seconds: float, slots: int, now: Callable[[], float], timers: Timers
+    ) -> None:
+        self._seconds = seconds
+        self._most = max(_MOST_LINGERING, slots)
+        self._now = now
+        self._timers = timers
+        # All linger equally long, so the first to come is the first that is due.
+        self._until: OrderedDict[Run, float] = OrderedDict()
+
+    def add(self, run: Run) -> None:
+        """A run is idle. If it was already, its time stays as it was."""
+        if run in self._until:
+            return
+        if not self._seconds:
+            run.suspend()
+            return
+        self._until[run] = until = self._now() + self._seconds
+        if len(self._until) == 1:
+            self._timers.set(self._suspend_overdue, until)
+        elif len(self._until) > self._most:
+            self._until.popitem(last=False)[0].suspend()
+
+    def discard(self, run: Run) -> None:
+        """A run has work again, or has closed."""
+        self._until.pop(run, None)
+
+    def _suspend_overdue(self) -> None:
+        now = self._now()
+        while self._until:
+            run, until = next(iter(self._until.items()))
+            if until > now:
+                self._timers.set(self._suspend_overdue, until)
+                return
+            del self._until[run]
+            run.suspend()

@@ -21,12 +21,10 @@ from .._steps.threads import Threads
 from .._transitions.sweep import Swept
 from .appends import Appends
 from .claim import Claim, Services
-from .lingering import Lingering
 from .options import Options
-from .pacer import Pacer
 from .quarantine import Quarantine
 from .reporting import Reporter
-from .slots import Slots
+from .slots import Lingering, Slots
 from .sweeper import Sweeper
 from .timers import Timers
 
@@ -50,7 +48,6 @@ class Worker:
         self.claims: dict[str, Claim] = {}
         self.slots = Slots(options.concurrency)
         self.sweeper = Sweeper(name, batcher, options, self.slots, timers)
-        self.pacer = Pacer(batcher.wake)
         self.reporter = Reporter(batcher.watches, options)
         self.hear = self.sweeper.hear
         self._routes = options.routes
@@ -132,7 +129,6 @@ class Worker:
         # for as long as this tenure lasts.
         self._tenure = self._services.tenure()
         self._services.appends.fill(batch)
-        self.pacer.refill()
         if not self._draining:
             held = (each.execution for each in self.claims.values() if each.state not in CLAIM_OVER)
             self.sweeper.fill(batch, held)
@@ -181,5 +177,4 @@ class Worker:
 
     def close(self) -> None:
         """Let its last tasks end."""
-        self.pacer.admit_all()
         self._services.steps.runners.close()
