@@ -1,7 +1,8 @@
-"""Letting asyncio tasks and plain threads call code that must run in an engine's trio run.
+"""The way into an engine's trio run from asyncio tasks and plain threads.
 
 `Engine`, `Handle` and the rest are written once, as trio code. `portable` marks such a class, and
 a call of it that is awaited outside trio is then carried over, and its answer carried back.
+`hosted` keeps a trio run going for the length of a block of asyncio code.
 """
 
 import asyncio
@@ -10,15 +11,24 @@ import contextvars
 import functools
 import inspect
 import queue
-from collections.abc import Awaitable, Callable, Coroutine
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 import outcome
 import trio
-from trio.lowlevel import TrioToken, current_trio_token, in_trio_run, in_trio_task
+from trio.lowlevel import RunVar, TrioToken, current_trio_token, in_trio_run, in_trio_task
 
 T = TypeVar("T")
 ClassT = TypeVar("ClassT", bound=type)
+
+# Entered in trio for as long as a call from outside lasts. A test's clock learns so that it waits.
+around_outside_call = RunVar[Callable[[], AbstractContextManager[object]]](
+    "around_outside_call", contextlib.nullcontext
+)
 
 
 def running_asyncio_loop() -> asyncio.AbstractEventLoop | None:
@@ -78,7 +88,7 @@ class _TrioCall(Generic[T]):
             self._refuse()
 
     async def _run(self) -> None:
-        with self._scope:
+        with self._scope, around_outside_call.get()():
             result = await outcome.acapture(self._call)
         # Either the run is ending, or the caller gave up and will ignore the answer.
         if isinstance(result, outcome.Error) and isinstance(result.error, trio.Cancelled):
@@ -91,15 +101,18 @@ class _TrioCall(Generic[T]):
         self._deliver(outcome.Error(closed))
 
 
-async def wait_through_cancellation(done: asyncio.Event, on_cancel: Callable[[], object]) -> None:
+async def _wait_through_cancellation(done: asyncio.Event, on_cancel: Callable[[], object]) -> None:
     """Wait for ``done``. If cancelled, call ``on_cancel``, and still wait before raising."""
     try:
         await done.wait()
     except asyncio.CancelledError:
         on_cancel()
-        while not done.is_set():
-            with contextlib.suppress(asyncio.CancelledError):
-                await done.wait()
+        # A scope of anyio's cancels again at every turn of the loop, unless it meets a shield.
+        anyio = sys.modules.get("anyio")
+        with contextlib.nullcontext() if anyio is None else anyio.CancelScope(shield=True):
+            while not done.is_set():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await done.wait()
         raise
 
 
@@ -119,7 +132,7 @@ async def call_in_trio(token: TrioToken, call: Callable[[], Awaitable[T]]) -> T:
         with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
             soon_in_asyncio(loop, done.set)
 
-    await wait_through_cancellation(done, _TrioCall(token, call, deliver).cancel)
+    await _wait_through_cancellation(done, _TrioCall(token, call, deliver).cancel)
     return results.pop().unwrap()
 
 
@@ -135,7 +148,7 @@ def block_on_trio(token: TrioToken, call: Callable[[], Awaitable[T]]) -> T:
     return result.unwrap()
 
 
-class Deferred:
+class Portable:
     """The base of builders and iterators, whose work comes after the call that made them."""
 
     # Set when a method of a `portable` class returns this object.
@@ -148,12 +161,15 @@ class Deferred:
         return call_in_trio(self._token, call)
 
 
+Deferred = Portable  # MOVED
+
+
 def portable(token_of: Callable[[Any], TrioToken]) -> Callable[[ClassT], ClassT]:
     """Make the public methods of a class work from asyncio as they do from trio.
 
     An ``async def`` method runs in the trio run that ``token_of(self)`` names. A plain method
     runs on the caller's thread, so it must only check and encode, and leave the rest to a
-    `Deferred` that it returns.
+    `Portable` that it returns.
     """
 
     def carry(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -164,7 +180,7 @@ def portable(token_of: Callable[[Any], TrioToken]) -> Callable[[ClassT], ClassT]
 
         def bound(self: object, /, *args: Any, **kwargs: Any) -> Any:
             result = method(self, *args, **kwargs)
-            if isinstance(result, Deferred):
+            if isinstance(result, Portable):
                 result._token = token_of(self)  # noqa: SLF001, RUF100
             return result
 
@@ -177,3 +193,155 @@ def portable(token_of: Callable[[Any], TrioToken]) -> Callable[[ClassT], ClassT]
         return cls
 
     return decorate
+
+
+# A trio run for a block of asyncio code.
+
+
+class ApplicationLoop:
+    """The asyncio loop that hosts a trio run."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, run_ended: asyncio.Event) -> None:
+        self.loop = loop
+        self._run_ended = run_ended
+        self._bystander: asyncio.Task[Any] | None = None
+
+    def bystander(self) -> asyncio.Task[Any]:
+        """On the loop's thread: an idle task, which only one who cancels every task will cancel."""
+        if self._bystander is None or self._bystander.cancelling():
+            waiting = self._run_ended.wait()
+            self._bystander = asyncio.Task(waiting, loop=self.loop, name="trio-durable engine")
+        return self._bystander
+
+
+# Set in a trio run that `hosted` started, whose asyncio steps then run on the application's loop.
+application_loop = RunVar[ApplicationLoop | None]("application_loop", None)
+
+
+def hosted(
+    opening: AbstractAsyncContextManager[T], clock: trio.abc.Clock | None = None
+) -> AbstractAsyncContextManager[T]:
+    """Hold a context manager of trio's open, in a run of its own, around a block of asyncio code.
+
+    As on trio, one that stops by itself cancels the block, and raises its reason.
+    """
+    return _HostedRun(opening, clock).open()
+
+
+class _HostedRun(Generic[T]):
+    """Only `_main` runs in trio. The rest is asyncio's."""
+
+    _loop: asyncio.AbstractEventLoop
+
+    def __init__(self, opening: AbstractAsyncContextManager[T], clock: trio.abc.Clock | None):
+        self._opening = opening
+        self._clock = clock
+        self._scope = trio.CancelScope()
+        self._token: TrioToken | None = None
+        self._stopping = False
+        self._opened: list[T] = []
+        self._opened_or_ended = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._failure: BaseException | None = None
+        # The task that is inside the block, and whether the run's end has cancelled it.
+        self._body: asyncio.Task[Any] | None = None
+        self._cancelled_body = False
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[T]:
+        loop = running_asyncio_loop()
+        if loop is None or in_trio_task():
+            raise RuntimeError("aio.open_engine needs asyncio; under trio, use durable.open_engine")
+        self._loop = loop
+        # A thread has room for one trio run.
+        self._start_on_thread() if in_trio_run() else self._start_as_guest()
+        body = asyncio.current_task()
+        assert body is not None
+        earlier_cancels = body.cancelling()
+        try:
+            await self._opened_or_ended.wait()
+            if not self._opened or self._ended.is_set():
+                raise self._failure or trio.ClosedResourceError("the engine stopped as it opened")
+            self._body = body
+            yield self._opened[0]
+        except asyncio.CancelledError:
+            if not self._cancelled_body or body.cancelling() > earlier_cancels + 1:
+                raise
+        finally:
+            self._body = None
+            if self._cancelled_body:
+                body.uncancel()
+            self._stop()
+            await _wait_through_cancellation(self._ended, self._stop)
+            if self._failure is not None:
+                raise self._failure
+
+    def _start_on_thread(self) -> None:
+        def run() -> None:
+            result = outcome.capture(context.run, trio.run, self._main, clock=self._clock)
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._on_end, result)
+
+        context = contextvars.copy_context()
+        threading.Thread(target=run, name="trio-durable engine", daemon=True).start()
+
+    def _start_as_guest(self) -> None:
+        """Share the loop's thread, so that calls cross with no switch of threads."""
+        on_interrupt, hosts_hooks = signal.getsignal(signal.SIGINT), sys.get_asyncgen_hooks()
+
+        # asyncio installs its hooks for async generators each time that its loop is run, so
+        # trio's are put in place for each of trio's turns.
+        def turn(work: Callable[[], object]) -> None:
+            nonlocal trios_hooks
+            outside = sys.get_asyncgen_hooks()
+            sys.set_asyncgen_hooks(*trios_hooks)
+            try:
+                work()
+            finally:
+                trios_hooks = sys.get_asyncgen_hooks()
+                sys.set_asyncgen_hooks(*outside)
+
+        trio.lowlevel.start_guest_run(
+            self._main,
+            run_sync_soon_threadsafe=functools.partial(self._loop.call_soon_threadsafe, turn),
+            run_sync_soon_not_threadsafe=functools.partial(self._loop.call_soon, turn),
+            done_callback=self._on_end,
+            host_uses_signal_set_wakeup_fd=True,
+            clock=self._clock,
+        )
+        trios_hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(*hosts_hooks)
+        # Trio replaces Python's default handler, but signals are the application's business.
+        if signal.getsignal(signal.SIGINT) is not on_interrupt:
+            signal.signal(signal.SIGINT, on_interrupt)
+
+    async def _main(self) -> None:
+        application_loop.set(ApplicationLoop(self._loop, self._ended))
+        soon_in_asyncio(self._loop, functools.partial(self._on_start, current_trio_token()))
+        with self._scope:
+            async with self._opening as opened:
+                soon_in_asyncio(self._loop, functools.partial(self._on_open, opened))
+                await trio.sleep_forever()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        if self._token is not None:
+            with contextlib.suppress(trio.RunFinishedError):
+                soon_in_trio(self._token, self._scope.cancel)
+
+    def _on_start(self, token: TrioToken) -> None:
+        self._token = token
+        if self._stopping:
+            self._stop()
+
+    def _on_open(self, opened: T) -> None:
+        self._opened.append(opened)
+        self._opened_or_ended.set()
+
+    def _on_end(self, result: outcome.Outcome[None]) -> None:
+        if isinstance(result, outcome.Error):
+            self._failure = result.error
+        self._opened_or_ended.set()
+        self._ended.set()
+        if self._body is not None:
+            self._cancelled_body = self._body.cancel()

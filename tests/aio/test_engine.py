@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import contextvars
 import inspect
+import selectors
 import signal
 import sys
 import threading
@@ -13,6 +15,7 @@ import pytest
 import sniffio
 import trio
 from fastapi import FastAPI
+from trio.lowlevel import cancel_shielded_checkpoint
 
 import trio_durable as durable
 from tests import shop
@@ -261,22 +264,53 @@ def test_an_engine_that_was_never_left_closes_quietly_with_its_loop(tmp_path, ca
     assert caplog.text == ""
 
 
-def test_a_step_that_the_loops_end_cancels_is_resumed_by_the_next_engine(tmp_path):
+@durable.function
+async def hold_and_complain(info: durable.Info) -> str:
+    try:
+        return await hold(info)
+    except asyncio.CancelledError:
+        raise ConnectionError("a library's word for it") from None
+
+
+@pytest.mark.parametrize("step", [hold, hold_and_complain], ids=lambda step: step.name)
+@pytest.mark.parametrize("holder", ["another task", "nobody"])
+def test_a_step_that_the_loops_end_cancels_is_queued(tmp_path, step, holder):
+    stack = contextlib.AsyncExitStack()
+
     async def application(probe):
-        async with aio.open_engine(tmp_path, [hold], dependencies=[probe]) as engine:
-            return await engine.run("one", hold)
+        opening = aio.open_engine(tmp_path, [step], dependencies=[probe], grace=0.05)
+        engine = await stack.enter_async_context(opening)
+        await engine.start("one", step)
+        if holder == "another task":
+            async with stack:
+                await asyncio.Event().wait()
 
     async def first():
         task = asyncio.create_task(application(probe := Probe()))
         await probe.began.wait()
         return task
 
-    async def second():
-        (probe := Probe()).go.set()
-        return await application(probe)
+    asyncio.run(first())
+    with durable.connect(tmp_path) as client:
+        assert client.status("one") == "queued"
 
-    assert asyncio.run(first()).cancelled()
-    assert asyncio.run(second()) == "done"
+
+def test_an_engine_outlives_the_cancelling_of_all_other_tasks(tmp_path):
+    async def main():
+        probe = Probe()
+        async with aio.open_engine(tmp_path, [hold, shop.fail], dependencies=[probe]) as engine:
+            handle = await engine.start("one", hold)
+            await probe.began.wait()
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            probe.began.clear()
+            await probe.began.wait()
+            probe.go.set()
+            assert await handle.result() == "done"
+            with pytest.raises(ValueError, match="no stock"):
+                await engine.run("two", shop.fail, "no stock")
+
+    asyncio.run(main())
 
 
 @durable.function
@@ -386,12 +420,74 @@ async def remember(text: str) -> str | None:
     return before
 
 
-def test_a_step_sees_no_context_of_its_starter_or_of_other_steps(on_asyncio, tmp_path):
+def test_a_step_sees_the_openers_context_and_not_its_starters(on_asyncio, tmp_path):
     @on_asyncio
     async def main():
         request_id.set("the application's")
         async with aio.open_engine(tmp_path / "state", [remember]) as engine:
-            assert [await engine.run(text, remember, text) for text in "ab"] == [None, None]
+            request_id.set("a request's")
+            for text in "ab":
+                assert await engine.run(text, remember, text) == "the application's"
+
+
+def test_an_engine_that_anyio_opens_on_trio_has_asyncio_steps_on_asyncio(tmp_path):
+    async def main():
+        async with durable.open_engine(tmp_path, [on_asyncio_step], loop="asyncio") as engine:
+            return await engine.run("one", on_asyncio_step)
+
+    assert anyio.run(main, backend="trio") == "asyncio"
+
+
+def test_leaving_under_a_cancelled_anyio_scope_waits_without_spinning(tmp_path):
+    class CountingSelector(selectors.DefaultSelector):
+        turns = 0
+
+        def select(self, timeout=None):
+            self.turns += 1
+            return super().select(timeout)
+
+    async def main():
+        probe = Probe()
+        with anyio.CancelScope() as scope:
+            async with aio.open_engine(tmp_path, [hold], dependencies=[probe]) as engine:
+                await engine.start("one", hold)
+                await probe.began.wait()
+                probe.loop.call_later(0.3, probe.go.set)
+                selector.turns = 0
+                scope.cancel()
+                await anyio.sleep_forever()
+        assert probe.log == ["finished"] and selector.turns < 300
+
+    selector = CountingSelector()
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner:
+        runner.run(main())
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("library", [trio, asyncio], ids=["trio", "asyncio"])
+def test_abandoned_generators_are_finalised_after_the_loop_restarts(tmp_path, library):
+    cleaned = []
+
+    async def numbers():
+        try:
+            yield 1
+        finally:
+            await (asyncio.sleep(0) if library is asyncio else cancel_shielded_checkpoint())
+            cleaned.append(True)
+
+    @durable.function(loop=library.__name__)
+    async def step() -> None:
+        async for _ in numbers():
+            break
+        for _ in range(20):
+            await library.sleep(0)
+
+    with asyncio.Runner() as runner:
+        stack = contextlib.AsyncExitStack()
+        engine = runner.run(stack.enter_async_context(aio.open_engine(tmp_path, [step])))
+        runner.run(engine.run("one", step))
+        runner.run(stack.aclose())
+    assert cleaned == [True]
 
 
 def test_the_page_mounts_in_fastapi(on_asyncio, location):

@@ -1,4 +1,4 @@
-"""Steps may share a task or a thread, one after another, but none can tell."""
+"""A step sees the context that opened its engine, and nothing that other code left behind."""
 
 import contextvars
 import decimal
@@ -34,7 +34,7 @@ async def on_asyncio(n: int) -> list[int | None]:
 
 
 @pytest.mark.parametrize("step", [in_thread, on_trio, on_asyncio], ids=lambda step: step.name)
-async def test_each_step_begins_with_empty_context_variables(tmp_path, step):
+async def test_each_step_begins_with_the_context_that_opened_the_engine(tmp_path, step):
     @durable.function
     async def flow(ctx: durable.Context) -> list[list[int | None]]:
         mark.set(-1)
@@ -42,8 +42,30 @@ async def test_each_step_begins_with_empty_context_variables(tmp_path, step):
         return seen + await ctx.gather(*(ctx.run(step, n) for n in range(20)))
 
     mark.set(-2)
-    async with durable.open_engine(tmp_path, [flow], threads=1) as engine:
-        assert await engine.run("it", flow) == [[None, decimal.DefaultContext.prec]] * 25
+    with decimal.localcontext(prec=9) as settings:
+        async with durable.open_engine(tmp_path, [flow], threads=1) as engine:
+            mark.set(-3)
+            settings.prec = 5
+            assert await engine.run("it", flow) == [[-2, 9]] * 25
+
+
+async def test_a_call_back_from_a_thread_has_the_context_that_plain_trio_gives(tmp_path):
+    async def callback():
+        seen = mark.get()
+        mark.set(3)
+        return seen
+
+    def thread():
+        mark.set(2)
+        return trio.from_thread.run(callback)
+
+    @durable.function
+    async def step() -> list[int | None]:
+        mark.set(1)
+        return [await trio.to_thread.run_sync(thread), mark.get()]
+
+    async with durable.open_engine(tmp_path, [step]) as engine:
+        assert await engine.run("it", step) == await step() == [2, 1]
 
 
 async def test_a_lock_or_token_that_one_step_keeps_is_not_anothers(world):

@@ -27,14 +27,14 @@ def around(behaviour):
     return decorate
 
 
-async def results(store, fn, *arguments):
-    """One execution for each, since the engine learns of a wrapper from its first call."""
-    async with durable.open_engine(store, [fn]) as engine:
+async def results(store, fn, *arguments, **options):
+    async with durable.open_engine(store, [fn], **options) as engine:
         return [await engine.run(f"{n}", fn, each) for n, each in enumerate(arguments)]
 
 
 @pytest.mark.parametrize("loop", [trio, asyncio], ids=["trio", "asyncio"])
-async def test_one_that_hands_the_coroutine_on(tmp_path, loop):
+@pytest.mark.parametrize("named", [True, False], ids=["on the loop", "in a thread"])
+async def test_one_that_hands_the_coroutine_on(tmp_path, loop, named):
     calls = []
 
     def as_alice(call):
@@ -42,13 +42,13 @@ async def test_one_that_hands_the_coroutine_on(tmp_path, loop):
         user.set("alice")
         return call()
 
-    @durable.function(loop=loop.__name__)
+    @durable.function(loop=loop.__name__ if named else None)
     @around(as_alice)
     async def step(n: int) -> str:
         await loop.sleep(0)
         return f"{user.get()} {n}"
 
-    assert await results(tmp_path, step, 1, 2) == ["alice 1", "alice 2"]
+    assert await results(tmp_path, step, 1, 2, loop=loop.__name__) == ["alice 1", "alice 2"]
     assert calls == [None, None]
 
 
@@ -94,6 +94,26 @@ async def test_one_that_needs_the_event_loop(tmp_path, loop, look):
         return n
 
     assert await results(tmp_path, step, 1, 2) == ran == [1, 2]
+
+
+@pytest.mark.parametrize("late", [False, True])
+async def test_one_that_misses_the_event_loop_is_called_once_and_told_why(tmp_path, late):
+    calls = []
+
+    def wrapper(call):
+        calls.append("wrapper")
+        if late:
+            asyncio.run(call())
+        asyncio.get_running_loop()
+
+    @durable.function
+    @around(wrapper)
+    async def step(n: int) -> None:
+        calls.append("step")
+
+    with pytest.raises(RuntimeError, match="make it `async def`, or give the step a loop="):
+        await results(tmp_path, step, 1)
+    assert calls == ["wrapper", "step"][: 1 + late]
 
 
 async def test_the_steps_own_error_about_event_loops_does_not_repeat_it(tmp_path):

@@ -1,29 +1,38 @@
 """One attempt of a step: the wait for a thread, the last check, and the call of the user's code."""
 
-import asyncio
+import contextlib
+import contextvars
+import inspect
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-import outcome
 import trio
 
 from .._core.states import RUN_OVER
-from .._functions.function import Definition
+from .._functions.function import Definition, is_async
 from .._records.journal import Called
 from .._records.requests import Checkpoint, Command
 from .._values import Signature
 from .exits import program_was_stopped
 from .info import Info
-from .invoke import call_elsewhere
-from .loops import AsyncioCall, explain_wrong_loop
+from .loops import note_other_loop, run_on_asyncio
 from .steps import Steps
 from .threads import Thread
+
+logger = logging.getLogger("trio_durable")
 
 # A step that publishes faster than the disk takes it is slowed down here.
 _UNSENT_VALUES = 1000
 _SIGNAL_SECONDS = 0.25
+
+_NO_HOOKS = contextlib.nullcontext()
+_LEFT_OPEN = (
+    "a step left a cancel scope or a nursery open, which has been cancelled; if the step leaves an "
+    "async generator early, wrap that in contextlib.aclosing"
+)
 
 
 class MissingDependency(BaseException):
@@ -46,7 +55,6 @@ class Attempt:
 
     _scope: trio.CancelScope | None = None
     _thread: Thread | None = None
-    _on_asyncio: AsyncioCall[Any] | None = None
     _cancelled = False
     _over = False
     # How many of its reports wait for the disk. A slow store is no sign of a hung step, so the
@@ -76,47 +84,46 @@ class Attempt:
 
     def start(self) -> None:
         """Have it run soon."""
-        fn, host = self.fn, self.steps.host
-        simple = fn.timeout is None and fn.heartbeat is None and self.steps.around is None
-        if simple and fn.on_loop and (fn.loop or host.loop) == "asyncio":
-            # It needs no trio task of its own, which would cost as much as the rest of the step.
-            self._on_asyncio = host.asyncio.start(self._perform_on_asyncio, self._ended_on_asyncio)
-        else:
-            host.runners.run(self._perform)
+        self.steps.host.start_soon(self._in_own_task, self.execution)
 
     def cancel(self) -> None:
         """Ask the code to stop or, if it hasn't started, keep it from starting."""
         self._cancelled = True
         if self._scope is not None:
             self._scope.cancel()
-        elif self._on_asyncio is not None:
-            self._on_asyncio.cancel()
 
     def abandon(self) -> None:
-        """See `Running.abandon`."""
+        """Cancel it, and don't wait for a thread, since its result can't be recorded."""
         self.cancel()
         if self._thread is not None:
             self._thread.abandon()
 
     @trio.lowlevel.enable_ki_protection
-    async def _perform(self, scope: trio.CancelScope) -> bool:
-        """See `Job`. The scope is this attempt's alone until it returns."""
-        self._scope, fn, host = scope, self.fn, self.steps.host
-        timed = fn.timeout is not None or fn.heartbeat is not None
+    async def _in_own_task(self) -> None:
         try:
-            if not (fn.on_loop or self._cancelled):
-                self._thread = await host.threads.reserve(self._priority)
+            with trio.CancelScope(shield=True) as scope:
+                await self._perform(scope)
+        except RuntimeError:
+            logger.exception(_LEFT_OPEN)
+
+    async def _perform(self, scope: trio.CancelScope) -> None:
+        self._scope, fn = scope, self.fn
+        # A `def` wrapper around async code may block, as one that calls `asyncio.run` does. Only
+        # one whose step names a loop is known to belong there.
+        on_loop = fn.on_loop or (fn.loop is not None and is_async(fn.plain))
+        try:
+            if not (on_loop or self._cancelled):
+                self._thread = await self.steps.host.threads.reserve(self._priority)
             args, kwargs = self._signature.decode(self._arguments)
             if not self._cancelled and self.steps.may_start():
-                if timed:
-                    self.timeout_at = trio.current_time() + (
-                        math.inf if fn.timeout is None else fn.timeout
-                    )
+                if fn.timeout is not None:
+                    self.timeout_at = trio.current_time() + fn.timeout
+                if fn.timeout is not None or fn.heartbeat is not None:
                     self._reset_deadline()
-                if (around := self.steps.around) is None:
+                if (intercept := self.steps.intercept) is None:
                     self.value = await self._invoke(args, kwargs)
                 else:
-                    self.value = await around(self, partial(self._invoke, args, kwargs))
+                    self.value = await intercept(self, partial(self._invoke, args, kwargs))
         except BaseException as error:
             self._caught(error, scope)
             if program_was_stopped(error):
@@ -126,29 +133,6 @@ class Attempt:
         self._scope, self._over = None, True
         if self._thread is not None:
             self._thread.give_back()
-        try:
-            self._on_end(self)
-        except BaseException as error:
-            self.steps.could_not_record(error)
-        return not (timed or self._cancelled)
-
-    async def _perform_on_asyncio(self) -> Any:
-        args, kwargs = self._signature.decode(self._arguments)
-        if self.fn.role == "step with info":
-            args = (Info(self), *args)
-        result = self._call_if_owner(args, kwargs)
-        return await result if hasattr(result, "__await__") else result
-
-    def _ended_on_asyncio(self, result: outcome.Outcome[Any]) -> None:
-        if not isinstance(result, outcome.Error):
-            self.value = result.unwrap()
-        elif self._cancelled and isinstance(result.error, asyncio.CancelledError):
-            self.cut_short = True
-        else:
-            self.failure = result.error
-            if isinstance(result.error, Exception):
-                explain_wrong_loop(result.error, self.call.name, "asyncio")
-        self._on_asyncio, self._over = None, True
         try:
             self._on_end(self)
         except BaseException as error:
@@ -171,43 +155,94 @@ class Attempt:
             silence = math.inf if heartbeat is None or self._flushing else heartbeat
             scope.deadline = min(self.timeout_at, trio.current_time() + silence)
 
+    # Calling the user's code.
+
     # Ctrl-C must be able to stop a step that hogs the event loop.
     @trio.lowlevel.disable_ki_protection
     async def _invoke(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        fn = self.fn
+        fn, thread = self.fn, self._thread
         if fn.role == "step with info":
             args = (Info(self), *args)
-        loop = fn.loop or self.steps.host.loop
-        try:
-            if self._thread is None and loop == "trio":
-                self.started = True
-                result = fn.plain(*args, **kwargs)
-                return await result if hasattr(result, "__await__") else result
-            call = partial(self._call_if_owner, args, kwargs)
-            return await call_elsewhere(fn, call, loop, self._thread)
-        except Exception as error:
-            if fn.on_loop:
-                explain_wrong_loop(error, self.call.name, loop)
-            raise
+        call = partial(self._call_if_owner, args, kwargs)
+        if thread is None:
+            return await self._on_its_loop(partial(self._hooked_and_awaited, call))
+        if is_async(fn.plain):
+            with self._enter_hooks():
+                result = await self._call_wrapper(call, thread)
+                return await self._finish_on_its_loop(result)
+        return await self._finish_on_its_loop(await thread.run(lambda: self._hooked(call), fn.name))
 
     def _call_if_owner(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Check once more, as reaching another thread or event loop may take any time."""
-        # A wrapper's second call may be refused after its first was allowed.
         self.started = self.steps.may_start()
         return self.fn.plain(*args, **kwargs) if self.started else None
+
+    async def _call_wrapper(self, call: Callable[[], Any], thread: Thread) -> Any:
+        """Call a ``def`` that wraps async code. What it sets in its context reaches that code."""
+        try:
+            result, context = await thread.run(
+                lambda: (call(), contextvars.copy_context()), self.fn.name
+            )
+        except RuntimeError as error:
+            error.add_note(
+                f"Step {self.call.name!r} has a plain `def` wrapper, which ran in a thread. If the "
+                "wrapper needs the event loop, make it `async def`, or give the step a loop="
+            )
+            raise
+        for variable, value in context.items():
+            variable.set(value)
+        return result
+
+    async def _on_its_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        loop = self.fn.loop or self.steps.host.loop
+        try:
+            return await (work() if loop == "trio" else run_on_asyncio(work))
+        except Exception as error:
+            note_other_loop(error, self.call.name, loop)
+            raise
+
+    async def _finish_on_its_loop(self, result: Any) -> Any:
+        return await self._on_its_loop(lambda: result) if inspect.isawaitable(result) else result
+
+    def _hooked(self, call: Callable[[], Any]) -> Any:
+        with self._enter_hooks():
+            return call()
+
+    async def _hooked_and_awaited(self, call: Callable[[], Any]) -> Any:
+        with self._enter_hooks():
+            result = call()
+            return await result if hasattr(result, "__await__") else result
+
+    def _enter_hooks(self) -> contextlib.AbstractContextManager[object, None]:
+        if not (hooks := self.steps.host.around_step):
+            return _NO_HOOKS
+        stack: contextlib.ExitStack[None]
+        with contextlib.ExitStack() as stack:
+            for hook in hooks:
+                manager = hook(Info(self))
+                if not isinstance(manager, contextlib.AbstractContextManager):
+                    raise TypeError(f"around_step's {hook!r} must give a context manager")
+                manager.__enter__()
+                stack.push(partial(_leave_hook, manager))
+            return stack.pop_all()
 
     # What the step's own code asks for, through its `Info`.
 
     def dependency(self, kind: object) -> object:
-        """See `Reporting.dependency`."""
+        """The dependency of this type. Without one, the attempt is cut short."""
         found = self.steps.host.find_dependency(kind)
         if found is None:
             self.missing_dependency = getattr(kind, "__qualname__", repr(kind))
             raise MissingDependency(self.missing_dependency)
         return found
 
+    def check_cancelled(self) -> None:
+        """On any thread, raise if a step that runs in a thread has been told to stop."""
+        if self._thread is not None and self._thread.cancelled is not None:
+            raise self._thread.cancelled.with_traceback(None)
+
     async def report(self, command: Command, *, flush: bool) -> None:
-        """See `Reporting.report`."""
+        """Send the store a sign of life."""
         run = self.steps.run
         if self._over:
             raise RuntimeError("this step has ended; use its Info while it runs")
@@ -245,6 +280,15 @@ class Attempt:
         if waiter.abandoned:
             await trio.lowlevel.checkpoint()
             raise trio.ClosedResourceError("the engine has let this execution go")
+
+
+def _leave_hook(manager: contextlib.AbstractContextManager[object], *raised: Any) -> None:
+    """The step has had its effect, so a hook can neither swallow its outcome nor replace it."""
+    try:
+        manager.__exit__(*raised)
+    except Exception as error:
+        if error is not raised[1]:
+            logger.exception("an around_step hook failed after its step")
 
 
 class _FlushWaiter:

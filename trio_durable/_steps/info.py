@@ -1,13 +1,13 @@
 """What a step is told about the call that it serves."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
 from typing import Protocol, TypeVar, cast
 
 import trio
 from typing_extensions import TypeForm
 
-from .._portal import portable
+from .._portal import block_on_trio, portable, running_asyncio_loop
 from .._records import keys
 from .._records.journal import Called
 from .._records.requests import Checkpoint, Command, Publish
@@ -26,16 +26,16 @@ class Reporting(Protocol):
     def dependency(self, kind: object) -> object:
         """The dependency of this type. Without one, the attempt is cut short."""
 
+    def check_cancelled(self) -> None:
+        """Raise if a step that runs in a thread has been told to stop."""
+
     async def report(self, command: Command, *, flush: bool) -> None:
         """Send the store a sign of life."""
 
 
 @portable(lambda self: attempt_of(self).steps.token)
 class Info:
-    """Given to a step whose first parameter is annotated with it.
-
-    A plain ``def`` step reaches its async methods through :func:`trio.from_thread.run`.
-    """
+    """Given to a step whose first parameter is annotated with it, and to ``around_step``."""
 
     __slots__ = ("_attempt",)
 
@@ -48,9 +48,14 @@ class Info:
         return keys.call_key(self._attempt.call.id, self._attempt.steps.run.execution.token)
 
     @property
+    def function(self) -> str:
+        """The step's name."""
+        return self._attempt.call.name
+
+    @property
     def execution_id(self) -> str:
         """The id of the execution that made the call."""
-        return self._attempt.steps.run.execution.id
+        return self._attempt.steps.run.execution.own_id
 
     @property
     def attempt(self) -> int:
@@ -88,6 +93,29 @@ class Info:
         await trio.lowlevel.checkpoint()
         data = attempt.steps.codec.encode_untyped(value)
         await attempt.report(Checkpoint(attempt.call.id, data), flush=True)
+
+    def publish_sync(self, value: object, /) -> None:
+        """`publish`, for a plain ``def`` step."""
+        self._from_thread(self.publish, value)
+
+    def checkpoint_sync(self, value: object, /) -> None:
+        """`checkpoint`, for a plain ``def`` step."""
+        self._from_thread(self.checkpoint, value)
+
+    def _from_thread(self, method: Callable[[object], Awaitable[None]], value: object) -> None:
+        if trio.lowlevel.in_trio_run() or running_asyncio_loop() is not None:
+            raise RuntimeError(
+                f"{method.__name__}_sync would block the event loop; in async code, use "
+                f"`await info.{method.__name__}(...)`"
+            )
+        block_on_trio(self._attempt.steps.token, lambda: method(value))
+
+    def check_cancelled(self) -> None:
+        """Stop a plain ``def`` step here, if it has been cancelled or has timed out.
+
+        What it raises then is no `Exception`: let that pass. Any thread may call it.
+        """
+        self._attempt.check_cancelled()
 
     def last_checkpoint(self, type: TypeForm[T], /) -> T | None:
         """What this call last gave `checkpoint`, in an earlier attempt or before a crash, or None.

@@ -1,28 +1,30 @@
-"""Running a step's code on asyncio, for an attempt that is a trio task."""
+"""The event loops of steps: running code on asyncio, and noticing a loop that is stuck."""
 
 import asyncio
 import contextlib
 import contextvars
 import functools
+import logging
 import os
+import sys
 import threading
-from collections import deque
-from collections.abc import Awaitable, Callable
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import outcome
 import trio
 
+from .._errors import leaves
 from .._functions.function import Loop
-from .._portal import soon_in_asyncio, soon_in_trio
+from .._portal import application_loop, soon_in_asyncio, soon_in_trio
 
 T = TypeVar("T")
 
-# Set by `aio`, in the trio run that it starts: steps then run on the application's own loop.
-application_loop = trio.lowlevel.RunVar[asyncio.AbstractEventLoop | None]("application_loop", None)
+logger = logging.getLogger("trio_durable")
 
-# Without one, they share this loop, on a thread. It lasts as long as the process, because a
-# client or pool belongs to the loop that first used it, and may well outlive an engine.
+# Without an application's loop, steps share this one, on a thread. It lasts as long as the process,
+# because a client or pool belongs to the loop that first used it, and may well outlive an engine.
 _shared_loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
 
@@ -54,32 +56,33 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-class AsyncioCall(Generic[T]):
+class LoopEnding(asyncio.CancelledError):
+    """The application cancelled all of its loop's tasks, as `asyncio.run` does at its end."""
+
+
+class _AsyncioCall(Generic[T]):
     """``call()`` as an asyncio task. All but `cancel` happens on the thread of asyncio's loop.
 
-    ``on_end`` is called there exactly once, with this object. Nothing that the call raises reaches
-    the loop, not even `SystemExit`, which would stop it.
+    ``on_end`` is called there exactly once. Nothing that the call raises reaches the loop, not
+    even `SystemExit`, which would stop it.
     """
 
-    __slots__ = ("_call", "_cancelled", "_loop", "_on_end", "_task", "result")
-
     result: outcome.Outcome[T]
+    _cancelled = False
+    # Set while the call is under way. asyncio itself holds its tasks only weakly.
+    _task: asyncio.Task[None] | None = None
+    _bystander: asyncio.Task[Any] | None = None
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        call: Callable[[], Awaitable[T]],
-        on_end: Callable[["AsyncioCall[T]"], None],
-    ) -> None:
-        self._loop = loop
+    def __init__(self, call: Callable[[], Awaitable[T]], on_end: Callable[[], None]) -> None:
+        self._application = application_loop.get()
+        self._loop = _get_shared_loop() if self._application is None else self._application.loop
         self._call = call
         self._on_end = on_end
-        self._cancelled = False
-        # Set while the call is under way. asyncio itself holds its tasks only weakly.
-        self._task: asyncio.Task[None] | None = None
+        soon_in_asyncio(self._loop, functools.partial(self._begin, contextvars.copy_context()))
 
-    def begin(self, context: contextvars.Context) -> None:
-        """Make the task, which runs at the loop's next turn."""
+    def _begin(self, context: contextvars.Context) -> None:
+        if self._application is not None:
+            self._bystander = self._application.bystander()
         # Not `create_task`: an eager task factory would begin the step inside trio's own turn.
         self._task = asyncio.Task(self._capture(), loop=self._loop, context=context)
         self._task.add_done_callback(self._never_began, context=context)
@@ -109,13 +112,12 @@ class AsyncioCall(Generic[T]):
         self._end(outcome.Error(asyncio.CancelledError()))
 
     def _end(self, result: outcome.Outcome[T]) -> None:
+        # Whatever the code made of that cancel, it is no failure of its own.
+        if isinstance(result, outcome.Error) and self._bystander and self._bystander.cancelling():
+            result = outcome.Error(LoopEnding())
         self.result, self._task = result, None
         del self._call  # It may lead back here, which would be a cycle.
-        self._on_end(self)
-
-
-def _steps_loop() -> asyncio.AbstractEventLoop:
-    return application_loop.get() or _get_shared_loop()
+        self._on_end()
 
 
 @trio.lowlevel.enable_ki_protection
@@ -126,15 +128,16 @@ async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     it raises is raised here, even `SystemExit` or a `CancelledError` that we didn't cause.
     """
     await trio.lowlevel.checkpoint_if_cancelled()
-    loop, token, ended = _steps_loop(), trio.lowlevel.current_trio_token(), trio.Event()
+    token, ended = trio.lowlevel.current_trio_token(), trio.Event()
 
-    def on_end(_: object) -> None:
+    def on_end() -> None:
         with contextlib.suppress(trio.RunFinishedError):
             soon_in_trio(token, ended.set)
 
-    running = AsyncioCall(loop, call, on_end)
-    soon_in_asyncio(loop, functools.partial(running.begin, contextvars.copy_context()))
-    await _let_host_run()
+    running = _AsyncioCall(call, on_end)
+    # A guest run that goes idle needs another thread to wake it. Staying runnable for one turn of
+    # the host's loop spares that to a step that ends without waiting.
+    await trio.lowlevel.cancel_shielded_checkpoint()
     try:
         if not ended.is_set():
             await ended.wait()
@@ -147,122 +150,109 @@ async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     return running.result.unwrap()
 
 
-# A guest run that goes idle needs another thread to wake it. Staying runnable for one turn of the
-# host's loop spares that to a step that ends without waiting.
-_let_host_run = trio.lowlevel.cancel_shielded_checkpoint
+def AsyncioRunners(nursery: object) -> None:  # MOVED
+    """MOVED: there is one way to asyncio, `run_on_asyncio`."""
 
 
-class AsyncioRunners:
-    """Runs asyncio steps with one trio task for them all, where `run_on_asyncio` takes one each.
-
-    A trio task costs more than a short step does. This suits an attempt that needs no cancel
-    scope, and no context variables.
-    """
-
-    def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
-        self._token = trio.lowlevel.current_trio_token()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        # The calls whose `on_end` is still to come. The trio task lives while there are any.
-        self._open: dict[AsyncioCall[Any], Callable[[outcome.Outcome[Any]], None]] = {}
-        self._serving = False
-        self._new: list[AsyncioCall[Any]] = []
-        # Appended to by asyncio's thread, which then wakes the trio task unless `_told` is set.
-        # That task clears `_told` before it empties the queue, so no result is left behind.
-        self._ended: deque[AsyncioCall[Any]] = deque()
-        self._told = False
-        self._wakeup = trio.lowlevel.ParkingLot()
-
-    def start(
-        self, call: Callable[[], Awaitable[T]], on_end: Callable[[outcome.Outcome[T]], None]
-    ) -> AsyncioCall[T]:
-        """Have ``call()`` run soon, with empty context variables. ``on_end`` is called in trio."""
-        self._loop = self._loop or _steps_loop()
-        running = AsyncioCall(self._loop, call, self._hand_back)
-        self._open[running] = on_end
-        self._new.append(running)
-        if self._serving:
-            self._wakeup.unpark()
-        else:
-            self._serving = True
-            contextvars.Context().run(self._nursery.start_soon, self._serve, self._loop)
-        return running
-
-    def _hand_back(self, call: AsyncioCall[Any]) -> None:
-        self._ended.append(call)
-        if not self._told:
-            self._told = True
-            with contextlib.suppress(trio.RunFinishedError):
-                soon_in_trio(self._token, self._wakeup.unpark)
-
-    @trio.lowlevel.enable_ki_protection
-    async def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        while self._open:
-            if self._new:
-                batch, self._new = self._new, []
-                soon_in_asyncio(loop, functools.partial(_begin_all, batch))
-                del batch
-                await _let_host_run()
-            elif not self._ended:
-                await self._wakeup.park()
-            self._told = False
-            for _ in range(len(self._ended)):
-                self._deliver(self._ended.popleft())
-        self._serving = False
-
-    def _deliver(self, call: AsyncioCall[Any]) -> None:
-        self._open.pop(call)(call.result)
-
-
-def _begin_all(calls: list[AsyncioCall[Any]]) -> None:
-    for call in calls:
-        call.begin(contextvars.Context())
-
-
-# What code that was written for the other library raises, by the loop that it ran on.
-_SYMPTOMS: dict[Loop, tuple[str, ...]] = {
-    "trio": (
-        "no running event loop",
-        "There is no current event loop",
-        "'NoneType' object has no attribute 'create_future'",
-        "should be used inside a task",
-        "cannot determine the parent task",
-        "received unrecognized yield message",
-    ),
-    "asyncio": ("must be called from async context", "Task got bad yield"),
-}
-
-
-def explain_wrong_loop(error: Exception, step: str, loop: Loop) -> None:
-    """If a step failed for having awaited the other library's code, make its error say so."""
+def note_other_loop(error: Exception, step: str, loop: Loop) -> None:
+    """If a step failed inside the library that it doesn't run on, add a note that says so."""
     other = "asyncio" if loop == "trio" else "trio"
-    advice = (
-        f"step {step!r} runs on {loop}, but it used code that needs {other}; declare it with "
-        f'@durable.function(loop="{other}"), or give open_engine loop="{other}"'
-    )
-    if _is_symptom(error, loop):
-        error.args = (f"{advice} ({error})",)
-    elif _wraps_symptom(error, loop):
-        error.add_note(advice)
-
-
-def _is_symptom(error: BaseException, loop: Loop) -> bool:
-    if type(error) not in (RuntimeError, TypeError, AttributeError) or len(error.args) != 1:
-        return False
-    [message] = error.args
-    return isinstance(message, str) and any(symptom in message for symptom in _SYMPTOMS[loop])
-
-
-def _wraps_symptom(error: BaseException, loop: Loop) -> bool:
-    pending, seen = [error], set()
+    seen: list[BaseException] = []
+    pending: list[BaseException] = [error]
     while pending:
-        each = pending.pop()
-        if id(each) not in seen:
-            seen.add(id(each))
-            if _is_symptom(each, loop):
-                return True
-            if each.__cause__ is not None:
+        for each in leaves(pending.pop()):
+            if each.__cause__ is not None and not any(each is it for it in seen):
                 pending.append(each.__cause__)
-            if isinstance(each, BaseExceptionGroup):
-                pending.extend(each.exceptions)
-    return False
+            seen.append(each)
+    if any(_raised_by(each) == other for each in seen if type(each) in _MISUSE):
+        error.add_note(
+            f"Step {step!r} runs on {loop}, and failed inside {other}. If it is written for that, "
+            f'declare it with @durable.function(loop="{other}"), or give the engine loop="{other}"'
+        )
+
+
+_MISUSE = (RuntimeError, TypeError, AttributeError)
+
+
+def _raised_by(error: BaseException) -> str:
+    modules = [
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    return str(modules[-1]).partition(".")[0] if modules else ""
+
+
+# A loop that is stuck.
+
+STUCK_SECONDS = 5
+_LOOK_SECONDS = 1
+
+
+class _Pulse:
+    """Asks one loop for a sign of life, from another thread."""
+
+    def __init__(self, name: str, call_soon: Callable[[Callable[[], None]], object]) -> None:
+        self._name = name
+        self._call_soon = call_soon
+        self._thread = 0
+        self._asked = self._logged = False
+        # Counted in looks, so that a pause of the whole process doesn't count.
+        self.silent_seconds: float = 0
+
+    def answer(self) -> None:
+        if self._logged:
+            logger.warning("%s goes on, after about %d s", self._name, self.silent_seconds)
+        self._thread, self.silent_seconds = threading.get_ident(), 0
+        self._asked = self._logged = False
+
+    def look(self) -> None:
+        if not self._asked:
+            self._asked = True
+            with contextlib.suppress(RuntimeError):  # The loop has ended.
+                self._call_soon(self.answer)
+            return
+        self.silent_seconds += _LOOK_SECONDS
+        if self.silent_seconds >= STUCK_SECONDS and not self._logged:
+            frame = sys._current_frames().get(self._thread)  # noqa: SLF001
+            stack = list(traceback.walk_stack(frame)) if frame else []
+            if not any(each.f_globals.get("__name__") == "bdb" for each, _ in stack):
+                self._logged = True
+                logger.error(
+                    "%s has been stuck for %d s, and its executions with it. Make a step that "
+                    "blocks a plain `def`, which runs in a thread. It is held here:\n%s",
+                    *(self._name, self.silent_seconds),
+                    "".join(traceback.StackSummary.extract(reversed(stack)).format()).rstrip(),
+                )
+
+
+_pulses = trio.lowlevel.RunVar[list[_Pulse] | None]("pulses", None)
+
+
+@contextlib.contextmanager
+def watch_loops() -> Iterator[None]:
+    """Log, with the stack that holds it, a loop of this trio run's that is stuck."""
+    if _pulses.get() is not None:  # Another engine of this run sees to it.
+        yield
+        return
+    pulses = [_Pulse("the engine's event loop", trio.lowlevel.current_trio_token().run_sync_soon)]
+    pulses[0].answer()
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_LOOK_SECONDS):
+            if len(pulses) == 1 and _shared_loop is not None:
+                pulses.append(_Pulse("the asyncio steps' loop", _shared_loop.call_soon_threadsafe))
+            for pulse in pulses:
+                pulse.look()
+
+    threading.Thread(target=watch, name="trio-durable loop watch", daemon=True).start()
+    _pulses.set(pulses)
+    try:
+        yield
+    finally:
+        _pulses.set(None)
+        done.set()
+
+
+def stuck_seconds() -> float:
+    """The longest that one of the loops under `watch_loops` has now been stuck."""
+    return max((pulse.silent_seconds for pulse in _pulses.get() or ()), default=0)

@@ -17,6 +17,7 @@ from .._records.requests import Block, Release
 from .._values import Signature
 from . import exits
 from .attempt import Attempt
+from .loops import LoopEnding
 from .steps import Steps
 
 logger = logging.getLogger("trio_durable")
@@ -59,7 +60,7 @@ class Step(Pending):
 
     @property
     def needs_worker(self) -> bool:  # type: ignore[override]
-        """See `Pending.needs_worker`."""
+        """Whether an attempt is due, so that the execution can't suspend."""
         return self.state is AttemptState.AWAITING_FLUSH
 
     # On the way to an attempt.
@@ -133,6 +134,9 @@ class Step(Pending):
                     "open_engine(dependencies=...)"
                 )
             )
+        elif isinstance(failure, LoopEnding):
+            self._put_back()
+            run.drain(Release())
         elif failure is not None and not isinstance(failure, Exception):
             self._put_back()
             steps.exited(f"step {self.call.name!r} (call {self.call.id})", failure)

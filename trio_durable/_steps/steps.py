@@ -1,21 +1,148 @@
-"""The steps of one run, taken together."""
+"""What steps share: those of one engine in a `StepHost`, and those of one run in `Steps`."""
 
+import contextlib
+import contextvars
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Protocol
 
+import attrs
 import trio
 
+from .._checks import shown
 from .._core.run import Run
 from .._core.states import RunState
+from .._functions.function import Definition, Loop
+from .._records.execution import Execution
+from .._records.journal import Called
 from .._records.requests import Block, Release
+from .._stores.interface import Store
 from .._values import Codec
 from . import exits
-from .host import StepHost
+from .contexts import Contexts
+from .threads import Threads
 
 logger = logging.getLogger("trio_durable")
 
 _WORKING = frozenset({RunState.LIVE, RunState.IDLE})
 _LONG_WAIT_SECONDS = 10
+
+
+class AttemptView(Protocol):
+    """An attempt, as telemetry and the testing tools see it."""
+
+    execution: Execution
+    call: Called
+    number: int
+    fn: Definition
+
+
+# For telemetry and tests. In the attempt's trio task, it awaits its second argument for the result.
+Intercept = Callable[[AttemptView, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+
+# One of the user's `around_step`, which takes an `Info`.
+Hook = Callable[[Any], contextlib.AbstractContextManager[object]]
+
+
+def check_around_step(hooks: Iterable[Hook]) -> tuple[Hook, ...]:
+    """Refuse now, as far as that can be told, a hook that would fail every step."""
+    wanted = "around_step must be a list of functions that take an Info and give a context manager"
+    if isinstance(hooks, str) or not isinstance(hooks, Iterable):
+        raise TypeError(f"{wanted}; got {shown(hooks)}")
+    checked = tuple(hooks)
+    for hook in checked:
+        if not callable(hook):
+            raise TypeError(f"{wanted}; it holds {shown(hook)}")
+        name, inner = getattr(hook, "__qualname__", shown(hook)), inspect.unwrap(hook)
+        if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
+            raise TypeError(f"{wanted}; {name} is async, but wraps plain `def` steps too")
+        if inspect.isgeneratorfunction(hook):
+            raise TypeError(f"{wanted}; decorate {name} with @contextlib.contextmanager")
+        try:
+            inspect.signature(hook).bind(None)
+        except TypeError:
+            raise TypeError(f"{wanted}; {name} must take exactly one argument") from None
+        except ValueError:  # A builtin may not tell.
+            pass
+    return checked
+
+
+class _Tasks:
+    """The nursery of attempts, whose failure harms nothing.
+
+    Trio fails a task whose step left a nursery open as the task exits, where nothing can catch it.
+    That cancels this nursery, so every task in it must be shielded.
+    """
+
+    def __init__(self, outer: trio.Nursery) -> None:
+        self._outer = outer
+        self._nursery: trio.Nursery | None = None
+        # The attempts that came before the nursery was open.
+        self._early: list[tuple[Callable[[], Awaitable[None]], contextvars.Context]] = []
+        self._until_closed = trio.CancelScope(shield=True)
+
+    def start_soon(self, work: Callable[[], Awaitable[None]], context: contextvars.Context) -> None:
+        if self._nursery is not None:
+            context.run(self._nursery.start_soon, work)
+            return
+        if not self._early:
+            contextvars.Context().run(self._outer.start_soon, self._keep_open)
+        self._early.append((work, context))
+
+    def close(self) -> None:
+        self._until_closed.cancel()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _keep_open(self) -> None:
+        with contextlib.suppress(ExceptionGroup):
+            async with trio.open_nursery(strict_exception_groups=True) as self._nursery:
+                self._early.reverse()
+                while self._early:
+                    self.start_soon(*self._early.pop())
+                with self._until_closed:
+                    await trio.sleep_forever()
+
+
+@attrs.define(kw_only=True)
+class StepHost:
+    """Where an engine's steps run, and what they are given."""
+
+    # These two are None only in a dry replay, which runs no step.
+    nursery: trio.Nursery | None = None
+    store: Store | None = None
+    threads: Threads = attrs.Factory(lambda: Threads(None))
+    # The event loop of an `async def` step that names none.
+    loop: Loop = "trio"
+    contexts: Contexts = attrs.Factory(Contexts)
+    around_step: tuple[Hook, ...] = ()
+    find_dependency: Callable[[Any], object | None] = lambda kind: None
+    # Code to call in place of a step's own, in tests.
+    replacements: Mapping[Definition, Definition] = attrs.Factory(dict)
+    intercept: Intercept | None = None
+    # Whether this process has been told to stop, though its engine may not have begun to.
+    signalled: Callable[[], bool] = lambda: False
+    # Leaves the engine's block with an error that is no workflow's outcome.
+    stop_process: Callable[[BaseException], None]
+    runners: Any = None  # MOVED
+    asyncio: Any = None  # MOVED
+    around: Any = None  # MOVED
+    _tasks: _Tasks | None = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._tasks = None if self.nursery is None else _Tasks(self.nursery)
+        self._tasks = self._tasks or self.runners  # MOVED
+        self.intercept = self.intercept or self.around  # MOVED
+
+    def start_soon(self, attempt: Callable[[], Awaitable[None]], execution: Execution) -> None:
+        """Run an attempt in a task and a context of its own. It must shield itself."""
+        assert self._tasks is not None, "a dry replay ran a step"
+        self._tasks.start_soon(attempt, self.contexts.fresh(execution.context))
+
+    def close(self) -> None:
+        """No more attempts will start."""
+        if self._tasks is not None:
+            self._tasks.close()
 
 
 class Steps:
@@ -26,13 +153,22 @@ class Steps:
     ) -> None:
         self.host = host
         self.run = run
-        self.around = host.around
+        self.intercept = host.intercept
         self.codec = codec
         # The latest checkpoint of each open call, by its id.
         self.checkpoints: dict[str, bytes] = {}
         self.token = trio.lowlevel.current_trio_token()
         self._is_owner = is_owner
         self._all_stopped: trio.Event | None = None
+
+    @property
+    def around(self) -> Intercept | None:  # MOVED
+        """MOVED to `intercept`."""
+        return self.intercept
+
+    @around.setter
+    def around(self, value: Intercept | None) -> None:  # MOVED
+        self.intercept = value
 
     def may_start(self) -> bool:
         """Whether a step's code may be called at this very moment. Any thread may ask.

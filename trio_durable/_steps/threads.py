@@ -46,6 +46,8 @@ class Thread:
     def __init__(self, limiter: PriorityLimiter) -> None:
         self._limiter = limiter
         self._started = False
+        # Set if the step was cancelled while its thread ran.
+        self.cancelled: trio.Cancelled | None = None
         # Covers the wait for a thread that goes on after its step was cancelled.
         self._waiting = trio.CancelScope(shield=True)
 
@@ -82,16 +84,17 @@ class Thread:
 
         try:
             await trio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=self)  # type: ignore[arg-type]
-        except trio.Cancelled:
+        except trio.Cancelled as cancelled:
             if decided.acquire(blocking=False):
                 raise
+            self.cancelled = cancelled
             with self._waiting:
                 with trio.move_on_after(_LONG_WAIT_SECONDS):
                     await done.wait()
                 if not done.is_set():
                     logger.warning(
                         "step %r was cancelled or timed out, but its thread goes on, and its "
-                        "execution waits; have it call trio.from_thread.check_cancelled()",
+                        "execution waits; have it call info.check_cancelled()",
                         name,
                     )
                     await done.wait()

@@ -12,7 +12,7 @@ from .._api.engine import Engine
 from .._api.runtime import open_runtime
 from .._commit.writer import Writer
 from .._functions.function import AnyFunction, Definition, Function, definition_of
-from .._steps.host import AttemptView
+from .._steps.steps import AttemptView
 from .._stores.interface import Store
 from .._stores.lmdb import LmdbStore
 from .._worker.options import Options
@@ -43,8 +43,13 @@ def options_for_tests(
 
     steps = {definition_of(step): code for step, code in (replace or {}).items()}
     settings.replacements = {step: _stand_in(step, code) for step, code in steps.items()}
-    settings.around_step = around
+    set_intercept(settings, around)
     return settings
+
+
+def set_intercept(settings: Options, intercept: Any) -> None:
+    """MOVED."""
+    setattr(settings, "intercept" if hasattr(settings, "intercept") else "around_step", intercept)
 
 
 def _stand_in(step: Definition, code: Callable[..., Any]) -> Definition:

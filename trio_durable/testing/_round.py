@@ -21,12 +21,12 @@ from .._inspect.history import History
 from .._inspect.inspector import Inspector
 from .._inspect.views import history
 from .._records.execution import FINAL, Route, Status
-from .._steps.host import Around, AttemptView
+from .._steps.steps import AttemptView, Intercept
 from .._stores.interface import Store
 from .._transitions.find import Filter
 from .._worker.options import Options
 from ._clock import trio_wall_clock
-from ._engine import Replacements, options_for_tests, throwaway_store
+from ._engine import Replacements, options_for_tests, set_intercept, throwaway_store
 
 Drive = Callable[[Engine, str], Awaitable[object]]
 
@@ -190,7 +190,8 @@ class Round:
     async def _work(self, writer: Writer) -> bool:
         """Run one worker, and say whether it saw the end."""
         options = self._subject.options(self._random.choice([0, 5]))
-        options.around_step = functools.partial(self._around_step, options.around_step)
+        inner = getattr(options, "intercept", options.around_step)
+        set_intercept(options, functools.partial(self._around_step, inner))
         ended = False
         async with open_runtime(writer, options) as self.runtime:
             if self.runtime.batcher.contributor is None:
@@ -232,7 +233,7 @@ class Round:
         await self.activity.wait()
 
     async def _around_step(
-        self, inner: Around | None, attempt: AttemptView, code: Callable[[], Awaitable[Any]]
+        self, inner: Intercept | None, attempt: AttemptView, code: Callable[[], Awaitable[Any]]
     ) -> Any:
         # Steps that run side by side then end in an order that varies with the seed.
         for _ in range(self._random.choice([0, 0, 3, 9, 20])):
