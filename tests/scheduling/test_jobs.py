@@ -372,3 +372,15 @@ async def test_an_unfinished_job_is_found_by_its_id_on_its_own_scheduler(autojum
         await child.result()
         with pytest.raises(LookupError, match="no unfinished job"):
             scheduler.job(child.id)
+
+
+async def test_an_error_in_a_losers_cleanup_is_logged(autojump_clock, caplog):
+    async def loser():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise OSError("not saved")
+
+    async with open_scheduler() as scheduler:
+        await scheduler.run(race, loser, lambda: trio.sleep(1))
+    assert [str(record.exc_info[1]) for record in caplog.records] == ["not saved"]

@@ -107,6 +107,19 @@ async def test_a_jobs_arena_is_rolled_back_and_reused():
         assert (await scheduler.run(job))[:2] == (first, 0)
 
 
+@pytest.mark.parametrize("shared", [False, True])
+async def test_no_job_sees_the_bytes_of_another(shared):
+    async def job(text):
+        view = current_arena().alloc(6)
+        found, view[:] = bytes(view), text
+        return found, view[:]
+
+    async with open_scheduler(shared_arenas=shared) as scheduler:
+        _, kept = await scheduler.run(job, b"secret")
+        found, _ = await scheduler.run(job, b"public")
+    assert (found, bytes(kept)) == (bytes(6), b"secret")
+
+
 async def test_a_job_that_ends_leaves_its_neighbours_bytes_alone(autojump_clock):
     async def job(text, start, seconds):
         await trio.sleep(start)

@@ -3,8 +3,7 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trio_durable.scheduling._plan import plan_turns
-from trio_durable.scheduling._policy import FAIR_SHARE, Policy
+from trio_durable.scheduling._policy import FAIR_SHARE, Policy, plan_turns
 
 from .support import seeded
 

@@ -1,16 +1,14 @@
 """Priorities, pausing, channels, limiters, arenas and pools for any trio code."""
 
-from ._arena import Arena, ArenaFull
 from ._channel import ChannelStatistics, ReceiveChannel, SendChannel, open_channel
-from ._distributed.job import WorkerDied
+from ._distributed.dispatch import WorkerDied
 from ._distributed.scheduler import ProcessScheduler, open_process_scheduler
 from ._effects import current_arena, current_job, gather, race, yield_every, yield_now
-from ._job import Job, JobCancelled
+from ._job import Job, JobCancelled, JobStatus
 from ._limiter import PriorityLimiter
-from ._pool import Pool, PoolStatistics
+from ._memory import Arena, ArenaFull, Pool, PoolStatistics
 from ._scheduler import Scheduler, open_scheduler
 from ._slot import Slot, open_slot
-from ._status import JobStatus
 from ._tracing import JobEvent, PriorityStatistics, SchedulerStatistics
 
 __all__ = [

@@ -1,12 +1,16 @@
 """Trio's memory channels, with a choice of what a full buffer does."""
 
-from typing import Generic, Literal, Self, TypeAlias, TypeVar, get_args
+from collections.abc import Callable
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._checks import check_choice
+
 T = TypeVar("T")
+Inner = TypeVar("Inner", bound=trio.MemorySendChannel[Any] | trio.MemoryReceiveChannel[Any])
 Overflow: TypeAlias = Literal["block", "slide", "drop"]
 
 
@@ -24,14 +28,45 @@ class ChannelStatistics:
     peak_buffer_used: int = 0
 
 
-@attrs.define(eq=False)
-class _Shared(Generic[T]):
-    overflow: Overflow
-    dropped: int = 0
-    # Evicting borrows one of these. A clone of our own would hide that all of them have closed.
-    receivers: set[trio.MemoryReceiveChannel[T]] = attrs.Factory(set)
+class OverflowPolicy:
+    """What a full buffer does, here and in a workflow's channels, and how much it has lost."""
 
-    def statistics(self, inner: trio.MemoryChannelStatistics) -> ChannelStatistics:
+    def __init__(self, size: float, overflow: Overflow) -> None:
+        self.blocks = check_choice(overflow, "overflow", Overflow) == "block"
+        self._slides = overflow == "slide"
+        if self._slides and size == 0:
+            raise ValueError("a sliding channel needs room for an item: use a size of 1 or more")
+        self.dropped = 0
+
+    def make_room(self, evict: Callable[[], object]) -> bool:
+        """The buffer is full. Say whether the new item goes in, or raise `trio.WouldBlock`."""
+        if self.blocks:
+            raise trio.WouldBlock from None
+        self.dropped += 1
+        if self._slides:
+            evict()
+        return self._slides
+
+
+class _End(Generic[T, Inner]):
+    def __init__(
+        self, inner: Inner, policy: OverflowPolicy, receivers: set[trio.MemoryReceiveChannel[T]]
+    ) -> None:
+        self._inner: Inner = inner
+        self._policy = policy
+        # Evicting borrows one of these. A clone of our own would hide that all of them have closed.
+        self._receivers = receivers
+        if isinstance(inner, trio.MemoryReceiveChannel):
+            receivers.add(inner)
+
+    @enable_ki_protection
+    def clone(self) -> Self:
+        """Return another such end. A side of the channel is closed once all its ends are."""
+        return type(self)(cast(Inner, self._inner.clone()), self._policy, self._receivers)
+
+    def statistics(self) -> ChannelStatistics:
+        """Return the channel's figures."""
+        inner = self._inner.statistics()
         return ChannelStatistics(
             inner.current_buffer_used,
             inner.max_buffer_size,
@@ -39,96 +74,14 @@ class _Shared(Generic[T]):
             inner.open_receive_channels,
             inner.tasks_waiting_send,
             inner.tasks_waiting_receive,
-            self.dropped,
+            self._policy.dropped,
             inner.peak_buffer_used,
         )
 
-
-class SendChannel(trio.abc.SendChannel[T]):
-    """The sending end from :func:`open_channel`, used like :class:`trio.MemorySendChannel`."""
-
-    def __init__(self, inner: trio.MemorySendChannel[T], shared: _Shared[T]) -> None:
-        self._inner = inner
-        self._shared = shared
-
     @enable_ki_protection
-    def send_nowait(self, value: T) -> None:
-        """Send at once. Only a full ``"block"`` channel raises :exc:`trio.WouldBlock`."""
-        try:
-            self._inner.send_nowait(value)
-        except trio.WouldBlock:
-            if self._shared.overflow == "block":
-                raise
-            self._shared.dropped += 1
-            if self._shared.overflow == "slide":
-                next(iter(self._shared.receivers)).receive_nowait()
-                self._inner.send_nowait(value)
-
-    @enable_ki_protection
-    async def send(self, value: T) -> None:
-        """Send, waiting for room only in a ``"block"`` channel. If cancelled, it sent nothing."""
-        if self._shared.overflow == "block":
-            await self._inner.send(value)
-        else:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self.send_nowait(value)
-            await trio.lowlevel.cancel_shielded_checkpoint()
-
-    @enable_ki_protection
-    def clone(self) -> "SendChannel[T]":
-        """Return another sending end. The channel ends once all of them are closed."""
-        return SendChannel(self._inner.clone(), self._shared)
-
-    def statistics(self) -> ChannelStatistics:
-        """Return the channel's figures."""
-        return self._shared.statistics(self._inner.statistics())
-
     def close(self) -> None:
         """Close this end."""
-        self._inner.close()
-
-    async def aclose(self) -> None:
-        """Close this end, then pass a checkpoint."""
-        await self._inner.aclose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-
-class ReceiveChannel(trio.abc.ReceiveChannel[T]):
-    """The receiving end from :func:`open_channel`, used like :class:`trio.MemoryReceiveChannel`."""
-
-    def __init__(self, inner: trio.MemoryReceiveChannel[T], shared: _Shared[T]) -> None:
-        self._inner = inner
-        self._shared = shared
-        shared.receivers.add(inner)
-
-    @enable_ki_protection
-    def receive_nowait(self) -> T:
-        """Take the oldest item, or raise :exc:`trio.WouldBlock`."""
-        return self._inner.receive_nowait()
-
-    @enable_ki_protection
-    async def receive(self) -> T:
-        """Wait for the oldest item. If cancelled, it took nothing."""
-        return await self._inner.receive()
-
-    @enable_ki_protection
-    def clone(self) -> "ReceiveChannel[T]":
-        """Return another receiving end. Each item goes to only one of them."""
-        return ReceiveChannel(self._inner.clone(), self._shared)
-
-    def statistics(self) -> ChannelStatistics:
-        """Return the channel's figures."""
-        return self._shared.statistics(self._inner.statistics())
-
-    @enable_ki_protection
-    def close(self) -> None:
-        """Close this end. Once all are closed, sending raises :exc:`trio.BrokenResourceError`."""
-        self._shared.receivers.discard(self._inner)
+        self._receivers.discard(self._inner)
         self._inner.close()
 
     @enable_ki_protection
@@ -144,6 +97,43 @@ class ReceiveChannel(trio.abc.ReceiveChannel[T]):
         self.close()
 
 
+class SendChannel(_End[T, trio.MemorySendChannel[T]], trio.abc.SendChannel[T]):
+    """The sending end from :func:`open_channel`, used like :class:`trio.MemorySendChannel`."""
+
+    @enable_ki_protection
+    def send_nowait(self, value: T) -> None:
+        """Send at once. Only a full ``"block"`` channel raises :exc:`trio.WouldBlock`."""
+        try:
+            self._inner.send_nowait(value)
+        except trio.WouldBlock:
+            if self._policy.make_room(next(iter(self._receivers)).receive_nowait):
+                self._inner.send_nowait(value)
+
+    @enable_ki_protection
+    async def send(self, value: T) -> None:
+        """Send, waiting for room only in a ``"block"`` channel. If cancelled, it sent nothing."""
+        if self._policy.blocks:
+            await self._inner.send(value)
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self.send_nowait(value)
+            await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+class ReceiveChannel(_End[T, trio.MemoryReceiveChannel[T]], trio.abc.ReceiveChannel[T]):
+    """The receiving end from :func:`open_channel`, used like :class:`trio.MemoryReceiveChannel`."""
+
+    @enable_ki_protection
+    def receive_nowait(self) -> T:
+        """Take the oldest item, or raise :exc:`trio.WouldBlock`."""
+        return self._inner.receive_nowait()
+
+    @enable_ki_protection
+    async def receive(self) -> T:
+        """Wait for the oldest item. If cancelled, it took nothing."""
+        return await self._inner.receive()
+
+
 # A class so that, as in trio, the item type can be given: open_channel[int](10).
 class open_channel(tuple[SendChannel[T], ReceiveChannel[T]], Generic[T]):
     """Return the sending and receiving ends of a channel that buffers ``max_buffer_size`` items.
@@ -153,10 +143,8 @@ class open_channel(tuple[SendChannel[T], ReceiveChannel[T]], Generic[T]):
     """
 
     def __new__(cls, max_buffer_size: int | float, overflow: Overflow = "block") -> Self:
-        if overflow not in get_args(Overflow):
-            raise ValueError(f"overflow must be 'block', 'slide' or 'drop', got {overflow!r}")
-        if overflow == "slide" and max_buffer_size == 0:
-            raise ValueError("a sliding channel needs room for an item: use a size of 1 or more")
+        policy = OverflowPolicy(max_buffer_size, overflow)
         send, receive = trio.open_memory_channel[T](max_buffer_size)
-        shared = _Shared[T](overflow)
-        return super().__new__(cls, (SendChannel(send, shared), ReceiveChannel(receive, shared)))
+        receivers: set[trio.MemoryReceiveChannel[T]] = set()
+        ends = SendChannel(send, policy, receivers), ReceiveChannel(receive, policy, receivers)
+        return super().__new__(cls, ends)

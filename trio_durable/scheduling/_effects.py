@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from ._arena import Arena
-from ._job import Job
-from ._local_job import LocalJob, enclosing_job
+from .._checks import check_count
+from ._job import Job, JobStatus, logger
+from ._memory import Arena
 from ._nursery import QuietNursery
-from ._status import JobStatus
+from ._scheduler import LocalJob, enclosing_job
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def current_job() -> Job[Any]:
 
 @enable_ki_protection
 def current_arena() -> Arena:
-    """Return the current job's own arena, which is reset and reused when the job ends.
+    """Return the current job's own arena, which lasts until the job ends.
 
     :raises RuntimeError: outside a job.
     """
@@ -79,12 +79,7 @@ class _YieldEvery(AsyncIterator[T]):
 
 def yield_every(n: int, items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
     """Iterate over ``items`` with ``async for``, giving up the turn after every ``n`` of them."""
-    expected = "yield_every(n, items) needs an integer n of 1 or more"
-    if not isinstance(n, int):
-        raise TypeError(f"{expected}, got {type(n).__name__}")
-    if n < 1:
-        raise ValueError(f"{expected}, got {n}")
-    return _YieldEvery(n, items)
+    return _YieldEvery(check_count(n, "yield_every's n, a count of 1 or more,"), items)
 
 
 @enable_ki_protection
@@ -109,7 +104,7 @@ async def gather(*fns: Callable[[], Awaitable[T]]) -> list[T]:
 async def race(*fns: Callable[[], Awaitable[T]]) -> T:
     """Run each function as a child job, and return or raise the first outcome.
 
-    The losers are cancelled and have finished by then. Their outcomes are dropped.
+    The losers are cancelled and have finished by then. An error of theirs is logged.
 
     :raises ValueError: without any function.
     :raises RuntimeError: outside a job.
@@ -129,4 +124,7 @@ async def race(*fns: Callable[[], Awaitable[T]]) -> T:
         for fn in fns:
             job = LocalJob(parent.runtime, fn, None, parent, keeps=Exception, on_finish=on_finish)
             job.start(nursery, fn, ())
+    for loser in finishers[1:]:
+        if loser.error is not None:
+            logger.error("job %r failed after losing a race", loser.name, exc_info=loser.error)
     return (finishers[0] if finishers else job).unwrap()

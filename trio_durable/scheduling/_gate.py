@@ -21,8 +21,7 @@ import outcome
 import trio
 from trio.lowlevel import Abort, disable_ki_protection, enable_ki_protection, reschedule
 
-from ._plan import plan_turns
-from ._policy import PRIORITIES, Policy
+from ._policy import PRIORITIES, Policy, plan_turns
 
 T = TypeVar("T")
 

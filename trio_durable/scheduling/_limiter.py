@@ -7,14 +7,13 @@ import attrs
 import trio
 from trio.lowlevel import Abort, Task, current_task, enable_ki_protection
 
-from ._local_job import enclosing_job
-from ._policy import Policy, check_priority
-from ._queue import WaitQueue
-from ._tree import inherited_priority
+from ._job import inherited_priority
+from ._policy import Policy, WaitQueue, check_priority
+from ._scheduler import enclosing_job
 
 
 @attrs.define(eq=False)
-class _Waiter:
+class _Borrowing:
     task: Task
     borrower: object
     priority: int
@@ -28,9 +27,9 @@ class PriorityLimiter:
     """
 
     def __init__(self, total_tokens: int | float, *, boost: float = 5, rate: float = 2.0) -> None:
-        self._queue: WaitQueue[_Waiter] = WaitQueue(Policy(boost, rate))
+        self._queue: WaitQueue[_Borrowing] = WaitQueue(Policy(boost, rate))
         self._borrowers: set[object] = set()
-        self._waiting: dict[object, _Waiter] = {}
+        self._waiting: dict[object, _Borrowing] = {}
         self.total_tokens = total_tokens
 
     def __repr__(self) -> str:
@@ -141,7 +140,7 @@ class PriorityLimiter:
         job = enclosing_job()
         watchers = {} if job is None or priority is not None else job.priority_watchers
         level = inherited_priority() if priority is None else priority
-        waiter = self._waiting[borrower] = _Waiter(current_task(), borrower, level)
+        waiter = self._waiting[borrower] = _Borrowing(current_task(), borrower, level)
         self._queue.add(waiter, level, trio.current_time())
         watchers[waiter] = partial(self._move, waiter)
 
@@ -154,13 +153,13 @@ class PriorityLimiter:
         finally:
             del watchers[waiter]
 
-    def _move(self, waiter: _Waiter, priority: int) -> None:
+    def _move(self, waiter: _Borrowing, priority: int) -> None:
         if self._waiting.get(waiter.borrower) is waiter:
             self._queue.remove(waiter, waiter.priority)
             waiter.priority = priority
             self._queue.add(waiter, priority, trio.current_time())
 
-    def _remove(self, waiter: _Waiter) -> None:
+    def _remove(self, waiter: _Borrowing) -> None:
         self._queue.remove(waiter, waiter.priority)
         del self._waiting[waiter.borrower]
 

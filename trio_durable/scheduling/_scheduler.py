@@ -1,30 +1,277 @@
-"""The block that owns jobs."""
+"""The scheduler of one trio thread: its block, and its jobs, whose steps go through the gate."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from contextvars import ContextVar, copy_context
+from functools import partial
 from types import TracebackType
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ._job import Job
-from ._local_job import LocalJob, enclosing_job
-from ._nursery import QuietNursery
+from ._gate import Gate, Seat
+from ._job import Job, JobStatus, JobTable, running_job
+from ._memory import Arena, check_size, renew
+from ._nursery import QuietNursery, is_cancellation
 from ._policy import Policy
-from ._runtime import DEFAULT_ARENA_SIZE, Runtime
-from ._tracing import JobEvent, SchedulerStatistics
-from ._tree import Registry
+from ._tracing import JobEvent, PriorityStatistics, SchedulerStatistics
 
-T = TypeVar("T")
 Args = TypeVarTuple("Args")
+T = TypeVar("T")
+U = TypeVar("U")
 
-_innermost: ContextVar[Runtime | None] = ContextVar("trio_durable.scheduling", default=None)
+DEFAULT_ARENA_SIZE = 1 << 20
+_IDLE_ARENAS = 16
 
 
-def enclosing_runtime() -> Runtime | None:
+class LocalJobs(JobTable):
+    """It owns no task, so jobs that belong to other nurseries can outlive the scheduler's block."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        tracer: Callable[[JobEvent], object] | None = None,
+        arena_size: int = DEFAULT_ARENA_SIZE,
+        shared_arenas: bool = False,
+    ) -> None:
+        super().__init__(tracer)
+        self.gate = Gate(policy)
+        self._new_arena = partial(Arena, check_size(arena_size), shared=shared_arenas)
+        self._idle_arenas: list[Arena] = []
+
+    def lease_arena(self) -> Arena:
+        try:
+            return self._idle_arenas.pop()
+        except IndexError:
+            return self._new_arena()
+
+    def return_arena(self, arena: Arena) -> None:
+        # No job sees another's bytes. An arena whose buffer something holds is left to that holder.
+        with suppress(BufferError):
+            if self.closed or arena.closed or arena.name or len(self._idle_arenas) >= _IDLE_ARENAS:
+                arena.close()
+            else:
+                renew(arena)
+                self._idle_arenas.append(arena)
+
+    def close(self) -> None:
+        self.closed = True
+        while self._idle_arenas:
+            self._idle_arenas.pop().close()
+
+    def statistics(self) -> SchedulerStatistics:
+        return SchedulerStatistics(
+            jobs=len(self.jobs),
+            paused=self.paused,
+            priorities={
+                priority: PriorityStatistics(
+                    queued=self.gate.queued(priority),
+                    steps=totals.steps,
+                    total_wait=totals.total_wait,
+                    max_wait=totals.max_wait,
+                    run_time=totals.run_time,
+                )
+                for priority, totals in enumerate(self.gate.totals)
+            },
+        )
+
+
+def enclosing_job() -> "LocalJob[Any] | None":
+    """The job whose code this is, unless that has finished."""
+    job = running_job.get()
+    return None if job is None or job.finished else cast("LocalJob[Any]", job)
+
+
+def name_of(fn: object) -> str:
+    """A short name for a function, without its arguments."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return getattr(fn, "__qualname__", type(fn).__qualname__)
+
+
+def check_function(fn: object) -> None:
+    """Refuse what could never be an async function."""
+    if isinstance(fn, Coroutine):
+        fn.close()
+        raise TypeError(
+            f"expected an async function, got the coroutine {name_of(fn)}(...): "
+            "pass the function itself, without calling it"
+        )
+    if not callable(fn):
+        raise TypeError(f"expected an async function, got {fn!r}")
+
+
+class LocalJob(Job[T]):
+    """Make one, then `start` it.
+
+    :param named: Its name, or the function that it is named after.
+    :param keeps: Errors that stay on the job and don't reach its nursery.
+    """
+
+    def __init__(
+        self,
+        runtime: LocalJobs,
+        named: object,
+        priority: int | None,
+        parent: "LocalJob[Any] | None",
+        *,
+        keeps: type[BaseException] | tuple[()] = (),
+        on_finish: "Callable[[LocalJob[T]], object] | None" = None,
+        id: int | None = None,
+    ) -> None:
+        name = named if isinstance(named, str) else name_of(named)
+        super().__init__(runtime, name, priority, parent, id)
+        self.runtime = runtime
+        self.seat = Seat(self.priority, partial(self.trace, "step") if runtime.tracer else None)
+        self.arena: Arena | None = None
+        self.priority_watchers: dict[object, Callable[[int], None]] = {}
+        self._named = named
+        self._keeps = keeps
+        self._on_finish = on_finish
+        self._nursery: trio.Nursery | None = None
+        # Children that were spawned before this job's task had opened its nursery.
+        self._early_children: list[Callable[[trio.Nursery], None]] = []
+        self._in_body = False
+        self._cancel_watch: trio.CancelScope | None = None
+
+    @enable_ki_protection
+    def spawn(
+        self,
+        fn: Callable[[*Args], Awaitable[U]],
+        /,
+        *args: *Args,
+        priority: int | None = None,
+        name: str | None = None,
+    ) -> Job[U]:
+        if self.finished or (self._nursery and not self._in_body and not self.children):
+            raise RuntimeError(f"job {self.name!r} has finished, so it can't have a new child")
+        child: LocalJob[U] = LocalJob(self.runtime, name or fn, priority, self)
+        if self._nursery is None:
+            self._early_children.append(child.prepare(fn, args))
+            child.register()
+        else:
+            child.start(self._nursery, fn, args)
+        return child
+
+    @enable_ki_protection
+    def cancel(self) -> None:
+        if not self.finished:
+            if self._nursery is not None:
+                self._nursery.cancel_scope.cancel()
+            self.unwinding = True
+            self.refresh()
+
+    def start(
+        self, nursery: trio.Nursery, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...]
+    ) -> None:
+        """Run ``fn(*args)`` as a task of the nursery."""
+        self.prepare(fn, args)(nursery)
+        self.register()
+
+    def prepare(
+        self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...]
+    ) -> Callable[[trio.Nursery], None]:
+        """Make the call, so that a mistake in it is the spawner's. Gives what starts the task."""
+        check_function(fn)
+        context = copy_context()
+        context.run(running_job.set, self)
+        coro = context.run(fn, *args)
+        if not isinstance(coro, Coroutine):
+            raise TypeError(
+                f"expected an async function, but {name_of(fn)} returned {type(coro).__name__}: "
+                "use 'async def', or trio.to_thread.run_sync for blocking code"
+            )
+
+        def launch(nursery: trio.Nursery) -> None:
+            named, self._named = self._named, None  # A partial would keep its arguments alive.
+            try:
+                context.run(lambda: nursery.start_soon(self._main, coro, name=named))
+            except RuntimeError:
+                coro.close()
+                raise
+            # Queued now and not when its task first runs, since trio starts tasks in any order.
+            self.runtime.gate.arrive(self.seat)
+
+        return launch
+
+    def apply_controls(self) -> None:
+        moved = self.priority != self.seat.priority
+        self.runtime.gate.change(self.seat, priority=self.priority, held=self.held)
+        self._watch_if_held()
+        if moved:
+            for watcher in self.priority_watchers.values():
+                watcher(self.priority)
+
+    def finish(self, status: JobStatus) -> None:
+        # The task's context holds this job, and the cycle would be left to the garbage collector.
+        del self.seat.task
+        self._nursery = self.seat.on_step = None
+        if self.arena is not None:
+            self.runtime.return_arena(self.arena)
+            self.arena = None
+        super().finish(status)
+        if self._on_finish is not None:
+            self._on_finish(self)
+
+    @enable_ki_protection
+    async def _main(self, coro: Coroutine[Any, Any, T]) -> None:
+        returned = False
+        try:
+            async with QuietNursery() as nursery:
+                self._enter_body(nursery)
+                try:
+                    self.value = await self.runtime.gate.drive(self.seat, coro)
+                    returned = True
+                finally:
+                    self._in_body = False
+                    if self._cancel_watch is not None:
+                        self._cancel_watch.cancel()
+        except BaseException as error:
+            if is_cancellation(error):
+                self.finish(JobStatus.CANCELLED)
+                raise
+            self.error = error
+            self.finish(JobStatus.FAILED)
+            if not isinstance(error, self._keeps):
+                raise
+        else:
+            completed = returned and not nursery.cancel_scope.cancelled_caught
+            self.finish(JobStatus.COMPLETED if completed else JobStatus.CANCELLED)
+
+    def _enter_body(self, nursery: trio.Nursery) -> None:
+        self._nursery, self._in_body = nursery, True
+        if self.unwinding:
+            nursery.cancel_scope.cancel()
+        for launch in self._early_children:
+            launch(nursery)
+        self._early_children.clear()
+        self._watch_if_held()
+
+    def _watch_if_held(self) -> None:
+        if self.held and self._in_body and self._cancel_watch is None:
+            assert self._nursery is not None
+            self._cancel_watch = trio.CancelScope()
+            self._nursery.start_soon(self._release_when_cancelled, self._cancel_watch)
+
+    @enable_ki_protection
+    async def _release_when_cancelled(self, until_body_ends: trio.CancelScope) -> None:
+        # The job's own task can't tell: it may be behind a shield, and its own timeouts must not
+        # end a pause. A sibling task sees exactly the cancellations that come from outside.
+        with until_body_ends:
+            try:
+                await trio.sleep_forever()
+            except trio.Cancelled:
+                if self._in_body:
+                    self.unwinding = True
+                    self.refresh()
+
+
+_innermost: ContextVar[LocalJobs | None] = ContextVar("trio_durable.scheduling", default=None)
+
+
+def enclosing_runtime() -> LocalJobs | None:
     """That of the innermost open scheduler around the calling code, or else of its job."""
     runtime = _innermost.get()
     if runtime is not None and not runtime.closed:
@@ -36,8 +283,8 @@ def enclosing_runtime() -> Runtime | None:
 class Scheduler(ABC):
     """Runs jobs by priority. :func:`open_scheduler` makes one."""
 
-    def __init__(self, registry: Registry, nursery: trio.Nursery) -> None:
-        self._registry = registry
+    def __init__(self, table: JobTable, nursery: trio.Nursery) -> None:
+        self._table = table
         self._nursery = nursery
 
     @property
@@ -91,7 +338,7 @@ class Scheduler(ABC):
         if not isinstance(id, int) or isinstance(id, bool):
             raise LookupError(f"a job's id is an int, got {type(id).__name__}: convert it first")
         try:
-            return self._registry.jobs[id]
+            return self._table.jobs[id]
         except KeyError:
             raise LookupError(
                 f"this scheduler has no unfinished job with the id {id}: "
@@ -100,7 +347,7 @@ class Scheduler(ABC):
 
 
 class _LocalScheduler(Scheduler):
-    def __init__(self, runtime: Runtime, nursery: trio.Nursery) -> None:
+    def __init__(self, runtime: LocalJobs, nursery: trio.Nursery) -> None:
         super().__init__(runtime, nursery)
         self._runtime = runtime
 
@@ -147,7 +394,7 @@ class _LocalScheduler(Scheduler):
 
 
 class _SchedulerBlock:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: LocalJobs) -> None:
         self._runtime = runtime
         self._nursery = QuietNursery()
 
@@ -193,4 +440,4 @@ def open_scheduler(
     :param arena_size: The size in bytes of each job's :func:`current_arena`.
     :param shared_arenas: Whether other processes can attach to those arenas.
     """
-    return _SchedulerBlock(Runtime(Policy(boost, rate), tracer, arena_size, shared_arenas))
+    return _SchedulerBlock(LocalJobs(Policy(boost, rate), tracer, arena_size, shared_arenas))

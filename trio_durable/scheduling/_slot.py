@@ -7,13 +7,10 @@ from typing import Any, Generic, TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ._job import Job
-from ._local_job import LocalJob, check_function, enclosing_job
+from ._job import Job, JobStatus
 from ._nursery import QuietNursery
 from ._policy import Policy, check_priority
-from ._runtime import Runtime
-from ._scheduler import enclosing_runtime
-from ._status import JobStatus
+from ._scheduler import LocalJob, LocalJobs, check_function, enclosing_job, enclosing_runtime
 
 T = TypeVar("T")
 
@@ -25,7 +22,7 @@ class Slot(Generic[T]):
         self,
         fn: Callable[..., Awaitable[T]],
         priority: int | None,
-        runtime: Runtime,
+        runtime: LocalJobs,
         nursery: trio.Nursery,
         is_open: Callable[[], bool],
     ) -> None:
@@ -107,7 +104,7 @@ async def open_slot(
     if priority is not None:
         check_priority(priority)
     enclosing = enclosing_runtime()
-    runtime = enclosing or Runtime(Policy())
+    runtime = enclosing or LocalJobs(Policy())
     try:
         async with QuietNursery() as nursery:
             is_open = True

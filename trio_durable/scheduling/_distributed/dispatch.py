@@ -1,4 +1,4 @@
-"""Choosing a process for each job, and hearing what became of it.
+"""The parent's side of jobs in other processes: choosing a process for each, and hearing its news.
 
 The backlog stays here, in order of priority, and a process is sent only a little ahead of what it
 can begin. So an urgent job has little in front of it, and work goes to whoever is free.
@@ -8,34 +8,229 @@ import contextlib
 import logging
 import signal
 import time
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from time import perf_counter
+from typing import Any, TypeVar
 
 import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..._errors import DurableError, SerializationError
-from .._policy import Policy
-from .._queue import WaitQueue
-from .._status import JobStatus
+from .._job import Job, JobStatus, JobTable
+from .._policy import PRIORITIES, Policy, WaitQueue
 from .._tracing import JobEvent, SchedulerStatistics, add_statistics
-from .._tree import Registry
-from . import messages
-from .functions import Functions, Listed
-from .job import RemoteJob, WorkerDied
-from .load import (
-    LEAST_COST,
-    PLAIN_BUDGET,
-    UNSENT_BYTES,
-    Placement,
-    WorkerLoad,
-    async_load,
-    plain_load,
+from . import protocol
+from .protocol import (
+    Cancel,
+    Changed,
+    Control,
+    EncodedCall,
+    Ended,
+    Functions,
+    HandedBack,
+    Listed,
+    Recall,
+    Report,
+    StartJob,
+    Wakeup,
 )
-from .messages import Cancel, Changed, Control, Ended, HandedBack, Recall, Report, Start
 
+T = TypeVar("T")
 logger = logging.getLogger("trio_durable.scheduling")
+
+
+class WorkerDied(DurableError):
+    """The process that had the job has ended. The job may have done some or all of its work."""
+
+
+class RemoteJob(Job[T]):
+    """It has no task of its own, and finishes when its call and its children have ended.
+
+    :param on_finish: Called when it has finished.
+    """
+
+    def __init__(
+        self,
+        dispatcher: "Dispatcher",
+        call: EncodedCall,
+        name: str | None,
+        priority: int | None,
+        parent: Job[Any] | None,
+        on_finish: "Callable[[RemoteJob[Any]], None] | None" = None,
+    ) -> None:
+        super().__init__(dispatcher.table, str(name or call.function.name), priority, parent)
+        self.call: EncodedCall | None = call  # None once the call has ended.
+        self.queued_at = perf_counter()
+        self._dispatcher = dispatcher
+        self._on_finish = on_finish
+        self._outcome = JobStatus.COMPLETED
+        self._child_errors: list[BaseException] = []
+
+    def start(self) -> None:
+        """Join the scheduler, and queue the call."""
+        self._dispatcher.submit(self)
+        self.register()
+
+    @enable_ki_protection
+    def spawn(  # type: ignore[override]  # It takes names and plain functions as well.
+        self, fn: Any, /, *args: Any, priority: int | None = None, name: str | None = None
+    ) -> Job[Any]:
+        """Start a child, which may run in any of the processes."""
+        if self.finished:
+            raise RuntimeError(f"job {self.name!r} has finished, so it can't have a new child")
+        call = self._dispatcher.functions.call(fn, args)
+        child: RemoteJob[Any] = RemoteJob(
+            self._dispatcher, call, name, priority, self, self._collect
+        )
+        child.start()
+        if self.unwinding:
+            child.cancel()
+        return child
+
+    @enable_ki_protection
+    def cancel(self) -> None:
+        """Cancel its call and those of its descendants."""
+        family = [self]
+        for job in family:
+            family.extend(child for child in job.children if isinstance(child, RemoteJob))
+        # All are marked first, or a child would show as resumed when its parent's pause lifts.
+        family = [job for job in family if not job.finished and not job.unwinding]
+        for job in family:
+            job.unwinding = True
+        for job in family:
+            job.stop_call()
+        self.refresh()
+
+    def stop_call(self) -> None:
+        """The part of `cancel` that concerns this job alone."""
+        if self.call is None or self.children:
+            self._outcome = JobStatus.CANCELLED
+        if self.call is not None:
+            self._dispatcher.cancel(self)
+
+    def apply_controls(self) -> None:
+        """Pass a change on."""
+        if self.call is not None:
+            self._dispatcher.update(self)
+
+    def call_ended(self, status: JobStatus, outcome: Any = None) -> None:
+        """Take the value or the error of its own call."""
+        self.call = None
+        if status is JobStatus.COMPLETED:
+            self.value = outcome
+        else:
+            self.error, self._outcome = outcome, status
+            if self.children:
+                self.cancel()
+        # A loop and not recursion, as each of a long line of parents may wait only for its child.
+        job: Job[Any] | None = self
+        while isinstance(job, RemoteJob):
+            job = job.finish_if_done()
+
+    def finish_if_done(self) -> Job[Any] | None:
+        """If nothing is left to wait for, finish, and give the parent."""
+        if self.finished or self.call is not None or self.children:
+            return None
+        if self._child_errors:
+            errors = [*self._child_errors, *([] if self.error is None else [self.error])]
+            self.error = BaseExceptionGroup(f"errors in the children of {self.name!r}", errors)
+        parent = self.parent
+        self.finish(self._outcome if self.error is None else JobStatus.FAILED)
+        if self._on_finish is not None:
+            self._on_finish(self)
+        return parent
+
+    def _collect(self, child: "RemoteJob[Any]") -> None:
+        if child.error is not None:
+            self._child_errors.append(child.error)
+            self.cancel()
+
+
+# A process runs plain jobs one at a time, and is sent about this many microseconds of them: enough
+# to cover the round trip for more. A function that has not been timed counts as all of it.
+PLAIN_BUDGET = 20_000
+LEAST_COST = 40
+# Async jobs all run at once, so the limit is only on those of one priority that have yet to begin.
+_ASYNC_WINDOW = 128
+# Arguments that are waiting for the socket can't be overtaken.
+UNSENT_BYTES = 1 << 18
+
+
+@attrs.define(eq=False)
+class Placement:
+    """Where an unfinished call is: with a worker, in the backlog, or (if paused) in neither."""
+
+    job: RemoteJob[Any]
+    function: Listed
+    worker: "ProcessLoad | None" = None
+    queued: bool = False
+    # As the backlog or the worker has them. They are the job's, except while it is being updated.
+    priority: int = 0
+    held: bool = False
+    cost: int = 0  # What it adds to the worker's plain_costs.
+    controls: int = 0  # How many Control messages the worker has been sent for it.
+    abandoned: bool = False  # Its job has been ended without waiting for the worker.
+
+
+class ProcessLoad:
+    """The parent's record of one process."""
+
+    def __init__(self, process: trio.Process) -> None:
+        self.process = process
+        self.placements: dict[int, Placement] = {}
+        self.outbox: list[protocol.Command] = []
+        self.unsent_bytes = 0
+        self.wakeup = Wakeup()
+        self.plain_jobs = 0
+        self.plain_costs = [0 for _ in PRIORITIES]
+        # Running totals, by the priority that each job was sent with.
+        self.async_jobs_sent = [0 for _ in PRIORITIES]
+        self.async_jobs_begun = [0 for _ in PRIORITIES]
+        self.recalling = False
+        # Cancelled jobs that have not ended, oldest first, and when their grace runs out.
+        self.unwinding: OrderedDict[Placement, float] = OrderedDict()
+        self.unwinding_began = Wakeup()
+        self.statistics: SchedulerStatistics | None = None
+
+    def post(self, command: protocol.Command) -> None:
+        """Queue a command for the socket."""
+        self.outbox.append(command)
+        self.wakeup.set()
+
+    def has_room(self, placement: Placement) -> bool:
+        """Whether the job would begin there soon."""
+        if self.unsent_bytes >= UNSENT_BYTES:
+            return False
+        if placement.function.is_async:
+            level = placement.priority
+            return self.async_jobs_sent[level] - self.async_jobs_begun[level] < _ASYNC_WINDOW
+        # Less urgent jobs will be overtaken there, unless the only one is already running.
+        ahead = self.plain_costs[placement.priority if self.plain_jobs > 1 else 0 :]
+        return sum(ahead) < PLAIN_BUDGET
+
+    def release(self, id: int) -> Placement:
+        """Take a job off its account."""
+        placement = self.placements.pop(id)
+        placement.worker = None
+        if self.unwinding:
+            self.unwinding.pop(placement, None)
+        if not placement.function.is_async:
+            self.plain_jobs -= 1
+            self.plain_costs[placement.priority] -= placement.cost
+        return placement
+
+
+def async_load(worker: ProcessLoad) -> int:
+    """What to keep even among processes, as async jobs are placed."""
+    return len(worker.placements)
+
+
+def plain_load(worker: ProcessLoad) -> tuple[int, int]:
+    """The same for plain jobs, which wait for each other and not for async ones."""
+    return worker.plain_jobs, len(worker.placements)
+
 
 # Between a process's exit and the end of its socket, which a fork of it can hold open.
 _LAST_WORDS_SECONDS = 0.5
@@ -52,9 +247,9 @@ class Dispatcher:
         grace: float,
     ) -> None:
         self.functions = functions
-        self.registry = Registry(tracer)
+        self.table = JobTable(tracer)
         self._grace = grace
-        self._workers: list[WorkerLoad] = []
+        self._workers: list[ProcessLoad] = []
         self._placements: dict[int, Placement] = {}
         # Apart, so that async jobs don't wait behind a plain one for which no process has room.
         self._async_backlog: WaitQueue[Placement] = WaitQueue(policy)
@@ -104,8 +299,8 @@ class Dispatcher:
         total = add_statistics([self._past_statistics, *reports])
         backlogs = (self._async_backlog.levels, self._plain_backlog.levels)
         return SchedulerStatistics(
-            total.jobs + len(self.registry.jobs),
-            total.paused + self.registry.paused,
+            total.jobs + len(self.table.jobs),
+            total.paused + self.table.paused,
             {
                 priority: attrs.evolve(
                     level, queued=level.queued + sum(len(it.get(priority, ())) for it in backlogs)
@@ -124,7 +319,7 @@ class Dispatcher:
 
     async def attend(self, process: trio.Process, stream: trio.SocketStream) -> None:
         """Give work to a process until it ends, and then fail the jobs that it had."""
-        worker = WorkerLoad(process)
+        worker = ProcessLoad(process)
         self._workers.append(worker)
         self._dispatch_due = True
         worker.wakeup.set()
@@ -133,7 +328,7 @@ class Dispatcher:
                 nursery.start_soon(self._send, worker, stream)
                 nursery.start_soon(self._abandon_overdue, worker)
                 nursery.start_soon(self._watch_exit, worker, nursery.cancel_scope)
-                async for report in messages.Batches(stream, Report):
+                async for report in protocol.Batches(stream, Report):
                     self._read(worker, report)
                 self._unregister(worker)
                 with trio.move_on_after(_LAST_WORDS_SECONDS):
@@ -188,7 +383,7 @@ class Dispatcher:
                 busiest.recalling = True
                 busiest.post(Recall())
 
-    def _place(self, placement: Placement, worker: WorkerLoad) -> None:
+    def _place(self, placement: Placement, worker: ProcessLoad) -> None:
         job, function = placement.job, placement.function
         assert job.call is not None
         placement.worker = worker
@@ -199,12 +394,12 @@ class Dispatcher:
             placement.cost = self._costs.get(function, PLAIN_BUDGET)
             worker.plain_costs[placement.priority] += placement.cost
             worker.plain_jobs += 1
-        arguments, name = job.call.arguments, messages.sendable(job.name)
+        arguments, name = job.call.arguments, protocol.sendable(job.name)
         worker.unsent_bytes += len(arguments)
-        worker.post(Start(job.id, function.name, arguments, name, job.priority, job.queued_at))
+        worker.post(StartJob(job.id, function.name, arguments, name, job.priority, job.queued_at))
 
     @enable_ki_protection
-    async def _send(self, worker: WorkerLoad, stream: trio.SocketStream) -> None:
+    async def _send(self, worker: ProcessLoad, stream: trio.SocketStream) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
             while True:
                 await worker.wakeup.wait()
@@ -212,13 +407,13 @@ class Dispatcher:
                     self._dispatch()
                 if worker.outbox:
                     batch, worker.outbox, size = worker.outbox, [], worker.unsent_bytes
-                    await messages.send(stream, batch)
+                    await protocol.send(stream, batch)
                     if worker.unsent_bytes >= UNSENT_BYTES:
                         self._dispatch_soon()
                     worker.unsent_bytes -= size
         self._unregister(worker)
 
-    def _read(self, worker: WorkerLoad, report: Report) -> None:
+    def _read(self, worker: ProcessLoad, report: Report) -> None:
         worker.async_jobs_begun, worker.statistics = report.async_jobs_begun, report.statistics
         for news in report.news:
             if isinstance(news, Ended):
@@ -263,13 +458,13 @@ class Dispatcher:
             self.update(job)  # It stays held if an ancestor is.
 
     def _read_event(self, event: JobEvent) -> None:
-        if (job := self.registry.jobs.get(event.job_id)) is not None:
+        if (job := self.table.jobs.get(event.job_id)) is not None:
             job.trace(event.kind, event.priority, event.waited, event.ran)
         else:
-            self.registry.trace(attrs.evolve(event, time=trio.current_time()))
+            self.table.trace(attrs.evolve(event, time=trio.current_time()))
 
     @enable_ki_protection
-    async def _abandon_overdue(self, worker: WorkerLoad) -> None:
+    async def _abandon_overdue(self, worker: ProcessLoad) -> None:
         """Stop waiting for cancelled jobs whose grace is over. Their places stay taken."""
         while True:
             await worker.unwinding_began.wait()
@@ -288,18 +483,18 @@ class Dispatcher:
                 placement.abandoned = True
 
     @enable_ki_protection
-    async def _watch_exit(self, worker: WorkerLoad, attending: trio.CancelScope) -> None:
+    async def _watch_exit(self, worker: ProcessLoad, attending: trio.CancelScope) -> None:
         await worker.process.wait()
         self._unregister(worker)
         attending.relative_deadline = _LAST_WORDS_SECONDS
 
-    def _unregister(self, worker: WorkerLoad) -> None:
+    def _unregister(self, worker: ProcessLoad) -> None:
         """Send it no more."""
         if worker in self._workers:
             self._workers.remove(worker)
             self._dispatch_soon()
 
-    def _fail_jobs_of(self, worker: WorkerLoad) -> None:
+    def _fail_jobs_of(self, worker: ProcessLoad) -> None:
         if worker.statistics is not None:
             levels = add_statistics([self._past_statistics, worker.statistics]).priorities
             idle = {priority: attrs.evolve(level, queued=0) for priority, level in levels.items()}

@@ -13,20 +13,15 @@ from ..._checks import Duration, check_count, check_duration
 from ..._processes.child import refuse_during_import
 from ..._processes.loading import importable
 from ..._processes.supervisor import Supervisor
-from .._arena import check_size
 from .._job import Job
-from .._local_job import enclosing_job
+from .._memory import check_size
 from .._nursery import QuietNursery
 from .._policy import Policy
-from .._runtime import DEFAULT_ARENA_SIZE
-from .._scheduler import Scheduler
+from .._scheduler import DEFAULT_ARENA_SIZE, Scheduler, enclosing_job
 from .._tracing import JobEvent, SchedulerStatistics
-from .._tree import JobNode
 from . import worker
-from .dispatch import Dispatcher
-from .functions import Functions
-from .job import RemoteJob
-from .messages import Settings
+from .dispatch import Dispatcher, RemoteJob
+from .protocol import Functions, Settings
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -36,7 +31,7 @@ class ProcessScheduler(Scheduler):
     """A :class:`Scheduler` across processes. :func:`open_process_scheduler` makes one."""
 
     def __init__(self, dispatcher: Dispatcher, nursery: trio.Nursery) -> None:
-        super().__init__(dispatcher.registry, nursery)
+        super().__init__(dispatcher.table, nursery)
         self._dispatcher = dispatcher
         # The unfinished jobs from spawn(). While there are any, one task in the nursery stands
         # for them all: it keeps the block open, and passes the block's cancellation on.
@@ -80,7 +75,7 @@ class ProcessScheduler(Scheduler):
         :raises LookupError: if it is not listed.
         :raises SerializationError: if an argument doesn't fit its annotation.
         """
-        self._registry.check_open()
+        self._table.check_open()
         call = self._dispatcher.functions.call(fn, args)
         job: RemoteJob[Any] = RemoteJob(self._dispatcher, call, name, priority, None, self._collect)
         if self._all_finished is None:
@@ -122,7 +117,7 @@ class ProcessScheduler(Scheduler):
 
         :raises WorkerDied: if its process ends first.
         """
-        self._registry.check_open()
+        self._table.check_open()
         call = self._dispatcher.functions.call(fn, args)
         job: RemoteJob[Any] = RemoteJob(self._dispatcher, call, name, priority, enclosing_job())
         job.start()
@@ -166,7 +161,7 @@ async def _raise(error: BaseException) -> None:
     raise error
 
 
-async def _cancel_and_wait(jobs: list[JobNode[Any]]) -> None:
+async def _cancel_and_wait(jobs: list[Job[Any]]) -> None:
     for job in jobs:
         job.cancel()
     with trio.CancelScope(shield=True):
@@ -217,7 +212,7 @@ async def open_process_scheduler(
     )
     grace = check_duration(grace, "grace")
     dispatcher = Dispatcher(Functions(functions, converter), policy, tracer, grace)
-    registry = dispatcher.registry
+    table = dispatcher.table
     supervisor = Supervisor(
         worker.serve,
         msgspec.to_builtins(settings),
@@ -230,9 +225,9 @@ async def open_process_scheduler(
             async with QuietNursery() as nursery:
                 yield ProcessScheduler(dispatcher, nursery)
             # What is left is under run(), in tasks outside the block, and needs the processes.
-            registry.closed = True
-            for job in [] if nursery.cancel_scope.cancel_called else list(registry.jobs.values()):
+            table.closed = True
+            for job in [] if nursery.cancel_scope.cancel_called else list(table.jobs.values()):
                 await job.wait()
         finally:
-            registry.closed = True
-            await _cancel_and_wait(list(registry.jobs.values()))
+            table.closed = True
+            await _cancel_and_wait(list(table.jobs.values()))

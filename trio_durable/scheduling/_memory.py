@@ -1,9 +1,16 @@
-"""Bump allocation from one block of memory, which other processes can share."""
+"""Reusing memory: arenas of bytes, which other processes can share, and pools of objects."""
 
 import mmap
-from typing import Self
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Generic, Self, TypeVar
 
+import attrs
+
+from .._checks import check_count
 from ._shared_memory import Segment
+
+T = TypeVar("T")
 
 _ALIGNMENTS = frozenset(1 << power for power in range(mmap.PAGESIZE.bit_length()))
 
@@ -214,9 +221,104 @@ class Arena:
             raise ValueError("this arena is closed")
 
 
+def renew(arena: Arena) -> None:
+    """Give a private arena fresh memory. Whoever kept a slice of the old keeps that to itself."""
+    arena.close()
+    Arena.__init__(arena, arena.size)
+
+
 def name_to_send(arena: Arena) -> str:
     """The name by which a job in another process finds its argument."""
     if arena.closed or arena.name is None:
         raise ValueError("only an open Arena(size, shared=True) can go to another process")
     arena.mark()  # So that the next mark() counts what that process allocates.
     return arena.name
+
+
+@attrs.frozen
+class PoolStatistics:
+    """How many objects a pool has ``created``, and how many are now ``leased`` and ``idle``."""
+
+    created: int
+    leased: int
+    idle: int
+
+
+class Pool(Generic[T]):
+    """Hands out objects from ``create()``, and takes them back for reuse. For one thread.
+
+    :param reset: Called with each released object. If it raises, the object is discarded.
+    :param max_idle: The most objects kept for reuse; any more are discarded on release.
+    """
+
+    def __init__(
+        self,
+        create: Callable[[], T],
+        reset: Callable[[T], object] | None = None,
+        *,
+        max_idle: int = 1024,
+    ) -> None:
+        if not callable(create):
+            raise TypeError(f"create must be a function that makes an object, got {create!r}")
+        if reset is not None and not callable(reset):
+            raise TypeError(f"reset must be a function that takes an object, got {reset!r}")
+        self._create = create
+        self._reset = reset
+        self._max_idle = check_count(max_idle, "max_idle", minimum=0)
+        self._created = 0
+        self._idle: list[T] = []
+        # By identity, since pooled objects are often equal or unhashable.
+        self._leased: dict[int, T] = {}
+
+    def acquire(self) -> T:
+        """Return an idle object, or else a new one. It never waits."""
+        if self._idle:
+            obj = self._idle.pop()
+        else:
+            obj = self._create()
+            if id(obj) in self._leased:
+                raise RuntimeError("create() returned an object that is in use: make a new one")
+            self._created += 1
+        self._leased[id(obj)] = obj
+        return obj
+
+    def release(self, obj: T) -> None:
+        """Reset ``obj`` and keep it for reuse.
+
+        :raises RuntimeError: if it was already released, or is not from this pool.
+        """
+        try:
+            del self._leased[id(obj)]
+        except KeyError:
+            raise RuntimeError(
+                f"this {type(obj).__name__} was already released, or is not from this pool: "
+                "release each acquired object once"
+            ) from None
+        if self._reset is not None:
+            self._reset(obj)
+        if len(self._idle) < self._max_idle:
+            self._idle.append(obj)
+
+    def lease(self) -> AbstractContextManager[T, None]:
+        """Acquire an object for the length of a ``with`` block."""
+        return _Loan(self)
+
+    def statistics(self) -> PoolStatistics:
+        """Return the pool's figures."""
+        return PoolStatistics(self._created, len(self._leased), len(self._idle))
+
+
+class _Loan(Generic[T]):
+    """Several times cheaper than a ``contextmanager`` generator."""
+
+    __slots__ = ("_obj", "_pool")
+
+    def __init__(self, pool: Pool[T]) -> None:
+        self._pool = pool
+
+    def __enter__(self) -> T:
+        self._obj = self._pool.acquire()
+        return self._obj
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._pool.release(self._obj)
