@@ -45,6 +45,14 @@ class Unavailable(StoreError):
     """The store gave no answer in time. Nothing was stored, and no one change is to blame."""
 
 
+class Busy(StoreError):
+    """Another session keeps a lock that this needs. Nothing was stored: try again in a while.
+
+    `Transaction.execution`, `lock` and `owned_by` raise it before they change anything, so the
+    transaction stays usable for work that needs other locks.
+    """
+
+
 class Damaged(StoreError):
     """One stored value can't be read. Only what needs that value is affected.
 
