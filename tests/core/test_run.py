@@ -63,9 +63,9 @@ class Stage:
         self.advance()
         return pending
 
-    def write(self, resolved_at=None):
+    def write(self, resolved_at=None, data=b"7"):
         request = self.run.take_append(lambda position, entries: entries)
-        signals = [] if resolved_at is None else [(KEY, b"", Signal(resolved_at, data=b"7"))]
+        signals = [] if resolved_at is None else [(KEY, b"", Signal(resolved_at, data=data))]
         self.run.acknowledge(request, requests.Ack(self.time, signals, None, True))
         return request
 
@@ -122,6 +122,18 @@ def test_a_late_timer_asks_the_store_what_came_before_it(at, ending):
     assert not stage.woken
     stage.write(resolved_at=at)
     assert stage.pending.outcome.ending is ending
+
+
+def test_a_value_that_a_write_on_its_way_brings_again_is_set_aside_once():
+    stage, unfit = idle_stage(), Signal(0, data=b'"seven"')
+    stage.slot_free = False
+    stage.write(resolved_at=0, data=unfit.data)
+    on_its_way = stage.run.take_append(lambda position, entries: entries)
+    stage.run.grant_slot()
+    stage.run.acknowledge(on_its_way, requests.Ack(0, [(KEY, b"", unfit)], None, True))
+    assert [type(each) for each in stage.write(resolved_at=1).commands] == [requests.SetAside]
+    stage.run.grant_slot()
+    assert stage.pending.outcome.data == b"7"
 
 
 def test_an_effect_waits_for_the_write_that_carries_its_cause():

@@ -4,6 +4,7 @@ import trio
 import trio_durable as durable
 from tests.support import finish, start_and_crash, work
 from tests.world import crash
+from trio_durable._transitions import signals
 
 
 @durable.function
@@ -31,18 +32,65 @@ async def test_what_came_early_is_given_once_and_at_once(world, log, worker_is_u
             await client.send("it", "n", 2)
 
 
-async def test_a_value_that_does_not_fit_is_consumed_and_raises(world):
+def set_aside(world):
+    found = world.store.read(lambda reader: signals.set_aside(reader, reader.execution("it")))
+    return [(each.name, each.data) for each in reversed(found)]
+
+
+async def test_messages_that_do_not_fit_are_set_aside_and_the_wait_goes_on(world, log):
     @durable.function
-    async def flow(ctx: durable.Context) -> int:
+    async def flow(ctx: durable.Context) -> list[int]:
+        await ctx.run(work, "busy", 10)
+        heard = [await ctx.receive("n", int).timeout(0)]
+        with pytest.raises(trio.TooSlowError):
+            await ctx.receive("n", int).timeout(0)
+        return [*heard, await ctx.receive("n", int)]
+
+    async with world.engine([flow], linger=0, dependencies=[log]) as engine:
+        handle = await engine.start("it", flow)
+        for value in [*["one"] * 40, 1, "two"]:
+            await engine.send("it", "n", value)
+        await trio.sleep(20)
+        await engine.send("it", "n", "three")
+        await trio.sleep(1)
+        await engine.send("it", "n", 4)
+        assert await handle.result() == [1, 4]
+    assert set_aside(world) == [*[("n", b'"one"')] * 40, ("n", b'"two"'), ("n", b'"three"')]
+
+
+@durable.function
+async def approval(ctx: durable.Context) -> list[bool]:
+    await ctx.sleep(5)
+    return await ctx.gather(ctx.promise("ok", bool).timeout(100), ctx.promise("ok", bool))
+
+
+@pytest.mark.parametrize("linger", [0, 1000])
+async def test_a_promise_whose_value_does_not_fit_can_be_resolved_again(world, linger):
+    async with world.engine([approval], linger=linger) as engine:
+        handle = await engine.start("it", approval)
+        await engine.resolve("it", "ok", "yes")
+        await trio.sleep(10)
+        assert set_aside(world) == [("ok", b'"yes"')]
         with pytest.raises(durable.SerializationError):
-            await ctx.receive("n", int)
-        return await ctx.receive("n", int)
+            await engine.resolve("it", "ok", "sure")
+        await engine.resolve("it", "ok", True)
+        assert await handle.result() == [True, True]
+
+
+async def test_a_promise_that_was_taken_keeps_its_value_under_another_type(world):
+    @durable.function
+    async def flow(ctx: durable.Context) -> str:
+        first = await ctx.promise("p", str)
+        await ctx.sleep(10)
+        with pytest.raises(durable.SerializationError):
+            await ctx.promise("p", int)
+        return first + await ctx.promise("p", str)
 
     async with world.engine([flow], linger=0) as engine:
         handle = await engine.start("it", flow)
-        await engine.send("it", "n", "one")
-        await engine.send("it", "n", 2)
-        assert await handle.result() == 2
+        await engine.resolve("it", "p", "a")
+        assert await handle.result() == "aa"
+    assert set_aside(world) == []
 
 
 async def test_messages_cross_continue_as_new_once_and_in_order(world, log):

@@ -16,11 +16,11 @@ class Listener(Protocol):
 
 
 @runtime_checkable
-class Receiver(Protocol):
-    """A listener on a mailbox."""
+class InputListener(Protocol):
+    """A listener on a mailbox or a promise."""
 
     def withdraw_offer(self) -> None:
-        """The message that it was offered has gone to another."""
+        """What it was offered has gone."""
 
 
 class Inbox:
@@ -33,6 +33,8 @@ class Inbox:
         self._messages: dict[bytes, deque[tuple[bytes, Signal]]] = {}
         self._fetched: dict[bytes, bytes] = {}
         self._taken: dict[bytes, bytes] = {}
+        # Promises whose value the next write will set aside. One on its way may bring it again.
+        self._passed_over: set[bytes] = set()
         # An execution's requests are numbered across all its queues. For each queue, a number up to
         # which none of its requests is still unfetched; and the empty queues last asked about.
         self._complete_to: dict[bytes, bytes] = {}
@@ -107,10 +109,29 @@ class Inbox:
         if rest:
             self._taken[key] = self._fetched[key] = rest[-1][0]
         if self._messages.pop(key, None) and key in self.listeners:
-            receiver = next(iter(self.listeners[key]))
-            assert isinstance(receiver, Receiver)
-            receiver.withdraw_offer()
+            self._withdraw(key)
         return rest
+
+    def pass_over(self, key: bytes) -> bytes:
+        """Take back the message or value on offer, and give its key in the store. All wait on."""
+        self._withdraw(key)
+        if key not in self._messages:
+            self._passed_over.add(key)
+            return key
+        stored = self.take_message(key)
+        if key in self._messages:
+            self._offer(key)
+        else:
+            self.to_watch[key] = None
+            self.unsure = self._must_ask = True
+        return stored
+
+    def _withdraw(self, key: bytes) -> None:
+        for listener in self.listeners[key]:
+            assert isinstance(listener, InputListener)
+            listener.withdraw_offer()
+            if key.startswith(keys.MAIL):
+                break  # Only the first had an offer.
 
     def notice(self, key: bytes) -> None:
         """The store has something new under this key."""
@@ -130,6 +151,7 @@ class Inbox:
     def take_watches(self, everything: bool) -> dict[bytes, bytes]:
         """The keys to ask about in the next write."""
         self._must_ask = False
+        self._passed_over.clear()
         if not (everything or self.to_watch):
             return {}
         wanted, self.to_watch = self.listeners if everything else self.to_watch, {}
@@ -154,7 +176,7 @@ class Inbox:
                 messages.append((number, signal))
                 if len(messages) == 1 and key in self.listeners:
                     self._offer(key)
-            else:
+            elif key not in self._passed_over:
                 for listener in list(self.listeners.get(key, ())):
                     listener.on_signal(key, signal)
 

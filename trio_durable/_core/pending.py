@@ -40,6 +40,8 @@ class OpenCalls:
         self.first_new = journal.flushed
         # By call id, what succeeded before the execution was retried, and must not be done again.
         self.kept: dict[str, Signal] = {}
+        # The wait keys of promises whose value the code has been given.
+        self.promises_taken: set[bytes] = set()
         # If it is a list, each call that gets its outcome in this run is added, for telemetry.
         self.settled: list[tuple[Called, Settled]] | None = None
 

@@ -1,6 +1,5 @@
 """The pending calls that wait for time or for input: timers, promises, messages and requests."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 from .._errors import LimitExceeded, SerializationError
@@ -8,7 +7,7 @@ from .._records import keys, requests
 from .._records.asks import Request, decode_request
 from .._records.items import Signal, decode_whole_mailbox
 from .._records.journal import Called, Kind, OutcomeKind, Retried, Settled
-from .._values import Codec, Shape
+from .._values import Codec, Shape, expectation_of
 from .events import Action, Timer
 from .pending import OpenCalls, Pending
 
@@ -94,18 +93,23 @@ class Deadline(Enclosing):
 
 
 class InputWait(Pending):
-    """A wait for a promise or a message."""
+    """A wait for a promise or a message. A value that doesn't fit is set aside, and it waits on."""
+
+    # Whether its timeout has been put off for the input at hand.
+    _overdue = False
 
     def __init__(
         self, calls: OpenCalls, call: Called, key: bytes, shape: Shape, codec: Codec
     ) -> None:
         super().__init__(calls, call)
+        self.shape = shape
         self._key = key
-        self._shape = shape
         self._codec = codec
 
     def begin(self) -> None:
-        """Listen."""
+        """Listen, and tell the store what this code accepts, so that a sender can be refused."""
+        if self.call.kind is Kind.PROMISE:
+            self.calls.journal.command(requests.Expect(self.call.name, expectation_of(self.shape)))
         self.calls.inbox.listen(self._key, self, outside=True, old=self.old)
 
     def on_signal(self, key: bytes, signal: Signal) -> None:
@@ -114,33 +118,68 @@ class InputWait(Pending):
             self.arrive(signal.at, signal.ending, signal.data)
 
     def withdraw_offer(self) -> None:
-        """See `Receiver.withdraw_offer`."""
+        """What it was offered has gone, so it waits again."""
         if self.stopping is None:
             self.calls.events.arrivals.cancel(self._arrival)
             self._arrival = None
+            if self._overdue:
+                self._overdue = False
+                self._deadline = self.calls.events.timers.add(self.call.at, self.on_deadline)
 
     def on_deadline(self) -> None:
         """A timeout of 0 takes what is there, even if the clocks differ by a hair."""
         if self.old or self._arrival is None or self.call.deadline != self.call.at:
             super().on_deadline()
+        else:
+            self._overdue = True
 
     def record(self, ending: OutcomeKind, data: bytes) -> None:
-        """A value that doesn't fit is used up too, and recorded as an error."""
-        calls = self.calls
-        if ending is OutcomeKind.VALUE:
-            if self.call.kind is Kind.RECEIVE:
-                calls.journal.command(requests.Consume(calls.inbox.take_message(self._key)))
-            try:
-                self._shape.decode(data)
-            except (SerializationError, LimitExceeded) as error:
-                unfit = SerializationError(f"{self.call.kind} {self.call.name!r}: {error}")
+        """The command that deletes a message shares a write with the entry that delivers it."""
+        calls, inbox, call = self.calls, self.calls.inbox, self.call
+        if ending is OutcomeKind.VALUE and self._key in calls.promises_taken:
+            # The workflow has acted on this value, so it can't change. The two types disagree.
+            if reason := misfit(self.shape, data):
+                unfit = SerializationError(f"promise {call.name!r}: {reason}")
                 ending, data = OutcomeKind.ERROR, self._codec.encode_error(unfit)
-        calls.inbox.leave(self._key, self)
+        elif ending is OutcomeKind.VALUE:
+            if reason := self._objection(data):
+                key = inbox.pass_over(self._key)
+                calls.journal.command(requests.SetAside(key, call.name, reason))
+                return
+            if call.kind is Kind.RECEIVE:
+                calls.journal.command(requests.Consume(inbox.take_message(self._key)))
+        inbox.leave(self._key, self)
         super().record(ending, data)
+
+    def _objection(self, data: bytes) -> str | None:
+        """A message goes to this wait alone, and a promise's value to every wait on it."""
+        waits = self.calls.inbox.listeners[self._key] if self.call.kind is Kind.PROMISE else [self]
+        for shape in dict.fromkeys(each.shape for each in waits if isinstance(each, InputWait)):
+            if reason := misfit(shape, data):
+                return reason
+        return None
+
+    def settle(self, entry: Settled) -> None:
+        """A promise whose value has been delivered keeps it."""
+        if self.call.kind is Kind.PROMISE and entry.ending is OutcomeKind.VALUE:
+            self.calls.promises_taken.add(self._key)
+        super().settle(entry)
+
+
+def misfit(shape: Shape, data: bytes) -> str | None:
+    """Why a value from outside doesn't fit a type, if it doesn't."""
+    try:
+        shape.decode(data)
+    except (SerializationError, LimitExceeded) as error:
+        return str(error)
+    return None
 
 
 class Closing(Pending):
-    """Closes a mailbox, and takes what is in it. If it is cancelled, it takes nothing."""
+    """Closes a mailbox, and takes what is in it. If it is cancelled, it takes nothing.
+
+    ``shape`` is that of one message.
+    """
 
     def __init__(self, calls: OpenCalls, call: Called, shape: Shape) -> None:
         super().__init__(calls, call)
@@ -159,14 +198,16 @@ class Closing(Pending):
             self.arrive(signal.at, OutcomeKind.VALUE, signal.data)
 
     def record(self, ending: OutcomeKind, data: bytes) -> None:
-        """A message that doesn't fit stays in the store, where it shows as unread."""
-        calls, mailbox = self.calls, keys.mailbox(self.call.name)
+        """A message that doesn't fit is set aside."""
+        calls, name = self.calls, self.call.name
+        mailbox = keys.mailbox(name)
         calls.inbox.leave(self._key, self)
         if ending is OutcomeKind.VALUE:
             values = []
             for number, value in calls.inbox.take_rest(mailbox, decode_whole_mailbox(data)):
-                with contextlib.suppress(SerializationError, LimitExceeded):
-                    self._shape.decode(b"[%b]" % value)
+                if reason := misfit(self._shape, value):
+                    calls.journal.command(requests.SetAside(mailbox + number, name, reason))
+                else:
                     calls.journal.command(requests.Consume(mailbox + number))
                     values.append(value)
             data = b"[%b]" % b",".join(values)

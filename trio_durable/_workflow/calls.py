@@ -17,7 +17,7 @@ from .._core import commands, waits
 from .._core.commands import Throttle
 from .._core.pending import Pending
 from .._core.recorder import Decode, whole
-from .._errors import LimitExceeded, SerializationError
+from .._errors import SerializationError
 from .._functions.function import Definition
 from .._functions.retry import Retry
 from .._lazy import Builder
@@ -449,10 +449,7 @@ class AskCall(Call[T_co]):
         return workflow.recorder.decode(call, decode, data)
 
     def _misfit(self, answer: bytes) -> bytes | None:
-        try:
-            if self._shape is not None:
-                self._shape.decode(answer)
-        except (SerializationError, LimitExceeded) as error:
-            unfit = SerializationError(f"the answer to {self._name!r}: {error}")
-            return self._workflow.codec.encode_error(unfit)
-        return None
+        if self._shape is None or (reason := waits.misfit(self._shape, answer)) is None:
+            return None
+        unfit = SerializationError(f"the answer to {self._name!r}: {reason}")
+        return self._workflow.codec.encode_error(unfit)

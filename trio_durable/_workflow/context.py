@@ -143,7 +143,8 @@ class Context:
     def promise(self, name: str, type: TypeForm[T], /) -> Call[T]:
         """Wait for the value that `Engine.resolve` gives this name, before or after now.
 
-        :raises SerializationError: If the value doesn't fit the type.
+        A value that doesn't fit the type never comes here. It is refused or set aside, and the
+        promise can be resolved again.
         """
         name = check_name(name, "a promise's name")
         return self._input(Kind.PROMISE, name, keys.promise(name), type)
@@ -151,7 +152,7 @@ class Context:
     def receive(self, topic: str, type: TypeForm[T], /) -> Call[T]:
         """Take the oldest message on a topic. A receive that is cancelled takes nothing.
 
-        :raises SerializationError: If the message doesn't fit the type. It is used up.
+        A message that doesn't fit the type is set aside, and the wait goes on.
         """
         topic = check_name(topic, "a topic")
         return self._input(Kind.RECEIVE, topic, keys.mailbox(topic), type)
@@ -169,11 +170,11 @@ class Context:
     def close_mailbox(self, topic: str, type: TypeForm[T], /) -> Call[list[T]]:
         """Take every unread message on a topic, and make each later send a :exc:`Conflict`.
 
-        A message that doesn't fit the type is left out, and stays in `Description.unread`.
+        A message that doesn't fit the type is set aside.
         """
         workflow, topic = self._workflow, check_name(topic, "a topic")
         shape = workflow.codec.shape(GenericAlias(list, (type,)))
-        open = functools.partial(waits.Closing, workflow.calls, shape=shape)
+        open = functools.partial(waits.Closing, workflow.calls, shape=workflow.codec.shape(type))
         return SimpleCall(workflow, Kind.CLOSE, topic, open, shape.decode_completed)
 
     def serve(
