@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
-import msgspec
 
 from .._errors import DurableError, StoreError
-from .._stores.interface import CommitInDoubt, Store, Transaction, Unavailable
+from .._stores.damage import UNREADABLE
+from .._stores.interface import Busy, CommitInDoubt, Damaged, Store, Transaction, Unavailable
 
 Operation = Callable[[Transaction], Any]
 
@@ -47,6 +47,10 @@ def _write(
 ) -> list[Any]:
     try:
         results, touched = store.write(lambda txn: (_apply(txn, operations), txn.topics), ids)
+    except _SomeAreBusy as some:
+        free = [each for n, each in enumerate(operations) if n not in some.busy]
+        rest = iter(_write(store, free, ids, topics) if free else ())
+        return [some.busy.get(n) or next(rest) for n in range(len(operations))]
     except Exception as error:
         outage = isinstance(error, CommitInDoubt | Unavailable)
         if len(operations) == 1 or outage or not _answers(store):
@@ -59,15 +63,30 @@ def _write(
     return results
 
 
+class _SomeAreBusy(Exception):
+    """Undoes a transaction, in which the operations with these numbers stopped halfway."""
+
+    def __init__(self, busy: dict[int, Busy]) -> None:
+        self.busy = busy
+
+
 def _apply(txn: Transaction, operations: list[Operation]) -> list[Any]:
     results = []
-    for operation in operations:
+    busy: dict[int, Busy] = {}
+    for number, operation in enumerate(operations):
         try:
             results.append(operation(txn))
-        except StoreError:
-            raise
-        except DurableError as refusal:
-            results.append(refusal.with_traceback(None))
+        except Busy as error:
+            # The rest still run, so that one pass finds all that must wait.
+            busy[number] = error.with_traceback(None)
+        except Exception as error:
+            if busy:
+                break
+            if isinstance(error, StoreError) or not isinstance(error, DurableError):
+                raise
+            results.append(error.with_traceback(None))
+    if busy:
+        raise _SomeAreBusy(busy)
     return results
 
 
@@ -83,8 +102,9 @@ def as_store_error(error: Exception) -> StoreError:
     """What to tell the user of a failure inside a transaction."""
     if isinstance(error, StoreError):
         return error
-    if isinstance(error, msgspec.DecodeError):
-        failure = StoreError(f"the store is damaged: a record is unreadable ({error}); restore it")
+    failure: StoreError
+    if isinstance(error, UNREADABLE):
+        failure = Damaged(f"the store is damaged: a record is unreadable ({error}); restore it")
     else:
         failure = StoreError(f"the store holds something unexpected, which raised {error!r}")
     failure.__cause__ = error

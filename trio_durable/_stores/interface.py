@@ -15,7 +15,7 @@ import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._errors import StoreError
 from .._records.execution import Execution, Route, Status
@@ -73,6 +73,17 @@ class Tickets:
         return self._last
 
 
+class Selection(NamedTuple):
+    """The arguments of `Reader.executions`."""
+
+    limit: int
+    status: Status | None
+    function: str | None
+    prefix: str
+    after: tuple[str, bytes] | None
+    newest_first: bool
+
+
 class Reader(ABC):
     """One consistent view of the store. It is valid only inside the function that is given it."""
 
@@ -83,7 +94,6 @@ class Reader(ABC):
     def execution(self, id: str) -> Execution | None:
         """The execution with this id."""
 
-    @abstractmethod
     def executions(
         self,
         *,
@@ -99,6 +109,11 @@ class Reader(ABC):
         They are ordered by serial or, given a prefix of ids, by the id's bytes; ``newest_first``
         reverses either. Without ``function`` the cost follows the page, not the store.
         """
+        return self.select(Selection(limit, status, function, prefix, after, newest_first))
+
+    def select(self, selection: Selection) -> list[Execution]:
+        """The page that `executions` asks for."""
+        raise NotImplementedError
 
     @abstractmethod
     def counts(self) -> dict[Status, int]:
@@ -219,6 +234,9 @@ class Store(ABC):
 
     local: bool = False
     """Whether reading one record is quick enough to do on the event loop."""
+
+    reveal: Callable[[bytes, bytes], bytes] | None = None
+    """Gives the plain value for a key and its stored value. Whoever encrypts the store sets it."""
 
     @abstractmethod
     def now(self) -> float:
