@@ -27,12 +27,12 @@ from ._inspect.views import Description, ExecutionInfo, StreamEntry
 from ._pool.supervisor import WorkerPool, open_worker_pool
 from ._records.execution import Status
 from ._steps.info import Info
-from ._values import Lenient, make_converter
-from ._workflow.asking import AskCall
-from ._workflow.calls import Call
+from ._values import ErrorSummary, Lenient, make_converter
+from ._workflow.calls import AskCall, Call
 from ._workflow.context import Context
-from ._workflow.future import Future
-from ._workflow.nursery import Nursery
+from ._workflow.groups import Compensation, Nursery
+from ._workflow.nurseries import Future
+from ._workflow.sync import ReceiveChannel, Semaphore, SendChannel
 
 __all__ = [
     "Ask",
@@ -40,11 +40,13 @@ __all__ = [
     "Blocked",
     "Call",
     "Client",
+    "Compensation",
     "Conflict",
     "Context",
     "Description",
     "DurableError",
     "Engine",
+    "ErrorSummary",
     "ExecutionCancelled",
     "ExecutionInfo",
     "Function",
@@ -57,10 +59,13 @@ __all__ = [
     "LimitExceeded",
     "NotFound",
     "Nursery",
+    "ReceiveChannel",
     "RemoteError",
     "Retry",
     "ScheduleInfo",
     "Scheduling",
+    "Semaphore",
+    "SendChannel",
     "SerializationError",
     "Start",
     "Status",

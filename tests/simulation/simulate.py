@@ -13,7 +13,6 @@ import trio_durable as durable
 from tests.generated.programs import is_expected, seen
 from trio_durable._api.runtime import open_runtime
 from trio_durable._records.execution import FINAL
-from trio_durable._steps import runners
 from trio_durable._steps.threads import Thread
 from trio_durable._stores.interface import ORPHANS
 from trio_durable._stores.lmdb import LmdbStore
@@ -53,7 +52,6 @@ def seeded(seed):
         patch.setattr("trio._core._run._r", Random(seed))
         patch.setattr("os.urandom", Random(seed).randbytes)
         patch.setattr(turns, "perf_counter", lambda: 0)
-        patch.setattr(runners, "perf_counter", lambda: 0)
         patch.setattr(Thread, "run", in_virtual_thread)
         patch.setattr(logging.getLogger("trio_durable"), "disabled", True)
         yield
@@ -100,7 +98,7 @@ class Simulation:
                 threads=random.choice([1, 2]),
                 dependencies=self.scenarios,
             )
-            options.around_step = self.around_step
+            options.intercept = self.around_step
             with contextlib.suppress(durable.StoreError):
                 async with open_runtime(writer, options) as runtime:
                     writer.runtimes[runtime.batcher] = runtime

@@ -1,10 +1,12 @@
 """An engine that loses an execution while it runs it."""
 
+import pytest
 import trio
 
 import trio_durable as durable
 from tests.internals import WORK, CommitInDoubt, Unavailable, take_from_owner
 from tests.support import DAY
+from tests.support import work as logged_work
 
 
 async def test_a_claim_whose_answer_is_lost_is_not_mistaken_for_an_earlier_one(world):
@@ -69,3 +71,26 @@ async def test_an_outage_does_not_raise_the_concurrency(world, monkeypatch):
         for handle in handles:
             await handle.result()
     assert peak == 4
+
+
+@pytest.mark.parametrize("stored", [True, False])
+async def test_a_result_whose_commit_is_in_doubt_does_not_run_again(world, log, stored):
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[str]:
+        return [await ctx.run(logged_work, label, 1) for label in "ab"]
+
+    def doubt(change, ids=()):
+        if "it" not in ids:
+            return type(world.store).write(world.store, change, ids)
+        del world.store.write
+        if stored:
+            world.store.write(change, ids)
+        raise CommitInDoubt("the connection was cut")
+
+    async with world.engine([flow], dependencies=[log]) as engine:
+        await engine.start("it", flow)
+        await trio.sleep(0.5)
+        world.store.write = doubt
+        await trio.sleep(60)
+        assert await engine.run("it", flow) == ["a", "b"]
+    assert log.begun == ["a", "b"]

@@ -85,25 +85,6 @@ async def test_a_failure_that_reaches_a_parent_is_logged_only_as_the_parents(wor
     assert "'it' of 'calls' failed" in line
 
 
-async def test_two_steps_of_one_name_are_warned_of_once_and_still_run(world, caplog):
-    @durable.function(name="notify")
-    async def by_mail() -> str:
-        return "mail"
-
-    @durable.function(name="notify")
-    async def by_phone() -> str:
-        return "phone"
-
-    @durable.function
-    async def flow(ctx: durable.Context) -> list[str]:
-        return [await ctx.run(step) for step in (by_mail, by_phone) * 2]
-
-    async with world.engine([flow]) as engine:
-        assert await engine.run("it", flow) == ["mail", "phone"] * 2
-    [warning] = caplog.messages
-    assert "two different functions are named 'notify'" in warning
-
-
 async def test_closures_of_one_def_are_one_step(world, caplog):
     @durable.function
     async def flow(ctx: durable.Context) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable
 
@@ -15,6 +16,7 @@ from .._inspect import observing
 from .._inspect.inspector import Inspector
 from .._records.execution import Status
 from .._steps.exits import stops_process
+from .._steps.loops import watch_loops
 from .._transitions import lifecycle, sweep
 from .._transitions.find import Filter
 from .._worker.options import Options
@@ -59,6 +61,7 @@ class Runtime:
         self.attachments = [it for it in options.dependencies.all if isinstance(it, Attachment)]
         self._attached = trio.CancelScope()
         self._halted = False
+        self.stopping = False
 
     def _stop_process(self, error: BaseException) -> None:
         self.fatal = self.fatal or error
@@ -66,7 +69,7 @@ class Runtime:
 
     def halt(self) -> None:
         """Stop as a killed process would: write nothing more, and leave the block."""
-        self._halted = True
+        self._halted = self.stopping = True
         self._attached.cancel()
         self.batcher.contributor = None
         if self.worker is not None:
@@ -158,6 +161,7 @@ class Runtime:
 
     async def stop(self) -> None:
         """Give running steps their grace, then hand everything back."""
+        self.stopping = True
         self._attached.cancel()
         try:
             if self.worker is not None:
@@ -189,7 +193,10 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
     runtime = Runtime(writer, options)
     batcher, store = runtime.batcher, writer.store
     name = failure = None
+    watched = contextlib.ExitStack()
     try:
+        if options.routes and math.isfinite(writer.poll_interval):  # Or time is virtual.
+            watched.enter_context(watch_loops())
         if options.routes:
             with trio.CancelScope(shield=True):
                 name = await batcher.call(store.register)
@@ -216,6 +223,7 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
             except KeyboardInterrupt as impatience:
                 failure = impatience
     finally:
+        watched.close()
         if runtime.observer is not None:
             runtime.observer.close()
         if name is not None:

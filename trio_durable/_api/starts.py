@@ -9,7 +9,7 @@ import trio
 
 from .._checks import Duration, check_duration, check_name, check_timeout, check_with_message
 from .._commit.watches import Watch
-from .._core.mismatch import show_arguments
+from .._core.recorder import show_arguments
 from .._errors import Conflict, SerializationError
 from .._functions.registry import Registry
 from .._lazy import Lazy

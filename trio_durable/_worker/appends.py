@@ -14,11 +14,15 @@ from .._commit.batcher import BATCH_LIMIT, Batcher
 from .._core.events import Action
 from .._errors import StoreError
 from .._records.requests import Ack, Append, StartChild
-from .._stores.interface import CommitInDoubt
+from .._stores.interface import Busy, CommitInDoubt
 from .._transitions.append import append
 from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
+
+# A lock that another session holds is mostly gone in a moment, so at first nobody is told.
+_QUIET_SECONDS = 5
+_BUSY_PAUSE = 0.05
 
 
 class Appender(Protocol):
@@ -44,7 +48,10 @@ class Appender(Protocol):
 class _Held:
     request: Append
     on_timer: Action
+    since: float
     backoff: Backoff = attrs.Factory(Backoff)
+    doubt: CommitInDoubt | None = None
+    logged: bool = False
     due: bool = False
 
 
@@ -113,23 +120,37 @@ class Appends:
                     self.discard(claim)
                     self.add(claim)
                 claim.accepted(request, result, tenure)
-            elif (
-                isinstance(result, StoreError)
-                and not isinstance(result, CommitInDoubt)
-                and request.create is None  # Its caller is told that nothing was started.
-                and self._retrying
-            ):
+            elif isinstance(result, StoreError) and self._may_resend(request, result):
                 self._hold(claim, request, result)
             else:
-                claim.refused(result)
+                # If an earlier try was stored after all, this one is refused as a stranger's.
+                doubt = self._held[claim].doubt if claim in self._held else None
+                claim.refused(doubt or result)
+
+    def _may_resend(self, request: Append, error: StoreError) -> bool:
+        if isinstance(error, Busy):
+            return True
+        if not self._retrying or request.create is not None:  # Its caller is told instead.
+            return False
+        # Only entries move the position, by which the store tells a repeat.
+        return bool(request.entries) or not isinstance(error, CommitInDoubt)
 
     def _hold(self, claim: Appender, request: Append, error: StoreError) -> None:
-        if claim not in self._held:
+        now = self._batcher.store.now()
+        held = self._held.setdefault(claim, _Held(request, claim.try_again, now))
+        if isinstance(error, CommitInDoubt):
+            held.doubt = error
+        if isinstance(error, Busy) and now < held.since + _QUIET_SECONDS:
+            self._timers.set(held.on_timer, now + _BUSY_PAUSE)
+            return
+        if not held.logged:
+            held.logged = True
             logger.error("execution %r waits until it can be written: %s", request.id, error)
-            self._held[claim] = _Held(request, claim.try_again)
-        held = self._held[claim]
-        self._timers.set(held.on_timer, self._batcher.store.now() + held.backoff.next())
-        claim.held_up(error)
+        if self._retrying:
+            self._timers.set(held.on_timer, now + held.backoff.next())
+            claim.held_up(error)
+        else:
+            claim.refused(error)
 
     def send_again(self, claim: Appender) -> None:
         """Have a claim's held append go in the next batch."""

@@ -17,9 +17,8 @@ from .._records import requests
 from .._records.deltas import Deltas
 from .._records.execution import Execution
 from .._records.journal import Started
-from .._steps.host import StepHost
-from .._steps.steps import Steps
-from .._stores.interface import Damaged, Reader, Unavailable
+from .._steps.steps import StepHost, Steps
+from .._stores.interface import Busy, Damaged, Reader, Unavailable
 from .._transitions import queries
 from .._workflow.execute import execute
 from .._workflow.workflow import Workflow
@@ -104,8 +103,8 @@ class Claim:
         self.first_write = Reply()
         self._begin(iter(()), arguments)
 
-    async def carry(self, journal: bytes | None, previous: "Claim | None") -> None:
-        """Run the execution. ``journal`` is its only chunk, if the sweep brought that along."""
+    async def carry(self, journal: list[bytes] | bytes | None, previous: "Claim | None") -> None:
+        """Run the execution. ``journal`` is its chunks, if the sweep brought those along."""
         if previous is not None:
             await previous.done.wait()
         if self.state is ClaimState.WAITING:
@@ -118,11 +117,13 @@ class Claim:
             await self._write_exit(run)
         self._end()
 
-    async def _load(self, journal: bytes | None) -> None:
+    async def _load(self, journal: list[bytes] | bytes | None) -> None:
         execution, services = self.execution, self._services
         calm = self._trial is None and services.quarantine.calm
         if calm and journal is not None and not execution.progress.has_saved:
-            self._begin(self._entries([journal]))
+            self._begin(
+                self._entries([journal] if isinstance(journal, bytes) else journal)
+            )  # MOVED
             return
         with trio.CancelScope() as self._waiting:
             if not calm:
@@ -277,7 +278,8 @@ class Claim:
             # Without a tenure it starts no step, and only an accepted write gives it one again.
             self._lent_slot, self._tenure = True, None
             self._give_up_slot()
-        services.reporter.held_up(self.execution, error)
+        if not isinstance(error, Busy):  # Those who wait for it need only wait longer.
+            services.reporter.held_up(self.execution, error)
 
     def try_again(self) -> None:
         """Send the held append once it has a slot, since storing it starts steps."""

@@ -1,6 +1,7 @@
 """An engine's settings, checked before anything is opened, and the objects that its steps use."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any, get_origin
 
 import cattrs
@@ -10,7 +11,8 @@ from .._checks import Duration, check_choice, check_count, check_duration, check
 from .._functions.function import AnyFunction, Definition, Loop
 from .._functions.registry import Registry
 from .._records.execution import Route
-from .._steps.host import Around
+from .._steps.contexts import Contexts
+from .._steps.steps import Hook, Intercept, check_around_step
 from .._values import Codec
 from .._workflow.calls import DEFAULT_TARGET
 
@@ -31,6 +33,8 @@ class Options:
         converter: cattrs.Converter | None = None,
         threads: int | None = None,
         loop: Loop = "trio",
+        propagate: Iterable[ContextVar[Any]] = (),
+        around_step: Iterable[Hook] = (),
     ) -> None:
         self.registry = Registry(functions, Codec(converter))
         self.dependencies = Dependencies(dependencies)
@@ -41,9 +45,11 @@ class Options:
         self.retention = check_timeout(retention, "retention")
         self.threads = None if threads is None else check_count(threads, "threads")
         self.loop: Loop = check_choice(loop, "loop", Loop)
+        self.contexts = Contexts(propagate)
+        self.around_step = check_around_step(around_step)
         # See `StepHost` for these three, which users don't set.
         self.replacements: Mapping[Definition, Definition] = {}
-        self.around_step: Around | None = None
+        self.intercept: Intercept | None = None
         self.signalled: Callable[[], bool] = lambda: False
         self.warns_of_unlisted = True
         if self.registry.functions and not self.targets:

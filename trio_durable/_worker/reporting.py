@@ -8,8 +8,8 @@ from .._commit.watches import Watches
 from .._inspect.observing import Observer
 from .._records.execution import Execution, Route
 from .._records.journal import Called, OutcomeKind, Settled
-from .._records.requests import Ack, Append, Block, Continue, Finish, StartChild
-from .._steps.host import AttemptView
+from .._records.requests import Ack, Append, Block, Continue, Finish, SetAside, StartChild
+from .._steps.steps import AttemptView
 from .._values import describe_error
 from .._workflow.workflow import Workflow
 from .options import Options
@@ -24,6 +24,7 @@ class Reporter:
         self._watches = watches
         self._routes: Container[Route] = options.routes
         self._targets = options.targets if options.warns_of_unlisted else []
+        self._contexts = options.contexts
         self._warned_of: set[Route] = set()
 
     def written(self, execution: Execution, request: Append, ack: Ack) -> None:
@@ -31,6 +32,9 @@ class Reporter:
         for command in request.commands:
             if isinstance(command, StartChild):
                 self.started(command.child)
+            elif isinstance(command, SetAside):
+                text = f"set aside a value for {command.name!r}, and goes on waiting"
+                self._log(logging.WARNING, execution, f"{text}: {command.reason}")
         for name, holders in ack.self_waits:
             logger.warning(
                 "execution %r waits for limit %r, whose permits are all held by itself or by "
@@ -44,15 +48,20 @@ class Reporter:
             if execution.origin.parent is None:
                 self._log_rejection(execution, request.exit_reason)
         elif isinstance(request.exit_reason, Block):
-            logger.error("execution %r is blocked: %s", execution.id, request.exit_reason.reason)
+            self._log(logging.ERROR, execution, f"is blocked: {request.exit_reason.reason}")
 
     def _log_rejection(self, execution: Execution, finish: Finish) -> None:
         if finish.ending is OutcomeKind.ERROR:
             error = describe_error(finish.data)
             text = error.traceback or f"{error.type}: {error.message}"
-            logger.error("execution %r of %r failed:\n%s", execution.id, execution.function, text)
+            self._log(logging.ERROR, execution, f"of {execution.function!r} failed:\n{text}")
         elif finish.ending is OutcomeKind.TIMED_OUT:
-            logger.error("execution %r of %r timed out", execution.id, execution.function)
+            self._log(logging.ERROR, execution, f"of {execution.function!r} timed out")
+
+    def _log(self, level: int, execution: Execution, text: str) -> None:
+        """Log in the execution's context, so that users' filters see what was propagated."""
+        context = self._contexts.fresh(execution.context)
+        context.run(logger.log, level, "execution %r %s", execution.id, text)
 
     def held_up(self, execution: Execution, error: Exception) -> None:
         """The execution's progress can't be recorded, which those who wait for it must learn."""
@@ -83,10 +92,10 @@ class RunTelemetry:
         self._began_at = began_at
         self._workflows: set[str] = set()
         self._settled: list[tuple[Called, Settled]] = []
-        self._inner = workflow.steps.around
+        self._inner = workflow.steps.intercept
         workflow.entered = self._workflows
         workflow.calls.settled = self._settled
-        workflow.steps.around = self._attempt
+        workflow.steps.intercept = self._attempt
 
     def _attempt(self, attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
         inner = self._inner

@@ -1,6 +1,5 @@
 """The part of an engine that runs executions: it takes them on, and lets them go."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +13,7 @@ from .._commit.replies import Reply
 from .._core.states import CLAIM_OVER
 from .._inspect.observing import Observer
 from .._records.execution import Execution, Status
-from .._steps.host import StepHost
-from .._steps.loops import AsyncioRunners
-from .._steps.runners import Runners
+from .._steps.steps import StepHost
 from .._steps.threads import Threads
 from .._transitions.sweep import Swept
 from .appends import Appends
@@ -51,6 +48,7 @@ class Worker:
         self.reporter = Reporter(batcher.watches, options)
         self.hear = self.sweeper.hear
         self._routes = options.routes
+        self._contexts = options.contexts
         self._nursery = nursery
         self._draining = False
         # The tenure in which the batch that is on its way was made.
@@ -60,13 +58,14 @@ class Worker:
             batcher=batcher,
             steps=StepHost(
                 store=batcher.store,
-                runners=Runners(nursery),
-                asyncio=AsyncioRunners(nursery),
+                nursery=nursery,
+                contexts=options.contexts,
+                around_step=options.around_step,
                 threads=Threads(options.threads),
                 loop=options.loop,
                 find_dependency=options.dependencies.find,
                 replacements=options.replacements,
-                around=options.around_step,
+                intercept=options.intercept,
                 signalled=lambda: options.signalled(),
                 stop_process=stop_process,
             ),
@@ -101,7 +100,9 @@ class Worker:
         claim.begin_new(arguments)
         return claim.first_write
 
-    def _take_on(self, execution: Execution, journal: bytes | None, tenure: int | None) -> Claim:
+    def _take_on(
+        self, execution: Execution, journal: list[bytes] | bytes | None, tenure: int | None
+    ) -> Claim:
         previous = self.claims.get(execution.id)
         claim = self.claims[execution.id] = Claim(self._services, execution, tenure)
         if previous is not None:
@@ -109,8 +110,8 @@ class Worker:
             previous.drop()
         if self._draining:
             claim.drop()
-        # An empty context, so that the workflow sees nobody's context variables.
-        contextvars.Context().run(self._nursery.start_soon, claim.carry, journal, previous)
+        context = self._contexts.fresh(execution.context)
+        context.run(self._nursery.start_soon, claim.carry, journal, previous)
         return claim
 
     def holds(self, id: str) -> bool:
@@ -177,4 +178,4 @@ class Worker:
 
     def close(self) -> None:
         """Let its last tasks end."""
-        self._services.steps.runners.close()
+        self._services.steps.close()

@@ -13,10 +13,7 @@ from .._functions.registry import Registry
 from .._records import requests
 from .._records.execution import Execution
 from .._records.journal import Called, Entry, Finished, Kind, OutcomeKind
-from .._steps.host import StepHost
-from .._steps.loops import AsyncioRunners
-from .._steps.runners import Runners
-from .._steps.steps import Steps
+from .._steps.steps import StepHost, Steps
 from .._steps.threads import Threads
 from .._values import Codec
 from .execute import execute, how_it_ended
@@ -98,8 +95,7 @@ async def dry_replay(
 
     async with trio.open_nursery() as nursery:
         host = StepHost(
-            runners=Runners(nursery),
-            asyncio=AsyncioRunners(nursery),
+            nursery=nursery,
             threads=Threads(1),
             stop_process=fatal.append,
         )

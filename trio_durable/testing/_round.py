@@ -190,7 +190,7 @@ class Round:
     async def _work(self, writer: Writer) -> bool:
         """Run one worker, and say whether it saw the end."""
         options = self._subject.options(self._random.choice([0, 5]))
-        inner = getattr(options, "intercept", options.around_step)
+        inner = options.intercept
         set_intercept(options, functools.partial(self._around_step, inner))
         ended = False
         async with open_runtime(writer, options) as self.runtime:

@@ -1,1 +1,0 @@
-from .recorder import show_arguments as show_arguments  # MOVED

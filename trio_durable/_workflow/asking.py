@@ -1,1 +1,0 @@
-from .calls import AskCall as AskCall  # MOVED

@@ -1,1 +1,0 @@
-from .nurseries import Future as Future  # MOVED

@@ -1,1 +1,0 @@
-from .groups import Nursery as Nursery  # MOVED
