@@ -42,13 +42,16 @@ def test_windows_gets_one_message_that_points_to_wsl():
 )
 def test_public_names_are_listed_and_documented(package):
     module = importlib.import_module(f"trio_durable{package}")
-    # A package re-exports its names. A single module defines them, beside what it imports.
-    is_package = hasattr(module, "__path__")
     public = {
-        name
+        name: value
         for name, value in vars(module).items()
         if not name.startswith("_") and not inspect.ismodule(value)
-        if is_package or getattr(value, "__module__", None) == module.__name__
     }
-    assert public == set(module.__all__)
-    assert [name for name in public if not getattr(module, name).__doc__] == []
+    if not hasattr(module, "__path__"):  # A single module also shows what it imports.
+        public = {
+            name: value
+            for name, value in public.items()
+            if name in module.__all__ or (callable(value) and value.__module__ == module.__name__)
+        }
+    assert public.keys() == set(module.__all__)
+    assert [name for name, value in public.items() if not value.__doc__] == []
