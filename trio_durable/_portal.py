@@ -278,7 +278,7 @@ class _HostedRun(Generic[T]):
 
     def _start_on_thread(self) -> None:
         def run() -> None:
-            result = outcome.capture(context.run, trio.run, self._main, clock=self._clock)
+            result = context.run(outcome.capture, lambda: trio.run(self._main, clock=self._clock))
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._on_end, result)
 
@@ -288,6 +288,7 @@ class _HostedRun(Generic[T]):
     def _start_as_guest(self) -> None:
         """Share the loop's thread, so that calls cross with no switch of threads."""
         on_interrupt, hosts_hooks = signal.getsignal(signal.SIGINT), sys.get_asyncgen_hooks()
+        trios_hooks = hosts_hooks
 
         # asyncio installs its hooks for async generators each time that its loop is run, so
         # trio's are put in place for each of trio's turns.
@@ -303,8 +304,8 @@ class _HostedRun(Generic[T]):
 
         trio.lowlevel.start_guest_run(
             self._main,
-            run_sync_soon_threadsafe=functools.partial(self._loop.call_soon_threadsafe, turn),
-            run_sync_soon_not_threadsafe=functools.partial(self._loop.call_soon, turn),
+            run_sync_soon_threadsafe=lambda work: self._loop.call_soon_threadsafe(turn, work),
+            run_sync_soon_not_threadsafe=lambda work: self._loop.call_soon(turn, work),
             done_callback=self._on_end,
             host_uses_signal_set_wakeup_fd=True,
             clock=self._clock,

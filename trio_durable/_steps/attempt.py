@@ -216,8 +216,8 @@ class Attempt:
     def _enter_hooks(self) -> contextlib.AbstractContextManager[object, None]:
         if not (hooks := self.steps.host.around_step):
             return _NO_HOOKS
-        stack: contextlib.ExitStack[None]
-        with contextlib.ExitStack() as stack:
+        stack: contextlib.ExitStack[None] = contextlib.ExitStack()
+        with stack:
             for hook in hooks:
                 manager = hook(Info(self))
                 if not isinstance(manager, contextlib.AbstractContextManager):

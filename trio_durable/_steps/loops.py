@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import inspect
 import logging
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import outcome
@@ -175,10 +177,12 @@ _MISUSE = (RuntimeError, TypeError, AttributeError)
 
 
 def _raised_by(error: BaseException) -> str:
-    modules = [
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
-    ]
-    return str(modules[-1]).partition(".")[0] if modules else ""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return _package_of(frames[-1]) if frames else ""
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 # A loop that is stuck.
@@ -214,7 +218,7 @@ class _Pulse:
         if self.silent_seconds >= STUCK_SECONDS and not self._logged:
             frame = sys._current_frames().get(self._thread)  # noqa: SLF001
             stack = list(traceback.walk_stack(frame)) if frame else []
-            if not any(each.f_globals.get("__name__") == "bdb" for each, _ in stack):
+            if not any(_package_of(each) == "bdb" for each, _ in stack):
                 self._logged = True
                 logger.error(
                     "%s has been stuck for %d s, and its executions with it. Make a step that "
@@ -256,3 +260,17 @@ def watch_loops() -> Iterator[None]:
 def stuck_seconds() -> float:
     """The longest that one of the loops under `watch_loops` has now been stuck."""
     return max((pulse.silent_seconds for pulse in _pulses.get() or ()), default=0)
+
+
+def keep_debugger_out_of_trio() -> None:
+    """Call this as workflow code yields, so that pdb's ``next`` stops at that code's next line.
+
+    pdb takes any `StopIteration` in a frame that it traces for the end of the coroutine that it is
+    stepping through, and trio's scheduler catches one whenever a task ends.
+    """
+    if (bdb := sys.modules.get("bdb")) is not None:
+        frame = inspect.currentframe()
+        while frame is not None and _package_of(frame) != "trio":
+            frame = frame.f_back
+        if frame is not None and isinstance(getattr(frame.f_trace, "__self__", None), bdb.Bdb):
+            frame.f_trace = None
