@@ -11,7 +11,7 @@ from tests.programs import ROOT
 
 from .stored_app import HERE
 
-RELEASE_OF_FORMAT_1 = "b0cec1b"
+RELEASES = {1: "b0cec1b", 2: "9369d6e"}
 KEPT_KEY = base64.b64encode(bytes(range(32))).decode()
 
 
@@ -29,9 +29,10 @@ def kept(request, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """A directory that holds the package as it was released with format 1."""
-    command = ["git", "-C", ROOT, "archive", "--format=zip", RELEASE_OF_FORMAT_1, "trio_durable"]
+def released(request, tmp_path_factory):
+    """A directory that holds the package as it was released with a format, by default the first."""
+    commit = RELEASES[getattr(request, "param", 1)]
+    command = ["git", "-C", ROOT, "archive", "--format=zip", commit, "trio_durable"]
     done = shutil.which("git") and subprocess.run(command, capture_output=True)
     if not done or done.returncode:
         pytest.skip("the released code comes from git's history, which this copy lacks")

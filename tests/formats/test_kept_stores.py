@@ -1,12 +1,22 @@
 """Stores that a release wrote must open, and resume, in every later release."""
 
+import json
+from contextlib import closing
+from pathlib import Path
+
 import numpy as np
 import pytest
 import trio
+from click.testing import CliRunner
 
 import trio_durable as durable
 from tests.stores.test_encryption import KEY, with_keys
 from tests.world import World
+from trio_durable._cli import main
+from trio_durable._records import indexes, keys
+from trio_durable._records.execution import FORMAT
+from trio_durable._stores.cipher import KEYS_VARIABLE
+from trio_durable._stores.location import open_raw_store, open_store
 from trio_durable._stores.rekey import rekey
 
 from . import stored_app_2
@@ -14,8 +24,56 @@ from .conftest import KEPT_KEY
 from .stored_app import DAY, INVOICE, Declined, functions
 
 
+def upgrade(location, *keys):
+    open_store(location, create=False, keys=keys, upgrade=True).close()
+
+
+def command(*arguments, key=""):
+    return CliRunner().invoke(main, arguments, env={KEYS_VARIABLE: key})
+
+
+@pytest.mark.parametrize("kept", ["1.lmdb.zip", "2.lmdb.zip", "2.sql.gz"], indirect=True)
+def test_only_the_command_or_a_worker_upgrades(kept, request):
+    def stored():
+        if "://" in kept:
+            return request.getfixturevalue("postgres_cluster").dump(kept)
+        return {each: each.read_bytes() for each in Path(kept).iterdir()}
+
+    before = stored()
+    for arguments in (["list"], ["start", "new", "f"], ["rekey"]):
+        refused = command(*arguments, "--store", kept, key=KEY)
+        assert refused.exit_code == 1 and "`trio-durable upgrade`" in refused.output
+    with pytest.raises(durable.StoreError, match="trio-durable upgrade"), durable.connect(kept):
+        pass
+    assert stored() == before
+    for _ in range(2):
+        assert json.loads(command("upgrade", "--store", kept, "--json").stdout) == {
+            "format": FORMAT
+        }
+    assert "rejected" in command("list", "--store", kept).output
+
+
+@pytest.mark.parametrize("kept", ["encrypted-2.lmdb.zip"], indirect=True)
+def test_an_encrypted_store_is_upgraded_only_with_its_key_and_then_hides_its_digests(kept):
+    names = [indexes.tag_list("edition", "2"), keys.digest("notes"), keys.digest("items")]
+    before = {name: Path(kept, name).read_bytes() for name in ("format", "data.mdb")}
+    assert all(name in before["data.mdb"] for name in names)
+    for key in ("", KEY):
+        assert "is encrypted" in command("upgrade", "--store", kept, key=key).output
+    assert before == {name: Path(kept, name).read_bytes() for name in before}
+
+    assert command("upgrade", "--store", kept, key=KEPT_KEY).exit_code == 0
+    assert command("backup", f"{kept} copy", "--store", kept).exit_code == 0
+    assert not any(name in Path(f"{kept} copy/data.mdb").read_bytes() for name in names)
+    with closing(open_raw_store(kept, create=False)) as raw:
+        records = raw.read(lambda reader: reader.executions(limit=999))
+    assert any(each.sealed for each in records)
+    assert not any(each.tags or each.error or each.blocked_reason for each in records)
+
+
 @pytest.mark.parametrize("encryption", ["plain", "from now on", "rekeyed"])
 async def test_executions_in_every_state_resume(kept, autojump_clock, encryption):
+    upgrade(kept)
     await trio.sleep(60)
     with World(kept, autojump_clock) as world:
         if encryption != "plain":
@@ -57,6 +115,7 @@ async def test_executions_in_every_state_resume(kept, autojump_clock, encryption
 
 @pytest.mark.parametrize("kept", ["2.lmdb.zip", "2.sql.gz", "encrypted-2.lmdb.zip"], indirect=True)
 async def test_what_format_2_added_is_whole_and_resumes(kept, autojump_clock, request):
+    upgrade(kept, KEPT_KEY)
     await trio.sleep(60)
     with World(kept, autojump_clock) as world:
         if request.node.callspec.params["kept"].startswith("encrypted"):

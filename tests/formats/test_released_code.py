@@ -10,8 +10,10 @@ import trio
 
 import trio_durable as durable
 from tests.programs import COMMAND, environment, line_with, running, until
+from tests.stores.test_encryption import KEY, with_keys
 from tests.stores.test_migrate import contents
 from tests.world import World
+from trio_durable._stores.cipher import KEYS_VARIABLE, Cipher
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._stores.location import open_store
 from trio_durable.testing import replay
@@ -138,17 +140,26 @@ async def test_what_it_left_in_flight_resumes_and_its_export_replays(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("linger", [0, 600], ids=["suspended", "in memory"])
+@pytest.mark.parametrize(
+    ("released", "key", "linger"),
+    [(1, "", 0), (1, "", 600), (2, KEY, 600)],
+    ids=["suspended", "in memory", "encrypted"],
+    indirect=["released"],
+)
 async def test_every_sort_of_wait_that_it_left_goes_on(
-    location, released, autojump_clock, linger, caplog
+    location, released, autojump_clock, key, linger, caplog, monkeypatch
 ):
     if "://" in location:
         location += "&lease=2"
     command = [sys.executable, waiting_app.__file__, location, linger]
-    with running(*command, PYTHONPATH=released) as process:
+    monkeypatch.setenv(KEYS_VARIABLE, key)
+    with running(*command, PYTHONPATH=released, **{KEYS_VARIABLE: key}) as process:
         line_with(process, "all are waiting")
+    open_store(location, create=False, upgrade=True).close()
     with World(location, autojump_clock) as world:
-        assert "from format 1" in caplog.text
+        assert "from format" in caplog.text
+        if key:
+            with_keys(world, key)
         until(lambda: not world.store.workers())
         async with world.engine(waiting_app.functions) as engine:
             await trio.sleep(60)
@@ -172,9 +183,9 @@ def test_on_lmdb_the_upgrade_waits_for_it_to_leave(tmp_path, old_engine):
     path = str(tmp_path / "store")
     with old_engine(path, "client") as client:
         with pytest.raises(durable.StoreError, match="older release"):
-            LmdbStore(path, timeout=0.2)
+            LmdbStore(path, upgrade=Cipher(), timeout=0.2)
         client("engine.start('late', 'order', 1)")
-    with closing(LmdbStore(path)) as store:
+    with closing(LmdbStore(path, upgrade=Cipher())) as store:
         assert store.read(lambda reader: reader.execution("late"))
 
 
@@ -184,11 +195,11 @@ async def test_on_postgresql_it_is_shut_out_while_it_runs(postgres_url, old_engi
     with old_engine(url, "worker") as worker, old_engine(url, "client") as client:
         worker("engine.start('stuck', stuck)", "in a step")
         client("engine.start('elsewhere', 'order', 1).target('far')")
-        with closing(open_store(url, create=False)) as store:
+        with closing(open_store(url, create=False, upgrade=True)) as store:
             before = contents(store)
             for call in (worker, client):
                 for code in ["engine.start('new', 'order', 1)", "engine.cancel('elsewhere')"]:
-                    assert "upgrade trio-durable" in call(code, "raised")
+                    call(code, "raised")
             until(lambda: not store.workers())
             assert contents(store) == before
         async with durable.open_engine(url, app[1]["functions"]) as engine:

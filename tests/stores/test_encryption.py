@@ -4,6 +4,7 @@ import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from hashlib import blake2b
 
 import pytest
 import trio
@@ -11,11 +12,13 @@ import trio
 import trio_durable as durable
 from tests.world import Retimed
 from trio_durable import StoreError
-from trio_durable._records.execution import Status
+from trio_durable._records import indexes
+from trio_durable._records import keys as layout
+from trio_durable._records.execution import Crashes, Status
 from trio_durable._records.keys import KEYRING
+from trio_durable._stores import damage
 from trio_durable._stores.cipher import KEYS_VARIABLE, Cipher, MissingKey
-from trio_durable._stores.encrypted_views import DecryptingReader, EncryptingTransaction
-from trio_durable._stores.encryption import KeyedStore
+from trio_durable._stores.encryption import DecryptingReader, EncryptingTransaction, KeyedStore
 from trio_durable._stores.interface import Damaged, Reader, Store, Transaction
 from trio_durable._stores.location import open_raw_store, open_store
 from trio_durable._stores.migrate import migrate
@@ -106,6 +109,126 @@ async def test_no_value_reaches_the_store(world, shows, keys):
     assert shows(SECRET) == (not keys)
 
 
+@durable.function
+async def throttled() -> None:
+    pass
+
+
+@durable.function
+async def names_things(ctx: durable.Context) -> list[str]:
+    async def answer() -> str:
+        return "answer"
+
+    async with ctx.limit(f"{SECRET} limit", 1, fair_by=f"{SECRET} tenant"):
+        await ctx.set_state(f"{SECRET} state", 1)
+        async with ctx.serve(answer), ctx.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(throttle_once, ctx)
+            return [
+                await ctx.promise(f"{SECRET} promise", str),
+                await ctx.receive(f"{SECRET} topic", str),
+            ]
+
+
+async def throttle_once(ctx):
+    await ctx.run(throttled).throttle(f"{SECRET} throttle", 1, per=3600)
+
+
+@pytest.mark.parametrize("when", ["from the start", "at the first write", "by a rekey"])
+async def test_no_digest_in_the_store_confirms_a_guess(world, monkeypatch, when):
+    digests = set()
+
+    def recording(text, **options):
+        if SECRET.encode() in text:
+            digests.add(blake2b(text, **options).digest())
+        return blake2b(text, **options)
+
+    def exposed():
+        stored = raw.read(lambda reader: reader.scan(b""))
+        return [key for key, _ in stored if any(digest in key for digest in digests)]
+
+    monkeypatch.setattr(layout, "blake2b", recording)
+    raw = with_keys(world, *[KEY] * (when == "from the start")).raw
+    async with world.engine([names_things, throttled]) as engine:
+        for id in "ab":
+            await engine.start(id, names_things).tags(who=SECRET)
+            await engine.send(id, f"{SECRET} topic", id, key=f"{SECRET} key")
+            await trio.sleep(60)
+        await engine.resolve("b", f"{SECRET} promise", "early")
+        await engine.ask("a", "answer").key(f"{SECRET} request")
+    if when != "from the start":
+        assert len(exposed()) >= 12
+        store = with_keys(world, KEY)
+        rekey(store) if when == "by a rekey" else store.write(increment)
+    assert exposed() == []
+
+    rekey(keyed(raw, NEW, KEY))
+    with_keys(world, NEW)
+    async with world.engine([names_things, throttled]) as engine:
+        assert [each.id async for each in engine.executions(tags={"who": SECRET})] == ["a", "b"]
+        assert await (await engine.get("a")).state() == {f"{SECRET} state": 1}
+        await engine.send("b", f"{SECRET} topic", "b", key=f"{SECRET} key")
+        await engine.resolve("a", f"{SECRET} promise", "late")
+        handles = [await engine.get(id) for id in "ab"]
+        assert [await each.result() for each in handles] == [["late", "a"], ["early", "b"]]
+        assert not (await handles[1].describe()).unread
+    assert exposed() == []
+
+
+def test_two_stores_with_one_key_disguise_a_digest_differently(tmp_path, opened):
+    stored = []
+    for name in "ab":
+        raw = opened(str(tmp_path / name))
+        put(keyed(raw, KEY), {indexes.tag_list("who", SECRET): b""})
+        stored += raw.read(lambda reader: reader.scan(layout.INDEX))
+    assert len(set(stored)) == 2
+
+
+def test_a_damaged_value_is_kept_and_still_reads_as_damaged_once_digests_are_keyed(
+    tmp_path, opened
+):
+    key, path = layout.of(bytes(12), layout.promise("word")), tmp_path / "store"
+    with closing(open_raw_store(path, create=True)) as raw:
+        put(raw, {key: b"a distinctive value"})
+    data = (path / "data.mdb").read_bytes()
+    (path / "data.mdb").write_bytes(data.replace(b"distinctive", b"DISTINCTIVE"))
+    rekey(store := keyed(opened(str(path)), KEY))
+    for view, each in [(store, key), (store.raw, key)]:
+        with pytest.raises(Damaged):
+            view.read(lambda reader, each=each: reader.get(each))
+
+
+def test_all_of_the_users_data_in_a_record_is_encrypted_and_rekeyed(raw, shows):
+    data = SECRET.encode()
+    fields = {"error": SECRET, "context": data, "crashes": Crashes(1, 2, data)}
+    records = [sample(name, n, **{name: value}) for n, (name, value) in enumerate(fields.items())]
+    add(keyed(raw, KEY), *records)
+    assert rekey(keyed(raw, NEW, KEY)) == len(records)
+    assert keyed(raw, NEW).read(lambda reader: reader.executions(limit=9)) == records
+    assert not shows(SECRET)
+
+
+def test_damaged_tags_are_kept_through_a_rekey_and_later_writes(raw, caplog):
+    damage.report.cache_clear()
+
+    def stored(store):
+        return store.read(lambda reader: reader.execution("a"))
+
+    add(keyed(raw, KEY), sample("a", tags={"who": SECRET}))
+    record = stored(raw)
+    record.sealed = damaged = record.sealed[:-1] + bytes([record.sealed[-1] ^ 1])
+    add(raw, record)
+    assert rekey(keyed(raw, NEW, KEY)) == 0
+    assert stored(raw).sealed == damaged and "damaged" in caplog.text
+
+    record = stored(keyed(raw, NEW))
+    record.tags = {"new": "tag"}
+    add(keyed(raw, NEW), record)
+    rekey(keyed(raw, OTHER, NEW))
+    record = stored(keyed(raw, OTHER))
+    assert (record.tags, record.sealed) == ({"new": "tag"}, damaged)
+
+
 def test_the_reason_for_a_block_is_never_written_plain(raw, shows):
     store = keyed(raw, KEY)
     add(store, sample("a"), sample("b", 1))
@@ -169,6 +292,7 @@ def test_the_first_key_waits_for_a_plain_write_in_progress(postgres_url, opened,
     plain, encrypted = keyed(opened(postgres_url)), keyed(opened(postgres_url), KEY)
 
     def change(txn):
+        txn.try_lock(b"any")  # This opens the transaction on the server.
         write = pool.submit(put, encrypted, {b"other": b"value"})
         while not postgres_cluster.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
             assert not write.done()
@@ -332,4 +456,6 @@ def test_a_cipher_serves_other_tables_too():
 def test_encryption_forwards_the_whole_interface(interface, wrapper):
     """An inherited default would bypass what the store below does."""
     methods = {name for name, value in vars(interface).items() if callable(value)}
-    assert {name for name in methods if name[0] != "_"} <= vars(wrapper).keys()
+    assert {name for name in methods if name[0] != "_"} - {"executions", "on_flush"} <= vars(
+        wrapper
+    ).keys()

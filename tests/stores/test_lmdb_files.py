@@ -66,10 +66,18 @@ def test_a_tilde_means_home_and_parents_are_made(tmp_path, monkeypatch):
     assert (tmp_path / "a b/é/data.mdb").exists()
 
 
-def test_a_new_volume_counts_as_empty(path):
-    (path / "lost+found").mkdir(parents=True)
+@pytest.mark.parametrize(
+    "name",
+    ["lost+found", ".DS_Store", "._.DS_Store", "Icon\r", "Thumbs.db", "Desktop.ini", ".Trash-1000"],
+)
+def test_what_the_system_leaves_in_a_directory_counts_as_empty(path, tmp_path, name):
+    for directory in (path, tmp_path / "copy"):
+        directory.mkdir()
+        (directory / name).write_text("theirs")
     with opened(path) as store:
+        store.backup(tmp_path / "copy")
         assert get(store, b"key") is None
+    assert (path / name).read_text() == "theirs"
 
 
 @pytest.mark.parametrize("text", ["", "  ", "a\0b"])
@@ -100,7 +108,7 @@ def test_a_read_only_directory_is_refused(path):
     assert_refused(path / "below", "read-only")
 
 
-@pytest.mark.parametrize("name", ["photo.jpg", "format", "lock.mdb"])
+@pytest.mark.parametrize("name", ["photo.jpg", ".bashrc", "format", "lock.mdb"])
 def test_a_directory_of_something_else_is_refused(path, name):
     path.mkdir()
     (path / name).write_text("mine")

@@ -6,7 +6,7 @@ import struct
 
 import lmdb
 
-from trio_durable._stores.lmdb.semaphore import WriteSemaphore
+from trio_durable._stores.lmdb.locks import WriteSemaphore
 
 from .test_lmdb_support import child, opened, put
 

@@ -3,10 +3,12 @@
 import os
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import lmdb
 import pytest
 
 from trio_durable._errors import StoreError
@@ -172,6 +174,14 @@ def test_a_reader_that_has_read_the_lock_file_keeps_its_snapshot(path):
             put(store, b"key", b"%d" % number)
         reader.tell()
         assert reader.hear() == "b'value'"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has locks that can't be dropped")
+def test_lmdb_itself_never_takes_a_reader_that_has_read_the_lock_file_for_gone(path):
+    code = "LmdbStore(path).read(lambda view: (open(path + '/lock.mdb').close(), stop()))"
+    with paused(path, code) as reader, lmdb.open(str(path), max_readers=4096) as env:
+        assert env.reader_check() == 0
+        assert str(reader.pid) in env.readers()
 
 
 def test_a_worker_outlives_the_loss_of_its_file_and_remakes_it(path):

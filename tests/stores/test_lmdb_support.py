@@ -18,6 +18,7 @@ PATIENCE = 30
 _PREAMBLE = """
 import os, signal, sys
 from trio_durable._errors import StoreError
+from trio_durable._stores.cipher import Cipher
 from trio_durable._stores.lmdb import LmdbStore
 from tests.stores.test_lmdb_support import add, child, execution, put
 path = sys.argv[1]

@@ -13,7 +13,8 @@ from tests.formats.conftest import released  # noqa: F401
 from trio_durable._errors import StoreError
 from trio_durable._records.execution import FORMAT
 from trio_durable._stores import upgrades
-from trio_durable._stores.lmdb import LmdbStore
+from trio_durable._stores.cipher import Cipher
+from trio_durable._stores.lmdb import LmdbStore, back_up
 
 from .test_lmdb_support import Child, child, opened, snapshot, unshare, used_bytes
 
@@ -69,9 +70,13 @@ def path(original, tmp_path):
 @pytest.fixture(scope="module")
 def upgraded(original, tmp_path_factory):
     path = shutil.copytree(original, tmp_path_factory.mktemp("upgraded") / "store")
-    LmdbStore(path).close()
+    upgrade(path).close()
     assert contents(path) != contents(original)
     return contents(path)
+
+
+def upgrade(path, **options):
+    return LmdbStore(path, upgrade=Cipher(), **options)
 
 
 def contents(path):
@@ -88,7 +93,7 @@ def test_an_upgrade_is_logged_happens_once_and_shuts_the_older_release_out(
     run_released, path, caplog
 ):
     for _ in range(2):
-        with opened(path) as store:
+        with opened(path, upgrade=Cipher()) as store:
             assert sum(store.read(lambda view: view.counts()).values()) == 1200
     assert caplog.text.count(f"from format 1 to {FORMAT}") == 1
     assert "Upgrade trio-durable" in answer(run_released, path)
@@ -102,7 +107,7 @@ def test_a_store_that_the_older_release_has_open_is_refused_untouched(
         assert user.hear() == "open"
         before = snapshot(path)
         with pytest.raises(StoreError, match=r"older release.*Stop all"):
-            LmdbStore(path, timeout=0.2)
+            upgrade(path, timeout=0.2)
         assert snapshot(path) == before
         user.tell()
         assert user.wait() == 0
@@ -113,7 +118,7 @@ def test_an_upgrade_waits_for_the_older_release_and_keeps_its_last_write(run_rel
     code = """
         import logging
         logging.basicConfig(stream=sys.stdout)
-        say(LmdbStore(path).read(lambda view: view.execution("late").status))
+        say(LmdbStore(path, upgrade=Cipher()).read(lambda view: view.execution("late").status))
     """
     with run_released(USE, path) as user:
         assert user.hear() == "open"
@@ -145,15 +150,30 @@ def test_an_upgrade_that_is_killed_is_whole_or_absent(
             if len(made) == {calls}:
                 die()
         {victim} = call_and_die
-        LmdbStore(path)
+        LmdbStore(path, upgrade=Cipher())
     """
     with child(path, code) as upgrader:
         assert upgrader.wait() == -signal.SIGKILL
     assert contents(path) == (upgraded if is_done else contents(original))
     if is_marked:
         assert "Upgrade trio-durable" in answer(run_released, path)
-    LmdbStore(path).close()
+    if not is_done:
+        with pytest.raises(StoreError, match="trio-durable upgrade"):
+            LmdbStore(path)
+    upgrade(path).close()
     assert contents(path) == upgraded
+
+
+def test_a_backup_of_an_older_format_is_one_that_its_release_opens(
+    run_released, original, path, tmp_path
+):
+    with run_released(USE, path) as user:
+        assert user.hear() == "open"
+        with pytest.raises(StoreError, match="Back it up with that release"):
+            back_up(path, tmp_path / "copy")
+    back_up(original, tmp_path / "copy")
+    assert contents(tmp_path / "copy") == contents(original)
+    assert answer(run_released, tmp_path / "copy") == "open"
 
 
 def test_an_upgrade_that_fails_leaves_the_store_to_the_older_release(
@@ -166,14 +186,14 @@ def test_an_upgrade_that_fails_leaves_the_store_to_the_older_release(
     monkeypatch.setenv("TRIO_DURABLE_MAP_SIZE", str(4 << 20))
     monkeypatch.setattr(upgrades, "UPGRADES", [upgrades.Upgrade(FORMAT, "", overfill)])
     with pytest.raises(StoreError, match="map is full"):
-        LmdbStore(path)
+        upgrade(path)
     assert contents(path) == contents(original)
     assert answer(run_released, path) == "open"
 
 
 def test_a_store_that_had_filled_its_map_can_be_upgraded(path, upgraded, monkeypatch):
     monkeypatch.setenv("TRIO_DURABLE_MAP_SIZE", str(used_bytes(path)))
-    LmdbStore(path).close()
+    upgrade(path).close()
     assert contents(path) == upgraded
 
 
@@ -193,7 +213,7 @@ def test_an_upgrade_keeps_only_a_page_of_executions_in_memory(path, monkeypatch)
     monkeypatch.setattr(upgrades, "UPGRADES", [upgrades.Upgrade(FORMAT, "", touch_all)])
     tracemalloc.start()
     try:
-        LmdbStore(path).close()
+        upgrade(path).close()
     finally:
         tracemalloc.stop()
     # Keeping the last 1,000 executions would take a megabyte.

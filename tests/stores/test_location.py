@@ -1,10 +1,12 @@
 """An address of a database must never become a local directory that takes the writes."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+import trio_durable as durable
 from trio_durable import StoreError
 from trio_durable._stores.location import open_store
 
@@ -54,7 +56,33 @@ def test_an_unusual_path_is_a_directory(path):
     assert Path(path, "data.mdb").exists()
 
 
-def test_a_directory_that_is_a_store_already_goes_on_opening():
-    for expected, path in enumerate([f"./{ADDRESSES[0]}", ADDRESSES[0]], 1):
-        with closing(open_store(path, create=True)) as store:
-            assert store.write(increment) == expected
+def test_a_directory_that_looks_like_an_address_needs_its_dot_even_once_it_is_a_store():
+    open_store(f"./{ADDRESSES[0]}", create=True).close()
+    with pytest.raises(StoreError, match=r"put \./ before"):
+        open_store(ADDRESSES[0], create=True)
+
+
+async def test_a_deleted_store_takes_no_more_and_its_path_gets_a_new_one():
+    async with durable.open_engine("state") as old:
+        handle = await old.start("before", "checkout")
+        shutil.rmtree("state")
+        with pytest.raises(StoreError, match="deleted, moved or replaced"):
+            await old.start("lost", "checkout")
+        async with durable.open_engine("state") as new, durable.open_engine("./state") as same:
+            await new.start("kept", "checkout")
+            assert await same.get("kept")
+            for call in (handle.status, lambda: old.start("lost", "checkout")):
+                with pytest.raises(StoreError, match="deleted, moved or replaced"):
+                    await call()
+    async with durable.open_engine("state") as engine:
+        assert [each.id async for each in engine.executions()] == ["kept"]
+
+
+@pytest.mark.parametrize("moved", ["state", "state/data.mdb"])
+def test_a_store_that_is_moved_away_takes_nothing_until_it_is_back(moved):
+    with closing(open_store("state", create=True)) as store:
+        Path(moved).rename("elsewhere")
+        with pytest.raises(StoreError, match="Nothing was stored"):
+            store.write(increment)
+        Path("elsewhere").rename(moved)
+        assert store.write(increment) == 1

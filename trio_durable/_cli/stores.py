@@ -1,13 +1,13 @@
 """Commands that copy or rewrite a whole store."""
 
 from contextlib import closing
-from pathlib import Path
 
 import click
 
 from .._operator.text import printable
+from .._records.execution import FORMAT
 from .._stores import migrate as migration
-from .._stores.lmdb import LmdbStore
+from .._stores.lmdb import back_up
 from .._stores.location import is_url, open_raw_store, open_store
 from .._stores.rekey import rekey as rewrite
 from .common import json_option, print_json, progress, store_option
@@ -21,9 +21,9 @@ def backup(store: str, destination: str, as_json: bool) -> None:
     """Copy an LMDB store, as of one commit, to a new directory. Workers may go on."""
     if is_url(store) or is_url(destination):
         raise click.ClickException("backup copies directories; for PostgreSQL use pg_dump")
-    with closing(LmdbStore(store, create=False)) as source, progress() as bars:
+    with progress() as bars:
         bars.add_task("Copying", total=None)
-        source.backup(Path(destination))
+        back_up(store, destination)
     if as_json:
         print_json({"destination": destination})
     else:
@@ -73,4 +73,21 @@ def rekey(store: str, as_json: bool) -> None:
         )
 
 
-COMMANDS = [backup, migrate, rekey]
+@click.command()
+@store_option
+@json_option
+def upgrade(store: str, as_json: bool) -> None:
+    """Bring a store to this release's format, after which older releases can't use it.
+
+    Stop the older release's workers first. An encrypted store needs TRIO_DURABLE_KEYS.
+    """
+    with progress() as bars:
+        bars.add_task("Upgrading", total=None)
+        open_store(store, create=False, upgrade=True).close()
+    if as_json:
+        print_json({"format": FORMAT})
+    else:
+        click.echo(f"The store is in format {FORMAT}, which is this release's.")
+
+
+COMMANDS = [backup, migrate, rekey, upgrade]

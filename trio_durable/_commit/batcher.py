@@ -1,4 +1,8 @@
-"""One engine's line to the store. It has at most one batch on the way, and gathers the next."""
+"""One engine's line to the store. It has at most one batch on the way, and gathers the next.
+
+It also ends every caller's wait for a store that doesn't answer. That time is real, and not trio's:
+a test's clock may leap ahead while a real disk is at work.
+"""
 
 import contextlib
 import copy
@@ -12,17 +16,18 @@ from typing import Any, Protocol, TypeVar
 
 import trio
 
+from .._backoff import Backoff
 from .._errors import DurableError, StoreError
 from .._stores.interface import (
     TIMEOUT_SECONDS,
     WORK,
+    Busy,
     CommitInDoubt,
     Reader,
     Transaction,
     Unavailable,
 )
 from .batch import Batch, Operation, as_store_error
-from .replies import Reply, Waits
 from .watches import Watches
 from .writer import Writer
 
@@ -35,6 +40,8 @@ BATCH_LIMIT = 1000
 
 _READERS = 4
 _LONG_WRITE_SECONDS = 5
+# A frozen worker keeps its locks for as long as its lease, which is this by default.
+_LEASE_SECONDS = 15
 # How long an engine that is leaving waits for one write.
 _LEAVING_SECONDS = 2
 
@@ -50,6 +57,45 @@ class Contributor(Protocol):
 
     def hear(self, topics: set[int]) -> None:
         """Others have changed the store."""
+
+
+class Reply:
+    """An answer that one task waits for. The first to be given counts."""
+
+    __slots__ = ("_given", "value")
+
+    def __init__(self) -> None:
+        self._given = trio.Event()
+        self.value: Any = None
+
+    def give(self, value: object) -> None:
+        """Answer, unless someone has."""
+        if not self._given.is_set():
+            self.value = value
+            self._given.set()
+
+    async def wait(self) -> Any:
+        """The answer."""
+        await self._given.wait()
+        return self.value
+
+
+class _Waits:
+    """Who waits for one kind of answer, and when the store last gave any."""
+
+    def __init__(self) -> None:
+        # How to end each wait, and when it began. The oldest is first.
+        self.since: dict[Callable[[], None], float] = {}
+        self.answered_at = monotonic()
+
+    def end_overdue(self) -> None:
+        """End the waits that are too old, unless the store is answering and merely busy."""
+        cutoff = monotonic() - TIMEOUT_SECONDS
+        if self.answered_at <= cutoff:
+            for end, since in list(self.since.items()):
+                if since > cutoff:
+                    break
+                end()
 
 
 class _Flight:
@@ -82,7 +128,7 @@ class Batcher:
         # Whether anyone has something for the next batch.
         self._wanted = False
         self._pump = trio.lowlevel.ParkingLot()
-        self._writes, self._reads = Waits(), Waits()
+        self._writes, self._reads = _Waits(), _Waits()
         self._leaving_since = math.inf
         # Set once a leaving engine has stopped waiting for the store. Later writes fail at once.
         self._given_up = False
@@ -100,16 +146,27 @@ class Batcher:
 
     async def write(self, operation: Callable[[Transaction], T], id: str | None = None) -> T:
         """Put an operation in the next commit. If cancelled, it is done whole or not at all."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        self.check_open()
-        reply = Reply()
-        self._unsent[reply] = operation, id
-        self.wake()
-        try:
-            result: T = await self.wait_for(reply)
-        finally:
-            self._unsent.pop(reply, None)
-        return result
+        began, backoff = monotonic(), None
+        while True:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self.check_open()
+            reply = Reply()
+            self._unsent[reply] = operation, id
+            self.wake()
+            try:
+                result: T = await self.wait_for(reply)
+                return result
+            except Busy:
+                now = monotonic()
+                if (
+                    now - began >= TIMEOUT_SECONDS + _LEASE_SECONDS
+                    or now - self._leaving_since >= _LEAVING_SECONDS
+                ):
+                    raise
+            finally:
+                self._unsent.pop(reply, None)
+            backoff = backoff or Backoff(0.02, 0.5)
+            await trio.sleep(backoff.next())
 
     async def wait_for(self, reply: Reply) -> Any:
         """Wait for what a write will decide, and raise it if it is an exception."""
@@ -214,11 +271,11 @@ class Batcher:
                 self.writer.submit(self, batch)
 
     def committed(self, batch: Batch, topics: set[int], alone: bool) -> None:
-        """See `Member.committed`."""
+        """Take a batch's results from the writer's thread."""
         self._soon(self._committed, batch, topics, alone)
 
     def announced(self, topics: set[int]) -> None:
-        """See `Member.announced`."""
+        """Take news from another thread."""
         self._soon(self._hear, topics)
 
     def _soon(self, action: Callable[..., None], *args: object) -> None:
@@ -264,8 +321,8 @@ class Batcher:
 
     def check_waits(self) -> None:
         """Log a long write, and end the waits that are overdue. Call it about once a second."""
-        self._writes.end_overdue(TIMEOUT_SECONDS)
-        self._reads.end_overdue(TIMEOUT_SECONDS)
+        self._writes.end_overdue()
+        self._reads.end_overdue()
         if (flight := self._flight) is None:
             return
         if monotonic() - max(flight.since, self._leaving_since) >= _LEAVING_SECONDS:

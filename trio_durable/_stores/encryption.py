@@ -1,24 +1,274 @@
 """The store that the engine sees: another store, under the keys of this process.
 
-Encryption lies below every transition, so everything that compares values sees them plain.
+Encryption lies below every transition. So those compare plain values, and a new kind of record is
+encrypted without a word about it: every value in the ordered map is, bound to its key. Only empty
+values and the keyring are not. In an execution's record, users' data is moved into ``sealed``.
 """
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
-from .._records.execution import encode_record
+import msgspec
+from msgspec.structs import replace
+
+from .._records import keys
+from .._records.execution import Execution, Route, Status, encode_record
 from .._records.keys import KEYRING
-from .cipher import Cipher, MissingKey
-from .encrypted_views import DecryptingReader, EncryptingTransaction
-from .interface import Reader, Store, Transaction
-from .keyring import Keyring, read_keyring
+from . import damage
+from .cipher import Cipher, Encrypt, MissingKey, altered, key_id_of
+from .interface import Damaged, Reader, Selection, Store, Transaction
+from .keyring import Disguise, Keyring, disguise_of, enrol, has_digest, read_keyring
 
 T = TypeVar("T")
+Salvaged = Sequence[tuple[bytes, bytes | None]]
 
 _logger = logging.getLogger("trio_durable")
+
+
+class _Private(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The users' data in an execution's record."""
+
+    blocked_reason: str | None = None
+    error: str | None = None
+    tags: dict[str, str] = {}
+    context: bytes = b""
+    checkpoints: bytes = b""
+    # What was found damaged in place of all this. It is kept for a repair by hand.
+    damaged: bytes = b""
+
+    @classmethod
+    def of(cls, it: Execution) -> "_Private":
+        return cls(
+            it.blocked_reason, it.error, it.tags, it.context, it.crashes.checkpoints, it.sealed
+        )
+
+    def into(self, execution: Execution) -> Execution:
+        """A copy of a record, with this data in place of its own."""
+        copy = replace(execution)
+        copy.blocked_reason, copy.error, copy.tags = self.blocked_reason, self.error, self.tags
+        copy.context, copy.sealed = self.context, self.damaged
+        if copy.crashes.checkpoints != self.checkpoints:
+            copy.crashes = replace(copy.crashes, checkpoints=self.checkpoints)
+        return copy
+
+
+_BLANK = _Private()
+_decode_private = msgspec.msgpack.Decoder(_Private).decode
+
+
+def is_sealed_with(stored: Execution, key_id: bytes) -> bool:
+    """Whether all the users' data in a record as it is stored, if any, is under this key."""
+    return key_id_of(stored.sealed) == key_id or _Private.of(stored) == _BLANK
+
+
+class DecryptingReader(Reader):
+    """Shows plain keys and values over a view that has them encrypted."""
+
+    def __init__(self, raw: Reader, cipher: Cipher) -> None:
+        self.now = raw.now
+        self._view = raw
+        self._cipher = cipher
+
+    @cached_property
+    def keyring(self) -> Keyring:
+        """The store's keyring. Asking raises `MissingKey` unless we have all that it names."""
+        keyring = read_keyring(self._view)
+        keyring.check(self._cipher)
+        return keyring
+
+    @cached_property
+    def _disguise(self) -> Disguise | None:
+        return disguise_of(self.keyring.secret, self._cipher) if self.keyring.secret else None
+
+    def stored_key(self, key: bytes) -> bytes:
+        """A key, or a prefix, as the view below has it."""
+        return self._disguise.hide(key) if has_digest(key) and self._disguise else key
+
+    def plain_key(self, key: bytes) -> bytes:
+        """The inverse of `stored_key`."""
+        return self._disguise.reveal(key) if has_digest(key) and self._disguise else key
+
+    def execution(self, id: str) -> Execution | None:
+        execution = self._view.execution(id)
+        return execution and self._revealed(execution)
+
+    def select(self, selection: Selection) -> list[Execution]:
+        return list(map(self._revealed, self._view.select(selection)))
+
+    def counts(self) -> dict[Status, int]:
+        return self._view.counts()
+
+    def get(self, key: bytes) -> bytes | None:
+        value = self._view.get(self.stored_key(key))
+        return value and self._decrypt(key, value)
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        found = zip(keys, self._view.get_many(list(map(self.stored_key, keys))), strict=True)
+        return [value and self._decrypt(key, value) for key, value in found]
+
+    def scan(
+        self,
+        prefix: bytes,
+        *,
+        after: bytes | None = None,
+        limit: int | None = None,
+        backwards: bool = False,
+    ) -> list[tuple[bytes, bytes]]:
+        stored, after = self._stored_range(prefix, after)
+        items = self._view.scan(stored, after=after, limit=limit, backwards=backwards)
+        whole = ((self.plain_key(stored + key), value) for key, value in items)
+        return [(key[len(prefix) :], value and self._decrypt(key, value)) for key, value in whole]
+
+    def salvage(
+        self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
+    ) -> Salvaged:
+        stored, after = self._stored_range(prefix, after)
+        return self._salvaged(stored, self._view.salvage(stored, after=after, limit=limit))
+
+    def salvage_many(self, wanted: Sequence[tuple[bytes, int | None]]) -> list[Salvaged]:
+        wanted = [(self.stored_key(prefix), limit) for prefix, limit in wanted]
+        found = zip(wanted, self._view.salvage_many(wanted), strict=True)
+        return [self._salvaged(stored, items) for (stored, _), items in found]
+
+    def _stored_range(self, prefix: bytes, after: bytes | None) -> tuple[bytes, bytes | None]:
+        return self.stored_key(prefix), after and self.stored_key(prefix + after)[len(prefix) :]
+
+    def _salvaged(self, stored: bytes, items: Salvaged) -> Salvaged:
+        whole = ((self.plain_key(stored + key), value) for key, value in items)
+        return [
+            (key[len(stored) :], value and self.try_decrypt(key, value)) for key, value in whole
+        ]
+
+    def try_decrypt(self, context: bytes, value: bytes) -> bytes | None:
+        """A plain value, or None if it is damaged, which is logged."""
+        try:
+            return self._decrypt(context, value)
+        except Damaged as error:
+            damage.report(str(error), context)
+            return None
+
+    def _decrypt(self, key: bytes, value: bytes) -> bytes:
+        if key_id_of(value) in self._cipher.ids:
+            return self._cipher.decrypt(value, key)
+        if self.keyring.has_plain or _is_written_below(key):
+            return value
+        raise altered(key)
+
+    def _revealed(self, stored: Execution) -> Execution:
+        """A record with its users' data. If that is damaged, the bytes stay in ``sealed``."""
+        if not stored.sealed:
+            return stored
+        context = _record_context(stored)
+        with damage.passed_over(context):
+            return _decode_private(self._decrypt(context, stored.sealed)).into(stored)
+        reason = "the stored reason is damaged" if stored.status is Status.BLOCKED else None
+        return replace(stored, blocked_reason=reason)
+
+
+class EncryptingTransaction(DecryptingReader, Transaction):
+    """Encrypts what is written to the transaction ``raw``. Call `hand_down` before the commit."""
+
+    def __init__(self, raw: Transaction, cipher: Cipher) -> None:
+        DecryptingReader.__init__(self, raw, cipher)
+        self.tickets, self.topics = raw.tickets, raw.topics
+        self.raw = raw
+        self.key_id = self.keyring.writing_key(cipher)
+        self.used_key = False
+        # The store below must never hold plain data, as it may write a record to its file at any
+        # time. So the caller has copies of its own, and these are they.
+        self._given: dict[str, Execution] = {}
+        # Each of them as it was last saved.
+        self._saved: dict[str, Execution] = {}
+
+    @cached_property
+    def _encrypt(self) -> Encrypt:
+        self.used_key = True
+        return self._cipher.encryptor(self.key_id)
+
+    def hand_down(self, *, forget: bool = False) -> None:
+        """Bring the store's copies up to date with what was changed after its `save`."""
+        for id, saved in self._saved.items():
+            if self._given[id] != saved:
+                self.save(self._given[id])
+        if forget:
+            self._given.clear()
+            self._saved.clear()
+
+    def execution(self, id: str) -> Execution | None:
+        execution = self.raw.execution(id)
+        return execution and self._locked(execution)
+
+    def select(self, selection: Selection) -> list[Execution]:
+        self.hand_down()
+        return super().select(selection)
+
+    def counts(self) -> dict[Status, int]:
+        self.hand_down()
+        return super().counts()
+
+    def save(self, execution: Execution) -> None:
+        self._given[execution.id], self._saved[execution.id] = execution, replace(execution)
+        stored = _BLANK.into(execution)
+        if (private := _Private.of(execution)) != _BLANK:
+            stored.sealed = self._encrypt(encode_record(private), _record_context(execution))
+        self.raw.save(stored)
+
+    def remove(self, execution: Execution) -> None:
+        self._given.pop(execution.id, None)
+        self._saved.pop(execution.id, None)
+        self.raw.remove(_BLANK.into(execution))
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self.used_key = True  # Even with an empty value, the key may need its disguise.
+        self.raw.put(self.stored_key(key), value and self._encrypt(value, key))
+
+    def delete(self, key: bytes) -> None:
+        self.raw.delete(self.stored_key(key))
+
+    def clear(self, prefix: bytes, limit: int | None = None) -> int:
+        return self.raw.clear(self.stored_key(prefix), limit)
+
+    def lock(self, name: bytes) -> None:
+        self.raw.lock(self.stored_key(name))
+
+    def try_lock(self, name: bytes) -> bool:
+        return self.raw.try_lock(self.stored_key(name))
+
+    def queued(self, routes: Collection[Route], limit: int) -> Mapping[int, Iterator[Execution]]:
+        self.hand_down()
+        queues = self.raw.queued(routes, limit)
+        return {priority: map(self._locked, queue) for priority, queue in queues.items()}
+
+    def owned_by(self, worker: str) -> list[Execution]:
+        self.hand_down()
+        return list(map(self._locked, self.raw.owned_by(worker)))
+
+    def orphans(self) -> list[Execution]:
+        self.hand_down()
+        return list(map(self._locked, self.raw.orphans()))
+
+    def dead_workers(self, workers: Collection[str]) -> set[str]:
+        return self.raw.dead_workers(workers)
+
+    def _revealed(self, stored: Execution) -> Execution:
+        return self._given.get(stored.id) or replace(super()._revealed(stored))
+
+    def _locked(self, stored: Execution) -> Execution:
+        given = self._given[stored.id] = self._revealed(stored)
+        return given
+
+
+def _record_context(execution: Execution) -> bytes:
+    # No key in the map begins with this byte, nor did any context of format 2.
+    return b"\2" + execution.id.encode()
+
+
+def _is_written_below(key: bytes) -> bool:
+    """Whether the value is one that is put in the store without passing through encryption."""
+    return key == KEYRING or key == keys.of(key[1:13], damage.ORIGINAL)
 
 
 class _UnlistedKey(Exception):
@@ -44,12 +294,13 @@ class KeyedStore(Store):
         self._workers: set[str] = set()
         self._shut_out: str | None = None
         raw.read(self._check)
+        if cipher:
+            raw.reveal = partial(reveal, cipher)
 
     def __repr__(self) -> str:
         return repr(self.raw)
 
     def read(self, query: Callable[[Reader], T]) -> T:
-        """See `Store.read`."""
 
         def checked(reader: Reader) -> T:
             # The keys are checked after the query, whose first round trip brings the keyring along.
@@ -61,11 +312,9 @@ class KeyedStore(Store):
         return self._guarded(partial(self.raw.read, checked))
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
-        """See `Store.write`."""
         return self._guarded(partial(self.raw.write, partial(self._apply, change), ids))
 
     def write_alone(self, change: Callable[[Transaction], T]) -> T:
-        """See `Store.write_alone`."""
         return self._guarded(partial(self.raw.write_alone, partial(self._apply, change)))
 
     def _guarded(self, use: Callable[[], T]) -> T:
@@ -100,54 +349,48 @@ class KeyedStore(Store):
             return change(txn)
         encrypting = EncryptingTransaction(txn, self.cipher)
         result = change(encrypting)
-        if encrypting.finish() not in (None, *encrypting.keyring.needed):
+        encrypting.hand_down()
+        if encrypting.used_key and encrypting.key_id not in encrypting.keyring.needed:
             raise _UnlistedKey
         return result
 
     def _list_key(self, txn: Transaction) -> Keyring:
         keyring = read_keyring(txn)
         keyring.check(self.cipher)
-        if not (keyring.needed or txn.salvage(b"", limit=1) or any(txn.counts().values())):
-            keyring = Keyring(has_plain=False)
-        keyring = keyring.with_key(keyring.writing_key(self.cipher))
-        txn.put(KEYRING, encode_record(keyring))
-        return keyring
+        return enrol(txn, keyring, self.cipher)
 
     def now(self) -> float:
-        """See `Store.now`."""
         return self.raw.now()
 
     def register(self) -> str:
-        """See `Store.register`."""
         worker = self._guarded(self.raw.register)
         self._workers.add(worker)
         return worker
 
     def unregister(self, worker: str) -> None:
-        """See `Store.unregister`."""
         with suppress(KeyError):
             self._workers.remove(worker)
             self.raw.unregister(worker)
 
     def workers(self) -> set[str]:
-        """See `Store.workers`."""
         return self.raw.workers()
 
     def tenure(self, worker: str) -> int | None:
-        """See `Store.tenure`."""
         return None if self._shut_out else self.raw.tenure(worker)
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
-        """See `Store.listen`."""
         self.raw.listen(callback)
 
-    def on_flush(self, callback: Callable[[], None]) -> None:
-        """See `Store.on_flush`."""
-        self.raw.on_flush(callback)
-
     def close(self) -> None:
-        """See `Store.close`."""
         self.raw.close()
+
+
+def reveal(cipher: Cipher, key: bytes, value: bytes) -> bytes:
+    """`Store.reveal`, for a key that has no digest. What can't be decrypted is given as it is."""
+    try:
+        return cipher.decrypt(value, key)
+    except (Damaged, MissingKey):
+        return value
 
 
 def cipher_of(store: Store) -> Cipher:

@@ -45,7 +45,7 @@ def is_url(location: Location) -> bool:
             "a store's URL; give that, or the path of a directory"
         )
     for pattern, mistake in _MISTAKES:
-        if re.match(pattern, text[:_LONGEST_PATH], re.IGNORECASE) and not _is_store(text):
+        if re.match(pattern, text[:_LONGEST_PATH], re.IGNORECASE):
             raise StoreError(
                 f"the store looks like {mistake} (it isn't shown, as it may hold a password). "
                 "Write a PostgreSQL store as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or put "
@@ -54,10 +54,22 @@ def is_url(location: Location) -> bool:
     return False
 
 
-def _is_store(path: str) -> bool:
-    from .lmdb.files import MARKER, locate
+def canonical(location: Location) -> str:
+    """One spelling for all the ways to name a directory, or else the URL."""
+    if is_url(location):
+        return os.fspath(location)
+    from .lmdb.files import locate
 
-    return "\0" not in path and os.path.isfile(locate(path) / MARKER)
+    return os.fspath(locate(location))
+
+
+def file_identity(location: Location) -> tuple[int, int] | None:
+    """What tells the store in a directory from others that have been there. None for a URL."""
+    if is_url(location):
+        return None
+    from .lmdb.files import data_identity, locate
+
+    return data_identity(locate(location))
 
 
 def open_store(
@@ -65,11 +77,14 @@ def open_store(
     *,
     create: bool,
     keys: Sequence[str] | Cipher | None = None,
-    upgrade: bool = True,
+    upgrade: bool = False,
 ) -> Store:
-    """Open the store that a location names, with these keys or else the environment's."""
+    """Open the store that a location names, with these keys or else the environment's.
+
+    :param upgrade: Whether to upgrade a store of an older format, or else refuse it.
+    """
     cipher = Cipher.from_keys(keys)
-    raw = open_raw_store(location, create=create)
+    raw = open_raw_store(location, create=create, upgrade=cipher if upgrade else None)
     try:
         return KeyedStore(raw, cipher)
     except BaseException:
@@ -77,17 +92,20 @@ def open_store(
         raise
 
 
-def open_raw_store(location: Location, *, create: bool) -> Store:
-    """Open a store without keys, to copy its values as they are."""
+def open_raw_store(location: Location, *, create: bool, upgrade: Cipher | None = None) -> Store:
+    """Open a store without keys, to copy its values as they are.
+
+    :param upgrade: The keys with which to upgrade an older format. With None it is refused.
+    """
     # Each kind is imported when it is first opened, so that importing the package loads neither.
     if not is_url(location):
         from .lmdb import LmdbStore
 
-        return LmdbStore(location, create=create)
+        return LmdbStore(location, create=create, upgrade=upgrade)
     try:
         from .postgres import PostgresStore
     except ImportError as error:
         raise StoreError(
             f"a PostgreSQL store needs psycopg ({error}); install trio-durable[postgres]"
         ) from error
-    return PostgresStore(os.fspath(location), create=create)
+    return PostgresStore(os.fspath(location), create=create, upgrade=upgrade)

@@ -3,21 +3,20 @@
 The first commit makes every writer stop using the other keys. Then each value that has another
 key, or none, is rewritten, and the last commit says that those keys are no longer needed. At any
 point between, the store is whole under the old keys and the new, and a second run skips what the
-first has done.
+first has done. What is damaged is logged, and left as it is.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from .._errors import StoreError
-from .._records.execution import encode_record
+from .._records.execution import Execution, encode_record
 from .._records.keys import KEYRING
 from . import damage
 from .cipher import KEYS_VARIABLE, key_id_of
-from .encrypted_views import key_ids_in
-from .encryption import KeyedStore
+from .encryption import EncryptingTransaction, KeyedStore, is_sealed_with
 from .interface import Damaged, Reader, Store, Transaction
-from .keyring import read_keyring
+from .keyring import enrol, read_keyring
 
 # Other writers wait while a batch is rewritten, so it is small.
 _ITEMS_PER_BATCH = 500
@@ -41,7 +40,7 @@ def rekey(store: Store, progress: Callable[[int], None] | None = None) -> int:
     seen = rewritten = 0
     for looked_at, rewrite in rotation.batches():
         if rewrite is not None:
-            rewritten += store.write_alone(rewrite)
+            rewritten += store.raw.write_alone(rewrite)
         seen += looked_at
         if progress:
             progress(seen)
@@ -64,9 +63,7 @@ class _Rotation:
     def _begin(self, txn: Transaction) -> int:
         keyring = read_keyring(txn)
         keyring.check(self._store.cipher)
-        keyring = keyring.rotating_to(self._target)
-        txn.put(KEYRING, encode_record(keyring))
-        return keyring.rotation
+        return enrol(txn, keyring.rotating_to(self._target), self._store.cipher).rotation
 
     def finish(self, txn: Transaction) -> None:
         """Let go of the other keys."""
@@ -90,8 +87,8 @@ class _Rotation:
             yield len(items), partial(self._rewrite_items, keys) if keys else None
         last = None
         while page := raw.read(partial(_next_records, last)):
-            last = page[-1][0]
-            ids = [id for (id, _), key_ids in page if set(key_ids) - {self._target}]
+            last = page[-1].id, page[-1].serial
+            ids = [each.id for each in page if not is_sealed_with(each, self._target)]
             yield len(page), partial(self._rewrite_records, ids) if ids else None
 
     def _is_stale(self, stored: bytes) -> bool:
@@ -110,38 +107,30 @@ class _Rotation:
                 size += len(value or b"")
         return found
 
-    def _rewrite_items(self, keys: Sequence[bytes], txn: Transaction) -> int:
-        self._check_not_overtaken(txn)
+    def _rewrite_items(self, stored_keys: Sequence[bytes], raw: Transaction) -> int:
+        self._check_not_overtaken(raw)
+        txn = EncryptingTransaction(raw, self._store.cipher)
+        keys = list(map(txn.plain_key, stored_keys))
         try:
             values = txn.get_many(keys)
         except Damaged:
-            values = [_get_unless_damaged(txn, key) for key in keys]
+            values = [damage.load(txn, key, bytes) for key in keys]
         items = [(key, value) for key, value in zip(keys, values, strict=True) if value]
         for key, value in items:
             txn.put(key, value)
         return len(items)
 
-    def _rewrite_records(self, ids: Sequence[str], txn: Transaction) -> int:
-        self._check_not_overtaken(txn)
-        executions = [each for each in map(txn.execution, ids) if each]
-        for execution in executions:
-            txn.save(execution)
-        return len(executions)
+    def _rewrite_records(self, ids: Sequence[str], raw: Transaction) -> int:
+        self._check_not_overtaken(raw)
+        txn = EncryptingTransaction(raw, self._store.cipher)
+        rewritten = 0
+        for id in ids:
+            stored, execution = raw.execution(id), txn.execution(id)
+            if stored and execution and not (stored.sealed and stored.sealed == execution.sealed):
+                txn.save(execution)
+                rewritten += 1
+        return rewritten
 
 
-def _next_records(
-    after: tuple[str, bytes] | None, reader: Reader
-) -> list[tuple[tuple[str, bytes], list[bytes | None]]]:
-    """The place of each of a page of executions, and the keys of the values in its record."""
-    return [
-        ((each.id, each.serial), key_ids_in(each))
-        for each in reader.executions(limit=_ITEMS_PER_BATCH, after=after)
-    ]
-
-
-def _get_unless_damaged(txn: Transaction, key: bytes) -> bytes | None:
-    try:
-        return txn.get(key)
-    except Damaged as error:
-        damage.report(str(error), key)
-        return None
+def _next_records(after: tuple[str, bytes] | None, reader: Reader) -> list[Execution]:
+    return reader.executions(limit=_ITEMS_PER_BATCH, after=after)

@@ -1,18 +1,32 @@
 """The upgrades from each stored format to the next, in order.
 
-A store applies them on opening, in the one transaction that also records the new format and shuts
-out the code of older releases. So a store is upgraded whole or not at all.
+Only a worker and ``trio-durable upgrade`` ask for them. A store applies them on opening, in the one
+transaction that also records the new format and shuts out the code of older releases. So a store is
+upgraded whole or not at all.
 """
 
+import base64
+import binascii
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from .._records.execution import FORMAT
-from . import format2, format3
+from msgspec import msgpack
+
+from .._errors import StoreError
+from .._records.execution import FORMAT, Execution
+from . import damage, format2, format3
+from .cipher import Cipher, key_id_of
+from .encryption import EncryptingTransaction
 from .interface import Transaction
+from .keyring import enrol, read_keyring
 
 _logger = logging.getLogger("trio_durable")
+
+# In format 2, an encrypted reason follows this and a space, and encrypted tags are under this name.
+_ENCRYPTED = "\0encrypted"
 
 
 class Upgrade(NamedTuple):
@@ -20,7 +34,7 @@ class Upgrade(NamedTuple):
 
     ``apply`` is a generator that has the store to itself. It yields after each page of work and
     keeps no `Execution` across a yield, which lets the store free what it holds in memory. It sees
-    values as they are stored, below any encryption.
+    plain keys and values, in an encrypted store too.
     """
 
     to_format: int
@@ -34,21 +48,78 @@ UPGRADES: tuple[Upgrade, ...] = (
 )
 
 
-def upgrade(txn: Transaction, found: int, *, spill: Callable[[], None], store: str) -> None:
+def needed(found: int, *, store: str) -> StoreError:
+    """The error for a store of an older format, to a process that may not upgrade it."""
+    return StoreError(
+        f"Can't use {store}: it is in format {found}, and this release reads format {FORMAT}. Stop "
+        "the older release's workers, then run `trio-durable upgrade` or start a worker of this "
+        "release. Nothing was changed."
+    )
+
+
+def upgrade(
+    txn: Transaction,
+    found: int,
+    *,
+    cipher: Cipher,
+    spill: Callable[[], None],
+    store: str,
+) -> None:
     """Bring the contents of a store from the format ``found`` to this release's.
 
     :param spill: Hands the changes so far to the database, uncommitted, and forgets them.
     :param store: What the log calls the store.
+    :raises MissingKey: if the store is encrypted with a key that ``cipher`` lacks.
     """
+    keyring = read_keyring(txn)
+    keyring.check(cipher)
     _logger.warning(
         "Upgrading %s from format %d to %d. Older releases won't be able to use it afterwards.",
         store,
         found,
         FORMAT,
     )
-    for step in UPGRADES:
-        if step.to_format > found:
-            _logger.warning("Format %d: %s", step.to_format, step.summary)
-            for _ in step.apply(txn):
-                spill()
+    steps = [step for step in UPGRADES if step.to_format > found]
+    if keyring.needed:
+        enrol(txn, keyring, cipher)
+        txn = encrypting = EncryptingTransaction(txn, cipher)
+        spill = partial(_hand_down_and, spill, encrypting)
+        if found == 2:
+            seal = partial(format2.each_execution, convert=partial(_seal, encrypting))
+            steps.insert(0, Upgrade(3, "encrypting more of each execution's record.", seal))
+    for step in steps:
+        _logger.warning("Format %d: %s", step.to_format, step.summary)
+        for _ in step.apply(txn):
             spill()
+        spill()
+
+
+def _hand_down_and(spill: Callable[[], None], txn: EncryptingTransaction) -> None:
+    txn.hand_down(forget=True)
+    spill()
+
+
+def _seal(view: EncryptingTransaction, txn: Transaction, execution: Execution) -> None:
+    """Save a record of format 2, which encrypted its tags and reason each in its own place."""
+
+    def decrypted(kind: bytes, text: str) -> bytes | None:
+        plain = None
+        with suppress(binascii.Error):
+            data = base64.b64decode(text.encode())
+            if key_id_of(data):
+                plain = view.try_decrypt(kind + execution.id.encode(), data)
+        if plain is None:
+            execution.sealed += text.encode()
+        return plain
+
+    if _ENCRYPTED in execution.tags:
+        tags = decrypted(b"\1", execution.tags[_ENCRYPTED])
+        execution.tags = {}
+        with damage.passed_over(execution.serial):
+            execution.tags = msgpack.decode(tags, type=dict[str, str]) if tags else {}
+    if (reason := execution.blocked_reason) and reason.startswith(_ENCRYPTED):
+        plain = decrypted(b"\0", reason.removeprefix(_ENCRYPTED + " "))
+        execution.blocked_reason = (plain or b"the stored reason is damaged").decode(
+            errors="replace"
+        )
+    txn.save(execution)

@@ -1,5 +1,5 @@
 """The store for one host: an LMDB file that any number of processes share."""
 
-from .store import LmdbStore
+from .store import LmdbStore, back_up
 
-__all__ = ["LmdbStore"]
+__all__ = ["LmdbStore", "back_up"]

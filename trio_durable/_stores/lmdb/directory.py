@@ -5,11 +5,17 @@ Three locks order this, each a ``flock`` on a different file:
 - The marker's is held while opening or closing, so the store's users don't change meanwhile.
 - The directory's is held while creating, writing, or opening LMDB. Take it after the marker's.
 - The data file's is shared by every process that has the store open.
+
+The format is recorded twice. The signature, inside the database, is the truth: it changes in the
+same commit as the data. The marker is what older releases read, so an upgrade changes it first. A
+process that is killed in between leaves the old data whole, for the next upgrade.
 """
 
 import fcntl
 import logging
+import mmap
 import os
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,17 +24,28 @@ import lmdb
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
-from ..interface import CommitInDoubt, Unavailable
-from . import files, upgrading
-from .datafile import find_damage, last_commit
-from .failures import damaged, explain, forked
+from .. import format3, upgrades
+from ..cipher import Cipher
+from ..interface import CommitInDoubt, Tickets, Unavailable
+from . import files, layout
+from .datafile import Room, configured_limit, find_damage, last_commit, with_reserve
+from .failures import damaged, explain, forked, too_new
 from .files import DATA, LOCK, MARKER
-from .lock_file import READER_SLOTS, LockFile, is_range_locked
-from .locks import close_private, held_up, locked, open_private, try_flock, wait_until
-from .presence import PROCESSES, Presence
-from .room import Room, configured_limit, with_reserve
-from .semaphore import WriteSemaphore
-from .write_lock import WriteLock
+from .locks import (
+    READER_SLOTS,
+    LockFile,
+    WriteLock,
+    WriteSemaphore,
+    close_private,
+    held_up,
+    is_range_locked,
+    locked,
+    open_private,
+    try_flock,
+    wait_until,
+)
+from .neighbours import PROCESSES, Presence
+from .transaction import Cache, LmdbTransaction
 
 _logger = logging.getLogger("trio_durable")
 
@@ -46,7 +63,9 @@ _opened_by: dict[tuple[int, int], int] = {}
 class Directory:
     """An open store's files. A refusal to open changes nothing in them."""
 
-    def __init__(self, path: Path, *, create: bool, throwaway: bool, timeout: float) -> None:
+    def __init__(
+        self, path: Path, *, create: bool, upgrade: Cipher | None, throwaway: bool, timeout: float
+    ) -> None:
         self.path = path
         self._timeout = timeout
         # Tests keep many stores open, and a process has room for only about 100 full-size maps.
@@ -55,7 +74,9 @@ class Directory:
         files.read_marker(path)
         with self._keeping_others_out(timeout), ExitStack() as stack:
             marked = files.read_marker(path)
-            identity = _unopened_identity(path)
+            if marked < FORMAT and upgrade is None:
+                raise upgrades.needed(marked, store=f"the store at {path}")
+            self.identity = identity = _unopened_identity(path)
             self._data_fd = open_private(path / DATA, os.O_RDWR)
             stack.callback(close_private, self._data_fd)
             self.write_lock = WriteLock(path)
@@ -68,7 +89,10 @@ class Directory:
                 if marked < FORMAT:
                     files.write_marker(path, marked)
                 raise
-            upgrading.bring_up_to_date(self.env, path, self.write_transaction)
+            if (found := _stored_format(self.env, path)) < FORMAT:
+                if upgrade is None:
+                    raise upgrades.needed(found, store=f"the store at {path}")
+                self._upgrade(found, upgrade)
             _opened_by[identity] = os.getpid()
             stack.callback(_opened_by.pop, identity)
             self._opened = stack.pop_all()
@@ -124,12 +148,6 @@ class Directory:
         refusal = held_up(self.path, seconds, "opening or upgrading it")
         return locked(self.path / MARKER, seconds, refusal)
 
-    def _has_other_users(self) -> bool:
-        """Only ask with the marker locked, and before this process becomes a user."""
-        is_alone = try_flock(self._data_fd)
-        fcntl.flock(self._data_fd, fcntl.LOCK_UN)
-        return not is_alone
-
     def _shut_out_older_releases(self, marked: int) -> None:
         """Wait for their processes to leave, and write the marker that makes them refuse."""
         self._check_data(in_use=True)
@@ -138,9 +156,7 @@ class Directory:
             # Format 1 opens and closes under the directory's lock, so don't keep it in between.
             refusal = held_up(self.path, self._timeout, "opening it with an older release")
             with locked(self.path, self._timeout, refusal):
-                if self._has_other_users() or is_range_locked(
-                    self._data_fd, 0, _FORMAT_1_USER_BYTES
-                ):
+                if _is_open_in_any_release(self._data_fd):
                     return False
                 self._check_data(in_use=False)
                 self._check_signature()
@@ -162,8 +178,30 @@ class Directory:
                 "workers and clients, then open it again. Nothing was changed."
             )
 
+    def _upgrade(self, found: int, cipher: Cipher) -> None:
+        """If it fails, the marker is put back, so that the older release can go on."""
+        path = self.path
+        try:
+            # A full store too must have room for a copy of each page, and for what is added.
+            room = 3 * os.fstat(self._data_fd).st_size
+            self.env.set_mapsize(max(self.env.info()["map_size"], room - room % mmap.PAGESIZE))
+            with self.write_transaction() as txn:
+                _regroup_records(txn)
+                # No process has data of an older format open by now, so every worker is dead.
+                view = LmdbTransaction(txn, path, time.time(), Tickets(), Cache(), lambda _: False)
+                upgrades.upgrade(
+                    view, found, cipher=cipher, spill=view.spill, store=f"the store at {path}"
+                )
+                view.flush()
+                txn.put(layout.SIGNATURE, layout.signature(FORMAT))
+        except CommitInDoubt:
+            raise
+        except Exception:
+            files.write_marker(path, found)
+            raise
+
     def _open(self, stack: ExitStack, limit: int, *, durable: bool) -> None:
-        in_use = self._has_other_users()
+        in_use = _is_open_elsewhere(self._data_fd)
         self._check_data(in_use=in_use)
         shared = self._join_other_users() if in_use else None
         if shared is None:
@@ -197,6 +235,8 @@ class Directory:
         stack.callback(self.presence.close)
         self.presence.hold(PROCESSES, str(os.getpid()))
         self.clear_dead_readers()
+        self.env.begin().abort()
+        lock_file.pin()
 
     def _check_data(self, *, in_use: bool) -> None:
         if damage := find_damage(self._data_fd, in_use=in_use):
@@ -205,7 +245,7 @@ class Directory:
     def _check_signature(self) -> None:
         """Only while nobody has the store open, since it reads without LMDB's locks."""
         with files.open_alone(self.path, readonly=True) as env:
-            upgrading.stored_format(env, self.path)
+            _stored_format(env, self.path)
 
     def _join_other_users(self) -> LockFile | None:
         """The lock file, if it is safe to share with its users. None if they have all gone."""
@@ -217,11 +257,13 @@ class Directory:
 
             def is_settled() -> bool:
                 # A dying process loses its locks on the two files a moment apart.
-                return bool(lock_file and lock_file.has_users()) or not self._has_other_users()
+                return bool(lock_file and lock_file.has_users()) or not _is_open_elsewhere(
+                    self._data_fd
+                )
 
             if not wait_until(is_settled, min(self._timeout, _RETAKE_SECONDS)):
                 raise _lock_file_lost(self.path)
-            if lock_file is None or not self._has_other_users():
+            if lock_file is None or not _is_open_elsewhere(self._data_fd):
                 return None
             if lock_file.has_user_in_other_namespace():
                 raise _other_namespace(self.path)
@@ -249,6 +291,55 @@ class Directory:
             return last_commit(self._data_fd) == number
         except (lmdb.PanicError, OSError):
             return True
+
+
+def back_up_older(path: Path, found: int, destination: Path, timeout: float) -> None:
+    """Copy a store of an older format as it is. Its users lock otherwise, so there may be none."""
+    refusal = held_up(path, timeout, "opening it or writing to it")
+    with ExitStack() as stack:
+        stack.enter_context(locked(path / MARKER, timeout, refusal))
+        stack.enter_context(locked(path, timeout, refusal))
+        _unopened_identity(path)
+        stack.callback(close_private, data_fd := open_private(path / DATA, os.O_RDWR))
+        if _is_open_in_any_release(data_fd):
+            raise StoreError(
+                f"The store at {path} is in format {found}, and an older release has it open. "
+                "Back it up with that release, or stop its workers and clients first."
+            )
+        if damage := find_damage(data_fd, in_use=False):
+            raise damaged(path, f"{DATA} {damage}")
+        with files.open_alone(path, readonly=True) as env:
+            files.back_up(env, _stored_format(env, path), destination, timeout)
+
+
+def _regroup_records(txn: "lmdb.Transaction[bytes]") -> None:
+    cursor, start = txn.cursor(), layout.RECORDS
+    while cursor.set_range(start) and (key := cursor.key()).startswith(layout.RECORDS):
+        if (record := layout.unseal(key, cursor.value())) is not None:
+            txn.put(key, layout.seal(key, format3.regrouped(record)))
+        start = key + b"\0"
+
+
+def _stored_format(env: lmdb.Environment, path: Path) -> int:
+    """The format of the data, if this release can use it."""
+    with env.begin() as txn:
+        found = layout.format_in(txn.get(layout.SIGNATURE))
+    if found is None:
+        raise damaged(path, f"{DATA} is overwritten or another application's")
+    if found > FORMAT:
+        raise too_new(path, found)
+    return found
+
+
+def _is_open_elsewhere(data_fd: int) -> bool:
+    """Only ask with the marker locked, and before this process becomes a user."""
+    is_alone = try_flock(data_fd)
+    fcntl.flock(data_fd, fcntl.LOCK_UN)
+    return not is_alone
+
+
+def _is_open_in_any_release(data_fd: int) -> bool:
+    return _is_open_elsewhere(data_fd) or is_range_locked(data_fd, 0, _FORMAT_1_USER_BYTES)
 
 
 def _unopened_identity(path: Path) -> tuple[int, int]:

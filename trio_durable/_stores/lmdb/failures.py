@@ -7,7 +7,7 @@ import lmdb
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
-from ..interface import Damaged
+from ..interface import Damaged, Unavailable
 
 MAP_SIZE_VARIABLE = "TRIO_DURABLE_MAP_SIZE"
 
@@ -39,6 +39,14 @@ def too_new(path: Path, found: int) -> StoreError:
     return StoreError(
         f"The store at {path} is in format {found}, which is newer than the format {FORMAT} that "
         "this release reads. Upgrade trio-durable."
+    )
+
+
+def displaced(path: Path) -> Unavailable:
+    """The error for a store whose path no longer leads to it."""
+    return Unavailable(
+        f"The store at {path} was deleted, moved or replaced while this process had it open. "
+        "Nothing was stored. Open it again, or move it back."
     )
 
 

@@ -1,6 +1,7 @@
 """Creates, checks and copies a store's files. A refusal changes nothing in the directory."""
 
 import fcntl
+import mmap
 import os
 import re
 from contextlib import ExitStack, suppress
@@ -21,8 +22,19 @@ MARKER = "format"
 _CREATING = "format.creating"
 _COPYING = "format.copying"
 
-# What a new volume, or a directory kept in Git, has in it while still meant as empty.
-_CLUTTER = frozenset({"lost+found", ".gitkeep", ".gitignore", ".keep"})
+_BYTES_PER_COMMIT = 16 << 20
+# Roughly what Python spends on an item, apart from its bytes.
+_ITEM_OVERHEAD = 128
+
+# What file systems, file managers and version control leave in a directory that is meant as empty.
+_CLUTTER = re.compile(
+    r"""lost\+found | \.snapshots? | \.zfs | \.nfs\w+ | \.fuse_hidden\w+ | @eaDir | \.stfolder
+    | \.DS_Store | \._.* | \.localized | Icon\r | \.fseventsd | \.Spotlight-V100 | \.Trash(es|-\d+)?
+    | \.TemporaryItems | \.DocumentRevisions-V100 | \.metadata_never_index | \.VolumeIcon\.icns
+    | (eh)?thumbs\.db | desktop\.ini | \$RECYCLE\.BIN | System\ Volume\ Information | \.directory
+    | \.(git|hg)?keep | \.(git|hg|docker)ignore | \.gitattributes | \.empty | \.placeholder""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -33,6 +45,15 @@ def locate(path: str | os.PathLike[str]) -> Path:
             f"The store's path, {text!r}, is empty or invalid. Name a directory, such as 'state'."
         )
     return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def data_identity(path: Path) -> tuple[int, int] | None:
+    """The device and inode of the data file that is in a directory now, if there is one."""
+    try:
+        status = os.stat(f"{path}/{DATA}")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def ensure_store(path: Path, *, create: bool, durable: bool, timeout: float) -> None:
@@ -52,21 +73,20 @@ def ensure_store(path: Path, *, create: bool, durable: bool, timeout: float) -> 
             _create(path, durable)
 
 
-def back_up(env: lmdb.Environment, destination: Path, timeout: float) -> None:
+def back_up(env: lmdb.Environment, format: int, destination: Path, timeout: float) -> None:
     """Write one snapshot as a store in a new or empty directory."""
     if not destination.exists():
         _make_directory(destination, durable=True)
     _require_writable_directory(destination)
     refusal = held_up(destination, timeout, "writing in that directory")
     with locked(destination, timeout, refusal), ExitStack() as undo:
-        if set(os.listdir(destination)) - _CLUTTER:
+        if _contents(destination):
             raise StoreError(f"{destination} is not empty. Back up into a new or empty directory.")
         undo.callback((destination / _COPYING).unlink, missing_ok=True)
         undo.callback((destination / DATA).unlink, missing_ok=True)
-        _begin(destination, _COPYING, durable=True)
-        with open(destination / DATA, "xb", opener=_for_owner) as file:
-            # Only a compacting copy does without the write lock.
-            env.copyfd(file.fileno(), compact=True)
+        _begin(destination, _COPYING, format, durable=True)
+        with open_alone(destination, readonly=False) as copy:
+            _copy_items(env, copy)
         _finish(destination, _COPYING, durable=True)
         undo.pop_all()
 
@@ -117,10 +137,30 @@ def require_usable_files(path: Path) -> None:
         _require_writable(path / LOCK)
 
 
+def _copy_items(source: lmdb.Environment, copy: lmdb.Environment) -> None:
+    """LMDB's own copy takes whole pages, whose gaps still hold what was deleted or plain."""
+    with source.begin() as snapshot:
+        cursor = snapshot.cursor()
+        more = cursor.first()
+        while more:
+            batch, size = [], 0
+            while more and size < _BYTES_PER_COMMIT:
+                batch.append(item := cursor.item())
+                size += len(item[0]) + len(item[1]) + _ITEM_OVERHEAD
+                more = cursor.next()
+            # A value may take nearly twice its size, and the tree's own pages take some more.
+            pages = copy.info()["last_pgno"] + 4 * size // mmap.PAGESIZE + 256
+            copy.set_mapsize(pages * max(mmap.PAGESIZE, copy.stat()["psize"]))
+            with copy.begin(write=True) as txn:
+                given, taken = txn.cursor().putmulti(batch, append=True)
+            if taken != given:
+                raise damaged(Path(source.path()), "its keys are out of order")
+
+
 def _create(path: Path, durable: bool) -> None:
     for name in (DATA, LOCK):
         (path / name).unlink(missing_ok=True)
-    _begin(path, _CREATING, durable)
+    _begin(path, _CREATING, FORMAT, durable)
     counts = bytes(layout.COUNTERS.size)
     with open_alone(path, readonly=False) as env, env.begin(write=True) as txn:
         txn.put(layout.SIGNATURE, layout.signature(FORMAT))
@@ -180,8 +220,12 @@ def _make_directory(path: Path, durable: bool) -> None:
             _sync(parent)
 
 
+def _contents(path: Path) -> set[str]:
+    return {name for name in os.listdir(path) if not _CLUTTER.fullmatch(name)}
+
+
 def _require_vacant(path: Path) -> None:
-    names = set(os.listdir(path)) - _CLUTTER
+    names = _contents(path)
     if not names or (_CREATING in names and names <= {_CREATING, DATA, LOCK}):
         return
     if _COPYING in names:
@@ -201,12 +245,12 @@ def _something_else(path: Path, example: str) -> StoreError:
     )
 
 
-def _begin(path: Path, draft: str, durable: bool) -> None:
+def _begin(path: Path, draft: str, format: int, durable: bool) -> None:
     # A mounted volume may be writable without being ours. The files are private either way.
     with suppress(PermissionError):
         path.chmod(0o700)
     with open(path / draft, "wb", opener=_for_owner) as file:
-        file.write(_marker_text(FORMAT))
+        file.write(_marker_text(format))
     if durable:
         _sync(path / draft)
         _sync(path)

@@ -11,7 +11,7 @@ import msgspec
 from ..._records import keys
 from ..._records.execution import Execution, Status, decode_execution
 from ..damage import report, stand_in
-from ..interface import Reader
+from ..interface import Reader, Selection
 from . import layout
 from .failures import damaged_value
 from .layout import RECORDS, SERIAL_BYTES, unseal
@@ -32,22 +32,12 @@ class LmdbReader(Reader):
         self._path = path
 
     def execution(self, id: str) -> Execution | None:
-        """See `Reader.execution`."""
         name = id.encode()
         sealed = self._txn.get(RECORDS + name)
         return None if sealed is None else self._execution_in(name, sealed)
 
-    def executions(
-        self,
-        *,
-        limit: int,
-        status: Status | None = None,
-        function: str | None = None,
-        prefix: str = "",
-        after: tuple[str, bytes] | None = None,
-        newest_first: bool = False,
-    ) -> list[Execution]:
-        """See `Reader.executions`."""
+    def select(self, selection: Selection) -> list[Execution]:
+        limit, status, function, prefix, after, newest_first = selection
         if prefix:
             found = self._by_id(prefix, status, after[0] if after else None, newest_first)
         else:
@@ -61,11 +51,9 @@ class LmdbReader(Reader):
         return list(islice(matching, limit))
 
     def counts(self) -> dict[Status, int]:
-        """See `Reader.counts`."""
         return self.stored_counts() or self.recount()
 
     def get(self, key: bytes) -> bytes | None:
-        """See `Reader.get`."""
         sealed = self._txn.get(layout.MAP + key)
         return None if sealed is None else self._checked(layout.MAP + key, sealed)
 
@@ -77,7 +65,6 @@ class LmdbReader(Reader):
         limit: int | None = None,
         backwards: bool = False,
     ) -> list[tuple[bytes, bytes]]:
-        """See `Reader.scan`."""
         start = layout.MAP + prefix
         items = islice(self.sealed_items(start, after, backwards), limit)
         return [(key[len(start) :], self._checked(key, sealed)) for key, sealed in items]
@@ -85,7 +72,6 @@ class LmdbReader(Reader):
     def salvage(
         self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
     ) -> list[tuple[bytes, bytes | None]]:
-        """See `Reader.salvage`."""
         start = layout.MAP + prefix
         items = []
         for key, sealed in islice(self.sealed_items(start, after), limit):

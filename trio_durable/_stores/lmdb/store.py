@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,16 +12,14 @@ import lmdb
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
+from ..cipher import Cipher
 from ..interface import TIMEOUT_SECONDS, Reader, Store, Tickets, Transaction, Unavailable
-from . import layout
-from .directory import Directory
-from .failures import explain, forked, is_lack_of_room
-from .files import back_up, locate
-from .presence import WORKERS
+from . import files, layout
+from .directory import Directory, back_up_older
+from .failures import displaced, explain, forked, is_lack_of_room
+from .neighbours import WORKERS, Announcer, Watcher, live_listeners
 from .reader import LmdbReader
-from .topics import Announcer, sweep
 from .transaction import Cache, LmdbTransaction
-from .watcher import Watcher
 
 T = TypeVar("T")
 
@@ -34,7 +32,7 @@ class LmdbStore(Store):
 
     A ``throwaway`` store is for tests in one process: it never flushes, and it neither tells nor
     hears other processes. ``timeout`` is the longest wait for a lock, after which a call raises
-    `Unavailable`.
+    `Unavailable`. An older format is refused, unless ``upgrade`` gives the keys to upgrade it with.
 
     :raises StoreError: if the path holds no usable store and, given ``create``, none can be made.
     """
@@ -46,14 +44,15 @@ class LmdbStore(Store):
         path: str | os.PathLike[str],
         *,
         create: bool = True,
+        upgrade: Cipher | None = None,
         clock: Callable[[], float] = time.time,
         throwaway: bool = False,
         timeout: float = TIMEOUT_SECONDS,
     ) -> None:
-        self.path = locate(path)
+        self.path = files.locate(path)
         try:
             self._directory = Directory(
-                self.path, create=create, throwaway=throwaway, timeout=timeout
+                self.path, create=create, upgrade=upgrade, throwaway=throwaway, timeout=timeout
             )
         except (lmdb.Error, OSError) as error:
             raise explain(self.path, error) from error
@@ -75,23 +74,22 @@ class LmdbStore(Store):
         self._writing = threading.RLock()
         self._announcer = Announcer(self.path, self._presence)
         self._watcher: Watcher | None = None
-        self._on_flush: Callable[[], None] = lambda: None
         if not throwaway:
-            sweep(self.path, self._presence)
+            live_listeners(self.path, self._presence)
 
     def now(self) -> float:
-        """See `Store.now`."""
         return self._clock()
 
     def read(self, query: Callable[[Reader], T]) -> T:
-        """See `Store.read`."""
         return self._read(query)
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
-        """See `Store.write`."""
         # Before the lock, which a fork may have copied while it was held.
         self._check_usable()
-        self._wait_for_own_write()
+        with self._writing:
+            return self._write(change)
+
+    def _write(self, change: Callable[[Transaction], T]) -> T:
         try:
             try:
                 result, topics = self._transact(change)
@@ -108,12 +106,10 @@ class LmdbStore(Store):
         except Unavailable:
             self._check_usable()
             raise
-        finally:
-            self._writing.release()
 
     def register(self) -> str:
-        """See `Store.register`."""
         worker = os.urandom(8).hex()
+        self._check_in_place()
         with self._using_files():
             if not self._throwaway:
                 self._presence.hold(WORKERS, worker)
@@ -121,25 +117,18 @@ class LmdbStore(Store):
         return worker
 
     def unregister(self, worker: str) -> None:
-        """See `Store.unregister`."""
         self._workers.discard(worker)
         with suppress(StoreError), self._using_files():
             self._presence.release(WORKERS, worker)
 
     def workers(self) -> set[str]:
-        """See `Store.workers`."""
         with self._using_files():
             return self._workers | self._presence.others(WORKERS)
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
-        """See `Store.listen`."""
         with self._using_files():
             if not self._throwaway:
                 self._watcher = Watcher(self.path, self._presence, self._has_orphans, callback)
-
-    def on_flush(self, callback: Callable[[], None]) -> None:
-        """See `Store.on_flush`."""
-        self._on_flush = callback
 
     def backup(self, destination: Path) -> None:
         """Copy the store as of one commit, while others go on using it.
@@ -147,16 +136,11 @@ class LmdbStore(Store):
         :raises StoreError: unless the destination is a new or empty directory with room.
         """
         self._check_usable()
-        target = locate(destination)
-        try:
-            back_up(self._env, target, self._timeout)
-        except (lmdb.Error, OSError) as error:
-            raise StoreError(
-                f"The backup of {self.path} failed. {explain(target, error)}"
-            ) from error
+        with _backing_up(self.path, destination) as target:
+            files.back_up(self._env, FORMAT, target, self._timeout)
 
     def close(self) -> None:
-        """See `Store.close`. In a forked child it does nothing: the files are the parent's.
+        """In a forked child it does nothing: the files are the parent's.
 
         A write that waits for another process fails at once.
 
@@ -166,7 +150,12 @@ class LmdbStore(Store):
             return
         self._closed = True
         self._directory.write_lock.interrupt()
-        self._wait_for_own_write()
+        if not self._writing.acquire(timeout=self._timeout):
+            raise Unavailable(
+                f"A write of this process to the store at {self.path} hasn't ended in "
+                f"{self._timeout:g} s. Check that the disk answers, and that no other process of "
+                "the store is paused."
+            )
         try:
             watcher, self._watcher = self._watcher, None
             if watcher is not None:
@@ -195,14 +184,6 @@ class LmdbStore(Store):
                 raise
             raise explain(self.path, error) from error
 
-    def _wait_for_own_write(self) -> None:
-        if not self._writing.acquire(timeout=self._timeout):
-            raise Unavailable(
-                f"A write of this process to the store at {self.path} hasn't ended in "
-                f"{self._timeout:g} s. Check that the disk answers, and that no other process of "
-                "the store is paused."
-            )
-
     def _is_alive(self, worker: str) -> bool:
         if worker in self._workers:
             return True
@@ -212,8 +193,14 @@ class LmdbStore(Store):
     def _has_orphans(self) -> bool:
         return not all(map(self._is_alive, self._read(LmdbReader.owners)))
 
+    def _check_in_place(self) -> None:
+        """Refuse a file that no other process can find, as what it took would be lost."""
+        if not self._throwaway and files.data_identity(self.path) != self._directory.identity:
+            raise displaced(self.path)
+
     def _read(self, query: Callable[[LmdbReader], T]) -> T:
         self._check_usable()
+        self._check_in_place()
         try:
             try:
                 txn = self._env.begin()
@@ -232,6 +219,7 @@ class LmdbStore(Store):
             self._commits = 0
             self._directory.clear_dead_readers()
         with self._directory.write_transaction() as txn:
+            self._check_in_place()
             number = txn.id()
             if self._cache.commit != number - 1:
                 self._cache = Cache()
@@ -246,7 +234,6 @@ class LmdbStore(Store):
                 self._directory.room.require(txn, transaction.bytes_put)
             except (lmdb.MapFullError, OSError) as error:
                 raise explain(self.path, error) from error
-            self._on_flush()
         self._cache.commit = number if transaction.wrote else number - 1
         self._commits += transaction.wrote
         return result, transaction.topics
@@ -265,3 +252,22 @@ class LmdbStore(Store):
             txn.put(layout.SIGNATURE, layout.signature(FORMAT))
         self._freed_at = number
         return True
+
+
+def back_up(source: str | os.PathLike[str], destination: str | os.PathLike[str]) -> None:
+    """Open a store and copy it, in the format that it has."""
+    path = files.locate(source)
+    with _backing_up(path, destination) as target:
+        if (path / files.MARKER).exists() and (found := files.read_marker(path)) < FORMAT:
+            return back_up_older(path, found, target, TIMEOUT_SECONDS)
+    with closing(LmdbStore(path, create=False)) as store:
+        return store.backup(target)
+
+
+@contextmanager
+def _backing_up(source: Path, destination: str | os.PathLike[str]) -> Iterator[Path]:
+    target = files.locate(destination)
+    try:
+        yield target
+    except (lmdb.Error, OSError) as error:
+        raise StoreError(f"The backup of {source} failed. {explain(target, error)}") from error

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ..._records import keys as item_keys
 from ..._records.execution import Execution, Route, Status, encode_record
 from ..damage import ORIGINAL, report
-from ..interface import MAX_KEY_BYTES, Tickets, Transaction
+from ..interface import MAX_KEY_BYTES, Selection, Tickets, Transaction
 from . import layout
 from .failures import damaged
 from .layout import MAP, PRIORITY_END, RECORDS, ROUTE_END, TICKET_END, index_keys, seal
@@ -74,7 +74,6 @@ class LmdbTransaction(Transaction):
         self._offered: list[str] = []
 
     def execution(self, id: str) -> Execution | None:
-        """See `Reader.execution`."""
         if id in self._given:
             return self._given[id]
         stored = self._stored[id] = self._cache.running.get(id) or self._tree.execution(id)
@@ -83,35 +82,16 @@ class LmdbTransaction(Transaction):
         given = self._given[id] = None if stored is None else replace(stored)
         return given
 
-    def executions(
-        self,
-        *,
-        limit: int,
-        status: Status | None = None,
-        function: str | None = None,
-        prefix: str = "",
-        after: tuple[str, bytes] | None = None,
-        newest_first: bool = False,
-    ) -> list[Execution]:
-        """See `Reader.executions`."""
+    def select(self, selection: Selection) -> list[Execution]:
         self.flush()
-        found = self._tree.executions(
-            limit=limit,
-            status=status,
-            function=function,
-            prefix=prefix,
-            after=after,
-            newest_first=newest_first,
-        )
+        found = self._tree.select(selection)
         return [self._given.get(execution.id) or execution for execution in found]
 
     def counts(self) -> dict[Status, int]:
-        """See `Reader.counts`."""
         self.flush()
         return dict(self._counts())
 
     def get(self, key: bytes) -> bytes | None:
-        """See `Reader.get`."""
         if MAP + key in self._pending:
             return self._pending[MAP + key]
         if key != item_keys.KEYRING:
@@ -128,19 +108,16 @@ class LmdbTransaction(Transaction):
         limit: int | None = None,
         backwards: bool = False,
     ) -> list[tuple[bytes, bytes]]:
-        """See `Reader.scan`."""
         self._write_pending()
         return self._tree.scan(prefix, after=after, limit=limit, backwards=backwards)
 
     def salvage(
         self, prefix: bytes, *, after: bytes | None = None, limit: int | None = None
     ) -> list[tuple[bytes, bytes | None]]:
-        """See `Reader.salvage`."""
         self._write_pending()
         return self._tree.salvage(prefix, after=after, limit=limit)
 
     def save(self, execution: Execution) -> None:
-        """See `Transaction.save`."""
         id = execution.id
         if id not in self._given:
             self.execution(id)
@@ -149,13 +126,11 @@ class LmdbTransaction(Transaction):
             self._arrivals[id] = execution
 
     def remove(self, execution: Execution) -> None:
-        """See `Transaction.remove`."""
         self.execution(execution.id)
         self._given[execution.id] = self._saved[execution.id] = None
         self._arrivals.pop(execution.id, None)
 
     def put(self, key: bytes, value: bytes) -> None:
-        """See `Transaction.put`."""
         if len(key) > MAX_KEY_BYTES:
             raise ValueError(f"A key may have {MAX_KEY_BYTES} bytes, and this has {len(key)}.")
         if key == item_keys.KEYRING:
@@ -163,27 +138,22 @@ class LmdbTransaction(Transaction):
         self._pending[MAP + key] = value
 
     def delete(self, key: bytes) -> None:
-        """See `Transaction.delete`."""
         self._pending[MAP + key] = None
 
     def clear(self, prefix: bytes, limit: int | None = None) -> int:
-        """See `Transaction.clear`."""
         self._write_pending()
         keys = list(islice(self._tree.keys(MAP + prefix), limit))
         self._pending = dict.fromkeys(keys)
         return len(keys)
 
     def lock(self, name: bytes) -> None:
-        """See `Transaction.lock`."""
+        """Everything is locked already."""
 
     def try_lock(self, name: bytes) -> bool:
-        """See `Transaction.try_lock`."""
         return True
 
     def queued(self, routes: Collection[Route], limit: int) -> Mapping[int, Iterator[Execution]]:
-        """See `Transaction.queued`.
-
-        Executions that this transaction queued are merged in from memory, so one that is claimed
+        """Executions that this transaction queued are merged in from memory, so one that is claimed
         at once never enters the queue's index.
         """
         if self._offered:
@@ -212,7 +182,6 @@ class LmdbTransaction(Transaction):
         }
 
     def owned_by(self, worker: str) -> list[Execution]:
-        """See `Transaction.owned_by`."""
         self.flush()
         owned = []
         for listing, sealed in list(self._tree.sealed_items(layout.owner_prefix(worker))):
@@ -225,13 +194,11 @@ class LmdbTransaction(Transaction):
         return owned
 
     def orphans(self) -> list[Execution]:
-        """See `Transaction.orphans`."""
         self.flush()
         dead = sorted(self.dead_workers(self._tree.owners()))
         return [execution for worker in dead for execution in self.owned_by(worker)]
 
     def dead_workers(self, workers: Collection[str]) -> set[str]:
-        """See `Transaction.dead_workers`."""
         return {worker for worker in workers if not self._is_alive(worker)}
 
     def spill(self) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from ..._records.execution import Execution, Status, decode_execution
 from ..._records.keys import KEYRING
 from ..damage import stand_in
-from ..interface import MAX_KEY_BYTES, Reader
+from ..interface import MAX_KEY_BYTES, Reader, Selection
 from .connection import Connection, Fault, Rows, Statement, byteas, texts
 from .connector import READING, Connector
 
@@ -144,17 +144,8 @@ class PostgresReader(Reader):
         [rows] = self.run((_RECORD, id))
         return self._execution_in(id, rows[0][0]) if rows else None
 
-    def executions(
-        self,
-        *,
-        limit: int,
-        status: Status | None = None,
-        function: str | None = None,
-        prefix: str = "",
-        after: tuple[str, bytes] | None = None,
-        newest_first: bool = False,
-    ) -> list[Execution]:
-        """See `Reader.executions`."""
+    def select(self, selection: Selection) -> list[Execution]:
+        limit, status, function, prefix, after, newest_first = selection
         key = _LISTED_ID if prefix else "serial"
         sql = _PAGE % {"key": key, "direction": "DESC" * newest_first}
         statuses = texts(Status if status is None else [status])

@@ -9,9 +9,10 @@ from typing import TypeVar
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
+from .. import upgrades
+from ..cipher import Cipher
 from ..format3 import regrouped
 from ..interface import CommitInDoubt, Reader, Store, Tickets, Transaction, Unavailable
-from ..upgrades import upgrade
 from .address import parse_address
 from .connection import DEADLOCK, LOCK_TIMEOUT, Connection, Fault, byteas
 from .connector import WRITING, Connector
@@ -41,11 +42,12 @@ class PostgresStore(Store):
     :param url: A ``postgresql://`` URL for libpq, which may also have the options ``lease``
         (seconds, 15 by default) and ``schema`` (``trio_durable``).
     :param create: Whether to make the store if it isn't there.
+    :param upgrade: The keys with which to upgrade an older format. With None it is refused.
     :raises StoreError: if the URL is bad, the server can't be reached, or the schema holds
-        anything but a store of this format or an older one, which is upgraded.
+        anything but a store of this format.
     """
 
-    def __init__(self, url: str, *, create: bool = True) -> None:
+    def __init__(self, url: str, *, create: bool = True, upgrade: Cipher | None = None) -> None:
         self._connector = connector = Connector(parse_address(url))
         self._heartbeat = Heartbeat(connector, self._keep_write_alive)
         self._receipts = Receipts(connector, self._heartbeat.name)
@@ -56,7 +58,9 @@ class PostgresStore(Store):
         self._reader_slots = threading.Semaphore(_MAX_READERS)
         try:
             timeout = connector.timeout()
-            connection = connector.persist(partial(self._open, timeout, create=create), timeout)
+            connection = connector.persist(
+                partial(self._open, timeout, create=create, upgrade=upgrade), timeout
+            )
             self._heartbeat.start(connection)
         except BaseException as error:
             connector.close()
@@ -64,7 +68,7 @@ class PostgresStore(Store):
                 raise StoreError(f"Can't open the store. {error}") from None
             raise
 
-    def _open(self, timeout: Timeout, *, create: bool) -> Connection:
+    def _open(self, timeout: Timeout, *, create: bool, upgrade: Cipher | None) -> Connection:
         """Make, check or upgrade the store. Only a clash over locks is worth another attempt."""
         connection = None
         try:
@@ -72,7 +76,7 @@ class PostgresStore(Store):
             self._connector.begin(connection, WRITING, (_LONG_IDLE_TIMEOUT,))
             found = ensure_schema(connection, self._connector.address.schema, create=create)
             if found < FORMAT:
-                self._upgrade(connection, found)
+                self._upgrade(connection, found, upgrade)
             connection.run(("COMMIT",))
             return connection
         except Fault as fault:
@@ -85,7 +89,10 @@ class PostgresStore(Store):
                 ) from None
             raise StoreError(f"Can't open the store. {fault}") from None
 
-    def _upgrade(self, connection: Connection, found: int) -> None:
+    def _upgrade(self, connection: Connection, found: int, cipher: Cipher | None) -> None:
+        name = f"the store in the PostgreSQL schema {self._connector.address.schema!r}"
+        if cipher is None:
+            raise upgrades.needed(found, store=name)
         txn = self._transaction(connection, Wanted(set(), alone=True))
         txn.continue_open_transaction()
         try:
@@ -98,9 +105,8 @@ class PostgresStore(Store):
                 f"The store has format {found} and needs an upgrade, which this role may not make. "
                 f"Open it once as the role that owns its tables. {fault}"
             ) from None
-        name = f"the store in the PostgreSQL schema {self._connector.address.schema!r}"
         _regroup_records(connection)
-        upgrade(txn, found, spill=txn.spill, store=name)
+        upgrades.upgrade(txn, found, cipher=cipher, spill=txn.spill, store=name)
         txn.spill()
 
     def __repr__(self) -> str:

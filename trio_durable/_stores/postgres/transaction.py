@@ -7,7 +7,7 @@ from itertools import chain, islice
 from operator import attrgetter
 
 from ..._records.execution import Execution, Route, Status
-from ..interface import MAX_KEY_BYTES, Tickets, Transaction
+from ..interface import MAX_KEY_BYTES, Selection, Tickets, Transaction
 from .changes import Changes, add_counts, put_items, save_executions
 from .connection import Connection, Rows, Statement, byteas, int8s, texts
 from .connector import Connector
@@ -144,26 +144,11 @@ class PostgresTransaction(ReadAheadView, Transaction):
         difference = self._changes.count_changes(self._stored)
         return {status: n + difference[status] for status, n in super().counts().items()}
 
-    def executions(
-        self,
-        *,
-        limit: int,
-        status: Status | None = None,
-        function: str | None = None,
-        prefix: str = "",
-        after: tuple[str, bytes] | None = None,
-        newest_first: bool = False,
-    ) -> list[Execution]:
+    def select(self, selection: Selection) -> list[Execution]:
         """Merge this transaction's changes into a stored page, which isn't locked."""
+        limit, status, function, prefix, after, newest_first = selection
         changed = self._changes.executions
-        stored = super().executions(
-            limit=limit + len(changed),
-            status=status,
-            function=function,
-            prefix=prefix,
-            after=after,
-            newest_first=newest_first,
-        )
+        stored = super().select(selection._replace(limit=limit + len(changed)))
         low, high = page_range(prefix, after, newest_first)
         order: Callable[[Execution], bytes] = (
             (lambda each: each.id.encode()) if prefix else attrgetter("serial")
