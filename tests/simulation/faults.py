@@ -36,6 +36,8 @@ class Leased(Retimed):
         def with_lapsed(txn):
             dead = txn.orphans
             txn.orphans = lambda: dead() + [e for w in self.lapsed for e in txn.owned_by(w)]
+            gone = txn.dead_workers
+            txn.dead_workers = lambda names: gone(names) | {*names} & {*self.lapsed}
             return change(txn)
 
         return super().write(with_lapsed, ids)

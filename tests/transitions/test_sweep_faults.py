@@ -16,7 +16,6 @@ from trio_durable._records.schedule import record_key
 from trio_durable._stores.lmdb import layout
 from trio_durable._stores.postgres.address import parse_address
 from trio_durable._transitions import cron, lifecycle, limiters, purge, schedules, workers
-from trio_durable._transitions.savepoint import savepoint
 
 HOUR = 3600
 
@@ -169,7 +168,7 @@ async def test_a_tick_that_does_not_fit_waits_for_room(small_map, world, locatio
         assert len(await ids(engine, "small@")) == 2
         assert list(await problems(engine)) == ["big"]
         assert len(logged(caplog, "schedule 'big' is held up")) == 1
-        assert len(logged(caplog, "a write failed")) == 1
+        assert logged(caplog, "a write failed") == []
         make_room()
         await trio.sleep(61)
         assert await ids(engine, "big@") == ["big@2030-01-01T00:20:00Z"]
@@ -331,31 +330,3 @@ async def test_purge_goes_past_an_execution_that_it_cant_delete(world, monkeypat
         assert logged(caplog, "purge of execution 'bad'")
         await trio.sleep(60)
         assert await engine.purge(older_than=0) == 1
-
-
-async def test_a_savepoint_reads_its_own_changes_and_keeps_them_whole_or_not_at_all(world):
-    async with world.engine() as client:
-        await client.start("it", job)
-
-    def change(txn, letter):
-        execution = txn.execution("it")
-        execution.priority += 1
-        txn.save(execution)
-        txn.put(b"~" + letter, b"new")
-        assert txn.clear(b"~", 1) == 1
-        assert txn.scan(b"~", limit=2) == [(b"b", b"old"), (letter, b"new")]
-        assert txn.get_many([b"~a", b"~b"]) == [None, b"old"]
-
-    def both(txn):
-        txn.put(b"~a", b"old")
-        txn.put(b"~b", b"old")
-        with pytest.raises(KeyError), savepoint(txn) as part:
-            change(part, b"c")
-            raise KeyError
-        with savepoint(txn) as part:
-            change(part, b"d")
-
-    before = world.store.read(lambda view: view.execution("it")).priority
-    world.store.write(both)
-    assert under(world, b"~") == [b"~b", b"~d"]
-    assert world.store.read(lambda view: view.execution("it")).priority == before + 1

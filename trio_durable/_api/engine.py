@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import cattrs
 import trio
+from msgspec.structs import replace
 
 from .._checks import Duration, check_duration, check_name, check_time, shown
 from .._commit.shared_writer import open_writer
@@ -164,15 +165,21 @@ class Engine(ScheduleCalls):
     async def _stop(
         self, id: str, action: str, key: str | None, transition: Callable[[Transaction, str], None]
     ) -> None:
-        def operation(txn: Transaction) -> str:
-            had_ended = existing(txn, id).status in FINAL
+        def operation(txn: Transaction) -> tuple[str, bool]:
+            before = replace(existing(txn, id))
             transition(txn, id)
             execution = existing(txn, id)
-            ended_now = execution.status in FINAL and not had_ended
-            return mailboxes.warning(txn, execution) if ended_now else ""
+            if before.status in FINAL or execution.status not in FINAL:
+                return "", False
+            is_wide = before.holds.cleanups > lifecycle.CANCELS_AT_ONCE
+            return mailboxes.warning(txn, execution), is_wide
 
-        if unread := await self._act(id, action, key, operation):
+        unread, more = await self._act(id, action, key, operation) or ("", False)
+        if unread:
             logger.warning("%s", unread)
+        # A worker would see to the rest of its children, but might start some of them meanwhile.
+        while more:
+            more = await self._batcher.write(lifecycle.cancel_overdue)
 
     async def resume(
         self, id: str, /, *, trust_history: bool = False, key: str | None = None

@@ -1,6 +1,6 @@
 """A reference to one execution."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, cast
 
 import trio
@@ -75,7 +75,11 @@ class Reference:
     async def result(self, watch: Watch, *, look_first: bool) -> Any:
         """Wait for its end. The watch must be older than any look at the store."""
         batcher = self.runtime.batcher
-        outcome = await batcher.peek(self._outcome) if look_first else None
+        if look_first and not batcher.store.local:
+            await self._wait_while_it_runs_here(watch)
+        outcome = watch.finishes.get(self._serial)
+        if outcome is None and look_first:
+            outcome = await batcher.peek(self._outcome)
         while outcome is None:
             await watch.wait()
             outcome = watch.finishes.get(self._serial)
@@ -89,6 +93,26 @@ class Reference:
         if outcome.ending is OutcomeKind.TIMED_OUT:
             raise trio.TooSlowError(f"the deadline of execution {self.id!r} passed")
         raise ExecutionCancelled(f"execution {self.id!r} was cancelled, so it has no result")
+
+    async def _wait_while_it_runs_here(self, watch: Watch) -> None:
+        """An end that this engine sees at first hand saves a round trip."""
+        worker = self.runtime.worker
+        if worker is None or not worker.holds(self.id):
+            return
+        claim = worker.claims[self.id]
+        if claim.execution.serial != self._serial:
+            return
+        async with trio.open_nursery() as nursery:
+
+            async def end_at(event: Callable[[], Awaitable[None]]) -> None:
+                await event()
+                nursery.cancel_scope.cancel()
+
+            # It may have been terminated before the watch began, and its run not know yet.
+            nursery.start_soon(end_at, claim.done.wait)
+            await end_at(watch.wait)
+        if watch.error is not None and self._serial not in watch.finishes:
+            raise fresh(watch.error)
 
     async def _decoder(self) -> Callable[[bytes], Any]:
         # It is looked up after the end, since a start by name has no version until it is claimed.

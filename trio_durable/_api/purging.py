@@ -6,7 +6,7 @@ import logging
 from .._commit.batcher import Batcher
 from .._errors import StoreError
 from .._stores.interface import CommitInDoubt, Unavailable
-from .._transitions.purge import FULL_BATCH, Purged, purge
+from .._transitions.purge import FULL_BATCH, Purged, postpone, purge
 
 logger = logging.getLogger("trio_durable")
 
@@ -18,20 +18,24 @@ async def purge_older_than(batcher: Batcher, seconds: float) -> Purged:
     finished_by = batcher.store.now() - seconds
     size, deleted, problems = FULL_BATCH, 0, 0
     while True:
-        batch = functools.partial(purge, finished_by=finished_by, size=size)
         try:
-            purged = await batcher.write(batch)
+            purged = await batcher.write(
+                functools.partial(purge, finished_by=finished_by, size=size)
+            )
+        except (Unavailable, CommitInDoubt):
+            raise
         except StoreError as error:
-            if size == 1 or isinstance(error, Unavailable | CommitInDoubt):
-                raise
-            # Deleting takes room too, and a full store has only a little in reserve.
+            # One of them may be to blame. And deleting takes room, which a full store lacks.
+            if size == 1:
+                name = await batcher.write(lambda txn: postpone(txn, finished_by))
+                if name is None:
+                    raise
+                if (problems := problems + 1) <= _LINES_PER_PURGE:
+                    logger.error("the purge of execution %r is held up: %s", name, error)
             size = max(1, size // 4)
             continue
         size = min(size + 1, FULL_BATCH)
         deleted += purged.deleted
-        for problem in purged.problems[: max(0, _LINES_PER_PURGE - problems)]:
-            logger.error("%s", problem)
-        problems += len(purged.problems)
         if not purged.more:
             if problems > _LINES_PER_PURGE:
                 logger.error("%d more executions could not be purged", problems - _LINES_PER_PURGE)

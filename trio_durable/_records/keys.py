@@ -4,6 +4,8 @@ import struct
 from collections.abc import Callable
 from hashlib import blake2b
 
+from .._checks import MAX_NAME_BYTES
+
 SERIAL_BYTES = 12
 
 # Under `of(serial, ...)`, which one prefix deletes:
@@ -55,6 +57,7 @@ CHARGE = b"s"  # + expiry + ticket
 
 # The kind of an alarm is one of these, HELD, RATE or SCHEDULE.
 EXECUTION = b"e"
+CANCEL = b"C"  # + the number of its parent's retries + the id of a child
 
 _TIME = struct.Struct(">d")
 
@@ -72,6 +75,12 @@ def digest(text: str, token: bytes = b"") -> bytes:
 def call_key(call_id: str, token: bytes) -> str:
     """A call's idempotency key, which is also the id of the execution that it starts."""
     return digest(call_id, token).hex()
+
+
+def relisted_id(id: str, token: bytes) -> str:
+    """The id that an execution gets when a reuse takes its own. Links to it can work it out."""
+    suffix = "~" + digest("relisted", token)[:6].hex()
+    return id.encode()[: MAX_NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix
 
 
 def promise(name: str) -> bytes:

@@ -246,3 +246,7 @@ class Ack(_Message, frozen=True):
     # to log about those.
     restarted: bool = False
     unread: str = ""
+    # After a `Finish`: whether a waiting parent was told.
+    reached_parent: bool = False
+    # After a `Block`: whether it was queued instead, for a worker with other code.
+    passed_on: bool = False

@@ -1,7 +1,7 @@
 """An owner's write: journal entries, the commands that go with them, and perhaps an exit."""
 
 from collections.abc import Sequence
-from typing import assert_never
+from typing import Any, assert_never
 
 from msgspec.structs import replace
 
@@ -24,6 +24,7 @@ from . import (
     retry,
     signals,
     state,
+    workers,
 )
 from .basics import set_alarm, set_status, write_entries
 
@@ -60,24 +61,23 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
         execution.crashes = Crashes()
         txn.save(execution)
     found = signals.fetch(txn, execution, request.watches) if request.watches else ()
-    if request.exit_reason is not None:
-        _exit(txn, execution, request, has_signals=bool(found))
+    news = _exit(txn, execution, request, has_signals=bool(found)) if request.exit_reason else {}
     owned = execution.owner is not None
-    ack = requests.Ack(txn.now, found, execution.cancelled_at, owned, self_waits, execution.serial)
-    if execution.mail.messages and type(request.exit_reason) is requests.Finish:
-        if execution.status in FINAL:
-            return replace(ack, unread=mailboxes.warning(txn, execution))
-        return replace(ack, restarted=True)
-    return ack
+    return requests.Ack(
+        txn.now, found, execution.cancelled_at, owned, self_waits, execution.serial, **news
+    )
 
 
 def _exit(
     txn: Transaction, execution: Execution, request: requests.Append, *, has_signals: bool
-) -> None:
+) -> dict[str, Any]:
+    """Take the exit, and give the fields of the `Ack` that say what came of it."""
     match request.exit_reason:
         case requests.Finish(ending, data):
-            if ending is not OutcomeKind.VALUE or not lifecycle.restart_for_unread(txn, execution):
-                lifecycle.finish(txn, execution, ending, data)
+            if ending is OutcomeKind.VALUE and lifecycle.restart_for_unread(txn, execution):
+                return {"restarted": True}
+            told = lifecycle.finish(txn, execution, ending, data)
+            return {"reached_parent": told, "unread": mailboxes.warning(txn, execution)}
         case requests.Suspend(wake_at, cancel_seen):
             if not has_signals and (cancel_seen or execution.cancelled_at is None):
                 txn.put(keys.of(execution.serial, keys.WAITS), b"".join(request.watches))
@@ -85,10 +85,13 @@ def _exit(
                 set_alarm(txn, execution, wake_at)
         case requests.Release(crashed):
             lifecycle.release(txn, execution, crashed=crashed)
-        case requests.Block(reason):
+        case requests.Block(reason, portable):
+            if portable and workers.pass_on(txn, execution):
+                return {"passed_on": True}
             lifecycle.block(txn, execution, reason)
         case requests.Continue():
             lifecycle.continue_as_new(txn, execution, request.exit_reason)
+    return {}
 
 
 def _apply_commands(
@@ -97,6 +100,7 @@ def _apply_commands(
     """Apply the commands in order, and give `Ack.self_waits`."""
     runs: dict[tuple[str, int], int] = {}
     queued: dict[str, requests.Acquire] = {}
+    cancels = 0
     for command in commands:
         match command:
             case requests.Consume(key):
@@ -127,7 +131,8 @@ def _apply_commands(
                     if is_full and command.per is None:
                         queued[command.name] = command
             case requests.CancelChild(key):
-                _cancel_child(txn, execution, key)
+                cancels += 1
+                _cancel_child(txn, execution, key, now=cancels <= lifecycle.CANCELS_AT_ONCE)
             case requests.Accept(request):
                 limiters.accept(txn, execution, request)
             case requests.LeaveLimiter(key):
@@ -191,9 +196,12 @@ def _answer(
     signals.post(txn, execution, command.key, answer)
 
 
-def _cancel_child(txn: Transaction, execution: Execution, key: bytes) -> None:
+def _cancel_child(txn: Transaction, execution: Execution, key: bytes, *, now: bool) -> None:
     cleanup = limiters.find_cleanup(txn, execution, key)
     if cleanup is None or cleanup.child is None:
+        return
+    if not now:
+        lifecycle.cancel_later(txn, execution, cleanup.child)
         return
     child = txn.execution(cleanup.child)
     if child is None or child.status in FINAL or is_stand_in(child):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from .._errors import NotFound
 from .._records import indexes, keys
-from .._records.execution import Execution, Status, encode_record
+from .._records.execution import Execution, Parent, Status, encode_record
 from .._records.journal import Entry, Retried, Settled
 from .._stores import damage
 from .._stores.interface import WORK, Damaged, Reader, Transaction
@@ -79,6 +79,14 @@ def pages(
 def report_damage(key: bytes, error: Exception) -> None:
     """Log, once, that a record is passed over."""
     damage.report(f"the damaged record under {key!r} is passed over: {error}", key)
+
+
+def linked(reader: Reader, link: Parent) -> Execution | None:
+    """The execution that a link names, even if a reuse has listed it under another id since."""
+    execution = reader.execution(link.id)
+    if execution is None or execution.token != link.token:
+        execution = reader.execution(keys.relisted_id(link.id, link.token))
+    return execution if execution is not None and execution.token == link.token else None
 
 
 def never_ran(execution: Execution) -> bool:

@@ -17,7 +17,9 @@ from . import asks, held, index, limiters, mailboxes, progress, schedule_alarm
 from .basics import (
     enqueue,
     existing,
+    linked,
     load_all,
+    move_alarm,
     never_ran,
     set_alarm,
     set_retrying,
@@ -33,6 +35,9 @@ T = TypeVar("T")
 # alone count further.
 SUSPECT_AFTER = 2
 BLOCK_AFTER = 5
+
+# A change cancels so many children itself, and leaves the rest to later commits.
+CANCELS_AT_ONCE = 500
 
 _STATUS_OF = {
     OutcomeKind.VALUE: Status.RESOLVED,
@@ -74,17 +79,19 @@ def start(txn: Transaction, draft: Execution, arguments: bytes) -> tuple[Executi
     return None
 
 
-def on_alarm(txn: Transaction, id: str) -> None:
-    """A timer of an execution that nobody runs is due."""
+def on_alarm(txn: Transaction, id: str) -> Execution | None:
+    """A timer of an execution that nobody runs is due. Give it if that rejects it unheard."""
     execution = txn.execution(id)
     if execution is None or execution.alarm_at is None or execution.alarm_at > txn.now:
-        return
+        return None
     if execution.holds.permits_owed:
         limiters.ask_for_owed(txn, execution)
     elif never_ran(execution) and execution.deadline is not None and execution.deadline <= txn.now:
-        finish(txn, execution, OutcomeKind.TIMED_OUT)
+        if not finish(txn, execution, OutcomeKind.TIMED_OUT):
+            return replace(execution)
     else:
         enqueue(txn, execution)
+    return None
 
 
 def once(
@@ -116,6 +123,30 @@ def cancel(txn: Transaction, id: str) -> None:
         execution.status is Status.SUSPENDED and not execution.holds.permits_owed
     ):
         enqueue(txn, execution)
+
+
+def cancel_later(txn: Transaction, parent: Execution, child: str) -> None:
+    """Leave the cancel of a child to an alarm, which comes before every other."""
+    move_alarm(txn, keys.CANCEL + keys.number(parent.mending.retries) + child.encode(), None, 0)
+
+
+def on_cancel_alarm(txn: Transaction, name: bytes) -> None:
+    """Cancel a child, unless its parent has been retried since, and awaits it again."""
+    if (child := txn.execution(name[8:].decode())) is None:
+        return
+    parent = child.origin.parent and linked(txn, child.origin.parent)
+    if not parent or parent.mending.retries == int.from_bytes(name[:8]):
+        cancel(txn, child.id)
+
+
+def cancel_overdue(txn: Transaction) -> bool:
+    """Do some of the cancels that were left for later, and say whether there may be more."""
+    prefix = keys.ALARM + keys.time(0) + keys.CANCEL
+    overdue = txn.salvage(prefix, limit=CANCELS_AT_ONCE)
+    for name, _ in overdue:
+        txn.delete(prefix + name)
+        on_cancel_alarm(txn, name)
+    return len(overdue) == CANCELS_AT_ONCE
 
 
 def terminate(txn: Transaction, id: str) -> None:
@@ -195,8 +226,8 @@ def release(txn: Transaction, execution: Execution, *, crashed: bool) -> None:
     block(txn, execution, reason)
 
 
-def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: bytes = b"") -> None:
-    """Record an execution's outcome, and free whatever waits for it or on it."""
+def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: bytes = b"") -> bool:
+    """Record an execution's outcome, and free what it holds. Say whether a parent was told."""
     write_entries(txn, execution, [Finished(txn.now, ending, data)])
     set_status(txn, execution, _STATUS_OF[ending])
     execution.error = error_name(ending, data)
@@ -210,14 +241,16 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     _clean_up(txn, execution)
     if execution.asks.unanswered or is_stand_in(execution):
         asks.turn_away(txn, execution)
+    if execution.origin.schedule is not None:
+        schedule_alarm.wake(txn, execution.origin.schedule)
     if link := execution.origin.parent:
         parent = txn.execution(link.id)
         # A child that was retried alone ends again after its parent has stopped waiting for it.
         if parent and parent.token == link.token and limiters.has_cleanup(txn, parent, link.key):
             limiters.remove_cleanup(txn, parent, link.key)
             post(txn, parent, link.key, Signal(txn.now, ending, data))
-    if execution.origin.schedule is not None:
-        schedule_alarm.wake(txn, execution.origin.schedule)
+            return True
+    return False
 
 
 def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> None:
@@ -278,6 +311,9 @@ def _clean_up(txn: Transaction, execution: Execution) -> None:
     txn.save(execution)
     limiters.leave(txn, execution, cleanups)
     # This goes one level down: a child that has run cancels its own children when it runs again.
-    for _, cleanup in cleanups:
-        if cleanup and cleanup.child is not None and txn.execution(cleanup.child):
-            cancel(txn, cleanup.child)
+    children = [each.child for _, each in cleanups if each and each.child is not None]
+    for child in children[:CANCELS_AT_ONCE]:
+        if txn.execution(child):
+            cancel(txn, child)
+    for child in children[CANCELS_AT_ONCE:]:
+        cancel_later(txn, execution, child)

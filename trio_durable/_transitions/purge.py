@@ -3,7 +3,6 @@
 No live execution needs a finished one: a child's result is copied to its parent when it ends.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._records import keys
@@ -12,8 +11,6 @@ from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction
 from . import index
 from .listed import find_listed
-from .savepoint import savepoint
-from .setbacks import Problem, reason_for
 
 FULL_BATCH = 200
 
@@ -28,7 +25,6 @@ class Purged(NamedTuple):
     deleted: int
     more: bool
     oldest_left: float | None = None
-    problems: Sequence[Problem] = ()
 
 
 def purge(txn: Transaction, finished_by: float, size: int = FULL_BATCH) -> Purged:
@@ -40,6 +36,17 @@ def purge(txn: Transaction, finished_by: float, size: int = FULL_BATCH) -> Purge
     return purged
 
 
+def postpone(txn: Transaction, finished_by: float) -> str | None:
+    """Put off the purge of the oldest execution, if that is due, and give its name."""
+    txn.lock(keys.FINISHED)
+    for key, id in txn.salvage(keys.FINISHED, limit=1):
+        if keys.time_at_start_of(key) <= finished_by:
+            txn.delete(keys.FINISHED + key)
+            txn.put(keys.finished(txn.now + _POSTPONEMENT_SECONDS, key[8:]), id or b"")
+            return id.decode(errors="replace") if id else key[8:].hex()
+    return None
+
+
 def _purge(txn: Transaction, finished_by: float, size: int) -> Purged:
     budget = size * _KEYS_PER_EXECUTION
     for serial, _ in txn.salvage(keys.TRASH):
@@ -48,29 +55,21 @@ def _purge(txn: Transaction, finished_by: float, size: int) -> Purged:
             return Purged(0, more=True)
         txn.delete(keys.TRASH + serial)
     deleted = 0
-    problems: list[Problem] = []
     oldest = txn.salvage(keys.FINISHED, limit=size)
     for key, id in oldest:
         if (finished_at := keys.time_at_start_of(key)) > finished_by:
-            return Purged(deleted, False, finished_at, problems)
+            return Purged(deleted, False, finished_at)
         serial = key[8:]
         txn.delete(keys.FINISHED + key)
-        try:
-            with savepoint(txn) as part:
-                removed = _remove_record(part, serial, id, finished_at)
-        except Exception as error:
-            name = serial.hex() if id is None else id.decode(errors="replace")
-            problems.append(Problem(f"the purge of execution {name!r}", reason_for(error)))
-            txn.put(keys.finished(txn.now + _POSTPONEMENT_SECONDS, serial), id or b"")
-            continue
+        removed = _remove_record(txn, serial, id, finished_at)
         if removed is None:
             continue
         deleted += removed
         budget -= txn.clear(keys.of(serial), budget)
         if not budget:
             txn.put(keys.TRASH + serial, b"")
-            return Purged(deleted, True, None, problems)
-    return Purged(deleted, len(oldest) == size, None, problems)
+            return Purged(deleted, more=True)
+    return Purged(deleted, more=len(oldest) == size)
 
 
 def _remove_record(

@@ -1,9 +1,16 @@
-"""A worker's round: recover the dead, fire alarms, collect notices, and claim work."""
+"""A worker's round: recover the dead, fire alarms, collect notices, and claim work.
+
+A sweep is one change, so a member that raises, or that the store has no room for, fails it all.
+A member that may do so is handed to the worker as a `Chore` instead, to be a change of its own:
+a schedule's alarm, whatever has failed before, and everything once a sweep has failed.
+"""
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 import attrs
 from msgspec.structs import replace
@@ -13,19 +20,26 @@ from .._records import keys
 from .._records.execution import Execution, Route, Status, encode_record
 from .._records.items import WorkerLoad
 from .._records.worker import WorkerProfile
-from .._stores.interface import WORK, Damaged, Transaction
+from .._stores.interface import WORK, Transaction
 from ..scheduling._policy import Policy
-from . import alarms, lifecycle, workers
-from .basics import chunk_key, existing, set_alarm
+from . import held, lifecycle, limiters, schedules, workers
+from .basics import set_alarm
 from .listed import find_listed
-from .savepoint import Items, savepoint
-from .setbacks import Caution, Problem, reason_for
+
+T = TypeVar("T")
 
 # How long work is left for a less busy worker before anyone may take it.
 HANDOFF_SECONDS = 0.25
 
 _POLICY = Policy()
 _NOTICES_PER_SWEEP = 2000
+_ALARMS_PER_SWEEP = 500
+_SHORT_JOURNAL = 32
+_MOST_LEFT = 1000
+# When to look again if another worker is firing the alarms, in case that worker dies.
+_LOCKED_OUT_SECONDS = 0.25
+
+_Items = Sequence[tuple[bytes, bytes | None]]
 
 # A ticket, and either a queued execution or the id of one that the worker has in memory.
 _Candidate = tuple[int, Execution | str]
@@ -51,33 +65,60 @@ class Sweep:
     # The token and epoch of each execution that it runs. If given, it has lost track of whatever
     # else it owns. An id wouldn't do: it may still run an earlier claim of the same execution.
     in_memory: frozenset[tuple[bytes, int]] | None
-    caution: Caution = attrs.Factory(Caution)
+    # Whether every member is to be a chore.
+    careful: bool = False
+    # The chores that have failed, by key, and when to try each again.
+    set_aside: Mapping[bytes, float] = attrs.Factory(dict)
+    # How many queued executions its last sweep left to workers with other code.
+    left: int = 0
     profile: WorkerProfile | None = None
 
 
 @attrs.define
 class Swept:
-    """What a sweep found. A claim comes with its journal if that is a single entry."""
+    """What a sweep found. A claim comes with the chunks of its journal, if that is short."""
 
     passed_over: int
-    claims: list[tuple[Execution, bytes | None]] = attrs.Factory(list)
+    claims: list[tuple[Execution, list[bytes] | None]] = attrs.Factory(list)
     granted: list[str] = attrs.Factory(list)
     notices: list[tuple[str, bytes]] = attrs.Factory(list)
     recovered: list[str] = attrs.Factory(list)
     again_at: float = math.inf
     backlog: bool = True
     has_peers: bool = False
-    # For `Setbacks.swept`.
-    problems: list[Problem] = attrs.Factory(list)
-    nominee: bytes | None = None
+    left: int = 0
+    chores: list["Chore"] = attrs.Factory(list)
+    # Those whose deadline passed in the queue, with no parent to hear of it.
+    timed_out: list[Execution] = attrs.Factory(list)
+
+
+class Chore(NamedTuple):
+    """One member of a sweep. ``key`` is an alarm's, without `keys.ALARM`, or an orphan's serial."""
+
+    key: bytes
+    subject: str
+    act: Callable[[Transaction, Swept], None]
+    # The schedule that it fires, if any.
+    schedule: str | None = None
 
 
 def sweep(txn: Transaction, request: Sweep) -> Swept | None:
-    """Do a worker's round, if there may be anything to do. See `setbacks` for how it may fail."""
+    """Do a worker's round, if there may be anything to do."""
     if not request.forced and WORK not in txn.topics:
         return None
+    return _never_refused(lambda: _sweep(txn, request))
+
+
+def do_chore(txn: Transaction, chore: Chore) -> Swept:
+    """Do one member of a sweep, unless another worker has since."""
+    swept = Swept(0)
+    _never_refused(lambda: chore.act(txn, swept))
+    return swept
+
+
+def _never_refused(change: Callable[[], T]) -> T:
     try:
-        return _sweep(txn, request)
+        return change()
     except StoreError:
         raise
     except DurableError as error:
@@ -86,8 +127,9 @@ def sweep(txn: Transaction, request: Sweep) -> Swept | None:
 
 
 def leave(txn: Transaction, worker: str) -> None:
-    """A worker stops in good order. Whatever it can't release, others find as an orphan."""
-    _release(txn, txn.owned_by(worker), Swept(0), crashed=False)
+    """A worker stops in good order."""
+    for execution in txn.owned_by(worker):
+        lifecycle.release(txn, execution, crashed=False)
     workers.forget(txn, worker)
     txn.delete(keys.WORKER + worker.encode())
     txn.topics.add(WORK)
@@ -96,26 +138,21 @@ def leave(txn: Transaction, worker: str) -> None:
 def _sweep(txn: Transaction, request: Sweep) -> Swept:
     swept = Swept(request.passed_over)
     if request.recover:
-        swept.recovered = _release(txn, txn.orphans(), swept, crashed=True)
+        _recover(txn, request, swept)
     if request.recount or swept.recovered:
         workers.forget_loads(txn)
         workers.take_roll(txn, request.profile)
     if (in_memory := request.in_memory) is not None:
-        lost = [e for e in txn.owned_by(request.worker) if (e.token, e.epoch) not in in_memory]
-        _release(txn, lost, swept, crashed=False)
+        for execution in txn.owned_by(request.worker):
+            if (execution.token, execution.epoch) not in in_memory:
+                lifecycle.release(txn, execution, crashed=False)
     inbox = keys.NOTICE + request.worker.encode()
     earliest, notices, loads = txn.salvage_many(
-        [
-            (keys.ALARM, alarms.lookahead(request.caution)),
-            (inbox, _NOTICES_PER_SWEEP),
-            (keys.WORKER, None),
-        ]
+        [(keys.ALARM, len(request.set_aside) + 1), (inbox, _NOTICES_PER_SWEEP), (keys.WORKER, None)]
     )
-    swept.again_at = alarms.next_due(request.caution, earliest)
-    if request.caution.blamed is not None:
-        alarms.note(txn, request.caution.blamed)
+    swept.again_at = _next_due(request, earliest)
     if swept.again_at <= txn.now:
-        swept.again_at, swept.nominee = alarms.fire(txn, request.caution, swept.problems)
+        swept.again_at = _fire_alarms(txn, request, swept)
         notices = txn.salvage(inbox, limit=_NOTICES_PER_SWEEP)  # The alarms may have left more.
     if notices:
         _take_notices(txn, request.worker, notices, swept)
@@ -123,23 +160,94 @@ def _sweep(txn: Transaction, request: Sweep) -> Swept:
     return swept
 
 
-def _release(
-    txn: Transaction, executions: list[Execution], swept: Swept, *, crashed: bool
-) -> list[str]:
-    """Take executions from their owners, and give the ids of those that it could."""
-    released = []
-    for execution in executions:
-        try:
-            with savepoint(txn) as part:
-                lifecycle.release(part, existing(part, execution.id), crashed=crashed)
-        except Exception as error:
-            swept.problems.append(Problem(f"execution {execution.id!r}", reason_for(error)))
+# Orphans.
+
+
+def _recover(txn: Transaction, request: Sweep, swept: Swept) -> None:
+    for orphan in txn.orphans():
+        if not (request.careful or orphan.serial in request.set_aside):
+            lifecycle.release(txn, orphan, crashed=True)
+            swept.recovered.append(orphan.id)
+        elif request.set_aside.get(orphan.serial, 0) <= txn.now:
+            act = partial(_recover_alone, orphan.id)
+            swept.chores.append(Chore(orphan.serial, f"execution {orphan.id!r}", act))
+
+
+def _recover_alone(id: str, txn: Transaction, swept: Swept) -> None:
+    execution = txn.execution(id)
+    if execution and execution.owner is not None and txn.dead_workers([execution.owner]):
+        lifecycle.release(txn, execution, crashed=True)
+        swept.recovered.append(id)
+
+
+# Alarms. The key of one is its time, its kind and a name.
+
+
+def _due_at(request: Sweep, alarm: bytes) -> float:
+    return request.set_aside.get(alarm) or keys.time_at_start_of(alarm)
+
+
+def _next_due(request: Sweep, alarms: _Items) -> float:
+    """When this worker's next alarm is due, given enough of them to include one not set aside."""
+    return min([_due_at(request, alarm) for alarm, _ in alarms]) if alarms else math.inf
+
+
+def _fire_alarms(txn: Transaction, request: Sweep, swept: Swept) -> float:
+    """Fire some of those that are due, and say when to look again."""
+    if not txn.try_lock(keys.ALARM):
+        return txn.now + _LOCKED_OUT_SECONDS
+    aside = request.set_aside
+    for alarm, _ in txn.salvage(keys.ALARM, limit=len(aside) + _ALARMS_PER_SWEEP):
+        if _due_at(request, alarm) > txn.now:
+            continue
+        if request.careful or alarm in aside or alarm[8:9] == keys.SCHEDULE:
+            swept.chores.append(_alarm_chore(alarm))
         else:
-            released.append(execution.id)
-    return released
+            _fire(alarm, txn, swept)
+    return _next_due(request, txn.salvage(keys.ALARM, limit=len(aside) + 1))
 
 
-def _take_notices(txn: Transaction, worker: str, notices: Items, swept: Swept) -> None:
+def _alarm_chore(alarm: bytes) -> Chore:
+    kind, name = alarm[8:9], alarm[9:].decode(errors="replace")
+    subject = {
+        keys.SCHEDULE: f"schedule {name!r}",
+        keys.CANCEL: f"the cancel of execution {alarm[17:].decode(errors='replace')!r}",
+        keys.HELD: f"the input held for {name!r}",
+        keys.RATE: f"the throttle whose name has the digest {alarm[9:].hex()}",
+    }.get(kind, f"execution {name!r}")
+    return Chore(
+        alarm, subject, partial(_fire_alone, alarm), name if kind == keys.SCHEDULE else None
+    )
+
+
+def _fire_alone(alarm: bytes, txn: Transaction, swept: Swept) -> None:
+    txn.lock(keys.ALARM)
+    # Not `get`, as a damaged alarm is due all the same.
+    if any(not rest for rest, _ in txn.salvage(keys.ALARM + alarm, limit=1)):
+        _fire(alarm, txn, swept)
+
+
+def _fire(alarm: bytes, txn: Transaction, swept: Swept) -> None:
+    # An alarm whose record is gone, or names another time, would otherwise be due for ever.
+    txn.delete(keys.ALARM + alarm)
+    kind, name = alarm[8:9], alarm[9:]
+    if kind == keys.EXECUTION:
+        if unheard := lifecycle.on_alarm(txn, name.decode()):
+            swept.timed_out.append(unheard)
+    elif kind == keys.CANCEL:
+        lifecycle.on_cancel_alarm(txn, name)
+    elif kind == keys.HELD:
+        held.on_alarm(txn, name.decode())
+    elif kind == keys.RATE:
+        limiters.on_alarm(txn, kind + name)
+    else:
+        schedules.on_alarm(txn, name.decode())
+
+
+# Notices and claims.
+
+
+def _take_notices(txn: Transaction, worker: str, notices: _Items, swept: Swept) -> None:
     prefix = keys.NOTICE + worker.encode()
     for key, value in notices:
         txn.delete(prefix + key)
@@ -181,28 +289,34 @@ def _claim(txn: Transaction, request: Sweep, loads: dict[bytes, WorkerLoad], swe
         set_alarm(txn, execution, None)
     load = request.load
     if mine:
-        journals = iter(_first_chunks(txn, [e for e in mine if e.position == 1]))
-        swept.claims = [(replace(e), next(journals) if e.position == 1 else None) for e in mine]
+        journals = _short_journals(txn, mine)
+        swept.claims = [(replace(each), journals.get(each.serial)) for each in mine]
         load = replace(load, busy=load.busy + len(mine))
     if published is None or (peers and published != load):
         txn.put(keys.WORKER + request.worker.encode(), encode_record(load))
 
 
-def _first_chunks(txn: Transaction, executions: list[Execution]) -> Sequence[bytes | None]:
-    try:
-        return txn.get_many([chunk_key(each, 1) for each in executions]) if executions else ()
-    except Damaged:
-        # The worker reads each journal by itself instead, so only the damaged one fails.
-        return [None] * len(executions)
+def _short_journals(txn: Transaction, executions: list[Execution]) -> dict[bytes, list[bytes]]:
+    """By serial. The worker reads the others by itself, and so finds any that is damaged."""
+    short = [each.serial for each in executions if each.position < _SHORT_JOURNAL]
+    found = txn.salvage_many([(keys.of(serial, keys.JOURNAL), None) for serial in short])
+    return {
+        serial: [chunk for _, chunk in items if chunk]
+        for serial, items in zip(short, found, strict=True)
+        if items and all(chunk for _, chunk in items)
+    }
 
 
 def _choose(txn: Transaction, request: Sweep, swept: Swept) -> list[Execution | str]:
     """Fill the slots from the store's queue and the worker's own, by one policy."""
-    stored = txn.queued(request.routes.keys(), request.slots + 1)
+    stored = txn.queued(request.routes.keys(), request.slots + 1 + request.left)
+    refused = workers.Refusals(txn, request.worker)
     lanes: dict[int, Iterator[_Candidate]] = {}
     heads: dict[int, _Candidate] = {}
     for priority in {*stored, *request.woken}:
-        lane: Iterator[_Candidate] = ((e.ticket, e) for e in stored.get(priority, ()))
+        lane: Iterator[_Candidate] = (
+            (e.ticket, e) for e in stored.get(priority, ()) if not refused.leaves(e)
+        )
         if priority in request.woken:
             lane = heapq.merge(lane, request.woken[priority], key=itemgetter(0))
         if head := next(lane, None):
@@ -215,6 +329,9 @@ def _choose(txn: Transaction, request: Sweep, swept: Swept) -> list[Execution | 
         if head := next(lanes[priority], None):
             heads[priority] = head
     swept.backlog = bool(heads)
+    if refused.count:
+        swept.left = min(refused.count, _MOST_LEFT)
+        swept.again_at = min(swept.again_at, txn.now + HANDOFF_SECONDS)
     return chosen
 
 

@@ -3,16 +3,19 @@
 import functools
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from .._backoff import Backoff
 from .._commit.batch import Batch
 from .._commit.batcher import Batcher
 from .._records import keys
 from .._records.execution import Execution
 from .._records.items import WorkerLoad
-from .._stores.interface import ORPHANS, WORK
-from .._transitions.setbacks import Setbacks
-from .._transitions.sweep import Sweep, Swept, sweep
+from .._stores.interface import ORPHANS, WORK, Busy, CommitInDoubt, Unavailable
+from .._transitions import schedules
+from .._transitions.cron import UnusableTiming
+from .._transitions.sweep import Chore, Sweep, Swept, do_chore, sweep
 from .._transitions.workers import own_profile
 from .options import Options
 from .slots import Slots
@@ -20,8 +23,70 @@ from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
 
-_FIRST_BACKOFF = 0.1
-_LONGEST_BACKOFF = 10
+_OUTAGE = (Unavailable, CommitInDoubt)
+# How soon to try again what another session has locked.
+_BUSY_SECONDS = 0.25
+_LONGEST_DELAY = 60.0
+_REPEAT_LOG_SECONDS = 3600
+_LINES_AT_ONCE = 10
+_LONGEST_REASON = 500
+
+
+class Setbacks:
+    """The chores that this worker failed at. They stay in the store, for a worker that can."""
+
+    def __init__(self) -> None:
+        # When to try each again. It is replaced, not changed, as the writer may be reading it.
+        self.until: dict[bytes, float] = {}
+        self._waiting: dict[bytes, Chore] = {}
+        self._backoffs: dict[bytes, Backoff] = {}
+        self._logged_at: dict[str, float] = {}
+
+    def due(self, now: float) -> list[Chore]:
+        """Take out the chores that are to be tried again."""
+        due = [key for key in self._waiting if self.until.get(key, now) <= now]
+        return [self._waiting.pop(key) for key in due]
+
+    def pause(self, chore: Chore, until: float) -> None:
+        """Set a chore aside."""
+        self.until = self.until | {chore.key: until}
+        self._waiting[chore.key] = chore
+
+    def take(self, failed: Sequence[tuple[Chore, str]], done: set[bytes], now: float) -> None:
+        """Set aside and log the chores that failed, each with its reason, and forget the rest."""
+        # One that is long overdue, and hasn't failed again, was done by another worker.
+        self.until = {
+            key: at
+            for key, at in self.until.items()
+            if key not in done and at + _LONGEST_DELAY > now
+        }
+        self._backoffs = {key: each for key, each in self._backoffs.items() if key in self.until}
+        for chore, _ in failed:
+            backoff = self._backoffs.setdefault(chore.key, Backoff(1, _LONGEST_DELAY))
+            self.pause(chore, now + backoff.next())
+        if failed:
+            self._log([f"{chore.subject} is held up: {reason}" for chore, reason in failed], now)
+
+    def _log(self, lines: list[str], now: float) -> None:
+        """Log each once an hour. Those that don't fit now get their turn at a retry."""
+        logged = {k: at for k, at in self._logged_at.items() if at + _REPEAT_LOG_SECONDS > now}
+        news = [line for line in dict.fromkeys(lines) if line not in logged]
+        for line in news[:_LINES_AT_ONCE]:
+            logger.error("%s", line)
+            logged[line] = now
+        if len(news) > _LINES_AT_ONCE:
+            logger.error("%d more are held up", len(news) - _LINES_AT_ONCE)
+        self._logged_at = logged
+
+
+def _reason(error: Exception) -> str:
+    cause = error.__cause__ if isinstance(error.__cause__, UnusableTiming) else error
+    return str(cause)[:_LONGEST_REASON].encode(errors="replace").decode()
+
+
+def _note_problem(name: str, reason: str) -> Chore:
+    """A chore with no key, which isn't tried again."""
+    return Chore(b"", "", lambda txn, _: schedules.note_problem(txn, name, reason))
 
 
 class Sweeper:
@@ -44,11 +109,15 @@ class Sweeper:
         self._lost_track = False
         self._sent: Sweep | None = None
         slots.on_room = self._on_room
-        self._passed_over = 0
-        self._backoff = 0.0
+        self._passed_over = self._left = 0
+        self._backoff = Backoff()
         self._failed_at = -math.inf
         self._resting = False
         self._setbacks = Setbacks()
+        self._careful = False
+        # For the next batch, and in the one that is on its way.
+        self._chores: list[Chore] = []
+        self._chores_sent: list[Chore] = []
         self._profile = own_profile(name, options.routes, options.concurrency, batcher.store.now())
 
     def force(self) -> None:
@@ -75,9 +144,14 @@ class Sweeper:
             self.force()
 
     def fill(self, batch: Batch, held: Iterable[Execution]) -> None:
-        """Add a sweep to the batch that is about to go. ``held`` are the worker's claims."""
+        """Add a sweep, or the last one's chores, to a batch. ``held`` are the worker's claims."""
         if self._resting or not (batch.operations or self._forced):
             return
+        self._chores += self._setbacks.due(self._batcher.store.now())
+        self._chores_sent, self._chores = self._chores, []
+        batch.operations += [functools.partial(do_chore, chore=each) for each in self._chores_sent]
+        if any(each.key for each in self._chores_sent):
+            return  # The next sweep is to know which of them failed.
         slots = self._slots
         claims = ((each.token, each.epoch) for each in held)
         self._sent = Sweep(
@@ -91,11 +165,38 @@ class Sweeper:
             recover=self._recover,
             recount=self._recount,
             in_memory=frozenset(claims) if self._lost_track else None,
-            caution=self._setbacks.caution,
+            careful=self._careful,
+            set_aside=self._setbacks.until,
+            left=self._left,
             profile=self._profile,
         )
         self._forced = self._recover = self._recount = self._lost_track = False
         batch.sweep = functools.partial(sweep, request=self._sent)
+
+    def absorb_chores(self, results: Sequence[Any]) -> Sequence[Any]:
+        """Take the results of the chores, which come last, and give the rest."""
+        chores, self._chores_sent = self._chores_sent, []
+        rest = len(results) - len(chores)
+        failed: list[tuple[Chore, str]] = []
+        done: set[bytes] = set()
+        for chore, result in zip(chores, results[rest:], strict=True):
+            if isinstance(result, Swept):
+                done.add(chore.key)
+                self._report(result)
+                self._recount |= bool(result.recovered)
+                continue
+            self._recover = True
+            if chore.key and isinstance(result, Busy):
+                self._setbacks.pause(chore, self._batcher.store.now() + _BUSY_SECONDS)
+            elif chore.key and not isinstance(result, _OUTAGE):
+                failed.append((chore, _reason(result)))
+                if chore.schedule is not None:
+                    self._chores.append(_note_problem(chore.schedule, _reason(result)))
+        if chores or self._setbacks.until:
+            self._setbacks.take(failed, done, self._batcher.store.now())
+        if any(each.key for each in chores):
+            self.force()
+        return results[:rest]
 
     def absorb(self, swept: Swept) -> None:
         """Plan the next sweep, once this one's claims have their slots."""
@@ -104,28 +205,42 @@ class Sweeper:
         self._passed_over, self.has_peers = swept.passed_over, swept.has_peers
         slots.backlog = swept.backlog
         self._timers.set(self.force, swept.again_at)
-        for line in self._setbacks.swept(swept.problems, swept.nominee, self._batcher.store.now()):
-            logger.error("%s", line)
-        if swept.recovered:
-            logger.warning(
-                "recovering %d executions whose worker died, among them %r",
-                *(len(swept.recovered), swept.recovered[0]),
-            )
+        self._report(swept)
+        self._left = swept.left
+        self._careful = request.careful and bool(swept.chores)
+        if swept.chores:
+            self._chores += swept.chores
+            self._setbacks.due(self._batcher.store.now())  # Those are among them.
+            self.force()
         # With slots left over, a backlog is work that was left for a peer.
         filled = len(swept.claims) + len(swept.granted) == request.slots
         if slots.free > 0 and (slots.woken or (slots.backlog and filled)):
             self.force()
 
+    def _report(self, swept: Swept) -> None:
+        if swept.recovered:
+            logger.warning(
+                "recovering %d executions whose worker died, among them %r",
+                *(len(swept.recovered), swept.recovered[0]),
+            )
+        for each in swept.timed_out:
+            logger.error("execution %r of %r timed out in the queue", each.id, each.function)
+
     def sweep_failed(self, error: Exception) -> None:
-        """A sweep has failed. If one schedule is to blame, the rest needn't wait."""
-        self._recount = True
-        if (lines := self._setbacks.failed(error, self._batcher.store.now())) is None:
+        """A sweep has failed. Unless the store is away, one of its members may be to blame."""
+        request = self._sent
+        assert request is not None
+        self._careful |= not isinstance(error, _OUTAGE)
+        if isinstance(error, Busy):
+            self._recover |= request.recover
+            self._recount |= request.recount
+            self._lost_track |= request.in_memory is not None
+            self._timers.set(
+                self.force, self._batcher.store.now() + _BUSY_SECONDS * request.careful
+            )
+        else:
+            self._recount = True
             self.failed(error)
-            return
-        for line in lines:
-            logger.error("%s", line)
-        self._lost_track = True
-        self.poll()
 
     def failed(self, error: Exception) -> None:
         """The store has failed a sweep or a claim. Pause, then take stock."""
@@ -133,11 +248,11 @@ class Sweeper:
         if self._resting:
             return
         now = self._batcher.store.now()
-        again = now - self._failed_at < 2 * _LONGEST_BACKOFF
-        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF) if again else _FIRST_BACKOFF
-        self._failed_at, self._resting = now, True
-        logger.error("a write failed; what it held up resumes in %g s: %s", self._backoff, error)
-        self._timers.set(self._try_again, now + self._backoff)
+        if now - self._failed_at >= 2 * self._backoff.longest:
+            self._backoff.reset()
+        self._failed_at, self._resting, pause = now, True, self._backoff.next()
+        logger.error("a write failed; what it held up resumes in %g s: %s", pause, error)
+        self._timers.set(self._try_again, now + pause)
 
     def _try_again(self) -> None:
         self._resting = False
