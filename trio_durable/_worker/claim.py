@@ -103,7 +103,7 @@ class Claim:
         self.first_write = Reply()
         self._begin(iter(()), arguments)
 
-    async def carry(self, journal: list[bytes] | bytes | None, previous: "Claim | None") -> None:
+    async def carry(self, journal: list[bytes] | None, previous: "Claim | None") -> None:
         """Run the execution. ``journal`` is its chunks, if the sweep brought those along."""
         if previous is not None:
             await previous.done.wait()
@@ -117,13 +117,11 @@ class Claim:
             await self._write_exit(run)
         self._end()
 
-    async def _load(self, journal: list[bytes] | bytes | None) -> None:
+    async def _load(self, journal: list[bytes] | None) -> None:
         execution, services = self.execution, self._services
         calm = self._trial is None and services.quarantine.calm
         if calm and journal is not None and not execution.progress.has_saved:
-            self._begin(
-                self._entries([journal] if isinstance(journal, bytes) else journal)
-            )  # MOVED
+            self._begin(self._entries(journal))
             return
         with trio.CancelScope() as self._waiting:
             if not calm:

@@ -45,8 +45,10 @@ class Reporter:
             logger.warning("%s", ack.unread)
         if isinstance(request.exit_reason, Finish) and not ack.restarted:
             self._watches.finished(execution.id, ack.serial, request.exit_reason)
-            if execution.origin.parent is None:
+            if not ack.reached_parent:
                 self._log_rejection(execution, request.exit_reason)
+        elif isinstance(request.exit_reason, Block) and ack.passed_on:
+            self._log(logging.INFO, execution, f"is left to others: {request.exit_reason.reason}")
         elif isinstance(request.exit_reason, Block):
             self._log(logging.ERROR, execution, f"is blocked: {request.exit_reason.reason}")
 

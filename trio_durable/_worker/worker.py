@@ -101,7 +101,7 @@ class Worker:
         return claim.first_write
 
     def _take_on(
-        self, execution: Execution, journal: list[bytes] | bytes | None, tenure: int | None
+        self, execution: Execution, journal: list[bytes] | None, tenure: int | None
     ) -> Claim:
         previous = self.claims.get(execution.id)
         claim = self.claims[execution.id] = Claim(self._services, execution, tenure)
@@ -136,7 +136,7 @@ class Worker:
 
     def absorb(self, results: Sequence[Any], swept: Swept | Exception | None) -> None:
         """See `Contributor.absorb`."""
-        self._services.appends.absorb(results, self._tenure)
+        self._services.appends.absorb(self.sweeper.absorb_chores(results), self._tenure)
         self.slots.offered = 0
         if isinstance(swept, Exception):
             self.sweeper.sweep_failed(swept)
