@@ -319,7 +319,7 @@ def test_the_files_are_as_documented(path):
     route = bytes.fromhex("ea36ee009bd2f7820d82a7dee13f0a01")
     expected = {
         b"!trio-durable": layout.signature(FORMAT)[:-4],
-        b"c": struct.pack(">7Q", 1, 1, 0, 0, 0, 0, 0),
+        b"c": struct.pack(">2Q", 1, 1).ljust(8 * len(Status), b"\0"),
         b"ex1": encode_record(queued),
         b"ex2": encode_record(running),
         b"kkey": b"value",

@@ -161,7 +161,7 @@ def _create(path: Path, durable: bool) -> None:
     for name in (DATA, LOCK):
         (path / name).unlink(missing_ok=True)
     _begin(path, _CREATING, FORMAT, durable)
-    counts = bytes(layout.COUNTERS.size)
+    counts = layout.pack_counts({})
     with open_alone(path, readonly=False) as env, env.begin(write=True) as txn:
         txn.put(layout.SIGNATURE, layout.signature(FORMAT))
         txn.put(layout.COUNTS, layout.seal(layout.COUNTS, counts))

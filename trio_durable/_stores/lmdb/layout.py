@@ -4,8 +4,10 @@ Everything is in one tree, because each named database would add dirty pages to 
 """
 
 import struct
+from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import blake2b
+from operator import itemgetter
 from zlib import crc32
 
 from ..._records.execution import Execution, Route, Status
@@ -17,20 +19,22 @@ MAP = b"k"
 OWNED = b"o"
 QUEUE = b"q"
 
-BY_STATUS = {
-    Status.QUEUED: b"s0",
-    Status.RUNNING: b"s1",
-    Status.SUSPENDED: b"s2",
-    Status.BLOCKED: b"s3",
-    Status.RESOLVED: b"s4",
-    Status.REJECTED: b"s5",
-    Status.CANCELLED: b"s6",
-}
-
+# A status is stored as its place here, so a new one goes last.
+_STATUSES = (
+    "queued",
+    "running",
+    "suspended",
+    "blocked",
+    "resolved",
+    "rejected",
+    "cancelled",
+    "paused",
+)
+BY_STATUS = dict(sorted(((it, b"s%d" % _STATUSES.index(it)) for it in Status), key=itemgetter(1)))
 _STATUS_BY_PREFIX = {prefix: status for status, prefix in BY_STATUS.items()}
 
 SERIAL_BYTES = 12
-COUNTERS = struct.Struct(">7Q")
+_COUNT = struct.Struct(">Q")
 _PLACE = struct.Struct(">BQ")
 
 # Where the parts of a queue key end.
@@ -48,6 +52,17 @@ def unseal(key: bytes, sealed: bytes) -> bytes | None:
     """The value, or None if it fails its checksum."""
     value = sealed[:-4]
     return value if crc32(value, crc32(key)).to_bytes(4) == sealed[-4:] else None
+
+
+def pack_counts(counts: Mapping[Status, int]) -> bytes:
+    """What is stored under `COUNTS`."""
+    return b"".join(_COUNT.pack(counts.get(status, 0)) for status in BY_STATUS)
+
+
+def unpack_counts(value: bytes) -> dict[Status, int]:
+    """The inverse of `pack_counts`. Counts that it lacks at its end are zero."""
+    stored = zip(BY_STATUS, _COUNT.iter_unpack(value), strict=False)
+    return dict.fromkeys(BY_STATUS, 0) | {status: count for status, (count,) in stored}
 
 
 def signature(format: int) -> bytes:

@@ -83,9 +83,7 @@ class LmdbReader(Reader):
     def stored_counts(self) -> dict[Status, int] | None:
         """The counts of executions, unless they are missing or damaged."""
         value = unseal(layout.COUNTS, self._txn.get(layout.COUNTS) or b"")
-        if not value:
-            return None
-        return dict(zip(layout.BY_STATUS, layout.COUNTERS.unpack(value), strict=True))
+        return layout.unpack_counts(value) if value else None
 
     def recount(self) -> dict[Status, int]:
         """Make up for damaged counts by counting the listings."""

@@ -214,7 +214,7 @@ class LmdbTransaction(Transaction):
             self._saved.clear()
             self._arrivals.clear()
         if self._recounted:
-            self._pending[layout.COUNTS] = layout.COUNTERS.pack(*self._counts().values())
+            self._pending[layout.COUNTS] = layout.pack_counts(self._counts())
             self._recounted = False
         self._write_pending()
 
