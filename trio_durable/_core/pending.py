@@ -38,7 +38,7 @@ class OpenCalls:
         self.to_update: dict[Pending, None] = {}
         # Calls before this position were made by an earlier run.
         self.first_new = journal.flushed
-        # By call id, what succeeded before the execution was retried, and must not be done again.
+        # By call id, what succeeded before a retry or a block, and must not be done again.
         self.kept: dict[str, Signal] = {}
         # The wait keys of promises whose value the code has been given.
         self.promises_taken: set[bytes] = set()
@@ -56,6 +56,8 @@ class Pending:
     waiter: Parked | None = None
     stopping: OutcomeKind | None = None
     outcome: Settled | None = None
+    # The value that is queued for delivery.
+    arrived: bytes | None = None
     _deadline: Timer | None = None
     _arrival: Timer | None = None
 
@@ -114,6 +116,7 @@ class Pending:
         arrivals = self.calls.events.arrivals
         if self._arrival is not None:
             arrivals.cancel(self._arrival)
+        self.arrived = data if ending is OutcomeKind.VALUE else None
         self._arrival = arrivals.add(at, partial(self.record, ending, data))
 
     def record(self, ending: OutcomeKind, data: bytes) -> None:

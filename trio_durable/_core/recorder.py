@@ -1,7 +1,9 @@
 """What workflow code does, set against the journal: matched in replay, and recorded after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NoReturn, TypeVar
+
+from msgspec.structs import replace
 
 from .._errors import LimitExceeded, SerializationError
 from .._records.journal import (
@@ -16,6 +18,7 @@ from .._records.journal import (
     Released,
     Settled,
 )
+from .._records.requests import Block
 from .._values import Codec, Signature
 from .journal import Journal, Recorded, Unreadable
 
@@ -23,6 +26,10 @@ T = TypeVar("T")
 
 
 _SHOWN_BYTES = 200
+_TRUST = (
+    ". If the recorded call should stand, as when its arguments came from uuid4() or the clock, "
+    "resume with --trust-history"
+)
 
 # Gives a value and, if it had to generate defaults, the value encoded with them.
 Decode = Callable[[bytes], tuple[T, bytes | None]]
@@ -43,12 +50,19 @@ class Recorder:
     """
 
     def __init__(
-        self, journal: Journal, codec: Codec, now: Callable[[], float], block: Callable[[str], None]
+        self,
+        journal: Journal,
+        codec: Codec,
+        now: Callable[[], float],
+        close: Callable[[Block], None],
+        trusted: int,
     ) -> None:
         self._journal = journal
         self._codec = codec
         self._now = now
-        self._block = block
+        self._close = close
+        # Before this position, the history stands where the code gives other arguments.
+        self._trusted = trusted
         self._calls = 0
 
     def call(
@@ -59,6 +73,7 @@ class Recorder:
         arguments: bytes,
         *,
         signature: Signature | None = None,
+        aliases: Container[str] = (),
         timeout: float | None = None,
         sleep: float | None = None,
         wake_at: float | None = None,
@@ -66,7 +81,11 @@ class Recorder:
         expects: bytes = b"",
         deferred: bool = False,
     ) -> Called:
-        """Record a call, or check it against the record, whose times then hold."""
+        """Record a call, or check it against the record, whose times then hold.
+
+        The entry that it gives has the arguments to run with: the code's spelling of them, or the
+        recorded ones where those differ and are trusted.
+        """
         if self._calls >= MAX_CALLS:
             raise LimitExceeded(
                 f"a history holds at most {MAX_CALLS:,} calls; start a fresh one with "
@@ -85,20 +104,40 @@ class Recorder:
         if not (
             type(recorded) is Called
             and recorded.id == id
-            and recorded.name == name
             and recorded.kind is kind
-            and (recorded.arguments == arguments or self._same(recorded, arguments, signature))
+            and (recorded.name == name or recorded.name in aliases)
         ):
-            self._diverge(recorded, "the code made " + show_call(id, kind, name, arguments))
+            came = "the code made " + show_call(id, kind, name, arguments)
+            self._stop(mismatch(recorded, came, _other_remedy(recorded, id, kind, name)))
+        if recorded.arguments != arguments:
+            recorded = self._reconcile(recorded, arguments, signature)
         journal.consume()
         return recorded
 
-    def _same(self, recorded: Called, arguments: bytes, signature: Signature | None) -> bool:
+    def _reconcile(self, recorded: Called, arguments: bytes, signature: Signature | None) -> Called:
         same = self._codec.same_untyped if signature is None else signature.same
+        trusted = self._journal.position < self._trusted
         try:
-            return same(recorded.arguments, arguments)
+            if same(recorded.arguments, arguments):
+                return replace(recorded, arguments=arguments)
         except (SerializationError, LimitExceeded) as error:
-            self._unfit(recorded, error)
+            if not trusted:
+                self._stop(unfit(recorded, error))
+        if not trusted:
+            came = f"the code passed {show_arguments(arguments)}"
+            self._stop(mismatch(recorded, came, _TRUST))
+        return recorded
+
+    def lacks_value(self, id: str, name: str) -> bool:
+        """Whether trusted history has no ``ctx.now()`` or the like here, where the code has one.
+
+        That is how code is mended that read the clock itself, so the call is let in unrecorded.
+        """
+        recorded = self._journal.upcoming
+        if recorded is None or self._journal.position >= self._trusted:
+            return False
+        wanted = id, Kind.VALUE, name
+        return type(recorded) is not Called or (recorded.id, recorded.kind, recorded.name) != wanted
 
     def decode(self, call: Called, decode: Decode[T], data: bytes) -> T:
         """Decode a call's stored value, or block if it no longer fits."""
@@ -106,7 +145,7 @@ class Recorder:
             value, completed = decode(data)
             return value if completed is None else self.keep(call.id, decode, value, completed)
         except (SerializationError, LimitExceeded) as error:
-            self._unfit(call, error)
+            self._stop(unfit(call, error))
 
     def keep(self, id: str, decode: Decode[T], value: T, completed: bytes | None) -> T:
         """Decoding made a default, such as a new UUID. Give the one that the first run made."""
@@ -123,13 +162,6 @@ class Recorder:
         self._journal.complete(Completed(self._now(), id, data))
         return data
 
-    def _unfit(self, call: Called, error: Exception) -> NoReturn:
-        self._block(
-            f"a stored value of call {call.id}, {call.kind} {call.name!r}, no longer fits its "
-            f"type: {error}. Restore the type, or give the new field a default"
-        )
-        raise Unwind from None
-
     def note(self, entry: Settled | Released) -> bool:
         """Record something that the code itself did. False if it was on record already."""
         recorded = self._journal.upcoming
@@ -137,7 +169,7 @@ class Recorder:
             self._journal.record(entry)
             return True
         if not isinstance(recorded, type(entry)) or recorded.id != entry.id:
-            self._diverge(recorded, "the code came to " + show_entry(entry))
+            self._stop(mismatch(recorded, "the code came to " + show_entry(entry)))
         self._journal.consume()
         return False
 
@@ -150,9 +182,19 @@ class Recorder:
                 journal.record(Patched(self._now(), name))
         return journal.patches[name]
 
-    def _diverge(self, expected: Recorded, came: str) -> NoReturn:
-        self._block(mismatch(expected, came))
-        raise Unwind
+    def _stop(self, block: Block) -> NoReturn:
+        self._close(block)
+        raise Unwind from None
+
+
+def _other_remedy(recorded: Recorded, id: str, kind: Kind, name: str) -> str:
+    if kind is Kind.VALUE:
+        return _TRUST
+    renamed = type(recorded) is Called and (recorded.id, recorded.kind) == (id, kind)
+    if renamed and kind in (Kind.STEP, Kind.WORKFLOW, Kind.RPC, Kind.DETACH):
+        assert isinstance(recorded, Called)
+        return f". If it was renamed, declare aliases=[{recorded.name!r}] on {name!r}"
+    return ""
 
 
 def show_arguments(arguments: bytes) -> str:
@@ -179,14 +221,24 @@ def show_entry(entry: Recorded) -> str:
     return f"an outcome of call {getattr(entry, 'id', '?')}"
 
 
-def mismatch(expected: Recorded, came: str) -> str:
-    """The reason to block when code and journal part ways."""
+def mismatch(expected: Recorded, came: str, other_remedy: str = "") -> Block:
+    """The exit of a run whose code and journal part ways."""
     if isinstance(expected, Unreadable):
-        return (
+        return Block(
             f"its history can't be read: {expected.problem}. Restore the store from a backup, or "
-            "terminate the execution"
+            "terminate the execution",
+            portable=False,
         )
-    return (
+    return Block(
         f"the code no longer matches its history: expected {show_entry(expected)}, but {came}. "
         "Restore the code, keep the old version listed, or guard the change with ctx.patched"
+        + other_remedy
+    )
+
+
+def unfit(call: Called, error: Exception) -> Block:
+    """The exit of a run that can't read a value in its journal."""
+    return Block(
+        f"a stored value of call {call.id}, {call.kind} {call.name!r}, no longer fits its "
+        f"type: {error}. Restore the type, or give the new field a default"
     )

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from .._records import requests
 from .._records.execution import OPEN_CALLS_LISTED, Execution
-from .._records.journal import Entry, Interrupted, OutcomeKind, Retried, Settled, Started
+from .._records.journal import Entry, Interrupted, Kind, OutcomeKind, Retried, Settled, Started
 from .._values import Codec
 from .events import Action, EventQueue
 from .inbox import Inbox
@@ -133,7 +133,9 @@ class Run:
         # The record as it was claimed. Its position and status go out of date.
         self.execution = execution
         self.journal = Journal(recorded, execution.position)
-        self.recorder = Recorder(self.journal, codec, host.now, self.block)
+        self.recorder = Recorder(
+            self.journal, codec, host.now, self.close, execution.mending.trusted
+        )
         self.effects = Effects(self.journal, host)
         self.calls = OpenCalls(self.journal, EventQueue(), Inbox(), host.now)
         # Why the whole execution was cancelled, once that has been delivered.
@@ -156,7 +158,7 @@ class Run:
             self.journal.consume()
             return first
         assert first is not None
-        self.block(mismatch(first, "the code has yet to start"))
+        self.close(mismatch(first, "the code has yet to start"))
         return None
 
     def _enter(self, state: RunState) -> None:
@@ -214,7 +216,7 @@ class Run:
             and open[recorded.called].replay(recorded)
         ):
             waits = ", ".join(f"call {each.call.id}" for each in islice(open.values(), 5))
-            self.block(mismatch(recorded, f"the code waits for {waits or 'itself'}"))
+            self.close(mismatch(recorded, f"the code waits for {waits or 'itself'}"))
             return
         self.journal.consume()
 
@@ -364,19 +366,33 @@ class Run:
             self._enter(RunState.DRAINING)
             self.branches.advance()
 
-    def block(self, reason: str) -> None:
-        """Close, and have the execution set aside."""
-        self.close(requests.Block(reason))
+    def block(self, reason: str, *, portable: bool = True) -> None:
+        """Close, and have the execution set aside. It is ``portable`` if other code might go on."""
+        self.close(requests.Block(reason, portable))
 
     def close(self, exit_reason: requests.ExitReason | None) -> None:
-        """Take no more entries, and unwind. The exit is written once everything has stopped."""
-        if self.state in RUN_OVER:
-            return
-        self._enter(RunState.UNWINDING)
-        self.exit_reason = exit_reason
-        self.branches.close()
-        for attempt in self.effects.running:
-            attempt.abandon()
+        """Take no more entries, and unwind. The exit is written once everything has stopped.
+
+        Running steps are cancelled. A `Block` lets them finish, until a close with anything else.
+        """
+        if self.state not in RUN_OVER:
+            self._enter(RunState.UNWINDING)
+            self.exit_reason = exit_reason
+            self.branches.close()
+            for each in self.calls.by_position.values():
+                if each.arrived is not None and each.call.kind is Kind.STEP:
+                    self.keep(each.call.id, each.arrived)
+        if not isinstance(exit_reason, requests.Block):
+            for attempt in self.effects.running:
+                attempt.abandon()
+
+    def keep(self, call_id: str, result: bytes) -> None:
+        """If the run has blocked, save a step's result for the next, so that it isn't repeated.
+
+        It can't go in the journal: mended code will make its next call before it hears of this.
+        """
+        if isinstance(self.exit_reason, requests.Block):
+            self.journal.commands.append(requests.Checkpoint(call_id, result, done=True))
 
     def unwound(self) -> None:
         """The code has left, and every step has stopped."""

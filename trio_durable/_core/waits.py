@@ -37,6 +37,22 @@ class Value(Pending):
         super().record(ending, data)
 
 
+class Unrunnable(Pending):
+    """A trusted call whose recorded arguments no longer fit. It can be replayed, but not run."""
+
+    def __init__(self, calls: OpenCalls, call: Called, block: Action) -> None:
+        super().__init__(calls, call)
+        self._block = block
+
+    def begin(self) -> None:
+        """It was in flight."""
+        self._block()
+
+    def replay(self, entry: Settled | Retried) -> bool:
+        """Its failed attempts change nothing."""
+        return isinstance(entry, Retried) or super().replay(entry)
+
+
 class Sleep(Pending):
     """A timer that a branch waits for."""
 

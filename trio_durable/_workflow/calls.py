@@ -5,9 +5,12 @@ match a `Called` entry, opens the `Pending` that gets the outcome, and parks in 
 """
 
 import inspect
+import os
 from collections.abc import Callable, Coroutine, Generator, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
+import msgspec
 import trio
 from msgspec.structs import replace
 from typing_extensions import TypeForm
@@ -16,8 +19,8 @@ from .._checks import Duration, check_duration, check_name, check_positive, chec
 from .._core import commands, waits
 from .._core.commands import Throttle
 from .._core.pending import Pending
-from .._core.recorder import Decode, whole
-from .._errors import SerializationError
+from .._core.recorder import Decode, unfit, whole
+from .._errors import LimitExceeded, SerializationError
 from .._functions.function import Definition
 from .._functions.retry import Retry
 from .._lazy import Builder
@@ -31,7 +34,7 @@ from ..scheduling._policy import check_priority
 from .nurseries import BranchNursery, Future
 from .scopes import DeadlineScope
 from .turns import Body, Branch
-from .workflow import Workflow
+from .workflow import Arguments, Workflow, decode_arguments
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -58,6 +61,7 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
     _workflow: Workflow
     _kind: Kind
     _name: str
+    _arguments: bytes
 
     def timeout(self, duration: Duration, /) -> Self:
         """Raise :exc:`trio.TooSlowError` if the whole call, retries included, takes longer.
@@ -176,11 +180,28 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
     async def _perform(self, id: str | None) -> T_co:
         """Make the call, under this id or its branch's next."""
         branch = await self._workflow.turns.enter()
+        if (value := self._stand_in(branch, id)) is not None:
+            return value
         return await self._make(id or branch.next_id(), branch)
+
+    def _stand_in(self, branch: Branch, id: str | None) -> T_co | None:
+        """A value that is the same in every replay, for a call that trusted history lacks."""
+        return None
 
     async def _make(self, id: str, branch: Branch) -> T_co:
         """Record the call, and wait for its outcome."""
         raise NotImplementedError
+
+    def _unrunnable(self, call: Called, signature: Signature | None) -> Pending | None:
+        """What stands for the call if the history's arguments are trusted, but don't fit."""
+        if signature is None or call.arguments == self._arguments:
+            return None
+        try:
+            signature.decode(call.arguments)
+        except (SerializationError, LimitExceeded) as error:
+            block = partial(self._workflow.run.close, unfit(call, error))
+            return waits.Unrunnable(self._workflow.calls, call, block)
+        return None
 
 
 def _check_retry(policy: object) -> Retry:
@@ -239,12 +260,12 @@ class StepCall(_LocalCall):
             timeout=self._timeout,
             deferred=fn.deferred,
         )
-        step = Step(
+        step = self._unrunnable(call, signature) or Step(
             workflow.steps,
             call,
             fn,
             signature,
-            self._arguments,
+            call.arguments,
             self._retry or fn.retry,
             self._throttles,
             branch.priority if self._priority is None else self._priority,
@@ -264,11 +285,13 @@ class WorkflowCall(_LocalCall):
         call = workflow.recorder.call(
             id, Kind.WORKFLOW, self._name, self._arguments, signature=signature
         )
+        decode = partial(decode_arguments, signature)
+        arguments = workflow.recorder.decode(call, decode, call.arguments)
         record = waits.Enclosing(workflow.calls, call)
         if workflow.entered is not None:
             workflow.entered.add(id)
         try:
-            data = signature.result.encode(await self._within_timeout(id, branch))
+            data = signature.result.encode(await self._within_timeout(id, branch, arguments))
         except Exception as error:
             if workflow.turns.closed:
                 raise
@@ -284,20 +307,19 @@ class WorkflowCall(_LocalCall):
         # The stored copy, which is what a parent in another process would get.
         raise workflow.codec.decode_error(data)
 
-    async def _within_timeout(self, id: str, parent: Branch) -> Any:
+    async def _within_timeout(self, id: str, parent: Branch, arguments: Arguments) -> Any:
         limits = [each for each in (self._timeout, self._fn.timeout) if each is not None]
         if not limits:
-            return await self._in_own_nursery(id, parent)
+            return await self._in_own_nursery(id, parent, arguments)
         with DeadlineScope(self._workflow, min(limits), fail=True, id=f"{id}.0"):
-            return await self._in_own_nursery(id, parent)
+            return await self._in_own_nursery(id, parent, arguments)
 
-    async def _in_own_nursery(self, id: str, parent: Branch) -> Any:
+    async def _in_own_nursery(self, id: str, parent: Branch, arguments: Arguments) -> Any:
         workflow = self._workflow
-        args, kwargs = self._signature.decode(self._arguments)
         priority = parent.priority if self._priority is None else self._priority
         async with BranchNursery(workflow, "bare") as nursery:
             branch = nursery.start(
-                lambda _: call_workflow(workflow, self._fn, args, kwargs), id, priority
+                lambda _: call_workflow(workflow, self._fn, *arguments), id, priority
             )
         return branch.value
 
@@ -345,15 +367,18 @@ class ChildCall(Call[Any]):
             child=child_id,
         )
         priority = branch.priority if self._priority is None else self._priority
-        command = self._start_command(keys.reply(id), child_id, priority)
-        if awaited:
-            pending: Pending = commands.Child(workflow.calls, call, command, self._throttles)
+        command = self._start_command(call, child_id, priority)
+        if unrunnable := self._unrunnable(call, signature):
+            pending = unrunnable
+        elif awaited:
+            pending = commands.Child(workflow.calls, call, command, self._throttles)
         else:
             pending = commands.Answered(workflow.calls, call, command)
         decode = signature.result.decode_completed if signature and awaited else whole(plain)
         return workflow.recorder.decode(call, decode, await workflow.wait(pending, branch))
 
-    def _start_command(self, key: bytes, child_id: str, priority: int) -> requests.StartChild:
+    def _start_command(self, call: Called, child_id: str, priority: int) -> requests.StartChild:
+        key = keys.reply(call.id)
         execution, awaited = self._workflow.run.execution, self._kind is Kind.RPC
         child = draft(
             child_id,
@@ -367,7 +392,7 @@ class ChildCall(Call[Any]):
         )
         if awaited:
             child.origin = replace(child.origin, parent=Parent(execution.id, execution.token, key))
-        return requests.StartChild(key, child, self._arguments)
+        return requests.StartChild(key, child, call.arguments)
 
 
 class SimpleCall(Call[T]):
@@ -403,6 +428,44 @@ class SimpleCall(Call[T]):
         )
         data = await workflow.wait(self._open(call), branch)
         return workflow.recorder.decode(call, self._decode, data)
+
+
+class ValueCall(Call[T]):
+    """The time, a random number or a UUID, which ``make`` derives from a time and 16 bytes."""
+
+    _kind = Kind.VALUE
+
+    def __init__(
+        self, workflow: Workflow, name: str, type: type[T], make: Callable[[float, bytes], T]
+    ) -> None:
+        self._workflow, self._name, self._derive = workflow, name, make
+        self._shape = workflow.codec.shape(type)
+        self._forgettable = False
+
+    def _stand_in(self, branch: Branch, id: str | None) -> T | None:
+        workflow = self._workflow
+        if id is not None or not workflow.recorder.lacks_value(branch.peek_id(), self._name):
+            return None
+        branch.stand_ins += 1
+        execution = workflow.run.execution
+        seed = f"{execution.own_id} {execution.created_at} {branch.id} {branch.stand_ins}"
+        return self._derive(workflow.run.journal.time, keys.digest(seed))
+
+    async def _make(self, id: str, branch: Branch) -> T:
+        workflow = self._workflow
+        call = workflow.recorder.call(id, Kind.VALUE, self._name, b"{}")
+        made = self._shape.encode(self._derive(workflow.calls.now(), os.urandom(16)))
+        data = await workflow.wait(waits.Value(workflow.calls, call, made), branch)
+        value: T = workflow.recorder.decode(call, self._shape.decode_completed, data)
+        return value
+
+
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def field_of(call: Called, name: str) -> bytes:
+    """One of a call's arguments, as JSON."""
+    return bytes(_decode_fields(call.arguments)[name])
 
 
 class AskCall(Call[T_co]):
@@ -441,7 +504,8 @@ class AskCall(Call[T_co]):
             request_id = keys.digest(f"ask {id}", workflow.run.execution.token)
         else:
             request_id = keys.request_id(self._name, self._key)
-        question = Question(self._id, self._name, self._arguments, request_id, bool(self._key))
+        to, arguments = plain(field_of(call, "id")), field_of(call, "arguments")
+        question = Question(to, self._name, arguments, request_id, bool(self._key))
         data = await workflow.wait(
             commands.Asking(workflow.calls, call, question, self._misfit), branch
         )
@@ -451,5 +515,5 @@ class AskCall(Call[T_co]):
     def _misfit(self, answer: bytes) -> bytes | None:
         if self._shape is None or (reason := waits.misfit(self._shape, answer)) is None:
             return None
-        unfit = SerializationError(f"the answer to {self._name!r}: {reason}")
-        return self._workflow.codec.encode_error(unfit)
+        error = SerializationError(f"the answer to {self._name!r}: {reason}")
+        return self._workflow.codec.encode_error(error)

@@ -3,13 +3,12 @@
 import functools
 import logging
 import math
-import random
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import UTC, datetime
 from types import GenericAlias, MappingProxyType
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import trio
 from typing_extensions import TypeForm
@@ -24,8 +23,9 @@ from .._records.asks import encode_json
 from .._records.journal import Called, Kind
 from .._records.tags import check_tags
 from .._values import expectation_of, plain
+from ..scheduling._channel import Overflow
 from . import groups, sync
-from .calls import AskCall, Call, ChildCall, SimpleCall, local_call
+from .calls import AskCall, Call, ChildCall, SimpleCall, ValueCall, field_of, local_call
 from .groups import Nursery
 from .nurseries import ContinueAsNew
 from .scopes import DeadlineScope, Limit
@@ -200,7 +200,11 @@ class Context:
         """Set a named value for `Handle.state`, which outlasts `continue_as_new` and the end."""
         workflow, name = self._workflow, check_name(name, "a state's name")
         data = workflow.codec.encode_untyped(value)
-        open = functools.partial(waits.Value, workflow.calls, command=requests.SetState(name, data))
+
+        def open(call: Called) -> Pending:
+            command = requests.SetState(name, field_of(call, "value"))
+            return waits.Value(workflow.calls, call, command=command)
+
         arguments = b'{"value":%b}' % data
         return SimpleCall(workflow, Kind.STATE, name, open, _nothing, arguments=arguments)
 
@@ -216,7 +220,8 @@ class Context:
         arguments = b'{"id":%b,"value":%b}' % (workflow.codec.encode_untyped(id), data)
 
         def open(call: Called) -> Pending:
-            command = requests.Send(keys.reply(call.id), id, topic, data)
+            to, value = plain(field_of(call, "id")), field_of(call, "value")
+            command = requests.Send(keys.reply(call.id), to, topic, value)
             return commands.Answered(workflow.calls, call, command)
 
         return SimpleCall(workflow, Kind.SEND, topic, open, _nothing, arguments=arguments)
@@ -227,7 +232,7 @@ class Context:
         data = workflow.codec.encode_untyped(value)
 
         def open(call: Called) -> Pending:
-            command = requests.Publish(data, call.id, 1, once=True)
+            command = requests.Publish(field_of(call, "value"), call.id, 1, once=True)
             return waits.Value(workflow.calls, call, command=command)
 
         arguments = b'{"value":%b}' % data
@@ -242,6 +247,8 @@ class Context:
         execution = workflow.run.execution
 
         def open(call: Called) -> Pending:
+            nonlocal checked
+            checked = plain(call.arguments)
             command = requests.Tag(keys.reply(call.id), checked)
             return commands.Answered(workflow.calls, call, command)
 
@@ -255,25 +262,15 @@ class Context:
 
     def now(self) -> Call[datetime]:
         """The time in UTC. Replay gives the time of the first run."""
-        clock = self._workflow.calls.now
-        return self._value("now", datetime, lambda: datetime.fromtimestamp(clock(), UTC))
+        return ValueCall(self._workflow, "now", datetime, _datetime_of)
 
     def random(self) -> Call[float]:
         """A float from 0 up to 1, the same on replay."""
-        return self._value("random", float, random.random)
+        return ValueCall(self._workflow, "random", float, _fraction_of)
 
     def uuid(self) -> Call[UUID]:
         """A random UUID, the same on replay."""
-        return self._value("uuid", UUID, uuid4)
-
-    def _value(self, name: str, type: type[T], make: Callable[[], T]) -> Call[T]:
-        workflow = self._workflow
-        shape = workflow.codec.shape(type)
-
-        def open(call: Called) -> Pending:
-            return waits.Value(workflow.calls, call, shape.encode(make()))
-
-        return SimpleCall(workflow, Kind.VALUE, name, open, shape.decode_completed)
+        return ValueCall(self._workflow, "uuid", UUID, _uuid_of)
 
     def open_nursery(self) -> AbstractAsyncContextManager[Nursery]:
         """Open a nursery, which ends after its children. Failures come in an `ExceptionGroup`."""
@@ -329,12 +326,16 @@ class Context:
         return groups.Compensation(self._workflow)
 
     def open_channel(
-        self, size: float, /
+        self, size: float, /, *, overflow: Overflow = "block"
     ) -> tuple[sync.SendChannel[Any], sync.ReceiveChannel[Any]]:
-        """Open a channel between this workflow's branches, buffering ``size`` values."""
+        """Open a channel between this workflow's branches, buffering ``size`` values.
+
+        :param overflow: When the buffer is full, ``"block"`` makes the sender wait, ``"slide"``
+            evicts the oldest value and ``"drop"`` discards the new one.
+        """
         if size != math.inf:
             check_count(size, "a channel's size", minimum=0)
-        return sync.open_channel(self._workflow.turns, size)
+        return sync.open_channel(self._workflow.turns, size, overflow)
 
     def semaphore(self, value: int, /) -> sync.Semaphore:
         """Make a semaphore for this workflow's branches."""
@@ -372,6 +373,18 @@ class Context:
                 "sub-workflow; return to it and continue from there"
             )
         raise ContinueAsNew(self._fn.signature(workflow.codec).encode(args, kwargs))
+
+
+def _datetime_of(time: float, _: bytes) -> datetime:
+    return datetime.fromtimestamp(time, UTC)
+
+
+def _fraction_of(_: float, entropy: bytes) -> float:
+    return (int.from_bytes(entropy[:7]) >> 3) / 2**53
+
+
+def _uuid_of(_: float, entropy: bytes) -> UUID:
+    return UUID(bytes=entropy, version=4)
 
 
 def _nothing(_: bytes) -> tuple[None, None]:

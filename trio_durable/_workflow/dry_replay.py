@@ -1,6 +1,5 @@
 """Running code against a journal with no store, no steps and no effects."""
 
-import contextvars
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -13,8 +12,8 @@ from .._functions.registry import Registry
 from .._records import requests
 from .._records.execution import Execution
 from .._records.journal import Called, Entry, Finished, Kind, OutcomeKind
+from .._steps.contexts import Contexts
 from .._steps.steps import StepHost, Steps
-from .._steps.threads import Threads
 from .._values import Codec
 from .execute import execute, how_it_ended
 from .workflow import Workflow
@@ -57,12 +56,14 @@ class _DryRun(Run):
         return True
 
     def past_the_end(self, came: str) -> None:
-        self.close(None if self._ended is None else requests.Block(mismatch(self._ended, came)))
+        self.close(None if self._ended is None else mismatch(self._ended, came))
 
 
 class _DryRecorder(Recorder):
     def __init__(self, run: _DryRun, codec: Codec) -> None:
-        super().__init__(run.journal, codec, run.calls.now, run.block)
+        super().__init__(
+            run.journal, codec, run.calls.now, run.close, run.execution.mending.trusted
+        )
         self._run = run
 
     def call(self, id: str, kind: Kind, name: str, arguments: bytes, **options: Any) -> Called:
@@ -77,7 +78,11 @@ class _SilentWorkflow(Workflow):
 
 
 async def dry_replay(
-    registry: Registry, fn: Definition, execution: Execution, journal: Sequence[Entry]
+    registry: Registry,
+    fn: Definition,
+    execution: Execution,
+    journal: Sequence[Entry],
+    contexts: Contexts | None = None,
 ) -> requests.ExitReason | None:
     """How the code ends on this journal: with a `Block` if it differs, None if it would go on."""
     last, ended = journal[-1], None
@@ -94,12 +99,8 @@ async def dry_replay(
             await execute(workflow, fn, run.begin(workflow.turns, None))
 
     async with trio.open_nursery() as nursery:
-        host = StepHost(
-            nursery=nursery,
-            threads=Threads(1),
-            stop_process=fatal.append,
-        )
-        contextvars.Context().run(nursery.start_soon, replay, host)
+        context = (contexts or Contexts()).fresh(execution.context)
+        context.run(nursery.start_soon, replay, StepHost(stop_process=fatal.append))
     if fatal:
         raise fatal[0]
     exit_reason = run.exit_reason
@@ -107,4 +108,4 @@ async def dry_replay(
         return exit_reason
     if isinstance(exit_reason, requests.Finish) and exit_reason.ending is ended.ending:
         return exit_reason
-    return requests.Block(mismatch(ended, how_it_ended(exit_reason)))
+    return mismatch(ended, how_it_ended(exit_reason))

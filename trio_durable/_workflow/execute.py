@@ -21,6 +21,9 @@ from .workflow import Workflow
 # The id under which the journal completes the execution's own arguments.
 _START = ""
 
+# How long the running steps of a blocked run have to finish. One that does is not run again.
+_BLOCK_GRACE_SECONDS = 5
+
 
 # Ctrl-C goes to the main task instead of into workflow code, which might record its cleanup.
 @trio.lowlevel.enable_ki_protection
@@ -40,9 +43,14 @@ async def execute(workflow: Workflow, fn: Definition, started: Started | None) -
             workflow.exited(error)
     step_guard.reset(guard)
     if (unread := run.journal.upcoming) is not None and not isinstance(exit_reason, requests.Block):
-        exit_reason = requests.Block(mismatch(unread, how_it_ended(exit_reason)))
-    run.close(exit_reason)
+        exit_reason = mismatch(unread, how_it_ended(exit_reason))
+    if not turns.closed:
+        run.close(exit_reason)
     turns.last_turn(turns.root)
+    if run.effects.running and isinstance(run.exit_reason, requests.Block):
+        with trio.move_on_after(_BLOCK_GRACE_SECONDS):
+            await workflow.steps.wait_stopped()
+        run.close(None)
     await workflow.steps.wait_stopped()
     workflow.unwound()
 

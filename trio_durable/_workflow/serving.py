@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -22,7 +23,7 @@ from .._values import Codec, Signature, expectation_of, signature_of
 from .._values.annotations import function_scope, resolve
 from .nurseries import BranchNursery
 from .turns import Branch
-from .workflow import Arguments, Workflow
+from .workflow import Arguments, Workflow, decode_arguments
 
 
 @attrs.frozen
@@ -31,11 +32,6 @@ class Handler:
 
     function: Callable[..., Awaitable[object]]
     signature: Signature
-
-    def decode(self, data: bytes) -> tuple[Arguments, bytes | None]:
-        """A request's arguments, as `Recorder.decode` wants them."""
-        args, kwargs, completed = self.signature.decode_completed(data)
-        return (args, kwargs), completed
 
 
 def handlers_by_name(
@@ -172,7 +168,8 @@ class Serving:
                 f"{request.name!r}, which its ctx.serve block no longer has. Restore the handler"
             )
             raise Unwind
-        arguments = workflow.recorder.decode(call, handler.decode, bytes(request.arguments))
+        decode = partial(decode_arguments, handler.signature)
+        arguments = workflow.recorder.decode(call, decode, bytes(request.arguments))
         return request, handler, arguments
 
     def _check(self, request: Request) -> None:

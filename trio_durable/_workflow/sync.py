@@ -7,9 +7,9 @@ import contextlib
 from collections import deque
 from typing import Any, Generic, Self, TypeVar
 
-import attrs
 import trio
 
+from ..scheduling._channel import ChannelStatistics, Overflow, OverflowPolicy
 from .turns import Branch, ParkingLot, Turns
 
 T = TypeVar("T")
@@ -58,22 +58,12 @@ class Semaphore:
         self.release()
 
 
-@attrs.frozen
-class ChannelStatistics:
-    """Named as in :class:`trio.MemoryChannelStatistics`, whose constructor changes with trio."""
-
-    current_buffer_used: int
-    max_buffer_size: float
-    open_send_channels: int
-    open_receive_channels: int
-    tasks_waiting_send: int
-    tasks_waiting_receive: int
-
-
-class _Channel:
-    def __init__(self, turns: Turns, size: float) -> None:
+class _Buffer:
+    def __init__(self, turns: Turns, size: float, overflow: Overflow) -> None:
         self.turns = turns
         self.size = size
+        self.policy = OverflowPolicy(size, overflow)
+        self.peak = 0
         self.buffer: deque[Any] = deque()
         self.senders, self.receivers = ParkingLot(turns), ParkingLot(turns)
         # What each parked sender offers and, once woken, what each receiver was given.
@@ -81,15 +71,15 @@ class _Channel:
         self.open_senders = self.open_receivers = 0
 
 
-class _End:
-    def __init__(self, channel: _Channel, lot: ParkingLot) -> None:
+class _BranchEnd:
+    def __init__(self, channel: _Buffer, lot: ParkingLot) -> None:
         self._channel = channel
         self._lot = lot
         self._closed = False
         self._parked: dict[Branch, None] = {}
 
     def statistics(self) -> ChannelStatistics:
-        """The same figures as a trio memory channel gives."""
+        """A trio memory channel's figures, and how many values a full buffer has dropped."""
         channel = self._channel
         return ChannelStatistics(
             current_buffer_used=len(channel.buffer),
@@ -98,6 +88,8 @@ class _End:
             open_receive_channels=channel.open_receivers,
             tasks_waiting_send=len(channel.senders),
             tasks_waiting_receive=len(channel.receivers),
+            dropped=channel.policy.dropped,
+            peak_buffer_used=channel.peak,
         )
 
     def close(self) -> None:
@@ -142,10 +134,10 @@ class _End:
         self.close()
 
 
-class SendChannel(_End, Generic[T]):
+class SendChannel(_BranchEnd, Generic[T]):
     """Like :class:`trio.MemorySendChannel`, between branches. See `Context.open_channel`."""
 
-    def __init__(self, channel: _Channel) -> None:
+    def __init__(self, channel: _Buffer) -> None:
         super().__init__(channel, channel.senders)
         channel.open_senders += 1
 
@@ -162,10 +154,9 @@ class SendChannel(_End, Generic[T]):
             raise trio.BrokenResourceError
         if receiver := channel.receivers.wake_one():
             channel.in_hand[receiver] = value
-        elif len(channel.buffer) < channel.size:
+        elif len(channel.buffer) < channel.size or channel.policy.make_room(channel.buffer.popleft):
             channel.buffer.append(value)
-        else:
-            raise trio.WouldBlock
+            channel.peak = max(channel.peak, len(channel.buffer))
 
     async def send(self, value: T) -> None:
         """Send, waiting for room."""
@@ -191,10 +182,10 @@ class SendChannel(_End, Generic[T]):
             self._channel.receivers.wake_all()
 
 
-class ReceiveChannel(_End, Generic[T]):
+class ReceiveChannel(_BranchEnd, Generic[T]):
     """Like :class:`trio.MemoryReceiveChannel`, between branches. ``async for`` works on it."""
 
-    def __init__(self, channel: _Channel) -> None:
+    def __init__(self, channel: _Buffer) -> None:
         super().__init__(channel, channel.receivers)
         channel.open_receivers += 1
 
@@ -243,7 +234,9 @@ class ReceiveChannel(_End, Generic[T]):
             self._channel.senders.wake_all()
 
 
-def open_channel(turns: Turns, size: float) -> tuple[SendChannel[Any], ReceiveChannel[Any]]:
+def open_channel(
+    turns: Turns, size: float, overflow: Overflow
+) -> tuple[SendChannel[Any], ReceiveChannel[Any]]:
     """Both ends of a new channel."""
-    channel = _Channel(turns, size)
+    channel = _Buffer(turns, size, overflow)
     return SendChannel(channel), ReceiveChannel(channel)

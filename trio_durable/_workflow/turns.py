@@ -64,6 +64,8 @@ class Branch:
     trusted = False
     # Times that it has been told to unwind.
     refusals = 0
+    # Values that it was given which trusted history lacks. See `Recorder.lacks_value`.
+    stand_ins = 0
 
     # How it ended, and whether the workflow has awaited that.
     done = False
@@ -90,6 +92,10 @@ class Branch:
         self._ready = ready
         self._marked = marked
         self._calls = 0
+
+    def peek_id(self) -> str:
+        """The id that its next call would get."""
+        return f"{self.id}.{self._calls + 1}"
 
     def next_id(self) -> str:
         """Take this branch's next call number."""
@@ -309,7 +315,8 @@ class Turns:
             except Exception as error:
                 # It would come out in whichever branch is parking, and be recorded as its own.
                 logger.exception("an outcome could not be delivered")
-                self._run.block(f"the engine failed with {error!r}; resume it to try again")
+                reason = f"the engine failed with {error!r}; resume it to try again"
+                self._run.block(reason, portable=False)
 
     def close(self) -> None:
         """Wake every branch to unwind."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import trio
@@ -23,6 +24,12 @@ from .turns import Branch, Turns
 logger = logging.getLogger("trio_durable")
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+
+def decode_arguments(signature: Signature, data: bytes) -> tuple[Arguments, bytes | None]:
+    """Stored arguments, as `Recorder.decode` wants them."""
+    args, kwargs, completed = signature.decode_completed(data)
+    return (args, kwargs), completed
 
 
 class Workflow:
@@ -60,11 +67,7 @@ class Workflow:
 
     def arguments(self, id: str, signature: Signature, data: bytes) -> Arguments:
         """Decode arguments from outside. A default that has to be generated is so only once."""
-
-        def decode(data: bytes) -> tuple[Arguments, bytes | None]:
-            args, kwargs, completed = signature.decode_completed(data)
-            return (args, kwargs), completed
-
+        decode = partial(decode_arguments, signature)
         value, completed = decode(data)
         return value if completed is None else self.recorder.keep(id, decode, value, completed)
 
