@@ -156,6 +156,7 @@ async def test_callers_context_variables_are_never_seen(world):
         await engine.start("it", flow)
         await trio.sleep(1)
         crash(engine)
+    tenant.set("nobody")  # An engine passes on the context that opens it.
     assert await finish(world, flow) == ["nobody"] * 3
 
 
