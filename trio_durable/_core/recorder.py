@@ -124,7 +124,9 @@ class Recorder:
             if not trusted:
                 self._stop(unfit(recorded, error))
         if not trusted:
-            came = f"the code passed {show_arguments(arguments)}"
+            came = "the code made " + show_call(
+                recorded.id, recorded.kind, recorded.name, arguments
+            )
             self._stop(mismatch(recorded, came, _TRUST))
         return recorded
 
