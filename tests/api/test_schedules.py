@@ -365,3 +365,53 @@ async def test_bad_calls_on_a_schedule_are_refused(world):
         with pytest.raises(TypeError, match="datetime"):
             await client.backfill("s", "2029-01-01", at(0))
         assert await ticks(client) == []
+
+
+async def test_ticks_that_skip_drops_are_counted_and_logged(world, caplog):
+    async with world.engine([tick]) as engine:
+        await engine.schedule("hourly", "0 * * * *", tick, 3.5 * HOUR)
+        await trio.sleep(4.2 * HOUR)
+        it = await listed(engine)
+        assert (it.dropped, it.dropped_in_a_row) == (3, 3)
+        assert it.dropped_at == START + timedelta(hours=4)
+        assert "'hourly' drops its ticks until 'hourly@2030-01-01T01:00:00Z'" in caplog.text
+        await trio.sleep(HOUR)
+        await engine.schedule("hourly", "0 * * * *", tick, 1)
+        it = await listed(engine)
+        assert (it.dropped, it.dropped_in_a_row) == (3, 0)
+
+
+@pytest.mark.parametrize(("policy", "dropped"), [("latest", 4), ("none", 5), ("all", 0)])
+async def test_ticks_that_catching_up_drops_are_counted(world, caplog, policy, dropped):
+    async with world.engine() as client:
+        await client.schedule("hourly", "0 * * * *", tick).catch_up(policy)
+    await trio.sleep(5.5 * HOUR)
+    async with world.engine([tick]) as engine:
+        await trio.sleep(60)
+        assert (await listed(engine)).dropped == dropped
+        assert len(await ticks(engine)) == 5 - dropped
+    assert ("'hourly' dropped ticks" in caplog.text) == bool(dropped)
+
+
+async def test_a_blocked_tick_does_not_overlap_the_next(world):
+    @durable.function
+    async def blocks_once(ctx: durable.Context) -> None:
+        if ctx.scheduled_at.hour == 1:
+            await trio.sleep(1)
+
+    async with world.engine([blocks_once]) as engine:
+        await engine.schedule("hourly", "0 * * * *", blocks_once)
+        await trio.sleep(3.5 * HOUR)
+        statuses = [each.status async for each in engine.executions()]
+    assert statuses == ["blocked", "resolved", "resolved"]
+
+
+async def test_a_trigger_with_a_key_starts_one_execution_across_restarts(world, log):
+    async with world.engine([work], dependencies=[log]) as engine:
+        await engine.schedule("yearly", "@yearly", work, "report")
+        first = await engine.trigger("yearly", key="monday")
+        await first.result()
+    async with world.engine([work], dependencies=[log]) as engine:
+        assert (await engine.trigger("yearly", key="monday")).id == first.id
+        await (await engine.trigger("yearly", key="tuesday")).result()
+    assert log.done == ["report"] * 2

@@ -12,7 +12,7 @@ import trio
 from msgspec.structs import replace
 
 from .._checks import Duration, check_duration, check_name, check_time, shown
-from .._commit.shared_writer import open_writer
+from .._commit.writer import open_writer
 from .._errors import LimitExceeded
 from .._functions.function import AnyFunction, Function, Loop
 from .._inspect import views

@@ -118,13 +118,18 @@ class ScheduleCalls(ABC):
         ticks(schedule.cron, schedule.timezone, self._batcher.store.now())
         await self._change_schedule(name, schedules.resume)
 
-    async def trigger(self, name: str, /) -> Handle[Any]:
+    async def trigger(self, name: str, /, *, key: str | None = None) -> Handle[Any]:
         """Start one execution of a schedule, scheduled at the present time, and give its handle.
 
         It starts even in a pause, or while the last one is unfinished. Each call starts another,
         whose id has the time to the microsecond: ``nightly@2030-01-31T09:15:42.000123Z``.
+
+        :param key: Makes it safe to repeat: the same key gives the same execution, until that is
+            purged. The id then comes from the key.
         """
-        return await self.get(await self._change_schedule(name, schedules.trigger))
+        key = None if key is None else check_name(key, "a key")
+        start = functools.partial(schedules.trigger, key=key)
+        return await self.get(await self._change_schedule(name, start))
 
     async def backfill(self, name: str, start: datetime, end: datetime, /) -> int:
         """Run a schedule's ticks from ``start`` up to but not including ``end``, even in a pause.

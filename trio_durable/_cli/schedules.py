@@ -25,10 +25,11 @@ async def schedules(engine: Engine, as_json: bool) -> None:
         [
             *(getattr(each, name) for name in _COLUMNS),
             stamp(each.next_at) if each.next_at else "paused" if each.paused else "never",
+            f"{each.dropped:,}",
         ]
         for each in found
     ]
-    print_table([*map(str.upper, _COLUMNS), "NEXT"], rows, "No schedules.")
+    print_table([*map(str.upper, _COLUMNS), "NEXT", "DROPPED"], rows, "No schedules.")
     for each in found:
         if each.problem:
             click.echo(
@@ -55,11 +56,12 @@ def _by_name(
 
 @click.command()
 @click.argument("name")
+@click.option("--key", help="Makes it safe to repeat.")
 @json_option
 @with_engine
-async def trigger(engine: Engine, name: str, as_json: bool) -> None:
+async def trigger(engine: Engine, name: str, key: str | None, as_json: bool) -> None:
     """Start one execution of a schedule now, even in a pause."""
-    await report_status(engine, (await engine.trigger(name)).id, as_json)
+    await report_status(engine, (await engine.trigger(name, key=key)).id, as_json)
 
 
 @click.command()

@@ -61,6 +61,12 @@ class ScheduleInfo:
     """The execution that it started last."""
     backfilling: bool = False
     """Whether backfilled executions are still taking their turns."""
+    dropped: int = 0
+    """How many ticks its overlap and catch-up policies dropped. An outage adds 1,000 at most."""
+    dropped_in_a_row: int = 0
+    """How many of those came since a tick last started."""
+    dropped_at: datetime | None = None
+    """When it last dropped one."""
     problem: str | None = None
     """Why it is stuck, and the remedy. None if it isn't."""
 
@@ -131,6 +137,9 @@ def _info(reader: Reader, schedule: Schedule) -> ScheduleInfo:
         next_at=None if paused or schedule.next_at is None else moment(schedule.next_at),
         last_id=schedule.last_id,
         backfilling=bool(reader.salvage(backfill_prefix(schedule.name), limit=1)),
+        dropped=schedule.dropped,
+        dropped_in_a_row=schedule.dropped_in_a_row,
+        dropped_at=None if schedule.dropped_at is None else moment(schedule.dropped_at),
         problem=problem,
     )
 
@@ -145,8 +154,8 @@ def _problem(reader: Reader, schedule: Schedule) -> str | None:
         return None
     long_ago = reader.now - ON_TIME_SECONDS
     last = None if schedule.last_id is None else reader.execution(schedule.last_id)
-    if last is not None and last.status is Status.BLOCKED and schedule.overlap == "skip":
-        return f"its ticks are skipped while {last.id!r} is blocked: {last.blocked_reason}"
+    if last is not None and last.status is Status.BLOCKED:
+        return f"its latest execution {last.id!r} is blocked: {last.blocked_reason}"
     if last and last.status is Status.QUEUED and never_ran(last) and last.updated_at < long_ago:
         version = "" if last.version == ANY_VERSION else f"version {last.version} of "
         return (

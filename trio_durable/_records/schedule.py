@@ -40,6 +40,11 @@ class Schedule(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     pauses: tuple[tuple[float, float], ...] = ()
     # Whether a backfill started ``last_id``. Ticks that come during it are missed, not skipped.
     last_is_backfill: bool = False
+    # Ticks that its overlap or catch-up policy has dropped: all, those since one last started, and
+    # when the latest was.
+    dropped: int = 0
+    dropped_in_a_row: int = 0
+    dropped_at: float | None = None
 
     @property
     def route(self) -> Route:

@@ -5,6 +5,7 @@ Everything that belongs to a schedule is guarded by the lock on its record's key
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from .._checks import MAX_NAME_BYTES
 from .._errors import NotFound
+from .._records import keys
 from .._records.execution import FINAL, Execution, Status, draft, encode_record, new_token
 from .._records.journal import Started
 from .._records.schedule import Schedule, backfill_prefix, decode_schedule, problem_key, record_key
@@ -27,6 +29,8 @@ ON_TIME_SECONDS = 60
 DAMAGED = "its record is damaged; schedule it again, or unschedule it"
 
 _TICKS_PER_COMMIT = 100
+# Of the ticks of one outage. Walking through a year of them would hold up every other write.
+_MOST_COUNTED = 1000
 _ARGUMENT_BYTES_PER_COMMIT = 1 << 20
 
 
@@ -39,6 +43,8 @@ def upsert(txn: Transaction, new: Schedule) -> None:
     if old is not None:
         schedule.alarm_at, schedule.paused_at = old.alarm_at, old.paused_at
         schedule.last_id, schedule.last_is_backfill = old.last_id, old.last_is_backfill
+        schedule.dropped, schedule.dropped_at = old.dropped, old.dropped_at
+        schedule.dropped_in_a_row = old.dropped_in_a_row
         if (old.cron, old.timezone) == (new.cron, new.timezone):
             schedule.next_at, schedule.missed_until = old.next_at, old.missed_until
             schedule.pauses = old.pauses
@@ -77,12 +83,19 @@ def resume(txn: Transaction, name: str) -> None:
     _save_and_look(txn, schedule)
 
 
-def trigger(txn: Transaction, name: str) -> str:
-    """Start one execution now, and give its id."""
+def trigger(txn: Transaction, name: str, key: str | None = None) -> str:
+    """Start one execution now, unless this key has started one, and give its id."""
     schedule = _locked(txn, name)
-    moment = datetime.fromtimestamp(txn.now, UTC)
-    while not _start(txn, schedule, id := _trigger_id(name, moment), txn.now):
-        moment += timedelta(microseconds=1)
+    if key is not None:
+        id = _trigger_id(name, "run-" + keys.digest(repr((name, key)))[:10].hex())
+        if not _start(txn, schedule, id, txn.now):
+            return id
+    else:
+        # The fraction sets it apart from every tick.
+        moment = datetime.fromtimestamp(txn.now, UTC)
+        while txn.execution(id := _trigger_id(name, f"{moment:%Y-%m-%dT%H:%M:%S.%fZ}")):
+            moment += timedelta(microseconds=1)
+        _start(txn, schedule, id, txn.now)
     if _unfinished_last(txn, schedule) is None:
         schedule.last_id, schedule.last_is_backfill = id, False
         _save(txn, schedule, schedule.alarm_at)
@@ -130,17 +143,18 @@ def reroute(txn: Transaction, name: str, ids: Sequence[str]) -> int:
     return len(ids)
 
 
-def on_alarm(txn: Transaction, name: str) -> None:
+def on_alarm(txn: Transaction, name: str) -> str | None:
     """Start or drop the ticks that are due, and let a backfill go on. It is harmless at any time.
 
-    Besides the alarm that the record names, one is set whenever one of its executions ends.
+    Besides the alarm that the record names, one is set whenever one of its executions ends. If it
+    dropped ticks, it gives what to log.
     """
     schedule = _load(txn, name)
     txn.delete(problem_key(name))
     if schedule is None:
         if _advance_backfill(txn, name, None):
             wake(txn, name)
-        return
+        return None
     before = replace(schedule)
     alarm_at = None if schedule.paused_at is not None else _start_due_ticks(txn, schedule)
     if _advance_backfill(txn, name, schedule):
@@ -150,6 +164,11 @@ def on_alarm(txn: Transaction, name: str) -> None:
     else:
         # The sweep has deleted the alarm that it fired, which may be the one that is still wanted.
         move_alarm(txn, record_key(name), None, alarm_at)
+    if schedule.dropped == before.dropped:
+        return None
+    if schedule.dropped_in_a_row and (last := _unfinished_last(txn, schedule)):
+        return f"schedule {name!r} drops its ticks until {last.id!r} has finished"
+    return f"schedule {name!r} dropped ticks, as its overlap and catch-up policies say"
 
 
 def note_problem(txn: Transaction, name: str, reason: str) -> None:
@@ -174,9 +193,9 @@ def tick_id(name: str, tick: float) -> str:
     return f"{name}@{datetime.fromtimestamp(tick, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _trigger_id(name: str, moment: datetime) -> str:
-    """The fraction sets it apart from every tick. The longest names must make room for it."""
-    suffix = f"@{moment:%Y-%m-%dT%H:%M:%S.%fZ}"
+def _trigger_id(name: str, mark: str) -> str:
+    """The longest names must make room for the mark."""
+    suffix = f"@{mark}"
     return name.encode()[: MAX_NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix
 
 
@@ -207,6 +226,8 @@ def _start_due_ticks(txn: Transaction, schedule: Schedule) -> float | None:
                 # its end sets no alarm, so there must be another.
                 return _tick_after(schedule, txn.now)
             _start_tick(txn, schedule, tick)
+        else:
+            _count_dropped(schedule, 1, txn.now)
         schedule.next_at = _tick_after(schedule, tick)
     return schedule.next_at
 
@@ -234,12 +255,14 @@ def _advance_backfill(txn: Transaction, name: str, schedule: Schedule | None) ->
 
 
 def _last(txn: Transaction, schedule: Schedule) -> Execution | None:
-    """The execution that the next must not overlap."""
+    """The execution that the next must not overlap. A blocked one does nothing, so it is none."""
     if schedule.overlap == "allow" or schedule.last_id is None:
         return None
     last = txn.execution(schedule.last_id)
+    if last is None or last.status is Status.BLOCKED:
+        return None
     # After a purge, the id may be another's.
-    return last if last is not None and last.origin.schedule == schedule.name else None
+    return last if last.origin.schedule == schedule.name else None
 
 
 def _unfinished_last(txn: Transaction, schedule: Schedule) -> Execution | None:
@@ -269,6 +292,7 @@ def _tick_after(schedule: Schedule, time: float) -> float | None:
 def _drop_missed(schedule: Schedule, now: float) -> None:
     if schedule.catch_up == "all" or schedule.next_at is None or schedule.next_at > now:
         return
+    first = schedule.next_at
     # Look back ever further for the latest tick, rather than walking through a year of them.
     window = 1.0
     while (since := now - window) > schedule.next_at:
@@ -281,9 +305,19 @@ def _drop_missed(schedule: Schedule, now: float) -> None:
         schedule.next_at = tick
     if schedule.catch_up == "none" and now - schedule.next_at > ON_TIME_SECONDS:
         schedule.next_at = _tick_after(schedule, now)
+    if (kept := schedule.next_at or math.inf) != first:
+        between = itertools.takewhile(kept.__gt__, _ticks(schedule, first))
+        _count_dropped(schedule, 1 + len(list(itertools.islice(between, _MOST_COUNTED - 1))), now)
+
+
+def _count_dropped(schedule: Schedule, ticks: int, now: float) -> None:
+    schedule.dropped += ticks
+    schedule.dropped_in_a_row += ticks
+    schedule.dropped_at = now
 
 
 def _start_tick(txn: Transaction, schedule: Schedule, tick: float) -> None:
+    schedule.dropped_in_a_row = 0
     if execution := _start(txn, schedule, tick_id(schedule.name, tick), tick):
         schedule.last_id, schedule.last_is_backfill = execution.id, False
 

@@ -90,6 +90,8 @@ class Swept:
     chores: list["Chore"] = attrs.Factory(list)
     # Those whose deadline passed in the queue, with no parent to hear of it.
     timed_out: list[Execution] = attrs.Factory(list)
+    # What to log of each schedule that dropped ticks.
+    dropped: list[str] = attrs.Factory(list)
 
 
 class Chore(NamedTuple):
@@ -240,8 +242,8 @@ def _fire(alarm: bytes, txn: Transaction, swept: Swept) -> None:
         held.on_alarm(txn, name.decode())
     elif kind == keys.RATE:
         limiters.on_alarm(txn, kind + name)
-    else:
-        schedules.on_alarm(txn, name.decode())
+    elif line := schedules.on_alarm(txn, name.decode()):
+        swept.dropped.append(line)
 
 
 # Notices and claims.

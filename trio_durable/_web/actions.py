@@ -77,7 +77,7 @@ class Actions:
                 await put_request(self._engine, id, name, arguments, asked)
                 return self._acknowledge(request, "execution", did, name, id=id, asked=asked)
             elif action in ("cancel", "terminate", "resume", "retry"):
-                await getattr(self._engine, action)(id)
+                await getattr(self._engine, action)(id, key=key)
             else:
                 raise ValueError(
                     "the action must be resolve, send, ask, cancel, terminate, resume or retry"
@@ -106,7 +106,7 @@ class Actions:
             elif action == "unschedule":
                 await engine.unschedule(name)
             elif action == "trigger":
-                subject = (await engine.trigger(name)).id
+                subject = (await engine.trigger(name, key=_key_of(request, form))).id
             elif action == "backfill":
                 now = self._inspector.now()
                 start, end = (

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 import trio
 
-from .._commit.batcher import Batcher
-from .._commit.replies import Reply
+from .._commit.batcher import Batcher, Reply
 from .._core.journal import Recorded, Unreadable, checked
 from .._core.run import Run
 from .._core.states import CLAIM_MOVES, CLAIM_OVER, ClaimState, RunState, move

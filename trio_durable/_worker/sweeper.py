@@ -65,17 +65,17 @@ class Setbacks:
             backoff = self._backoffs.setdefault(chore.key, Backoff(1, _LONGEST_DELAY))
             self.pause(chore, now + backoff.next())
         if failed:
-            self._log([f"{chore.subject} is held up: {reason}" for chore, reason in failed], now)
+            self.log([f"{chore.subject} is held up: {reason}" for chore, reason in failed], now)
 
-    def _log(self, lines: list[str], now: float) -> None:
+    def log(self, lines: list[str], now: float, level: int = logging.ERROR) -> None:
         """Log each once an hour. Those that don't fit now get their turn at a retry."""
         logged = {k: at for k, at in self._logged_at.items() if at + _REPEAT_LOG_SECONDS > now}
         news = [line for line in dict.fromkeys(lines) if line not in logged]
         for line in news[:_LINES_AT_ONCE]:
-            logger.error("%s", line)
+            logger.log(level, "%s", line)
             logged[line] = now
         if len(news) > _LINES_AT_ONCE:
-            logger.error("%d more are held up", len(news) - _LINES_AT_ONCE)
+            logger.log(level, "%d more are held up", len(news) - _LINES_AT_ONCE)
         self._logged_at = logged
 
 
@@ -223,6 +223,8 @@ class Sweeper:
                 "recovering %d executions whose worker died, among them %r",
                 *(len(swept.recovered), swept.recovered[0]),
             )
+        if swept.dropped:
+            self._setbacks.log(swept.dropped, self._batcher.store.now(), logging.WARNING)
         for each in swept.timed_out:
             logger.error("execution %r of %r timed out in the queue", each.id, each.function)
 

@@ -8,8 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from .._commit.batch import Batch
-from .._commit.batcher import Batcher
-from .._commit.replies import Reply
+from .._commit.batcher import Batcher, Reply
 from .._core.states import CLAIM_OVER
 from .._inspect.observing import Observer
 from .._records.execution import Execution, Status

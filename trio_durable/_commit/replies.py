@@ -1,6 +1,0 @@
-"""Forwards to `batcher`."""
-
-# MOVED
-from .batcher import Reply
-
-__all__ = ["Reply"]
