@@ -20,6 +20,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
 import attrs
@@ -305,6 +306,7 @@ def connect(
     *,
     converter: cattrs.Converter | None = None,
     keys: Sequence[str] | None = None,
+    propagate: Iterable[ContextVar[Any]] = (),
 ) -> contextlib.AbstractContextManager[Client]:
     """Open a store from code without an event loop. The client runs nothing; workers do.
 
@@ -312,8 +314,11 @@ def connect(
 
     :param functions: Those whose results `Client.result` should give in their declared types.
     :param keys: As for `open_engine`.
+    :param propagate: As for `open_engine`. The values are those of the thread that calls.
     """
-    return client_of(lambda: open_engine(store, converter=converter, keys=keys), functions)
+    return client_of(
+        lambda: open_engine(store, converter=converter, keys=keys, propagate=propagate), functions
+    )
 
 
 @contextlib.contextmanager

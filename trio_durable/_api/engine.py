@@ -3,7 +3,8 @@
 import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -21,6 +22,7 @@ from .._portal import portable
 from .._records.execution import FINAL, Status, new_token
 from .._records.journal import OutcomeKind
 from .._records.tags import check_tags
+from .._steps.info import Info
 from .._stores.cipher import Cipher
 from .._stores.interface import Transaction
 from .._stores.location import Location
@@ -339,6 +341,8 @@ async def open_engine(
     threads: int | None = None,
     loop: Loop = "trio",
     keys: Sequence[str] | None = None,
+    propagate: Iterable[ContextVar[Any]] = (),
+    around_step: Iterable[Callable[[Info], AbstractContextManager[object]]] = (),
 ) -> AsyncIterator[Engine]:
     """Open a store, resume whatever was interrupted, and run executions until the block ends.
 
@@ -357,6 +361,10 @@ async def open_engine(
     :param loop: The event loop of the ``async def`` steps that name none.
     :param keys: Encrypt the stored values with the first of these, and read with any. Each is 32
         bytes in base64. By default they come from ``TRIO_DURABLE_KEYS``.
+    :param propagate: Context variables that are stored with each start, by name, as plain JSON.
+        Its workflow, steps and children see those values.
+    :param around_step: Each is called with a step's `Info`, and gives a context manager that wraps
+        the attempt.
     :raises SerializationError: If a function has an annotation that can't be stored.
     :raises StoreError: If the store can't be opened.
     """
@@ -375,6 +383,8 @@ async def open_engine(
         converter=converter,
         threads=threads,
         loop=loop,
+        propagate=propagate,
+        around_step=around_step,
     )
     async with (
         open_writer(store, Cipher.from_keys(keys), upgrade=bool(options.routes)) as writer,

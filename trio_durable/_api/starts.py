@@ -155,6 +155,7 @@ class Start(Lazy[T_co]):
         self._id = check_name(id, "an execution's id")
         self._call = call
         self._wait = wait
+        self._context = runtime.options.contexts.capture()
         self._what = f"the start of {self._id!r}"
         self._forgettable = False
 
@@ -217,6 +218,7 @@ class Start(Lazy[T_co]):
             call.version,
             now=self._runtime.batcher.store.now(),
             trace=b"" if observer is None else observer.trace(),
+            context=self._context,
         )
 
     async def _store(self) -> tuple[bytes, bool]:
