@@ -6,8 +6,7 @@ import random
 import msgspec
 import pytest
 
-from trio_durable._records.deltas import Deltas, Expander
-from trio_durable._records.difference import difference, patch
+from trio_durable._records.deltas import Deltas, Expander, difference, patch
 from trio_durable._records.execution import encode_record
 from trio_durable._records.journal import Called, Kind, OutcomeKind, Settled
 from trio_durable._transitions import queries

@@ -1,21 +1,21 @@
 """The serialization boundary: values, arguments and exceptions to JSON bytes and back.
 
 `Codec` is the way in. For each annotation, cattrs picks a hook (`converter`): the user's own, or
-one that builds a *form* (`table`, `compiler`). A form checks a value and turns it into *data*,
-which is parsed JSON (`data`), and back. The forms are in `types`, `extras` and `errors`. A `Shape`
-wraps one to store a result as bytes, and a `Signature` wraps several to store a call's arguments.
+one that builds a *form* (`compiler`). A form checks a value and turns it into *data*, which is
+parsed JSON (`data`), and back. A `Shape` wraps one form to store a result as bytes, and a
+`Signature` wraps several to store a call's arguments.
 """
 
 from .annotations import signature_of, underlying
 from .codec import Codec
 from .converter import make_converter
 from .data import plain, same_plain
-from .errors.record import ErrorRecord, ErrorSummary, describe_error, parse_error
+from .errors import ErrorRecord, ErrorSummary, describe_error, parse_error
 from .expectation import Expectation, expectation_of
+from .lenient import Lenient
 from .shape import Shape
 from .signature import Signature, same_untyped_arguments
-from .types.lenient import Lenient
-from .types.untyped import JsonObject
+from .untyped import JsonObject
 
 __all__ = [
     "Codec",

@@ -11,17 +11,13 @@ from .._errors import SerializationError
 from .annotations import show
 from .comparing import same_value
 from .compiler import Compiler
-from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, make_converter
+from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, class_form, make_converter
 from .data import parse, same_data, short_name, tag_of, tagged, to_json
-from .errors.reader import read_error
-from .errors.record import parse_error
-from .errors.writer import write_error
+from .errors import parse_error, read_error, write_error
+from .form import Walk
 from .mismatch import Mismatch, Unstorable
-from .passing import call_tag
 from .shape import Shape, dump, load
-from .signature import Signature, check_keywords, same_untyped_arguments
-from .table import class_form
-from .types.form import Walk
+from .signature import Signature, call_tag, check_keywords, same_untyped_arguments
 
 
 @functools.cache

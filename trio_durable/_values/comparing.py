@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from .data import TAG, is_named, tag_of, untagged
-from .types.form import Form, Walk, all_parts
-from .types.hooks import Hooked, alike
+from .form import Form, Walk, all_parts
+from .hooks import Hooked, alike
 
 _canonical = msgspec.json.Encoder(order="deterministic").encode
 

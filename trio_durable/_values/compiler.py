@@ -9,14 +9,12 @@ from typing import Any, get_origin
 
 import cattrs
 
-from .annotations import Scope, hashable, is_relative, show
-from .fields import has_fields
+from .annotations import Scope, has_fields, hashable, is_relative, show
+from .form import Form, Recursion, Wrapper
+from .hooks import Hooked
 from .mismatch import Unstorable
-from .types.described import Described
-from .types.form import Deferred, Form, Wrapper
-from .types.hooks import Hooked
-from .types.unions import Union
-from .types.untyped import Untyped
+from .unions import Union
+from .untyped import Described, Untyped
 
 _NOWHERE = Scope()
 
@@ -85,7 +83,7 @@ class Compiler:
         if key in self._refused:
             raise Unstorable(self._refused[key])
         pending, unlinked = len(self._pending), len(self._unlinked)
-        deferred = self._pending[key] = Deferred(show(get_origin(annotation) or annotation))
+        deferred = self._pending[key] = Recursion(show(get_origin(annotation) or annotation))
         try:
             form = self._dispatch(annotation, scope)
             if form is deferred:

@@ -5,10 +5,10 @@ from typing import Any
 from .._errors import DurableError, LimitExceeded
 from .comparing import adds_any, class_parts
 from .data import UNREADABLE, from_json, parse, to_json, unreadable
+from .form import Form, Walk, all_parts, runs_user_code
+from .hooks import Hooked, alike
 from .mismatch import Mismatch, brief, raised_by, too_big, too_deep
-from .types.form import Form, Walk, all_parts, runs_user_code
-from .types.hooks import Hooked, alike
-from .types.scalars import SMALL_INT, Verbatim
+from .scalars import SMALL_INT, Verbatim
 
 
 def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:

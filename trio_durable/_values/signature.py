@@ -4,8 +4,10 @@ They are stored as one object. A key is a parameter's name, a keyword that ``**k
 or a position in digits: for ``*args``, and for any positional argument of a call by name.
 """
 
+import inspect
+import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -16,6 +18,7 @@ from .annotations import Scope, function_scope, resolve, show, signature_of
 from .comparing import same_json, same_value
 from .compiler import Compiler
 from .data import (
+    CALL,
     TAG,
     UNREADABLE,
     bare,
@@ -27,19 +30,18 @@ from .data import (
     to_json,
     unreadable,
 )
+from .form import Form, Walk, actual
 from .mismatch import Mismatch, Unstorable, brief, describe, too_big
-from .passing import call_tag, how_passed, is_position, wrappers_of
+from .records import TypedKeys
+from .scalars import SMALL_INT
 from .shape import Shape, dump, load
-from .types.form import Form, Walk, actual
-from .types.records import Keys
-from .types.scalars import SMALL_INT
-from .types.untyped import PLAIN
+from .untyped import PLAIN
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
 @attrs.frozen
-class _Slot:
+class _Parameter:
     shape: Shape
     default: Any = Parameter.empty
 
@@ -68,9 +70,9 @@ class Signature:
             del parameters[0]
         self._positional = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
         self._positional_only = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
-        self._slots: dict[str, _Slot] = {}
-        self._more_args: _Slot | None = None
-        self._more_kwargs: _Slot | None = None
+        self._slots: dict[str, _Parameter] = {}
+        self._more_args: _Parameter | None = None
+        self._more_kwargs: _Parameter | None = None
         self._required: set[str] = set()
         scope = function_scope(fn)
         for parameter in parameters:
@@ -105,13 +107,14 @@ class Signature:
         annotation = parameter.annotation
         if parameter.kind is Parameter.VAR_KEYWORD and "Unpack[" in show(annotation):
             keys = actual(self._form(what, annotation, compiler, scope, unpack=True))
-            if isinstance(keys, Keys):
+            if isinstance(keys, TypedKeys):
                 self._slots |= {
-                    key: _Slot(Shape(field.form, self._limit)) for key, field in keys.fields.items()
+                    key: _Parameter(Shape(field.form, self._limit))
+                    for key, field in keys.fields.items()
                 }
                 self._required |= {key for key, field in keys.fields.items() if field.required}
                 return
-        slot = _Slot(
+        slot = _Parameter(
             Shape(self._form(what, annotation, compiler, scope), self._limit), parameter.default
         )
         if parameter.kind is Parameter.VAR_POSITIONAL:
@@ -153,7 +156,7 @@ class Signature:
 
     def _bind_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[tuple[str, _Slot]], tuple[Any, ...]]:
+    ) -> tuple[list[tuple[str, _Parameter]], tuple[Any, ...]]:
         check_keywords(kwargs)
         given = {str(index): value for index, value in enumerate(args)} | kwargs
         try:
@@ -166,10 +169,10 @@ class Signature:
         slots = [(key, slot) for key, (slot, _) in bound.items()]
         return slots, tuple(value for _, value in bound.values())
 
-    def _bind(self, given: dict[str, Any]) -> dict[str, tuple[_Slot, Any]]:
+    def _bind(self, given: dict[str, Any]) -> dict[str, tuple[_Parameter, Any]]:
         """Match arguments to slots, under the keys and in the order in which they are stored."""
         rest = dict(given)
-        bound: dict[str, tuple[_Slot, Any]] = {}
+        bound: dict[str, tuple[_Parameter, Any]] = {}
         for index, (name, slot) in enumerate(self._in_order):
             position = str(index)
             if position in rest and name in rest:
@@ -233,7 +236,7 @@ class Signature:
     def _misfit(self, key: str, mismatch: Mismatch) -> SerializationError:
         return mismatch.explain(f"argument {key!r} doesn't fit {self._name}", _root(key))
 
-    def _load(self, given: Any) -> dict[str, tuple[_Slot, Any]]:
+    def _load(self, given: Any) -> dict[str, tuple[_Parameter, Any]]:
         try:
             if type(given) is not dict:
                 raise TypeError(f"expected an object, got {describe(given)}")
@@ -309,3 +312,72 @@ def same_untyped_arguments(
         if not same_data(item, theirs[key], same_object):
             return False
     return True
+
+
+_CALL_TAG = re.compile(CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
+_TAKES_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+def is_position(key: str) -> bool:
+    return key.isascii() and key.isdigit()
+
+
+def wrappers_of(fn: Callable[..., Any]) -> list[inspect.Signature]:
+    """What each decorator's wrapper around a function really takes, outermost first."""
+    layers: list[Any] = []
+    inspect.unwrap(fn, stop=layers.append)
+    if not layers and hasattr(fn, "__signature__"):
+        layers.append(fn)
+    return [
+        signature_of(each, follow_wrapped=False) if inspect.isfunction(each) else _TAKES_ANYTHING
+        for each in layers
+    ]
+
+
+def _takes(wrapper: inspect.Signature, count: int, keywords: list[str]) -> bool:
+    try:
+        wrapper.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def call_tag(keys: Iterable[str], count: int, keywords: Iterable[str]) -> str:
+    """The tag of a call that passed ``count`` arguments by position, and then these keywords."""
+    places = {key: index for index, key in enumerate(keys)}
+    return CALL + " ".join([str(count), *(str(places[key]) for key in keywords)])
+
+
+def how_passed(
+    tag: str | None,
+    keys: list[str],
+    positional: Sequence[str],
+    required: Collection[str],
+    wrappers: list[inspect.Signature],
+    skipped: int,
+) -> tuple[int, list[str]]:
+    """How many arguments to pass by position, and the order of the keywords.
+
+    ``positional`` names the parameters that may be passed so, after the ``skipped`` first one
+    that takes a Context or Info.
+    """
+    least = most = max((int(key) + 1 for key in keys if is_position(key)), default=0)
+    while most < len(positional) and positional[most] in keys:
+        most += 1
+    if not wrappers:
+        return most, keys
+    if passed := _CALL_TAG.fullmatch(tag or ""):
+        usual, *places = map(int, passed[1].split())
+        order = [keys[place] for place in places if place < len(keys)]
+    else:
+        # The call was stored in format 1, or before its function had a wrapper. A wrapper looks
+        # for what every call has in args, and for an option such as dry_run=True in kwargs.
+        usual, order = sum(name in required for name in positional), keys
+    # A wrapper that can't take the call so gets the nearest that it can. The last resort is every
+    # parameter by position, defaults included, which wrappers written for format 1 may rely on.
+    counts = sorted(range(least, most + 1), key=lambda count: abs(count - usual))
+    for count in (*counts, max(most, len(positional))):
+        keywords = [key for key in keys if not is_position(key) and key not in positional[:count]]
+        if all(_takes(wrapper, skipped + count, keywords) for wrapper in wrappers):
+            return count, order
+    return counts[0], order

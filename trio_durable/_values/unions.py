@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..data import ESCAPES, TAG, kind_of, short_name, tag_of, tagged, unnamed
-from ..fields import generic_origin
-from ..mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
-from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin
-from .memo import once
-from .records import Fields, Keys, Record
+from .annotations import generic_origin
+from .data import ESCAPES, TAG, kind_of, short_name, tag_of, tagged, unnamed
+from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin, once
+from .mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
+from .records import Fields, Record, TypedKeys
 from .scalars import FLOAT, Text, Verbatim
 from .source import Direction, Shortcut
 
@@ -214,7 +213,7 @@ def _likely_first(members: list[Form], value: Any) -> Iterator[Form]:
     """The members in order, but with TypedDicts that have other keys left to explain a refusal."""
     unlikely = []
     for member in members:
-        if type(member) is Keys and not member.has_keys_of(value):
+        if type(member) is TypedKeys and not member.has_keys_of(value):
             unlikely.append(member)
         else:
             yield member

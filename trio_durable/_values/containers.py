@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ..._errors import SerializationError
-from ..data import (
+from .._errors import SerializationError
+from .data import (
     CONTENT,
     ESCAPES,
     PAIRS,
@@ -18,8 +18,8 @@ from ..data import (
     tag_of,
     to_json,
 )
-from ..mismatch import Mismatch, Unstorable, brief
 from .form import Form, Nested, Walk, actual
+from .mismatch import Mismatch, Unstorable, brief
 from .scalars import STR
 
 
@@ -71,7 +71,7 @@ class Members(Items):
             raise Mismatch(f"expected {self.label}, got an item with no hash: {error}") from None
 
 
-class Row(Nested):
+class FixedTuple(Nested):
     """A tuple with a type for each position."""
 
     kinds = frozenset({list})

@@ -1,14 +1,16 @@
 """A form turns the values of one type into data and back, refusing whatever wouldn't survive."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from itertools import chain
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from ..data import kind_of, to_json
-from ..mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
+from .data import TAG, UNCHECKED, envelope, kind_of, to_json, untagged
+from .mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
 from .source import Direction, Shortcut, items_function
 
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})
@@ -197,7 +199,7 @@ class Wrapper(Form):
         raise NotImplementedError
 
 
-class Deferred(Form):
+class Recursion(Form):
     """Stands for a recursive type inside its own definition."""
 
     target: Form
@@ -219,7 +221,7 @@ class Deferred(Form):
 
 
 def actual(form: Form) -> Form:
-    while isinstance(form, Deferred):
+    while isinstance(form, Recursion):
         form = form.target
     return form
 
@@ -236,3 +238,91 @@ def all_parts(form: Form) -> set[Form]:
 
 def runs_user_code(form: Form) -> bool:
     return any(part.runs_user_code for part in all_parts(form))
+
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# For each call: its arguments, which keep their ids in use, and its result or its refusal.
+_outcomes: ContextVar[dict[Any, tuple[Any, Any]] | None] = ContextVar("outcomes", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """A block in which the methods marked `once` share one memory."""
+    outcomes = _outcomes.get()
+    token = _outcomes.set({} if outcomes is None else outcomes)
+    try:
+        yield
+    finally:
+        _outcomes.reset(token)
+
+
+def once(method: _Method) -> _Method:
+    """Remember what a method makes of the very same objects, until the outermost call ends.
+
+    A union may try several members on the same data, and each of them may hold unions in turn.
+    Without a memory, every level of a recursive type would multiply the attempts below it.
+    """
+
+    def remembered(self: Any, *args: Any) -> Any:
+        if (outcomes := _outcomes.get()) is None:
+            with remembering():
+                return method(self, *args)
+        if (key := (method, self, *map(id, args))) not in outcomes:
+            try:
+                outcomes[key] = args, method(self, *args)
+            except Mismatch as mismatch:
+                outcomes[key] = args, mismatch
+        if type(outcome := outcomes[key][1]) is Mismatch:
+            raise outcome.copy()
+        return outcome
+
+    return cast(_Method, remembered)
+
+
+class Unchecked(Wrapper):
+    """Stores what ``inner`` refuses as ``otherwise`` would, under a tag.
+
+    A model's field needs this. pydantic checks neither defaults nor ``model_construct``, which is
+    how the clients of web services build their answers, and a server's new enum value must not
+    fail work that is done.
+    """
+
+    def __init__(self, inner: Form, otherwise: Form) -> None:
+        super().__init__(inner)
+        self._otherwise = otherwise
+
+    def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
+        try:
+            return envelope(UNCHECKED, self._otherwise.dump(value, walk))
+        except Mismatch:
+            raise refusal from refusal.__cause__
+
+    def load(self, data: Any) -> Any:
+        if type(data) is dict and data.get(TAG) == UNCHECKED:
+            return self._otherwise.load(untagged(data))
+        return self.inner.load(data)
+
+
+class Defaulted(Unchecked):
+    """A type variable's default, or else whatever the variable allows.
+
+    Format 1 ignored defaults, so its data may be of the second kind without having the tag.
+    """
+
+    def parts(self) -> Collection[Form]:
+        return (self.inner, self._otherwise)
+
+    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+        return ()
+
+    def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
+        if not walk.names_classes:  # The reader may know the type argument, and expect no tag.
+            raise refusal
+        return super().dump_refused(value, walk, refusal)
+
+    def load(self, data: Any) -> Any:
+        try:
+            return super().load(data)
+        except Mismatch:
+            return self._otherwise.load(data)

@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
-from ..data import TAG, bare, from_json, kind_of, short_name, tag_of, to_json, untagged
-from ..mismatch import Mismatch, brief, raised_by
+from .data import TAG, bare, from_json, kind_of, short_name, tag_of, to_json, untagged
 from .form import Form, Nested, Walk, actual, all_parts
+from .mismatch import Mismatch, brief, raised_by
 from .source import Direction, fields_function
 
 _ABSENT = object()
@@ -134,7 +134,7 @@ class Fields(Nested):
         return True
 
 
-class Keys(Fields):
+class TypedKeys(Fields):
     """A TypedDict. Its keys keep their order."""
 
     @cached_property

@@ -11,7 +11,7 @@ from decimal import Decimal
 from textwrap import indent
 from typing import Any, Literal, NamedTuple
 
-from ..mismatch import MAX_DEPTH, Mismatch, too_big, too_deep
+from .mismatch import MAX_DEPTH, Mismatch, too_big, too_deep
 
 Direction = Literal["dump", "load"]
 

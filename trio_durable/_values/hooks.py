@@ -5,10 +5,10 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, get_origin
 
-from ..annotations import show
-from ..data import from_json, is_named, short_name, tag_of, unescaped, unnamed, untagged
-from ..mismatch import Mismatch, describe, raised_by
+from .annotations import show
+from .data import from_json, is_named, short_name, tag_of, unescaped, unnamed, untagged
 from .form import JSON_KINDS, Form, Walk
+from .mismatch import Mismatch, describe, raised_by
 
 
 class Hooked(Form):

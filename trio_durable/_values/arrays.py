@@ -6,11 +6,11 @@ from typing import Any, get_args, get_origin
 import numpy
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from ..data import bare, to_json
-from ..mismatch import Mismatch, Unstorable
-from ..types.form import Form, Walk, as_builtin
-from ..types.scalars import SCALARS
-from ..types.untyped import PLAIN
+from .data import bare, to_json
+from .form import Form, Walk, as_builtin
+from .mismatch import Mismatch, Unstorable
+from .scalars import SCALARS
+from .untyped import PLAIN
 
 _BYTES = SCALARS[bytes]
 _ITEMS = {"b": bool, "i": int, "u": int, "f": float, "c": complex, "U": str, "S": bytes}

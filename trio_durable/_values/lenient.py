@@ -7,12 +7,11 @@ from typing import Any
 
 import attrs
 
-from ..data import bare, from_json, given_keys, short_name, tag_of, to_json
-from ..fields import declared_fields, has_fields
-from ..mismatch import Mismatch
-from .containers import Entries, Items, Row
-from .form import Form, Walk, Wrapper, actual
-from .memo import once, remembering
+from .annotations import declared_fields, has_fields
+from .containers import Entries, FixedTuple, Items
+from .data import bare, from_json, given_keys, short_name, tag_of, to_json
+from .form import Form, Walk, Wrapper, actual, once, remembering
+from .mismatch import Mismatch
 from .records import Fields, Record
 from .scalars import Text
 from .unions import Union
@@ -78,7 +77,7 @@ class _FromData:
             return self._member(form, source)
         if isinstance(form, Fields) and (named := self._named_parts(source)) is not None:
             return self._fields(form, named, source)
-        if isinstance(form, Items | Row) and (items := self._items(source)) is not None:
+        if isinstance(form, Items | FixedTuple) and (items := self._items(source)) is not None:
             forms = [form.item] * len(items) if isinstance(form, Items) else list(form.parts())
             if len(forms) == len(items):
                 parts = zip(forms, items, strict=True)
@@ -230,4 +229,4 @@ class _FromValue(_FromData):
     def _nearest(self, union: Union, source: Any) -> list[Form]:
         lineage = [cls for cls in type(source).__mro__ if cls is not dict]
         found = [m for cls in lineage for m in union.members if cls in m.classes]
-        return [member for member in found if isinstance(member, Record | Items | Row)]
+        return [member for member in found if isinstance(member, Record | Items | FixedTuple)]

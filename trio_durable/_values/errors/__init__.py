@@ -1,1 +1,0 @@
-"""Exceptions as data: stored in bounded space, and rebuilt without running their code."""

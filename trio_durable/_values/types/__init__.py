@@ -1,1 +1,0 @@
-"""How each kind of type turns into data and back."""
