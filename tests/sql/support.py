@@ -1,5 +1,6 @@
 """An application's database behind each driver, and steps that suit either kind of engine."""
 
+import asyncio
 import functools
 import inspect
 import time
@@ -14,6 +15,8 @@ from trio_durable import sql
 from trio_durable._steps.loops import run_on_asyncio
 
 KEY, OTHER_KEY = "A" * 43 + "=", "B" * 42 + "A="
+# All but the row that says that the engines have keys.
+RECEIPTS = "FROM durable_receipts WHERE call <> ''"
 
 
 def make_engine(url, **options):
@@ -57,7 +60,8 @@ class App:
         return sorted(entry for (entry,) in self.query("SELECT entry FROM ledger"))
 
     def count(self, table):
-        return self.query(f"SELECT count(*) FROM durable_{table}")[0][0]
+        rows = {"outbox": "FROM durable_outbox", "receipts": RECEIPTS}[table]
+        return self.query(f"SELECT count(*) {rows}")[0][0]
 
     def step(self, body=None, **options):
         """`sql.transaction`, for a plain function and whichever kind of engine this is."""
@@ -84,6 +88,27 @@ def step_for(is_async, body, **options):
     first, *rest = written.parameters.values()
     step.__signature__ = written.replace(parameters=[first.replace(annotation=AsyncSession), *rest])
     return sql.transaction(step, **options)
+
+
+async def in_session(db, work):
+    """Call a function with the application's own kind of session, and commit if it says so."""
+
+    async def on_asyncio():
+        async with AsyncSession(db._async_engine) as session:
+            await (session.commit() if work(session) else session.rollback())
+
+    if db._async_engine is not None:
+        return await run_on_asyncio(on_asyncio)
+    with Session(db._engine) as session:
+        session.commit() if work(session) else session.rollback()
+
+
+def sleep(app, seconds):
+    """In a step or a listener, on either kind of engine."""
+    if app.is_async:
+        (getattr(sa.util, "await_", None) or sa.util.await_only)(asyncio.sleep(seconds))
+    else:
+        time.sleep(seconds)
 
 
 def note(session, entry):

@@ -5,9 +5,8 @@ from sqlalchemy.orm import Session
 
 import trio_durable as durable
 from tests.internals import runtime_of
-from trio_durable.sql import _marks, _receipts
-from trio_durable.sql._database import keys_for
-from trio_durable.sql._relay import Relay
+from trio_durable._appdb import outbox, receipts
+from trio_durable._appdb.database import keys_for
 from trio_durable.testing import open_test_engine
 
 from .support import KEY, OTHER_KEY, collect, eventually, result_of
@@ -28,7 +27,7 @@ async def sweep_after(seconds, engine, db):
 
         store = property(lambda self: self)
 
-    relay = Relay(db._engine, keys_for(db, store), runtime)
+    relay = outbox.Relay(db._relay_connector(), keys_for(db, store), runtime)
     relay._batcher = Later()
     while relay._sweep_at <= Later().now():
         await relay._turn()
@@ -39,7 +38,7 @@ def executions_with_receipts(app):
 
 
 async def test_a_receipt_stays_for_as_long_as_its_call_could_run_again(app, store, monkeypatch):
-    monkeypatch.setattr(_receipts, "PAGE", 2)
+    monkeypatch.setattr(receipts, "PAGE", 2)
 
     @app.step
     def pay(session: Session) -> None: ...
@@ -99,8 +98,8 @@ async def test_failed_rows_and_stray_marks_expire(app, store, caplog):
         await eventually(lambda: "NotFound" in caplog.text)
     async with durable.open_engine(store) as engine:
         batcher = runtime_of(engine).batcher
-        await batcher.write(lambda txn: _marks._take(txn, _marks.Job(b"stray", lambda txn: None)))
+        await batcher.write(outbox._Delivery(b"stray", lambda txn: None).take)
         for days, rows, has_marks in [(6, 1, True), (8, 0, True), (31, 0, False)]:
             await sweep_after(days * DAY, engine, app.db)
-            marks = await batcher.read(lambda reader: _marks.older_than(reader, float("inf")))
+            marks = await batcher.read(lambda reader: outbox._marks_before(float("inf"), reader))
             assert (app.count("outbox"), bool(marks)) == (rows, has_marks)

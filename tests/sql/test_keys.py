@@ -2,10 +2,10 @@ import pytest
 from sqlalchemy.orm import Session
 
 import trio_durable as durable
+from trio_durable._appdb import keys
 from trio_durable._stores.cipher import Cipher
-from trio_durable.sql import _keys
 
-from .support import KEY, OTHER_KEY, collect, eventually, result_of
+from .support import KEY, OTHER_KEY, RECEIPTS, collect, eventually, in_session, result_of
 
 
 async def test_both_tables_are_encrypted_with_the_engines_keys(app, store, caplog):
@@ -17,7 +17,7 @@ async def test_both_tables_are_encrypted_with_the_engines_keys(app, store, caplo
         app.commit((app.db.start, "one", echo, "secret"), (app.db.start, "one", echo, "secret 2"))
         assert await result_of(engine, "one") == "secret"
         await eventually(lambda: "Conflict" in caplog.text)
-    stored = app.query("SELECT * FROM durable_outbox") + app.query("SELECT * FROM durable_receipts")
+    stored = app.query("SELECT * FROM durable_outbox") + app.query(f"SELECT * {RECEIPTS}")
     assert len(stored) == 2
     assert "secret" not in repr(list(map(tuple, stored)))
 
@@ -42,18 +42,35 @@ async def test_an_engine_with_no_functions_lends_its_keys_at_once(sqlite_app, tm
         assert b"collect" not in app.query("SELECT payload FROM durable_outbox")[0][0]
 
 
-async def test_plain_rows_are_pointed_out_once(sqlite_app, tmp_path, caplog):
-    app = sqlite_app
-    app.commit((app.db.start, "one", collect, 0), (app.db.start, "two", collect, 0))
+@pytest.mark.parametrize("level", [{}, {"isolation_level": "SERIALIZABLE"}], ids=["usual", "ser"])
+async def test_a_process_with_no_keys_is_refused_while_the_engines_have_some(app, tmp_path, level):
+    def write_with(db, *, flush=True):
+        def calls(session):
+            db.start(session, "one", collect, 0)
+            return flush
+
+        # An async session can be asked nothing until it flushes.
+        return in_session(db, calls)
+
+    await write_with(app.database(**level))
     async with durable.open_engine(
         tmp_path / "s", [collect], dependencies=[app.db], keys=[KEY]
-    ) as it:
-        await result_of(it, "two")
-    assert caplog.text.count("isn't encrypted") == 1
+    ) as e:
+        keyless = app.database(**level)
+        with pytest.raises(durable.StoreError, match="TRIO_DURABLE_KEYS"):
+            await write_with(keyless, flush=app.is_async)
+        assert await result_of(e, "one") == []  # The row from before there were keys.
+        await eventually(lambda: app.count("outbox") == 0)
+    with pytest.raises(durable.StoreError, match="TRIO_DURABLE_KEYS"):
+        await write_with(keyless)
+    assert app.count("outbox") == 0
+    async with durable.open_engine(tmp_path / "plain", dependencies=[app.database()]):
+        await eventually(lambda: not app.query("SELECT * FROM durable_receipts"))
+    await write_with(keyless)
 
 
 async def test_rekey_brings_every_row_under_the_first_key(app, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(_keys, "_PAGE", 2)
+    monkeypatch.setattr(keys, "_PAGE", 2)
 
     @app.step
     def echo(session: Session, text: str) -> str:
@@ -69,7 +86,7 @@ async def test_rekey_brings_every_row_under_the_first_key(app, tmp_path, monkeyp
     old = app.database(keys=[KEY])
     app.commit(*[(old.start, id, echo, "secret") for id in ("garbled", "one", "two")])
     assert (old.rekey(), old.rekey()) == (4, 0)
-    stored = app.query("SELECT * FROM durable_outbox") + app.query("SELECT * FROM durable_receipts")
+    stored = app.query("SELECT * FROM durable_outbox") + app.query(f"SELECT * {RECEIPTS}")
     assert "secret" not in repr(list(map(tuple, stored)))
 
     with pytest.raises(durable.StoreError, match="a key that this process lacks"):
@@ -77,7 +94,7 @@ async def test_rekey_brings_every_row_under_the_first_key(app, tmp_path, monkeyp
     app.query("UPDATE durable_outbox SET execution_id = 'moved' WHERE execution_id = 'garbled'")
     assert app.database(keys=[OTHER_KEY, KEY]).rekey() == 6
     assert "is damaged, and is left" in caplog.text
-    for call, result in app.query("SELECT call, result FROM durable_receipts"):
+    for call, result in app.query(f"SELECT call, result {RECEIPTS}"):
         place = f"{call}\0echo".encode()
         assert Cipher.from_keys([OTHER_KEY]).decrypt(result, place) == b'"secret"'
     new = {"dependencies": [app.db], "keys": [OTHER_KEY]}

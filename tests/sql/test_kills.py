@@ -74,7 +74,9 @@ async def test_a_rerun_waits_for_a_database_that_is_still_down(sqlite_app, locat
 
     def connect():
         if not is_up.is_set():
-            refused_steps.append(any(frame.name == "_try" for frame in traceback.extract_stack()))
+            refused_steps.append(
+                any(frame.name == "try_once" for frame in traceback.extract_stack())
+            )
             raise sqlite3.OperationalError("unable to open database file")
         return sqlite3.connect(tmp_path / "app.db", check_same_thread=False)
 

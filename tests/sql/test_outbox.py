@@ -1,10 +1,11 @@
 import asyncio
 import contextlib
-import inspect
+import contextvars
 import socket
 import threading
 import time
 
+import msgspec
 import pytest
 import sqlalchemy as sa
 import trio
@@ -17,29 +18,17 @@ from sqlalchemy.orm import Session
 import trio_durable as durable
 from tests.internals import inspector_of, runtime_of
 from trio_durable import aio, otel, sql
+from trio_durable._api.starts import StartKeywords
+from trio_durable._appdb import outbox
 from trio_durable._lazy import Lazy
-from trio_durable._steps.loops import run_on_asyncio
-from trio_durable.sql import _marks, _relay
+from trio_durable._stores.interface import Damaged
 
-from .support import OTHER_KEY, collect, eventually, make_engine, note, result_of
+from .support import OTHER_KEY, collect, eventually, in_session, make_engine, note, result_of
 
 
 @durable.function
 async def approval(ctx: durable.Context) -> bool:
     return await ctx.promise("approved", bool)
-
-
-async def in_session(app, work):
-    """Call a function with the application's own kind of session, and commit if it says so."""
-
-    async def on_asyncio():
-        async with AsyncSession(app.engine) as session:
-            await (session.commit() if work(session) else session.rollback())
-
-    if app.is_async:
-        return await run_on_asyncio(on_asyncio)
-    with Session(app.engine) as session:
-        session.commit() if work(session) else session.rollback()
 
 
 async def test_calls_happen_in_order_if_and_only_if_the_transaction_commits(app, store):
@@ -48,7 +37,7 @@ async def test_calls_happen_in_order_if_and_only_if_the_transaction_commits(app,
     def calls(name, commit):
         def work(session):
             db.start(session, name, collect, 3)
-            for number, key in [(3, "k"), (9, "k"), (1, None), (2, None)]:
+            for number, key in [(3, "k"), (3, "k"), (1, None), (2, None)]:
                 db.send(session, name, "numbers", number, key=key)
             db.start(session, f"{name} approval", "approval")
             db.resolve(session, f"{name} approval", "approved", True)
@@ -56,10 +45,10 @@ async def test_calls_happen_in_order_if_and_only_if_the_transaction_commits(app,
 
         return work
 
-    await in_session(app, calls("before", True))
+    await in_session(db, calls("before", True))
     async with durable.open_engine(store, [collect, approval], dependencies=[db]) as engine:
-        await in_session(app, calls("dropped", False))
-        await in_session(app, calls("during", True))
+        await in_session(db, calls("dropped", False))
+        await in_session(db, calls("during", True))
         for name in "before", "during":
             assert await result_of(engine, name) == [3, 1, 2]
             assert await result_of(engine, f"{name} approval") is True
@@ -69,7 +58,7 @@ async def test_calls_happen_in_order_if_and_only_if_the_transaction_commits(app,
 
 async def test_a_start_takes_the_engines_options(sqlite_app, location):
     app, db = sqlite_app, sqlite_app.db
-    options = set(inspect.signature(db.with_options).parameters)
+    options = set(StartKeywords.__annotations__)
     assert options == {name for name in set(dir(durable.Start)) - set(dir(Lazy)) if name[0] != "_"}
     urgent = db.with_options(priority=9, tags={"team": "blue"}).with_options(target="gpu")
     app.commit(
@@ -126,8 +115,8 @@ async def test_a_step_can_use_the_outbox_and_a_savepoint_takes_its_calls_along(a
 
 @pytest.mark.slow
 async def test_several_engines_carry_out_each_row_once_and_in_order(app, store, monkeypatch):
-    monkeypatch.setattr(_relay, "_BATCH_ROWS", 7)
-    monkeypatch.setattr(_relay, "_MOST_SPENT_MARKS", 10)
+    monkeypatch.setattr(outbox, "_BATCH_ROWS", 7)
+    monkeypatch.setattr(outbox, "_MOST_SPENT_MARKS", 10)
     async with contextlib.AsyncExitStack() as stack:
         for _ in range(3):
             opening = durable.open_engine(store, [collect], dependencies=[app.database()])
@@ -145,23 +134,24 @@ async def test_an_engine_that_stalls_with_rows_in_hand_neither_blocks_nor_repeat
 ):
     app, slow = sqlite_app, sqlite_app.database()
     stalled, go_on, polls = threading.Event(), threading.Event(), []
-    read_batch = _relay.Relay._read_batch
+    read = slow._relay_connector().read
 
-    def stalling(relay):
-        rows = read_batch(relay)
-        if relay._engine is slow._engine and not stalled.is_set():
+    def stalling(work):
+        rows = read(work)
+        if work is outbox._read_batch and not stalled.is_set():
             stalled.set()
             go_on.wait(60)
             sa.event.listen(slow._engine, "engine_connect", polls.append)
         return rows
 
-    monkeypatch.setattr(_relay.Relay, "_read_batch", stalling)
-    monkeypatch.setattr(_relay, "_MOST_SPENT_MARKS", 1)
+    connector = slow._relay_connector()
+    connector.read, slow._relay_connector = stalling, lambda: connector
+    monkeypatch.setattr(outbox, "_MOST_SPENT_MARKS", 1)
     app.commit((app.db.start, "one", collect, 2), (app.db.send, "one", "numbers", 1))
     async with durable.open_engine(location, dependencies=[slow]):
         await eventually(stalled.is_set)
         async with durable.open_engine(location, [collect], dependencies=[app.db]) as engine:
-            await eventually(lambda: runtime_of(engine).batcher.read_here(_marks.generation))
+            await eventually(lambda: runtime_of(engine).batcher.read_here(outbox._generation))
             go_on.set()
             await eventually(lambda: polls)
             await engine.send("one", "numbers", 2)
@@ -202,6 +192,43 @@ async def test_bad_rows_are_set_aside_and_can_be_tried_again(app, store, caplog)
         ]
         app.query("UPDATE durable_outbox SET failed_at = NULL WHERE execution_id = 'later'")
         assert await result_of(engine, "later") == [5]
+
+
+async def test_a_row_that_meets_damage_changes_nothing_and_stops_no_other(
+    sqlite_app, location, monkeypatch, caplog
+):
+    def half_done(txn, id, *_):
+        txn.put(b"Ohalf", b"done")
+        raise Damaged("a record is unreadable")
+
+    app, db = sqlite_app, sqlite_app.db
+    monkeypatch.setattr(outbox.held, "send", half_done)
+    app.commit((db.start, "a", collect, 0), (db.send, "a", "t", 1), (db.start, "b", collect, 0))
+    async with durable.open_engine(location, [collect], dependencies=[db]) as engine:
+        assert await result_of(engine, "a") == await result_of(engine, "b") == []
+        await eventually(lambda: "failed with Damaged" in caplog.text)
+        assert await runtime_of(engine).batcher.read(lambda it: it.get(b"Ohalf")) is None
+    assert "has to wait" not in caplog.text
+
+
+async def test_the_rows_of_the_last_release_are_carried_out(sqlite_app, tmp_path):
+    options = [7, None, "default", 0, {"shop": "north"}, False]
+    for key, payload in enumerate(
+        [
+            ["start", "collect", 1, b'{"count":2}', b"", options, [["numbers", b"4", None]]],
+            ["send", "numbers", b"5", "key", None],
+        ]
+    ):
+        sqlite_app.query(
+            "INSERT INTO durable_outbox (key, kind, execution_id, payload, created_at, failures) "
+            "VALUES (:key, :kind, 'one', :payload, '2026-01-01 00:00:00.000000', 0)",
+            key=str(key),
+            kind=payload[0],
+            payload=msgspec.msgpack.encode(payload),
+        )
+    async with durable.open_engine(tmp_path / "s", [collect], dependencies=[sqlite_app.db]) as it:
+        assert await result_of(it, "one") == [4, 5]
+        assert [(e.priority, e.tags) async for e in it.executions()] == [(7, {"shop": "north"})]
 
 
 def test_bad_arguments_are_refused_at_the_call(sqlite_app):
@@ -303,6 +330,24 @@ async def test_leaving_does_not_wait_for_a_database_that_never_answers(driver, t
             began = time.monotonic()
         assert time.monotonic() - began < 20
         accepted.close()
+
+
+@pytest.mark.parametrize("writer", ["with the engine", "with no engine"])
+async def test_a_start_carries_the_context_of_its_request(sqlite_app, location, writer):
+    app, tenant = sqlite_app, contextvars.ContextVar("tenant", default="nobody")
+
+    @sql.transaction
+    def whose(session: Session) -> str:
+        return tenant.get()
+
+    db = app.db if writer == "with the engine" else sql.Database(app.plain, propagate=[tenant])
+    options = {"dependencies": [app.db], "propagate": [tenant]}
+    async with durable.open_engine(location, [whose], **options) as engine:
+        token = tenant.set("north")
+        app.commit((db.start, "one", whose))
+        tenant.reset(token)
+        app.commit((db.start, "two", whose))
+        assert [await result_of(engine, id) for id in ("one", "two")] == ["north", "nobody"]
 
 
 async def test_a_start_joins_the_trace_of_its_request(sqlite_app, tmp_path):

@@ -3,23 +3,21 @@ import contextlib
 import functools
 import sys
 import threading
-import time
 
 import pytest
 import sqlalchemy as sa
 import trio
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
-from sqlalchemy.util import await_only
 
 import trio_durable as durable
 from tests.internals import lifecycle, runtime_of
 from tests.world import crash
 from trio_durable import sql
-from trio_durable.sql import _database, _runners
+from trio_durable.sql import _database
 from trio_durable.testing import crash_test, open_test_engine
 
-from .support import KEY, eventually, note, result_of, workflow_of
+from .support import KEY, eventually, note, result_of, sleep, workflow_of
 
 
 async def run_once(store, db, step):
@@ -33,10 +31,6 @@ async def take_over(engine, id):
     await runtime_of(engine).batcher.write(
         lambda txn: lifecycle.release(txn, txn.execution(id), crashed=False), id
     )
-
-
-def sleep(app, seconds):
-    await_only(asyncio.sleep(seconds)) if app.is_async else time.sleep(seconds)
 
 
 async def test_changes_and_result_commit_together(app, store):
@@ -241,8 +235,7 @@ async def test_a_cancel_just_after_the_commit_comes_too_late(app, tmp_path):
 @pytest.mark.slow
 async def test_many_at_once_wait_for_a_busy_database_and_a_small_pool(app, store, monkeypatch):
     # As if other processes and the application competed, which no engine's limit holds back.
-    runner = _runners.InGreenlet if app.is_async else _runners.InThread
-    monkeypatch.setattr(_database, "make_runner", lambda engine: runner(20))
+    monkeypatch.setattr(_database, "_steps_at_once", lambda engine: 20)
 
     @app.step
     def pay(session: Session, number: int) -> None:

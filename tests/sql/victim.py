@@ -54,8 +54,8 @@ def request(db, session):
 async def main(url, store, role, moment):
     engine = make_engine(url)
     db, flow = sql.Database(engine, keys=[KEY]), paying(engine.dialect.is_async)
-    statement = {"step": "INSERT", "application": "INSERT", "relay": "DELETE FROM durable_outbox"}
-    die_at_commit(engine, statement[role], moment)
+    statement = {"relay": "DELETE FROM durable_outbox"}.get(role, "INSERT INTO ledger")
+    die_at_commit(engine, statement, moment)
     if role == "application" and engine.dialect.is_async:
         await run_on_asyncio(lambda: AsyncSession(engine).run_sync(lambda it: request(db, it)))
     elif role == "application":

@@ -1,59 +1,52 @@
 """The application's database, as a dependency."""
 
 import asyncio
-import copy
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+import contextlib
+import sys
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, ClassVar, ParamSpec, Self, TypeVar, overload
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
-import attrs
 import cattrs
-import msgspec
 import sqlalchemy as sa
+from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
-from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import greenlet_spawn
 
-from .._api.engine import check_hold
-from .._api.runtime import Attachment, Runtime
-from .._api.starts import Invocation
-from .._checks import Duration, check_duration, check_name, check_timeout, check_with_message, shown
+from .._api.runtime import Runtime
+from .._appdb.connector import Connector
+from .._appdb.database import AppDatabase
+from .._checks import Duration, shown
 from .._functions.function import Function
-from .._functions.registry import Registry
-from .._inspect.observing import Observer
-from .._records.tags import check_tags
-from .._stores.cipher import KEYS_VARIABLE, Cipher
-from .._stores.encryption import cipher_of
-from .._stores.interface import Store
-from .._transitions.reuse import Message
-from .._values import Codec
-from ..scheduling._policy import check_priority
-from . import _requests, _tables
-from ._connections import begin
-from ._keys import Keys, rekey
-from ._relay import Relay
-from ._runners import Runner, make_runner
+from ._connections import AlchemyConnector, AlchemyTransaction, metadata, outbox
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_AnySession = Session | AsyncSession | scoped_session[Any] | async_scoped_session[Any]
+_AnySession = orm.Session | AsyncSession | orm.scoped_session[Any] | async_scoped_session[Any]
 
 # Any number will do, as long as every process that creates the tables takes the same lock.
 _CREATION_LOCK = 0x7472696F5F73716C
 
 
-@attrs.define
-class _Writing:
-    """How rows are written: as the latest engine to have the database does, even after it left."""
+class _NewRow(orm.registry(metadata=metadata).generate_base()):  # type: ignore[misc]
+    """Mapped, since `Session.add` is the one write that is a plain call on an `AsyncSession`."""
 
-    registry: Registry
-    keys: Keys
-    observer: Observer | None = None
+    __table__ = outbox
+    # What the call couldn't ask of an async session.
+    __allow_unmapped__ = True
+    check: Any = None
 
 
-class Database(Attachment):
+@sa.event.listens_for(_NewRow, "before_insert")
+def _check_row(mapper: object, connection: sa.Connection, row: _NewRow) -> None:
+    if row.check is not None:
+        row.check(AlchemyTransaction(connection))
+
+
+class Database(AppDatabase):
     """The application's own database. Give it to an engine in ``dependencies``.
 
     That engine then runs :func:`transaction` steps on it, and carries out its outbox: the calls
@@ -63,9 +56,10 @@ class Database(Attachment):
     :param keys: Encryption keys, for a process that opens no engine with this database. By default
         they are that engine's, or else those in ``TRIO_DURABLE_KEYS``.
     :param converter: Likewise, the converter that the engines have.
+    :param propagate: Likewise, their context variables, which `start` stores.
     """
 
-    metadata: ClassVar[sa.MetaData] = _tables.metadata
+    metadata: ClassVar[sa.MetaData] = metadata
     """The two tables that it needs, for Alembic's ``target_metadata``."""
 
     def __init__(
@@ -74,15 +68,16 @@ class Database(Attachment):
         *,
         keys: Sequence[str] | None = None,
         converter: cattrs.Converter | None = None,
+        propagate: Iterable[ContextVar[Any]] | None = None,
     ) -> None:
         self._engine = _check_engine(engine)
         self._async_engine = engine if isinstance(engine, AsyncEngine) else None
-        self._given_keys = Cipher() if keys is None else Cipher.from_keys(keys)
-        self._has_converter = converter is not None
-        # Shared with the copies that `with_options` makes.
-        self._writing = _Writing(Registry((), Codec(converter)), Keys(Cipher.from_keys(keys)))
-        self._options = _requests.Options()
-        self._messages: list[tuple[Any, ...]] = []
+        super().__init__(
+            keys=keys,
+            converter=converter,
+            propagate=propagate,
+            steps_at_once=_steps_at_once(self._engine),
+        )
 
     def __repr__(self) -> str:
         return f"<durable database {self._engine.url!r}>"
@@ -92,8 +87,8 @@ class Database(Attachment):
 
         It blocks until they exist, on either kind of engine, so awaiting it is optional.
         """
-        _block_on(self._engine, _create_tables)
-        return _Done()
+        _block_on(self._engine, lambda connector: connector.write(_create_tables))
+        return _Created()
 
     def rekey(self) -> int:
         """Rewrite both tables under the first key, and say how many rows that changed.
@@ -102,44 +97,7 @@ class Database(Attachment):
 
         :raises StoreError: If a row needs a key that isn't among this database's.
         """
-        if not self._writing.keys:
-            raise ValueError(
-                f"there is no key to encrypt with; set {KEYS_VARIABLE}, or give Database keys=, to "
-                "the new key followed by any old ones"
-            )
-        return _block_on(self._engine, partial(rekey, self._writing.keys))
-
-    def with_options(
-        self,
-        *,
-        priority: int | None = None,
-        timeout: Duration | None = None,
-        target: str | None = None,
-        delay: Duration | None = None,
-        tags: Mapping[str, str] | None = None,
-        reuse: bool | None = None,
-        with_message: tuple[str, object] | tuple[str, object, str | None] | None = None,
-    ) -> Self:
-        """The same database, whose `start` has what the engine chains on `Engine.start`.
-
-        ``timeout`` and ``delay`` count from when an engine carries the start out.
-
-        :param with_message: A topic, a value and, optionally, a key.
-        """
-        checks: list[tuple[str, Any, Callable[[Any], object]]] = [
-            ("priority", priority, check_priority),
-            ("timeout", timeout, check_timeout),
-            ("target", target, partial(check_name, what="a target")),
-            ("delay", delay, partial(check_duration, what="a delay")),
-            ("tags", tags, check_tags),
-            ("reuse", reuse, bool),
-        ]
-        given = {name: check(value) for name, value, check in checks if value is not None}
-        check_with_message(with_message)
-        changed = copy.copy(self)
-        changed._options = msgspec.structs.replace(self._options, **given)  # noqa: SLF001
-        changed._messages = [with_message] if with_message else self._messages  # noqa: SLF001
-        return changed
+        return _block_on(self._engine, self._rekey)
 
     @overload
     def start(
@@ -161,17 +119,10 @@ class Database(Attachment):
         """`Engine.start`, if and only if the session's transaction commits.
 
         :raises SerializationError: If an argument doesn't fit. The session is left as it was.
+        :raises StoreError: If the engines have keys, and this process has none. On an async
+            engine, the session's flush raises it.
         """
-        call, observer = (
-            Invocation(self._writing.registry, fn, args, kwargs),
-            self._writing.observer,
-        )
-        trace = b"" if observer is None else observer.trace()
-        messages = [self._message(*each) for each in self._messages]
-        start = _requests.Start(
-            call.name, call.version, call.arguments, trace, self._options, messages
-        )
-        self._add(session, id, start)
+        self._add(session, self._start_row(id, fn, args, kwargs))
 
     def send(
         self,
@@ -185,7 +136,7 @@ class Database(Attachment):
         hold: Duration | None = None,
     ) -> None:
         """`Engine.send`, once, if and only if the session's transaction commits."""
-        self._add(session, id, _requests.Send(*self._message(topic, value, key), check_hold(hold)))
+        self._add(session, self._send_row(id, topic, value, key, hold))
 
     def resolve(
         self,
@@ -198,48 +149,38 @@ class Database(Attachment):
         hold: Duration | None = None,
     ) -> None:
         """`Engine.resolve`, if and only if the session's transaction commits."""
-        name = check_name(name, "a promise's name")
-        data = self._writing.registry.codec.encode_untyped(value)
-        self._add(session, id, _requests.Resolve(name, data, check_hold(hold)))
+        self._add(session, self._resolve_row(id, name, value, hold))
 
-    def _message(self, topic: str, value: object, key: str | None = None) -> Message:
-        return Message(
-            check_name(topic, "a topic"),
-            self._writing.registry.codec.encode_untyped(value),
-            None if key is None else check_name(key, "a send key"),
-        )
-
-    def _add(self, session: _AnySession, id: str, request: _requests.Request) -> None:
-        if not isinstance(session, Session | AsyncSession | scoped_session | async_scoped_session):
+    def _add(self, session: Any, columns: dict[str, Any]) -> None:
+        kinds = orm.Session, AsyncSession, orm.scoped_session, async_scoped_session
+        if not isinstance(session, kinds):
             raise TypeError(
                 f"the first argument must be a Session or AsyncSession, got {shown(session)}; "
                 "for a connection, use Session(bind=connection) and flush it"
             )
-        row = _requests.to_row(check_name(id, "an execution's id"), request, self._writing.keys)
         try:
-            session.get_bind(_tables.OutboxRow)
+            bind = session.get_bind(_NewRow)
         except sa.exc.UnboundExecutionError:
             raise ValueError(
                 "this session doesn't know which database has the outbox; give it bind=engine"
             ) from None
+        row = _NewRow(**columns, created_at=datetime.now(UTC))
+        if self._may_lack_keys() and bind.dialect.is_async:
+            row.check = self._refuse_if_engines_have_keys
+        elif self._may_lack_keys():
+            connection: Any = session.connection(bind_arguments={"mapper": _NewRow})
+            self._refuse_if_engines_have_keys(AlchemyTransaction(connection))
         session.add(row)
 
-    def _attach(self, runtime: Runtime) -> None:
-        # Made anew, as each engine may have another event loop.
-        self._runner = make_runner(self._engine)
-        writing = self._writing
-        writing.keys = keys_for(self, runtime.batcher.store) or writing.keys
-        writing.observer = runtime.observer
-        if not self._has_converter:
-            writing.registry = runtime.options.registry
+    def _relay_connector(self) -> Connector:
+        pool = self._engine.pool
+        # Without a pool, each look at the outbox would make a connection.
+        return AlchemyConnector(self._engine, keep_from=pool if type(pool) is sa.NullPool else None)
 
-    async def _serve(self, runtime: Runtime) -> None:
-        try:
-            await Relay(self._engine, keys_for(self, runtime.batcher.store), runtime).serve()
-        finally:
-            if self._writing.registry is runtime.options.registry:
-                # The next engine may have other functions under the same names.
-                self._writing.registry = Registry((), runtime.options.registry.codec)
+    async def _attach(self, runtime: Runtime) -> None:
+        # Made anew, as each engine may have another event loop.
+        self._async_admission = asyncio.Semaphore(_steps_at_once(self._engine))
+        await super()._attach(runtime)
 
 
 def engine_of(database: Database) -> sa.Engine:
@@ -247,23 +188,18 @@ def engine_of(database: Database) -> sa.Engine:
     return database._engine  # noqa: SLF001
 
 
-def runner_of(database: Database) -> Runner:
-    """Where its steps wait, once an engine has it."""
-    return database._runner  # noqa: SLF001
+def async_admission_of(database: Database) -> asyncio.Semaphore:
+    """What an ``async def`` step holds while it uses the database."""
+    return database._async_admission  # noqa: SLF001
 
 
 def bind_for(database: Database, connection: sa.Connection) -> sa.Connection | AsyncConnection:
-    """A connection, in the form that the database's kind of session takes."""
+    """A connection, in the form that a session on this database's engine takes."""
     engine = database._async_engine  # noqa: SLF001
     return connection if engine is None else AsyncConnection(engine, connection)
 
 
-def keys_for(database: Database, store: Store) -> Keys:
-    """The keys with which an engine on this store uses the database's tables."""
-    return Keys(database._given_keys, cipher_of(store))  # noqa: SLF001
-
-
-class _Done:
+class _Created:
     def __await__(self) -> Generator[Any, Any, None]:
         yield from ()
 
@@ -285,28 +221,30 @@ def _check_engine(given: object) -> sa.Engine:
     return engine
 
 
-def _block_on(engine: sa.Engine, work: Callable[[sa.Engine], T]) -> T:
+def _steps_at_once(engine: sa.Engine) -> int:
+    if engine.dialect.name == "sqlite":
+        return 1  # Each holds the write lock.
+    return (isinstance(engine.pool, sa.QueuePool) and engine.pool.size()) or sys.maxsize
+
+
+def _block_on(engine: sa.Engine, work: Callable[[Connector], T]) -> T:
     if not engine.dialect.is_async:
-        return work(engine)
+        return work(AlchemyConnector(engine))
 
     def on_own_pool() -> T:
         # An async connection belongs to the loop that made it, so none may be shared.
-        options = engine.get_execution_options()
-        own = sa.Engine(
-            engine.pool.recreate(), engine.dialect, engine.url, execution_options=options
-        )
+        pool = engine.pool.recreate()
         try:
-            return work(own)
+            with contextlib.closing(AlchemyConnector(engine, keep_from=pool)) as connector:
+                return work(connector)
         finally:
-            own.pool.dispose()
+            pool.dispose()
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, greenlet_spawn(on_own_pool)).result()
 
 
-def _create_tables(engine: sa.Engine) -> None:
-    with engine.connect() as connection, begin(connection) as transaction:
-        if engine.dialect.name == "postgresql":
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
-        _tables.metadata.create_all(connection)
-        transaction.commit()
+def _create_tables(txn: Any) -> None:
+    if not txn.is_sqlite:
+        txn.query(f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})")
+    metadata.create_all(txn.connection)

@@ -1,5 +1,6 @@
 """``@transaction``: a step that is given a session."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -16,17 +17,17 @@ from typing import (
     overload,
 )
 
-import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
-from sqlalchemy.util import await_only, greenlet_spawn
 
 from .._api.decorator import function
+from .._appdb.database import admission_of, keys_for
+from .._appdb.receipts import NotYet, TransactionAttempt
 from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
 from .._steps.info import Info, attempt_of
 from .._values import signature_of, underlying
-from ._database import Database, bind_for, engine_of, keys_for, runner_of
-from ._step import TransactionAttempt
+from ._connections import AlchemyConnector, AlchemyTransaction, in_greenlet
+from ._database import Database, async_admission_of, bind_for, engine_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -129,6 +130,8 @@ _ASYNC = _DatabaseKind("sql.Database(create_async_engine(...))", (), {"is_async"
 
 # The session's own commits and rollbacks stay inside the step's transaction.
 _SESSION_OPTIONS = {"join_transaction_mode": "create_savepoint", "expire_on_commit": False}
+# How long a cancel waits for a step's commit.
+_COMMIT_SECONDS = 5
 
 
 def _with_session(
@@ -141,15 +144,80 @@ def _with_session(
     on_asyncio = issubclass(session_class, AsyncSession)
     kind = _ASYNC if on_asyncio else _SYNC
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = plain(*args, **kwargs)
-        return await_only(result) if on_asyncio and inspect.isawaitable(result) else result
+    def call_for(args: Any, kwargs: Any) -> _SessionCall | None:
+        """What the engine's own call comes to. None means that the function is just called."""
+        if not args or not isinstance(info := args[0], Info):
+            return None
+        if in_test and attempt_of(info).steps.host.find_dependency(kind) is None:
+            return None
+        database: Any = attempt_of(info).dependency(kind)
+        return _SessionCall(
+            info, step, database, session_class, lambda session: plain(session, *args[1:], **kwargs)
+        )
 
-    def in_session(database: Database, args: Any, kwargs: Any, connection: sa.Connection) -> Any:
-        given = session_class(bind=bind_for(database, connection), **_SESSION_OPTIONS)
-        session: Session = given.sync_session if on_asyncio else given
+    def call_plain(args: Any, kwargs: Any) -> Any:
+        return plain(*((None, *args[1:]) if args and isinstance(args[0], Info) else args), **kwargs)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = call_for(args, kwargs)
+        return call_plain(args, kwargs) if call is None else call.in_thread()
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (call := call_for(args, kwargs)) is not None:
+            return await call.on_asyncio()
+        result = call_plain(args, kwargs)
+        return await result if inspect.isawaitable(result) else result
+
+    if in_test and not on_asyncio and is_async(plain):
+        raise TypeError(f"{step.name} takes a Session, so its replacement must be a plain `def`")
+    return functools.wraps(plain)(async_wrapper if on_asyncio else wrapper)
+
+
+class _SessionCall:
+    """One attempt, whose ``code`` is given a session on the attempt's transaction."""
+
+    def __init__(
+        self,
+        info: Info,
+        step: Definition,
+        database: Database,
+        session_class: type[Any],
+        code: Callable[[Any], Any],
+    ) -> None:
+        self._database, self._session_class, self._code = database, session_class, code
+        store = attempt_of(info).steps.host.store
+        assert store is not None
+        connector, keys = AlchemyConnector(engine_of(database)), keys_for(database, store)
+        self._attempt = TransactionAttempt(info, step, connector, keys, self._in_session)
+        # Set while the user's own code runs.
+        self._lent: AlchemyTransaction | None = None
+
+    def in_thread(self) -> Any:
+        return self._attempt.run(admission_of(self._database))
+
+    async def on_asyncio(self) -> Any:
+        attempt = self._attempt
+        while True:
+            try:
+                async with async_admission_of(self._database):
+                    if attempt.store.local:
+                        attempt.prepare()
+                    else:
+                        await asyncio.to_thread(attempt.prepare)
+                    return await in_greenlet(
+                        attempt.try_once,
+                        grace=lambda: _COMMIT_SECONDS * attempt.committing,
+                        waits_for_database=lambda: self._lent is None or self._lent.in_statement,
+                    )
+            except NotYet as obstacle:
+                await asyncio.sleep(attempt.pause_after(obstacle))
+
+    def _in_session(self, txn: AlchemyTransaction) -> Any:
+        bind = bind_for(self._database, txn.connection)
+        given = self._session_class(bind=bind, **_SESSION_OPTIONS)
+        session: Session = given.sync_session if isinstance(given, AsyncSession) else given
         try:
-            result = call(given, *args, **kwargs)
+            result = self._call(txn, given)
             session.commit()
         except BaseException:
             # Rolling back the whole transaction follows, so an error in this part adds nothing.
@@ -159,26 +227,11 @@ def _with_session(
         session.close()
         return result
 
-    def attempt(info: Info, args: Any, kwargs: Any) -> Any:
-        host = attempt_of(info).steps.host
-        if in_test and host.find_dependency(kind) is None:
-            return call(None, *args, **kwargs)
-        database: Any = attempt_of(info).dependency(kind)
-        assert host.store is not None
-        engine, keys = engine_of(database), keys_for(database, host.store)
-        code = functools.partial(in_session, database, args, kwargs)
-        return TransactionAttempt(info, step, engine, keys, runner_of(database), code).run()
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Info):
-            return attempt(args[0], args[1:], kwargs)
-        return plain(*args, **kwargs)
-
-    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Info):
-            return await greenlet_spawn(attempt, args[0], args[1:], kwargs)
-        return await plain(*args, **kwargs)
-
-    if in_test and not on_asyncio and is_async(plain):
-        raise TypeError(f"{step.name} takes a Session, so its replacement must be a plain `def`")
-    return functools.wraps(plain)(async_wrapper if on_asyncio else wrapper)
+    def _call(self, txn: AlchemyTransaction, session: object) -> Any:
+        self._lent = txn
+        try:
+            result = self._code(session)
+            is_async = isinstance(session, AsyncSession) and inspect.isawaitable(result)
+            return txn.wait(result) if is_async else result
+        finally:
+            self._lent = None

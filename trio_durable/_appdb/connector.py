@@ -1,0 +1,209 @@
+"""What the outbox and the receipts need of a database library: transactions, and plain SQL.
+
+A connection is taken as the application set it up, and goes back the same. So nothing here sets
+anything that outlasts a transaction.
+"""
+
+import contextlib
+import re
+import sqlite3
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any, NoReturn, TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+# How long a cancel waits for a query of the engine's own.
+QUERY_SECONDS = 1
+
+_ENDS_TRANSACTION = re.compile(r"\s*(COMMIT|END|ABORT|ROLLBACK(?!(\s+\w+)?\s+TO\b))\b", re.I)
+
+# PostgreSQL's codes for a serialization failure, a deadlock, and a table that has just been made.
+_LOST_A_RACE = {"40001", "40P01", "42P07"}
+_TRANSACTION_HAS_QUERIED = "25001"
+
+
+class AppTransaction(ABC):
+    """A transaction in the application's database. Its methods block, or seem to."""
+
+    is_sqlite: bool
+    _refusal: Exception | None = None
+
+    @abstractmethod
+    def _send(self, statement: str, values: dict[str, Any]) -> tuple[Sequence[Any], int]:
+        """Run a statement as `query` describes, and give its rows and how many it changed."""
+
+    @property
+    @abstractmethod
+    def driver(self) -> Any:
+        """The driver's own connection."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Commit. Nothing else does."""
+
+    @abstractmethod
+    def _watched(self) -> contextlib.AbstractContextManager[object]:
+        """In this block, give each statement to `_check`, and `_refuse` any other way to end."""
+
+    def query(self, statement: str, **values: Any) -> list[tuple[Any, ...]]:
+        """The rows of a statement.
+
+        It has ``{outbox}`` and ``{receipts}`` for the tables, ``:name`` for a value, and
+        ``IN :name`` for a list that isn't empty.
+        """
+        rows, _ = self._send(statement, values)
+        return [tuple(bytes(it) if type(it) is memoryview else it for it in row) for row in rows]
+
+    def change(self, statement: str, **values: Any) -> int:
+        """Like `query`, but say how many rows changed."""
+        return self._send(statement, values)[1]
+
+    def timestamp(self, seconds: float) -> datetime | str:
+        """Unix time as the tables hold it."""
+        moment = datetime.fromtimestamp(seconds, UTC)
+        return f"{moment:%Y-%m-%d %H:%M:%S.%f}" if self.is_sqlite else moment
+
+    def blocking(self, work: Callable[[], T]) -> T:
+        """Call what would block an event loop."""
+        return work()
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Keep the code in the block from ending the transaction, or from going on if it tries."""
+        try:
+            with self._watched():
+                yield
+        except Exception:
+            if self._refusal is None:
+                raise
+        if self._refusal is not None:
+            raise self._refusal
+
+    def _check(self, statement: str) -> None:
+        if self._refusal is not None or _ENDS_TRANSACTION.match(statement):
+            self._refuse()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        self._refusal = self._refusal or RuntimeError(
+            "a @transaction step can't end its connection's transaction, so nothing was "
+            "committed; return to commit, or raise to roll back"
+        )
+        raise self._refusal
+
+
+class Connector(ABC):
+    """A way into the application's database, for one attempt or one engine."""
+
+    # For messages: which database this is, and what makes its tables.
+    name: str
+    how_to_create: str
+
+    def __init__(self) -> None:
+        self._may_set_isolation = True
+        self._threads = trio.CapacityLimiter(2)
+
+    @abstractmethod
+    def begin(self, *, write: bool) -> contextlib.AbstractContextManager[AppTransaction]:
+        """A transaction at the application's isolation level, rolled back unless it is committed.
+
+        On SQLite, only one that may ``write`` is a real transaction.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up any connection that was kept between transactions."""
+
+    def is_passing(self, error: Exception) -> bool:
+        """Whether the database is up, and another try may well get through."""
+        return _code_of(error) in {"busy", *_LOST_A_RACE}
+
+    def read(self, work: Callable[[AppTransaction], T]) -> T:
+        """Like `write`, for work that changes nothing."""
+        return self._transact(work, write=False)
+
+    def write(self, work: Callable[[AppTransaction], T]) -> T:
+        """Do work of our own in a transaction, and again if another transaction got in its way."""
+        return self._transact(work, write=True)
+
+    def _transact(self, work: Callable[[AppTransaction], T], *, write: bool) -> T:
+        while True:
+            try:
+                with self.begin(write=write) as txn:
+                    # At SERIALIZABLE, even our reads could fail the application's transactions.
+                    if self._may_set_isolation and not txn.is_sqlite:
+                        txn.change("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                    result = work(txn)
+                    if write:
+                        txn.commit()
+                    return result
+            except Exception as error:
+                if self._may_set_isolation and _code_of(error) == _TRANSACTION_HAS_QUERIED:
+                    self._may_set_isolation = False  # A listener queries first, and always will.
+                elif _code_of(error) not in _LOST_A_RACE:
+                    raise
+
+    async def run(self, work: Callable[[], T], *, after: float = 0) -> T:
+        """Do database work from trio, apart from the threads of steps.
+
+        A cancel waits briefly, so that the connection is given back.
+
+        :param after: A pause before it, which is in real time even under a test's clock.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        ended = threading.Event()
+
+        def tracked() -> T:
+            try:
+                time.sleep(after)
+                return work()
+            finally:
+                ended.set()
+
+        try:
+            return await trio.to_thread.run_sync(
+                tracked, abandon_on_cancel=True, limiter=self._threads
+            )
+        except trio.Cancelled:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(ended.wait, QUERY_SECONDS, limiter=self._threads)
+            raise
+
+    async def briefly(self, work: Callable[[], object]) -> None:
+        """Try some work, even if cancelled, for at most `QUERY_SECONDS`. It may fail."""
+
+        def quietly() -> None:
+            with contextlib.suppress(Exception):
+                work()
+
+        thread = threading.Thread(target=quietly, name="trio-durable database", daemon=True)
+        thread.start()
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(thread.join, QUERY_SECONDS, limiter=self._threads)
+
+
+class Interrupted(Exception):
+    """The application cancelled the work's asyncio task, as one that cancels every task does."""
+
+
+def _code_of(error: BaseException | None) -> str | None:
+    """PostgreSQL's SQLSTATE, or ``"busy"`` if SQLite is locked."""
+    while error is not None:
+        if isinstance(error, sqlite3.Error):
+            is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+            return "busy" if is_busy else None
+        if code := getattr(error, "sqlstate", None) or getattr(error, "pgcode", None):
+            return str(code)
+        error = error.__cause__
+    return None
+
+
+def brief(error: Exception) -> str:
+    """A database's error on one line, without the statement and its parameters."""
+    cause = getattr(error, "orig", None) or error
+    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"

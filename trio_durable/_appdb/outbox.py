@@ -1,0 +1,387 @@
+"""The outbox: what a row asks for, and the task of each engine that carries the rows out.
+
+No transaction spans the store and the application's database. So a row's effect commits in the
+store together with a *mark*, and only then does the row leave the outbox. Whoever reads the row in
+between, after a crash or on another engine, finds the mark and only repeats the removal. No lock is
+held in the database meanwhile, so an engine that stalls holds up no other.
+
+A mark is forgotten after its row has left. An engine that read the row before that, and then
+stalled, would carry it out again. So forgetting raises the *generation*, and rows are accepted
+only from an engine that read the present generation before it read them.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, takewhile
+from typing import NamedTuple, TypeVar
+
+import attrs
+import msgspec
+
+from .._api.runtime import Runtime
+from .._api.starts import StartOptions, check_repeat
+from .._backoff import Backoff
+from .._checks import check_name
+from .._errors import DurableError, SerializationError, StoreError
+from .._records.execution import ANY_VERSION, encode_record
+from .._records.journal import OutcomeKind
+from .._records.keys import digest
+from .._stores.cipher import MissingKey
+from .._stores.damage import UNREADABLE, load_all
+from .._stores.interface import Reader, Transaction
+from .._transitions import held, reuse
+from . import receipts
+from .connector import AppTransaction, Connector, Interrupted, brief
+from .keys import HEAD_BYTES, TableKeys, announce
+
+T = TypeVar("T")
+
+logger = logging.getLogger("trio_durable")
+
+_GENERATION = b"Og"
+_MARK = b"Om"  # + digest of the row's key and its count of failures
+
+_POLL_SECONDS = 0.04
+_SWEEP_SECONDS = 60
+_DAY = 86400
+_FAILED_ROWS_DAYS = 7
+# Only a mark whose row is known to have left can go at once. Any other may be for the row of
+# another database, whose engines are down.
+_STRAY_MARKS_DAYS = 30
+_MOST_SPENT_MARKS = 1000
+_MOST_STRAY_MARKS = 10_000
+_BATCH_ROWS = 200
+_BATCH_BYTES = 4 << 20
+_ERROR_CHARACTERS = 2000
+
+_WAITING = "FROM {outbox} WHERE failed_at IS NULL ORDER BY id"
+# Such a row is sound, so it never expires: it waits for an engine that has its key.
+_LACKED_KEY = (
+    f"substr(coalesce(error, ''), 1, {len(MissingKey.__name__)}) = '{MissingKey.__name__}'"
+)
+_HEAD = f"substr(payload, 1, {HEAD_BYTES})"
+
+_Effect = Callable[[Transaction], object]
+
+
+# A row's payload is one of these three. Users' tables hold them, so add fields only at the end.
+
+
+class StartPayload(msgspec.Struct, array_like=True, frozen=True, tag="start"):
+    """A start. One by name has `ANY_VERSION`."""
+
+    function: str
+    version: int
+    arguments: bytes
+    trace: bytes
+    options: StartOptions
+    messages: list[reuse.Message]
+    context: bytes = b""
+
+    def effect(self, id: str, runtime: Runtime) -> _Effect:
+        """What it does to the store."""
+        registry = runtime.options.registry
+        same = registry.codec.same_untyped_arguments
+        if (fn := registry.functions.get((self.function, self.version))) is not None:
+            signature = fn.signature(registry.codec)
+            same = partial(signature.same, replay=False)
+            if self.version == ANY_VERSION:
+                signature.decode(self.arguments)
+        draft = partial(
+            self.options.draft,
+            *(id, self.function, self.version),
+            trace=self.trace,
+            context=self.context,
+        )
+        if runtime.worker is not None:
+            runtime.worker.reporter.started(draft(now=0))
+        check = partial(
+            check_repeat, self.function, self.arguments, lambda first: same(first, self.arguments)
+        )
+        return lambda txn: reuse.start(
+            txn, draft(now=txn.now), self.arguments, self.messages, check
+        )
+
+
+class SendPayload(msgspec.Struct, array_like=True, frozen=True, tag="send"):
+    """A message."""
+
+    topic: str
+    value: bytes
+    key: str | None
+    hold: float | None
+
+    def effect(self, id: str, runtime: Runtime) -> _Effect:
+        """What it does to the store."""
+        return lambda txn: held.send(txn, id, self.topic, self.value, self.key, self.hold)
+
+
+class ResolvePayload(msgspec.Struct, array_like=True, frozen=True, tag="resolve"):
+    """A promise's value."""
+
+    name: str
+    value: bytes
+    hold: float | None
+
+    def effect(self, id: str, runtime: Runtime) -> _Effect:
+        """What it does to the store."""
+        same = partial(runtime.options.registry.codec.same_untyped, replay=False)
+        promise = self.name, OutcomeKind.VALUE, self.value
+        return lambda txn: held.settle_promise(txn, id, *promise, self.hold, same)
+
+
+Payload = StartPayload | SendPayload | ResolvePayload
+
+_decode_payload: Callable[[bytes], Payload] = msgspec.msgpack.Decoder(Payload).decode
+
+
+class _WaitingRow(NamedTuple):
+    id: int
+    key: str
+    kind: str
+    execution_id: str
+    payload: bytes
+    failures: int
+
+
+class _RowMark(msgspec.Struct, array_like=True, frozen=True):
+    """When a row was taken and, if it was refused, the error's class and message."""
+
+    at: float
+    error: tuple[str, str] | None = None
+
+
+_decode_mark = msgspec.msgpack.Decoder(_RowMark).decode
+
+
+@attrs.define
+class _Delivery:
+    """One row on its way: the name of its mark, and its effect or why it can have none."""
+
+    mark: bytes
+    effect: _Effect | Exception
+
+    def take(self, txn: Transaction) -> _RowMark:
+        """Have the effect or be refused, and leave the mark."""
+        refusal = self.effect if isinstance(self.effect, Exception) else self._try(self.effect, txn)
+        mark = _RowMark(txn.now)
+        if refusal is not None:
+            message = str(refusal)[:_ERROR_CHARACTERS].encode(errors="replace").decode()
+            mark = _RowMark(txn.now, (type(refusal).__name__, message.replace("\0", " ")))
+        txn.put(_MARK + self.mark, encode_record(mark))
+        return mark
+
+    def _try(self, effect: _Effect, txn: Transaction) -> Exception | None:
+        try:
+            effect(txn)
+        except UNREADABLE as damage:
+            # The effect may be half done, so the write must fail. The next refuses this row.
+            self.effect = damage
+            raise
+        except StoreError:
+            raise
+        except DurableError as refusal:  # A transition refuses before it changes anything.
+            return refusal
+        return None
+
+
+def _generation(reader: Reader) -> bytes | None:
+    return reader.get(_GENERATION)
+
+
+def _carry_out(
+    read_in: bytes | None, deliveries: Sequence[_Delivery], txn: Transaction
+) -> list[_RowMark] | None:
+    """Take each row that has no mark, in order. None means that they must be read again."""
+    txn.lock(_GENERATION)
+    if _generation(txn) != read_in:
+        return None
+    stored = txn.get_many([_MARK + each.mark for each in deliveries])
+    return [
+        each.take(txn) if data is None else _decode_mark(data)
+        for each, data in zip(deliveries, stored, strict=True)
+    ]
+
+
+def _forget(marks: Sequence[bytes], txn: Transaction) -> None:
+    txn.lock(_GENERATION)
+    txn.put(_GENERATION, (int.from_bytes(_generation(txn) or b"") + 1).to_bytes(8))
+    for mark in marks:
+        txn.delete(_MARK + mark)
+
+
+def _marks_before(time: float, reader: Reader) -> list[bytes]:
+    found = load_all(reader, _MARK, _decode_mark, limit=_MOST_STRAY_MARKS)
+    return [name for name, mark in found if mark is not None and mark.at < time]
+
+
+class Relay:
+    """An engine's task for one database. It carries out the outbox, and keeps both tables small."""
+
+    def __init__(self, connector: Connector, keys: TableKeys, runtime: Runtime) -> None:
+        self._connector = connector
+        self._keys = keys
+        self._runtime = runtime
+        self._batcher = runtime.batcher
+        self._store_name: str | None = None
+        # The marks of the rows that this relay has seen leave the outbox.
+        self._spent: list[bytes] = []
+        self._sweep_at = 0.0
+
+    async def serve(self) -> None:
+        """Work until cancelled. Whatever fails is tried again, and logged when it first does."""
+        connector, backoff = self._connector, Backoff(_POLL_SECONDS, 0.5)
+        problem, pause = None, 0.0
+        while True:
+            try:
+                pause = 0 if await self._turn(pause) else _POLL_SECONDS
+            except Interrupted:
+                pass
+            except Exception as error:
+                if problem != (problem := brief(error)):
+                    logger.error(
+                        "the outbox of %s has to wait: %s. It is tried until that is put right; if "
+                        "a table is missing, %s",
+                        *(connector.name, problem, connector.how_to_create),
+                    )
+                with suppress(Interrupted):
+                    await connector.run(connector.close, after=backoff.next())
+            else:
+                if problem is not None:
+                    logger.warning("the outbox of %s works again", connector.name)
+                problem = None
+                backoff.reset()
+
+    async def _turn(self, pause: float = 0) -> bool:
+        """Do what is to be done after a pause, and say whether there may be more."""
+        had_rows = await self.relay_batch(pause)
+        now = self._batcher.store.now()
+        if sweep_is_due := now >= self._sweep_at:
+            self._sweep_at = now + _SWEEP_SECONDS
+            await self._sweep(now, outbox_is_empty=not had_rows)
+        if self._spent and (sweep_is_due or len(self._spent) >= _MOST_SPENT_MARKS):
+            await self._batcher.write(partial(_forget, tuple(self._spent)))
+            self._spent.clear()
+        return had_rows or self._sweep_at <= now
+
+    async def relay_batch(self, pause: float = 0) -> bool:
+        """Carry out the first of the rows that wait, and say whether there were any."""
+        while self._store_name is None:
+            self._store_name = await self._batcher.peek(receipts.store_name)
+            if self._store_name is None:
+                await self._batcher.write(receipts.name_store)
+        if not await self._read(lambda txn: txn.query(f"SELECT id {_WAITING} LIMIT 1"), pause):
+            return False
+        generation = await self._batcher.peek(_generation)
+        if rows := await self._read(_read_batch):
+            deliveries = [self._delivery(row) for row in rows]
+            if (marks := await self._deliver(generation, deliveries)) is not None:
+                for row, error in await self._write(partial(self._settle, rows, marks)):
+                    _log_failure(row, *error)
+                self._spent += [each.mark for each in deliveries]
+        return True
+
+    async def _read(self, work: Callable[[AppTransaction], T], pause: float = 0) -> T:
+        return await self._connector.run(partial(self._connector.read, work), after=pause)
+
+    async def _write(self, work: Callable[[AppTransaction], T]) -> T:
+        return await self._connector.run(partial(self._connector.write, work))
+
+    def _delivery(self, row: _WaitingRow) -> _Delivery:
+        mark = digest(f"{row.key} {row.failures}")
+        # The store decides even a refusal, as another engine may have been able to read the row.
+        try:
+            id = check_name(row.execution_id, "an execution's id")
+            payload = _decode_payload(self._keys.decrypt(row.payload, row.key, id))
+            return _Delivery(mark, payload.effect(id, self._runtime))
+        except msgspec.DecodeError as error:
+            return _Delivery(mark, SerializationError(f"the payload can't be read ({error})"))
+        except Exception as error:
+            return _Delivery(mark, error)
+
+    async def _deliver(
+        self, generation: bytes | None, deliveries: list[_Delivery]
+    ) -> list[_RowMark] | None:
+        while True:
+            before = [each.effect for each in deliveries]
+            try:
+                return await self._batcher.write(partial(_carry_out, generation, deliveries))
+            except StoreError:
+                if before == [each.effect for each in deliveries]:
+                    raise
+
+    def _settle(
+        self, rows: Sequence[_WaitingRow], marks: Sequence[_RowMark], txn: AppTransaction
+    ) -> list[tuple[_WaitingRow, tuple[str, str]]]:
+        """Delete the rows that were carried out. Set aside the others, and give those."""
+        taken = list(zip(rows, marks, strict=True))
+        if done := [row for row, mark in taken if mark.error is None]:
+            txn.change(
+                "DELETE FROM {outbox} WHERE id IN :ids AND key IN :keys",
+                ids=[row.id for row in done],
+                keys=[row.key for row in done],
+            )
+        return [
+            (row, mark.error)
+            for row, mark in taken
+            if mark.error is not None
+            and txn.change(
+                "UPDATE {outbox} SET failed_at = :at, failures = failures + 1, error = :error "
+                "WHERE id = :id AND key = :key AND failures = :failures",
+                at=txn.timestamp(mark.at),
+                # A message may quote the arguments, which keys are there to hide.
+                error=mark.error[0] if self._keys else ": ".join(mark.error),
+                id=row.id,
+                key=row.key,
+                failures=row.failures,
+            )
+        ]
+
+    async def _sweep(self, now: float, *, outbox_is_empty: bool) -> None:
+        """Do a bounded part of the cleaning, so that the outbox isn't kept waiting."""
+        assert self._store_name is not None
+        if due := await self._read(partial(receipts.due, self._store_name, now)):
+            needed = await self._batcher.read(partial(receipts.still_needed, due))
+            await self._write(partial(receipts.sweep, due, needed, now))
+        if len(due) == receipts.PAGE:
+            self._sweep_at = now
+            return
+        await self._connector.run(partial(self._sweep_failed, now - _FAILED_ROWS_DAYS * _DAY))
+        await self._connector.run(partial(announce, self._connector, has_keys=bool(self._keys)))
+        # A row that still waits needs its mark, however long the engines were down.
+        if outbox_is_empty:
+            before = now - _STRAY_MARKS_DAYS * _DAY
+            self._spent += await self._batcher.read(partial(_marks_before, before))
+
+    def _sweep_failed(self, before: float) -> None:
+        """Delete the rows that failed before then, and try those again whose key is at hand."""
+        expired = f"FROM {{outbox}} WHERE failed_at < :before AND NOT {_LACKED_KEY}"
+        locked = f"WHERE failed_at IS NOT NULL AND {_LACKED_KEY}"
+        read, write = self._connector.read, self._connector.write
+        # Look first, since on SQLite even a change of nothing waits for every other writer.
+        if read(lambda txn: txn.query(f"SELECT 1 {expired} LIMIT 1", before=txn.timestamp(before))):
+            write(lambda txn: txn.change(f"DELETE {expired}", before=txn.timestamp(before)))
+        heads = read(lambda txn: txn.query(f"SELECT DISTINCT {_HEAD} FROM {{outbox}} {locked}"))
+        if readable := [head for (head,) in heads if self._keys.holder(head)]:
+            unlock = f"UPDATE {{outbox}} SET failed_at = NULL {locked} AND {_HEAD} IN :heads"
+            write(lambda txn: txn.change(unlock, heads=readable))
+
+
+def _read_batch(txn: AppTransaction) -> list[_WaitingRow]:
+    sizes = txn.query(f"SELECT length(payload) {_WAITING} LIMIT {_BATCH_ROWS}")
+    totals = accumulate(size for (size,) in sizes)
+    fitting = len(list(takewhile(lambda total: total <= _BATCH_BYTES, totals)))
+    select = f"SELECT {', '.join(_WaitingRow._fields)} {_WAITING} LIMIT :count"
+    return [_WaitingRow(*row) for row in txn.query(select, count=fitting or 1)]
+
+
+def _log_failure(row: _WaitingRow, error: str, message: str) -> None:
+    logger.error(
+        "row %d of durable_outbox, a %s of execution %r, failed with %s: %s. It stays there %s",
+        *(row.id, row.kind, row.execution_id, error, message.rstrip(".")),
+        "until an engine has the key"
+        if error == MissingKey.__name__
+        else f"for {_FAILED_ROWS_DAYS} days; to try it again, set its failed_at to NULL",
+    )

@@ -1,0 +1,313 @@
+"""Receipts: how a transaction step happens once, and how long the proof is kept.
+
+An attempt's first statement inserts the receipt, whose primary key makes every other attempt of the
+call wait for this one's end. Holding that lock, it asks the store whether the execution is still
+its own. If so, the receipt can't have been there and been swept, and no other worker has recorded
+an outcome. Only then does the user's code run.
+
+So a receipt can go as soon as the store shows that its call can never run again: the execution has
+resolved, continued as new or been purged. A rejected or cancelled one may yet be retried.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import trio
+
+from .._backoff import Backoff
+from .._errors import Conflict, StoreError
+from .._functions.function import Definition
+from .._records.execution import FINAL, Execution, Status
+from .._records.keys import digest
+from .._steps.info import Info, attempt_of
+from .._stores.damage import is_stand_in
+from .._stores.interface import Reader, Transaction
+from .connector import AppTransaction, Connector, brief
+from .keys import TableKeys
+
+T = TypeVar("T")
+
+logger = logging.getLogger("trio_durable")
+
+PAGE = 200
+
+_STORE_NAME = b"On"
+_FIRST_CHECK_SECONDS = 60
+_RECHECK_SECONDS = 3600
+_LONG_WAIT_SECONDS = 5
+# How often a thread that waits to be admitted looks for a cancel.
+_CANCEL_SECONDS = 0.05
+
+_INSERT = (
+    "INSERT INTO {receipts} AS receipt (call, step, store, execution_id, run, check_at) "
+    "VALUES (:call, :step, :store, :execution_id, :run, :check_at) ON CONFLICT (call, step)"
+)
+_IS_THIS = "call = :call AND step = :step"
+# What decides, on PostgreSQL, which table a name means and who may write to it. Setting the first
+# resets the second.
+_SETTINGS = "session_authorization", "role", "search_path"
+_CURRENT_SETTINGS = ", ".join(f"current_setting('{name}')" for name in _SETTINGS)
+
+
+def store_name(reader: Reader) -> str | None:
+    """What tells this store's receipts from those of another on the same database."""
+    name = reader.get(_STORE_NAME)
+    return None if name is None else name.hex()
+
+
+def name_store(txn: Transaction) -> None:
+    """Give the store a name, unless it has one."""
+    txn.lock(_STORE_NAME)
+    if txn.get(_STORE_NAME) is None:
+        txn.put(_STORE_NAME, os.urandom(16))
+
+
+def _run_of(execution: Execution) -> str:
+    """Stands for the execution's token, which must not leave the store."""
+    return digest("receipts", execution.token).hex()
+
+
+class NotYet(Exception):
+    """None of the user's code has run, or its outcome is unknown. Look for the receipt again."""
+
+
+class TransactionAttempt:
+    """One attempt of a transaction step, whose ``code`` runs the user's function."""
+
+    # From the moment that it asks to commit, a cancel is too late.
+    committing = False
+
+    def __init__(
+        self,
+        info: Info,
+        step: Definition,
+        connector: Connector,
+        keys: TableKeys,
+        code: Callable[[Any], Any],
+    ) -> None:
+        attempt = attempt_of(info)
+        self._connector, self._keys, self._code = connector, keys, code
+        self._check_cancelled = info.check_cancelled
+        assert attempt.steps.host.store is not None
+        self._steps, self.store = attempt.steps, attempt.steps.host.store
+        self._execution = execution = attempt.steps.run.execution
+        self._shape = step.signature(attempt.steps.codec).result
+        self._call, self._step = info.id, attempt.call.name
+        # While an earlier commit is possible, failing could have the workflow take it for undone.
+        self._may_have_committed = execution.epoch > 1 and (
+            step.deferred or attempt.call.at <= execution.updated_at
+        )
+        # The error of this attempt's own commit, which may or may not have happened.
+        self._failed_commit: Exception | None = None
+        self._committed = False
+        self._result: Any = None
+        self._store_name: str | None = None
+        self._backoff = Backoff(0.01, 0.5)
+        self._warn_at = time.monotonic() + _LONG_WAIT_SECONDS
+
+    def run(self, admission: threading.Semaphore) -> Any:
+        """In a step's thread: the result of the call's one committed transaction."""
+        while True:
+            while not admission.acquire(timeout=_CANCEL_SECONDS):
+                self._check_cancelled()
+            try:
+                self.prepare()
+                return self.try_once()
+            except NotYet as obstacle:
+                pause = self.pause_after(obstacle)
+            finally:
+                admission.release()
+            time.sleep(pause)
+            self._check_cancelled()
+
+    def prepare(self) -> None:
+        """Ask the store what can be asked before any lock is held."""
+        self._store_name = self._store_name or self._ask_store(store_name)
+        if self._store_name is None:
+            raise NotYet("the engine has yet to name its store")
+
+    def pause_after(self, obstacle: NotYet) -> float:
+        """How long to wait before the next try."""
+        if time.monotonic() >= self._warn_at:
+            self._warn_at = float("inf")
+            logger.warning(
+                "step %r of execution %r waits for its database or store: %s",
+                *(self._step, self._execution.id, obstacle),
+            )
+        return self._backoff.next()
+
+    def try_once(self) -> Any:
+        """Run the code and commit, or give the result in the receipt."""
+        claimed = self.committing = False
+        try:
+            with self._connector.begin(write=True) as txn:
+                settings = self._claim(txn)
+                if claimed := settings is not None:
+                    self._perform(txn, settings)
+                    return self._result
+            stored = self._connector.read(self._stored)
+        except (Exception, asyncio.CancelledError) as error:
+            if self._committed:  # It came while the connection went back to its pool.
+                return self._result
+            if claimed or not isinstance(error, Exception):
+                raise
+            if self._may_have_committed or self._connector.is_passing(error):
+                raise NotYet(brief(error)) from error
+            raise
+        if not stored:
+            raise NotYet("its receipt was swept")
+        return self._result_in(stored[0][0], txn)
+
+    def _receipt(self, txn: AppTransaction) -> dict[str, Any]:
+        return {
+            "call": self._call,
+            "step": self._step,
+            "store": self._store_name,
+            "execution_id": self._execution.id,
+            "run": _run_of(self._execution),
+            "check_at": txn.timestamp(self.store.now() + _FIRST_CHECK_SECONDS),
+        }
+
+    def _claim(self, txn: AppTransaction) -> Sequence[str] | None:
+        """Insert the receipt, and give the settings that did it. None means that it was there."""
+        claim, receipt = f"{_INSERT} DO NOTHING", self._receipt(txn)
+        try:
+            if txn.is_sqlite:
+                return () if txn.change(claim, **receipt) else None
+            return next(iter(txn.query(f"{claim} RETURNING {_CURRENT_SETTINGS}", **receipt)), None)
+        except Exception as error:
+            error.add_note(f"If durable_receipts is missing, {self._connector.how_to_create}.")
+            raise
+
+    def _perform(self, txn: AppTransaction, settings: Any) -> None:
+        if self._failed_commit is not None:
+            raise self._failed_commit  # There was no receipt, so it didn't happen.
+        ask = partial(self._ask_store, self._is_still_ours)
+        if not (ask() if self.store.local else txn.blocking(ask)):
+            # The store takes nothing more from this run, so the error is never recorded.
+            raise Conflict(f"execution {self._execution.id!r} has ended, or has another worker")
+        self._check_cancelled()
+        with txn.lent():
+            value = self._code(txn)
+        data = self._shape.encode(value)
+        self._result = self._shape.decode(data)
+        if not self._complete(txn, settings, self._keys.encrypt(data, self._call, self._step)):
+            raise RuntimeError(
+                f"step {self._step!r} lost its receipt, so nothing was committed; it must not "
+                "roll back through the driver, or change durable_receipts"
+            )
+        self._check_cancelled()
+        self.committing = True
+        try:
+            txn.commit()
+        except Exception as error:
+            self._failed_commit, self._may_have_committed = error, True
+            raise NotYet(brief(error)) from error
+        self._committed = True
+
+    def _complete(self, txn: AppTransaction, settings: Sequence[str], result: bytes) -> bool:
+        """Put the result in the receipt, if that is still as it was inserted."""
+        if txn.is_sqlite:
+            update = f"UPDATE {{receipts}} SET result = :result WHERE {_IS_THIS} AND result IS NULL"
+            return txn.change(update, call=self._call, step=self._step, result=result) == 1
+        # An UPDATE would search the table, and at SERIALIZABLE that conflicts with other steps.
+        with _under(txn, settings):
+            return txn.query(
+                f"{_INSERT} DO UPDATE SET result = :result WHERE receipt.result IS NULL "
+                "RETURNING result IS NOT NULL",
+                result=result,
+                **self._receipt(txn),
+            ) == [(True,)]
+
+    def _stored(self, txn: AppTransaction) -> list[tuple[Any, ...]]:
+        select = f"SELECT result FROM {{receipts}} WHERE {_IS_THIS}"
+        return txn.query(select, call=self._call, step=self._step)
+
+    def _result_in(self, receipt: bytes | None, txn: AppTransaction) -> Any:
+        if receipt is None:
+            raise Conflict(
+                f"step {self._step!r} committed through the driver, halfway through its code, so "
+                "it has no result and isn't run again; take that commit out"
+            )
+        try:
+            return self._shape.decode(self._keys.decrypt(receipt, self._call, self._step))
+        except Exception as error:
+            # A failure would have the workflow take the step for undone. A closed run records none.
+            reason = (
+                f"step {self._step!r} has committed, but its result in durable_receipts can't be "
+                f"read. Restore the key or the return type that it was written with. {error}"
+            )
+            block = partial(self._steps.run.block, reason)
+            txn.blocking(lambda: trio.from_thread.run_sync(block, trio_token=self._steps.token))
+            raise
+
+    def _is_still_ours(self, reader: Reader) -> bool:
+        ours, stored = self._execution, reader.execution(self._execution.id)
+        if stored is None or stored.status in FINAL:
+            return False
+        return (stored.token, stored.epoch) == (ours.token, ours.epoch)
+
+    def _ask_store(self, query: Callable[[Reader], T]) -> T:
+        try:
+            return self.store.read(query)
+        except StoreError as error:
+            raise NotYet(brief(error)) from error
+
+
+@contextlib.contextmanager
+def _under(txn: AppTransaction, settings: Sequence[str]) -> Iterator[None]:
+    """Undo a step's ``SET LOCAL`` for one block. Its deferred triggers need it back afterwards."""
+    [steps_own] = txn.query(f"SELECT {_CURRENT_SETTINGS}")
+    if steps_own == settings:
+        yield
+        return
+    first = next(n for n, value in enumerate(settings) if value != steps_own[n])
+
+    def apply(values: Sequence[str]) -> None:
+        for name, value in zip(_SETTINGS[first:], values[first:], strict=True):
+            txn.query("SELECT set_config(:name, :value, true)", name=name, value=value)
+
+    apply(settings)
+    yield
+    apply(steps_own)
+
+
+def due(store: str, now: float, txn: AppTransaction) -> list[tuple[Any, ...]]:
+    """A page of the store's receipts that it is time to look at."""
+    return txn.query(
+        "SELECT call, execution_id, run FROM {receipts} WHERE store = :store AND check_at <= :now "
+        f"LIMIT {PAGE}",
+        store=store,
+        now=txn.timestamp(now),
+    )
+
+
+def still_needed(page: Sequence[Any], reader: Reader) -> set[str]:
+    """The calls that could run again."""
+    executions = {id: reader.execution(id) for id in {id for _, id, _ in page}}
+    return {call for call, id, run in page if _may_run_again(executions[id], run)}
+
+
+def _may_run_again(execution: Execution | None, run: str) -> bool:
+    if execution is None or execution.status is Status.RESOLVED:
+        return False
+    return is_stand_in(execution) or _run_of(execution) == run
+
+
+def sweep(page: Sequence[Any], needed: set[str], now: float, txn: AppTransaction) -> None:
+    """Delete the receipts that aren't needed, and put off the next look at the others."""
+    if spent := [call for call, _, _ in page if call not in needed]:
+        txn.change("DELETE FROM {receipts} WHERE call IN :calls", calls=spent)
+    if needed:
+        txn.change(
+            "UPDATE {receipts} SET check_at = :later WHERE call IN :calls",
+            later=txn.timestamp(now + _RECHECK_SECONDS),
+            calls=list(needed),
+        )
