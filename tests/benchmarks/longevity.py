@@ -49,7 +49,7 @@ async def visit(store, round):
             await (await engine.get(id)).result()
 
         costs["waking one"] = await seconds(wake(f"w{round}"))
-        transport = httpx.ASGITransport(create_app(engine))
+        transport = httpx.ASGITransport(create_app(engine, authorize=lambda _: True))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
             for name, path in PAGES.items():
                 began = time.perf_counter()

@@ -33,9 +33,12 @@ def serve(store, *options, **variables):
 @contextmanager
 def browse(url, **options):
     """A page that must raise no error, and ask nothing of any other site."""
+    link, url = url, url.partition("?")[0]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=require("chromium"))
         page = browser.new_page(base_url=url, **{"viewport": WIDE, **options})
+        if link != url:
+            page.goto(link)
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", errors.append)

@@ -86,10 +86,13 @@ def test_updates_keep_focus_clicks_selection_and_drafts(store):
 
 
 def test_signing_in_and_out_and_a_server_that_hangs(store):
-    with serve(store, TRIO_DURABLE_TOKEN="sesame") as server, browse(server.url) as page:
+    with (
+        serve(store, TRIO_DURABLE_TOKEN="open-sesame-open-sesame") as server,
+        browse(server.url) as page,
+    ):
         assert page.request.post("login", form={"token": "x" * 5000}).status == 413
         page.goto("execution?id=order-17")
-        for token in ("wrong", "sesame"):
+        for token in ("wrong", "open-sesame-open-sesame"):
             page.get_by_label("Token").fill(token)
             button(page, "Sign in").click()
         expect(page.locator("h1")).to_contain_text("order-17")
@@ -105,7 +108,7 @@ def test_signing_in_and_out_and_a_server_that_hangs(store):
         page.context.clear_cookies()
         expect(page.locator("#warning")).to_contain_text("sign-in has expired")
         page.get_by_role("link", name="Sign in again").click()
-        page.get_by_label("Token").fill("sesame")
+        page.get_by_label("Token").fill("open-sesame-open-sesame")
         page.keyboard.press("Enter")
         expect(page.locator("h1")).to_contain_text("order-17")
         button(page, "Sign out").click()

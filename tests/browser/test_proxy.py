@@ -57,13 +57,13 @@ def nginx(directory, upstream, host):
 @pytest.mark.parametrize("host", ["$host", "$http_host"])
 def test_signing_in_and_acting_through_a_proxy(store, tmp_path, host):
     with (
-        serve(store, TRIO_DURABLE_TOKEN="sesame") as server,
+        serve(store, TRIO_DURABLE_TOKEN="open-sesame-open-sesame") as server,
         nginx(tmp_path, server.url, host) as url,
         browse(url, ignore_https_errors=True) as page,
     ):
-        assert page.request.get("", headers={"authorization": "bearer sesame"}).ok
+        assert page.request.get("", headers={"authorization": "bearer open-sesame-open-sesame"}).ok
         page.goto("execution?id=order-17")
-        page.get_by_label("Token").fill("sesame")
+        page.get_by_label("Token").fill("open-sesame-open-sesame")
         button(page, "Sign in").click()
         button(page, "Resolve with true").click()
         expect(page.locator("#notice")).to_contain_text("is resolved")

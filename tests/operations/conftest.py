@@ -1,5 +1,6 @@
 import html
 import re
+import secrets
 import time
 from datetime import UTC, datetime
 
@@ -13,10 +14,13 @@ from tests.operations import desk
 from tests.world import World
 from trio_durable.web import create_app
 
+TOKEN = secrets.token_urlsafe()
+BEARER = {"authorization": f"Bearer {TOKEN}"}
+
 
 def browser_of(engine):
-    transport = httpx.ASGITransport(create_app(engine))
-    return httpx.AsyncClient(transport=transport, base_url="http://localhost")
+    transport = httpx.ASGITransport(create_app(engine, token=TOKEN))
+    return httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=BEARER)
 
 
 def link(page, id):

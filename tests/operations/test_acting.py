@@ -20,7 +20,7 @@ from trio_durable._operator.writing import transact, transact_each
 from trio_durable._records.journal import Kind
 from trio_durable._transitions.basics import chunk_key
 
-from .conftest import browser_of, fill_queue, link
+from .conftest import TOKEN, browser_of, fill_queue, link
 from .test_cli import cli, data
 from .test_web import visit
 
@@ -189,8 +189,8 @@ async def test_every_page_opens_and_a_form_posted_twice_acts_once(troubled):
     "next", ["//elsewhere.example", "https://elsewhere.example", "../x", "a\nb"]
 )
 async def test_signing_in_leads_only_to_our_own_pages(filled_lmdb, next):
-    async with visit(filled_lmdb, token="sesame") as (http, _):
-        response = await http.post("/login", params={"next": next}, data={"token": "sesame"})
+    async with visit(filled_lmdb, token=TOKEN) as (http, _):
+        response = await http.post("/login", params={"next": next}, data={"token": TOKEN})
         assert response.headers["location"] == "./"
 
 

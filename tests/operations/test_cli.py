@@ -166,7 +166,7 @@ def test_json_from_a_file_or_stdin(filled_lmdb, tmp_path, encoding):
         (["check", "tests.shopp:functions"], "no module 'tests.shopp'"),
         (["worker", "tests.shop"], "MODULE:NAME"),
         (["migrate", "elsewhere"], "postgresql://"),
-        (["ui", "--host", "0.0.0.0"], "needs a token"),
+        (["ui", "--token", "short"], "16 characters"),
         (["cancel", "--yes"], "either an ID or filters"),
         (["cancel", "pet", "--function=adopt"], "either an ID or filters"),
         (["terminate", "--prefix=", "--status=suspended", "--yes"], "a filter is empty"),

@@ -12,13 +12,14 @@ from tests.shop import HOSTILE
 from trio_durable import aio
 from trio_durable.web import create_app
 
-from .conftest import browser_of, link
+from .conftest import BEARER, TOKEN, browser_of, link
 
 
 @asynccontextmanager
 async def visit(store, *, mount="", peer="127.0.0.1", **options):
+    everyone = {"authorize": lambda _: True}
     async with durable.open_engine(store) as engine:
-        app = Starlette(routes=[Mount(mount, create_app(engine, **options))])
+        app = Starlette(routes=[Mount(mount, create_app(engine, **options or everyone))])
         transport = httpx.ASGITransport(app, client=(peer, 1234))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
             yield http, engine
@@ -74,17 +75,51 @@ async def test_other_hosts_and_origins_are_refused(filled_lmdb, headers):
         assert not (await (await engine.get("pet")).describe()).cancel_requested
 
 
-async def test_other_machines_need_the_token(filled_lmdb):
-    async with visit(filled_lmdb, peer="192.0.2.1") as (http, _):
-        assert (await http.get("/")).status_code == 403
-    async with visit(filled_lmdb, peer="192.0.2.1", token="sesame", hosts=["ops"]) as (http, _):
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({}, "either token="),
+        ({"hosts": ["ops"]}, "either token="),
+        ({"token": TOKEN, "authorize": bool}, "either token="),
+        ({"token": "x"}, "16 characters"),
+        ({"token": " " * 20}, "16 characters"),
+        ({"authorize": True}, "must be a function"),
+    ],
+)
+async def test_a_page_that_would_be_open_is_refused(filled_lmdb, options, text):
+    async with durable.open_engine(filled_lmdb) as engine:
+        with pytest.raises((TypeError, ValueError), match=text):
+            create_app(engine, **options)
+
+
+async def test_the_application_can_check_each_request(filled_lmdb):
+    async def authorize(request):
+        return request.headers.get("x-user") == "staff" or "only staff may"
+
+    async with visit(filled_lmdb, authorize=authorize) as (http, engine):
+        assert (await http.get("/", headers={"x-user": "staff"})).is_success
+        for path in ("/", "/page.js", "/?token="):
+            assert (await http.get(path)).status_code == 403
+        for path in ("/execution?id=pet&action=cancel", "/login"):
+            assert (await http.post(path)).status_code == 403
+        assert not (await (await engine.get("pet")).describe()).cancel_requested
+
+
+async def test_a_link_with_the_token_signs_in(filled_lmdb):
+    async with visit(filled_lmdb, token=TOKEN) as (http, _):
+        for path in ("/", "/?token=", "/?token=wrong"):
+            assert (await http.get(path)).status_code == 401
+        page = await http.get("/", params={"token": TOKEN}, follow_redirects=True)
+        assert page.is_success and TOKEN not in f"{page.url} {page.text} {http.cookies}"
+
+
+async def test_visitors_need_the_token(filled_lmdb):
+    async with visit(filled_lmdb, peer="192.0.2.1", token=TOKEN, hosts=["ops"]) as (http, _):
         assert (await http.get("/", headers={"host": "ops:80"})).status_code == 401
         assert (await http.post("/execution?id=pet&action=cancel")).status_code == 401
-        assert (await http.get("/", headers={"authorization": "Bearer sesame"})).is_success
+        assert (await http.get("/", headers=BEARER)).is_success
         assert (await http.post("/login", data={"token": "sésame"})).status_code == 401
-        assert (
-            await http.post("/login", data={"token": "sesame"}, follow_redirects=True)
-        ).is_success
+        assert (await http.post("/login", data={"token": TOKEN}, follow_redirects=True)).is_success
 
 
 def test_it_acts_under_asyncio(filled_lmdb):

@@ -1,6 +1,7 @@
 """Commands that run until they are told to stop."""
 
 import logging
+import secrets
 from typing import Any
 
 import click
@@ -65,29 +66,29 @@ def worker(
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--host", default="127.0.0.1", help="Any but a loopback address needs --token.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8765, help="0 picks a free one.")
-@click.option("--token", envvar="TRIO_DURABLE_TOKEN", show_envvar=True, help="Asked of visitors.")
+@click.option("--token", envvar="TRIO_DURABLE_TOKEN", show_envvar=True, help="Else it makes one.")
 @click.option("--allow-host", "hosts", multiple=True, help="A name that browsers reach it by.")
 @store_option
 def ui(store: str, host: str, port: int, token: str | None, hosts: list[str]) -> None:
     """Serve the web page."""
     try:
-        from .._web.access import is_loopback
         from .._web.server import serve_page
         from ..web import create_app
     except ImportError as error:
         raise click.ClickException(f"{error}; install trio-durable[web]") from None
-    if not token and (hosts or not is_loopback(host)):
-        raise click.UsageError(
-            "whoever reaches the page can steer executions, so beyond loopback it needs a token; "
-            "set TRIO_DURABLE_TOKEN or give --token"
-        )
+    # A token that was given stays out of the terminal and its logs.
+    secret = token or secrets.token_urlsafe(24)
+    query = "" if token else f"?token={secret}"
+
+    def announce(url: str) -> None:
+        click.echo(f"Serving {url}{query}")
 
     async def work(stop: Stop) -> None:
         async with open_existing(store) as engine:
-            app = create_app(engine, token=token or None, hosts=[host, *hosts] if token else [])
-            await serve_page(app, host, port, stop.event, lambda url: click.echo(f"Serving {url}"))
+            app = create_app(engine, token=secret, hosts=[host, *hosts])
+            await serve_page(app, host, port, stop.event, announce)
 
     try:
         run_until_signalled(work, grace=5)

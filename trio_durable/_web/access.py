@@ -1,8 +1,9 @@
 """Who may see the page and press its buttons."""
 
 import hmac
+import inspect
 import ipaddress
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from starlette.datastructures import URL
 from starlette.requests import Request
@@ -10,17 +11,16 @@ from starlette.responses import Response
 
 COOKIE = "trio_durable_session"
 
+_SHORTEST_TOKEN = 16
+
+Authorize = Callable[[Request], bool | Awaitable[bool]]
+
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host.strip("[]"))
     except ValueError:
         return None
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a name or address can only mean this machine."""
-    return host.lower() == "localhost" or bool((found := _address(host)) and found.is_loopback)
 
 
 def _name_in(authority: str) -> str:
@@ -31,12 +31,25 @@ def _name_in(authority: str) -> str:
 
 
 class Access:
-    """Checks each request's host, origin and token."""
+    """Checks each request's host and origin, and then its token or the application's own check."""
 
-    def __init__(self, token: str | None, hosts: Iterable[str]) -> None:
-        if token is not None and not token.strip():
-            raise ValueError("the token is empty; give a long random one, or None")
+    def __init__(
+        self, token: str | None, authorize: Authorize | None, hosts: Iterable[str]
+    ) -> None:
+        if (token is None) == (authorize is None):
+            raise TypeError(
+                "whoever reaches the page can read and steer every execution, so give it either "
+                "token=, a secret, or authorize=, your own check of each request"
+            )
+        if token is not None and len(token.strip()) < _SHORTEST_TOKEN:
+            raise ValueError(
+                f"the token must have at least {_SHORTEST_TOKEN} characters; make one with "
+                "secrets.token_urlsafe()"
+            )
+        if authorize is not None and not callable(authorize):
+            raise TypeError("authorize must be a function that takes a request, and gives a bool")
         self._token = token and token.strip().encode()
+        self._authorize = authorize
         self._hosts = {_name_in(host) for host in ([hosts] if isinstance(hosts, str) else hosts)}
         self._hosts.discard("")
         # Cookies reach every port of a host, so this one isn't the token itself.
@@ -47,11 +60,8 @@ class Access:
         authority = request.headers.get("host", "")
         host = _name_in(authority)
         # A name could be an attacker's, pointed here. An address can't.
-        if not (is_loopback(host) or host in self._hosts or (self._token and _address(host))):
+        if not (host == "localhost" or host in self._hosts or _address(host)):
             return "This page isn't served under that host name. Allow it with --allow-host."
-        peer = request.client and _address(request.client.host)
-        if peer and not peer.is_loopback and not (self._token or self._hosts):
-            return "This page has no token, so it answers only its own machine."
         if not self._is_same_origin(request, authority):
             return (
                 "Requests from another site are refused. If this is the page's own, have the "
@@ -77,16 +87,20 @@ class Access:
         """Whether visitors sign in."""
         return bool(self._token)
 
-    def admits(self, request: Request) -> bool:
-        """Whether a request has the token, or needs none."""
+    async def admits(self, request: Request) -> bool:
+        """Whether a request has the token, or the application lets it in."""
+        if self._authorize is not None:
+            verdict = self._authorize(request)
+            # Only True itself, so that a response or a reason that says no isn't taken for yes.
+            return (await verdict if inspect.isawaitable(verdict) else verdict) is True
         header = request.headers.get("authorization", "")
         bearer = header[7:] if header[:7].lower() == "bearer " else header
         cookie = request.cookies.get(COOKIE, "")
         return self.is_token(bearer) or hmac.compare_digest(cookie.encode(), self.session.encode())
 
     def is_token(self, text: str) -> bool:
-        """Whether this is the token, or there is none."""
-        return not self._token or hmac.compare_digest(text.strip().encode(), self._token)
+        """Whether this is the token."""
+        return bool(self._token and hmac.compare_digest(text.strip().encode(), self._token))
 
 
 def set_session(request: Request, response: Response, session: str | None) -> None:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from .._api.engine import Engine, inspector_of
 from .._errors import DurableError
-from .access import Access, set_session
+from .access import Access, Authorize, set_session
 from .actions import Actions
 from .pages import Pages
 from .queries import read_form
@@ -34,17 +34,23 @@ _HEADERS = {
 _ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "idiomorph.js": "text/javascript"}
 
 
-def create_app(engine: Engine, *, token: str | None = None, hosts: Iterable[str] = ()) -> Starlette:
-    """The page, to serve or mount while the engine is open.
+def create_app(
+    engine: Engine,
+    *,
+    token: str | None = None,
+    authorize: Authorize | None = None,
+    hosts: Iterable[str] = (),
+) -> Starlette:
+    """The page, to serve or mount while the engine is open. It needs ``token`` or ``authorize``.
 
-    With neither option it answers only its own machine, under a loopback name.
-
-    :param token: What visitors must give, in a form or as a bearer token.
-    :param hosts: Further names that browsers reach it by. With these and no token, your own
-        application must decide who gets in.
+    :param token: A secret of at least 16 characters, which visitors give in a form and scripts as
+        a bearer token.
+    :param authorize: Your own check. It takes each Starlette request, may be ``async``, and
+        returns ``True`` to let it in.
+    :param hosts: The names that browsers reach it by, other than ``localhost`` and addresses.
     """
     pages = Pages(inspector_of(engine))
-    actions, door = Actions(engine, pages), _Door(Access(token, hosts))
+    actions, door = Actions(engine, pages), _Door(Access(token, authorize, hosts))
     reads = {
         "/": pages.index,
         "/attention": pages.attention,
@@ -95,8 +101,13 @@ class _Door:
     async def _answer(self, request: Request, endpoint: Endpoint, public: bool) -> Response:
         if (refusal := self._access.refusal(request)) is not None:
             return PlainTextResponse(refusal, 403)
-        admitted = self._access.admits(request)
-        request.state.signed_in = admitted and self._access.has_token
+        admitted, has_token = await self._access.admits(request), self._access.has_token
+        request.state.signed_in = admitted and has_token
+        if not (admitted or has_token):
+            return PlainTextResponse("You aren't allowed to use this page.", 403)
+        if request.method == "GET" and has_token and "token" in request.query_params:
+            # The link that `ui` prints. Leading away from it keeps the token out of sight.
+            return self._sign_in(request, request.query_params["token"], "")
         if not (public or admitted):
             query = request.scope["query_string"].decode("latin-1")
             asked_for = request.scope["path"].rpartition("/")[2] + (query and f"?{query}")
@@ -107,8 +118,11 @@ class _Door:
             return render(request, "error.html", problem=error)
 
     async def login(self, request: Request) -> Response:
-        asked_for = request.query_params.get("next", "")
-        if not self._access.is_token((await read_form(request, _LOGIN_BYTES)).get("token", "")):
+        form = await read_form(request, _LOGIN_BYTES)
+        return self._sign_in(request, form.get("token", ""), request.query_params.get("next", ""))
+
+    def _sign_in(self, request: Request, token: str, asked_for: str) -> Response:
+        if not self._access.is_token(token):
             return render(request, "login.html", code=401, wrong=True, next=asked_for)
         page = asked_for if _OWN_PAGE.fullmatch(asked_for) else ""
         response = RedirectResponse(url(request, page), 303)
