@@ -91,6 +91,10 @@ class Claim:
         return self._tenure is not None and self._tenure == self._services.tenure()
 
     @property
+    def _on_trial(self) -> bool:
+        return self._trial is not None and not self._trial.over.is_set()
+
+    @property
     def has_running_steps(self) -> bool:
         """Whether any of its steps is at work."""
         return self._run is not None and bool(self._run.effects.running)
@@ -214,7 +218,7 @@ class Claim:
         """See `Host.idle`."""
         assert self._run is not None
         self._services.slots.release(self)
-        if self._trial is not None and not self._trial.over.is_set():
+        if self._on_trial:
             self._run.suspend()  # Which shows the store that it didn't kill the process.
         else:
             self._services.lingering.add(self._run)
@@ -270,7 +274,9 @@ class Claim:
             if self.state is ClaimState.FINAL_WRITE:
                 services.slots.holders.add(self)
         elif run.state is RunState.LIVE and not (
-            run.effects.running or isinstance(error, Unavailable)  # An outage holds up all alike.
+            run.effects.running
+            or self._on_trial  # Whoever got the slot might wait for the end of the trial.
+            or isinstance(error, Unavailable)  # An outage holds up all alike.
         ):
             # Without a tenure it starts no step, and only an accepted write gives it one again.
             self._lent_slot, self._tenure = True, None
