@@ -115,10 +115,10 @@ def test_a_wrong_argument_is_refused_with_its_path():
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [
-        ((), {}, "'line' is missing"),
+        ((), {}, "missing.*'line'"),
         ((Line("a"), frozenset(), True), {}, "too many"),
-        ((Line("a"),), {"line": Line("a")}, "given twice"),
-        ((Line("a"),), {"hurry": True}, "no parameter 'hurry'"),
+        ((Line("a"),), {"line": Line("a")}, "multiple values.*'line'"),
+        ((Line("a"),), {"hurry": True}, "unexpected.*'hurry'"),
     ],
 )
 def test_a_call_that_python_would_refuse_is_a_type_error(args, kwargs, message):

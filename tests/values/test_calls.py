@@ -115,39 +115,22 @@ def test_how_a_call_was_written_is_neither_shown_nor_compared():
     assert signature(erase).decode(stored) == (["a", 2], {})
 
 
-@pytest.mark.parametrize(
-    ("wrapper", "count"),
-    [
-        (lambda *args, **kwargs: None, 1),
-        (lambda target, **kwargs: None, 1),
-        (lambda target, levels, **kwargs: None, 2),
-        (lambda *args: None, 3),
-        (lambda **kwargs: None, 0),
-    ],
-)
-def test_arguments_of_format_1_come_by_position_unless_they_have_a_default(wrapper, count):
-    given = [("name", "a"), ("depth", 2), ("dry_run", True)]
-    decoded = signature(functools.wraps(erase)(wrapper)).decode(
-        b'{"name":"a","depth":2,"dry_run":true}'
-    )
-    assert decoded == ([value for _, value in given[:count]], dict(given[count:]))
-
-
-@pytest.mark.parametrize("wrapper", [lambda *args: None, lambda name, depth, dry_run: None])
-def test_a_wrapper_that_cannot_take_the_call_as_written_gets_every_position(wrapper):
-    wrapped = signature(functools.wraps(erase)(wrapper))
-    assert wrapped.decode(wrapped.encode(("a",), {"dry_run": True})) == (["a", 1, True], {})
+def test_arguments_that_were_stored_before_there_was_a_wrapper_come_by_position():
+    wrapped = signature(spy([])(erase))
+    assert wrapped.decode(b'{"name":"a","depth":2}') == (["a", 2], {})
+    assert wrapped.decode(b'{"name":"a","dry_run":true}') == (["a"], {"dry_run": True})
 
 
 def test_a_method_is_refused_and_pointed_to_dependencies():
     class Mailer:
         def send(self, to: str) -> None: ...
         def typed(self: Self) -> None: ...
+        def named(self: "Mailer") -> None: ...
         async def flow(self, ctx: durable.Context) -> None: ...
         @classmethod
         def make(cls) -> None: ...
 
-    for name in ("send", "typed", "flow", "make"):
+    for name in ("send", "typed", "named", "flow", "make"):
         with pytest.raises(TypeError, match=r"is a method.*dependencies=.*dependency\(Mailer\)"):
             durable.function(vars(Mailer)[name])
 
@@ -158,9 +141,6 @@ class Till:
 
     def add(self, more: int) -> int:
         return self.cents + more
-
-    def total(self: "Till") -> int:
-        return self.cents
 
     @durable.function
     @staticmethod
@@ -174,10 +154,9 @@ class Till:
 
 
 async def test_a_method_that_needs_no_unstorable_self_is_a_step(world):
-    add, total = durable.function(Till(1).add), durable.function(Till.total)
-    async with world.engine([add, total, Till.double, Till.triple]) as engine:
+    add = durable.function(Till(1).add)
+    async with world.engine([add, Till.double, Till.triple]) as engine:
         assert await engine.run("a", add, 2) == 3
-        assert await engine.run("b", total, Till(4)) == 4
         assert await engine.run("c", Till.double, 3) == 6
         assert await engine.run("d", Till.triple, 3) == 9
 
@@ -249,7 +228,6 @@ def test_a_default_that_cannot_be_stored_is_passed_over(default):
         (erase, {"heartbeat": 0}, ValueError, "more than 0"),
         (erase, {"heartbeat": "1"}, TypeError, "heartbeat must be seconds"),
         (signature, {"loop": "trio"}, TypeError, "plain def"),
-        (erase_all, {"loop": "asyncio"}, TypeError, "for steps"),
         (erase_all, {"heartbeat": 1}, TypeError, "for steps"),
     ],
 )

@@ -60,8 +60,9 @@ def test_data_that_omits_a_generated_default_is_completed_once(cls, using):
     shape = using.shape(dict[str, list[cls | None]])
     value, completed = shape.decode_completed(b'{"a": [null, {"item": "kettle"}]}')
     assert shape.decode_completed(completed) == (value, None)
+    assert shape.decode_completed(shape.encode({"a": [cls(item="kettle")]}))[1] is None
     given = b'{"a": [{"item": "kettle", "key": "%b"}]}' % uuid.uuid4().hex.encode()
-    assert shape.decode_completed(given)[1] is None
+    assert b'"tags":[]' in shape.decode_completed(given)[1]
 
 
 @KINDS

@@ -1,7 +1,7 @@
 """``@function``: telling workflows from steps, for the engine and for type checkers."""
 
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -10,7 +10,6 @@ from typing import (
     Literal,
     ParamSpec,
     Protocol,
-    Self,
     TypedDict,
     TypeVar,
     Unpack,
@@ -18,16 +17,17 @@ from typing import (
 )
 
 from .._checks import Duration, check_count, check_name, check_timeout, shown
-from .._functions.function import AnyFunction, Function, Loop, Role, is_async
+from .._functions.function import AnyFunction, Function, Loop, Role, definition_of, is_async
 from .._functions.retry import Retry
 from .._steps.info import Info
-from .._values import signature_of, underlying
+from .._values import declare_renames, signature_of, underlying
 from .._workflow.context import Context
 
 P = ParamSpec("P")
 R = TypeVar("R")
 First = TypeVar("First")
 Out = TypeVar("Out")
+Target = TypeVar("Target")
 
 _Async = Coroutine[Any, Any, R]
 
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
     class _Options(TypedDict, total=False):
         name: str | None
+        aliases: Iterable[str]
         version: int
         retry: Retry | None
         timeout: Duration | None
@@ -109,6 +110,7 @@ def function(
     /,
     *,
     name: str | None = None,
+    aliases: Iterable[str] = (),
     version: int = 1,
     retry: Retry | None = None,
     timeout: Duration | None = None,
@@ -122,6 +124,8 @@ def function(
     work, may take an :class:`Info` first, and runs in a thread if it is a plain ``def``.
 
     :param name: What is stored; by default ``__qualname__``, without the module.
+    :param aliases: Earlier names. The executions, recorded calls and schedules under those are
+        this function's.
     :param version: An execution stays on the version that it started with.
     :param retry: For a step. Without it there is one attempt.
     :param timeout: For one attempt of a step, or the whole life of a workflow. Running out
@@ -129,12 +133,15 @@ def function(
     :param durability: ``"deferred"`` lets a step start without waiting for the disk. In return,
         up to 100 finished deferred steps may run again after a crash.
     :param loop: The event loop of an ``async def`` step, ``"trio"`` or ``"asyncio"``. Without it,
-        the engine's ``loop``.
+        the engine's ``loop``. On a workflow, ``"asyncio"`` makes its body asyncio code, on a
+        private loop that replays; the engine's ``loop`` never does that.
     :param heartbeat: An attempt of a step that neither checkpoints nor publishes for this long
         times out.
     :raises TypeError: If the function is a method or a generator, or an option isn't for its kind.
     """
     check_count(version, "version")
+    earlier = [aliases] if isinstance(aliases, str) else aliases
+    aliases = tuple(check_name(alias, "an alias") for alias in earlier)
     seconds = check_timeout(timeout)
     silence = check_timeout(heartbeat, "heartbeat")
     if silence == 0:
@@ -153,10 +160,10 @@ def function(
                 f"{plain.__qualname__} is a workflow, and retry= and durability= are for steps; "
                 "put them on the steps that it runs"
             )
-        if role == "workflow" and (loop is not None or heartbeat is not None):
+        if role == "workflow" and heartbeat is not None:
             raise TypeError(
-                f"{plain.__qualname__} is a workflow, and loop= and heartbeat= are for steps; "
-                "put them on the steps that it runs"
+                f"{plain.__qualname__} is a workflow, and heartbeat= is for steps; "
+                "put it on the steps that it runs"
             )
         if loop is not None and not is_async(plain):
             raise TypeError(
@@ -166,6 +173,7 @@ def function(
         return Function(
             plain,
             name=check_name(plain.__qualname__ if name is None else name, "a function's name"),
+            aliases=aliases,
             version=version,
             role=role,
             retry=retry,
@@ -176,6 +184,24 @@ def function(
         )
 
     return decorate if fn is None else decorate(fn)
+
+
+def renamed(**names: str | None) -> Callable[[Target], Target]:
+    """Declare what stored data may still call the fields, parameters or members of its target.
+
+    Each keyword is an old name, and its value is today's name, or ``None`` to drop what is stored.
+    It goes on a dataclass, an attrs class, a ``NamedTuple``, a ``TypedDict``, a pydantic model, an
+    enum or a function. It returns its target, so it can be applied to a library's class too.
+
+    :raises TypeError: If the target lacks a new name, or still has an old one.
+    """
+
+    def declare(target: Target) -> Target:
+        plain = definition_of(target).plain if isinstance(target, Function) else target
+        declare_renames(plain, names)
+        return target
+
+    return declare
 
 
 def _role_of(plain: Callable[..., Any]) -> Role:
@@ -202,8 +228,7 @@ def _role_of(plain: Callable[..., Any]) -> Role:
 def _refuse_method(plain: Callable[..., Any], parameters: list[inspect.Parameter]) -> None:
     """Refuse a function that needs an instance or class, which no call could store.
 
-    A bound or static method needs neither, and a ``self`` with a storable annotation is an
-    argument like any other.
+    A bound or static method needs neither.
     """
     owner = plain.__qualname__.rpartition(".")[0]
     if not owner or owner.endswith("<locals>") or not parameters:
@@ -211,7 +236,7 @@ def _refuse_method(plain: Callable[..., Any], parameters: list[inspect.Parameter
     if inspect.ismethod(plain) or isinstance(plain, staticmethod):
         return
     first = parameters[0]
-    if first.name in ("self", "cls") and underlying(first.annotation, plain) in (first.empty, Self):
+    if first.name in ("self", "cls"):
         raise TypeError(
             f"{plain.__qualname__} is a method, and its {first.name!r} can't be stored. Make it a "
             f"function, pass the object in open_engine(dependencies=[...]), and get it in a step "

@@ -31,6 +31,7 @@ class Definition:
     name: str
     version: int
     role: Role
+    aliases: tuple[str, ...] = ()
     retry: Retry | None = None
     timeout: float | None = None
     heartbeat: float | None = None
@@ -51,7 +52,9 @@ class Definition:
     def signature(self, codec: Codec) -> Signature:
         """How a codec stores its arguments and its result."""
         if (signature := self._signatures.get(codec)) is None:
-            made = codec.signature(self.plain, skip_first=self.role != "step", name=self.name)
+            made = codec.signature(
+                self.plain, skip_first=self.role != "step", name=self.name, aliases=self.aliases
+            )
             signature = self._signatures.setdefault(codec, made)
         return signature
 

@@ -1,7 +1,6 @@
 """The functions that one engine knows."""
 
 import inspect
-import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +8,6 @@ from .._checks import check_name
 from .._records.execution import ANY_VERSION
 from .._values import Codec, Signature
 from .function import AnyFunction, Definition, Function, definition_of
-
-logger = logging.getLogger("trio_durable")
 
 # A program may make functions without end, such as a closure for each request.
 _MOST_REMEMBERED = 4096
@@ -23,19 +20,25 @@ class Registry:
         if isinstance(functions, Function):
             raise TypeError(f"functions must be a list; write [{functions.name}]")
         self.codec = codec
-        # By name and version. The newest version of a name is also under `ANY_VERSION`.
+        # By name or alias, and version. The newest version of a name is also under `ANY_VERSION`.
         self.functions: dict[tuple[str, int], Definition] = {}
         self._prepared: dict[object, tuple[Definition, Signature]] = {}
-        # The code that was first called under each name and version; None once warned of.
-        self._called: dict[tuple[str, int], object] = {}
         for fn in sorted(map(definition_of, functions), key=lambda fn: fn.version):
             self._refuse_namesake(fn)
             fn.signature(codec)
-            self.functions[fn.name, fn.version] = self.functions[fn.name, ANY_VERSION] = fn
+            for name in (fn.name, *fn.aliases):
+                self.functions[name, fn.version] = self.functions[name, ANY_VERSION] = fn
 
     def know(self, fn: AnyFunction) -> None:
         """Have a function's results decoded. No worker runs it because of this."""
-        self.functions.setdefault((fn.name, fn.version), definition_of(fn))
+        definition = definition_of(fn)
+        for name in (fn.name, *definition.aliases):
+            self.functions.setdefault((name, fn.version), definition)
+
+    def names_of(self, name: str) -> tuple[str, ...]:
+        """The name and the aliases of the listed function that has this one among them."""
+        fn = self.functions.get((name, ANY_VERSION))
+        return (name,) if fn is None else (fn.name, *fn.aliases)
 
     def prepare(self, given: object) -> tuple[Definition, Signature]:
         """The definition and signature of a function that a workflow calls."""
@@ -44,10 +47,8 @@ class Registry:
         except (KeyError, TypeError):
             pass
         fn = definition_of(given)
-        self._warn_of_namesake(fn)
         if len(self._prepared) >= _MOST_REMEMBERED:
             self._prepared.clear()
-            self._called.clear()
         prepared = self._prepared[given] = fn, fn.signature(self.codec)
         return prepared
 
@@ -60,25 +61,32 @@ class Registry:
             return name, None, self.codec.encode_untyped_arguments(args, kwargs)
         fn = definition_of(fn_or_name)
         self._refuse_namesake(fn)
-        return fn.name, fn, fn.signature(self.codec).encode(args, kwargs)
+        return fn.name, fn, fn.signature(self.codec).encode_input(args, kwargs)
 
     def _refuse_namesake(self, fn: Definition) -> None:
-        listed = self.functions.get((fn.name, fn.version), fn)
-        if listed.plain is not fn.plain:
-            raise ValueError(
-                f"two functions are named {fn.name!r} with version {fn.version}, from "
-                f"{listed.plain.__module__} and {fn.plain.__module__}; give one another name= or "
-                "version="
-            )
+        for name in (fn.name, *fn.aliases):
+            listed = self.functions.get((name, fn.version), fn)
+            if listed.plain is not fn.plain:
+                raise ValueError(
+                    f"two functions are named {name!r} with version {fn.version}, from "
+                    f"{listed.plain.__module__} and {fn.plain.__module__}; give one another name= "
+                    "or version="
+                    + ("" if name == fn.name == listed.name else ", or drop the alias")
+                )
 
-    def _warn_of_namesake(self, fn: Definition) -> None:
-        # Closures made from one `def` are one function, as far as a history can tell.
-        code = getattr(inspect.unwrap(fn.plain), "__code__", fn.plain)
-        first = self._called.setdefault((fn.name, fn.version), code)
-        if first is not code and first is not None:
-            self._called[fn.name, fn.version] = None
-            logger.warning(
-                "two different functions are named %r (%r and %r), so a replay can't tell their "
-                "calls apart; give one another name=",
-                *(fn.name, first, code),
-            )
+
+def namesakes(first: Definition, second: Definition) -> str | None:
+    """Why one workflow can't call both of two functions that have one name, unless it can."""
+    a, b = (inspect.unwrap(fn.plain) for fn in (first, second))
+    # Closures made from one `def` are one function, as far as a history can tell.
+    if getattr(a, "__code__", a) is getattr(b, "__code__", b):
+        return None
+    return (
+        f"it calls two different functions that are named {first.name!r}, {_place(a)} and "
+        f"{_place(b)}, and a replay couldn't tell their calls apart. Give the second another name="
+    )
+
+
+def _place(fn: Any) -> str:
+    code = getattr(fn, "__code__", None)
+    return repr(fn) if code is None else f"at {code.co_filename}:{code.co_firstlineno}"

@@ -9,12 +9,13 @@ parsed JSON (`data`), and back. A `Shape` wraps one form to store a result as by
 from .annotations import signature_of, underlying
 from .codec import Codec
 from .converter import make_converter
-from .data import plain, same_plain
+from .data import digest_of, masked, masked_text, plain, same_plain
 from .errors import ErrorRecord, ErrorSummary, describe_error, parse_error
 from .expectation import Expectation, expectation_of
 from .lenient import Lenient
+from .renames import declare_renames
 from .shape import Shape
-from .signature import Signature, same_untyped_arguments
+from .signature import Signature, as_written, same_untyped_arguments, with_defaults_of
 from .untyped import JsonObject
 
 __all__ = [
@@ -26,13 +27,19 @@ __all__ = [
     "Lenient",
     "Shape",
     "Signature",
+    "as_written",
+    "declare_renames",
     "describe_error",
+    "digest_of",
     "expectation_of",
     "make_converter",
+    "masked",
+    "masked_text",
     "parse_error",
     "plain",
     "same_plain",
     "same_untyped_arguments",
     "signature_of",
     "underlying",
+    "with_defaults_of",
 ]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import re
 import sys
 import typing
 from collections import Counter, OrderedDict, deque
@@ -15,6 +14,7 @@ import attrs
 from typing_extensions import (
     Format,
     NoDefault,
+    NoExtraItems,
     ReadOnly,
     TypeAliasType,
     get_annotations,
@@ -78,10 +78,22 @@ def signature_of(fn: Any, *, follow_wrapped: bool = True) -> inspect.Signature:
     return inspect.signature(fn, follow_wrapped=follow_wrapped, **_LAZILY)
 
 
+@attrs.frozen
+class _Undefined:
+    """Stands for a name that only type checkers can see, so that the rest can be evaluated."""
+
+    path: str
+
+    def __getattr__(self, name: str) -> "_Undefined":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Undefined(f"{self.path}.{name}")
+
+
 def underlying(annotation: Any, fn: Any) -> Any:
     """What one of a function's annotations stands for, behind aliases and ``Annotated``.
 
-    A name that can't be evaluated comes back as a string.
+    A name that isn't defined, or an annotation that can't be evaluated, comes back as a string.
     """
     scope, seen = function_scope(fn), []
     while annotation not in seen:
@@ -89,16 +101,25 @@ def underlying(annotation: Any, fn: Any) -> Any:
         origin = get_origin(annotation) or annotation
         try:
             if isinstance(annotation, str | typing.ForwardRef):
-                annotation = resolve(annotation, scope)
+                annotation = _resolve_in_part(annotation, scope)
             elif origin is Annotated:
                 annotation = get_args(annotation)[0]
             elif isinstance(origin, ALIASES):
                 annotation, scope = alias_value(origin, get_args(annotation))
         except Unstorable:
-            text = show(annotation).strip("'\"")
-            wrapped = re.match(r"(?:\w+\.)?Annotated\[\s*['\"]?([\w.]+)['\"]?\s*,", text)
-            annotation = wrapped[1] if wrapped else text
-    return annotation
+            return show(annotation)
+    return annotation.path if isinstance(annotation, _Undefined) else annotation
+
+
+def _resolve_in_part(annotation: Any, scope: Scope) -> Any:
+    try:
+        return resolve(annotation, scope)
+    except Unstorable as error:
+        cause = error.__context__
+        if not isinstance(cause, NameError) or cause.name is None or cause.name in scope.local:
+            raise
+    local = {**scope.local, cause.name: _Undefined(cause.name)}
+    return _resolve_in_part(annotation, attrs.evolve(scope, local=local))
 
 
 def alias_value(alias: Any, args: tuple[Any, ...]) -> tuple[Any, Scope]:
@@ -252,8 +273,11 @@ def _dataclass_field(cls: Any, field: dataclasses.Field[Any]) -> Declared:
     # A pydantic dataclass keeps its defaults and aliases in its own table.
     if (info := getattr(cls, "__pydantic_fields__", {}).get(field.name)) is not None:
         factory = info.default_factory
-        if "__pydantic_fields__" in vars(cls) and isinstance(info.validation_alias, str):
-            keyword = info.validation_alias
+        if "__pydantic_fields__" in vars(cls) and getattr(cls, "__pydantic_config__", {}).get(
+            "validate_by_alias", True
+        ):
+            aliases = getattr(info.validation_alias, "choices", [info.validation_alias])
+            keyword = next((alias for alias in aliases if isinstance(alias, str)), keyword)
     return Declared(
         field.name,
         field.init and not has_default,
@@ -309,6 +333,22 @@ def _is_required(hint: Any, otherwise: bool) -> bool:
     return origin is Required or (origin is not NotRequired and otherwise)
 
 
+def extra_items(annotation: Any) -> tuple[Any, Scope]:
+    """The type of a TypedDict's other keys, or None if it has none, and where that was written."""
+    bindings = _bindings(annotation)
+    for cls in reversed(bindings):
+        if (hint := getattr(cls, "__extra_items__", NoExtraItems)) is not NoExtraItems:
+            scope = class_scope(cls, annotation)
+            hint = substitute(resolve(hint, scope), bindings[cls])
+            return None if hint is typing.Never else hint, scope
+    return None, Scope()
+
+
+@dataclasses.dataclass
+class _Specimen:
+    """Shows what a generated constructor looks like. A class doesn't say if it kept its own."""
+
+
 def only_assigns_fields(cls: Any) -> bool:
     """Whether the constructor is certain to keep its arguments as they are."""
     if is_named_tuple(cls):
@@ -318,12 +358,14 @@ def only_assigns_fields(cls: Any) -> bool:
     if code is None or cls.__new__ is not object.__new__ or any(hasattr(cls, h) for h in hooks):
         return False
     if attrs.has(cls):
-        return code.co_filename.startswith("<attrs generated") and not any(
-            a.converter or a.validator for a in attrs.fields(cls)
-        )
+        try:
+            is_generated = attrs.inspect(cls).added_init
+        except attrs.exceptions.NotAnAttrsClassError:  # It only inherits from one.
+            return False
+        return is_generated and not any(a.converter or a.validator for a in attrs.fields(cls))
     fields = declared_fields(cls)
     return (
-        code.co_qualname.startswith("__create_fn__")
+        code.co_qualname == _Specimen.__init__.__code__.co_qualname
         and len(fields) == len(cls.__dataclass_fields__)
         and (cls.__dataclass_params__.frozen or cls.__setattr__ is object.__setattr__)
         and not any(_is_descriptor(inspect.getattr_static(cls, f.name, None)) for f in fields)

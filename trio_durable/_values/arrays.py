@@ -1,14 +1,16 @@
 """Forms of numpy's arrays and scalars."""
 
+import contextlib
 import math
+import operator
 from typing import Any, get_args, get_origin
 
 import numpy
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.lib.format import descr_to_dtype
 
 from .data import bare, to_json
 from .form import Form, Walk, as_builtin
-from .mismatch import Mismatch, Unstorable
+from .mismatch import Mismatch, Unstorable, brief
 from .scalars import SCALARS
 from .untyped import PLAIN
 
@@ -83,19 +85,18 @@ class Array(Form):
         self._check(value.dtype)
         if value.nbytes > walk.room:  # Before a view of few bytes is written out in full.
             walk.charge(value.nbytes)
-        dtype = dtype_to_descr(value.dtype)
         content = _BYTES.dump(value.tobytes(), walk)
-        return {"dtype": _as_lists(dtype), "shape": list(value.shape), "bytes": content}
+        return {"dtype": _dump_dtype(value.dtype), "shape": list(value.shape), "bytes": content}
 
     def load(self, data: Any) -> Any:
         data = bare(data)
         try:
             return self._from_list(PLAIN.load(data)) if type(data) is list else self._read(**data)
-        except (TypeError, ValueError, ArithmeticError, SyntaxError):
+        except (TypeError, ValueError, ArithmeticError, LookupError, SyntaxError):
             raise self.unexpected(data) from None
 
     def _read(self, dtype: Any, shape: list[int], bytes: str) -> Any:
-        dtype = descr_to_dtype(_as_descr(dtype))
+        dtype = _load_dtype(dtype)
         self._check(dtype)
         content = bytearray(_BYTES.load(bytes))
         if len(content) != dtype.itemsize * math.prod(map(int.__index__, shape)):
@@ -115,6 +116,53 @@ class Array(Form):
                     found = numpy.array(items, wanted)
         self._check(found.dtype)
         return found
+
+
+def _dump_dtype(dtype: Any) -> Any:
+    """The first description that gives the dtype back, beginning with that of numpy's files."""
+    for describe in (_descr, operator.attrgetter("name"), _layout):
+        with contextlib.suppress(TypeError, ValueError, Mismatch):
+            copy = _load_dtype(data := describe(dtype))
+            if copy == dtype and _leaves(copy) == _leaves(dtype):
+                return data
+    raise Mismatch(f"an array of {dtype} can't be stored; convert it with astype()")
+
+
+def _leaves(dtype: Any) -> list[Any]:
+    """Another package's dtype, such as bfloat16, may equal raw bytes. Its name doesn't."""
+    dtype = dtype.base
+    return [_leaves(dtype[name]) for name in dtype.names] if dtype.names else [dtype.name]
+
+
+def _descr(dtype: Any) -> Any:
+    return _as_lists(dtype.descr if dtype.names is not None else dtype.str)
+
+
+def _layout(dtype: Any) -> Any:
+    """Fields that are out of order, overlap, or have dtypes that only a name describes."""
+    fields = [(name, *dtype.fields[name][:2]) for name in dtype.names]
+    return {
+        "fields": [
+            [name, _dump_dtype(each.base), list(each.shape), at] for name, each, at in fields
+        ],
+        "itemsize": dtype.itemsize,
+    }
+
+
+def _load_dtype(data: Any) -> Any:
+    if type(data) is not dict:
+        try:
+            return descr_to_dtype(_as_descr(data))
+        except TypeError:
+            raise Mismatch(
+                f"the dtype {brief(data)} isn't known; import its package first"
+            ) from None
+    names, dtypes, shapes, offsets = zip(*data["fields"], strict=True)
+    formats = [
+        (_load_dtype(each), tuple(shape)) for each, shape in zip(dtypes, shapes, strict=True)
+    ]
+    layout: Any = {"names": names, "formats": formats, "offsets": offsets}
+    return numpy.dtype(layout | {"itemsize": data["itemsize"]})
 
 
 def _as_lists(descr: Any) -> Any:

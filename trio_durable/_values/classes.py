@@ -1,9 +1,16 @@
 """Finding a class by its stored name, among those already loaded. Nothing is imported."""
 
+import functools
+import operator
 import pathlib
 import sys
+import types
+import typing
 import weakref
-from typing import Any
+from typing import Any, get_args, get_origin
+
+from .data import from_json, to_json
+from .mismatch import Mismatch, brief
 
 #: A class's module and qualified name.
 ClassName = tuple[str, str]
@@ -12,6 +19,9 @@ ClassName = tuple[str, str]
 LINEAGE = "_stored_lineage"
 
 MAIN = ("__main__", "__mp_main__")
+
+_UNION, _ELLIPSIS, _NONE, _ANY = "Union", "...", "None", "Any"
+_SPECIAL: dict[str, Any] = {_ELLIPSIS: ..., _NONE: types.NoneType, _ANY: Any}
 
 # A function makes a new local class on each call, all with one name. For each such name: the
 # one that was last stored, and the newest that existed at the time.
@@ -96,3 +106,38 @@ def _nothing() -> None:
 
 def _same_file(module: str, script: str) -> bool:
     return str(module).rpartition(".")[2] == script.rpartition(".")[2]
+
+
+def type_name(annotation: Any) -> str:
+    """What `find_type` needs: "script:module:name", then any type arguments as a JSON list."""
+    generic = getattr(annotation, "__pydantic_generic_metadata__", {})
+    origin = generic.get("origin") or get_origin(annotation) or annotation
+    args = generic.get("args") or get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        name = _UNION
+    elif annotation is ...:
+        return _ELLIPSIS
+    elif origin is typing.Annotated:
+        return type_name(args[0])
+    elif isinstance(origin, type) and origin is not Any:
+        module, qualname, script = stored_name(origin)
+        name = _NONE if origin is types.NoneType else f"{script}:{module}:{qualname}"
+    else:
+        return _NONE if annotation is None else _ANY
+    return f"{name} {to_json([type_name(arg) for arg in args]).decode()}" if args else name
+
+
+def find_type(text: str) -> Any:
+    """The annotation that `type_name` wrote. Raises Mismatch if a class of it isn't loaded."""
+    name, space, listed = text.partition(' ["')
+    args = tuple(map(find_type, from_json(space + listed))) if listed else ()
+    if name == _UNION:
+        return functools.reduce(operator.or_, args)
+    found: Any = _SPECIAL.get(name)
+    if found is None:
+        script, module, qualname = (*name.split(":", 2), "", "")[:3]
+        if (found := find_class((module, qualname), object, script)) is None:
+            raise Mismatch(
+                f"the class {brief(qualname)} isn't loaded; import {brief(module)} first"
+            )
+    return found[args if len(args) > 1 else args[0]] if args else found

@@ -14,7 +14,7 @@ from .compiler import Compiler
 from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, class_form, make_converter
 from .data import parse, same_data, short_name, tag_of, tagged, to_json
 from .errors import parse_error, read_error, write_error
-from .form import Walk
+from .form import Reading, Walk
 from .mismatch import Mismatch, Unstorable
 from .shape import Shape, dump, load
 from .signature import Signature, call_tag, check_keywords, same_untyped_arguments
@@ -61,9 +61,11 @@ class Codec:
         except Unstorable as error:
             raise SerializationError(f"can't store {show(annotation)}: {error}") from None
 
-    def signature(self, fn: Callable[..., Any], *, skip_first: bool, name: str) -> Signature:
+    def signature(
+        self, fn: Callable[..., Any], *, skip_first: bool, name: str, aliases: Sequence[str] = ()
+    ) -> Signature:
         """:raises SerializationError: naming the parameter whose annotation can't be stored."""
-        return Signature(fn, self._compiler, self._limit, skip_first=skip_first, name=name)
+        return Signature(fn, self._compiler, self._limit, skip_first, name, aliases)
 
     def encode_untyped(self, value: Any) -> bytes:
         """Encode by the value's own classes, for a reader that knows its type."""
@@ -96,8 +98,8 @@ class Codec:
     def _same_object(self, replay: bool, old: Any, new: Any) -> bool:
         for form in self._untyped.written.get(short_name(tag_of(new) or ""), ()):
             with contextlib.suppress(Mismatch):
-                values = load(form, old), load(form, new)
-                if same_value(form, self._limit, *values, old if replay else None):
+                a, b = (load(form, data, Reading(is_ours=replay)) for data in (old, new))
+                if same_value(form, self._limit, a, b, old if replay else None):
                     return True
         return False
 

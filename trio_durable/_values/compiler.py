@@ -108,8 +108,7 @@ class Compiler:
             return build(self, annotation, scope)
         form = self.hooked(annotation, write, read)
         if not ours:
-            # The hooks work without this, as they must with a pydantic too old for our forms.
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Unstorable):  # The hooks work without it.
                 form.fields_from = self._class_form(self, annotation, scope)
             return form
         try:

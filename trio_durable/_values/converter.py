@@ -22,6 +22,7 @@ from .annotations import (
     DefaultOf,
     Scope,
     alias_value,
+    extra_items,
     has_fields,
     only_assigns_fields,
     resolve,
@@ -36,7 +37,7 @@ from .form import Defaulted, Form, Walk
 from .lenient import Converting, Hidden, Lenient
 from .mismatch import Mismatch, Unstorable
 from .records import Field, Record, TypedKeys
-from .scalars import INT, NONE, SCALARS, Choice, enum_form, is_json_scalar
+from .scalars import INT, NONE, SCALARS, Choice, Singleton, enum_form, is_json_scalar
 from .untyped import PLAIN
 
 # The concrete classes that may be passed for an abstract one.
@@ -135,7 +136,9 @@ def _record(compiler: Compiler, annotation: Any, scope: Scope, *, partial: bool 
             raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
         fields.append(Field(field.name, form, field.required, field.keyword, field.generated))
     if extensions.is_typeddict(cls):
-        return TypedKeys(label, dict, fields)
+        extra, written_in = extra_items(annotation)
+        within = written_in.within(in_class=in_class)
+        return TypedKeys(label, cls, fields, extra and compiler.part(extra, within))
     return Record(label, cls, fields, runs_user_code=partial or not only_assigns_fields(cls))
 
 
@@ -229,6 +232,7 @@ TABLE: list[tuple[Callable[[Any], bool], Build]] = [
     (lambda t: isinstance(t, TypeVar), _union),
     (lambda t: get_origin(t) is Literal, _literal),
     (lambda t: isinstance(_origin(t), ALIASES), _alias),
+    (lambda t: isinstance(t, extensions.Sentinel), lambda _, t, __: Singleton(t)),
     (_is_row, _row),
 ]
 
@@ -291,9 +295,6 @@ class StrictConverter(cattrs.Converter):
             self.register_structure_hook(cls, _Structure(class_form, ..., self))
             if cls not in (int, float):
                 self.register_unstructure_hook(cls, _Unstructure(class_form, ..., self))
-        # cattrs 25 looks enums up by class too.
-        if not isinstance(self.get_structure_hook(enum.Enum), _Hook):
-            self.register_structure_hook(enum.Enum, _Structure(class_form, ..., self))
 
     def register_structure_hook(self, cl: Any, func: Any = None) -> Any:
         # cattrs files a union's hook behind every factory, where ours would hide it.

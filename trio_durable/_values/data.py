@@ -2,13 +2,14 @@
 
 "Data" in this package means parsed JSON. One key is reserved in it: an object with TAG either
 names the type that it holds, or is one of three escapes for what JSON can't say. A pydantic
-model's tag ends in a mark, "#" and a hex number, and may have no name before it.
+model's or an exception's tag ends in a mark, which begins with "#", and may have no name before it.
 """
 
 import contextlib
+import hashlib
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -24,6 +25,10 @@ PAIRS = "key-value"
 CLASS = "class:"
 #: Begins the tag of a call's arguments, which says how they were passed.
 CALL = "call "
+#: Beside the CONTENT of an execution's input: the defaults of the parameters that it left out.
+DEFAULTS = "$defaults"
+#: The tag of a value that people aren't shown.
+SECRET = "secret-value"
 #: The tag of a value that is stored though its annotation doesn't allow it.
 UNCHECKED = "not-as-declared"
 ESCAPES: dict[str, type] = {NON_FINITE: float, BIG_INT: int, PAIRS: dict}
@@ -32,12 +37,15 @@ NON_FINITE_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.i
 UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 _TAG_BYTES = TAG.encode()
-_MARKED = re.compile(r"(.*)#([0-9a-f]+)")
+_MARKED = re.compile(r"(.*)#([0-9a-f]+)(?:\+([0-9a-f]+))?")
+# Format 2 had no tag for a secret, but named its class in a union.
+_SECRETS = (SECRET, "SecretStr", "SecretBytes")
 _PRIVILEGED = re.compile(
-    rf'[{{,]"\{TAG}":"({CLASS}|{UNCHECKED}"|([^"\\]|\\.)*#[0-9a-f]+")'.encode()
+    rf'[{{,]"\{TAG}":"({CLASS}|{UNCHECKED}"|{SECRET}"|([^"\\]|\\.)*#[0-9a-f+]+")'.encode()
 )
 
 to_json = msgspec.json.Encoder().encode
+canonical = msgspec.json.Encoder(order="deterministic").encode
 from_json = msgspec.json.Decoder().decode
 
 
@@ -75,17 +83,27 @@ def mark_of(data: Any) -> int | None:
     return int(marked[2], 16) if marked else None
 
 
-def mark_for(keys: Iterable[str], given: Collection[str]) -> str:
-    """A model's tag. Its mark has a bit for each stored key that wasn't given."""
-    return f"#{sum(1 << index for index, key in enumerate(keys) if key not in given):x}"
+def mark_for(keys: Collection[str], given: Collection[str], extras: Collection[str] = ()) -> str:
+    """A model's tag: a bit for each stored key that wasn't given, then for each that is extra."""
+    unset = sum(1 << index for index, key in enumerate(keys) if key not in given)
+    extra = sum(1 << index for index, key in enumerate(keys) if key in extras)
+    return f"#{unset:x}+{extra:x}" if extra else f"#{unset:x}"
 
 
 def given_keys(data: Any) -> set[str] | None:
     """The keys that were given to a stored model, or None if the data has no mark."""
-    if (mark := mark_of(data)) is None:
-        return None
+    return None if (mark := mark_of(data)) is None else _keys_at(data, ~mark)
+
+
+def extra_keys(data: dict[str, Any]) -> set[str]:
+    """The keys of a stored model that its mark says were no fields of its class."""
+    marked = _MARKED.fullmatch(data[TAG])
+    return _keys_at(data, int(marked[3], 16)) if marked and marked[3] else set()
+
+
+def _keys_at(data: dict[str, Any], bits: int) -> set[str]:
     keys = (key for key in data if key != TAG)
-    return {key for index, key in enumerate(keys) if not mark >> index & 1}
+    return {key for index, key in enumerate(keys) if bits >> index & 1}
 
 
 def is_privileged(data: Any) -> bool:
@@ -103,12 +121,13 @@ def short_name(tag: str) -> str:
 
 def unnamed(data: dict[str, Any]) -> Any:
     """What `tagged` was given: the data without its tag's name, but with any mark."""
-    mark = mark_of(data)
-    return untagged(data) if mark is None else data | {TAG: f"#{mark:x}"}
+    if mark_of(data) is None:
+        return untagged(data)
+    return data | {TAG: "#" + data[TAG].rpartition("#")[2]}
 
 
 def untagged(data: dict[str, Any]) -> Any:
-    if CONTENT in data and len(data) == 2:
+    if CONTENT in data and (len(data) == 2 or DEFAULTS in data):
         return data[CONTENT]
     return {key: item for key, item in data.items() if key != TAG}
 
@@ -155,8 +174,9 @@ def drop_tag(data: dict[str, Any], replace: Callable[[dict[str, Any]], Any] | No
     """The content of a tagged object as plain JSON, but for what ``replace`` makes of its parts."""
     if tag_of(data) != PAIRS:
         return replace_tagged(untagged(data), replace or drop_tag)
+    for_keys = _mask if replace is _mask else drop_tag
     return {
-        key_text(replace_tagged(key, drop_tag)): replace_tagged(item, replace or drop_tag)
+        key_text(replace_tagged(key, for_keys)): replace_tagged(item, replace or drop_tag)
         for key, item in untagged(data)
     }
 
@@ -171,6 +191,8 @@ def unescaped(data: Any) -> Any:
 
 
 def _unescape(data: dict[str, Any]) -> Any:
+    if tag_of(data) == SECRET:
+        return replace_tagged(untagged(data), _unescape)
     if tag_of(data) == PAIRS:
         # Keys that a dict can't hold, or would mistake for others, stay as pairs.
         with contextlib.suppress(TypeError):
@@ -186,13 +208,49 @@ def _frozen(key: Any) -> Any:
 
 def plain(data: bytes) -> Any:
     """The stored value as dicts, lists, strings, numbers, booleans and None."""
+    return _without_tags(data, drop_tag)
+
+
+def masked(data: bytes) -> Any:
+    """`plain` for a person's eyes: each secret is a row of stars."""
+    return _without_tags(data, _mask)
+
+
+def masked_text(data: bytes) -> str:
+    """`masked` as JSON, for a message."""
+    try:
+        return to_json(masked(data)).decode()
+    except (SerializationError, ValueError):
+        return "<unreadable>"
+
+
+def _mask(data: dict[str, Any]) -> Any:
+    return "**********" if tag_of(data) in _SECRETS else drop_tag(data, _mask)
+
+
+def _without_tags(data: bytes, replace: Callable[[dict[str, Any]], Any]) -> Any:
     parsed = parse(data)
     if _TAG_BYTES not in data:
         return parsed
     try:
-        return replace_tagged(parsed, drop_tag)
+        return replace_tagged(parsed, replace)
     except (KeyError, TypeError, ValueError, RecursionError):
         raise SerializationError(f"the value misuses the reserved key {TAG!r}") from None
+
+
+def digest_of(data: bytes) -> bytes:
+    """16 bytes that are equal for any two values that `same_plain` finds equal. They are stored."""
+    return hashlib.blake2b(canonical(_normal(parse(data))), digest_size=16).digest()
+
+
+def _normal(data: Any) -> Any:
+    if type(data) is list:
+        return [_normal(item) for item in data]
+    if is_named(data):
+        return _normal(untagged(data))
+    if type(data) is dict:
+        return {key: _normal(item) for key, item in data.items()}
+    return int(data) if type(data) is float and data.is_integer() else data
 
 
 def same_plain(a: bytes, b: bytes) -> bool:

@@ -19,14 +19,15 @@ from .classes import (
     MAIN,
     ClassName,
     find_class,
+    find_type,
     main_module_name,
     name_of,
     remember,
-    stored_name,
+    type_name,
 )
-from .data import from_json, tag_of, to_json, untagged
-from .form import Form, Walk, runs_user_code
-from .mismatch import Mismatch
+from .data import TAG, from_json, mark_of, tag_of, to_json, untagged
+from .form import Form, Walk, reading, runs_user_code
+from .mismatch import Mismatch, brief
 from .scalars import SCALARS
 from .shape import dump
 
@@ -399,42 +400,68 @@ class _ErrorWriter:
             return data if data is value else ["scalar", [cls.__name__, data]]
         form = self._form_of(cls)
         data = dump(form, value, walk, verify=runs_user_code(form))
-        return ["object", [*stored_name(cls), data]]
+        return ["object", [type_name(cls), data]]
 
 
 _SCALARS = {cls.__name__: form for cls, form in SCALARS.items()}
 _CONTAINERS_BY_NAME = {cls.__name__: cls for cls in _CONTAINERS}
 
 
-def read_error(record: ErrorRecord, form_of: Callable[[type], Form]) -> Exception:
-    members = [read_error(member, form_of) for member in record.exceptions]
+def read_error(
+    record: ErrorRecord, form_of: Callable[[Any], Form], within: type | None = None
+) -> Exception:
+    """With ``within``, the record is from outside. It may name only built-in exceptions, that
+    class and its subclasses, and any attribute that names another class is dropped.
+    """
+    if within is not None:
+        record = _confined(record, within)
+    value = functools.partial(_value, form_of=form_of, within=within)
+    members = [read_error(member, form_of, within) for member in record.exceptions]
     args, attributes, dropped = [], {}, dict(record.dropped)
     for data in record.args:
         try:
-            args.append(_value(data, form_of))
+            args.append(value(data))
         except Exception:
             args.append(_placeholder(record.message, record.message))
     for name, data in record.attributes.items():
         try:
-            attributes[name] = _value(data, form_of)
+            attributes[name] = value(data)
         except Exception:
             dropped[name] = ("<dropped>", "<dropped>")
     lost = [f"args[{index}]" for index, arg in enumerate(args) if type(arg) is Placeholder]
     if members:
         args = [str(args[0]) if args else "", members]
     try:
-        new_args = list(_value(record.new_args, form_of)) if record.new_args else args
+        new_args = list(value(record.new_args)) if record.new_args else args
     except Exception:
         new_args = args
     error = _rebuild(record, args, new_args, attributes, dropped)
     vars(error)["__notes__"] = [*record.notes, *_note(record, lost, dropped)]
     if record.cause is not None:
-        _assign(error, "__cause__", read_error(record.cause, form_of))
+        _assign(error, "__cause__", read_error(record.cause, form_of, within))
     elif record.context is not None:
-        _assign(error, "__context__", read_error(record.context, form_of))
+        _assign(error, "__context__", read_error(record.context, form_of, within))
     if not vars(error)["__notes__"]:
         del vars(error)["__notes__"]
     return error
+
+
+def _is_within(record: ErrorRecord, within: type) -> bool:
+    cls = _loaded((record.module, record.name), record)
+    if cls is None:  # It is read as a RemoteError, which only the broadest annotation allows.
+        return within is Exception or within is BaseException
+    return issubclass(cls, within) or cls.__module__ == "builtins"
+
+
+def _confined(record: ErrorRecord, within: type) -> ErrorRecord:
+    if not _is_within(record, within):
+        raise Mismatch(f"expected {within.__name__}, got {brief(record.name)}")
+    cause, context = (
+        link if link is not None and _is_within(link, within) else None
+        for link in (record.cause, record.context)
+    )
+    bases = record.bases if issubclass(Exception, within) else []
+    return msgspec.structs.replace(record, bases=bases, cause=cause, context=context)
 
 
 def _rebuild(
@@ -572,25 +599,25 @@ def _placeholder(text: str, shown: str) -> Placeholder:
     return placeholder
 
 
-def _value(data: Any, form_of: Callable[[type], Form]) -> Any:
+def _value(data: Any, form_of: Callable[[Any], Form], within: type | None) -> Any:
     if type(data) is not list:
         return data
     kind, content = data
+    value = functools.partial(_value, form_of=form_of, within=within)
     if kind in _CONTAINERS_BY_NAME:
-        return _CONTAINERS_BY_NAME[kind](_value(item, form_of) for item in content)
+        return _CONTAINERS_BY_NAME[kind](map(value, content))
     if kind == "dict":
-        return {_value(key, form_of): _value(item, form_of) for key, item in content}
+        return {value(key): value(item) for key, item in content}
     if kind == "text":
         return _placeholder(*map(str, content))
     if kind == "error":
-        return read_error(check_depth(msgspec.convert(content, ErrorRecord)), form_of)
+        return read_error(check_depth(msgspec.convert(content, ErrorRecord)), form_of, within)
     if kind == "scalar":
         return _SCALARS[content[0]].load(content[1])
-    module, qualname, script, state = content
-    cls = find_class((module, qualname), object, script)
-    if cls is None:
-        raise LookupError(qualname)
-    return form_of(cls).load(state)
+    if within is not None:
+        raise Mismatch("JSON from outside can't name a class")
+    *name, state = content  # A type's name or, before format 3, its module, name and script.
+    return form_of(find_type(":".join([*name[2:], *name[:2]]))).load(state)
 
 
 class ErrorForm(Form):
@@ -608,15 +635,16 @@ class ErrorForm(Form):
             raise self.unexpected(value)
         text = to_json(write_error(value, self._form_of))
         walk.charge(len(text) - 1)
-        return from_json(text)
+        return {TAG: "#0", **from_json(text)}  # The mark tells it from JSON from outside.
 
     def load(self, data: Any) -> Any:
         try:
-            content = untagged(data) if tag_of(data) else data
+            content = data if tag_of(data) is None else untagged(data)
             record = check_depth(msgspec.convert(content, ErrorRecord))
         except (ValueError, msgspec.ValidationError):
             raise self.unexpected(data) from None
-        error = read_error(record, self._form_of)
+        is_ours = mark_of(data) is not None or reading.get().is_ours
+        error = read_error(record, self._form_of, None if is_ours else self._cls)
         if not isinstance(error, self._cls):
             raise Mismatch(f"expected {self.label}, got {record.name}")
         return error

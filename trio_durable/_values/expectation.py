@@ -145,7 +145,7 @@ def _part(form: Any, index: Callable[[Form], int]) -> Part:
         return ScalarPart(label)
     if cls is Flags:
         return ScalarPart("int")
-    if cls is Choice:
+    if isinstance(form, Choice):
         return ChoicePart(label, list(form.options))
     if cls in (Items, Members):
         return ListPart(label, index(form.item))
@@ -153,7 +153,7 @@ def _part(form: Any, index: Callable[[Form], int]) -> Part:
         return RowPart(label, [index(item) for item in form.parts()])
     if cls in (Entries, DefaultEntries):
         return MappingPart(label, index(form.key), index(form.item))
-    if cls in (TypedKeys, Record):
+    if cls in (TypedKeys, Record) and form.extra is None:
         return RecordPart(
             label,
             {name: index(field.form) for name, field in form.fields.items()},

@@ -9,7 +9,7 @@ from itertools import chain
 from types import NoneType
 from typing import Any, TypeVar, cast
 
-from .data import TAG, UNCHECKED, envelope, kind_of, to_json, untagged
+from .data import SECRET, TAG, UNCHECKED, envelope, kind_of, tag_of, to_json, untagged
 from .mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
 from .source import Direction, Shortcut, items_function
 
@@ -84,13 +84,33 @@ def _measure(data: Any, walk: Walk) -> None:
 
 
 def as_builtin(value: Any) -> Any:
-    """The builtin that equals a numpy scalar. Any other value is given back."""
+    """The builtin that equals a numpy scalar or a kind of str. Any other value is given back."""
+    if isinstance(value, str) and type(value) is not str:
+        return text if value == (text := str.__str__(value)) else value
     if getattr(sys.modules.get("numpy"), "generic", None) not in type(value).__mro__:
         return value
     builtin, kind = value.item(), value.dtype.kind
     # A time too fine or too far off for datetime gives a bare number.
     is_equal = type(builtin) not in (int, NoneType) if kind in "mM" else kind != "V"
     return builtin if is_equal and type(builtin) is not type(value) else value
+
+
+class Reading:
+    """What the forms are told about the data of one load, and what they tell of it."""
+
+    __slots__ = ("incomplete", "is_input", "is_ours")
+
+    def __init__(self, *, is_ours: bool = False, is_input: bool = False) -> None:
+        #: Whether the codec wrote the data from a value of the declared type.
+        self.is_ours = is_ours
+        #: Whether it is an execution's input as it began, of which nothing may be dropped.
+        self.is_input = is_input
+        #: Whether the value got something from today's code, such as a default, and not from data.
+        self.incomplete = False
+
+
+# A load has no argument for this, since only the unusual paths look at it.
+reading: ContextVar[Reading] = ContextVar("reading", default=Reading())  # noqa: B039
 
 
 class Form:
@@ -102,10 +122,8 @@ class Form:
     classes: tuple[type, ...] = ()
     #: Whether loading runs the user's code, so that only a round trip shows that a value survives.
     runs_user_code = False
-    #: The fields whose default is made afresh, as a UUID is, whenever data omits them.
-    generated: frozenset[str] = frozenset()
-    #: Those, and the optional fields that a constructor could fill in likewise.
-    unsteady: frozenset[str] = frozenset()
+    #: Whether its data has the tag SECRET.
+    is_secret = False
 
     def dump(self, value: Any, walk: Walk) -> Any:
         raise NotImplementedError
@@ -135,10 +153,19 @@ class Form:
         return kind_of(data) in self.kinds
 
     def dump_other(self, value: Any, walk: Walk) -> Any:
-        """Dump a value that isn't of the form's class, which only a numpy scalar survives."""
+        """Dump a value that isn't of the form's class, if it equals a builtin that is."""
         if (builtin := as_builtin(value)) is value:
             raise self.unexpected(value)
         return self.dump(builtin, walk)
+
+    def load_other(self, data: Any) -> Any:
+        """Load data that isn't of the form's kinds, if it is a secret that holds such data."""
+        if tag_of(data) != SECRET:
+            raise self.unexpected(data)
+        try:
+            return self.load(untagged(data))
+        except Mismatch:  # Its message would show the secret.
+            raise Mismatch(f"expected {self.label}, got a secret that isn't one") from None
 
     def unexpected(self, found: object) -> Mismatch:
         problem = f"expected {self.label}, got {describe(found)}"

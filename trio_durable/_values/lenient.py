@@ -10,7 +10,7 @@ import attrs
 from .annotations import declared_fields, has_fields
 from .containers import Entries, FixedTuple, Items
 from .data import bare, from_json, given_keys, short_name, tag_of, to_json
-from .form import Form, Walk, Wrapper, actual, once, remembering
+from .form import Form, Walk, Wrapper, actual, once, reading, remembering
 from .mismatch import Mismatch
 from .records import Fields, Record
 from .scalars import Text
@@ -43,6 +43,8 @@ class Converting(Wrapper):
         return self.inner.dump(_FromValue(self._untyped, walk.limit).fit(self.inner, value), walk)
 
     def load(self, data: Any) -> Any:
+        if reading.get().is_input:  # It has been converted, so to drop a field now would lose it.
+            return self.inner.load(data)
         return _FromData().fit(self.inner, data)
 
 
@@ -117,7 +119,7 @@ class _FromData:
         values = {}
         valid = self._was_valid(form, source) if form.validates else None
         names = {} if valid else {key: name for name, key in form.outside_keys.items()}
-        for key, item in named.items():
+        for key, item in form.current(dict(named)).items():
             if (field := form.fields.get(names.get(key, key))) is None:
                 continue
             try:

@@ -12,7 +12,7 @@ import datetime as dt
 import functools
 import ipaddress
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, get_args, get_origin
 
 import pydantic
@@ -34,8 +34,10 @@ from .compiler import Compiler
 from .data import (
     CONTENT,
     ESCAPES,
+    SECRET,
     TAG,
     envelope,
+    extra_keys,
     from_json,
     given_keys,
     has_tags,
@@ -47,12 +49,17 @@ from .data import (
     untagged,
     without_tags,
 )
-from .form import JSON_KINDS, Form, Unchecked, Walk, all_parts
-from .mismatch import Mismatch, Unstorable, raised_by
-from .records import Field, Record
-from .scalars import Binary
+from .form import JSON_KINDS, Form, Unchecked, Walk, all_parts, reading
+from .hooks import alike
+from .mismatch import Mismatch, Unstorable, brief, raised_by
+from .records import Field, Fields, Record
+from .renames import apply_renames, renames_of
+from .scalars import Binary, EnumChoice
 from .unions import Union
 from .untyped import PLAIN
+
+# The tag of a URL that a model kept without the slash that pydantic would otherwise add.
+_EMPTY_PATH = "empty-path"
 
 # These only name a check. Their values are of another class.
 _CHECKS: dict[Any, Any] = {
@@ -113,11 +120,16 @@ def _by_pydantic(compiler: Compiler, annotation: Any) -> Form:
         raise Unstorable(f"pydantic can't handle {show(annotation)} ({error})") from None
 
     def write(value: Any) -> Any:
-        return adapter.dump_python(
+        data = adapter.dump_python(
             value, mode="json", by_alias=True, round_trip=True, warnings="error"
         )
+        is_changed = isinstance(value, pydantic.AnyUrl) and str(read(data, None)) != data
+        return envelope(_EMPTY_PATH, data) if is_changed else data
 
     def read(data: Any, _: Any) -> Any:
+        if tag_of(data) == _EMPTY_PATH:
+            config = pydantic.ConfigDict(url_preserve_empty_path=True)
+            return pydantic.TypeAdapter(annotation, config=config).validate_python(untagged(data))
         return adapter.validate_json(json.dumps(data))
 
     return compiler.hooked(annotation, write, read)
@@ -134,7 +146,9 @@ def _secret_type(annotation: Any) -> Any:
 
 
 class Secret(Form):
-    """The real value, since a workflow that resumes needs it."""
+    """The real value, since a workflow that resumes needs it, under a tag that hides it."""
+
+    is_secret = True
 
     def __init__(self, cls: type, held: Form) -> None:
         self.label = cls.__name__
@@ -149,32 +163,30 @@ class Secret(Form):
         if type(value) not in self.classes:
             raise self.unexpected(value)
         try:
-            return self._held.dump(value.get_secret_value(), walk)
+            return envelope(SECRET, self._held.dump(value.get_secret_value(), walk))
         except Mismatch:  # Its message would show the secret.
             raise Mismatch(
                 f"this {self.label} holds something other than {self._held.label}"
             ) from None
 
     def load(self, data: Any) -> Any:
-        return self.classes[0](self._held.load(data))
+        if not (is_hidden := tag_of(data) == SECRET):
+            reading.get().incomplete = True
+        try:
+            return self.classes[0](self._held.load(untagged(data) if is_hidden else data))
+        except Mismatch:
+            raise Mismatch(f"expected {self.label}, which holds {self._held.label}") from None
 
 
-_SETTERS = {
-    "set_fields": "__dict__",
-    "set_given": "__pydantic_fields_set__",
-    "set_extra": "__pydantic_extra__",
-    "set_private": "__pydantic_private__",
-}
-_DUMP_ENDING = """\
-given = value.__pydantic_fields_set__
-return {{{tag!r}: '#0' if given == fields else mark(frozenset(given)), {items}}}"""
-_LOAD_ENDING = """\
-model = new(cls)
-set_fields(model, {{{items}}})
-set_given(model, given.copy())
-set_extra(model, {extra})
-set_private(model, None)
-return model"""
+_set_fields, _set_given, _set_extra, _set_private = (
+    vars(pydantic.BaseModel)[slot].__set__
+    for slot in (
+        "__dict__",
+        "__pydantic_fields_set__",
+        "__pydantic_extra__",
+        "__pydantic_private__",
+    )
+)
 
 
 def model_form(compiler: Compiler, cls: Any) -> Form:
@@ -220,16 +232,21 @@ class Model(Record):
     def __init__(
         self, cls: Any, fields: Sequence[Field], private: dict[str, Form], extra: Form | None
     ) -> None:
-        super().__init__(cls.__name__, cls, fields, runs_user_code=False)
+        # pydantic sets private attributes up in a model_post_init of its own.
+        post_init = cls.__pydantic_post_init__ and cls.model_post_init.__module__
+        self._has_post_init = bool(post_init) and post_init.partition(".")[0] != "pydantic"
+        super().__init__(cls.__name__, cls, fields, runs_user_code=self._has_post_init)
         self._private = private
         self._extra = extra
         self._is_root: bool = cls.__pydantic_root_model__
         self._has_own_eq = cls.__eq__ not in (pydantic.BaseModel.__eq__, pydantic.RootModel.__eq__)
-        self._is_usual = not (self._is_root or cls.__pydantic_post_init__ or self._has_own_eq)
+        #: For a table of SQLModel's, which needs the state that its constructor gives it.
+        self._mapper = getattr(cls, "__mapper__", None)
+        self._is_usual = not (self._is_root or post_init or self._has_own_eq or self._mapper)
         keys = {name: list(_keys_of(name, info)) for name, info in cls.model_fields.items()}
         self.outside_keys = {name: options[0] for name, options in keys.items()}
         self._names = {key: name for name, options in keys.items() for key in options}
-        self.unsteady = self.generated.union(private)
+        self._all = set(self.fields)
 
     def parts(self) -> Collection[Form]:
         extra = [] if self._extra is None else [self._extra]
@@ -243,10 +260,16 @@ class Model(Record):
             "dump",
             unusual="type(value) is not cls or value.__pydantic_extra__",
             read="value.__dict__[{!r}]",
-            ending=_DUMP_ENDING.format(tag=TAG, items=self._items),
-            fields=set(self.fields),
-            mark=functools.lru_cache(functools.partial(mark_for, self.fields)),
+            ending=f"return {{{TAG!r}: mark(value.__pydantic_fields_set__), {self._items}}}",
+            mark=self._mark,
         )
+
+    def _mark(self, given: set[str]) -> str:
+        return "#0" if given == self._all else self._mark_of_some(frozenset(given))
+
+    @functools.cached_property
+    def _mark_of_some(self) -> Callable[[frozenset[str]], str]:
+        return functools.lru_cache(functools.partial(mark_for, self.fields))
 
     @functools.cached_property
     def load(self) -> Any:
@@ -254,21 +277,36 @@ class Model(Record):
             return self.load_slowly
         return self._generate(
             "load",
-            unusual=f"len(data) != {len(self.fields) + 1} or type(tag := data.get({TAG!r})) is not "
-            "str or (given := fields if tag == '#0' else given_by(tag, *data)) is None",
+            unusual="(given := given_in(data)) is None",
             read="data[{!r}]",
-            ending=_LOAD_ENDING.format(items=self._items, extra=self._extra and "{}"),
-            fields=set(self.fields),
-            given_by=functools.lru_cache(self._given_by),
-            new=self.cls.__new__,
-            **{name: vars(pydantic.BaseModel)[slot].__set__ for name, slot in _SETTERS.items()},
+            ending=f"return new({{{self._items}}}, given)",
+            given_in=self._given_in,
+            new=self._new,
         )
 
-    def _given_by(self, tag: str, *keys: str) -> set[str] | None:
-        """The fields that were set, or None if the tag isn't the mark of this class."""
-        data = dict.fromkeys(keys) | {TAG: tag}
-        is_ours = short_name(tag_of(data) or "") in ("", short_name(self.label))
-        return given_keys(data) if is_ours else None
+    def _given_in(self, data: dict[str, Any]) -> set[str] | None:
+        """The fields that were set, or None unless data has this class's mark and size."""
+        if len(data) != len(self._all) + 1 or type(tag := data.get(TAG)) is not str:
+            return None
+        return self._all if tag == "#0" else self._given_by(tag, *data)
+
+    @functools.cached_property
+    def _given_by(self) -> Callable[..., set[str] | None]:
+        def given_by(tag: str, *keys: str) -> set[str] | None:
+            data = dict.fromkeys(keys) | {TAG: tag}
+            is_ours = short_name(tag_of(data) or "") in ("", short_name(self.label))
+            return given_keys(data) if is_ours else None
+
+        return functools.lru_cache(given_by)
+
+    def _new(self, state: dict[str, Any], given: set[str]) -> Any:
+        model = self.cls.__new__(self.cls)
+        _set_fields(model, state)
+        _set_given(model, given.copy())
+        if not self._is_root:
+            _set_extra(model, self._extra and {})
+            _set_private(model, None)
+        return model
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         if generic_origin(type(value)) is not generic_origin(self.cls):
@@ -277,6 +315,10 @@ class Model(Record):
         for name in self.fields:
             if name not in state:
                 raise Mismatch("the field isn't set").at_field(name)
+        for name in self._mapper.relationships.keys() if self._mapper else ():
+            if state.get(name):
+                problem = "a relationship isn't stored with its row; pass the related rows apart"
+                raise Mismatch(problem).at_field(name)
         data = self.dump_fields({name: state[name] for name in self.fields}, walk)
         for key, item in (value.__pydantic_extra__ or {}).items():
             try:
@@ -288,7 +330,7 @@ class Model(Record):
                 raise
         private = getattr(value, "__pydantic_private__", None) or {}
         lost = [name for name in private if not self._add_private(data, name, private[name], walk)]
-        mark = mark_for(data, value.__pydantic_fields_set__)
+        mark = mark_for(data, value.__pydantic_fields_set__, value.__pydantic_extra__ or ())
         data = (
             envelope(mark, data["root"])
             if self._is_root and len(data) == 1
@@ -316,19 +358,34 @@ class Model(Record):
             return self._load_from_outside(untagged(data))
         if self._is_root and CONTENT in data:
             data = {TAG: data[TAG], "root": untagged(data)}
-        values = {}
+        return self._load_marked(data)
+
+    def _load_marked(self, data: dict[str, Any]) -> Any:
+        given, extras = given_keys(data) or set(), extra_keys(data)
         fields = {key: item for key, item in data.items() if key != TAG}
-        for key in [key for key in fields if key not in self.fields]:
+        if renames := renames_of(self.cls):
+            fields = apply_renames(fields, renames, self.fields)
+            given = {*apply_renames(dict.fromkeys(given), renames, self.fields)}
+        others = [key for key in fields if key not in self.fields]
+        unknown = [key for key in others if key not in self._private and key not in extras]
+        if unknown and self._extra is not None and not self._all <= fields.keys():
+            # It would be kept as an extra, while the field that it has become took its default.
+            problem = f"{self.label} has no field {brief(unknown[0])}"
+            raise Mismatch(problem + self.remedy(unknown, fields))
+        values = {}
+        for key in others:
             if (form := self._private.get(key, self._extra)) is not None:
                 try:
                     values[key] = form.load(fields.pop(key))
                 except Mismatch as mismatch:
                     mismatch.at_field(key)
                     raise
-        return self.assemble(self.load_fields(fields) | values, given_keys(data) or set())
+        return self.assemble(self.load_fields(fields) | values, given)
 
     def assemble(self, values: dict[str, Any], given: set[str]) -> Any:
         """A model with these fields, extras and private attributes, which were valid once."""
+        if not values.keys() >= {*self.fields, *self._private}:
+            reading.get().incomplete = True
         try:
             state: dict[str, Any] = {}
             for name, info in self.cls.model_fields.items():
@@ -339,19 +396,23 @@ class Model(Record):
                 )
             private = {key: values[key] for key in self._private if key in values}
             extra = {key: values[key] for key in values if key not in state and key not in private}
-            model = self.cls.__new__(self.cls)
-            object.__setattr__(model, "__dict__", dict(state))
-            object.__setattr__(model, "__pydantic_fields_set__", set(given))
-            if not self._is_root:
-                object.__setattr__(model, "__pydantic_extra__", self._extra and extra)
-                object.__setattr__(model, "__pydantic_private__", None)
-            if self.cls.__pydantic_post_init__:
-                # It may set up what isn't stored. What is stored already shows its effect.
-                fresh = {name: copy.copy(item) for name, item in state.items() if name in values}
-                model.model_post_init(None)
-                vars(model).update(fresh)
-                (getattr(model, "__pydantic_private__", None) or {}).update(private)
-                object.__setattr__(model, "__pydantic_fields_set__", given)
+            stored = {name: item for name, item in (state | extra).items() if name in values}
+            # A model_post_init may set up what isn't stored. What is stored shows its effect.
+            before = copy.deepcopy(stored) if self._has_post_init else {}
+            if self._mapper:
+                model = self.cls(**state)  # A table's constructor doesn't validate.
+            else:
+                model = self._new(state, given)
+                if extra:
+                    _set_extra(model, extra)
+                if self.cls.__pydantic_post_init__:
+                    model.model_post_init(None)
+            for name, item in before.items():
+                holder = vars(model) if name in self.fields else extra
+                if name not in holder or not alike(holder[name], item):
+                    holder[name] = item
+            (getattr(model, "__pydantic_private__", None) or {}).update(private)
+            _set_given(model, set(given))
         except Exception as error:
             raise raised_by(f"building {self.label}", error) from error
         return model
@@ -359,6 +420,8 @@ class Model(Record):
     def _load_from_outside(self, data: Any) -> Any:
         """Validate as pydantic would JSON, but for the parts that only our forms can read."""
         items = {"root": data} if self._is_root else data
+        if type(items) is dict and (renames := renames_of(self.cls)):
+            data = items = apply_renames(items, renames, self._names)
         if type(items) is not dict or TAG in items or not self._has_our_parts(items):
             return self._validate(self.cls.model_validate_json, json.dumps(without_tags(data)))
         values = {}
@@ -374,7 +437,18 @@ class Model(Record):
         return self.build(values)
 
     def _has_our_parts(self, items: dict[str, Any]) -> bool:
-        return bool(self._holds_bytes or self._overlapping or has_tags(items))
+        if self._holds_bytes or self._overlapping or has_tags(items):
+            return True
+        return any(map(renames_of, self._classes_inside))
+
+    @functools.cached_property
+    def _classes_inside(self) -> set[type]:
+        return {
+            cls
+            for part in all_parts(self) - {self}
+            for cls in ([part.declared_by] if isinstance(part, Fields) else part.classes)
+            if isinstance(part, Fields | EnumChoice)
+        }
 
     @functools.cached_property
     def _overlapping(self) -> set[str]:
@@ -412,6 +486,7 @@ class Model(Record):
         return self._validate(self.cls.model_validate, values["root"] if self._is_root else values)
 
     def _validate(self, validate: Any, given: Any) -> Any:
+        reading.get().incomplete = True  # The validators and defaults are today's.
         try:
             return validate(given, by_name=True, by_alias=True)
         except pydantic.ValidationError as error:
@@ -420,7 +495,7 @@ class Model(Record):
             mismatch = Mismatch(f"{self.label} refused it: {first['msg'][:1000]}")
             for step in reversed(first["loc"]):
                 mismatch.at_field(step[:100]) if isinstance(step, str) else mismatch.at_item(step)
-            raise mismatch from error
+            raise mismatch from None
         except Exception as error:
             raise raised_by(f"validating {self.label}", error) from error
 
@@ -432,5 +507,6 @@ class Model(Record):
         return True
 
     def resembles(self, data: Any) -> bool:
-        knows = type(data) is dict and (self._is_root or data.keys() - {TAG} <= self._names.keys())
+        known = {TAG, *self._names, *renames_of(self.cls)}
+        knows = type(data) is dict and (self._is_root or data.keys() <= known)
         return knows and self.has_keys_of(data)

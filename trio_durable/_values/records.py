@@ -1,7 +1,7 @@
 """Forms of classes with fields: attrs, dataclasses, NamedTuple and TypedDict."""
 
 import copy
-import dataclasses
+import keyword
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -9,11 +9,15 @@ from typing import Any
 import attrs
 
 from .data import TAG, bare, from_json, kind_of, short_name, tag_of, to_json, untagged
-from .form import Form, Nested, Walk, actual, all_parts
+from .form import Form, Nested, Walk, actual, all_parts, reading
 from .mismatch import Mismatch, brief, raised_by
+from .renames import apply_renames, remedy, renames_of
 from .source import Direction, fields_function
 
 _ABSENT = object()
+_CONSTRUCT = """\
+try: return cls({})
+except Exception as error: raise blame(error) from error"""
 
 
 @attrs.frozen
@@ -37,13 +41,16 @@ class Fields(Nested):
     kinds = frozenset({dict})
     #: Whether pydantic, rather than the fields' forms, decides what JSON from outside fits.
     validates = False
+    #: The form of the keys that are no fields, if it may have any.
+    extra: Form | None = None
 
     def __init__(self, label: str, cls: type, fields: Sequence[Field]) -> None:
         self.label = label
         self.cls: Any = cls
         self.classes = (cls,)
         self.fields = {field.name: field for field in fields}
-        self.generated = self.unsteady = frozenset(f.name for f in fields if f.generated)
+        #: The class that declares its fields, and perhaps their earlier names.
+        self.declared_by = cls
         #: Each field's key in JSON from outside.
         self.outside_keys = {name: name for name in self.fields}
         self._required = {field.name for field in fields if field.required}
@@ -51,7 +58,18 @@ class Fields(Nested):
         self._items = "".join(f"{name!r}: v{index}, " for index, name in enumerate(self.fields))
 
     def parts(self) -> Collection[Form]:
-        return [field.form for field in self.fields.values()]
+        extra = [] if self.extra is None else [self.extra]
+        return [*(field.form for field in self.fields.values()), *extra]
+
+    def form_at(self, key: str) -> Form:
+        field = self.fields.get(key)
+        return self.extra if field is None else field.form  # type: ignore[return-value]
+
+    def current(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Data under today's names for its fields."""
+        if data.keys() <= self.fields.keys() or not (renames := renames_of(self.declared_by)):
+            return data
+        return apply_renames(data, renames, self.fields)
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         raise NotImplementedError
@@ -93,7 +111,7 @@ class Fields(Nested):
         data = {}
         for name, item in values.items():
             try:
-                data[name] = self.fields[name].form.dump(item, walk)
+                data[name] = self.form_at(name).dump(item, walk)
             except Mismatch as mismatch:
                 mismatch.at_field(name)
                 raise
@@ -102,33 +120,46 @@ class Fields(Nested):
     def load_fields(self, data: Any) -> dict[str, Any]:
         if type(data) is not dict:
             raise self.unexpected(data)
-        self.check_keys(data)
+        data = self.current(data)
+        try:
+            self.check_keys(data)
+        except Mismatch as mismatch:
+            mismatch.problem += self.remedy([key for key in data if key not in self.fields], data)
+            raise
         values = {}
         for name, item in data.items():
             try:
-                values[name] = self.fields[name].form.load(item)
+                values[name] = self.form_at(name).load(item)
             except Mismatch as mismatch:
                 mismatch.at_field(name)
                 raise
         return values
 
+    def remedy(self, unknown: list[str], data: dict[str, Any]) -> str:
+        """The end of a refusal, which says how to read data from before a rename."""
+        absent = [name for name in self.fields if name not in data]
+        return remedy(self.label, unknown, absent) if unknown else ""
+
     def has_keys_of(self, data: dict[str, Any]) -> bool:
-        return self._required <= data.keys() <= self.fields.keys()
+        if self.extra is None:
+            return self._required <= data.keys() <= self.fields.keys()
+        return self._required <= data.keys() and all(type(k) is str and k != TAG for k in data)
 
     def check_keys(self, data: dict[Any, Any]) -> None:
-        if self._required <= data.keys() <= self.fields.keys():
+        if Fields.has_keys_of(self, data):
             return
         for name in self.fields:
             if name in self._required and name not in data:
                 raise Mismatch(f"this field of {self.label} is missing").at_field(name)
-        extra = next(key for key in data if key not in self.fields)
-        raise Mismatch(f"{self.label} has no field {brief(extra)}")
+        unknown = [key for key in data if key not in self.fields]
+        odd = next((key for key in unknown if type(key) is not str or key == TAG), unknown[0])
+        raise Mismatch(f"{self.label} has no field {brief(odd)}")
 
     def resembles(self, data: Any) -> bool:
-        if type(data) is not dict or not self.has_keys_of(data):
+        if type(data) is not dict or not self.has_keys_of(data := self.current(data)):
             return False
         for name, item in data.items():
-            form = actual(self.fields[name].form)
+            form = actual(self.form_at(name))
             if not (kind_of(item) is dict if isinstance(form, Fields) else form.resembles(item)):
                 return False
         return True
@@ -136,6 +167,10 @@ class Fields(Nested):
 
 class TypedKeys(Fields):
     """A TypedDict. Its keys keep their order."""
+
+    def __init__(self, label: str, cls: type, fields: Sequence[Field], extra: Form | None) -> None:
+        super().__init__(label, dict, fields)
+        self.declared_by, self.extra = cls, extra
 
     @cached_property
     def dump_contents(self) -> Any:
@@ -178,52 +213,34 @@ class Record(Fields):
     ) -> None:
         super().__init__(label, cls, fields)
         self.runs_user_code = runs_user_code
-        if runs_user_code:
-            self.unsteady = frozenset(self.fields.keys() - self._required)
 
     @cached_property
     def dump_contents(self) -> Any:
-        unusual = "type(value) is not cls"
-        if self.runs_user_code:
-            unusual += " or not getattr(value, '__dict__', {}).keys() <= fields"
         return self._generate(
             "dump",
-            unusual=unusual,
+            unusual="is_unusual(value)" if self.runs_user_code else "type(value) is not cls",
             read="value.{}",
             ending=f"return {{{self._items}}}",
-            fields=set(self.fields),
+            is_unusual=self._is_unusual,
         )
+
+    def _is_unusual(self, value: Any) -> bool:
+        attributes = getattr(value, "__dict__", {})
+        return type(value) is not self.cls or not attributes.keys() <= self.fields.keys()
 
     @cached_property
     def load(self) -> Any:
         keywords = [field.keyword for field in self.fields.values()]
-        if not all(keyword and keyword.isidentifier() for keyword in keywords):
+        if not all(map(_can_be_written, keywords)):
             return self.load_slowly
-        arguments = ", ".join(f"{keyword}=v{index}" for index, keyword in enumerate(keywords))
-        construct = f"try: return cls({arguments})\n"
-        construct += "except Exception as error: raise blame(error) from error"
+        arguments = ", ".join(f"{name}=v{index}" for index, name in enumerate(keywords))
         return self._generate(
             "load",
             unusual=f"len(data) != {len(self.fields)}",
             read="data[{!r}]",
-            ending=self._assignments() or construct,
+            ending=_CONSTRUCT.format(arguments),
             blame=self._blame,
-            new=object.__new__,
         )
-
-    def _assignments(self) -> str | None:
-        """Source that does all that the constructor would in half the time, if there is any."""
-        cls = self.cls
-        if self.runs_user_code or type(cls) is not type or issubclass(cls, tuple):
-            return None
-        if cls.__setattr__ is object.__setattr__:
-            is_same = {*cls.__init__.__code__.co_names} <= self.fields.keys()
-            assign = "; ".join(f"it.{name} = v{index}" for index, name in enumerate(self.fields))
-        else:
-            has_slots = any("__slots__" in vars(base) for base in cls.__mro__)
-            is_same = dataclasses.is_dataclass(cls) and not has_slots
-            assign = f"object.__setattr__(it, '__dict__', {{{self._items}}})"
-        return f"it = new(cls)\n{assign}\nreturn it" if is_same else None
 
     def _blame(self, error: Exception) -> Mismatch:
         return raised_by(f"{self.label}()", error)
@@ -269,6 +286,8 @@ class Record(Fields):
         return self.build(self.load_fields(data))
 
     def build(self, values: dict[str, Any]) -> Any:
+        if len(values) < len(self.fields):
+            reading.get().incomplete = True
         keywords = {name: self.fields[name].keyword for name in values}
         try:
             record = self.cls(**{key: values[name] for name, key in keywords.items() if key})
@@ -278,3 +297,10 @@ class Record(Fields):
         except Exception as error:
             raise self._blame(error) from error
         return record
+
+
+def _can_be_written(name: str | None) -> bool:
+    """Whether source can have it as a keyword argument. Python rewrites some other letters."""
+    if name is None or keyword.iskeyword(name) or name == "__debug__":
+        return False
+    return name.isascii() and name.isidentifier()

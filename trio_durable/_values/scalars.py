@@ -21,9 +21,10 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from .data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, envelope, tag_of, to_json
+from .data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, SECRET, envelope, tag_of, to_json
 from .form import Form, Walk
 from .mismatch import Mismatch, Unstorable, describe, raised_by
+from .renames import remedy, renames_of
 from .source import Direction, Shortcut
 
 _Moment = TypeVar("_Moment", dt.datetime, dt.time)
@@ -141,7 +142,7 @@ class Verbatim(Form):
     def load(self, data: Any) -> Any:
         if type(data) is self.cls:
             return data
-        raise self.unexpected(data)
+        return self.load_other(data)
 
     def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
         test = "{it} is None" if self.cls is NoneType else f"type({{it}}) is {self.label}"
@@ -187,7 +188,7 @@ class Int(Verbatim):
                 return int(data.get(CONTENT), 16)
             except (TypeError, ValueError):
                 pass
-        raise self.unexpected(data)
+        return self.load_other(data)
 
 
 def _widened(number: int) -> float:
@@ -217,7 +218,7 @@ class Float(Verbatim):
         name = data.get(CONTENT) if tag_of(data) == NON_FINITE else data
         if type(name) is str and name in NON_FINITE_FLOATS:
             return NON_FINITE_FLOATS[name]
-        raise self.unexpected(data)
+        return self.load_other(data)
 
 
 NONE = Verbatim(NoneType)
@@ -257,6 +258,8 @@ class Text(Form):
                 return self._read(data)
             except (ValueError, ArithmeticError, LookupError, OSError):
                 pass
+        elif tag_of(data) == SECRET:
+            return self.load_other(data)
         raise Mismatch(
             f'expected {self.label} as a string such as "{self.example}", got {describe(data)}'
         )
@@ -283,14 +286,21 @@ class Exact(Text):
     def load(self, data: Any) -> Any:
         return self.cls(data) if type(data) is int else super().load(data)
 
-    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
-        if self.cls is not Decimal:
-            return ()
-        write = "{it} = f'{{{it}!s}}'.replace('e', 'E'); size += len({it})"
-        read = "try: {it} = Decimal({it})\nexcept ArithmeticError: {method}({it})"
-        if direction == "dump":
-            return [Shortcut("type({it}) is Decimal", write)]
-        return [Shortcut("type({it}) is str", read)]
+
+class Decimals(Exact):
+    """Money is in most values, so it takes the fewest calls."""
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if type(value) is not Decimal:
+            return self.dump_other(value, walk)
+        walk.charge(len(text := _write_decimal(value)))
+        return text
+
+    def load(self, data: Any) -> Any:
+        try:
+            return Decimal(data) if type(data) is str else super().load(data)
+        except ArithmeticError:
+            return super().load(data)
 
 
 def _read_uuid(text: str) -> UUID:
@@ -332,7 +342,7 @@ _FORMS: list[Form] = [
     FLOAT,
     Binary(bytes),
     Binary(bytearray),
-    Exact(Decimal, "12.50", _write_decimal),
+    Decimals(Decimal, "12.50", _write_decimal),
     Exact(Fraction, "1/3", read=_read_fraction),
     Text(complex, "1+2j"),
     Text(UUID, "8f14e45f-ceea-467f-a0e6-1c3b5d9e7a21", msgspec.to_builtins, _read_uuid),
@@ -384,10 +394,43 @@ class Choice(Form):
         return type(data) in self.kinds and (type(data), data) in self._values
 
     def load(self, data: Any) -> Any:
-        if self.resembles(data):
+        try:
             return self._values[type(data), data]
+        except (KeyError, TypeError):
+            return self.load_other(data)
+
+    def load_other(self, data: Any) -> Any:
         options = ", ".join(to_json(option).decode()[:100] for option in self.options[:20])
-        raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}")
+        raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}") from None
+
+
+class EnumChoice(Choice):
+    """An enum. A member is stored as its value if JSON can hold them all, and else as its name."""
+
+    def __init__(self, cls: type[enum.Enum], options: Iterable[tuple[Any, Any]]) -> None:
+        super().__init__(cls.__name__, options)
+        self._cls = cls
+
+    def _renamed(self, data: Any) -> Any:
+        if type(data) is not str:
+            return None
+        renames = renames_of(self._cls)
+        # A member's value is often its name in lower case, as auto() makes it.
+        name = renames.get(data) or renames.get(data.upper())
+        return self._cls.__members__.get(name or "")
+
+    def resembles(self, data: Any) -> bool:
+        return super().resembles(data) or self._renamed(data) is not None
+
+    def load_other(self, data: Any) -> Any:
+        if (member := self._renamed(data)) is not None:
+            return member
+        try:
+            return super().load_other(data)
+        except Mismatch as mismatch:
+            if type(data) is str and len(data) < 100:
+                mismatch.problem += remedy(self.label, [data], list(self._cls.__members__))
+            raise
 
 
 class Flags(Form):
@@ -425,4 +468,24 @@ def enum_form(cls: type[enum.Enum]) -> Form:
     if not cls.__members__:
         raise Unstorable(f"the enum {cls.__name__} has no members; declare one that has")
     by_value = all(is_json_scalar(member.value) for member in cls)
-    return Choice(cls.__name__, ((m, m.value if by_value else m.name) for m in cls))
+    return EnumChoice(cls, ((m, m.value if by_value else m.name) for m in cls))
+
+
+class Singleton(Form):
+    """A sentinel that is its own annotation, such as pydantic's ``MISSING``."""
+
+    kinds = frozenset({dict})
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.label, self.classes = repr(value).strip("<>"), (type(value),)
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if value is not self._value:
+            raise self.unexpected(value)
+        return envelope(self.label, None)
+
+    def load(self, data: Any) -> Any:
+        if tag_of(data) != self.label:
+            raise self.unexpected(data)
+        return self._value

@@ -3,9 +3,9 @@
 from typing import Any
 
 from .._errors import DurableError, LimitExceeded
-from .comparing import adds_any, class_parts
-from .data import UNREADABLE, from_json, parse, to_json, unreadable
-from .form import Form, Walk, all_parts, runs_user_code
+from .comparing import adds_fields
+from .data import SECRET, from_json, parse, tag_of, to_json
+from .form import Form, Reading, Walk, all_parts, reading, runs_user_code
 from .hooks import Hooked, alike
 from .mismatch import Mismatch, brief, raised_by, too_big, too_deep
 from .scalars import SMALL_INT, Verbatim
@@ -40,8 +40,9 @@ def _differs_only_in_hooks(form: Form, value: Any, copy: Any) -> bool:
     return any(isinstance(part, Hooked) for part in all_parts(form)) and alike(value, copy)
 
 
-def load(form: Form, data: Any) -> Any:
+def load(form: Form, data: Any, context: Reading) -> Any:
     """The data's value. Raises only Mismatch."""
+    token = reading.set(context)
     try:
         return form.load(data)
     except Mismatch:
@@ -52,9 +53,13 @@ def load(form: Form, data: Any) -> Any:
         raise Mismatch(str(error)) from error
     except Exception as error:
         raise raised_by("building the value", error) from error
+    finally:
+        reading.reset(token)
 
 
 def _change(before: Any, after: Any) -> Mismatch:
+    if tag_of(before) == SECRET:
+        return Mismatch("the secret would come back changed")
     if type(before) is type(after) is dict and before.keys() == after.keys():
         for key in before:
             if to_json(before[key]) != to_json(after[key]):
@@ -70,17 +75,20 @@ def _change(before: Any, after: Any) -> Mismatch:
 
 
 class Shape:
-    """Stores the values of one annotation."""
+    """Stores the values of one annotation. ``is_ours`` says that only it writes what it reads."""
 
-    __slots__ = ("_limit", "_subject", "form", "unsteady", "verbatim", "verify")
+    __slots__ = ("_has_hooks", "_is_ours", "_limit", "_subject", "form", "verbatim", "verify")
 
-    def __init__(self, form: Form, limit: int, subject: str = "the value") -> None:
+    def __init__(
+        self, form: Form, limit: int, subject: str = "the value", *, is_ours: bool = False
+    ) -> None:
         self.form = form
         self._limit = limit
         self._subject = subject
+        self._is_ours = is_ours
         self.verify = runs_user_code(form)
-        #: The fields that could be filled in differently each time that data omits them.
-        self.unsteady = {name for part in class_parts(form) for name in part.unsteady}
+        # A hook doesn't say when it leaves a field to its default.
+        self._has_hooks = any(isinstance(p, Hooked) and p.fields_from for p in all_parts(form))
         #: The class, if any, whose values are their own data. They skip the form.
         self.verbatim = form.cls if isinstance(form, Verbatim) else None
 
@@ -106,31 +114,36 @@ class Shape:
 
         :raises SerializationError: with the path to the part that doesn't fit.
         """
+        if type(parsed := parse(data)) is self.verbatim:
+            return parsed
+        return self._load(parsed, Reading(is_ours=self._is_ours))
+
+    def _load(self, data: Any, context: Reading) -> Any:
         try:
-            parsed = from_json(data)
-        except UNREADABLE as error:
-            raise unreadable(error) from None
-        try:
-            return parsed if type(parsed) is self.verbatim else load(self.form, parsed)
+            return load(self.form, data, context)
         except Mismatch as mismatch:
             action = f"{self._subject} doesn't fit {self.form.label}"
             raise mismatch.explain(action)  # noqa: B904
 
     def decode_completed(self, data: bytes) -> tuple[Any, bytes | None]:
-        """The value and, if a default was generated for it, bytes that hold that default too.
+        """The value and, if today's code supplied a part of it, bytes that hold that part too.
 
         Whoever needs the same value again must keep those bytes, and decode them instead.
         """
-        value = self.decode(data)
-        if not self.unsteady or (complete := self.complete(value, parse(data))) is None:
+        if type(parsed := parse(data)) is self.verbatim:
+            return parsed, None
+        value = self._load(parsed, context := Reading(is_ours=self._is_ours))
+        if (whole := self.complete(value, parsed, context)) is None:
             return value, None
-        return self.decode(completed := to_json(complete)), completed
+        return self.decode(completed := to_json(whole)), completed
 
-    def complete(self, value: Any, data: Any) -> Any:
+    def complete(self, value: Any, data: Any, context: Reading) -> Any:
         """The whole data of a value that was read from less, else None."""
+        if not (context.incomplete or self._has_hooks):
+            return None
         try:
             whole = dump(self.form, value, Walk(2 * self._limit), verify=False)
-            if whole == data or not adds_any(whole, data, self.unsteady):
+            if whole == data or not (context.incomplete or adds_fields(self.form, whole, data)):
                 return None
             return dump(self.form, value, Walk(2 * self._limit), verify=self.verify)
         except (Mismatch, LimitExceeded):

@@ -1,130 +1,214 @@
 """A call's arguments to stored bytes and back.
 
-They are stored as one object. A key is a parameter's name, a keyword that ``**kwargs`` takes,
-or a position in digits: for ``*args``, and for any positional argument of a call by name.
+They are stored as one object. A key is a parameter's name, a keyword that ``**kwargs`` takes, or a
+position in digits: for ``*args``, and for any positional argument of a call by name.
+
+A decorator's wrapper can tell a position from a keyword, so the object's tag may say how the call
+was written: "call 2 3 2" is two arguments by position, then the stored keys 3 and 2 as keywords.
+
+An execution's *input* must not change with the code. It has the object as its content, with every
+argument whole and under its name, and beside that the defaults that the call left out. Neither the
+tag nor those defaults are shown.
 """
 
-import inspect
 import re
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
 import attrs
+import typing_extensions
+from msgspec import Raw
 
-from .._errors import SerializationError
+from .._errors import LimitExceeded, SerializationError
 from .annotations import Scope, function_scope, resolve, show, signature_of
-from .comparing import same_json, same_value
+from .comparing import check_unchanged, same_json, same_value
 from .compiler import Compiler
 from .data import (
     CALL,
+    CONTENT,
+    DEFAULTS,
     TAG,
-    UNREADABLE,
     bare,
-    from_json,
+    envelope,
     parse,
     same_data,
     tag_of,
     tagged,
     to_json,
-    unreadable,
+    untagged,
 )
-from .form import Form, Walk, actual
-from .mismatch import Mismatch, Unstorable, brief, describe, too_big
+from .expectation import expectation_of
+from .form import Form, Reading, Unchecked, Walk, actual
+from .mismatch import Mismatch, Unstorable, describe, too_big
 from .records import TypedKeys
+from .renames import apply_renames, remedy, renames_of
 from .scalars import SMALL_INT
 from .shape import Shape, dump, load
 from .untyped import PLAIN
 
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_UNPACK = (typing.Unpack, typing_extensions.Unpack)
+_CALL_TAG = re.compile(CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
+
+# In an input: the keys that ``**kwargs`` took, so that it can't swallow a renamed parameter.
+_KEYWORDS = "$keywords"
+# The tags of a default that can't be stored, and of an argument that can be read but not stored.
+_NOT_STORED, _AS_SENT = "not-stored", "as-sent"
+# Holds a parameter's place in a call that passes a later one by position.
+_LEFT_OUT = object()
 
 
-@attrs.frozen
 class _Parameter:
-    shape: Shape
-    default: Any = Parameter.empty
+    def __init__(self, form: Form, limit: int, default: Any, anything: Form) -> None:
+        self.shape = Shape(form, limit)
+        self.default = default
+        #: Nothing makes a default fit its annotation, as ``count: int = None`` shows.
+        self.default_shape = Shape(Unchecked(form, anything), limit)
+
+    @cached_property
+    def default_data(self) -> Any:
+        try:
+            return parse(self.default_shape.encode(self.default))
+        except (SerializationError, LimitExceeded):
+            named = self.default if hasattr(self.default, "__qualname__") else type(self.default)
+            return envelope(_NOT_STORED, str(named.__qualname__))
 
 
-def check_keywords(kwargs: Mapping[str, Any]) -> None:
-    for key in kwargs:
-        if is_position(key) or key == TAG or not key.isprintable():
-            raise SerializationError(f"{key!r} can't be stored as the name of an argument")
+@attrs.define
+class _StoredCall:
+    """Stored arguments, under today's names and in the order of the parameters."""
+
+    given: dict[str, Any]
+    defaults: dict[str, Any]
+    #: How many came by position, and the order of the keywords, if that was stored.
+    count: int | None
+    keywords: list[str]
+    is_input: bool
+    #: Whether its sender may not have known the annotations.
+    is_untyped: bool
 
 
 class Signature:
     """Stores the arguments and the result of one function."""
 
-    result: Shape
-
     def __init__(
-        self, fn: Callable[..., Any], compiler: Compiler, limit: int, *, skip_first: bool, name: str
+        self,
+        fn: Callable[..., Any],
+        compiler: Compiler,
+        limit: int,
+        skip_first: bool,
+        name: str,
+        aliases: Sequence[str],
     ) -> None:
-        self._name = name
-        self._limit = limit
-        written = signature_of(fn)
-        self._wrappers = wrappers_of(fn)
-        self._skipped = int(skip_first)
+        #: Its name and its aliases.
+        self.names = frozenset({name, *aliases})
+        self._fn, self._name, self._limit = fn, name, limit
+        self._is_wrapped = hasattr(fn, "__wrapped__") or hasattr(fn, "__signature__")
+        written, scope = signature_of(fn), function_scope(fn)
         parameters = list(written.parameters.values())
         if skip_first and parameters and parameters[0].kind in _POSITIONAL:
             del parameters[0]
+        self._binder = written.replace(parameters=parameters)
         self._positional = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
         self._positional_only = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
-        self._slots: dict[str, _Parameter] = {}
-        self._more_args: _Parameter | None = None
-        self._more_kwargs: _Parameter | None = None
-        self._required: set[str] = set()
-        scope = function_scope(fn)
+        self._named: dict[str, _Parameter] = {}
+        self._variadic: dict[object, _Parameter] = {}
+        self._unpacked: TypedKeys | None = None
         for parameter in parameters:
             self._add(parameter, compiler, scope)
-        result = self._form("the result", written.return_annotation, compiler, scope)
-        self.result = Shape(result, limit, f"the result of {name}")
+        result, _ = self._form("the result", written.return_annotation, compiler, scope)
+        self.result = Shape(result, limit, f"the result of {name}", is_ours=True)
+        self._optional = [key for key, p in self._named.items() if p.default is not Parameter.empty]
         # The usual call passes every positional parameter by position, and nothing else.
-        simple = self._required <= set(self._positional) and not self._wrappers
-        self._usual = self._positional if simple else None
+        is_simple = self._unpacked is None and {*self._named} <= {
+            *self._positional,
+            *self._optional,
+        }
+        self._usual = self._positional if is_simple and not self._is_wrapped else None
         self._usual_count = -1 if self._usual is None else len(self._usual)
-        slots = *self._slots.values(), self._more_args, self._more_kwargs
-        self._is_unsteady = any(slot and slot.shape.unsteady for slot in slots)
-        self._in_order = [(key, self._slots[key]) for key in self._positional]
 
     def _form(
-        self, what: str, annotation: Any, compiler: Compiler, scope: Scope, *, unpack: bool = False
-    ) -> Form:
-        if annotation is Parameter.empty:
-            return PLAIN
+        self, what: str, annotation: Any, compiler: Compiler, scope: Scope
+    ) -> tuple[Form, bool]:
+        """The form of an annotation or, with True, of what it unpacks."""
         try:
-            hint = resolve(annotation, scope)
-            if isinstance(hint, typing.ParamSpecArgs | typing.ParamSpecKwargs):
-                return PLAIN
-            return compiler.form(typing.get_args(hint)[0] if unpack else hint, scope)
+            hint = annotation if annotation is Parameter.empty else resolve(annotation, scope)
+            if hint is Parameter.empty or isinstance(
+                hint, typing.ParamSpecArgs | typing.ParamSpecKwargs
+            ):
+                return PLAIN, False
+            unpacks = typing.get_origin(hint) in _UNPACK
+            form = compiler.form(typing.get_args(hint)[0] if unpacks else hint, scope)
+            if unpacks and not isinstance(actual(form), TypedKeys):
+                raise Unstorable("only a TypedDict can be unpacked")
+            return form, unpacks
         except Unstorable as error:
             raise SerializationError(
                 f"can't store {what} of {self._name}, annotated {show(annotation)}: {error}"
             ) from None
 
     def _add(self, parameter: Parameter, compiler: Compiler, scope: Scope) -> None:
+        def made(form: Form) -> _Parameter:
+            return _Parameter(form, self._limit, parameter.default, compiler.described)
+
         what = f"parameter {parameter.name!r}"
-        annotation = parameter.annotation
-        if parameter.kind is Parameter.VAR_KEYWORD and "Unpack[" in show(annotation):
-            keys = actual(self._form(what, annotation, compiler, scope, unpack=True))
-            if isinstance(keys, TypedKeys):
-                self._slots |= {
-                    key: _Parameter(Shape(field.form, self._limit))
-                    for key, field in keys.fields.items()
-                }
-                self._required |= {key for key, field in keys.fields.items() if field.required}
-                return
-        slot = _Parameter(
-            Shape(self._form(what, annotation, compiler, scope), self._limit), parameter.default
-        )
-        if parameter.kind is Parameter.VAR_POSITIONAL:
-            self._more_args = slot
-        elif parameter.kind is Parameter.VAR_KEYWORD:
-            self._more_kwargs = slot
+        form, unpacks = self._form(what, parameter.annotation, compiler, scope)
+        if unpacks and isinstance(keys := actual(form), TypedKeys):
+            self._unpacked = keys
+            self._named |= {key: made(field.form) for key, field in keys.fields.items()}
+            form = keys.extra or PLAIN
+        if parameter.kind in _VARIADIC:
+            self._variadic[parameter.kind] = made(form)
         else:
-            self._slots[parameter.name] = slot
-            if parameter.default is Parameter.empty:
-                self._required.add(parameter.name)
+            self._named[parameter.name] = made(form)
+
+    def describe(self) -> list[tuple[str, bool, bytes]]:
+        """Each parameter's name, whether it is required, and its `Expectation`."""
+        return [
+            (key, each.default is each.empty, expectation_of(self._named[key].shape))
+            for key, each in self._binder.parameters.items()
+            if each.kind not in _VARIADIC
+        ]
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments under their stored keys. Raises TypeError, as the call would."""
+        bound: dict[str, Any] = {}
+        for name, value in self._binder.bind(*args, **kwargs).arguments.items():
+            kind = self._binder.parameters[name].kind
+            if kind is Parameter.VAR_POSITIONAL:
+                bound |= {str(at): item for at, item in enumerate(value, len(self._positional))}
+            elif kind is Parameter.VAR_KEYWORD:
+                known = self._unpacked.fields if self._unpacked else ()
+                bound |= {key: value[key] for key in (*known, *value) if key in value}
+            elif value is not _LEFT_OUT:
+                # ``**kwargs`` may take a keyword that is named like a positional-only parameter.
+                is_taken = kind is Parameter.POSITIONAL_ONLY and name in kwargs
+                bound[str(self._positional.index(name)) if is_taken else name] = value
+        if self._unpacked is not None:
+            more = {key: 0 for key in kwargs if key not in self._binder.parameters}
+            try:
+                self._unpacked.check_keys(more)
+            except Mismatch as mismatch:
+                raise TypeError(str(mismatch.explain("the keywords don't fit"))) from None
+        return bound
+
+    def _parameter(self, key: str, call: Mapping[str, Any]) -> _Parameter:
+        """The parameter that takes one of a bound call's keys."""
+        if is_position(key):
+            if int(key) < len(self._positional):
+                return self._named[self._positional[int(key)]]
+            return self._variadic[Parameter.VAR_POSITIONAL]
+        if key not in self._named or (
+            key in self._positional and str(self._positional.index(key)) in call
+        ):
+            return self._variadic[Parameter.VAR_KEYWORD]
+        return self._named[key]
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """The arguments as one JSON object, without the defaults that were left out.
@@ -133,166 +217,284 @@ class Signature:
         :raises SerializationError: naming the parameter and the path that can't be stored.
         :raises LimitExceeded: if together they are too large, or one is too deep.
         """
-        data, walk = {}, None
-        if not kwargs and len(args) == self._usual_count:
-            slots, values = self._in_order, args
+        data, walk = self._dump(args, kwargs)
+        if self._is_wrapped:
+            data = tagged(call_tag(data, len(args), kwargs), data)
+        return self._write(data, walk)
+
+    def encode_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        """`encode` for code that is replayed, and so must get the same defaults every time."""
+        data, walk = self._dump(args, kwargs)
+        tag = call_tag(data, len(args), kwargs)
+        return self._input(tag, data, Raw(self._write(data, walk)), {})
+
+    def _input(self, tag: str, given: dict[str, Any], content: Any, kept: dict[str, Any]) -> bytes:
+        omitted = (key for key in self._optional if key not in given)
+        defaults = {key: self._named[key].default_data for key in omitted}
+        whole = {TAG: tag, CONTENT: content, DEFAULTS: defaults | kept}
+        if self._variadic and (keywords := self._unnamed(given)):
+            whole[_KEYWORDS] = keywords
+        return to_json(whole)
+
+    def _unnamed(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key not in self._named and not is_position(key)]
+
+    def _dump(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[dict[str, Any], Walk | None]:
+        if is_usual := not kwargs and len(args) == self._usual_count:
+            data = dict(zip(self._positional, args))  # noqa: B905
         else:
-            slots, values = self._bind_call(args, kwargs)
-        for index, (key, slot) in enumerate(slots):
-            value, shape = values[index], slot.shape
+            check_keywords(kwargs)
+            try:
+                data = self._bind(args, kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self._name}(): {error}") from None
+        walk = None
+        for key, value in data.items():
+            shape = (self._named[key] if is_usual else self._parameter(key, data)).shape
             if not (type(value) is shape.verbatim is int and abs(value) < SMALL_INT):
                 walk = walk or Walk(self._limit)
                 try:
-                    value = dump(shape.form, value, walk, verify=shape.verify)
+                    data[key] = dump(shape.form, value, walk, verify=shape.verify)
                 except Mismatch as mismatch:
                     action = f"can't store argument {key!r} of {self._name}"
                     raise mismatch.explain(action, _root(key))  # noqa: B904
-            data[key] = value
-        if self._wrappers:
-            data = tagged(call_tag(data, len(args), kwargs), data)
+        return data, walk
+
+    def _write(self, data: Any, walk: Walk | None) -> bytes:
         if len(stored := to_json(data) if walk is None else walk.write(data)) > self._limit:
             raise too_big(self._limit)
         return stored
 
-    def _bind_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[tuple[str, _Parameter]], tuple[Any, ...]]:
-        check_keywords(kwargs)
-        given = {str(index): value for index, value in enumerate(args)} | kwargs
+    def _read(self, stored: Any) -> _StoredCall:
+        """Match stored arguments of any form to the parameters."""
+        given, is_input = bare(stored), _is_input(stored)
+        if type(given) is not dict:
+            raise self._unfit(f"expected an object, got {describe(given)}")
+        count, keywords = None, []
+        if passed := _CALL_TAG.fullmatch(tag_of(stored) or ""):
+            (count, *places), keys = map(int, passed[1].split()), list(given)
+            keywords = [keys[place] for place in places if place < len(keys)]
+        is_untyped = not is_input and (count is not None or "0" in given)
+        defaults = stored[DEFAULTS] if is_input else {}
+        unpacked = renames_of(self._unpacked.declared_by) if self._unpacked else {}
+        if renames := {**unpacked, **renames_of(self._fn)}:
+            try:
+                given = apply_renames(given, renames, self._named)
+                defaults = apply_renames(defaults, renames, self._named)
+            except Mismatch as mismatch:
+                raise self._unfit(mismatch.problem) from None
+            keywords = [renames.get(key) or key for key in keywords]
+        call = _StoredCall(given, defaults, count, keywords, is_input, is_untyped)
+        if tuple(given) != self._usual:
+            call.given = self._rebind(call)
+        if is_input and self._variadic:
+            taken = stored.get(_KEYWORDS, ())
+            self._refuse_unknown(call, [key for key in self._unnamed(given) if key not in taken])
+        return call
+
+    def _rebind(self, call: _StoredCall) -> dict[str, Any]:
+        args, kwargs = [], dict(call.given)
+        for index, name in enumerate(self._positional):
+            # In an input, the only positions are those of ``*args``, wherever those began.
+            if str(index) in kwargs and (not call.is_input or self._is_shadowed(name, kwargs)):
+                args.append(kwargs.pop(str(index)))
+            elif name in kwargs or name in self._optional or name in call.defaults:
+                args.append(kwargs.pop(name, _LEFT_OUT))
+            else:
+                break
+        rest = [kwargs.pop(key) for key in list(kwargs) if is_position(key)]
+        args += rest if len(args) == len(self._positional) else ()
+        kwargs = {key: _LEFT_OUT for key in call.defaults if key in self._named} | kwargs
+        for name in self._positional[: len(args)]:
+            if kwargs.get(name) is _LEFT_OUT:
+                del kwargs[name]
         try:
-            for key in self._positional_only.intersection(kwargs):
-                if self._positional.index(key) >= len(args):
-                    raise TypeError(f"argument {key!r} is positional-only")
-            bound = self._bind(given)
+            return self._bind(args, kwargs)
         except TypeError as error:
-            raise TypeError(f"{self._name}(): {error}") from None
-        slots = [(key, slot) for key, (slot, _) in bound.items()]
-        return slots, tuple(value for _, value in bound.values())
+            raise self._unfit(f"{error}{self._remedy(call, self._unnamed(call.given))}") from None
 
-    def _bind(self, given: dict[str, Any]) -> dict[str, tuple[_Parameter, Any]]:
-        """Match arguments to slots, under the keys and in the order in which they are stored."""
-        rest = dict(given)
-        bound: dict[str, tuple[_Parameter, Any]] = {}
-        for index, (name, slot) in enumerate(self._in_order):
-            position = str(index)
-            if position in rest and name in rest:
-                if name not in self._positional_only or self._more_kwargs is None:
-                    raise TypeError(f"argument {name!r} is given twice")
-                bound[position] = slot, rest.pop(position)
-            elif position in rest or name in rest:
-                bound[name] = slot, rest.pop(position if position in rest else name)
-            elif name in self._required:
-                raise TypeError(f"argument {name!r} is missing")
-        index = len(self._positional)
-        while self._more_args is not None and str(index) in rest:
-            bound[str(index)] = self._more_args, rest.pop(str(index))
-            index += 1
-        for name in list(self._slots)[len(self._positional) :]:
-            if name in rest:
-                bound[name] = self._slots[name], rest.pop(name)
-            elif name in self._required:
-                raise TypeError(f"argument {name!r} is missing")
-        for name, value in rest.items():
-            if is_position(name):
-                raise TypeError(f"too many positional arguments (it takes {len(self._positional)})")
-            if self._more_kwargs is None:
-                raise TypeError(f"there is no parameter {brief(name)}")
-            bound[name] = self._more_kwargs, value
-        return bound
+    def _is_shadowed(self, name: str, keys: Mapping[str, Any]) -> bool:
+        has_kwargs = Parameter.VAR_KEYWORD in self._variadic
+        return has_kwargs and name in keys and name in self._positional_only
 
-    def decode(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
-        """New positional and keyword arguments, from either stored form.
+    def _remedy(self, call: _StoredCall, unknown: list[str]) -> str:
+        filled = [name for at, name in enumerate(self._positional) if str(at) in call.given]
+        absent = [key for key in self._named if key not in {*call.given, *call.defaults, *filled}]
+        unknown = list(dict.fromkeys([*unknown, *self._unnamed(call.defaults)]))
+        return remedy(self._name, unknown, absent) if unknown else ""
+
+    def _refuse_unknown(self, call: _StoredCall, unknown: list[str]) -> None:
+        if unknown:
+            raise self._unfit(f"there is no parameter {unknown[0]!r}{self._remedy(call, unknown)}")
+
+    def _unfit(self, problem: str) -> SerializationError:
+        return SerializationError(f"the arguments don't fit {self._name}: {problem}")
+
+    def _load(self, key: str, shape: Shape, item: Any, context: Reading) -> Any:
+        if type(item) is shape.verbatim:
+            return item
+        try:
+            if context.is_input and tag_of(item) == _AS_SENT:
+                return load(shape.form, untagged(item), Reading())
+            if context.is_input and tag_of(item) == _NOT_STORED:
+                raise Mismatch("its default has changed, and the old one couldn't be stored")
+            value = load(shape.form, item, context)
+            if context.is_input and shape.verify:
+                self._check_unchanged(shape.form, value, item)
+            return value
+        except Mismatch as mismatch:
+            action = f"argument {key!r} doesn't fit {self._name}"
+            raise mismatch.explain(action, _root(key))  # noqa: B904
+
+    def _check_unchanged(self, form: Form, value: Any, item: Any) -> None:
+        try:
+            again = dump(form, value, Walk(2 * self._limit), verify=False)
+        except (Mismatch, LimitExceeded):
+            return  # A new field's default can't be stored.
+        if again != item:
+            check_unchanged(form, 2 * self._limit, again, item)
+
+    def _items(self, call: _StoredCall) -> dict[str, tuple[Shape, Any]]:
+        """What must be passed: the arguments, and each stored default that isn't today's."""
+        self._refuse_unknown(call, self._unnamed(call.defaults))
+        items = {
+            key: (self._parameter(key, call.given).shape, item) for key, item in call.given.items()
+        }
+        for key, item in call.defaults.items():
+            parameter = self._named[key]
+            if key not in self._optional or not same_json(item, parameter.default_data):
+                items.setdefault(key, (parameter.default_shape, item))
+        return items
+
+    def _arguments(self, call: _StoredCall, values: dict[str, Any]) -> Arguments:
+        """The call as it was written for a wrapper, and else with all that it can by position."""
+        count = call.count if self._is_wrapped else None
+        keys = [str(at) if str(at) in values else name for at, name in enumerate(self._positional)]
+        rest = [key for key in values if is_position(key) and key not in keys]
+        most = next((at for at, key in enumerate(keys) if key not in values), len(keys))
+        end = len(keys) if rest else most if count is None else min(count, most)
+        for at, name in enumerate(self._positional):
+            if keys[at] in values and name in self._positional_only:
+                end = max(end, at + 1)
+        # A parameter that the call left out gets its default, to keep the later ones in place.
+        defaults = [self._named[name].default for name in self._positional]
+        args = [*map(values.pop, keys[:end], defaults), *map(values.pop, rest)]
+        return args, {key: values[key] for key in (*call.keywords, *values) if key in values}
+
+    def decode(self, data: bytes) -> Arguments:
+        """New positional and keyword arguments, from any stored form.
 
         :raises SerializationError: if they don't fit the function.
         """
-        try:
-            given = from_json(data)
-        except UNREADABLE as error:
-            raise unreadable(error) from None
-        if type(given) is dict and tuple(given) == self._usual:
-            args = []
-            for key, slot in self._in_order:
-                try:
-                    item, shape = given[key], slot.shape
-                    args.append(item if type(item) is shape.verbatim else load(shape.form, item))
-                except Mismatch as mismatch:
-                    raise self._misfit(key, mismatch)  # noqa: B904
-            return args, {}
-        tag, given = tag_of(given), bare(given)
-        kwargs = {key: value for key, (_, value) in self._load(given).items()}
-        count, keywords = how_passed(
-            tag, list(given), self._positional, self._required, self._wrappers, self._skipped
-        )
-        args = []
-        for index, (name, slot) in enumerate(self._in_order):
-            if index < count or (name in self._positional_only and name in kwargs):
-                # A parameter that the call left out gets its default, to keep the later in place.
-                args += [skipped.default for _, skipped in self._in_order[len(args) : index]]
-                args.append(kwargs.pop(str(index) if str(index) in kwargs else name, slot.default))
-        while str(len(args)) in kwargs:
-            args.append(kwargs.pop(str(len(args))))
-        return args, {key: kwargs[key] for key in (*keywords, *kwargs) if key in kwargs}
-
-    def _misfit(self, key: str, mismatch: Mismatch) -> SerializationError:
-        return mismatch.explain(f"argument {key!r} doesn't fit {self._name}", _root(key))
-
-    def _load(self, given: Any) -> dict[str, tuple[_Parameter, Any]]:
-        try:
-            if type(given) is not dict:
-                raise TypeError(f"expected an object, got {describe(given)}")
-            bound = self._bind(given)
-        except TypeError as error:
-            raise SerializationError(f"the arguments don't fit {self._name}: {error}") from None
-        for key, (slot, data) in bound.items():
-            try:
-                bound[key] = slot, load(slot.shape.form, data)
-            except Mismatch as mismatch:
-                raise self._misfit(key, mismatch)  # noqa: B904
-        return bound
+        stored = parse(data)
+        if type(stored) is dict and tuple(stored) == self._usual:
+            context, named = Reading(is_ours=True), self._named
+            return [self._load(key, named[key].shape, stored[key], context) for key in stored], {}
+        call = self._read(stored)
+        context = Reading(is_ours=not call.is_untyped, is_input=call.is_input)
+        values = {key: self._load(key, *item, context) for key, item in self._items(call).items()}
+        return self._arguments(call, values)
 
     def decode_completed(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any], bytes | None]:
-        """The arguments and, if a default was generated for one, bytes that hold that too.
+        """The arguments and, if today's code had a say in them, an input that settles that.
 
         Whoever needs the same arguments again must keep those bytes, and decode them instead.
         """
-        completed = self._complete(data) if self._is_unsteady else None
-        args, kwargs = self.decode(completed or data)
-        return args, kwargs, completed
-
-    def _complete(self, data: bytes) -> bytes | None:
-        stored = parse(data)
-        given, tag, changes = bare(stored), tag_of(stored), {}
-        for name, (slot, value) in self._load(given).items():
-            key = name if name in given else str(self._positional.index(name))
-            if slot.shape.unsteady and (whole := slot.shape.complete(value, given[key])):
+        call = self._read(parse(data))
+        values, changes = {}, {}
+        for key, (shape, item) in self._items(call).items():
+            context = Reading(is_ours=not call.is_untyped, is_input=call.is_input)
+            values[key] = value = self._load(key, shape, item, context)
+            if not call.is_input:
+                changes[key] = _settled(shape, value, item)
+            elif (whole := shape.complete(value, item, context)) is not None:
                 changes[key] = whole
-        if not changes:
-            return None
-        return to_json(given | changes if tag is None else tagged(tag, given | changes))
+        is_whole = all(key in call.given or key in call.defaults for key in self._optional)
+        if is_whole and not changes:
+            if tuple(values) == self._usual:
+                return list(values.values()), {}, None
+            return *self._arguments(call, values), None
+        given = {key: changes.get(key, item) for key, item in call.given.items()}
+        kept = {key: changes.get(key, item) for key, item in call.defaults.items()}
+        count = len(self._positional) if call.count is None else call.count
+        tag = call_tag(given, count, [key for key in call.keywords if key in given])
+        return *self.decode(completed := self._input(tag, given, given, kept)), completed
 
     def same(self, stored: bytes, current: bytes, *, replay: bool = True) -> bool:
-        """Whether the function would receive equal values from both.
+        """Whether two calls give the function equal values, or leave them to its defaults.
 
         :param replay: Whether the same code wrote both. Then a generated field that only
             ``current`` has was added to its class since, and doesn't count.
         :raises SerializationError: if either doesn't fit the function.
         """
-        sides = bare(parse(stored)), bare(parse(current))
-        old, new = map(self._load, sides)
-        old_data, new_data = ({k: data for k, (_, data) in self._bind(s).items()} for s in sides)
-        for key in old.keys() | new.keys():
-            if key in old and key in new and same_json(old_data[key], new_data[key]):
+        old, new = calls = self._read(parse(stored)), self._read(parse(current))
+        for key in old.given.keys() | new.given.keys():
+            parameter = self._parameter(key, old.given if key in old.given else new.given)
+            a, b = (self._value_at(key, parameter, call) for call in calls)
+            if key in old.given and key in new.given and same_json(old.given[key], new.given[key]):
                 continue
-            slot = (old.get(key) or new[key])[0]
-            a, b = (side[key][1] if key in side else slot.default for side in (old, new))
-            earlier = old_data.get(key) if replay else None
-            if not same_value(slot.shape.form, self._limit, a, b, earlier):
+            earlier = old.given.get(key) if replay else None
+            if not same_value(parameter.shape.form, self._limit, a, b, earlier):
                 return False
         return True
+
+    def _value_at(self, key: str, parameter: _Parameter, call: _StoredCall) -> Any:
+        context = Reading(is_ours=not call.is_untyped)
+        if key in call.given:
+            return self._load(key, parameter.shape, call.given[key], context)
+        if key in call.defaults and tag_of(call.defaults[key]) != _NOT_STORED:
+            return self._load(key, parameter.default_shape, call.defaults[key], context)
+        return parameter.default
+
+
+def _settled(shape: Shape, value: Any, sent: Any) -> Any:
+    """The data of a value that was read from what another sent."""
+    try:
+        return parse(shape.encode(value))
+    except (SerializationError, LimitExceeded):
+        return envelope(_AS_SENT, sent)
 
 
 def _root(key: str) -> str:
     return f"args[{key}]" if is_position(key) else key
+
+
+def is_position(key: str) -> bool:
+    return key.isascii() and key.isdigit()
+
+
+def check_keywords(kwargs: Mapping[str, Any]) -> None:
+    for key in kwargs:
+        if is_position(key) or key == TAG or not key.isprintable():
+            raise SerializationError(f"{key!r} can't be stored as the name of an argument")
+
+
+def call_tag(keys: Iterable[str], count: int, keywords: Iterable[str]) -> str:
+    """The tag of a call that passed ``count`` arguments by position, and then these keywords."""
+    if not keywords:
+        return f"{CALL}{count}"
+    places = {key: index for index, key in enumerate(keys)}
+    return CALL + " ".join([str(count), *(str(places[key]) for key in keywords)])
+
+
+def _is_input(stored: Any) -> bool:
+    return tag_of(stored) is not None and CONTENT in stored and type(stored.get(DEFAULTS)) is dict
+
+
+def as_written(arguments: bytes) -> bytes:
+    """An input without its defaults, which each execution of it then takes from its own code."""
+    stored = parse(arguments)
+    return to_json(stored | {DEFAULTS: {}}) if _is_input(stored) else arguments
+
+
+def with_defaults_of(arguments: bytes, recorded: bytes) -> bytes:
+    """An input with the defaults of an earlier one that the same call recorded."""
+    if arguments == recorded or not _is_input(stored := parse(arguments)):
+        return arguments
+    earlier = parse(recorded)
+    return to_json(stored | {DEFAULTS: earlier[DEFAULTS] if _is_input(earlier) else {}})
 
 
 def same_untyped_arguments(
@@ -312,72 +514,3 @@ def same_untyped_arguments(
         if not same_data(item, theirs[key], same_object):
             return False
     return True
-
-
-_CALL_TAG = re.compile(CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
-_TAKES_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
-
-
-def is_position(key: str) -> bool:
-    return key.isascii() and key.isdigit()
-
-
-def wrappers_of(fn: Callable[..., Any]) -> list[inspect.Signature]:
-    """What each decorator's wrapper around a function really takes, outermost first."""
-    layers: list[Any] = []
-    inspect.unwrap(fn, stop=layers.append)
-    if not layers and hasattr(fn, "__signature__"):
-        layers.append(fn)
-    return [
-        signature_of(each, follow_wrapped=False) if inspect.isfunction(each) else _TAKES_ANYTHING
-        for each in layers
-    ]
-
-
-def _takes(wrapper: inspect.Signature, count: int, keywords: list[str]) -> bool:
-    try:
-        wrapper.bind(*range(count), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
-
-
-def call_tag(keys: Iterable[str], count: int, keywords: Iterable[str]) -> str:
-    """The tag of a call that passed ``count`` arguments by position, and then these keywords."""
-    places = {key: index for index, key in enumerate(keys)}
-    return CALL + " ".join([str(count), *(str(places[key]) for key in keywords)])
-
-
-def how_passed(
-    tag: str | None,
-    keys: list[str],
-    positional: Sequence[str],
-    required: Collection[str],
-    wrappers: list[inspect.Signature],
-    skipped: int,
-) -> tuple[int, list[str]]:
-    """How many arguments to pass by position, and the order of the keywords.
-
-    ``positional`` names the parameters that may be passed so, after the ``skipped`` first one
-    that takes a Context or Info.
-    """
-    least = most = max((int(key) + 1 for key in keys if is_position(key)), default=0)
-    while most < len(positional) and positional[most] in keys:
-        most += 1
-    if not wrappers:
-        return most, keys
-    if passed := _CALL_TAG.fullmatch(tag or ""):
-        usual, *places = map(int, passed[1].split())
-        order = [keys[place] for place in places if place < len(keys)]
-    else:
-        # The call was stored in format 1, or before its function had a wrapper. A wrapper looks
-        # for what every call has in args, and for an option such as dry_run=True in kwargs.
-        usual, order = sum(name in required for name in positional), keys
-    # A wrapper that can't take the call so gets the nearest that it can. The last resort is every
-    # parameter by position, defaults included, which wrappers written for format 1 may rely on.
-    counts = sorted(range(least, most + 1), key=lambda count: abs(count - usual))
-    for count in (*counts, max(most, len(positional))):
-        keywords = [key for key in keys if not is_position(key) and key not in positional[:count]]
-        if all(_takes(wrapper, skipped + count, keywords) for wrapper in wrappers):
-            return count, order
-    return counts[0], order

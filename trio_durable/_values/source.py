@@ -4,10 +4,10 @@ A Python call costs more than checking a string or a number, so the usual values
 line. Any other value, and so every refusal, goes to its form's own method. cattrs.gen can't do
 that: it calls a hook for each field, which takes a third longer, and it has no way to pass on the
 depth and size so far. Only names from the user's code reach the source, and never stored data.
+The source is straight-line: whatever needs a decision is an ordinary function that it calls.
 """
 
 from collections.abc import Mapping
-from decimal import Decimal
 from textwrap import indent
 from typing import Any, Literal, NamedTuple
 
@@ -64,8 +64,8 @@ def load(items):
 class Shortcut(NamedTuple):
     """Source that does, for some values, exactly what a form's method would.
 
-    ``{it}`` is the variable to convert in place, and ``{method}`` that method. In a dump, the
-    action adds to ``size`` what the method would have charged.
+    ``{it}`` is the variable, which holds a value that is its own data. In a dump, the action adds
+    to ``size`` what the method would have charged.
     """
 
     test: str
@@ -122,13 +122,13 @@ def _conversion(direction: Direction, it: str, form: Any, method: str, place: st
     lines = ["try:"]
     for index, (test, action) in enumerate(shortcuts := form.shortcuts(direction)):
         lines.append(f"    {'elif' if index else 'if'} {test.format(it=it)}:")
-        lines.append(indent(action.format(it=it, method=method), " " * 8))
+        lines.append(indent(action.format(it=it), " " * 8))
     lines.append(f"    else: {call}" if shortcuts else f"    {call}")
     return "\n".join([*lines, "except Mismatch as mismatch:", f"    mismatch.{place}", "    raise"])
 
 
 def _compile(direction: Direction, label: str, source: str, names: dict[str, Any]) -> Any:
-    names |= {"__name__": __name__, "Decimal": Decimal, "Mismatch": Mismatch}
+    names |= {"__name__": __name__, "Mismatch": Mismatch}
     names |= {"MAX_DEPTH": MAX_DEPTH, "too_big": too_big, "too_deep": too_deep}
     exec(compile(source, f"<{direction} {label[:100]}>", "exec"), names)
     return names[direction]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from .annotations import generic_origin
-from .data import ESCAPES, TAG, kind_of, short_name, tag_of, tagged, unnamed
+from .data import ESCAPES, SECRET, TAG, kind_of, short_name, tag_of, tagged, unnamed
 from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin, once
 from .mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
 from .records import Fields, Record, TypedKeys
@@ -84,15 +84,11 @@ class Union(Form):
         return [
             shortcut
             for member in self.members
-            if isinstance(member, Verbatim | Text)
+            if isinstance(member, Verbatim)
             and self._by_class[member.cls][0] is member
-            and all(self._is_first(member, self._by_kind[kind]) for kind in member.kinds)
+            and self._by_kind[member.cls][0] is member
             for shortcut in member.shortcuts(direction)
         ]
-
-    def _is_first(self, member: Form, rivals: list[Form]) -> bool:
-        # Text may fail to parse, and then the next member must have its turn.
-        return rivals[0] is member and (len(rivals) == 1 or isinstance(member, Verbatim))
 
     def dump(self, value: Any, walk: Walk) -> Any:
         depth, room = walk.depth, walk.room
@@ -128,6 +124,8 @@ class Union(Form):
         """Whether data would come back through this member without a tag."""
         kind = type(data)
         if kind is dict and TAG in data:
+            if tag_of(data) == SECRET:
+                return sum(each.is_secret for each in self.members) == 1 and member.is_secret
             if tag_of(data) not in ("", *ESCAPES):
                 return False
             kind = kind_of(data)
@@ -158,6 +156,9 @@ class Union(Form):
     def _load_first(self, data: Any) -> Any:
         if not (tag := tag_of(data)) or tag in ESCAPES:
             members = self._by_kind[kind_of(data)] or self._generous
+        elif tag == SECRET:
+            if not (members := [member for member in self.members if member.is_secret]):
+                return self.load_other(data)
         elif members := [m for m in self.members if short_name(m.label) == short_name(tag)]:
             data = unnamed(data)
         elif not (members := [m for m in self._by_kind[dict] if not isinstance(m, Record)]):
@@ -213,7 +214,7 @@ def _likely_first(members: list[Form], value: Any) -> Iterator[Form]:
     """The members in order, but with TypedDicts that have other keys left to explain a refusal."""
     unlikely = []
     for member in members:
-        if type(member) is TypedKeys and not member.has_keys_of(value):
+        if isinstance(member, TypedKeys) and not member.has_keys_of(value):
             unlikely.append(member)
         else:
             yield member

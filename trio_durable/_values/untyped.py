@@ -3,11 +3,12 @@
 import contextlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
+from enum import Enum
 from functools import cached_property, partial
 from typing import Any
 
 from .annotations import declared_fields, has_fields
-from .classes import find_class, stored_name
+from .classes import find_type, type_name
 from .containers import Entries, Items, Members
 from .data import (
     CLASS,
@@ -138,7 +139,7 @@ class Untyped(Form):
         try:
             declared = self._form_of(cls)
         except Unstorable as error:
-            if cls.__module__ == "numpy":
+            if cls.__module__ == "numpy" or issubclass(cls, str):
                 return partial(self._dump_builtin, str(error))
             if not has_fields(cls):
                 raise Mismatch(str(error)) from None
@@ -182,19 +183,20 @@ class Described(Plain):
     annotation. pydantic-ai, for one, keeps times and the results of tools in such fields.
     """
 
-    def __init__(self, form_of: Callable[[type], Form]) -> None:
+    def __init__(self, form_of: Callable[[Any], Form]) -> None:
         super().__init__()
         self._form_of = form_of
-        self._known: dict[type, tuple[Form, bool]] = {}
+        self._known: dict[Any, tuple[Form, bool]] = {}
 
-    def _form(self, cls: type) -> tuple[Form, bool]:
-        if cls not in self._known:
+    def _form(self, annotation: Any) -> tuple[Form, bool]:
+        """Its form, and whether that runs the user's code."""
+        if annotation not in self._known:
             try:
-                form = self._form_of(cls)
+                form = self._form_of(annotation)
             except Unstorable as error:
                 raise Mismatch(str(error)) from None
-            self._known[cls] = form, runs_user_code(form)
-        return self._known[cls]
+            self._known[annotation] = form, runs_user_code(form)
+        return self._known[annotation]
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is dict and not {str}.issuperset(map(type, value)):
@@ -202,23 +204,36 @@ class Described(Plain):
         return super().dump(value, walk)
 
     def dump_other(self, value: Any, walk: Walk) -> Any:
-        if (builtin := as_builtin(value)) is not value:
-            return self.dump(builtin, walk)
         cls = type(value)
+        if not isinstance(value, Enum) and (builtin := as_builtin(value)) is not value:
+            if walk.names_classes and cls.__module__ != "numpy":
+                with contextlib.suppress(Mismatch):  # A kind of str may have hooks.
+                    return self._dump_as(cls, value, walk)
+            return self.dump(builtin, walk)
         if cls is object or not walk.names_classes:
             raise self.unexpected(value)
-        form, has_user_code = self._form(cls)
+        if not has_fields(cls) or not (variables := getattr(cls, "__parameters__", ())):
+            return self._dump_as(cls, value, walk)
+        # An instance doesn't know its type arguments, so each value in it may name its own class.
+        return self._dump_as(cls[(Any,) * len(variables)], value, walk)
+
+    def _dump_as(self, annotation: Any, value: Any, walk: Walk) -> Any:
+        form, has_user_code = self._form(annotation)
+        name = type_name(annotation)
+        if ' ["' in name:  # The reader's form, which lacks any argument that has no name.
+            form, has_user_code = self._form(find_type(name))
         walk.met_user_code |= has_user_code
-        data = form.dump(value, walk)
-        module, name, script = stored_name(cls)
-        tag = f"{CLASS}{script}:{module}:{name}"
-        walk.charge(len(tag))
-        return envelope(tag, data)
+        data = walk.attempt(form, value)
+        walk.charge(len(name))
+        return envelope(CLASS + name, data)
+
+    def form_named(self, data: Any) -> Form | None:
+        """The form of the class that data names, if it names one."""
+        if not (tag := tag_of(data) or "").startswith(CLASS) or tag.count(":") < 3:
+            return None
+        return self._form(find_type(tag.removeprefix(CLASS)))[0]
 
     def load_tagged(self, data: dict[str, Any]) -> Any:
-        if not (tag := data[TAG]).startswith(CLASS) or tag.count(":") < 3:
+        if (form := self.form_named(data)) is None:
             return drop_tag(data, self.load_tagged)
-        _, script, module, name = tag.split(":", 3)
-        if (cls := find_class((module, name), object, script)) is None:
-            raise Mismatch(f"the class {brief(name)} isn't loaded; import {brief(module)} first")
-        return self._form(cls)[0].load(untagged(data))
+        return form.load(untagged(data))
