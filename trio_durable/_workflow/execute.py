@@ -13,6 +13,7 @@ from .._records.execution import new_token
 from .._records.journal import OutcomeKind, Started
 from .._values import describe_error
 from . import guards
+from .asyncio_workflow import run_asyncio
 from .calls import StepCall, call_workflow
 from .context import Context
 from .nurseries import BranchNursery, ContinueAsNew, drive, is_outcome
@@ -77,6 +78,7 @@ async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> req
     if fn.role == "workflow" and fn.timeout is not None:
         run.set_deadline(execution.starts_at + fn.timeout)
     workflow.context = Context(workflow, fn)
+    workflow.run_asyncio = functools.partial(run_asyncio, workflow, fn)
     value: Any = None
     continuing = None
     async with BranchNursery(workflow, "bare") as nursery:

@@ -188,6 +188,11 @@ def _awaited(code: Any, message: object) -> str:
     )
 
 
+def here() -> str:
+    """The file and line of the workflow code that is running."""
+    return _where(_stack())
+
+
 def _stack() -> Iterator[types.FrameType]:
     frame: types.FrameType | None = inspect.currentframe()
     while frame is not None and _package(frame) != "trio":
