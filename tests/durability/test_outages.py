@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 
@@ -9,8 +10,9 @@ import pytest
 import trio
 
 import trio_durable as durable
-from tests.internals import batcher
+from tests.internals import batcher, runtime_of
 from tests.programs import running
+from trio_durable._stores.interface import Busy
 
 from .support import eventually
 
@@ -134,3 +136,34 @@ async def test_reads_that_queue_behind_each_other_share_one_timeout(outage, monk
                 for call in calls * 100:
                     nursery.start_soon(fails, call)
         assert await handle.status() == "queued"
+
+
+async def test_a_write_that_meets_a_lock_is_repeated_until_its_time_is_up(world, monkeypatch):
+    tries = []
+
+    def third_time_lucky(txn):
+        tries.append(None)
+        if len(tries) % 3:
+            raise Busy("locked")
+        return "done"
+
+    async with world.engine() as engine:
+        write = runtime_of(engine).batcher.write
+        assert await write(third_time_lucky) == "done"
+        monkeypatch.setattr(batcher, "_BUSY_SECONDS", 0)
+        with pytest.raises(Busy):
+            await write(third_time_lucky)
+
+
+async def test_a_worker_whose_store_is_deleted_says_so_and_acknowledges_nothing(tmp_path, caplog):
+    latch, path = Latch(), tmp_path / "store"
+    with trio.fail_after(SOON):
+        async with durable.open_engine(path, [pass_through], dependencies=[latch], grace=0) as it:
+            handle = await it.start("it", pass_through)
+            await eventually(lambda: latch.runs)
+            shutil.rmtree(path)
+            latch.open.set()
+            with pytest.raises(durable.StoreError, match="deleted"):
+                await handle.result()
+            await eventually(lambda: "deleted" in caplog.text)
+    assert not path.exists()

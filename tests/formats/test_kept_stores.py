@@ -4,6 +4,8 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+import lmdb
+import msgspec
 import numpy as np
 import pytest
 import trio
@@ -16,6 +18,7 @@ from trio_durable._cli import main
 from trio_durable._records import indexes, keys
 from trio_durable._records.execution import FORMAT
 from trio_durable._stores.cipher import KEYS_VARIABLE
+from trio_durable._stores.lmdb import layout
 from trio_durable._stores.location import open_raw_store, open_store
 from trio_durable._stores.rekey import rekey
 
@@ -69,6 +72,20 @@ def test_an_encrypted_store_is_upgraded_only_with_its_key_and_then_hides_its_dig
         records = raw.read(lambda reader: reader.executions(limit=999))
     assert any(each.sealed for each in records)
     assert not any(each.tags or each.error or each.blocked_reason for each in records)
+
+
+@pytest.mark.parametrize("kept", ["encrypted-2.lmdb.zip"], indirect=True)
+def test_an_upgrade_keeps_encrypted_tags_that_are_damaged(kept):
+    with lmdb.open(kept, map_size=2**26) as env, env.begin(write=True) as txn:
+        record = msgspec.msgpack.decode(layout.unseal(b"ecart", txn.get(b"ecart")))
+        [tags] = [each for each in record if isinstance(each, dict)]
+        [(name, text)] = tags.items()
+        tags[name] = damaged = text[:40] + text[40:][::-1].replace("=", "A")
+        txn.put(b"ecart", layout.seal(b"ecart", msgspec.msgpack.encode(record)))
+    with closing(open_store(kept, create=False, keys=[KEPT_KEY], upgrade=True)) as store:
+        cart, other = store.read(lambda r: (r.execution("cart"), r.execution("conversation")))
+    assert (cart.tags, cart.sealed) == ({}, damaged.encode())
+    assert (other.tags, other.sealed) == ({"edition": "2"}, b"")
 
 
 @pytest.mark.parametrize("encryption", ["plain", "from now on", "rekeyed"])

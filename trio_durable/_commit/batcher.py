@@ -40,8 +40,8 @@ BATCH_LIMIT = 1000
 
 _READERS = 4
 _LONG_WRITE_SECONDS = 5
-# A frozen worker keeps its locks for as long as its lease, which is this by default.
-_LEASE_SECONDS = 15
+# How long a write is repeated for a lock. A frozen worker keeps its own for a lease, usually 15 s.
+_BUSY_SECONDS = TIMEOUT_SECONDS + 15
 # How long an engine that is leaving waits for one write.
 _LEAVING_SECONDS = 2
 
@@ -157,10 +157,8 @@ class Batcher:
                 result: T = await self.wait_for(reply)
                 return result
             except Busy:
-                now = monotonic()
-                if (
-                    now - began >= TIMEOUT_SECONDS + _LEASE_SECONDS
-                    or now - self._leaving_since >= _LEAVING_SECONDS
+                if monotonic() >= min(
+                    began + _BUSY_SECONDS, self._leaving_since + _LEAVING_SECONDS
                 ):
                     raise
             finally:
