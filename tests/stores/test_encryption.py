@@ -90,6 +90,7 @@ async def test_no_value_reaches_the_store(world, shows, keys):
     async with world.engine([tell, fail, gossip]) as engine:
         await engine.schedule("yearly", "0 0 1 1 *", tell, f"{SECRET} schedule")
         handle = await engine.start("visible-id", gossip, f"{SECRET} argument").tags(who=SECRET)
+        await engine.send("visible-id", "mail", [f"{SECRET} of the wrong type"])
         await engine.send("visible-id", "mail", f"{SECRET} message")
         await engine.send("visible-id", "unread", f"{SECRET} unread")
         await trio.sleep(3600)
@@ -130,6 +131,11 @@ async def names_things(ctx: durable.Context) -> list[str]:
             ]
 
 
+@durable.function
+async def refuse() -> None:
+    raise type(SECRET, (Exception,), {})()
+
+
 async def throttle_once(ctx):
     await ctx.run(throttled).throttle(f"{SECRET} throttle", 1, per=3600)
 
@@ -145,15 +151,16 @@ async def test_no_digest_in_the_store_confirms_a_guess(world, monkeypatch, when)
 
     def exposed():
         stored = raw.read(lambda reader: reader.scan(b""))
-        return [key for key, _ in stored if any(digest in key for digest in digests)]
+        return [key for key, _ in stored if any(it in key for it in (*digests, SECRET.encode()))]
 
     monkeypatch.setattr(layout, "blake2b", recording)
     raw = with_keys(world, *[KEY] * (when == "from the start")).raw
-    async with world.engine([names_things, throttled]) as engine:
+    async with world.engine([names_things, throttled, refuse]) as engine:
         for id in "ab":
             await engine.start(id, names_things).tags(who=SECRET)
             await engine.send(id, f"{SECRET} topic", id, key=f"{SECRET} key")
             await trio.sleep(60)
+        await engine.start("refused", refuse)
         await engine.resolve("b", f"{SECRET} promise", "early")
         await engine.ask("a", "answer").key(f"{SECRET} request")
     if when != "from the start":
@@ -164,7 +171,7 @@ async def test_no_digest_in_the_store_confirms_a_guess(world, monkeypatch, when)
 
     rekey(keyed(raw, NEW, KEY))
     with_keys(world, NEW)
-    async with world.engine([names_things, throttled]) as engine:
+    async with world.engine([names_things, throttled, refuse]) as engine:
         assert [each.id async for each in engine.executions(tags={"who": SECRET})] == ["a", "b"]
         assert await (await engine.get("a")).state() == {f"{SECRET} state": 1}
         await engine.send("b", f"{SECRET} topic", "b", key=f"{SECRET} key")

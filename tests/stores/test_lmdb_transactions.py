@@ -197,3 +197,14 @@ def test_the_file_stops_growing_under_steady_churn(store, tmp_path):
         store.write(churn)
         sizes.append((tmp_path / "data.mdb").stat().st_size)
     assert sizes[-1] < sizes[300] * 1.1
+
+
+def test_each_route_has_a_count_of_its_queue_and_its_longest_wait(tmp_path):
+    with opened(tmp_path / "store") as store:
+        add(store, execution(3, priority=1), execution(2), execution(7, function="g"))
+        add(store, execution(1, owner="w"))
+        for use in (store.read, store.write):
+            assert use(lambda view: view.queues()) == {
+                ("default", "f", 1): (2, 2e-9),
+                ("default", "g", 1): (1, 7e-9),
+            }

@@ -101,6 +101,9 @@ class DecryptingReader(Reader):
     def counts(self) -> dict[Status, int]:
         return self._view.counts()
 
+    def queues(self) -> dict[Route, tuple[int, float]]:
+        return self._view.queues()  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
     def get(self, key: bytes) -> bytes | None:
         value = self._view.get(self.stored_key(key))
         return value and self._decrypt(key, value)
@@ -208,6 +211,10 @@ class EncryptingTransaction(DecryptingReader, Transaction):
     def counts(self) -> dict[Status, int]:
         self.hand_down()
         return super().counts()
+
+    def queues(self) -> dict[Route, tuple[int, float]]:
+        self.hand_down()
+        return super().queues()
 
     def save(self, execution: Execution) -> None:
         self._given[execution.id], self._saved[execution.id] = execution, replace(execution)

@@ -104,6 +104,11 @@ def queue_key(execution: Execution) -> bytes:
     return route_prefix(execution.route) + place + execution.id.encode()
 
 
+def ticket_in(key: bytes) -> int:
+    """The ticket in a queue key."""
+    return int.from_bytes(key[PRIORITY_END:TICKET_END])
+
+
 def owner_prefix(worker: str) -> bytes:
     """The prefix of the executions that a worker owns."""
     return OWNED + worker.encode() + b"\0"

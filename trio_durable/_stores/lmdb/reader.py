@@ -1,15 +1,16 @@
 """Queries on one snapshot of the tree."""
 
 import heapq
+import math
 from collections.abc import Iterator
-from itertools import islice, starmap, takewhile
+from itertools import groupby, islice, starmap, takewhile
 from pathlib import Path
 
 import lmdb
 import msgspec
 
 from ..._records import keys
-from ..._records.execution import Execution, Status, decode_execution
+from ..._records.execution import Execution, Route, Status, decode_execution
 from ..damage import report, stand_in
 from ..interface import Reader, Selection
 from . import layout
@@ -52,6 +53,19 @@ class LmdbReader(Reader):
 
     def counts(self) -> dict[Status, int]:
         return self.stored_counts() or self.recount()
+
+    def queues(self) -> dict[Route, tuple[int, float]]:
+        queues = {}
+        for _, group in groupby(self.keys(layout.QUEUE), lambda key: key[: layout.ROUTE_END]):
+            route, count, oldest = None, 0, math.inf
+            for key in group:
+                count, oldest = count + 1, min(oldest, layout.ticket_in(key))
+                if route is None:
+                    first = self._indexed(key[layout.TICKET_END :])
+                    route = first.route if first and layout.queue_key(first) == key else None
+            if route is not None:
+                queues[route] = count, oldest / 1e9
+        return queues
 
     def get(self, key: bytes) -> bytes | None:
         sealed = self._txn.get(layout.MAP + key)

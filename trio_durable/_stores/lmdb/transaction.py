@@ -91,6 +91,10 @@ class LmdbTransaction(Transaction):
         self.flush()
         return dict(self._counts())
 
+    def queues(self) -> dict[Route, tuple[int, float]]:
+        self.flush()
+        return self._tree.queues()
+
     def get(self, key: bytes) -> bytes | None:
         if MAP + key in self._pending:
             return self._pending[MAP + key]
