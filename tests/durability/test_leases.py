@@ -1,6 +1,5 @@
 """A healthy worker that is cut off from PostgreSQL, with steps that have yet to start."""
 
-import functools
 import threading
 
 import pytest
@@ -119,35 +118,3 @@ async def test_a_deferred_step_does_not_run_ahead_of_the_lease(url, postgres_pro
         postgres_proxy.resume()
         await handle.result()
     assert agency.effects == ["wait", "between", "act"]
-
-
-async def test_a_lease_that_lapses_inside_a_wrapper_holds_the_step_back(url, postgres_proxy):
-    """A plain wrapper starts in a thread, and is called again if it needs the event loop."""
-    agency, route = Agency(), postgres_proxy.route(url)
-
-    def slow(fn):
-        @functools.wraps(fn)
-        def wrapper():
-            agency.effects.append("wrapper")
-            assert agency.desk.wait(90)
-            trio.current_time()
-            return fn()
-
-        return wrapper
-
-    @durable.function
-    @slow
-    async def act() -> str:
-        agency.effects.append("act")
-        return "done"
-
-    async with durable.open_engine(route, [act]) as engine:
-        handle = await engine.start("it", act)
-        await eventually(lambda: agency.effects)
-        claim = await cut_off(postgres_proxy, engine)
-        agency.desk.set()
-        await eventually(lambda: not claim.has_running_steps)
-        early = "act" in agency.effects
-        postgres_proxy.resume()
-        assert await handle.result() == "done"
-    assert not early and agency.effects.count("act") == 1

@@ -4,6 +4,7 @@ import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from contextvars import ContextVar
 from hashlib import blake2b
 
 import pytest
@@ -411,6 +412,29 @@ def test_a_backup_and_a_migration_need_no_key_and_stay_encrypted(tmp_path, postg
         assert is_whole(keyed(copy, KEY))
         with pytest.raises(MissingKey):
             keyed(copy)
+
+
+async def test_a_propagated_variable_is_hidden_through_a_rekey_a_backup_and_a_migration(
+    tmp_path, postgres_url, postgres_cluster, opened
+):
+    tenant, path = ContextVar("tenant"), tmp_path / "store"
+
+    @durable.function
+    def whose() -> str:
+        return tenant.get()
+
+    async with durable.open_engine(path, keys=[KEY], propagate=[tenant]) as client:
+        token = tenant.set(SECRET)
+        await client.start("it", whose)
+        tenant.reset(token)
+    assert SECRET.encode() not in (path / "data.mdb").read_bytes()
+    rekey(store := keyed(opened(str(path)), NEW, KEY))
+    store.raw.backup(tmp_path / "copy")
+    migrate(opened(str(tmp_path / "copy")), opened(postgres_url))
+    async with durable.open_engine(postgres_url, [whose], keys=[NEW], propagate=[tenant]) as engine:
+        assert await (await engine.get("it")).result() == SECRET
+    dump = postgres_cluster.dump(postgres_url)
+    assert SECRET not in dump and SECRET.encode().hex() not in dump
 
 
 @pytest.mark.parametrize(
