@@ -3,7 +3,6 @@
 import threading
 
 import pytest
-import trio
 
 import trio_durable as durable
 from tests.internals import claims

@@ -24,7 +24,7 @@ from .interface import Damaged, Reader, Transaction
 # change here needs a new format. Ids and functions' names are plain, so theirs are left out.
 _DIGESTS = re.compile(
     rb"""
-      e.{12} (?: [gkmqruvxy] | tr | z.{8} ) (.{16})     # An execution's own
+      e.{12} (?: [gikmqruvxy] | tr | z.{8} ) (.{16})     # An execution's own
     | N.{28} [mqrx] (.{16})                             # A notice
     | I[te] (.{16})                                     # The list of a tag or an error
     | A.{8}R (.{16})                                    # A throttle's alarm
