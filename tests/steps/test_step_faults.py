@@ -37,7 +37,10 @@ async def within(kind):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("waits", [False, True])
 @pytest.mark.parametrize("kind", ["deadline", "shield", "nursery"])
-async def test_a_scope_that_a_step_leaves_open_reaches_no_other_step(world, caplog, kind, waits):
+@pytest.mark.parametrize("priority", [5, 0])
+async def test_a_scope_that_a_step_leaves_open_reaches_no_other_step(
+    world, caplog, kind, waits, priority
+):
     @durable.function
     async def first() -> int:
         if waits:
@@ -59,7 +62,8 @@ async def test_a_scope_that_a_step_leaves_open_reaches_no_other_step(world, capl
         return [*await ctx.gather(*calls), await ctx.run(first), await ctx.run(slow, 30)]
 
     async with world.engine([flow]) as engine:
-        assert await engine.run("it", flow) == [1, "slept", 1, "cancelled", 1, "cancelled"]
+        results = await engine.run("it", flow).priority(priority)
+        assert results == [1, "slept", 1, "cancelled", 1, "cancelled"]
     assert "left a cancel scope or a nursery open" in caplog.text
 
 

@@ -16,6 +16,8 @@ from .._functions.function import Definition, is_async
 from .._records.journal import Called
 from .._records.requests import Checkpoint, Command
 from .._values import Signature
+from ..scheduling._gate import Seat
+from ..scheduling._policy import DEFAULT_PRIORITY
 from .exits import program_was_stopped
 from .info import Info
 from .loops import note_other_loop, run_on_asyncio
@@ -173,8 +175,8 @@ class Attempt:
         return await self._finish_on_its_loop(await thread.run(lambda: self._hooked(call), fn.name))
 
     def _call_if_owner(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Check once more, as reaching another thread or event loop may take any time."""
-        self.started = self.steps.may_start()
+        """Check once more, as the wait for a thread, a loop or a turn may take any time."""
+        self.started = not self._cancelled and self.steps.may_start()
         return self.fn.plain(*args, **kwargs) if self.started else None
 
     async def _call_wrapper(self, call: Callable[[], Any], thread: Thread) -> Any:
@@ -196,10 +198,26 @@ class Attempt:
     async def _on_its_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:
         loop = self.fn.loop or self.steps.host.loop
         try:
-            return await (work() if loop == "trio" else run_on_asyncio(work))
+            if loop == "asyncio":
+                return await run_on_asyncio(work)
+            return await (self._in_turns(work) if self._priority < DEFAULT_PRIORITY else work())
         except Exception as error:
             note_other_loop(error, self.call.name, loop)
             raise
+
+    @trio.lowlevel.enable_ki_protection
+    async def _in_turns(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Take turns as a job of the scheduler does, but in this task.
+
+        A job has a nursery of its own, and trio can't survive a step that leaves one open in it.
+        """
+
+        async def code() -> Any:
+            return await work()
+
+        gate, seat = self.steps.host.gate, Seat(self._priority)
+        gate.arrive(seat)
+        return await gate.drive(seat, code())
 
     async def _finish_on_its_loop(self, result: Any) -> Any:
         return await self._on_its_loop(lambda: result) if inspect.isawaitable(result) else result

@@ -152,10 +152,6 @@ async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     return running.result.unwrap()
 
 
-def AsyncioRunners(nursery: object) -> None:  # MOVED
-    """MOVED: there is one way to asyncio, `run_on_asyncio`."""
-
-
 def note_other_loop(error: Exception, step: str, loop: Loop) -> None:
     """If a step failed inside the library that it doesn't run on, add a note that says so."""
     other = "asyncio" if loop == "trio" else "trio"
@@ -189,6 +185,7 @@ def _package_of(frame: FrameType) -> str:
 
 STUCK_SECONDS = 5
 _LOOK_SECONDS = 1
+_FRAMES_SHOWN = 30
 
 
 class _Pulse:
@@ -224,7 +221,9 @@ class _Pulse:
                     "%s has been stuck for %d s, and its executions with it. Make a step that "
                     "blocks a plain `def`, which runs in a thread. It is held here:\n%s",
                     *(self._name, self.silent_seconds),
-                    "".join(traceback.StackSummary.extract(reversed(stack)).format()).rstrip(),
+                    "".join(
+                        traceback.StackSummary.extract(stack[_FRAMES_SHOWN::-1]).format()
+                    ).rstrip(),
                 )
 
 

@@ -1,5 +1,6 @@
 """A step's call: taking each attempt through its throttles and its flush, and judging its end."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 
@@ -141,7 +142,9 @@ class Step(Pending):
             self._put_back()
             steps.exited(f"step {self.call.name!r} (call {self.call.id})", failure)
         elif run.state in RUN_OVER:
-            pass
+            if failure is None and attempt.started and not attempt.cut_short:
+                with contextlib.suppress(SerializationError, LimitExceeded):
+                    run.keep(self.call.id, self._signature.result.encode(attempt.value))
         elif failure is not None:
             self._failed(failure)
         elif attempt.started and not attempt.cut_short:

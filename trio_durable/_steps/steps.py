@@ -19,6 +19,8 @@ from .._records.journal import Called
 from .._records.requests import Block, Release
 from .._stores.interface import Store
 from .._values import Codec
+from ..scheduling._gate import Gate
+from ..scheduling._policy import Policy
 from . import exits
 from .contexts import Contexts
 from .threads import Threads
@@ -112,6 +114,8 @@ class StepHost:
     nursery: trio.Nursery | None = None
     store: Store | None = None
     threads: Threads = attrs.Factory(lambda: Threads(None))
+    # Where trio steps below the default priority take turns, and leave room for all other tasks.
+    gate: Gate = attrs.Factory(lambda: Gate(Policy()))
     # The event loop of an `async def` step that names none.
     loop: Loop = "trio"
     contexts: Contexts = attrs.Factory(Contexts)
@@ -124,15 +128,10 @@ class StepHost:
     signalled: Callable[[], bool] = lambda: False
     # Leaves the engine's block with an error that is no workflow's outcome.
     stop_process: Callable[[BaseException], None]
-    runners: Any = None  # MOVED
-    asyncio: Any = None  # MOVED
-    around: Any = None  # MOVED
     _tasks: _Tasks | None = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         self._tasks = None if self.nursery is None else _Tasks(self.nursery)
-        self._tasks = self._tasks or self.runners  # MOVED
-        self.intercept = self.intercept or self.around  # MOVED
 
     def start_soon(self, attempt: Callable[[], Awaitable[None]], execution: Execution) -> None:
         """Run an attempt in a task and a context of its own. It must shield itself."""
@@ -160,15 +159,6 @@ class Steps:
         self.token = trio.lowlevel.current_trio_token()
         self._is_owner = is_owner
         self._all_stopped: trio.Event | None = None
-
-    @property
-    def around(self) -> Intercept | None:  # MOVED
-        """MOVED to `intercept`."""
-        return self.intercept
-
-    @around.setter
-    def around(self, value: Intercept | None) -> None:  # MOVED
-        self.intercept = value
 
     def may_start(self) -> bool:
         """Whether a step's code may be called at this very moment. Any thread may ask.
