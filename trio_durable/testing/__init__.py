@@ -1,7 +1,7 @@
-"""Tools for testing workflows: virtual time, crashes at every commit, and replay of histories."""
+"""Tools for testing workflows on trio, on asyncio or with no loop: virtual time, fakes, crashes."""
 
-from ._crash import crash_test
-from ._engine import open_test_engine
+from ._crash import crash_test, run
+from ._engine import FakeInfo, advance, fake_info, open_test_engine
 from ._replay import replay
 
-__all__ = ["crash_test", "open_test_engine", "replay"]
+__all__ = ["FakeInfo", "advance", "crash_test", "fake_info", "open_test_engine", "replay", "run"]

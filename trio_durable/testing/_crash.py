@@ -1,21 +1,29 @@
-"""Crashing a workflow at every commit, and reporting the first crash that it doesn't survive."""
+"""Running a workflow to its end: once, or with a crash at every commit."""
 
+import functools
 import inspect
 import itertools
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from datetime import datetime
+from typing import Any, TypeVar
 
 import outcome
+import trio
 
-from .._functions.function import AnyFunction, check_function, definition_of
+from .._functions.function import AnyFunction, Function, check_function, definition_of
 from .._inspect.history import History, records_of
+from .._portal import running_asyncio_loop
 from .._records.journal import Finished, OutcomeKind
 from .._records.requests import Block, Finish
+from .._steps.loops import run_on_asyncio
 from .._values import plain, same_plain
 from .._workflow.dry_replay import dry_replay
 from ._engine import Replacements
 from ._round import Drive, Point, Round, Stuck, Subject
+from ._time import call_from_either, default_loop
+
+T = TypeVar("T")
 
 _CALLS_SHOWN = 20
 
@@ -23,6 +31,41 @@ _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 100
 
 _ids = itertools.count(1)
+
+
+def run(
+    workflow: Function[..., T],
+    /,
+    *args: Any,
+    replace: Replacements | None = None,
+    drive: Drive | None = None,
+    functions: Iterable[AnyFunction] = (),
+    start: datetime | None = None,
+    **options: Any,
+) -> T:
+    """Run a workflow in virtual time, and give its result or raise its exception. It blocks.
+
+    The options are those of `crash_test`. For async steps that are written for asyncio, pass
+    ``loop="asyncio"``, where ``drive`` then runs too.
+
+    :raises AssertionError: If the workflow can't finish. If it blocks, that is also a
+        :exc:`~trio_durable.Blocked`.
+    """
+    __tracebackhide__ = True
+    if trio.lowlevel.in_trio_run() or running_asyncio_loop() is not None:
+        raise RuntimeError("run() blocks, so it is for plain tests; here, use open_test_engine")
+    if options.get("loop") == "asyncio":
+        drive = _on_asyncio(drive)
+    subject = Subject(check_function(workflow), args, list(functions), replace, drive, options)
+
+    async def once() -> outcome.Outcome[T]:
+        return await Round(subject, f"test-{next(_ids)}", None, 0, start).run()
+
+    try:
+        ended = trio.run(once)
+    except Stuck as stuck:
+        raise type(stuck)(f"{workflow.name} can't finish: {stuck}") from None
+    return ended.unwrap()
 
 
 async def crash_test(
@@ -35,6 +78,7 @@ async def crash_test(
     drive: Drive | None = None,
     functions: Iterable[AnyFunction] = (),
     replace: Replacements | None = None,
+    start: datetime | None = None,
     **options: Any,
 ) -> int:
     """Crash a workflow just before and just after each commit, and say how many crashes that was.
@@ -51,15 +95,36 @@ async def crash_test(
         it settles promises and sends messages. It doesn't crash.
     :param functions: Those that the workflow starts by name.
     :param replace: As for `open_test_engine`.
+    :param start: As for `open_test_engine`.
     :param options: As for :func:`~trio_durable.open_engine`, such as ``dependencies``.
     :raises AssertionError: Naming the crash and the seed, if replay diverges, ``check`` fails,
         or the workflow can't finish. With no ``check``, also if the workflow raises.
     """
     __tracebackhide__ = True
+    if not trio.lowlevel.in_trio_task():
+        check, setup, drive = _on_asyncio(check), _on_asyncio(setup), _on_asyncio(drive)
+    options = default_loop(options)
     subject = Subject(check_function(workflow), args, list(functions), replace, drive, options)
+    return await call_from_either(lambda: _all_rounds(subject, check, setup, seed, start))
+
+
+def _on_asyncio(hook: Callable[..., object] | None) -> Callable[..., Awaitable[object]] | None:
+    if hook is None:
+        return None
+    return lambda *args: run_on_asyncio(functools.partial(_call, hook, *args))
+
+
+async def _all_rounds(
+    subject: Subject,
+    check: Callable[[Any], object] | None,
+    setup: Callable[[], object] | None,
+    seed: int,
+    start: datetime | None,
+) -> int:
+    __tracebackhide__ = True
     crashes = most_commits = 0
     for point in _points():
-        round = Round(subject, f"crash-test-{next(_ids)}", point, seed)
+        round = Round(subject, f"crash-test-{next(_ids)}", point, seed, start)
         await _call(setup)
         if (problem := await _problem(subject, round, check)) is not None:
             raise AssertionError(_report(subject, round, seed, problem[0])) from problem[1]
@@ -110,9 +175,9 @@ async def _problem(
 
 
 async def _replay_difference(subject: Subject, history: History) -> str | None:
-    registry = subject.options(0).registry
+    options, fn = subject.options(0), definition_of(subject.workflow)
     execution, journal = records_of(history)
-    exit_reason = await dry_replay(registry, definition_of(subject.workflow), execution, journal)
+    exit_reason = await dry_replay(options.registry, fn, execution, journal, options.contexts)
     if isinstance(exit_reason, Block):
         return f"a replay of its finished history diverged: {exit_reason.reason}"
     last = journal[-1]

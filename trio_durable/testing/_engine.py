@@ -1,22 +1,34 @@
-"""An engine on a throwaway store."""
+"""An engine on a throwaway store, and stand-ins for steps and for what steps are given."""
 
+import copy
 import tempfile
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager
 from datetime import datetime
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
 
 import attrs
+import cattrs
+from typing_extensions import TypeForm
 
-from .._api.engine import Engine
+from .._api.engine import Engine, runtime_of
 from .._api.runtime import open_runtime
+from .._checks import Duration, check_count, check_timeout, shown
 from .._commit.writer import Writer
+from .._errors import NotFound
 from .._functions.function import AnyFunction, Definition, Function, definition_of
+from .._portal import call_in_trio
+from .._steps.info import Info
 from .._steps.steps import AttemptView
 from .._stores.interface import Store
 from .._stores.lmdb import LmdbStore
-from .._worker.options import Options
-from ._clock import trio_wall_clock, without_jumps
+from .._values import Codec
+from .._worker.options import Dependencies, Options
+from ._time import VirtualTime, default_loop, open_from_either
+
+T = TypeVar("T")
 
 Replacements = Mapping[AnyFunction, Callable[..., Any]]
 
@@ -31,30 +43,38 @@ def throwaway_store(clock: Callable[[], float]) -> Iterator[Store]:
         yield store
 
 
-def options_for_tests(
-    functions: Iterable[AnyFunction], replace: Replacements | None, options: dict[str, Any]
-) -> Options:
-    """Settings that swap some steps, and keep virtual time still for those on other threads."""
-    settings = Options(functions, **options)
+class _VirtualOptions(Options):
+    time: VirtualTime
 
-    async def around(attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Any:
+
+def options_for_tests(
+    functions: Iterable[AnyFunction],
+    replace: Replacements | None,
+    options: dict[str, Any],
+    time: VirtualTime | None = None,
+) -> Options:
+    """Settings that swap some steps, and have virtual time wait for those that take real time."""
+    settings = _VirtualOptions(functions, **options)
+    settings.time = time or VirtualTime()
+
+    def intercept(attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
         in_trio = attempt.fn.on_loop and (attempt.fn.loop or settings.loop) == "trio"
-        return await (code() if in_trio else without_jumps(code))
+        return settings.time.run_step(attempt, code, in_trio=in_trio)
 
     steps = {definition_of(step): code for step, code in (replace or {}).items()}
     settings.replacements = {step: _stand_in(step, code) for step, code in steps.items()}
-    set_intercept(settings, around)
+    settings.intercept = intercept
     return settings
-
-
-def set_intercept(settings: Options, intercept: Any) -> None:
-    """MOVED."""
-    setattr(settings, "intercept" if hasattr(settings, "intercept") else "around_step", intercept)
 
 
 def _stand_in(step: Definition, code: Callable[..., Any]) -> Definition:
     if step.role == "workflow":
         raise TypeError(f"{step.name} is a workflow, and only steps can be replaced")
+    if not callable(code):
+        raise TypeError(
+            f"the replacement of {step.name} must be a function, such as `lambda *_: result`; got "
+            f"{shown(code)}"
+        )
     if isinstance(code, Function):
         other = definition_of(code)
         return attrs.evolve(step, plain=other.plain, role=other.role, loop=other.loop)
@@ -69,16 +89,116 @@ async def open_test_engine(
     start: datetime | None = None,
     **options: Any,
 ) -> AsyncIterator[Engine]:
-    """Open an engine on a throwaway store, whose time is trio's.
+    """Open an engine on a throwaway store, in virtual time.
 
-    Under pytest-trio's ``autojump_clock`` a sleep of 30 days takes milliseconds.
+    On trio its time is trio's, so under pytest-trio's ``autojump_clock`` a sleep of 30 days takes
+    milliseconds. On asyncio, time skips while the test awaits a result and no step is running, and
+    async steps run on the test's loop.
 
     :param replace: For each step to replace, a function with the same parameters. The step's
         own types, retry policy and timeout still apply.
     :param start: The aware datetime at which the store's clock begins; by default, now.
     :param options: As for :func:`~trio_durable.open_engine`.
     """
-    settings = options_for_tests(functions, replace, options)
-    with throwaway_store(trio_wall_clock(start)) as store:
-        async with open_runtime(Writer(store), settings) as runtime:
-            yield Engine(runtime)
+    time = VirtualTime()
+    settings = options_for_tests(functions, replace, default_loop(options), time)
+
+    @asynccontextmanager
+    async def on_trio() -> AsyncIterator[Engine]:
+        with throwaway_store(time.clock(start)) as store:
+            async with open_runtime(Writer(store), settings) as runtime:
+                yield Engine(runtime)
+
+    async with open_from_either(on_trio()) as engine:
+        yield engine
+
+
+async def advance(engine: Engine, duration: Duration) -> None:
+    """Move a test engine's time on, and return when all that fell due has run.
+
+    Time waits for a running step. After five real seconds the step is taken to hang, and time goes
+    on without it, so that you can test a timeout.
+    """
+    if (seconds := check_timeout(duration, "duration")) is None:
+        raise ValueError("duration must be finite; to wait for the end, await the result")
+    runtime = runtime_of(engine) if isinstance(engine, Engine) else None
+    if runtime is None or not isinstance(options := runtime.options, _VirtualOptions):
+        raise TypeError("only a test engine's time can be moved; open it with open_test_engine")
+    await call_in_trio(runtime.batcher.token, lambda: options.time.advance(runtime, seconds))
+
+
+class FakeInfo(Info):
+    """What `fake_info` gives."""
+
+    published: list[Any]
+    """A copy of each value that was published, in order."""
+
+    checkpoints: list[Any]
+    """A copy of each checkpoint. Append one to imitate an earlier attempt."""
+
+    def __init__(self, given: dict[str, Any], dependencies: Dependencies, codec: Codec) -> None:
+        self.published, self.checkpoints = [], []
+        self._given, self._dependencies, self._codec = given, dependencies, codec
+
+    id = property(lambda self: self._given["id"])
+    function = property(lambda self: self._given["function"])
+    execution_id = property(lambda self: self._given["execution_id"])
+    attempt = property(lambda self: self._given["attempt"])
+    tags = property(lambda self: self._given["tags"])
+
+    def dependency(self, kind: TypeForm[T], /) -> T:
+        if (found := self._dependencies.find(kind)) is None:
+            name = getattr(kind, "__qualname__", kind)
+            raise NotFound(f"the step needs a {name}; pass one in fake_info(dependencies=[...])")
+        return cast(T, found)
+
+    async def publish(self, value: object, /) -> None:
+        self.publish_sync(value)
+
+    async def checkpoint(self, value: object, /) -> None:
+        self.checkpoint_sync(value)
+
+    def publish_sync(self, value: object, /) -> None:
+        self.published.append(self._storable(value))
+
+    def checkpoint_sync(self, value: object, /) -> None:
+        self.checkpoints.append(self._storable(value))
+
+    def _storable(self, value: object) -> object:
+        self._codec.encode_untyped(value)
+        return copy.deepcopy(value)
+
+    def last_checkpoint(self, type: TypeForm[T], /) -> T | None:
+        if not self.checkpoints:
+            return None
+        data = self._codec.encode_untyped(self.checkpoints[-1])
+        return cast(T, self._codec.shape(type).decode(data))
+
+    def check_cancelled(self) -> None:
+        pass
+
+
+def fake_info(
+    *,
+    id: str | None = None,
+    attempt: int = 1,
+    dependencies: Iterable[object] | Mapping[Any, object] = (),
+    execution_id: str = "test",
+    function: str = "step",
+    tags: Mapping[str, str] | None = None,
+    converter: cattrs.Converter | None = None,
+) -> FakeInfo:
+    """An :class:`~trio_durable.Info` for calling a step directly, on any loop or none.
+
+    It keeps what was published and checkpointed, and refuses what an engine couldn't store.
+
+    :param id: The idempotency key; by default a new one.
+    """
+    given = {
+        "id": uuid.uuid4().hex if id is None else id,
+        "attempt": check_count(attempt, "attempt"),
+        "execution_id": execution_id,
+        "function": function,
+        "tags": MappingProxyType(dict(tags or {})),
+    }
+    return FakeInfo(given, Dependencies(dependencies), Codec(converter))

@@ -2,24 +2,24 @@
 
 import os
 from collections.abc import Iterable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import cattrs
 import msgspec
 
-from .._errors import Blocked, NotFound, SerializationError
+from .._errors import NotFound, SerializationError
 from .._functions.function import AnyFunction
 from .._functions.registry import Registry
 from .._inspect.history import History
 from .._records.export import read_export
 from .._records.requests import Block
+from .._steps.contexts import Contexts
 from .._values import Codec
 from .._workflow.dry_replay import dry_replay
-
-
-class Diverged(Blocked, AssertionError):
-    """A test fails with it, and an engine would block with it."""
+from ._round import WouldBlock
+from ._time import call_from_either
 
 
 async def replay(
@@ -27,11 +27,13 @@ async def replay(
     history: History | str | bytes | os.PathLike[str] | dict[str, Any],
     *,
     converter: cattrs.Converter | None = None,
+    propagate: Iterable[ContextVar[Any]] = (),
 ) -> None:
     """Run workflow code against a recorded history. No step runs, and nothing is stored.
 
     :param history: From `Handle.history`, or what ``trio-durable export`` wrote: the JSON, parsed
         or not, or the `~pathlib.Path` of its file.
+    :param propagate: As for :func:`~trio_durable.open_engine`, if workflow code reads them.
     :raises AssertionError: If the code would diverge. It is also a :exc:`~trio_durable.Blocked`.
     :raises NotFound: If ``functions`` lacks the history's function at its version.
     """
@@ -43,8 +45,12 @@ async def replay(
             f"the history of {execution.id!r} needs function {execution.function!r}, version "
             f"{execution.version}; add it to the functions"
         )
-    if isinstance(exit_reason := await dry_replay(registry, fn, execution, journal), Block):
-        raise Diverged(f"execution {execution.id!r} would be blocked: {exit_reason.reason}")
+    contexts = Contexts(propagate)
+    exit_reason = await call_from_either(
+        lambda: dry_replay(registry, fn, execution, journal, contexts)
+    )
+    if isinstance(exit_reason, Block):
+        raise WouldBlock(f"execution {execution.id!r} would be blocked: {exit_reason.reason}")
 
 
 def _export_of(history: object) -> str:

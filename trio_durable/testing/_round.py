@@ -1,10 +1,10 @@
 """One run of a workflow on a fresh store, with at most one crash in it."""
 
 import functools
-import math
 import random
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import outcome
@@ -16,6 +16,7 @@ from .._api.runtime import Runtime, open_runtime
 from .._commit.batch import Batch
 from .._commit.batcher import Batcher
 from .._commit.writer import Member, Writer
+from .._errors import Blocked
 from .._functions.function import AnyFunction, Function
 from .._inspect.history import History
 from .._inspect.inspector import Inspector
@@ -25,8 +26,8 @@ from .._steps.steps import AttemptView, Intercept
 from .._stores.interface import Store
 from .._transitions.find import Filter
 from .._worker.options import Options
-from ._clock import trio_wall_clock
-from ._engine import Replacements, options_for_tests, set_intercept, throwaway_store
+from ._engine import Replacements, options_for_tests, throwaway_store
+from ._time import VirtualTime
 
 Drive = Callable[[Engine, str], Awaitable[object]]
 
@@ -41,8 +42,12 @@ class Point(NamedTuple):
         return f"{'after' if self.after else 'before'} commit {self.commit}"
 
 
-class Stuck(Exception):
+class Stuck(AssertionError):
     """The workflow can't reach its end. The message says why."""
+
+
+class WouldBlock(Blocked, Stuck):
+    """A test fails with it, where an engine would block."""
 
 
 class Subject:
@@ -64,12 +69,16 @@ class Subject:
         self.functions = dict.fromkeys([workflow, *functions])
         self._targets = {"default", *Options(**options).targets}
         self._options = options
-        self.converter = options.get("converter")
 
-    def options(self, linger: float) -> Options:
+    def client_options(self, time: VirtualTime) -> Options:
+        """The settings of the engine that starts the workflow, and that ``drive`` is given."""
+        shared = self._options.keys() & {"converter", "propagate"}
+        return options_for_tests((), None, {name: self._options[name] for name in shared}, time)
+
+    def options(self, linger: float, time: VirtualTime | None = None) -> Options:
         """The settings of a worker that serves everything known so far."""
         given: dict[str, Any] = {"linger": linger} | self._options | {"targets": self._targets}
-        options = options_for_tests(self.functions, self._replace, given)
+        options = options_for_tests(self.functions, self._replace, given, time)
         options.warns_of_unlisted = False  # The next worker will list them.
         bind = options.registry.bind
 
@@ -118,7 +127,9 @@ class _Tripwire(Writer):
 class Round:
     """After `run`, its attributes say what happened."""
 
-    def __init__(self, subject: Subject, id: str, point: Point | None, seed: int) -> None:
+    def __init__(
+        self, subject: Subject, id: str, point: Point | None, seed: int, start: datetime | None
+    ) -> None:
         self.id = id
         self.point = point
         self.commits = 0
@@ -133,11 +144,8 @@ class Round:
         # The same in every round, so that a commit's number means much the same in each.
         self._random = random.Random(seed)
         self._driving = False
-        self._clock = trio_wall_clock()
-        self._skipped = 0.0
-
-    def _now(self) -> float:
-        return self._clock() + self._skipped
+        self._time = VirtualTime()
+        self._now = self._time.clock(start)
 
     async def run(self) -> outcome.Outcome[Any]:
         """The workflow's result or exception.
@@ -146,7 +154,7 @@ class Round:
         """
         with throwaway_store(self._now) as self._store:
             writer = _Tripwire(self._store, self)
-            async with open_runtime(writer, Options(converter=self._subject.converter)) as runtime:
+            async with open_runtime(writer, self._subject.client_options(self._time)) as runtime:
                 writer.client, client = runtime.batcher, Engine(runtime)
                 handle = await client.start(self.id, self._subject.workflow, *self._subject.args)
                 try:
@@ -189,11 +197,11 @@ class Round:
 
     async def _work(self, writer: Writer) -> bool:
         """Run one worker, and say whether it saw the end."""
-        options = self._subject.options(self._random.choice([0, 5]))
-        inner = options.intercept
-        set_intercept(options, functools.partial(self._around_step, inner))
+        options = self._subject.options(self._random.choice([0, 5]), self._time)
+        options.intercept = functools.partial(self._intercept, options.intercept)
         ended = False
         async with open_runtime(writer, options) as self.runtime:
+            self._time.worker = self.runtime
             if self.runtime.batcher.contributor is None:
                 self.runtime.halt()
             ended = await self._watch(self.runtime)
@@ -206,7 +214,7 @@ class Round:
             self.activity = trio.Event()
             async for each in Inspector(runtime.batcher).records(Filter(status=Status.BLOCKED)):
                 which = "it" if each.id == self.id else f"its child {each.function!r}"
-                raise Stuck(f"{which} is blocked: {each.blocked_reason}")
+                raise WouldBlock(f"{which} is blocked: {each.blocked_reason}")
             async for each in Inspector(runtime.batcher).records(Filter(status=Status.QUEUED)):
                 if each.route not in runtime.options.routes:
                     self._subject.serve(each.route)
@@ -214,15 +222,14 @@ class Round:
             handle = await Engine(runtime).get(self.id)
             if await handle.status() in FINAL:
                 return True
+            # A step or a timer may have ended during those reads, with its write still to come.
+            await trio.testing.wait_all_tasks_blocked()
             working = any(claim.has_running_steps for claim in runtime.worker.claims.values())
             if self.activity.is_set():
                 continue
             if self._driving or working:
                 await self.activity.wait()
-            elif (due := runtime.timers.next_due) < math.inf:
-                self._skipped += max(0, due - self._now()) + 1e-6
-                runtime.timers.clock_jumped()
-            else:
+            elif not self._time.skip_to_next_timer(runtime):
                 raise Stuck(
                     "it waits for something that never comes. Settle its promises and send its "
                     "messages in drive=, an async function of the engine and the id"
@@ -232,7 +239,7 @@ class Round:
         self.activity = trio.Event()
         await self.activity.wait()
 
-    async def _around_step(
+    async def _intercept(
         self, inner: Intercept | None, attempt: AttemptView, code: Callable[[], Awaitable[Any]]
     ) -> Any:
         # Steps that run side by side then end in an order that varies with the seed.
@@ -240,4 +247,7 @@ class Round:
             await trio.lowlevel.cancel_shielded_checkpoint()
         self.attempts[attempt.execution.id, attempt.call.id, attempt.call.name, attempt.number] += 1
         assert inner is not None
-        return await inner(attempt, code)
+        try:
+            return await inner(attempt, code)
+        finally:
+            self.activity.set()
