@@ -1,20 +1,15 @@
 """Commands that run until they are told to stop."""
 
-import logging
 import secrets
 from typing import Any
 
 import click
-import trio
 
 from .._api.engine import open_existing
-from .._pool.serving import log_to_stderr, serve, worker_settings
-from .._pool.supervisor import open_worker_pool
-from .._processes.stopping import EXIT_SECONDS, Stop, run_until_signalled
+from .._pool.supervisor import run_worker
+from .._processes.stopping import Stop, run_until_signalled
 from .common import store_option
 from .inputs import Seconds
-
-logger = logging.getLogger("trio_durable")
 
 
 @click.command(context_settings={"show_default": True})
@@ -34,35 +29,28 @@ logger = logging.getLogger("trio_durable")
     default="trio",
     help="For dependencies, and async steps that name none.",
 )
+@click.option(
+    "--propagate",
+    metavar="MODULE:NAME",
+    multiple=True,
+    help="A context variable that starts carry, or a list of them. May be repeated.",
+)
+@click.option(
+    "--around-step",
+    metavar="MODULE:NAME",
+    multiple=True,
+    help="A hook that wraps every step, or a list of them. May be repeated.",
+)
+@click.option(
+    "--health-port",
+    type=click.IntRange(0, 65535),
+    help="Serve /livez, /readyz and /metrics on this port.",
+)
+@click.option("--health-host", default="127.0.0.1", help="The address of that port.")
 @store_option
-def worker(
-    store: str,
-    functions: str,
-    processes: int | None,
-    dependencies: str | None,
-    converter: str | None,
-    **options: Any,
-) -> None:
+def worker(store: str, functions: str, **options: Any) -> None:
     """Run executions until SIGTERM or Ctrl-C. It makes the store if there is none."""
-
-    def announce() -> None:
-        logger.info("ready: running %s", functions)
-
-    async def keep_pool(size: int) -> None:
-        async with open_worker_pool(
-            store, functions, size=size, dependencies=dependencies, converter=converter, **options
-        ):
-            announce()
-            await trio.sleep_forever()
-
-    settings = worker_settings(store, functions, dependencies, converter, **options)
-    if processes is None:
-        serve(settings, announce)
-    else:
-        log_to_stderr()
-        # The workers have their own deadline, and this process must be there to enforce it.
-        grace = settings.options["grace"] + EXIT_SECONDS
-        run_until_signalled(lambda stop: stop.cancels(keep_pool, processes), grace)
+    run_worker(store, functions, **options)
 
 
 @click.command(context_settings={"show_default": True})

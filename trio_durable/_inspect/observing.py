@@ -15,8 +15,8 @@ class Observer(Protocol):
     ``workflows`` are the call ids of the sub-workflows that the execution has entered.
     """
 
-    def trace(self) -> bytes:
-        """The trace that an execution which starts now should join, or nothing."""
+    def trace(self) -> bytes:  # MOVED
+        """MOVED to `current_trace`."""
 
     def committed(self, operations: int, seconds: float) -> None:
         """A batch is back from the writer."""
@@ -47,3 +47,5 @@ class Observer(Protocol):
 
 # If set, each engine that opens calls it.
 make_observer: Callable[[Store], Observer] | None = None
+# The trace that an execution which starts now should join, or nothing. Any thread may call it.
+current_trace: Callable[[], bytes] = bytes

@@ -1,16 +1,28 @@
-"""Engines in child processes that are kept alive."""
+"""Running workers: in child processes that are kept alive, or in this one."""
 
 import contextlib
+import functools
+import json
+import logging
+import os
+import socket
 from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
 
 import attrs
+import trio
 
+from .._api.engine import Engine, open_engine
 from .._checks import Duration, check_count
 from .._functions.function import Loop
-from .._processes.child import refuse_during_import
+from .._processes.child import ParentLink, refuse_during_import
+from .._processes.stopping import EXIT_SECONDS, run_until_signalled
 from .._processes.supervisor import Supervisor
 from .._stores.location import Location
-from .serving import serve_in_pool, worker_settings
+from .probes import Probes, Pulse, open_health_port, pulse_of
+from .serving import WorkerSettings, check_settings, log_to_stderr, serve
+
+logger = logging.getLogger("trio_durable")
 
 
 class WorkerPool:
@@ -41,6 +53,8 @@ async def open_worker_pool(
     threads: int | None = None,
     loop: Loop = "trio",
     keys: Sequence[str] | None = None,
+    propagate: Iterable[str] = (),
+    around_step: Iterable[str] = (),
 ) -> AsyncIterator[WorkerPool]:
     """Run engines in child processes. The block begins when all work, and drains them as it ends.
 
@@ -53,17 +67,21 @@ async def open_worker_pool(
     :param dependencies: Such a reference to a list, or to a function that gives one. The function
         may be async, or a context manager of either kind, and runs on ``loop``.
     :param converter: Such a reference to a converter, or to a function that gives one.
+    :param propagate: Such references, each to a context variable or a list of them.
+    :param around_step: Such references, each to a hook or a list of them.
     :raises ImportError: With the traceback, if a reference can't be loaded.
     :raises StoreError: If the store can't be opened.
     """
     refuse_during_import("a worker pool")
     check_count(size, "size")
-    settings = worker_settings(
+    settings = check_settings(
         store,
         functions,
-        dependencies,
-        converter,
-        keys,
+        dependencies=dependencies,
+        converter=converter,
+        propagate=propagate,
+        around_step=around_step,
+        keys=keys,
         targets=targets,
         concurrency=concurrency,
         linger=linger,
@@ -72,6 +90,97 @@ async def open_worker_pool(
         threads=threads,
         loop=loop,
     )
-    supervisor = Supervisor(serve_in_pool, attrs.asdict(settings), grace=settings.options["grace"])
+    supervisor = _supervisor(settings)
     async with supervisor.running(size):
         yield WorkerPool(supervisor)
+
+
+def _supervisor(settings: WorkerSettings, **options: Any) -> Supervisor:
+    grace = settings.options["grace"]
+    return Supervisor(serve_in_pool, attrs.asdict(settings), grace=grace, **options)
+
+
+def run_worker(
+    store: Location,
+    functions: str,
+    *,
+    processes: int | None = None,
+    health_port: int | None = None,
+    health_host: str = "127.0.0.1",
+    **options: Any,
+) -> None:
+    """Be ``trio-durable worker`` until a signal. The options are those of `check_settings`."""
+    settings = check_settings(store, functions, **options)
+    size = None if processes is None else check_count(processes, "processes")
+    with contextlib.ExitStack() as stack:
+        probes, ready = None, f"ready: running {functions}"
+        if health_port is not None:
+            probes = stack.enter_context(open_health_port(health_host, health_port))
+            ready += f"; health on {probes.address}"
+        if size is None:
+            serve(settings, functools.partial(_work_alone, probes, ready))
+        else:
+            log_to_stderr()
+            # The workers have their own deadline, and this process must be there to enforce it.
+            run_until_signalled(
+                lambda stop: stop.cancels(_keep_pool, settings, size, probes, ready),
+                settings.options["grace"] + EXIT_SECONDS,
+            )
+
+
+async def _work_alone(probes: Probes | None, ready: str, engine: Engine) -> None:
+    logger.info("%s", ready)
+    if probes is not None:
+        with probes.measuring(engine):
+            await probes.follow(os.getpid(), functools.partial(pulse_of, engine))
+
+
+async def _keep_pool(
+    settings: WorkerSettings, size: int, probes: Probes | None, ready: str
+) -> None:
+    attend = {} if probes is None else {"attend": functools.partial(_take_pulses, probes)}
+    async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(_supervisor(settings, **attend).running(size))
+        if probes is not None:
+            client = await stack.enter_async_context(
+                open_engine(settings.store, keys=settings.keys)
+            )
+            stack.enter_context(probes.measuring(client))
+        logger.info("%s", ready)
+        await trio.sleep_forever()
+
+
+# The parent asks for each pulse with one byte, and the child answers with a line of JSON.
+
+
+async def _take_pulses(probes: Probes, process: trio.Process, stream: trio.SocketStream) -> None:
+    async def ask() -> Pulse | None:
+        line = b""
+        with contextlib.suppress(trio.BrokenResourceError):
+            await stream.send_all(b"?")
+            while more := await stream.receive_some():
+                if (line := line + more).endswith(b"\n"):
+                    return Pulse(*json.loads(line))
+        return None
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(probes.follow, process.pid, ask)
+        await process.wait()
+        nursery.cancel_scope.cancel()
+
+
+def serve_in_pool(settings: dict[str, Any], parent: ParentLink) -> None:
+    """What each process of a pool runs."""
+
+    async def give_pulses(engine: Engine) -> None:
+        parent.report_ready()
+        async with trio.SocketStream(trio.socket.from_stdlib_socket(parent.socket.dup())) as stream:
+            with contextlib.suppress(trio.BrokenResourceError):
+                try:
+                    async for _ in stream:
+                        await stream.send_all(json.dumps(await pulse_of(engine)).encode() + b"\n")
+                finally:
+                    with contextlib.suppress(OSError):
+                        parent.socket.shutdown(socket.SHUT_WR)  # Its silence is no stuck loop.
+
+    serve(WorkerSettings(**settings), give_pulses)

@@ -20,7 +20,7 @@ BOOTSTRAP = (
 _starting = False
 
 
-class Parent:
+class ParentLink:
     """A child's connection to its supervisor, which is the child's to use after `report_ready`."""
 
     def __init__(self, descriptor: int) -> None:
@@ -42,11 +42,14 @@ class Parent:
         self.socket.sendall(json.dumps(problem).encode() + b"\n")
 
 
+Parent = ParentLink  # MOVED
+
+
 def main(orders: dict[str, Any]) -> None:
-    """Call the function that the orders name, with their settings and the `Parent`."""
+    """Call the function that the orders name, with their settings and the `ParentLink`."""
     global _starting
     _starting = True
-    parent = Parent(int(sys.argv.pop()))
+    parent = ParentLink(int(sys.argv.pop()))
     with parent.socket:
         try:
             pkgutil.resolve_name(orders["entry"])(orders["settings"], parent)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._backoff import Backoff
 from .._errors import DurableError, StoreError
 from . import child, watchdog
 from .loading import LoadError
@@ -21,8 +22,7 @@ from .stopping import EXIT_SECONDS
 
 logger = logging.getLogger("trio_durable")
 
-_FIRST_BACKOFF = 0.1
-_LONGEST_BACKOFF = 10
+_WATCHDOG_RESTART_SECONDS = 0.1
 # A worker that lived this long wasn't dying as it started.
 _HEALTHY_SECONDS = 10
 # A wait is logged each time that it has taken this much longer.
@@ -52,7 +52,7 @@ class Supervisor:
 
     def __init__(
         self,
-        entry: Callable[[Any, child.Parent], None],
+        entry: Callable[[Any, child.ParentLink], None],
         settings: object,
         *,
         grace: float,
@@ -116,7 +116,7 @@ class Supervisor:
     @enable_ki_protection
     async def _keep(self, first_start: trio.MemorySendChannel[DurableError | None]) -> None:
         """Keep one process alive. Only its first start may fail for good."""
-        backoff = _FIRST_BACKOFF
+        backoff = Backoff()
         started_once = False
 
         def on_started() -> None:
@@ -136,9 +136,8 @@ class Supervisor:
                     logger.error("a worker won't restart; it will be tried again: %s", problem)
                 self._on_failed_restart(problem)
             if trio.current_time() - began > _HEALTHY_SECONDS:
-                backoff = _FIRST_BACKOFF
-            await trio.sleep(backoff)
-            backoff = min(2 * backoff, _LONGEST_BACKOFF)
+                backoff.reset()
+            await trio.sleep(backoff.next())
 
     async def _run_one(self, on_started: Callable[[], None]) -> DurableError | None:
         """See one process through its life. Gives the reason if it couldn't start."""
@@ -171,7 +170,13 @@ class Supervisor:
             on_error.enter_context(ours)
             # In a session of its own, so that Ctrl-C reaches only the parent.
             process = await trio.lowlevel.open_process(
-                [sys.executable, "-c", child.BOOTSTRAP, str(theirs.fileno())],
+                [
+                    sys.executable,
+                    *_interpreter_flags(),
+                    "-c",
+                    child.BOOTSTRAP,
+                    str(theirs.fileno()),
+                ],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 cwd=self._directory,
@@ -220,6 +225,30 @@ class Supervisor:
         watchdog.signal_group(pid, signal.SIGKILL)
         if not await _finishes(process.wait, _KILL_SECONDS, f"worker {pid} is still dying"):
             logger.error("worker %d is stuck in the kernel, and is left behind", pid)
+
+
+def _interpreter_flags() -> list[str]:
+    """The options of this interpreter that its children should have too."""
+    counts = {
+        "O": sys.flags.optimize,
+        "b": sys.flags.bytes_warning,
+        "v": sys.flags.verbose,
+        "B": sys.dont_write_bytecode,
+        "I": sys.flags.isolated,
+        "E": sys.flags.ignore_environment,
+        "s": sys.flags.no_user_site,
+        "S": sys.flags.no_site,
+        "P": sys.flags.safe_path,
+        "u": getattr(sys.__stdout__, "write_through", False),
+    }
+    return [
+        *(f"-{letter * count}" for letter, count in counts.items() if count),
+        *(f"-W{option}" for option in sys.warnoptions),
+        *(
+            f"-X{name}" if value is True else f"-X{name}={value}"
+            for name, value in sys._xoptions.items()  # noqa: SLF001
+        ),
+    ]
 
 
 async def _finishes(wait: Callable[[], Awaitable[object]], limit: float, slow: str) -> bool:
@@ -276,7 +305,7 @@ class _Watchdog:
                 with trio.CancelScope(shield=True):
                     await process.stdin.aclose()
                     await process.wait()
-            await trio.sleep(_FIRST_BACKOFF)
+            await trio.sleep(_WATCHDOG_RESTART_SECONDS)
 
     async def watch(self, pid: int) -> None:
         self._pids.add(pid)
