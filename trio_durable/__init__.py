@@ -1,10 +1,13 @@
 """Ordinary trio code that survives ``kill -9``."""
 
+from trio import TooSlowError
+
 from . import _platform as _platform
 from ._api.asks import Ask
-from ._api.decorator import function
+from ._api.decorator import function, renamed
 from ._api.engine import Engine, open_engine
 from ._api.handle import Handle
+from ._api.health import Health
 from ._api.schedules import Scheduling
 from ._api.starts import Start
 from ._client import Client, connect
@@ -52,6 +55,7 @@ __all__ = [
     "Function",
     "Future",
     "Handle",
+    "Health",
     "History",
     "HistoryEntry",
     "Info",
@@ -71,10 +75,12 @@ __all__ = [
     "Status",
     "StoreError",
     "StreamEntry",
+    "TooSlowError",
     "WorkerPool",
     "connect",
     "function",
     "make_converter",
     "open_engine",
     "open_worker_pool",
+    "renamed",
 ]

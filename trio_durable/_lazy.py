@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
-from ._portal import Deferred
+from ._portal import Portable
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -37,7 +37,7 @@ class Builder:
             self._warn()
 
 
-class Lazy(Builder, Deferred, Coroutine[Any, Any, T_co]):
+class Lazy(Builder, Portable, Coroutine[Any, Any, T_co]):
     """It is a coroutine, so that ``nursery.start_soon(engine.run, ...)`` works."""
 
     _coroutine: Coroutine[Any, Any, T_co]

@@ -161,9 +161,6 @@ class Portable:
         return call_in_trio(self._token, call)
 
 
-Deferred = Portable  # MOVED
-
-
 def portable(token_of: Callable[[Any], TrioToken]) -> Callable[[ClassT], ClassT]:
     """Make the public methods of a class work from asyncio as they do from trio.
 

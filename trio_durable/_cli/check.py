@@ -13,7 +13,8 @@ from .._inspect.inspector import Inspector
 from .._inspect.listing import Filter
 from .._inspect.schedules import objection, stored_schedules
 from .._operator.text import printable
-from .._pool.loading import load_converter, load_functions
+from .._pool.serving import load_functions
+from .._processes.loading import load_converter
 from .._records.execution import ANY_VERSION, FINAL
 from .._records.requests import Block
 from .._stores.damage import is_stand_in

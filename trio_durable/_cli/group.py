@@ -9,7 +9,7 @@ from click.exceptions import NoArgsIsHelpError
 
 from .._errors import DurableError
 from .._operator.text import printable
-from .._pool.loading import LoadError
+from .._processes.loading import LoadError
 
 
 class Group(click.Group):

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from .._commit.batcher import Batcher
-from .._portal import Deferred
+from .._portal import Portable
 from .._records.execution import Execution
 from .._transitions.find import Filter, find
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 _PAGE = 200
 
 
-class Pages(Deferred, AsyncIterator[T]):
+class Pages(Portable, AsyncIterator[T]):
     """The items of each page that ``fetch`` gives, until it gives an empty one."""
 
     def __init__(self, fetch: Callable[[], Awaitable[Iterable[T]]]) -> None:

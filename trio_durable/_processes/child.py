@@ -42,9 +42,6 @@ class ParentLink:
         self.socket.sendall(json.dumps(problem).encode() + b"\n")
 
 
-Parent = ParentLink  # MOVED
-
-
 def main(orders: dict[str, Any]) -> None:
     """Call the function that the orders name, with their settings and the `ParentLink`."""
     global _starting

@@ -19,7 +19,7 @@ import attrs
 import msgspec
 import trio
 
-from ..._processes.child import Parent
+from ..._processes.child import ParentLink
 from ..._processes.stopping import Stop, exit_now, run_until_signalled
 from .._job import JobStatus, number_jobs_from
 from .._nursery import is_cancellation
@@ -47,7 +47,7 @@ _REPORT_SECONDS = 0.1
 _UNWIND_SECONDS = 1
 
 
-def serve(given: dict[str, Any], parent: Parent) -> None:
+def serve(given: dict[str, Any], parent: ParentLink) -> None:
     """What each process of a process scheduler runs."""
     settings = msgspec.convert(given, Settings)
     number_jobs_from(os.getpid() << 40)
