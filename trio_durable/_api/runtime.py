@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 
 import trio
 
@@ -34,7 +34,7 @@ class Attachment(ABC):
     """A dependency for which each engine that has it runs a task."""
 
     @abstractmethod
-    def _attach(self, runtime: "Runtime") -> Awaitable[None] | None:
+    async def _attach(self, runtime: "Runtime") -> None:
         """Take note of an engine, before any of its user's code runs."""
 
     @abstractmethod
@@ -204,8 +204,7 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
             runtime.observer = observing.make_observer(store)
             batcher.on_commit = runtime.observer.committed
         for attachment in runtime.attachments:
-            if (pending := attachment._attach(runtime)) is not None:  # noqa: SLF001  # MOVED
-                await pending
+            await attachment._attach(runtime)  # noqa: SLF001
         async with trio.open_nursery() as nursery:
             with trio.CancelScope(shield=True):
                 await nursery.start(runtime.serve, name)
