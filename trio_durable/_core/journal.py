@@ -1,6 +1,6 @@
 """A run's view of its journal: entries still to replay, then entries on their way to the disk."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._records.journal import Completed, Entry, Patched
@@ -42,6 +42,9 @@ class Journal:
     means that everything recorded before it was taken is on the disk.
     """
 
+    # Called as the last stored entry is passed.
+    on_caught_up: Callable[[], None] | None = None
+
     def __init__(self, recorded: Iterator[Recorded], stored: int) -> None:
         self._recorded = recorded
         # `Completed` entries: those seen, by id, and new ones that wait for replay to end.
@@ -82,8 +85,11 @@ class Journal:
                 self._completed[entry.id] = entry.data
             else:
                 break
-        while entry is None and self._unrecorded:
-            self.record(self._unrecorded.pop(0))
+        if entry is None:
+            while self._unrecorded:
+                self.record(self._unrecorded.pop(0))
+            if self.on_caught_up is not None:
+                self.on_caught_up()
 
     def completed(self, id: str) -> bytes | None:
         """The latest `Completed` form of a value, from anywhere in the journal."""

@@ -31,6 +31,7 @@ from .._records.requests import Question
 from .._steps.step import Step
 from .._values import Shape, Signature, plain
 from ..scheduling._policy import check_priority
+from . import checks
 from .nurseries import BranchNursery, Future
 from .scopes import DeadlineScope
 from .turns import Body, Branch
@@ -179,10 +180,14 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
 
     async def _perform(self, id: str | None) -> T_co:
         """Make the call, under this id or its branch's next."""
-        branch = await self._workflow.turns.enter()
-        if (value := self._stand_in(branch, id)) is not None:
-            return value
-        return await self._make(id or branch.next_id(), branch)
+        paused = checks.pause()
+        try:
+            branch = await self._workflow.turns.enter()
+            if (value := self._stand_in(branch, id)) is not None:
+                return value
+            return await self._make(id or branch.next_id(), branch)
+        finally:
+            checks.resume(paused)
 
     def _stand_in(self, branch: Branch, id: str | None) -> T_co | None:
         """A value that is the same in every replay, for a call that trusted history lacks."""
@@ -226,9 +231,13 @@ def local_call(
     workflow: Workflow, given: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call[Any]:
     """The call that ``ctx.run`` stands for."""
-    fn, signature = workflow.registry.prepare(given)
-    kind = WorkflowCall if fn.role == "workflow" else StepCall
-    return kind(workflow, fn, signature, signature.encode(args, kwargs))
+    paused = checks.pause()
+    try:
+        fn, signature = workflow.registry.prepare(given)
+        kind = WorkflowCall if fn.role == "workflow" else StepCall
+        return kind(workflow, fn, signature, signature.encode(args, kwargs))
+    finally:
+        checks.resume(paused)
 
 
 class _LocalCall(Call[Any]):
@@ -328,6 +337,7 @@ def call_workflow(
     workflow: Workflow, fn: Definition, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """An awaitable of a workflow's result. A plain wrapper may answer without calling the code."""
+    checks.adopt(fn.plain)
     if fn.loop == "asyncio":
         return workflow.run_asyncio(fn, args, kwargs)
     result = fn.plain(workflow.context, *args, **kwargs)

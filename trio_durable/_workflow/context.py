@@ -24,7 +24,7 @@ from .._records.journal import Called, Kind
 from .._records.tags import check_tags
 from .._values import expectation_of, plain
 from ..scheduling._channel import Overflow
-from . import groups, sync
+from . import checks, groups, sync
 from .calls import AskCall, Call, ChildCall, SimpleCall, ValueCall, field_of, local_call
 from .groups import Nursery
 from .nurseries import ContinueAsNew
@@ -353,6 +353,14 @@ class Context:
         name, n = check_name(name, "a limit's name"), check_count(n, "a limit")
         key = None if fair_by is None else check_name(fair_by, "fair_by")
         return Limit(self._workflow, name, n, key)
+
+    def unchecked(self) -> AbstractContextManager[None, None]:
+        """Let the code in this block read the clock, touch files and so on. Each replay repeats it.
+
+        It covers branches and sub-workflows that begin in the block. A wait that isn't durable
+        still blocks the execution.
+        """
+        return checks.unchecked()  # type: ignore[return-value]
 
     async def patched(self, name: str, /) -> bool:
         """False while replaying history from before this patch, else true; then always the same."""

@@ -12,11 +12,10 @@ from .._records import requests
 from .._records.execution import new_token
 from .._records.journal import OutcomeKind, Started
 from .._values import describe_error
-from . import guards
-from .asyncio_workflow import run_asyncio
+from . import checks, guards
 from .calls import StepCall, call_workflow
 from .context import Context
-from .nurseries import BranchNursery, ContinueAsNew, drive, is_outcome
+from .nurseries import BranchNursery, ContinueAsNew, is_outcome
 from .workflow import Workflow
 
 # The id under which the journal completes the execution's own arguments.
@@ -32,11 +31,14 @@ async def execute(workflow: Workflow, fn: Definition, started: Started | None) -
     """Run the code until the run is closed and all has stopped. `Run.begin` gives ``started``."""
     run, turns = workflow.run, workflow.turns
     exit_reason: requests.ExitReason | None = None
+    run.journal.on_caught_up = checks.caught_up
     guard = step_guard.set(functools.partial(_refuse_step, workflow))
     try:
         await turns.first_turn(turns.root)
         assert started is not None, "without it the run is closed"
-        exit_reason = await drive(workflow, turns.root, _run_code(workflow, fn, started.arguments))
+        exit_reason = await checks.drive(
+            workflow, turns.root, _run_code(workflow, fn, started.arguments)
+        )
     except BaseException as error:
         if isinstance(error, Exception):
             exit_reason = requests.Finish(OutcomeKind.ERROR, workflow.codec.encode_error(error))

@@ -1,102 +1,25 @@
-"""Catching workflow code that waits on something that isn't durable, and saying where."""
+"""The reasons to block workflow code that isn't durable, each with its line and its remedy."""
 
 import inspect
-import re
-import sysconfig
-import traceback
 import types
-from collections.abc import Callable, Container, Coroutine, Generator, Iterable, Iterator
-from itertools import takewhile
-from typing import Any, NoReturn, Protocol, TypeVar
+from collections.abc import Container, Generator, Iterable, Iterator
+from typing import Any
 
-import outcome
-import trio
 from trio.lowlevel import Task
 
-T = TypeVar("T")
+from . import hazards
+from .hazards import package_of
 
 # How often code may swallow the request to unwind before it is left where it is.
 MOST_REFUSALS = 100
 
-_GIVE_UP = object()
-# Closing one of these would only set its loop going again.
-_abandoned: list[object] = []
-
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
-_REPLACEMENTS = {
-    "sleep": "ctx.sleep",
-    "sleep_until": "ctx.sleep_until",
-    "NurseryManager": "ctx.open_nursery",
-    "Semaphore": "ctx.semaphore",
-    "Lock": "ctx.semaphore(1)",
-    "CapacityLimiter": "ctx.semaphore or ctx.limit",
-    "AsyncContextManagerMixin": "ctx.semaphore",
-    "MemorySendChannel": "ctx.open_channel",
-    "MemoryReceiveChannel": "ctx.open_channel",
-    "ReceiveChannel": "ctx.open_channel",
-    "Event": "ctx.promise or ctx.open_channel",
-    "gather": "ctx.gather",
-    "TaskGroup": "ctx.open_nursery",
-    "Timeout": "ctx.fail_after",
-    "timeout": "ctx.fail_after",
-    "wait_for": "ctx.fail_after",
-}
-# Workflow code is never in an asyncio task, though under `aio` it may share a thread with the loop.
-_ASYNCIO_REFUSAL = re.compile("inside a task|the parent task|no (running|current) event loop")
-_A_STEP = "a step: move it into a @durable.function and call that with ctx.run"
-
-
-class _Watched(Protocol):
-    trusted: bool
-    refusals: int
+GIVE_UP = object()
 
 
 @types.coroutine
 def give_up() -> Generator[object, None, None]:
-    """Tell `watch` to stop driving the calling code."""
-    yield _GIVE_UP
-
-
-@types.coroutine
-def watch(
-    code: Coroutine[Any, Any, T],
-    branch: _Watched,
-    on_foreign: Callable[[str], BaseException],
-    on_abandon: Callable[[], Coroutine[Any, Any, NoReturn]],
-) -> Generator[Any, Any, T]:
-    """Drive a branch's code, and see every yield to trio.
-
-    ``on_foreign`` closes the run, and gives the exception that cuts the foreign wait short.
-    ``on_abandon`` tidies up after code that would not unwind, and will never be resumed.
-    """
-    resume: Callable[[Any], Any] = code.send
-    value: Any = None
-    while True:
-        try:
-            message = resume(value)
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
-        if branch.trusted:
-            resume, value = code.send, (yield message)
-            continue
-        branch.refusals += 1
-        if message is _GIVE_UP:
-            break
-        unwind = on_foreign(_awaited(code, message))
-        try:
-            # The wait has begun, so only trio can undo it: by cancelling, past any shield.
-            with trio.CancelScope() as scope:
-                scope.cancel()
-                resume, value = code.send, (yield message)
-        except TypeError:  # Trio's answer to another event loop's message.
-            resume, value = code.throw, unwind
-        if isinstance(value, outcome.Error):
-            resume, value = code.throw, unwind
-        if branch.refusals > MOST_REFUSALS:
-            break
-    _abandoned.append(code)
-    return (yield from on_abandon().__await__())
+    """Tell `checks.drive` to stop driving the calling code."""
+    yield GIVE_UP
 
 
 def descends_from(task: Task, tasks: Container[Task]) -> bool:
@@ -120,7 +43,7 @@ def misplaced_context() -> RuntimeError:
 def plain_deadline() -> str:
     """The reason to block a durable call that is under one of trio's own deadlines."""
     return (
-        f"the durable call at {_where(_stack())} is under a plain trio deadline, which a restart "
+        f"the durable call at {here()} is under a plain trio deadline, which a restart "
         "would forget; use ctx.move_on_after or ctx.fail_after"
     )
 
@@ -128,64 +51,53 @@ def plain_deadline() -> str:
 def plain_nursery() -> str:
     """The reason to block a durable call that is in one of trio's own nurseries."""
     return (
-        f"the durable call at {_where(_stack())} is in a plain trio nursery, whose tasks run in "
+        f"the durable call at {here()} is in a plain trio nursery, whose tasks run in "
         "no fixed order; use ctx.open_nursery"
-    )
-
-
-def refused_by_asyncio(error: BaseException) -> str | None:
-    """The reason to block, if the error is asyncio's refusal to work outside a task of its own."""
-    if type(error) is not RuntimeError or not _ASYNCIO_REFUSAL.search(str(error)):
-        return None
-    # A step's error is a stored copy, which has none of asyncio's frames.
-    lines = dict(traceback.walk_tb(error.__traceback__))
-    inner = list(takewhile(lambda frame: _package(frame) == "asyncio", reversed(lines)))
-    if not inner or (mine := _users_frame(reversed(lines))) is None:
-        return None
-    name = inner[-1].f_code.co_qualname.partition(".")[0]
-    return (
-        f"workflow code at {mine.f_code.co_filename}:{lines[mine]} uses asyncio.{name}, which "
-        f"isn't durable; use {_REPLACEMENTS.get(name, _A_STEP)}"
     )
 
 
 def direct_step(name: str) -> str:
     """The reason to block workflow code that calls a step as a plain function."""
     return (
-        f"workflow code at {_where(_stack())} calls step {name!r} directly, which records nothing "
+        f"workflow code at {here()} calls step {name!r} directly, which records nothing "
         "and would run it again on every replay; use ctx.run(step, *args)"
     )
 
 
-def stray_limit(name: str) -> str:
-    """The reason to block a workflow whose limit is left by a task that didn't enter it."""
+def abandoned_generator(generator: Any = None) -> str:
+    """The reason to block a workflow that left a generator in the middle of a block."""
+    which = "an async generator"
+    if generator is not None:
+        code = generator.ag_code
+        which = f"the async generator at {code.co_filename}:{code.co_firstlineno} ({code.co_name})"
     return (
-        f"the block of limit {name!r} was left in another task than entered it, as happens when "
-        "a loop breaks out of an async generator; wrap the generator in contextlib.aclosing"
+        f"{which} was left while it "
+        "held a nursery, a scope or a limit, as happens when a loop breaks out of one. Open a "
+        "nursery outside the generator, and otherwise wrap the generator in contextlib.aclosing"
     )
 
 
-def _awaited(code: Any, message: object) -> str:
-    frames = []
+def foreign_wait(code: Any) -> str:
+    """The reason to block a coroutine that has begun a wait which isn't durable."""
+    frames: list[types.FrameType] = []
     while frame := getattr(code, "cr_frame", None) or getattr(code, "gi_frame", None):
-        frames.append(frame)
+        frames.insert(0, frame)
         code = getattr(code, "cr_await", None) or getattr(code, "gi_yieldfrom", None)
-    mine = _users_frame(reversed(frames))
-    inner = frames[frames.index(mine) + 1 :] if mine else []
-    what, replacement = "something", _A_STEP
-    if type(message).__name__ == "_GatheringFuture":
-        what, replacement = "asyncio.gather", "ctx.gather"
-    elif inner:
-        name = inner[0].f_code.co_qualname
-        what = f"{_package(inner[0])}.{name}"
-        if _package(inner[0]) in ("trio", "asyncio"):
-            replacement = _REPLACEMENTS.get(name.partition(".")[0], _A_STEP)
-            if "self" in inner[0].f_locals:
-                what = f"{_package(inner[0])}.{type(inner[0].f_locals['self']).__name__}"
-    return (
-        f"workflow code at {_where(reversed(frames))} awaits {what}, which isn't durable; "
-        f"use {replacement}"
-    )
+    mine = users_frame(frames)
+    inner = frames[: frames.index(mine)] if mine else []
+    what, remedy = name_of(inner[-1]) if inner else "something", hazards.A_STEP
+    # `async with lock` reaches the function that has a remedy through one that hasn't.
+    for frame in reversed(inner[-2:]):
+        known = hazards.of_code(frame.f_code, frame.f_globals)
+        if known is not None and package_of(inner[-1].f_globals) in ("trio", "asyncio"):
+            what, remedy = known.name, known.remedy
+            break
+    return f"workflow code at {where(frames)} awaits {what}, which isn't durable; use {remedy}"
+
+
+def here() -> str:
+    """The file and line of the workflow code that is running."""
+    return where(_stack())
 
 
 def here() -> str:
@@ -195,28 +107,26 @@ def here() -> str:
 
 def _stack() -> Iterator[types.FrameType]:
     frame: types.FrameType | None = inspect.currentframe()
-    while frame is not None and _package(frame) != "trio":
+    while frame is not None and package_of(frame.f_globals) != "trio":
         yield frame
         frame = frame.f_back
 
 
-def _package(frame: types.FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+def name_of(frame: types.FrameType) -> str:
+    """A library's function, for a person."""
+    return f"{package_of(frame.f_globals)}.{frame.f_code.co_qualname.removesuffix('.__init__')}"
 
 
-def _users_frame(innermost_first: Iterable[types.FrameType]) -> types.FrameType | None:
-    """The innermost frame outside libraries or, in an installed program, the outermost."""
-    found = None
-    for frame in innermost_first:
-        if _package(frame) not in ("trio", "trio_durable", "contextlib"):
-            found = frame
-            if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-                break
-    return found
+def users_frame(innermost_first: Iterable[types.FrameType]) -> types.FrameType | None:
+    """The innermost frame that the user wrote. One that a dataclass generated has no line."""
+    mine = [frame for frame in innermost_first if hazards.is_users(frame.f_globals)]
+    written = [frame for frame in mine if not frame.f_code.co_filename.startswith("<")]
+    return next(iter(written or mine), None)
 
 
-def _where(innermost_first: Iterable[types.FrameType]) -> str:
-    frame = _users_frame(innermost_first)
+def where(innermost_first: Iterable[types.FrameType]) -> str:
+    """The file and line of `users_frame`."""
+    frame = users_frame(innermost_first)
     if frame is None:
         return "an unknown line"
     return f"{frame.f_code.co_filename}:{frame.f_lineno} (in {frame.f_code.co_name})"

@@ -1,16 +1,16 @@
 """Starting branches and waiting for them: a nursery of branches, and a branch's future."""
 
 import contextlib
-from collections.abc import Awaitable, Coroutine, Generator, Sequence
-from functools import partial
+from collections.abc import Generator, Sequence
 from types import TracebackType
-from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import trio
 
 from .._core.recorder import Unwind
 from .._errors import ExecutionCancelled
 from . import guards
+from .checks import drive
 from .turns import Body, Branch, ParkingLot, Turns
 from .workflow import Workflow
 
@@ -72,7 +72,7 @@ class BranchNursery:
         try:
             await turns.first_turn(branch)
             with branch.scope or contextlib.nullcontext():
-                value = await drive(self._workflow, branch, _awaiting(body, branch))
+                value = await drive(self._workflow, branch, _awaiting(self._workflow, body, branch))
         except BaseException as error:
             failure = error
         if failure is not None and not turns.closed:
@@ -106,6 +106,7 @@ class BranchNursery:
         self._tasks = await self._manager.__aenter__()
         self.cancel_scope = self._tasks.cancel_scope
         parent.opened.append(self)
+        self._depth = len(self._tasks.parent_task.child_nurseries)
         return self
 
     async def __aexit__(
@@ -114,7 +115,11 @@ class BranchNursery:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        turns = self._workflow.turns
+        turns, generators = self._workflow.turns, self._parent.generators
+        if generators.dropped or generators.begun:
+            await turns.close_generators(self._parent, self._depth)
+        if isinstance(error, GeneratorExit):
+            self._workflow.run.block(guards.abandoned_generator())
         if error is not None and not turns.closed:
             if is_outcome(error) or isinstance(error, ContinueAsNew):
                 self._errors.append(error)
@@ -152,6 +157,8 @@ class BranchNursery:
             await self._manager.__aexit__(type(cancelled) if cancelled else None, cancelled, None)
         except BaseExceptionGroup:
             return cancelled
+        except RuntimeError:  # Trio objects to scopes that the code left open, and closes them.
+            self._workflow.run.block(guards.abandoned_generator())
         finally:
             branch.trusted = False
             branch.opened.remove(self)
@@ -162,7 +169,7 @@ def is_outcome(error: BaseException) -> bool:
     """Whether an exception belongs to the workflow, rather than stopping the run or process."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_outcome, error.exceptions))
-    return isinstance(error, Exception | trio.Cancelled) and not guards.refused_by_asyncio(error)
+    return isinstance(error, Exception | trio.Cancelled)
 
 
 def _sort(
@@ -192,31 +199,12 @@ def _first_cancelled(error: BaseException) -> BaseException:
     return error
 
 
-async def _awaiting(body: Body, branch: Branch) -> Any:
-    return await body(branch)
-
-
-def drive(workflow: Workflow, branch: Branch, code: Coroutine[Any, Any, T]) -> Awaitable[T]:
-    """Run a branch's code under watch for waits that aren't durable."""
-    return guards.watch(
-        code, branch, partial(_on_foreign, workflow, branch), partial(_on_abandon, branch)
-    )
-
-
-async def _on_abandon(branch: Branch) -> NoReturn:
-    for nursery in reversed(branch.opened[:]):
-        # Trio objects to scopes that the code left open, and closes them.
-        with contextlib.suppress(RuntimeError):
-            await nursery.close_tasks(None)
-    raise Unwind
-
-
-def _on_foreign(workflow: Workflow, branch: Branch, reason: str) -> BaseException:
-    workflow.run.block(reason)
-    assert branch.task is not None
-    for nursery in branch.task.child_nurseries:
-        nursery.cancel_scope.cancel()
-    return Unwind()
+async def _awaiting(workflow: Workflow, body: Body, branch: Branch) -> Any:
+    try:
+        return await body(branch)
+    finally:
+        if branch.generators.dropped or branch.generators.begun:
+            await workflow.turns.close_generators(branch, 0)
 
 
 class Future(Generic[T_co]):

@@ -33,7 +33,7 @@ class DeadlineScope:
 
     def __enter__(self) -> trio.CancelScope:
         workflow = self._workflow
-        branch = workflow.turns.holder()
+        self._branch = branch = workflow.turns.holder()
         call = workflow.recorder.call(
             self._id or branch.next_id(),
             Kind.DEADLINE,
@@ -55,6 +55,8 @@ class DeadlineScope:
             swallowed = self._scope.__exit__(kind, error, traceback)
         finally:
             if not self._workflow.turns.closed:
+                if self._branch.generators.closing:
+                    raise guards.misplaced_context()
                 self._timer.end(self._workflow.recorder.note, OutcomeKind.VALUE, b"null")
         if self._fail and self._scope.cancelled_caught and not self._workflow.turns.closed:
             raise trio.TooSlowError(f"the deadline of {self._seconds:g} s has passed") from None
@@ -100,7 +102,7 @@ class Limit:
             return
         held = self._held.get(trio.lowlevel.current_task())
         if not held:
-            workflow.run.block(guards.stray_limit(self._name))
+            workflow.run.block(guards.abandoned_generator())
             return
         id = held.pop()
         workflow.turns.holder()

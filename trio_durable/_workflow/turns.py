@@ -8,10 +8,12 @@ or calls abort functions, which is what makes replay exact.
 import logging
 import math
 import sys
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from time import perf_counter
+from types import AsyncGeneratorType
 from typing import Any, NoReturn, Protocol
 
 import trio
@@ -44,6 +46,36 @@ class BranchGroup(Protocol):
         """Close its trio nursery."""
 
 
+class Generators:
+    """A branch's async generators.
+
+    Trio closes one that is dropped unfinished in a task of its own, where a nursery or scope that
+    the generator holds would break the whole event loop. So the branch closes it instead.
+    """
+
+    def __init__(self) -> None:
+        self.begun: weakref.WeakSet[AsyncGeneratorType[Any, Any]] | None = None
+        self.dropped: list[AsyncGeneratorType[Any, Any]] = []
+        self.closing = False
+        self.branch_has_ended = False
+
+    def hooks(self, trios_finalizer: Any) -> tuple[Any, Any]:
+        """For `sys.set_asyncgen_hooks`."""
+        self._trios_finalizer = trios_finalizer
+        return self._begin, self._drop
+
+    def _begin(self, generator: "AsyncGeneratorType[Any, Any]") -> None:
+        if self.begun is None:
+            self.begun = weakref.WeakSet()
+        self.begun.add(generator)
+
+    def _drop(self, generator: "AsyncGeneratorType[Any, Any]") -> None:
+        if not self.branch_has_ended:
+            self.dropped.append(generator)
+        elif self._trios_finalizer is not None:
+            self._trios_finalizer(generator)
+
+
 class Branch:
     """It is carried by a trio task of its own, and runs only while it has the turn."""
 
@@ -64,6 +96,9 @@ class Branch:
     trusted = False
     # Times that it has been told to unwind.
     refusals = 0
+    # Whether it is inside a durable call, where nothing is checked; and times that a check raised.
+    in_engine = False
+    stopped = 0
     # Values that it was given which trusted history lacks. See `Recorder.lacks_value`.
     stand_ins = 0
 
@@ -89,6 +124,7 @@ class Branch:
         # The nursery that it runs in, and those that it has open, the innermost last.
         self.nursery = nursery
         self.opened: list[BranchGroup] = []
+        self.generators = Generators()
         self._ready = ready
         self._marked = marked
         self._calls = 0
@@ -106,6 +142,12 @@ class Branch:
         """End its wait, and put it at the back of the queue for the turn."""
         self.wait = None
         self._ready.append(self)
+
+    def cancel_nurseries(self) -> None:
+        """Cancel every trio nursery that its code has open, plain ones included."""
+        assert self.task is not None
+        for nursery in self.task.child_nurseries:
+            nursery.cancel_scope.cancel()
 
     def mark(self) -> None:
         """Note that it is cancelled, if it is waiting. `Turns` tells its wait in a fixed order."""
@@ -178,6 +220,7 @@ class Turns:
         """Pass the turn on from a branch that has ended."""
         assert branch.task is not None
         del self._by_task[branch.task]
+        branch.generators.branch_has_ended = True
         branch.task = branch.nursery = branch.raise_cancel = None
         if not self.closed:
             self._current = None
@@ -196,6 +239,8 @@ class Turns:
         It yields to trio only to raise `trio.Cancelled`, or `Unwind` if the run is closed.
         """
         branch = self._caller()
+        if branch.generators.dropped:
+            await self.close_generators(branch)
         if not self.closed:
             try:
                 deadline = trio.current_effective_deadline()
@@ -228,14 +273,42 @@ class Turns:
             raise Unwind
         if self.closed:
             return branch
+        if branch.generators.closing:
+            # Its time is the collector's choice, so it can't be part of the history.
+            raise guards.misplaced_context()
         if len(task.child_nurseries) != len(branch.opened):
-            self._run.block(guards.plain_nursery())
+            held = branch.generators.dropped
+            self._run.block(guards.abandoned_generator(held[0]) if held else guards.plain_nursery())
         elif (stop := sys.exception()) is not self._handled_outside and isinstance(
             stop, KeyboardInterrupt | SystemExit
         ):
             # This is the cleanup of code that is exiting, which must not be recorded.
             self._on_exit(stop)
         return branch
+
+    async def close_generators(self, branch: Branch, nurseries: int | None = None) -> None:
+        """Close the generators that a branch has dropped.
+
+        It should have so many ``nurseries`` open now. If it has more, a generator holds the rest.
+        """
+        generators, task = branch.generators, current_task()
+        if generators.closing:
+            return
+        if nurseries is not None and len(task.child_nurseries) > nurseries:
+            generators.dropped += [each for each in generators.begun or () if each.ag_frame]
+            self._run.block(guards.abandoned_generator(next(iter(generators.dropped), None)))
+        generators.closing = True
+        while generators.dropped:
+            generator = generators.dropped.pop(0)
+            if self.closed:
+                branch.cancel_nurseries()
+            try:
+                await generator.aclose()
+            except BaseException:
+                # Histories were recorded with such an error only logged, so replay passes over it.
+                if self._run.journal.upcoming is None:
+                    self._run.block(guards.abandoned_generator(generator))
+        generators.closing = False
 
     async def park(self, branch: Branch, wait: Wait) -> None:
         """Give up the turn until `Branch.wake`. Afterwards see ``branch.cancelled``."""
@@ -273,6 +346,12 @@ class Turns:
         finally:
             branch.trusted = False
         raise AssertionError("the branch was not cancelled")
+
+    def reprioritize(self, old: int, new: int) -> None:
+        """The execution has a new priority. Branches that were given one of their own keep it."""
+        for branch in (self.root, *self._by_task.values(), *self._ready):
+            if branch.priority == old:
+                branch.priority = new
 
     def settle_marks(self) -> None:
         """Tell the waits of cancelled branches, in the order that the branches were made."""

@@ -18,7 +18,6 @@ from .._records.requests import Finish, Release
 from .._steps import exits
 from .._steps.steps import Steps
 from .._values import Signature
-from . import guards
 from .turns import Branch, Turns
 
 logger = logging.getLogger("trio_durable")
@@ -103,8 +102,6 @@ class Workflow:
         if exits.stops_process(error):
             self.run.close(Release())
             self.steps.host.stop_process(error)
-        elif reason := guards.refused_by_asyncio(error):
-            self.run.block(reason)
         else:
             logger.error("execution %r: its code exited", self.run.execution.id, exc_info=error)
             self.run.block(exits.exit_reason("its code", error))

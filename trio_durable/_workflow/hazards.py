@@ -1,0 +1,406 @@
+"""What workflow code must not call, what to write instead, and whose code is whose.
+
+`checks` looks calls up here as they are made, and `review` as it reads the source.
+"""
+
+import dataclasses
+import functools
+import inspect
+import io
+import os
+import random
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, MethodDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import attrs
+import trio  # noqa: F401
+
+A_STEP = "a step: move it into a @durable.function and call that with ctx.run"
+
+
+class Hazard(NamedTuple):
+    """A function that workflow code must not call."""
+
+    name: str
+    does: str
+    remedy: str = A_STEP
+    # If it only reads, it does no harm in code that is being unwound.
+    only_reads: bool = False
+    # A library may read the clock, or a file, for its own ends. It may not do this.
+    in_libraries: bool = False
+    # It is harmless when it is given more arguments than this, such as a time.
+    most_arguments: int | None = None
+
+    def explain(self, where: str, name: str | None = None) -> str:
+        """The reason to block the code that calls it, perhaps through the function ``name``."""
+        verb = "awaits" if self.does is _WAITS else "calls"
+        reason = (
+            f"workflow code at {where} {verb} {name or self.name}, which {self.does}; "
+            f"use {self.remedy}"
+        )
+        if self.does in (_WAITS, _NOT_DURABLE):
+            return reason
+        return reason + ". If it is safe to repeat, put it inside `with ctx.unchecked():`"
+
+
+_WAITS = "isn't durable"
+_NOT_DURABLE = "a replay can't repeat"
+
+_CLOCK = Hazard("", "reads the clock", "await ctx.now()", only_reads=True)
+_CHANCE = Hazard(
+    "",
+    "is random",
+    "await ctx.random(), or a random.Random that is seeded with it",
+    only_reads=True,
+)
+_UUID = _CHANCE._replace(remedy="await ctx.uuid()")
+_ENVIRONMENT = Hazard(
+    "", "depends on the process that runs it", "an argument, or " + A_STEP, only_reads=True
+)
+_FILE = Hazard("", "touches a file")
+_NETWORK = Hazard("", "uses the network", in_libraries=True)
+_DATABASE = Hazard("", "uses a database", in_libraries=True)
+_PROCESS = Hazard("", "acts on a process", in_libraries=True)
+_THREAD = Hazard("", "uses a thread", in_libraries=True)
+_LOOP = Hazard("", _NOT_DURABLE, 'ctx.open_nursery, or loop="asyncio" on the workflow')
+
+
+def _wait(remedy: str) -> Hazard:
+    return Hazard("", _WAITS, remedy)
+
+
+_HTTP = "get post put patch delete head request"
+
+# By hazard, and then by the module or class that has the functions. Most of the standard library
+# needs no row, as `HELPERS` leads to these. One that has a row can also be found by `review`.
+_TABLE: list[tuple[Hazard, dict[str, str]]] = [
+    (
+        _CLOCK,
+        {
+            "time": "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time"
+            " process_time_ns thread_time thread_time_ns clock_gettime clock_gettime_ns",
+            "datetime.datetime": "now utcnow",
+            "datetime.date": "today",
+            "os": "times",
+            "trio": "current_time",
+            "django.utils.timezone": "now",
+            "pendulum": "now today",
+            "arrow": "now utcnow",
+        },
+    ),
+    (_CLOCK._replace(most_arguments=0), {"time": "gmtime localtime ctime asctime"}),
+    (_CLOCK._replace(most_arguments=1), {"time": "strftime"}),
+    (
+        _CHANCE,
+        {
+            "os": "urandom getrandom",
+            "random.Random": "random getrandbits seed",
+            "secrets": "token_bytes token_hex token_urlsafe randbelow",
+        },
+    ),
+    (_UUID, {"uuid": "uuid1 uuid4 uuid6 uuid7"}),
+    (
+        _ENVIRONMENT,
+        {
+            "os": "getenv getcwd getpid getppid getlogin uname",
+            "os.environ": "__getitem__ __iter__",
+            "socket": "gethostname",
+        },
+    ),
+    (
+        _ENVIRONMENT._replace(only_reads=False),
+        {"os": "putenv unsetenv chdir", "builtins": "input"},
+    ),
+    (Hazard("", "holds up the whole worker", "await ctx.sleep"), {"time": "sleep"}),
+    (
+        _FILE,
+        {
+            "io": "open",
+            "os": "open read write stat lstat access listdir scandir readlink remove unlink rename"
+            " replace mkdir makedirs rmdir chmod chown link symlink truncate utime",
+            "os.path": "exists isfile isdir getsize getmtime",
+            "pathlib.Path": "open read_text read_bytes write_text write_bytes exists touch unlink",
+            "shutil": "copy copyfile copytree move rmtree",
+            "io.IOBase": "read readline readlines write writelines",
+        },
+    ),
+    (
+        _NETWORK,
+        {
+            "socket": "getaddrinfo gethostbyname create_connection",
+            "socket.socket": "bind connect connect_ex send sendall sendto sendmsg recv recv_into"
+            " recvfrom",
+            "ssl.SSLSocket": "send read",
+            "trio.SocketStream": "send_all",
+            "urllib.request": "urlopen",
+            "requests": _HTTP,
+            "httpx": _HTTP,
+        },
+    ),
+    (_NETWORK._replace(in_libraries=False), {"socket.socket": "__init__"}),
+    (
+        _DATABASE,
+        {
+            "sqlite3": "connect",
+            "sqlite3.Connection": "execute executemany executescript commit",
+            "sqlite3.Cursor": "execute executemany executescript",
+            "psycopg.Connection": "connect",
+            "psycopg.Cursor": "execute executemany",
+            "psycopg2": "connect",
+            "psycopg2.extensions.cursor": "execute executemany",
+        },
+    ),
+    (
+        _PROCESS,
+        {
+            "os": "system fork posix_spawn posix_spawnp execv execve kill killpg",
+            "subprocess": "run call check_call check_output",
+            "subprocess.Popen": "__init__",
+            "multiprocessing.BaseProcess": "start",
+            "concurrent.futures.ProcessPoolExecutor": "submit",
+            "trio": "run_process",
+        },
+    ),
+    (
+        _THREAD,
+        {
+            "threading.Thread": "start",
+            "thread": "start_new_thread",
+            "concurrent.futures.ThreadPoolExecutor": "submit",
+            "trio.to_thread": "run_sync",
+            "trio.lowlevel": "start_thread_soon",
+            "anyio.to_thread": "run_sync",
+            "asyncio": "to_thread",
+        },
+    ),
+    (
+        _LOOP,
+        {
+            "asyncio": "run create_task ensure_future run_coroutine_threadsafe get_event_loop"
+            " get_running_loop new_event_loop",
+            "asyncio.TaskGroup": "__init__",
+        },
+    ),
+    (
+        _LOOP._replace(in_libraries=True),
+        {
+            "asyncio.BaseEventLoop": "call_soon call_soon_threadsafe call_at create_task"
+            " run_in_executor run_until_complete"
+        },
+    ),
+    (
+        Hazard("", _NOT_DURABLE, "ctx.open_nursery"),
+        {
+            "trio": "open_nursery run",
+            "trio.Nursery": "start_soon start",
+            "trio.lowlevel": "spawn_system_task",
+        },
+    ),
+    (
+        Hazard("", _NOT_DURABLE, "ctx.move_on_after or ctx.fail_after"),
+        {"trio": "move_on_after move_on_at fail_after fail_at", "asyncio": "timeout timeout_at"},
+    ),
+    (_wait("ctx.sleep"), {"trio": "sleep sleep_until sleep_forever", "asyncio": "sleep"}),
+    (_wait("ctx.gather"), {"asyncio": "gather wait"}),
+    (_wait("ctx.fail_after"), {"asyncio": "wait_for"}),
+    (
+        _wait("ctx.semaphore"),
+        dict.fromkeys(
+            ("trio.Semaphore", "trio.Lock", "asyncio.Semaphore", "asyncio.Lock"), "acquire"
+        ),
+    ),
+    (_wait("ctx.semaphore or ctx.limit"), {"trio.CapacityLimiter": "acquire"}),
+    (_wait("ctx.promise or ctx.open_channel"), {"trio.Event": "wait", "asyncio.Event": "wait"}),
+    (
+        _wait("ctx.open_channel"),
+        {
+            "trio.MemorySendChannel": "send",
+            "trio.MemoryReceiveChannel": "receive",
+            "asyncio.Queue": "get put",
+        },
+    ),
+]
+
+# What these do, they do for their caller. Any other library has ends of its own.
+HELPERS = frozenset(
+    "bz2 codecs collections configparser contextlib dataclasses datetime dbm email filecmp"  # noqa: SIM905
+    " fileinput functools genericpath getpass glob gzip lzma os pathlib posixpath random secrets"
+    " shelve shutil socket tarfile tempfile uuid zipfile".split()
+)
+
+# Nothing is stopped that happens under these: imports, logging, debuggers, tracing and metrics.
+BYSTANDERS = frozenset(
+    "_frozen_importlib _frozen_importlib_external importlib zipimport warnings _py_warnings"  # noqa: SIM905
+    " traceback weakref platform ctypes logging structlog loguru rich tqdm bdb pdb ipdb pudb"
+    " IPython debugpy pydevd coverage opentelemetry sentry_sdk ddtrace logfire newrelic datadog"
+    " statsd prometheus_client".split()
+)
+
+
+def _key(package: str, qualname: str) -> str:
+    # The package and not the module, which is often private, and moves between releases.
+    return f"{package.partition('.')[0].lstrip('_')}.{qualname}"
+
+
+def _key_of(function: Any) -> str | None:
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    if inspect.isfunction(function):
+        return _key(function.__globals__.get("__name__", ""), function.__code__.co_qualname)
+    if isinstance(function, BuiltinFunctionType) and function.__module__:
+        return _key(function.__module__, function.__name__)
+    return None
+
+
+def _keys(owner: str, name: str) -> Iterator[str | None]:
+    package, *path = *owner.split("."), name
+    yield f"{owner}.{name}"
+    yield _key(package, ".".join(path[-2:] if path[-2:][0][0].isupper() else path[-1:]))
+    if package in ("os", "trio"):  # Their functions go by other names inside.
+        found: object = sys.modules[package]
+        for part in path:
+            found = getattr(found, part, None)
+        yield _key_of(found)
+
+
+_BY_KEY = {
+    key: hazard._replace(name=owner if name.startswith("__") else f"{owner}.{name}")
+    for hazard, rows in _TABLE
+    for owner, names in rows.items()
+    for name in names.split()
+    for key in _keys(owner, name)
+    if key is not None
+}
+_BY_KEY["io.open"] = _FILE._replace(name="open")
+_SHARED_RANDOM = _CHANCE._replace(name="the random module")
+
+# Only a function with one of these names can be a hazard, which spares most calls a look-up.
+NAMES = frozenset(key.rpartition(".")[2] for key in _BY_KEY)
+
+
+def of_code(code: CodeType, globals: Mapping[str, Any]) -> Hazard | None:
+    """The hazard that a Python function is."""
+    return _BY_KEY.get(_key(str(globals.get("__name__")), code.co_qualname))
+
+
+def of_builtin(function: Any, owner: object) -> Hazard | None:
+    """The hazard that a C function may be, given its ``__self__``. `applies` has the last word."""
+    if owner is None or isinstance(owner, ModuleType):
+        return _BY_KEY.get(_key(function.__module__ or "", function.__name__))
+    for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        path = f"{str(cls.__module__).lstrip('_')}.{cls.__name__.lstrip('_')}.{function.__name__}"
+        if hazard := _BY_KEY.get(path):
+            return hazard
+    return None
+
+
+def applies(hazard: Hazard, owner: object, arguments: int | None) -> bool:
+    """Whether a call is a mistake, on this object and with so many arguments if that is known."""
+    if hazard.most_arguments is not None:
+        return arguments is not None and arguments <= hazard.most_arguments
+    if isinstance(owner, io.IOBase):
+        try:
+            return owner not in (sys.stdout, sys.stderr) and owner.fileno() not in (1, 2)
+        except (OSError, ValueError):  # It is in memory.
+            return False
+    return True
+
+
+def of_callable(function: Any, arguments: int | None) -> Hazard | None:
+    """The hazard in calling an object, as far as that shows without the call."""
+    while isinstance(function, functools.partial):
+        arguments = None if arguments is None else arguments + len(function.args)
+        function = function.func
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, random.Random):
+        return _SHARED_RANDOM  # It was made outside the workflow, so executions share its state.
+    if owner is os.environ:
+        return _BY_KEY["os.environ.__getitem__"]
+    if function is random.Random:
+        return _CHANCE._replace(name="random.Random with no seed") if arguments == 0 else None
+    if isinstance(function, MethodDescriptorType):
+        return None
+    if isinstance(function, BuiltinFunctionType):
+        hazard = of_builtin(function, owner)
+    else:
+        key = _key_of(function.__init__ if inspect.isclass(function) else function)
+        hazard = _BY_KEY.get(key or "")
+    return hazard if hazard and applies(hazard, owner, arguments) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def in_default_factories(cls: type) -> dict[str, Hazard]:
+    """By field, the hazards that are themselves the default factory of a class."""
+    if (pydantic := sys.modules.get("pydantic")) and issubclass(cls, pydantic.BaseModel):
+        factories = {name: field.default_factory for name, field in cls.model_fields.items()}  # type: ignore[attr-defined]
+    elif dataclasses.is_dataclass(cls):
+        factories = {field.name: field.default_factory for field in dataclasses.fields(cls)}
+    elif attrs.has(cls):
+        factories = {
+            each.alias: getattr(each.default, "factory", None) for each in attrs.fields(cls)
+        }
+    else:
+        return {}
+    found = {name: of_callable(factory, 0) for name, factory in factories.items()}
+    return {
+        name: hazard._replace(name=f"{hazard.name} for the default of {cls.__name__}.{name}")
+        for name, hazard in found.items()
+        if hazard is not None
+    }
+
+
+def names_of_field(cls: type, field: str) -> set[str]:
+    """The keywords by which a constructor may be given a field."""
+    info = getattr(cls, "model_fields", {}).get(field)
+    aliases = [] if info is None else [info.validation_alias or info.alias]
+    aliases += getattr(aliases and aliases[0], "choices", [])
+    return {field, *(str(getattr(each, "path", [each])[0]) for each in aliases)}
+
+
+# Whose code is whose.
+
+# The top-level packages that have workflows. They are the user's, wherever they are installed.
+_workflow_packages: set[str] = set()
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def package_of(globals: Mapping[str, Any]) -> str:
+    """The top-level package of a module."""
+    return str(globals.get("__name__")).partition(".")[0]
+
+
+def adopt(workflow: Any) -> bool:
+    """Count a workflow's package as the user's, and say whether that is news."""
+    package = str(getattr(workflow, "__module__", None)).partition(".")[0]
+    if package in _workflow_packages or package == "trio_durable":
+        return False
+    _workflow_packages.add(package)
+    return True
+
+
+def is_users(globals: Mapping[str, Any]) -> bool:
+    """Whether a module is the user's own, and not a library."""
+    package = package_of(globals)
+    if package in _workflow_packages:
+        return True
+    return package not in ("trio", "trio_durable") and not is_installed(globals)
+
+
+def is_installed(globals: Mapping[str, Any]) -> bool:
+    """Whether a module came with Python, or was put in place by an installer."""
+    if not isinstance(file := globals.get("__file__"), str):
+        return package_of(globals) in sys.stdlib_module_names
+    return _is_installed(str(globals.get("__name__")), file)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_installed(module: str, file: str) -> bool:
+    path = Path(file)
+    if file.startswith(_STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & {*path.parts}:
+        return True
+    # As by `pip install --target`.
+    root = path.parents[: module.count(".") + (path.stem == "__init__") + 1][-1:]
+    return any(any(each.glob("*.dist-info")) for each in root)
