@@ -20,6 +20,7 @@ from .._records.requests import Block
 from .._stores.damage import is_stand_in
 from .._values import Codec
 from .._workflow.dry_replay import dry_replay
+from .._workflow.review import review
 from .common import json_option, print_json, progress, with_engine
 
 
@@ -45,10 +46,10 @@ async def check(
     ignore_unlisted: bool,
     as_json: bool,
 ) -> None:
-    """Replay unfinished executions against new code. No step runs, and nothing is stored.
+    """Read new code for mistakes, and replay unfinished executions against it.
 
-    It exits with 1, naming each, if an execution would be blocked or left without a worker, or a
-    schedule couldn't run.
+    No step runs, and nothing is stored. It exits with 1, naming each, if a workflow breaks a rule
+    of replay, an execution would be blocked or left without a worker, or a schedule couldn't run.
     """
     registry, inspector = Registry(functions, Codec(converter)), inspector_of(engine)
 
@@ -57,7 +58,13 @@ async def check(
         return (not targets or target in targets) and (listed or not ignore_unlisted)
 
     tally: Counter[str] = Counter()
-    failures = []
+    failures = [
+        {"id": f"function {fn.name}", "reason": reason}
+        for fn in functions
+        for reason in review([fn], everything=True)
+    ]
+    # A helper that several workflows share is named once.
+    failures = list({each["reason"]: each for each in reversed(failures)}.values())[::-1]
     with progress() as bars:
         total = sum((await inspector.counts()).values())
         bar = bars.add_task("Replaying", total=total)

@@ -226,7 +226,7 @@ def _judge(hazard: Hazard, caller: FrameType | None) -> None:
     workflow = _checked()
     if workflow is None or _thread.collecting or (hazard.only_reads and workflow.turns.closed):
         return
-    if workflow.asyncio_loop is not None and hazard.name.startswith("asyncio."):
+    if workflow.asyncio_loop is not None and hazard.is_asyncios:
         return
     frames = []
     while caller is not None and caller.f_code is not drive.__code__:

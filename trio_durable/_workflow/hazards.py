@@ -35,6 +35,11 @@ class Hazard(NamedTuple):
     # It is harmless when it is given more arguments than this, such as a time.
     most_arguments: int | None = None
 
+    @property
+    def is_asyncios(self) -> bool:
+        """Whether it is sound on the private loop of an asyncio workflow."""
+        return self.name.startswith("asyncio.") and self.name != "asyncio.to_thread"
+
     def explain(self, where: str, name: str | None = None) -> str:
         """The reason to block the code that calls it, perhaps through the function ``name``."""
         verb = "awaits" if self.does is _WAITS else "calls"
@@ -321,7 +326,7 @@ def of_callable(function: Any, arguments: int | None) -> Hazard | None:
         return _BY_KEY["os.environ.__getitem__"]
     if function is random.Random:
         return _CHANCE._replace(name="random.Random with no seed") if arguments == 0 else None
-    if isinstance(function, MethodDescriptorType):
+    if isinstance(function, MethodDescriptorType) or function is random.Random.seed:
         return None
     if isinstance(function, BuiltinFunctionType):
         hazard = of_builtin(function, owner)
@@ -331,20 +336,22 @@ def of_callable(function: Any, arguments: int | None) -> Hazard | None:
     return hazard if hazard and applies(hazard, owner, arguments) else None
 
 
+def default_factories(cls: Any) -> dict[str, Any]:
+    """By field, the default factories of a pydantic model, a dataclass or an attrs class."""
+    if (pydantic := sys.modules.get("pydantic")) and issubclass(cls, pydantic.BaseModel):
+        found = {name: field.default_factory for name, field in cls.model_fields.items()}
+    elif dataclasses.is_dataclass(cls):
+        found = {field.name: field.default_factory for field in dataclasses.fields(cls)}
+    else:
+        fields = attrs.fields(cls) if attrs.has(cls) else ()
+        found = {field.alias: getattr(field.default, "factory", None) for field in fields}
+    return {name: factory for name, factory in found.items() if callable(factory)}
+
+
 @functools.lru_cache(maxsize=1024)
 def in_default_factories(cls: type) -> dict[str, Hazard]:
     """By field, the hazards that are themselves the default factory of a class."""
-    if (pydantic := sys.modules.get("pydantic")) and issubclass(cls, pydantic.BaseModel):
-        factories = {name: field.default_factory for name, field in cls.model_fields.items()}  # type: ignore[attr-defined]
-    elif dataclasses.is_dataclass(cls):
-        factories = {field.name: field.default_factory for field in dataclasses.fields(cls)}
-    elif attrs.has(cls):
-        factories = {
-            each.alias: getattr(each.default, "factory", None) for each in attrs.fields(cls)
-        }
-    else:
-        return {}
-    found = {name: of_callable(factory, 0) for name, factory in factories.items()}
+    found = {name: of_callable(factory, 0) for name, factory in default_factories(cls).items()}
     return {
         name: hazard._replace(name=f"{hazard.name} for the default of {cls.__name__}.{name}")
         for name, hazard in found.items()
