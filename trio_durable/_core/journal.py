@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._records.journal import Completed, Entry, Patched
+from .._records.journal import Called, Completed, Entry, Patched
 from .._records.requests import Command
 
 # Two entries a step, so that at most 100 finished deferred steps are not on the disk.
@@ -47,10 +47,13 @@ class Journal:
 
     def __init__(self, recorded: Iterator[Recorded], stored: int) -> None:
         self._recorded = recorded
-        # `Completed` entries: those seen, by id, and new ones that wait for replay to end.
-        self._completed: dict[str, bytes] = {}
+        # `Completed` entries by id, oldest first: those passed, and once asked for, those ahead.
+        self._completed: dict[str, list[bytes]] = {}
+        self._ahead: dict[str, list[bytes]] | None = None
+        # Those that directly follow the entry passed last, and so were made as it was first read.
+        self.just_completed: dict[str, bytes] = {}
+        # New ones that wait for replay to end.
         self._unrecorded: list[Completed] = []
-        self._looked_ahead = False
         # The next entry to replay. Nothing may be recorded until it is None, as a new entry would
         # go after stored ones that the code has yet to match.
         self.upcoming: Recorded | None = None
@@ -75,14 +78,17 @@ class Journal:
     def consume(self) -> None:
         """Move past the upcoming entry, and past those that the code needn't match."""
         if (passed := self.upcoming) is not None and not isinstance(passed, Unreadable):
-            self.time = passed.at
+            self._pass(passed)
         while True:
             self.position += 1
             self.upcoming = entry = next(self._recorded, None)
             if type(entry) is Patched:
                 self.patches.setdefault(entry.name, True)
             elif type(entry) is Completed:
-                self._completed[entry.id] = entry.data
+                self._completed.setdefault(entry.id, []).append(entry.data)
+                self.just_completed.setdefault(entry.id, entry.data)
+                if self._ahead is not None:
+                    del self._ahead[entry.id][0]
             else:
                 break
         if entry is None:
@@ -91,16 +97,27 @@ class Journal:
             if self.on_caught_up is not None:
                 self.on_caught_up()
 
-    def completed(self, id: str) -> bytes | None:
-        """The latest `Completed` form of a value, from anywhere in the journal."""
-        if not self._looked_ahead:
-            self._looked_ahead, rest = True, list(self._recorded)
+    def _pass(self, event: Entry) -> None:
+        self.time = event.at
+        if self._completed:
+            self.just_completed.clear()
+            if type(event) is Called:
+                # A retry leaves the completions of calls that it took out, whose ids come again.
+                self._completed.pop(event.id, None)
+
+    def completed(self, id: str) -> list[bytes]:
+        """The `Completed` forms of a value, oldest first, from anywhere in the journal."""
+        if self._ahead is None:
+            self._ahead, rest = {}, list(self._recorded)
             self._recorded = iter(rest)
-            self._completed |= {each.id: each.data for each in rest if type(each) is Completed}
-        return self._completed.get(id)
+            for each in rest:
+                if type(each) is Completed:
+                    self._ahead.setdefault(each.id, []).append(each.data)
+        return [*self._completed.get(id, ()), *self._ahead.get(id, ())]
 
     def complete(self, entry: Completed) -> None:
         """Record a value's new form, ahead of every new entry that could depend on it."""
+        self._completed.setdefault(entry.id, []).append(entry.data)
         if self.upcoming is None:
             self.record(entry)
         else:
@@ -110,7 +127,7 @@ class Journal:
         """Add a new entry."""
         self.entries.append(entry)
         if type(entry) is not Patched and type(entry) is not Completed:
-            self.time = entry.at
+            self._pass(entry)
         self.position += 1
         if not deferred:
             self.barrier = self.writes_taken + 1

@@ -1,5 +1,6 @@
 """What workflow code does, set against the journal: matched in replay, and recorded after it."""
 
+import contextlib
 from collections.abc import Callable, Container
 from typing import NoReturn, TypeVar
 
@@ -19,13 +20,13 @@ from .._records.journal import (
     Settled,
 )
 from .._records.requests import Block
-from .._values import Codec, Signature
+from .._values import Codec, Signature, masked_text, with_defaults_of
 from .journal import Journal, Recorded, Unreadable
 
 T = TypeVar("T")
 
 
-_SHOWN_BYTES = 200
+_SHOWN = 200
 _TRUST = (
     ". If the recorded call should stand, as when its arguments came from uuid4() or the clock, "
     "resume with --trust-history"
@@ -105,7 +106,10 @@ class Recorder:
             type(recorded) is Called
             and recorded.id == id
             and recorded.kind is kind
-            and (recorded.name == name or recorded.name in aliases)
+            and (
+                recorded.name == name
+                or recorded.name in (signature.names if signature else aliases)
+            )
         ):
             came = "the code made " + show_call(id, kind, name, arguments)
             self._stop(mismatch(recorded, came, _other_remedy(recorded, id, kind, name)))
@@ -119,7 +123,7 @@ class Recorder:
         trusted = self._journal.position < self._trusted
         try:
             if same(recorded.arguments, arguments):
-                return replace(recorded, arguments=arguments)
+                return replace(recorded, arguments=with_defaults_of(arguments, recorded.arguments))
         except (SerializationError, LimitExceeded) as error:
             if not trusted:
                 self._stop(unfit(recorded, error))
@@ -142,25 +146,31 @@ class Recorder:
         return type(recorded) is not Called or (recorded.id, recorded.kind, recorded.name) != wanted
 
     def decode(self, call: Called, decode: Decode[T], data: bytes) -> T:
-        """Decode a call's stored value, or block if it no longer fits."""
+        """`read` a call's stored value, or block if it no longer fits."""
         try:
-            value, completed = decode(data)
-            return value if completed is None else self.keep(call.id, decode, value, completed)
+            return self.read(call.id, decode, data)
         except (SerializationError, LimitExceeded) as error:
             self._stop(unfit(call, error))
 
-    def keep(self, id: str, decode: Decode[T], value: T, completed: bytes | None) -> T:
-        """Decoding made a default, such as a new UUID. Give the one that the first run made."""
-        if (earlier := self._journal.completed(id)) is not None:
-            value, completed = decode(earlier)
+    def read(self, id: str, decode: Decode[T], data: bytes) -> T:
+        """Decode a stored value. A default that it lacks is made once, and recorded."""
+        journal = self._journal
+        value, completed = decode(journal.just_completed.get(id, data))
+        if completed is None:
+            return value
+        for later in reversed(journal.completed(id)):
+            # One that doesn't fit was made by newer code, which has been rolled back.
+            with contextlib.suppress(SerializationError):
+                value, completed = decode(later)
+                break
         if completed is not None:
-            self._journal.complete(Completed(self._now(), id, completed))
+            journal.complete(Completed(self._now(), id, completed))
         return value
 
     def first(self, id: str, data: bytes) -> bytes:
         """The data that was first given under an id, in this run or an earlier one."""
-        if (earlier := self._journal.completed(id)) is not None:
-            return earlier
+        if earlier := self._journal.completed(id):
+            return earlier[0]
         self._journal.complete(Completed(self._now(), id, data))
         return data
 
@@ -195,14 +205,14 @@ def _other_remedy(recorded: Recorded, id: str, kind: Kind, name: str) -> str:
     renamed = type(recorded) is Called and (recorded.id, recorded.kind) == (id, kind)
     if renamed and kind in (Kind.STEP, Kind.WORKFLOW, Kind.RPC, Kind.DETACH):
         assert isinstance(recorded, Called)
-        return f". If it was renamed, declare aliases=[{recorded.name!r}] on {name!r}"
+        return f". If it was renamed, declare @durable.function(aliases=[{recorded.name!r}])"
     return ""
 
 
 def show_arguments(arguments: bytes) -> str:
-    """The start of some stored arguments."""
-    text = arguments[:_SHOWN_BYTES].decode(errors="ignore")
-    return text + "..." if len(arguments) > _SHOWN_BYTES else text
+    """The start of some stored arguments, with secrets masked."""
+    text = masked_text(arguments)
+    return text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
 
 
 def show_call(id: str, kind: str, name: str, arguments: bytes) -> str:
@@ -242,5 +252,5 @@ def unfit(call: Called, error: Exception) -> Block:
     """The exit of a run that can't read a value in its journal."""
     return Block(
         f"a stored value of call {call.id}, {call.kind} {call.name!r}, no longer fits its "
-        f"type: {error}. Restore the type, or give the new field a default"
+        f"type: {error}. Restore the type, or give a new field a default"
     )

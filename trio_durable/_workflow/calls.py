@@ -19,9 +19,10 @@ from .._checks import Duration, check_duration, check_name, check_positive, chec
 from .._core import commands, waits
 from .._core.commands import Throttle
 from .._core.pending import Pending
-from .._core.recorder import Decode, unfit, whole
+from .._core.recorder import Decode, Unwind, unfit, whole
 from .._errors import LimitExceeded, SerializationError
 from .._functions.function import Definition
+from .._functions.registry import namesakes
 from .._functions.retry import Retry
 from .._lazy import Builder
 from .._records import keys, requests
@@ -234,8 +235,14 @@ def local_call(
     paused = checks.pause()
     try:
         fn, signature = workflow.registry.prepare(given)
-        kind = WorkflowCall if fn.role == "workflow" else StepCall
-        return kind(workflow, fn, signature, signature.encode(args, kwargs))
+        first = workflow.called.setdefault((fn.name, fn.version), fn)
+        is_new = first is not fn and workflow.run.journal.upcoming is None
+        if is_new and (reason := namesakes(first, fn)):
+            workflow.run.block(reason)
+            raise Unwind
+        if fn.role == "workflow":
+            return WorkflowCall(workflow, fn, signature, signature.encode_input(args, kwargs))
+        return StepCall(workflow, fn, signature, signature.encode(args, kwargs))
     finally:
         checks.resume(paused)
 
@@ -374,6 +381,7 @@ class ChildCall(Call[Any]):
             self._arguments,
             signature=signature,
             timeout=self._timeout if awaited else None,
+            aliases=() if signature else workflow.registry.names_of(self._name),
             child=child_id,
         )
         priority = branch.priority if self._priority is None else self._priority

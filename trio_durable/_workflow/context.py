@@ -380,7 +380,7 @@ class Context:
                 "continue_as_new works only in the execution's own workflow, not in a branch or "
                 "sub-workflow; return to it and continue from there"
             )
-        raise ContinueAsNew(self._fn.signature(workflow.codec).encode(args, kwargs))
+        raise ContinueAsNew(self._fn.signature(workflow.codec).encode_input(args, kwargs))
 
 
 def _datetime_of(time: float, _: bytes) -> datetime:

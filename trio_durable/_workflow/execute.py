@@ -13,10 +13,11 @@ from .._records.execution import new_token
 from .._records.journal import OutcomeKind, Started
 from .._values import describe_error
 from . import checks, guards
+from .asyncio_workflow import run_asyncio
 from .calls import StepCall, call_workflow
 from .context import Context
 from .nurseries import BranchNursery, ContinueAsNew, is_outcome
-from .workflow import Workflow
+from .workflow import Workflow, decode_arguments
 
 # The id under which the journal completes the execution's own arguments.
 _START = ""
@@ -67,7 +68,9 @@ async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> req
     run = workflow.run
     execution, signature = run.execution, fn.signature(workflow.codec)
     try:
-        args, kwargs = workflow.arguments(_START, signature, arguments)
+        args, kwargs = run.recorder.read(
+            _START, functools.partial(decode_arguments, signature), arguments
+        )
     except (SerializationError, LimitExceeded) as error:
         if execution.by_name and execution.epoch == 1:
             raise  # They never did fit, so it is the caller's mistake.

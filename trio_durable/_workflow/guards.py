@@ -100,11 +100,6 @@ def here() -> str:
     return where(_stack())
 
 
-def here() -> str:
-    """The file and line of the workflow code that is running."""
-    return _where(_stack())
-
-
 def _stack() -> Iterator[types.FrameType]:
     frame: types.FrameType | None = inspect.currentframe()
     while frame is not None and package_of(frame.f_globals) != "trio":

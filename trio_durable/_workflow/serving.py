@@ -14,16 +14,16 @@ from .._checks import check_name, shown
 from .._core import waits
 from .._core.recorder import Unwind
 from .._core.waits import NextRequest, answer_to
-from .._errors import SerializationError
 from .._functions.function import Function, is_async
 from .._records import keys
 from .._records.asks import Parameter, Request, decode_request, encode_json
 from .._records.journal import Called, Kind, OutcomeKind, Settled
-from .._values import Codec, Signature, expectation_of, signature_of
-from .._values.annotations import function_scope, resolve
+from .._values import Codec, Signature
 from .nurseries import BranchNursery
 from .turns import Branch
 from .workflow import Arguments, Workflow, decode_arguments
+
+_LONGEST_LABEL = 100
 
 
 @attrs.frozen
@@ -66,27 +66,17 @@ def _name_of(function: Any) -> str:
     return check_name(function.__name__, "a handler's name")
 
 
-def describe_handlers(handlers: dict[str, Handler], codec: Codec) -> bytes:
+def describe_handlers(handlers: dict[str, Handler]) -> bytes:
     """Their parameters, for a person who has no code at hand. See `decode_handlers`."""
-    return encode_json({name: _parameters(each.function, codec) for name, each in handlers.items()})
-
-
-def _parameters(function: Callable[..., object], codec: Codec) -> list[Parameter]:
-    scope, found = function_scope(function), []
-    for each in signature_of(function).parameters.values():
-        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            continue
-        hint = Any if each.annotation is each.empty else resolve(each.annotation, scope)
-        try:
-            shape = codec.shape(hint)
-        except SerializationError:  # It has a meaning only where it was written.
-            shape = codec.shape(Any)
-        expects = msgspec.Raw(expectation_of(shape))
-        found.append(Parameter(each.name, each.default is each.empty, expects))
-    return found
-
-
-_LONGEST_LABEL = 100
+    described = {name: handler.signature.describe() for name, handler in handlers.items()}
+    return encode_json(
+        {
+            name: [
+                Parameter(key, required, msgspec.Raw(expects)) for key, required, expects in rows
+            ]
+            for name, rows in described.items()
+        }
+    )
 
 
 class Serving:
@@ -115,7 +105,7 @@ class Serving:
             raise RuntimeError("this block has been entered already; call ctx.serve again")
         self._entered = True
         is_new = workflow.run.journal.upcoming is None
-        expects = describe_handlers(self._handlers, workflow.codec) if is_new else b""
+        expects = describe_handlers(self._handlers) if is_new else b""
         call = self._call(branch, Kind.SERVE, expects)
         self._block = waits.Enclosing(workflow.calls, call)
         await self._nursery.__aenter__()

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import trio
@@ -51,6 +50,8 @@ class Workflow:
         self.turns = Turns(run, run.execution.priority, self.exited)
         # The first argument of the workflow and its sub-workflows.
         self.context: object = None
+        # The function that the code first ran under each name and version.
+        self.called: dict[tuple[str, int], Definition] = {}
         # If it is a set, the call id of each sub-workflow that is entered is added, for telemetry.
         self.entered: set[str] | None = None
 
@@ -63,12 +64,6 @@ class Workflow:
     def silent(self) -> bool:
         """Whether the code has been here before, or is only unwinding."""
         return self.run.journal.upcoming is not None or self.turns.closed
-
-    def arguments(self, id: str, signature: Signature, data: bytes) -> Arguments:
-        """Decode arguments from outside. A default that has to be generated is so only once."""
-        decode = partial(decode_arguments, signature)
-        value, completed = decode(data)
-        return value if completed is None else self.recorder.keep(id, decode, value, completed)
 
     async def wait(self, pending: Pending, branch: Branch) -> bytes:
         """Park until a call's outcome is delivered, and give its value or raise its error."""
