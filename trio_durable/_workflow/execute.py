@@ -94,7 +94,7 @@ async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> req
             if fn.role == "workflow":
                 value = await call_workflow(workflow, fn, args, kwargs)
             else:
-                encoded = signature.encode(tuple(args), kwargs)
+                encoded = signature.encode_input(tuple(args), kwargs)
                 value = await StepCall(workflow, fn, signature, encoded)
         except ContinueAsNew as request:
             continuing = request.arguments

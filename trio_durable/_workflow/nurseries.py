@@ -119,7 +119,9 @@ class BranchNursery:
         if generators.dropped or generators.begun:
             await turns.close_generators(self._parent, self._depth)
         if isinstance(error, GeneratorExit):
-            self._workflow.run.block(guards.abandoned_generator())
+            self._workflow.run.block(
+                f"GeneratorExit left a nursery: {guards.abandoned_generator()}"
+            )
         if error is not None and not turns.closed:
             if is_outcome(error) or isinstance(error, ContinueAsNew):
                 self._errors.append(error)
