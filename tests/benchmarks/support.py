@@ -39,7 +39,8 @@ async def fan_out(ctx: durable.Context, width: int) -> int:
 @durable.function
 async def waiter(ctx: durable.Context) -> float:
     await ctx.promise("go", None)
-    return time.perf_counter()
+    with ctx.unchecked():
+        return time.perf_counter()
 
 
 async def each(count, action, at_once=None):
