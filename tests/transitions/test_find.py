@@ -7,9 +7,9 @@ import pytest
 from trio_durable import LimitExceeded
 from trio_durable._records import keys, requests
 from trio_durable._records.execution import Status
+from trio_durable._records.indexes import check_tags
 from trio_durable._records.items import decode_signal
 from trio_durable._records.journal import Called, Kind, OutcomeKind, Retried, Settled
-from trio_durable._records.tags import check_tags
 from trio_durable._transitions import lifecycle, queries
 from trio_durable._transitions.find import Filter, count, find
 from trio_durable._transitions.fork import fork

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import msgpack
 
-from .._records import keys
+from .._records import indexes, keys
 from .._records.execution import Execution, Status, decode_execution, encode_record, error_name
 from .._records.journal import Finished, decode_entries
 from . import damage
@@ -49,6 +49,10 @@ def regrouped(record: bytes) -> bytes:
 
 def upgrade(txn: Transaction) -> Iterator[None]:
     """Bring every execution up to date, yielding after each page of them."""
+    # The first two were by function alone, and an upgrade from format 1 knew no errors.
+    for lists in (indexes.ROOTS, indexes.CHILDREN, indexes.ERRORS, indexes.FAILURES):
+        while txn.clear(lists, 5000):
+            yield
     yield from each_execution(txn, _upgrade)
     after = None
     while finished := txn.salvage(keys.FINISHED, after=after, limit=500):
@@ -61,6 +65,8 @@ def upgrade(txn: Transaction) -> Iterator[None]:
 def _upgrade(txn: Transaction, execution: Execution) -> None:
     if execution.status is Status.REJECTED:
         _name_error(txn, execution)
+    for key in indexes.keys_of(execution):
+        txn.put(key, execution.id.encode())
 
 
 def _name_error(txn: Transaction, execution: Execution) -> None:

@@ -1,23 +1,31 @@
 """Finding executions by any mix of filters, at a cost that follows the page and not the store.
 
-Each filter is a list in order of serial. They are joined by leapfrogging: each in turn seeks to the
-serial that the one before it stopped at, until all agree. So the rarest list sets the cost.
+Most filters are a list in order of serial. They are joined by leapfrogging: each in turn seeks to
+the serial that the one before it stopped at, until all agree. So the rarest list sets the cost.
+For another order, a walk in that order races the join, since either may be by far the shorter way.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from operator import itemgetter
+from typing import Literal
 
 import attrs
 
 from .._records import indexes, keys
-from .._records.execution import Execution, Status
+from .._records.execution import FINAL, Execution, Status
 from .._stores.interface import Reader
 
 _LAST_SERIAL = 2 ** (8 * keys.SERIAL_BYTES) - 1
 _LARGEST_FETCH = 512
+# A datetime rounds to microseconds. An execution must be found since the very time that it shows.
+_ROUNDING = 1e-6
 
+# Where a listing has got to: an id, and a serial or, in order of ending, `indexes.ending_of`.
+Place = tuple[str, bytes]
+# Executions that may match, with None for each step that found none.
+_Candidates = Iterator[Execution | None]
 # A member of a list: its rank, and its id or its record. A rank is the serial as a number, negated
 # for newest first, so that a join always moves upwards.
 _Member = tuple[int, str | Execution]
@@ -31,11 +39,18 @@ class Filter:
 
     status: Status | None = None
     function: str | None = None
+    target: str | None = None
+    # The name of the class that rejected them, and how the reason that blocks them begins.
+    error: str | None = None
+    reason: str | None = None
     prefix: str = ""
     tags: Mapping[str, str] = attrs.Factory(dict)
     # Unix times. The start was stored at or after ``since``, and before ``until``.
     since: float | None = None
     until: float | None = None
+    # The same for the end. Either keeps only those that have finished.
+    finished_since: float | None = None
+    finished_until: float | None = None
     roots: bool = False
     retrying: bool = False
 
@@ -45,38 +60,62 @@ class Filter:
         return (
             self.status in (None, execution.status)
             and self.function in (None, execution.function)
+            and self.target in (None, execution.target)
+            and self.error in (None, execution.error)
+            and (self.reason is None or (execution.blocked_reason or "").startswith(self.reason))
             and execution.id.startswith(self.prefix)
             and self.tags.items() <= execution.tags.items()
             and first <= int.from_bytes(execution.serial) <= last
+            and (self.order != "ending" or self._ended_within(execution))
             and not (self.roots and execution.origin.parent)
             and not (self.retrying and not execution.calls.retrying)
         )
 
+    def _ended_within(self, execution: Execution) -> bool:
+        low, high = self.endings()
+        return execution.status in FINAL and low <= indexes.ending_of(execution) < high
+
+    @property
+    def order(self) -> Literal["creation", "ending", "id"]:
+        """What its executions are listed by."""
+        if self.finished_since is not None or self.finished_until is not None:
+            return "ending"
+        return "id" if self.prefix else "creation"
+
+    def place_of(self, execution: Execution) -> Place:
+        """What to give `find` for the executions that follow this one."""
+        by_ending = self.order == "ending"
+        return execution.id, indexes.ending_of(execution) if by_ending else execution.serial
+
     def serials(self) -> tuple[int, int]:
-        """The first and last serial in the span of time, as numbers."""
+        """The first and last serial in the span of creation, as numbers."""
         return (
             0 if self.since is None else _first_serial_at(self.since),
             _LAST_SERIAL if self.until is None else _first_serial_at(self.until) - 1,
         )
 
+    def endings(self) -> tuple[bytes, bytes]:
+        """The bounds of the span of ending, in the lists of endings."""
+        since, until = self.finished_since, self.finished_until
+        return (
+            b"" if since is None else keys.time(since - _ROUNDING),
+            b"\xff" if until is None else keys.time(until - _ROUNDING),
+        )
+
 
 def _first_serial_at(time: float) -> int:
-    # A datetime rounds to microseconds. An execution must be found since its own created_at.
-    nanoseconds = int(min(max(time * 1e9, 0), 2**63)) - 1000
+    nanoseconds = int(min(max(time * 1e9, 0), 2**63)) - int(_ROUNDING * 1e9)
     return max(nanoseconds, 0) << 32
 
 
 def find(
     reader: Reader,
     filter: Filter,
-    after: tuple[str, bytes] | None = None,
+    after: Place | None = None,
     limit: int = 200,
     newest_first: bool = False,
 ) -> list[Execution]:
-    """Up to ``limit`` matching executions that follow the id and serial in ``after``.
-
-    They are in order of creation or, given a prefix, of id. ``newest_first`` reverses either.
-    """
+    """Up to ``limit`` matching executions that follow a place, in `Filter.order` or its reverse."""
     if filter == Filter(status=filter.status, prefix=filter.prefix):
         return reader.executions(
             limit=limit,
@@ -85,10 +124,23 @@ def find(
             after=after,
             newest_first=newest_first,
         )
-    if filter.prefix:
-        return _by_id(reader, filter, after, limit, newest_first)
-    joined = _join(reader, filter, after[1] if after else None, newest_first)
-    return list(islice((each for each in joined if each and filter.matches(each)), limit))
+    if _is_impossible(filter):
+        return []
+    if filter.order == "creation":
+        joined = _join(reader, filter, after[1] if after else None, newest_first)
+        return list(islice((each for each in joined if each and filter.matches(each)), limit))
+    # The rival is shortest on the conditions that the walk doesn't narrow by.
+    unordered = attrs.evolve(filter, finished_since=None, finished_until=None)
+    rival: _Candidates | None = _join(reader, filter, None, newest_first=False)
+    if filter.order == "id":
+        walk = _by_id(reader, filter.prefix, after, limit, newest_first)
+    else:
+        walk = _by_ending(reader, filter, after, limit, newest_first)
+        if filter.prefix:
+            rival = _by_id(reader, filter.prefix, None, limit, backwards=False)
+        elif unordered == Filter():
+            rival = None
+    return _race(filter, walk, rival, after, limit, newest_first)
 
 
 def count(reader: Reader, filter: Filter, limit: int) -> int:
@@ -98,38 +150,110 @@ def count(reader: Reader, filter: Filter, limit: int) -> int:
         return min(limit, counts[filter.status] if filter.status else sum(counts.values()))
     found, after = 0, None
     while found < limit and (page := find(reader, filter, after, min(limit - found, 2000))):
-        found, after = found + len(page), (page[-1].id, page[-1].serial)
+        found, after = found + len(page), filter.place_of(page[-1])
     return found
 
 
-def _by_id(
-    reader: Reader, filter: Filter, after: tuple[str, bytes] | None, limit: int, backwards: bool
+def lists_under(reader: Reader, prefix: bytes, place_bytes: int) -> Iterator[bytes]:
+    """The lists that have members and whose names begin so, at one seek each."""
+    after = None
+    while first := reader.salvage(prefix, after=after, limit=1):
+        name = first[0][0][:-place_bytes]
+        yield prefix + name
+        after = name + b"\xff" * (place_bytes + 1)
+
+
+def _is_impossible(filter: Filter) -> bool:
+    """Whether no status fits, which a search would find out only at the end of a long list."""
+    fitting = set(Status) if filter.status is None else {filter.status}
+    if filter.order == "ending":
+        fitting &= FINAL
+    if filter.retrying:
+        fitting -= FINAL
+    if filter.error is not None:
+        fitting &= {Status.REJECTED}
+    if filter.reason is not None:
+        fitting &= {Status.BLOCKED}
+    return not fitting
+
+
+def _race(
+    filter: Filter,
+    walk: _Candidates,
+    rival: _Candidates | None,
+    after: Place | None,
+    limit: int,
+    backwards: bool,
 ) -> list[Execution]:
-    """Walk the ids and the join side by side, since either may be by far the shorter way."""
-    joined = _join(reader, filter, None, newest_first=False)
-    from_join: list[Execution] = []
+    """Take turns until ``walk``, which is in order, fills a page, or ``rival`` has given all."""
     page: list[Execution] = []
-    stride = max(limit, 16)
+    everything: list[Execution] = []
+    stride = limit
     while True:
-        walked = reader.executions(
-            limit=stride, prefix=filter.prefix, after=after, newest_first=backwards
-        )
-        page += [each for each in walked if filter.matches(each)]
-        if len(page) >= limit or len(walked) < stride:
-            return page[:limit]
-        after = walked[-1].id, walked[-1].serial
-        steps = list(islice(joined, stride))
-        from_join += [each for each in steps if each and filter.matches(each)]
-        if len(steps) < stride:
-            # Python orders text as UTF-8 orders its bytes.
-            rest = [e for e in from_join if (e.id < after[0] if backwards else e.id > after[0])]
-            return (page + sorted(rest, key=lambda each: each.id, reverse=backwards))[:limit]
+        steps = 0
+        for each in islice(walk, stride):
+            steps += 1
+            if each and filter.matches(each):
+                page.append(each)
+                if len(page) == limit:
+                    return page
+        if steps < stride:
+            return page
+        if rival is not None:
+            found = list(islice(rival, stride))
+            everything += [each for each in found if each and filter.matches(each)]
+            if len(found) < stride:
+                break
         stride = min(stride * 2, 4 * _LARGEST_FETCH)
 
+    def key(place: Place) -> bytes:
+        return place[0].encode() if filter.order == "id" else place[1]
 
-def _join(
-    reader: Reader, filter: Filter, after: bytes | None, newest_first: bool
-) -> Iterator[Execution | None]:
+    keyed = sorted(((key(filter.place_of(e)), e) for e in everything), key=itemgetter(0))
+    if backwards:
+        return [e for at, e in keyed[::-1] if after is None or at < key(after)][:limit]
+    return [e for at, e in keyed if after is None or at > key(after)][:limit]
+
+
+def _by_id(
+    reader: Reader, prefix: str, after: Place | None, size: int, backwards: bool
+) -> _Candidates:
+    while True:
+        page = reader.executions(limit=size, prefix=prefix, after=after, newest_first=backwards)
+        yield from page
+        if len(page) < size:
+            return
+        after, size = (page[-1].id, page[-1].serial), min(size * 2, 4 * _LARGEST_FETCH)
+
+
+def _by_ending(
+    reader: Reader, filter: Filter, after: Place | None, size: int, backwards: bool
+) -> _Candidates:
+    """The shortest list of endings that has every match."""
+    if filter.error is not None and filter.function is not None:
+        prefix = indexes.failure_list(filter.function, filter.error)
+    elif status := Status.REJECTED if filter.error is not None else filter.status:
+        prefix = indexes.ENDED_AS.get(status, keys.FINISHED)
+    else:
+        prefix = keys.FINISHED
+    low, high = filter.endings()
+    at = high if backwards else low
+    if after is not None:
+        at = min(at, after[1]) if backwards else max(at, after[1])
+    while True:
+        page = reader.scan(prefix, after=at or None, limit=size, backwards=backwards)
+        for at, id in page:
+            if not low <= at < high:
+                return
+            # The id may have been reused since, or its purge put off.
+            execution = reader.execution(id.decode(errors="replace"))
+            yield execution if execution and indexes.ending_of(execution) == at else None
+        if len(page) < size:
+            return
+        size = min(size * 2, _LARGEST_FETCH)
+
+
+def _join(reader: Reader, filter: Filter, after: bytes | None, newest_first: bool) -> _Candidates:
     """The executions that are in every list, and None for each round of seeks that found none."""
     sign = -1 if newest_first else 1
     first, last = filter.serials()
@@ -156,6 +280,8 @@ def _join(
 
 
 def _lists(reader: Reader, filter: Filter, sign: int) -> list[_Seek]:
+    status = filter.status if filter.reason is None else Status.BLOCKED
+
     def in_map(prefix: bytes) -> _Seek:
         def fetch(after: bytes | None, limit: int) -> list[_Member]:
             items = reader.scan(prefix, after=after, limit=limit, backwards=sign < 0)
@@ -166,7 +292,7 @@ def _lists(reader: Reader, filter: Filter, sign: int) -> list[_Seek]:
     def in_store(after: bytes | None, limit: int) -> list[_Member]:
         found = reader.executions(
             limit=limit,
-            status=filter.status,
+            status=status,
             after=None if after is None else ("", after),
             newest_first=sign < 0,
         )
@@ -175,24 +301,25 @@ def _lists(reader: Reader, filter: Filter, sign: int) -> list[_Seek]:
     lists = [in_map(indexes.tag_list(name, value)) for name, value in filter.tags.items()]
     if filter.retrying:
         lists.append(in_map(indexes.RETRYING))
-    if filter.function is not None:
-        kinds = [True] if filter.roots else [True, False]
-        parts = [indexes.function_list(filter.function, roots=roots) for roots in kinds]
-        lists.append(_union([in_map(part) for part in parts]))
-    elif filter.roots:
-        lists.append(_union([in_map(part) for part in _lists_of_roots(reader)]))
-    if filter.status is not None or not lists:
+    if filter.error is not None:
+        lists.append(in_map(indexes.error_list(filter.error)))
+    if filter.function is not None or filter.target is not None or filter.roots:
+        lists.append(_union([in_map(part) for part in _route_lists(reader, filter)]))
+    if status is not None or not lists:
         # It goes last, because the last list's member is used, and this one's are whole records.
         lists.append(_Cursor(in_store, sign).seek)
     return lists
 
 
-def _lists_of_roots(reader: Reader) -> Iterator[bytes]:
-    after = None
-    while first := reader.salvage(indexes.ROOTS, after=after, limit=1):
-        digest = first[0][0][: -keys.SERIAL_BYTES]
-        yield indexes.ROOTS + digest
-        after = digest + b"\xff"
+def _route_lists(reader: Reader, filter: Filter) -> Iterator[bytes]:
+    function = b"" if filter.function is None else indexes.function_part(filter.function)
+    target = b"" if filter.target is None else indexes.target_part(filter.target)
+    for kind in [indexes.ROOTS] if filter.roots else [indexes.ROOTS, indexes.CHILDREN]:
+        if function and target:
+            yield kind + function + target
+        else:
+            found = lists_under(reader, kind + function, keys.SERIAL_BYTES)
+            yield from (each for each in found if each.endswith(target))
 
 
 def _union(parts: Sequence[_Seek]) -> _Seek:

@@ -20,7 +20,6 @@ from .._records.schedule import Schedule, backfill_prefix, decode_schedule, prob
 from .._stores.interface import Damaged, Reader, Transaction
 from . import cron, index, lifecycle
 from .basics import UNREADABLE, enqueue, move_alarm, never_ran, set_status, write_entries
-from .listed import find_listed
 from .schedule_alarm import wake
 
 # A tick later than this was missed, as far as catching up goes.
@@ -241,7 +240,7 @@ def _advance_backfill(txn: Transaction, name: str, schedule: Schedule | None) ->
     prefix = backfill_prefix(name)
     line = txn.salvage(prefix, limit=_TICKS_PER_COMMIT)
     for serial, id in line:
-        execution = find_listed(txn, serial, id)
+        execution = index.find_listed(txn, serial, id)
         if execution is None or execution.status in FINAL:
             txn.delete(prefix + serial)
             continue
