@@ -8,7 +8,7 @@ import trio
 
 import trio_durable as durable
 from tests.internals import held, keys, mailboxes
-from tests.support import DAY, status, work
+from tests.support import DAY, Log, status, work
 from tests.world import crash
 from trio_durable import Conflict
 from trio_durable.testing import crash_test, replay
@@ -242,6 +242,168 @@ async def test_a_reused_id_is_listed_once_and_its_old_handle_lasts_until_a_purge
         assert await engine.run("it", once).reuse().with_message("n", 0, key="0") == 2
         assert await engine.purge(older_than=0) == 1
     assert stored(world, keys.EXECUTION, keys.INDEX, keys.FINISHED, keys.TRASH) == []
+
+
+@durable.function
+async def insert(info: durable.Info, source: str, row: int) -> int:
+    log = info.dependency(Log)
+    log.begun.append(row)
+    if log.begun.count(row) == 1 and row < 0:
+        raise OSError("the database is down")
+    log.done.append((source, row))
+    return row
+
+
+@durable.function
+async def through_a_child(ctx: durable.Context, source: str) -> int:
+    return await ctx.rpc(insert, source, await ctx.receive("n", int))
+
+
+@pytest.mark.parametrize("id", ["it", "é" * 128], ids=["short", "longest"])
+async def test_a_failure_that_a_reuse_replaced_is_listed_and_can_be_retried(world, log, id):
+    @durable.function
+    async def flow(ctx: durable.Context) -> int:
+        row = await ctx.rpc(insert, ctx.id, await ctx.receive("n", int))
+        await ctx.sleep(1)
+        return row
+
+    async with world.engine([flow, insert], dependencies=[log]) as engine:
+        handles = []
+        for row in (-1, -2, 3):
+            start = engine.start(id, flow).reuse().tags(row=str(row))
+            handles.append(await start.with_message("n", row, key=str(row)))
+            await trio.sleep(10)
+        failed = [each async for each in engine.executions(status="rejected", function=flow)]
+        assert [each.tags["row"] for each in failed] == ["-1", "-2"]
+        assert len({id, *(each.id for each in failed)}) == 3
+        assert (await handles[0].describe()).id == failed[0].id
+        with pytest.raises(OSError, match="down"):
+            await handles[0].result()
+        await engine.retry(failed[0].id)
+        assert await handles[0].result() == -1
+        [child] = [e async for e in engine.executions(tags={"row": "-1"}, function=insert)]
+        assert child.parent_id == failed[0].id
+        assert await (await engine.retry(failed[1].id)).result() == -2
+        assert log.done == [(id, 3), (id, -1), (id, -2)]
+        assert await engine.purge(older_than=0) == 6
+    assert stored(world, keys.EXECUTION, keys.INDEX, keys.FINISHED, keys.TRASH) == []
+
+
+async def test_purging_a_relisted_failure_leaves_the_keys_of_its_id(world, log):
+    async with world.engine([through_a_child, insert], dependencies=[log]) as engine:
+        for row in (1, -2, 3, -2):
+            start = engine.start("it", through_a_child, "").reuse()
+            await start.with_message("n", row, key=str(row))
+            await trio.sleep(DAY)
+            await engine.purge(older_than=1.5 * DAY * (1 + (row < 0)))
+    assert log.begun == [1, -2, 3]
+
+
+async def test_a_late_answer_reaches_an_asker_that_has_been_relisted(world, log):
+    @durable.function
+    async def server(ctx: durable.Context) -> None:
+        async def slow() -> str:
+            return await ctx.run(work, "served", 10)
+
+        async with ctx.serve(slow):
+            await ctx.sleep(DAY)
+
+    @durable.function
+    async def asker(ctx: durable.Context) -> str:
+        return await ctx.ask("server", "slow").timeout(1)
+
+    async with world.engine([server, asker, once], dependencies=[log]) as engine:
+        await engine.start("server", server)
+        with pytest.raises(trio.TooSlowError):
+            await engine.run("it", asker)
+        await engine.start("it", once).reuse()
+        await trio.sleep(20)
+        [failed] = [each.id async for each in engine.executions(status="rejected")]
+        assert await (await engine.retry(failed)).result() == "served"
+    assert log.begun == ["served"]
+
+
+# Keys.
+
+
+async def test_a_send_key_with_another_value_is_refused_wherever_the_first_is(world, log):
+    async def refused(engine):
+        before = stored(world, keys.EXECUTION, keys.HELD)
+        with pytest.raises(Conflict, match="under the key 'k'"):
+            await engine.send("it", "n", 999, key="k", hold=DAY)
+        with pytest.raises(Conflict, match="under the key 'k'"):
+            await engine.start("it", once).reuse().with_message("n", 5).with_message("n", 999, "k")
+        assert stored(world, keys.EXECUTION, keys.HELD) == before
+        await engine.send("it", "n", 10.0, key="k", hold=DAY)
+
+    async with world.engine() as client:
+        with pytest.raises(Conflict, match="under the key 'j'"):
+            await client.start("it", once).with_message("n", 1, "j").with_message("n", 2, "j")
+        await client.send("it", "n", 10, key="k", hold=DAY)
+        await refused(client)  # It is held.
+        await client.start("it", once)
+        await refused(client)  # It is unread.
+    async with world.engine([once], dependencies=[log]) as engine:
+        assert await engine.run("it", once) == 10
+        await refused(engine)  # Its execution has ended.
+        assert await engine.run("it", once).reuse().with_message("n", 2) == 2
+        await refused(engine)  # Its id has been reused.
+    assert log.done == ["10", "2"]
+
+
+async def test_a_request_key_with_other_arguments_is_refused(world, log):
+    @durable.function
+    async def till(ctx: durable.Context) -> None:
+        async def pay(cents: int, notes: dict[str, int]) -> int:
+            await ctx.run(work, str(cents), 10)
+            return cents
+
+        async with ctx.serve(pay):
+            await ctx.sleep(DAY)
+
+    @durable.function
+    async def payer(ctx: durable.Context, cents: int) -> int:
+        return await ctx.ask("till", "pay", cents, {"a": 1, "b": 2}).key("k")
+
+    async with world.engine([till, payer], dependencies=[log]) as engine:
+        await engine.start("till", till)
+        await engine.start("first", payer, 10)
+        for when in ("while it is served", "once it is answered"):
+            await trio.sleep(1)
+            with pytest.raises(Conflict, match="other arguments"):
+                await engine.ask("till", "pay", 999, {"a": 1, "b": 2}).key("k")
+            with pytest.raises(Conflict, match="other arguments"):
+                await engine.run(when, payer, 999)
+            assert await engine.ask("till", "pay", 10, notes={"b": 2, "a": 1}).key("k") == 10
+    assert log.begun == ["10"]
+
+
+async def test_an_action_with_a_key_is_taken_once_across_restarts(world, log):
+    @durable.function
+    async def doomed(ctx: durable.Context) -> None:
+        await ctx.run(fail)
+
+    @durable.function
+    async def fail(info: durable.Info) -> None:
+        info.dependency(Log).begun.append("try")
+        raise KeyError
+
+    for key, tries in [("a", 2), ("a", 2), ("b", 3), ("a", 3)]:
+        async with world.engine([doomed], dependencies=[log]) as engine:
+            with pytest.raises(KeyError):
+                await engine.run("it", doomed)
+            with pytest.raises(KeyError):
+                await (await engine.retry("it", key=key)).result()
+        assert len(log.begun) == tries
+
+
+@pytest.mark.parametrize("action", ["cancel", "terminate"])
+async def test_a_repeated_stop_spares_the_next_holder_of_the_id(world, action):
+    async with world.engine() as client:
+        for expected in ("cancelled", "queued"):
+            await client.start("it", once).reuse()
+            await getattr(client, action)("it", key="click")
+            assert await status(client) == expected
 
 
 async def test_a_keyed_answer_outlasts_a_reuse(world):

@@ -60,7 +60,8 @@ class Ask(Lazy[T_co]):
     def key(self, key: str, /) -> Self:
         """Make it safe to repeat: asking this name under this key again gives the same answer.
 
-        The answer is kept for at least 30 days, or until the execution is purged.
+        The answer is kept for at least 30 days, or until the execution is purged. Meanwhile the
+        same key with other arguments raises :exc:`Conflict`.
         """
         self._key = self._option(lambda: check_name(key, "a request's key"))
         return self

@@ -135,10 +135,11 @@ class Engine(ScheduleCalls):
         key: str | None = None,
         hold: Duration | None = None,
     ) -> None:
-        """Add a message for `Context.receive`. Only the first under each ``key`` is kept.
+        """Add a message for `Context.receive`. Repeating it under a ``key`` does nothing.
 
         :param hold: As for `resolve`.
-        :raises Conflict: If the execution has finished, or has closed that mailbox.
+        :raises Conflict: If the execution has finished or has closed that mailbox, or the key was
+            used with another value.
         """
         sent = message(self._registry.codec, topic, value, key)
         await self._steer(id, held.send, *sent, check_hold(hold))
@@ -150,7 +151,8 @@ class Engine(ScheduleCalls):
         withdraw it, so chain `Ask.key` on a request that you might repeat.
 
         :raises SerializationError: If the arguments don't fit the handler, which then doesn't run.
-        :raises Conflict: If the execution ends first, or the handler is cancelled.
+        :raises Conflict: If the execution ends first, the handler is cancelled, or the key was used
+            with other arguments.
         :raises Blocked: If the execution is or becomes blocked.
         :raises LimitExceeded: If 10,000 requests are waiting already.
         """

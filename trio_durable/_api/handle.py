@@ -41,34 +41,37 @@ class _Pinned:
 class Reference:
     """One execution, as distinct from any later one that has the same id."""
 
-    __slots__ = ("_decode", "_serial", "id", "runtime")
+    __slots__ = ("_decode", "_listed_as", "_serial", "id", "runtime")
 
     def __init__(
         self, runtime: Runtime, id: str, serial: bytes, decode: Callable[[bytes], Any] | None = None
     ) -> None:
         """Without ``decode``, the result is read as its function declares, if that is known."""
         self.runtime = runtime
-        self.id = id
+        self.id = self._listed_as = id
         self._serial = serial
         self._decode = decode
 
     def record(self, reader: Reader) -> Execution:
         """Its record, or `NotFound` if it is gone."""
-        execution = existing(reader, self.id)
-        if execution.serial == self._serial:
-            return execution
-        if (replaced := reuse.replaced(reader, self._serial)) is None:
+        execution = reader.execution(self.id)
+        if execution is None or execution.serial != self._serial:
+            execution = reuse.replaced(reader, self._serial)
+        if execution is None:
+            existing(reader, self.id)
             raise NotFound(
                 f"this execution was purged, and its id {self.id!r} has been used again; get a "
                 "handle to the new one with engine.get"
             )
-        return replaced
+        self._listed_as = execution.id
+        return execution
 
     async def read(self, query: Callable[[Reader, str], T]) -> T:
         """Run a query of its id, on a view in which the id is still its own."""
 
         def run(reader: Reader) -> T:
-            return query(cast(Reader, _Pinned(reader, self.record(reader))), self.id)
+            execution = self.record(reader)
+            return query(cast(Reader, _Pinned(reader, execution)), execution.id)
 
         return await self.runtime.batcher.read(run)
 
@@ -81,6 +84,9 @@ class Reference:
         if outcome is None and look_first:
             outcome = await batcher.peek(self._outcome)
         while outcome is None:
+            if self._listed_as != watch.id:  # A reuse has relisted it, and it is being retried.
+                with Watch(batcher.watches, self._listed_as) as moved:
+                    return await self.result(moved, look_first=True)
             await watch.wait()
             outcome = watch.finishes.get(self._serial)
             if outcome is None and watch.error is not None:

@@ -191,6 +191,8 @@ class Start(Lazy[T_co]):
         Such an execution loses no message. If it returns with some unread, having read at least
         one, it begins again with its first arguments, and its result is that of its last pass.
         Send keys and keyed answers last across reuses, so a repeated message starts nothing.
+        One that is replaced without having resolved stays listed, as ``id~suffix``, and can be
+        retried under that id.
         """
         return self._set("reuse", True)
 

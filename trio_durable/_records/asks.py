@@ -26,6 +26,8 @@ class Receipt(msgspec.Struct, array_like=True, frozen=True, gc=False):
     keep: float
     # The workflows that it is delivered to.
     askers: tuple[Parent, ...] = ()
+    # If it has a key: its arguments with a digest for each value, which tell a repeat from a clash.
+    arguments: bytes = b""
 
 
 class Parameter(msgspec.Struct, frozen=True, gc=False):

@@ -19,8 +19,8 @@ from .._records.items import Signal, decode_signal
 from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
 from .._stores.interface import Reader, Transaction, topic_of
-from .._values import Codec
-from .basics import UNREADABLE, existing, load, load_all, pages
+from .._values import Codec, digest_of, same_untyped_arguments
+from .basics import UNREADABLE, existing, linked, load, load_all, pages
 from .signals import post, refuse_if_finished
 
 KEYED_ANSWER_SECONDS = 30 * 86400
@@ -57,7 +57,7 @@ def ask(txn: Transaction, question: Question, told: str | None = None) -> Asked 
     """
     execution = existing(txn, question.id)
     asked = _keys_of(execution, question.request_id)
-    found = _look_up(txn, asked) if question.keyed else None
+    found = _earlier(txn, asked, question) if question.keyed else None
     if isinstance(found, Signal):
         return found
     refuse_if_blocked(execution)
@@ -70,7 +70,7 @@ def ask_from_workflow(txn: Transaction, question: Question, asker: Parent) -> Si
     """Like `ask`, but a later answer is posted to the asker. A repeat does nothing."""
     execution = existing(txn, question.id)
     asked = _keys_of(execution, question.request_id)
-    found = _look_up(txn, asked)
+    found = _earlier(txn, asked, question)
     if isinstance(found, Signal):
         return replace(found, at=txn.now, ending=_for_asker(found.ending))
     if found is None:
@@ -100,6 +100,28 @@ def _look_up(reader: Reader, asked: Asked) -> Signal | Receipt | None:
     return None if receipt is None else decode_receipt(receipt)
 
 
+def _earlier(reader: Reader, asked: Asked, question: Question) -> Signal | Receipt | None:
+    """What is kept of this request. `Conflict` if its key was used with other arguments."""
+    found = _look_up(reader, asked)
+    if (
+        found
+        and found.arguments
+        and not same_untyped_arguments(found.arguments, _digests(question))
+    ):
+        raise Conflict(
+            f"execution {question.id!r} was asked {question.name!r} under this key with other "
+            "arguments, so this request was not stored; repeat those, or use another key"
+        )
+    return found
+
+
+def _digests(question: Question) -> bytes:
+    if not question.keyed:
+        return b""
+    values = msgspec.json.decode(question.arguments, type=dict[str, msgspec.Raw])
+    return encode_json({name: digest_of(bytes(value)).hex() for name, value in values.items()})
+
+
 def _add(
     txn: Transaction,
     execution: Execution,
@@ -117,10 +139,11 @@ def _add(
                 f"that it serves {question.name!r} and has a worker, then ask again"
             )
     keep = 0 if askers else UNKEYED_ANSWER_SECONDS
-    receipt = Receipt(question.name, KEYED_ANSWER_SECONDS if question.keyed else keep, askers)
+    keep = KEYED_ANSWER_SECONDS if question.keyed else keep
+    receipt = Receipt(question.name, keep, askers, _digests(question))
     txn.put(_keys_of(execution, question.request_id).receipt, encode_record(receipt))
-    execution.asks = replace(execution.asks, requests=execution.asks.requests + 1)
-    execution.asks = replace(execution.asks, unanswered=execution.asks.unanswered + 1)
+    before = execution.asks
+    execution.asks = replace(before, requests=before.requests + 1, unanswered=before.unanswered + 1)
     txn.save(execution)
     request = Request(question.request_id.hex(), question.name, msgspec.Raw(question.arguments))
     signal = Signal(txn.now, data=encode_json(request))
@@ -158,7 +181,7 @@ def answer(txn: Transaction, execution: Execution, command: Answer) -> None:
         # A retry has let a handler that was cut off finish after all.
         earlier = load(txn, asked.answer, decode_signal)
         if earlier is not None and earlier.ending is OutcomeKind.CANCELLED:
-            txn.put(asked.answer, encode_record(signal))
+            txn.put(asked.answer, encode_record(replace(signal, arguments=earlier.arguments)))
 
 
 def _receipt(txn: Transaction, asked: Asked, name: str) -> Receipt | None:
@@ -178,16 +201,16 @@ def _settle(
 ) -> None:
     if receipt.keep:
         space, expiry = execution.key_space, txn.now + receipt.keep
-        txn.put(keys.of(space, keys.ANSWER + request_id), encode_record(signal))
+        kept = replace(signal, arguments=receipt.arguments)
+        txn.put(keys.of(space, keys.ANSWER + request_id), encode_record(kept))
         txn.put(keys.of(space, keys.EXPIRY + keys.time(expiry) + request_id), b"")
         execution.asks = replace(
             execution.asks, answer_expiry=min(execution.asks.answer_expiry or expiry, expiry)
         )
         txn.topics.add(topic_of(news_of(execution.id, request_id)))
     for link in receipt.askers:
-        asker = txn.execution(link.id)
         # Even one that has failed gets it, or its retry would ask a second time.
-        if asker is not None and asker.token == link.token:
+        if (asker := linked(txn, link)) is not None:
             post(txn, asker, link.key, replace(signal, ending=_for_asker(signal.ending)))
 
 

@@ -4,13 +4,15 @@ An id's list of `HeldInput` has one alarm, at its earliest expiry, and each valu
 own. The id's lock guards both, whether or not an execution has it.
 """
 
+from msgspec.structs import replace
+
 from .._errors import LimitExceeded
 from .._records import keys
 from .._records.execution import Execution, encode_record
 from .._records.items import HeldInput, Signal, decode_held_inputs, decode_signal
 from .._records.journal import OutcomeKind
 from .._stores.interface import Transaction
-from .._values import same_plain
+from .._values import digest_of, same_plain
 from . import signals
 from .basics import load, move_alarm
 
@@ -27,8 +29,24 @@ def send(
         return
     inputs = _unexpired(txn, id)
     used = b"" if key is None else keys.send_key(topic, key)
+    refuse_if_key_is_taken(txn, id, topic, data, key)
     if not _hold_longer(txn, id, inputs, used, hold):
         _add(txn, id, inputs, used, Signal(txn.now, data=data, topic=topic), hold)
+
+
+def refuse_if_key_is_taken(
+    txn: Transaction, id: str, topic: str, data: bytes, key: str | None
+) -> None:
+    """Raise `Conflict` if another message is held under this key."""
+    if key is not None:
+        earlier = _held_under(txn, id, keys.send_key(topic, key))
+        if earlier and digest_of(earlier.data) != digest_of(data):
+            raise signals.key_is_taken(id, topic, key)
+
+
+def _held_under(txn: Transaction, id: str, key: bytes) -> Signal | None:
+    found = next((each for each in _unexpired(txn, id) if each.key == key), None)
+    return found and load(txn, _value_key(id, found), decode_signal)
 
 
 def settle_promise(
@@ -45,12 +63,11 @@ def settle_promise(
         signals.settle_promise(txn, id, name, ending, data, same)
         return
     inputs, key, signal = _unexpired(txn, id), keys.promise(name), Signal(txn.now, ending, data)
-    for each in inputs:
-        if each.key == key and (earlier := load(txn, _value_key(id, each), decode_signal)):
-            signals.check_repeat(id, name, earlier, signal, same)
-            _hold_longer(txn, id, inputs, key, hold)
-            return
-    _add(txn, id, inputs, key, signal, hold)
+    if earlier := _held_under(txn, id, key):
+        signals.check_repeat(id, name, earlier, signal, same)
+        _hold_longer(txn, id, inputs, key, hold)
+    else:
+        _add(txn, id, inputs, key, signal, hold)
 
 
 def hand_over(txn: Transaction, execution: Execution) -> None:
@@ -62,7 +79,7 @@ def hand_over(txn: Transaction, execution: Execution) -> None:
         if each.expiry <= txn.now or not (signal := load(txn, _value_key(id, each), decode_signal)):
             continue
         if signal.topic:
-            signals.add_message(txn, execution, signal, each.key)
+            signals.add_message(txn, execution, replace(signal, send_key=each.key))
         else:
             signals.post(txn, execution, each.key, signal)
     _store(txn, id, [])

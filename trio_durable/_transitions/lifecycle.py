@@ -244,9 +244,9 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     if execution.origin.schedule is not None:
         schedule_alarm.wake(txn, execution.origin.schedule)
     if link := execution.origin.parent:
-        parent = txn.execution(link.id)
+        parent = linked(txn, link)
         # A child that was retried alone ends again after its parent has stopped waiting for it.
-        if parent and parent.token == link.token and limiters.has_cleanup(txn, parent, link.key):
+        if parent and limiters.has_cleanup(txn, parent, link.key):
             limiters.remove_cleanup(txn, parent, link.key)
             post(txn, parent, link.key, Signal(txn.now, ending, data))
             return True

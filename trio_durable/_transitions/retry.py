@@ -60,6 +60,11 @@ def await_again(txn: Transaction, parent: Execution, key: bytes, child: Executio
 
 
 def _await(txn: Transaction, parent: Execution, key: bytes, child: Execution) -> None:
+    if (link := child.origin.parent) and link.id != parent.id and link.token == parent.token:
+        # A reuse has relisted the parent.
+        moved = replace(link, id=parent.id)
+        child.origin = replace(child.origin, parent=moved, started_by=parent.id)
+        txn.save(child)
     try:
         finished = queries.outcome(txn, child)
     except UNREADABLE:

@@ -1,7 +1,8 @@
 """Starts that do more than start: those that send a message, or take over a finished id.
 
-A reused id gets a new execution, with a new serial. The old one leaves every listing, but keeps
-its keys and its entry under `keys.FINISHED`, so its handles work until a purge would have taken it.
+A reused id gets a new execution, with a new serial. If the old one resolved, it leaves every
+listing, but keeps its keys and its entry under `keys.FINISHED`, so its handles work until a purge
+would have taken it. Any other has work left undone, so it is relisted under an id of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +11,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from .._records import keys
-from .._records.execution import FINAL, Execution, decode_execution, encode_record
+from .._records.execution import FINAL, Execution, Status, decode_execution, encode_record
 from .._stores.interface import Reader, Transaction
-from . import index, lifecycle, signals
+from .._values import digest_of
+from . import held, index, lifecycle, signals
 from .basics import existing, load, pages
 from .queries import first_arguments
 
@@ -40,39 +42,46 @@ def start(
     ``check_repeat`` raises `Conflict` if the start isn't the one that the id's holder had.
     """
     taken = txn.execution(draft.id)
+    news = _new_messages(txn, draft.id, taken, messages)
+    # With only repeats to tell, a fresh execution would wait in vain.
+    afresh = draft.mail.reusable and (bool(news) or not messages)
     if taken is None:
         lifecycle.start(txn, draft, arguments)
-        is_new = True
-    elif (
-        is_new := draft.mail.reusable
-        and taken.status in FINAL
-        and not _repeats(txn, taken, messages)
-    ):
+    elif afresh and taken.status in FINAL:
         _start_afresh(txn, taken, draft, arguments)
     else:
         check_repeat(taken, first_arguments(txn, taken))
-        for each in messages:
-            if not signals.was_sent(txn, taken, each.topic, each.key):
-                signals.refuse_if_closed(txn, taken, each.topic)
+        for each in news:
+            signals.refuse_if_closed(txn, taken, each.topic)
         if draft.mail.reusable and not taken.mail.reusable:
             taken.mail = replace(taken.mail, reusable=True)
             txn.save(taken)
-    for each in messages:
+    for each in news:
         signals.send(txn, draft.id, *each)
-    return existing(txn, draft.id).serial, is_new
+    serial = existing(txn, draft.id).serial
+    return serial, taken is None or serial != taken.serial
 
 
-def _repeats(txn: Transaction, finished: Execution, messages: Sequence[Message]) -> bool:
-    """Whether there is nothing new to tell, so that a fresh execution would wait in vain."""
-    return bool(messages) and all(
-        signals.was_sent(txn, finished, each.topic, each.key) for each in messages
-    )
+def _new_messages(
+    txn: Transaction, id: str, taken: Execution | None, messages: Sequence[Message]
+) -> list[Message]:
+    """Those that the id hasn't had yet. A key that is taken is refused before anything changes."""
+    firsts: dict[tuple[str, str], bytes] = {}
+    for topic, data, key in messages:
+        if key is not None:
+            first = firsts.setdefault((topic, key), data)
+            if first != data and digest_of(first) != digest_of(data):
+                raise signals.key_is_taken(id, topic, key)
+        if taken is None:
+            held.refuse_if_key_is_taken(txn, id, topic, data, key)
+    return [each for each in messages if not (taken and signals.was_sent(txn, taken, *each))]
 
 
 def _start_afresh(txn: Transaction, old: Execution, draft: Execution, arguments: bytes) -> None:
-    txn.put(keys.of(old.serial, keys.REPLACED), encode_record(old))
     index.unregister(txn, old)
     txn.remove(old)
+    last = old if old.status is Status.RESOLVED else _relist(txn, old)
+    txn.put(keys.of(old.serial, keys.REPLACED), encode_record(last))
     # No execution has this serial, so no purge takes its keys but that of the id's last holder.
     lineage = old.origin.lineage or lifecycle.new_serial(txn)
     if not old.origin.lineage:
@@ -90,6 +99,22 @@ def _start_afresh(txn: Transaction, old: Execution, draft: Execution, arguments:
     txn.clear(keys.of(old.serial, keys.MAIL))
 
 
+def _relist(txn: Transaction, old: Execution) -> Execution:
+    moved = replace(
+        old,
+        id=keys.relisted_id(old.id, old.token),
+        # The lineage and the mailboxes go with the id.
+        origin=replace(old.origin, first_id=old.own_id, lineage=b""),
+        mail=replace(old.mail, reusable=False),
+    )
+    if txn.execution(moved.id) is not None:
+        return old  # Only the stand-ins of damaged records share a token.
+    txn.save(moved)
+    index.register(txn, moved)
+    txn.put(keys.finished(moved.updated_at, moved.serial), moved.id.encode())
+    return moved
+
+
 def _copy(txn: Transaction, part: bytes, source: bytes, target: bytes) -> None:
     for key, value in pages(txn, keys.of(source, part), bytes):
         if value is not None:
@@ -97,5 +122,7 @@ def _copy(txn: Transaction, part: bytes, source: bytes, target: bytes) -> None:
 
 
 def replaced(reader: Reader, serial: bytes) -> Execution | None:
-    """The last record of an execution whose id has been reused, unless it is purged."""
-    return load(reader, keys.of(serial, keys.REPLACED), decode_execution)
+    """The record of an execution whose id has been reused, unless it is purged."""
+    last = load(reader, keys.of(serial, keys.REPLACED), decode_execution)
+    listed = last and reader.execution(last.id)
+    return listed if listed and listed.serial == serial else last

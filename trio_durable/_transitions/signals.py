@@ -18,7 +18,7 @@ from .._records.items import (
 from .._records.journal import Kind, OutcomeKind
 from .._records.requests import SetAside
 from .._stores.interface import WORK, Reader, Transaction
-from .._values import Expectation, describe_error, same_plain
+from .._values import Expectation, describe_error, digest_of, same_plain
 from .basics import UNREADABLE, enqueue, existing, load, never_ran, pages, report_damage
 
 _MESSAGES_PER_FETCH = 16
@@ -171,28 +171,44 @@ def check_repeat(id: str, name: str, stored: Signal, new: Signal, same: Same) ->
 
 
 def send(txn: Transaction, id: str, topic: str, data: bytes, key: str | None = None) -> None:
-    """Add a message to a mailbox, unless one was sent under the same key."""
+    """Add a message to a mailbox, unless it has been sent under the same key."""
     execution = existing(txn, id)
-    if not was_sent(txn, execution, topic, key):
+    if not was_sent(txn, execution, topic, data, key):
         refuse_if_closed(txn, execution, topic)
         used = b"" if key is None else keys.send_key(topic, key)
-        add_message(txn, execution, Signal(txn.now, data=data, topic=topic), used)
+        add_message(txn, execution, Signal(txn.now, data=data, topic=topic, send_key=used))
 
 
-def add_message(txn: Transaction, execution: Execution, message: Signal, send_key: bytes) -> None:
-    """Store a message that has been accepted, and its `keys.send_key` if it has one."""
-    if send_key:
-        txn.put(keys.of(execution.key_space, send_key), b"")
-    execution.mail = replace(execution.mail, messages=execution.mail.messages + 1)
+def add_message(txn: Transaction, execution: Execution, message: Signal) -> None:
+    """Store a message that has been accepted."""
+    if message.send_key:
+        # A key outlasts its message, and may last for ever, so it keeps only a digest.
+        txn.put(keys.of(execution.key_space, message.send_key), digest_of(message.data))
+    number = execution.mail.messages + 1
+    execution.mail = replace(execution.mail, messages=number)
     txn.save(execution)
-    post(txn, execution, keys.mailbox(message.topic), message, keys.number(execution.mail.messages))
+    post(txn, execution, keys.mailbox(message.topic), message, keys.number(number))
 
 
-def was_sent(reader: Reader, execution: Execution, topic: str, key: str | None) -> bool:
-    """Whether a message has been accepted under this key."""
+def was_sent(
+    reader: Reader, execution: Execution, topic: str, data: bytes, key: str | None
+) -> bool:
+    """Whether this message has been accepted under this key. `Conflict` if another has."""
     if key is None:
         return False
-    return reader.get(keys.of(execution.key_space, keys.send_key(topic, key))) is not None
+    first = reader.get(keys.of(execution.key_space, keys.send_key(topic, key)))
+    # Earlier formats kept no digest.
+    if first and first != digest_of(data):
+        raise key_is_taken(execution.id, topic, key)
+    return first is not None
+
+
+def key_is_taken(id: str, topic: str, key: str) -> Conflict:
+    """The error for a send key that is repeated with another value."""
+    return Conflict(
+        f"execution {id!r} was sent another message on {topic!r} under the key {key!r}, so this "
+        "one was not stored; repeat the same value, or use another key"
+    )
 
 
 def refuse_if_closed(reader: Reader, execution: Execution, topic: str) -> None:
