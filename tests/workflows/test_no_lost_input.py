@@ -7,10 +7,11 @@ import pytest
 import trio
 
 import trio_durable as durable
-from tests.internals import held, keys, mailboxes
+from tests.internals import held, keys
 from tests.support import DAY, Log, status, work
 from tests.world import crash
 from trio_durable import Conflict
+from trio_durable._transitions import signals
 from trio_durable.testing import crash_test, replay
 
 
@@ -50,13 +51,13 @@ async def test_messages_left_unread_are_logged_and_shown(world, log, caplog, how
 
 
 async def test_a_long_backlog_is_shown_in_part(world, monkeypatch):
-    monkeypatch.setattr(mailboxes, "MOST_PER_TOPIC", 10)
+    monkeypatch.setattr(signals, "MOST_PER_TOPIC", 10)
     async with world.engine() as client:
         start = client.start("it", once).with_message("short", 0)
         for n in range(11):
             start.with_message("n", n)
         await start
-    found = world.store.read(lambda view: mailboxes.unread(view, view.execution("it")))
+    found = world.store.read(lambda view: signals.unread(view, view.execution("it")))
     assert {t: (len(each.values), each.more) for t, each in found.items()} == {
         "n": (10, True),
         "short": (1, False),

@@ -23,7 +23,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Relay(Watch):
+class _PassedOn(Watch):
     """A watch that wakes another, so that one task can wait for news of two kinds."""
 
     def __init__(self, watches: Watches, id: str, other: Watch) -> None:
@@ -82,7 +82,7 @@ class Ask(Lazy[T_co]):
         batcher, id = self._runtime.batcher, question.id
         with (
             Watch(batcher.watches, asks.news_of(id, question.request_id)) as watch,
-            _Relay(batcher.watches, id, watch) as of_execution,
+            _PassedOn(batcher.watches, id, watch) as of_execution,
         ):
             asked = await self._store(question)
             if isinstance(asked, Signal):

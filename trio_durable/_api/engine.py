@@ -26,7 +26,7 @@ from .._steps.info import Info
 from .._stores.cipher import Cipher
 from .._stores.interface import Transaction
 from .._stores.location import Location
-from .._transitions import held, lifecycle, mailboxes
+from .._transitions import held, lifecycle, signals
 from .._transitions.basics import existing
 from .._transitions.find import Filter
 from .._transitions.fork import fork
@@ -176,7 +176,7 @@ class Engine(ScheduleCalls):
             if before.status in FINAL or execution.status not in FINAL:
                 return "", False
             is_wide = before.holds.cleanups > lifecycle.CANCELS_AT_ONCE
-            return mailboxes.warning(txn, execution), is_wide
+            return signals.unread_warning(txn, execution), is_wide
 
         unread, more = await self._act(id, action, key, operation) or ("", False)
         if unread:

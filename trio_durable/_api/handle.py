@@ -15,7 +15,7 @@ from .._records.execution import Execution, Status
 from .._records.journal import OutcomeKind
 from .._records.requests import Finish
 from .._stores.interface import Reader
-from .._transitions import queries, reuse, state
+from .._transitions import progress, queries, reuse
 from .._transitions.basics import existing
 from .._values import plain
 from .runtime import Runtime
@@ -176,7 +176,9 @@ class Handle(Generic[T_co]):
 
     async def state(self) -> dict[str, Any]:
         """What `Context.set_state` has set, as plain data. It needs no worker."""
-        stored = await self._reference.read(lambda view, id: state.read(view, existing(view, id)))
+        stored = await self._reference.read(
+            lambda view, id: progress.read_state(view, existing(view, id))
+        )
         return {name: plain(data) for name, data in stored.items()}
 
     async def history(self) -> History:

@@ -62,7 +62,7 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
     started: float = 0
     name: str = ""
     # For each priority that a limit has had waiters at: the turn that it served last, and the
-    # latest turn taken without a ``fair_by`` key. See `_transitions.fairness`.
+    # latest turn taken without a ``fair_by`` key. See `_transitions.limiters`.
     served: dict[int, int] = {}
     unkeyed: dict[int, int] = {}
     first_turn: int = 0

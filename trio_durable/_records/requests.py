@@ -13,11 +13,11 @@ from .items import Signal
 from .journal import Entry, OutcomeKind
 
 
-class _Message(msgspec.Struct, frozen=True, gc=False):
+class _Frozen(msgspec.Struct, frozen=True, gc=False):
     pass
 
 
-class StartChild(_Message, frozen=True):
+class StartChild(_Frozen, frozen=True):
     """Start an execution. One with a parent answers with its result, any other with its id."""
 
     key: bytes
@@ -25,13 +25,13 @@ class StartChild(_Message, frozen=True):
     arguments: bytes
 
 
-class CancelChild(_Message, frozen=True):
-    """Ask the child behind a key to stop."""
+class CancelChild(_Frozen, frozen=True):
+    """PutQuestion the child behind a key to stop."""
 
     key: bytes
 
 
-class Send(_Message, frozen=True):
+class Send(_Frozen, frozen=True):
     """Put a message in another execution's mailbox."""
 
     key: bytes
@@ -40,7 +40,7 @@ class Send(_Message, frozen=True):
     data: bytes
 
 
-class Question(_Message, frozen=True):
+class Question(_Frozen, frozen=True):
     """A request for a handler of the execution with this id."""
 
     id: str
@@ -50,14 +50,17 @@ class Question(_Message, frozen=True):
     keyed: bool
 
 
-class Ask(_Message, frozen=True):
+class PutQuestion(_Frozen, frozen=True):
     """Put a request to an execution."""
 
     key: bytes
     question: Question
 
 
-class Answer(_Message, frozen=True):
+Ask = PutQuestion  # MOVED
+
+
+class Answer(_Frozen, frozen=True):
     """Give a handler's outcome to those who asked."""
 
     request_id: bytes
@@ -66,20 +69,20 @@ class Answer(_Message, frozen=True):
     data: bytes
 
 
-class CloseMailbox(_Message, frozen=True):
+class CloseMailbox(_Frozen, frozen=True):
     """Refuse every later message on a topic."""
 
     topic: str
 
 
-class SetState(_Message, frozen=True):
+class SetState(_Frozen, frozen=True):
     """Set one of the execution's named values."""
 
     name: str
     data: bytes
 
 
-class Acquire(_Message, frozen=True):
+class Acquire(_Frozen, frozen=True):
     """Queue for a limit's permit or, with ``per``, for a throttle."""
 
     key: bytes
@@ -93,32 +96,32 @@ class Acquire(_Message, frozen=True):
     call_id: str = ""
 
 
-class Accept(_Message, frozen=True):
+class Accept(_Frozen, frozen=True):
     """Answer a throttle's invitation: pass if there is still room, or else queue again."""
 
     request: Acquire
 
 
-class LeaveLimiter(_Message, frozen=True):
+class LeaveLimiter(_Frozen, frozen=True):
     """Give up a permit, or the wait for one."""
 
     key: bytes
 
 
-class Consume(_Message, frozen=True):
+class Consume(_Frozen, frozen=True):
     """Delete a signal that has been used."""
 
     key: bytes
 
 
-class Expect(_Message, frozen=True):
+class Expect(_Frozen, frozen=True):
     """Say what the wait on a promise accepts, so that a sender can be refused."""
 
     name: str
     expects: bytes
 
 
-class SetAside(_Message, frozen=True):
+class SetAside(_Frozen, frozen=True):
     """Take away a promise's value, or a message, that doesn't fit. ``key`` is as for `Consume`."""
 
     key: bytes
@@ -126,7 +129,7 @@ class SetAside(_Message, frozen=True):
     reason: str
 
 
-class Publish(_Message, frozen=True):
+class Publish(_Frozen, frozen=True):
     """Add to the progress stream; ``once`` if the call can never publish again."""
 
     data: bytes
@@ -135,7 +138,7 @@ class Publish(_Message, frozen=True):
     once: bool = False
 
 
-class Checkpoint(_Message, frozen=True):
+class Checkpoint(_Frozen, frozen=True):
     """Keep a step's progress or, if ``done``, its result, until its call is settled."""
 
     call_id: str
@@ -143,14 +146,14 @@ class Checkpoint(_Message, frozen=True):
     done: bool = False
 
 
-class Tag(_Message, frozen=True):
+class Tag(_Frozen, frozen=True):
     """Add or replace tags. The answer is an error if that would make too many."""
 
     key: bytes
     tags: dict[str, str]
 
 
-class BeginTrial(_Message, frozen=True):
+class BeginTrial(_Frozen, frozen=True):
     """The execution now runs alone, so the next death of its process is its own doing."""
 
 
@@ -158,7 +161,7 @@ Command = (
     StartChild
     | CancelChild
     | Send
-    | Ask
+    | PutQuestion
     | Answer
     | CloseMailbox
     | SetState
@@ -175,20 +178,20 @@ Command = (
 )
 
 
-class Suspend(_Message, frozen=True):
+class Suspend(_Frozen, frozen=True):
     """Sleep until ``wake_at`` or a signal on a watched key, unless there is news already."""
 
     wake_at: float | None
     cancel_seen: bool
 
 
-class Release(_Message, frozen=True):
+class Release(_Frozen, frozen=True):
     """Go back to the queue; ``crashed`` if the execution's own code is ending the process."""
 
     crashed: bool = False
 
 
-class Block(_Message, frozen=True):
+class Block(_Frozen, frozen=True):
     """Stop until someone puts right what the reason says."""
 
     reason: str
@@ -196,14 +199,14 @@ class Block(_Message, frozen=True):
     portable: bool = True
 
 
-class Finish(_Message, frozen=True):
+class Finish(_Frozen, frozen=True):
     """End the execution."""
 
     ending: OutcomeKind
     data: bytes = b""
 
 
-class Continue(_Message, frozen=True):
+class Continue(_Frozen, frozen=True):
     """Start over with a fresh journal."""
 
     token: bytes
@@ -213,7 +216,7 @@ class Continue(_Message, frozen=True):
 ExitReason = Suspend | Release | Block | Finish | Continue
 
 
-class Append(_Message, frozen=True):
+class Append(_Frozen, frozen=True):
     """One atomic write by an owner, refused unless token, epoch and position are as stored."""
 
     id: str
@@ -231,7 +234,7 @@ class Append(_Message, frozen=True):
     create: Execution | None = None
 
 
-class Ack(_Message, frozen=True):
+class Ack(_Frozen, frozen=True):
     """An append is on disk. ``signals`` are wait key, message number if any, and signal."""
 
     now: float

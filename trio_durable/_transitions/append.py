@@ -19,11 +19,9 @@ from . import (
     lifecycle,
     limit_usage,
     limiters,
-    mailboxes,
     progress,
     retry,
     signals,
-    state,
     workers,
 )
 from .basics import set_alarm, set_status, write_entries
@@ -77,7 +75,7 @@ def _exit(
             if ending is OutcomeKind.VALUE and lifecycle.restart_for_unread(txn, execution):
                 return {"restarted": True}
             told = lifecycle.finish(txn, execution, ending, data)
-            return {"reached_parent": told, "unread": mailboxes.warning(txn, execution)}
+            return {"reached_parent": told, "unread": signals.unread_warning(txn, execution)}
         case requests.Suspend(wake_at, cancel_seen):
             if not has_signals and (cancel_seen or execution.cancelled_at is None):
                 txn.put(keys.of(execution.serial, keys.WAITS), b"".join(request.watches))
@@ -115,14 +113,14 @@ def _apply_commands(
             case requests.Answer():
                 asks.answer(txn, execution, command)
             case requests.SetState(name, data):
-                state.put(txn, execution, name, data)
+                progress.set_state(txn, execution, name, data)
             case requests.CloseMailbox(topic):
-                mailboxes.close(txn, execution, topic)
+                signals.close_mailbox(txn, execution, topic)
             case requests.Publish():
                 progress.publish(txn, execution, command, runs)
             case requests.Checkpoint(call_id, data, done):
                 progress.save(txn, execution, call_id, data, done=done)
-            case requests.StartChild() | requests.Send() | requests.Ask() | requests.Tag():
+            case requests.StartChild() | requests.Send() | requests.PutQuestion() | requests.Tag():
                 if not _already_applied(txn, execution, command.key):
                     _answer(txn, execution, command)
             case requests.Acquire():
@@ -157,7 +155,7 @@ def _already_applied(txn: Transaction, execution: Execution, key: bytes) -> bool
 def _answer(
     txn: Transaction,
     execution: Execution,
-    command: requests.StartChild | requests.Send | requests.Ask | requests.Tag,
+    command: requests.StartChild | requests.Send | requests.PutQuestion | requests.Tag,
 ) -> None:
     answer = Signal(txn.now)
     if isinstance(command, requests.StartChild):
@@ -182,7 +180,7 @@ def _answer(
         try:
             if isinstance(command, requests.Tag):
                 index.add_tags(txn, execution, command.tags)
-            elif isinstance(command, requests.Ask):
+            elif isinstance(command, requests.PutQuestion):
                 asker = Parent(execution.id, execution.token, command.key)
                 if (known := asks.ask_from_workflow(txn, command.question, asker)) is None:
                     return

@@ -18,9 +18,10 @@ from .._records.execution import Execution, Parent, Status, encode_record
 from .._records.items import Signal, decode_signal
 from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
+from .._stores.damage import UNREADABLE, load, load_all, pages
 from .._stores.interface import Reader, Transaction, topic_of
 from .._values import Codec, digest_of, same_untyped_arguments
-from .basics import UNREADABLE, existing, linked, load, load_all, pages
+from .basics import existing, linked
 from .signals import post, refuse_if_finished
 
 KEYED_ANSWER_SECONDS = 30 * 86400

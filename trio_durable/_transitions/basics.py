@@ -1,29 +1,19 @@
 """Small moves that the other transitions are made of."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from .._errors import NotFound
 from .._records import indexes, keys
 from .._records.execution import Execution, Parent, Status, encode_record
 from .._records.journal import Entry, Retried, Settled
-from .._stores import damage
-from .._stores.interface import WORK, Damaged, Reader, Transaction
-
-T = TypeVar("T")
-
-# A store without checksums shows damage only when a value is decoded.
-UNREADABLE = (Damaged, msgspec.DecodeError, UnicodeDecodeError)
+from .._stores.damage import UNREADABLE, load, load_all  # noqa: F401  # MOVED
+from .._stores.interface import WORK, Reader, Transaction
 
 # Reading one entry decodes its chunk, so chunks stay small.
 _CHUNK_ENTRIES = 128
 _CHUNK_BYTES = 1 << 20
-
-_FIRST_PAGE = 8
-_LARGEST_PAGE = 256
 
 
 def existing(reader: Reader, id: str) -> Execution:
@@ -32,53 +22,6 @@ def existing(reader: Reader, id: str) -> Execution:
     if execution is None:
         raise NotFound(f"no execution has the id {id!r}; check the id and the store")
     return execution
-
-
-def load(reader: Reader, key: bytes, decode: Callable[[bytes], T]) -> T | None:
-    """The record under a key. One that is damaged is logged, and taken for absent."""
-    try:
-        data = reader.get(key)
-        return None if data is None else decode(data)
-    except UNREADABLE as error:
-        report_damage(key, error)
-        return None
-
-
-def load_all(
-    reader: Reader,
-    prefix: bytes,
-    decode: Callable[[bytes], T],
-    *,
-    after: bytes | None = None,
-    limit: int | None = None,
-) -> list[tuple[bytes, T | None]]:
-    """The records under a prefix. One that is damaged is logged, and given as None."""
-    records: list[tuple[bytes, T | None]] = []
-    for key, data in reader.salvage(prefix, after=after, limit=limit):
-        try:
-            records.append((key, None if data is None else decode(data)))
-        except UNREADABLE as error:
-            report_damage(prefix + key, error)
-            records.append((key, None))
-    return records
-
-
-def pages(
-    reader: Reader, prefix: bytes, decode: Callable[[bytes], T]
-) -> Iterator[tuple[bytes, T | None]]:
-    """Like `load_all`, but read as they are asked for, a few at first."""
-    after, limit = None, _FIRST_PAGE
-    while True:
-        page = load_all(reader, prefix, decode, after=after, limit=limit)
-        yield from page
-        if len(page) < limit:
-            return
-        after, limit = page[-1][0], min(2 * limit, _LARGEST_PAGE)
-
-
-def report_damage(key: bytes, error: Exception) -> None:
-    """Log, once, that a record is passed over."""
-    damage.report(f"the damaged record under {key!r} is passed over: {error}", key)
 
 
 def linked(reader: Reader, link: Parent) -> Execution | None:

@@ -8,7 +8,7 @@ from .._records.execution import Execution, Mending, draft, encode_record
 from .._records.items import Signal
 from .._records.journal import Called, Entry, Kind, OutcomeKind, Retried, Settled
 from .._stores.interface import Transaction
-from . import lifecycle, limiters, mailboxes, queries, state
+from . import lifecycle, limiters, progress, queries, signals
 from .basics import existing, write_entries
 
 
@@ -48,7 +48,7 @@ def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> N
             signal = Signal(outcome.at, outcome.ending, outcome.data)
             txn.put(keys.of(execution.serial, keys.promise(call.name)), encode_record(signal))
     write_entries(txn, execution, history)
-    state.copy_inherited(txn, source, execution)
+    progress.inherit_state(txn, source, execution)
     _redo_own_changes(txn, execution, history)
     limiters.queue_with_permits(txn, execution, history)
 
@@ -62,11 +62,11 @@ def _redo_own_changes(txn: Transaction, execution: Execution, history: list[Entr
             if isinstance(call, Called) and call.kind is Kind.STATE:
                 latest[call.name] = entry.called
             elif isinstance(call, Called) and call.kind is Kind.CLOSE:
-                mailboxes.close(txn, execution, call.name)
+                signals.close_mailbox(txn, execution, call.name)
     for name, position in latest.items():
         whole = queries.entry_at(txn, execution, position)
         assert isinstance(whole, Called)
-        state.put(txn, execution, name, whole.arguments.removeprefix(b'{"value":')[:-1])
+        progress.set_state(txn, execution, name, whole.arguments.removeprefix(b'{"value":')[:-1])
 
 
 def _history_before(txn: Transaction, source: Execution, before: str) -> tuple[list[Entry], float]:

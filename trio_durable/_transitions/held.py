@@ -11,10 +11,11 @@ from .._records import keys
 from .._records.execution import Execution, encode_record
 from .._records.items import HeldInput, Signal, decode_held_inputs, decode_signal
 from .._records.journal import OutcomeKind
+from .._stores.damage import load
 from .._stores.interface import Transaction
 from .._values import digest_of, same_plain
 from . import signals
-from .basics import load, move_alarm
+from .basics import move_alarm
 
 MAX_SECONDS = 365 * 86400
 MAX_INPUTS = 1000

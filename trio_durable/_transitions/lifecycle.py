@@ -11,14 +11,13 @@ from .._records.execution import FINAL, Crashes, Execution, Holds, Mending, Stat
 from .._records.items import Signal, decode_cleanup
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
-from .._stores.damage import is_stand_in
+from .._stores.damage import is_stand_in, load_all
 from .._stores.interface import Transaction, topic_of
-from . import asks, held, index, limiters, mailboxes, progress, schedule_alarm
+from . import asks, held, index, limiters, progress, schedule_alarm, signals
 from .basics import (
     enqueue,
     existing,
     linked,
-    load_all,
     move_alarm,
     never_ran,
     set_alarm,
@@ -27,7 +26,6 @@ from .basics import (
     write_entries,
 )
 from .queries import first_arguments
-from .signals import notify_owner, post
 
 T = TypeVar("T")
 
@@ -118,7 +116,7 @@ def cancel(txn: Transaction, id: str) -> None:
     if never_ran(execution):
         finish(txn, execution, OutcomeKind.CANCELLED)
     elif execution.status is Status.RUNNING:
-        notify_owner(txn, execution)
+        signals.notify_owner(txn, execution)
     elif _may_retry(execution) or (
         execution.status is Status.SUSPENDED and not execution.holds.permits_owed
     ):
@@ -153,7 +151,7 @@ def terminate(txn: Transaction, id: str) -> None:
     """End an execution as cancelled, without its code."""
     execution = existing(txn, id)
     if execution.status not in FINAL:
-        notify_owner(txn, execution)
+        signals.notify_owner(txn, execution)
         execution.epoch += 1
         finish(txn, execution, OutcomeKind.CANCELLED)
 
@@ -248,7 +246,7 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
         # A child that was retried alone ends again after its parent has stopped waiting for it.
         if parent and limiters.has_cleanup(txn, parent, link.key):
             limiters.remove_cleanup(txn, parent, link.key)
-            post(txn, parent, link.key, Signal(txn.now, ending, data))
+            signals.post(txn, parent, link.key, Signal(txn.now, ending, data))
             return True
     return False
 
@@ -280,10 +278,10 @@ def restart_for_unread(txn: Transaction, execution: Execution) -> bool:
     One that has read none would only return again, so it ends.
     """
     wanted = execution.mail.reusable and execution.mail.has_read and execution.cancelled_at is None
-    if not (wanted and mailboxes.has_unread(txn, execution)):
+    if not (wanted and signals.has_unread(txn, execution)):
         return False
     execution.mail = replace(execution.mail, has_read=False)
-    mailboxes.reopen_all(txn, execution)
+    signals.reopen_mailboxes(txn, execution)
     if execution.deadline is not None:
         execution.deadline += txn.now - execution.starts_at
     execution.starts_at = txn.now

@@ -16,11 +16,14 @@ from .._records.items import (
     Charge,
     Cleanup,
     Holder,
+    KeyTurns,
     Limiter,
     LimiterWaiter,
     OwedPermit,
     Signal,
+    decode_charge,
     decode_cleanup,
+    decode_key_turns,
     decode_limiter,
     decode_limiter_waiter,
     decode_owed_permit,
@@ -28,15 +31,22 @@ from .._records.items import (
 )
 from .._records.journal import Called, Entry, Kind, OutcomeKind, Released, Settled
 from .._records.requests import Acquire
-from .._stores.damage import is_stand_in
+from .._stores.damage import UNREADABLE, is_stand_in, load, load_all
 from .._stores.interface import Reader, Transaction
 from .._values import plain
 from ..scheduling._policy import PRIORITIES, Policy
-from . import fairness, window
-from .basics import UNREADABLE, enqueue, load, load_all, set_alarm, set_status
+from .basics import enqueue, move_alarm, set_alarm, set_status
 from .signals import post
 
 _POLICY = Policy()
+
+# The lengths of a place without a turn, and of one with a turn but no key.
+_PLAIN = 1 + 12
+_UNKEYED = _PLAIN + 8
+
+_ROUNDING = 1e-9
+
+_EXPIRIES_PER_SCAN = 32
 
 
 def acquire(txn: Transaction, execution: Execution, request: Acquire) -> bool:
@@ -54,11 +64,11 @@ def accept(txn: Transaction, execution: Execution, request: Acquire) -> None:
     if not stored or (invitation := decode_signal(stored).data) == PASSED:
         return
     name, limiter = _open(txn, request)
-    window.refund(txn, name, limiter, invitation)
-    window.expire(txn, name, limiter)
-    ticket = window.ticket_of(invitation)
-    if window.may_start(limiter, request.cost):
-        window.charge(txn, name, limiter, Charge(request.cost, started=True), ticket)
+    _refund(txn, name, limiter, invitation)
+    _expire(txn, name, limiter)
+    ticket = _ticket_of(invitation)
+    if _may_start(limiter, request.cost):
+        _charge(txn, name, limiter, Charge(request.cost, started=True), ticket)
         txn.put(answer, encode_record(Signal(txn.now, data=PASSED)))
     else:
         txn.delete(answer)
@@ -244,7 +254,7 @@ def _join(
     ticket: bytes | None = None,
 ) -> LimiterWaiter:
     ticket = ticket or keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
-    place = fairness.take(txn, name, limiter, request, ticket)
+    place = _take_place(txn, name, limiter, request, ticket)
     waiter = LimiterWaiter(execution.id, request.key, request.cost, request.call_id)
     txn.put(name + keys.QUEUE + place, encode_record(waiter))
     limiter.waiting[request.priority] += 1
@@ -255,7 +265,7 @@ def _join(
 def _dequeue(txn: Transaction, name: bytes, limiter: Limiter, place: bytes) -> None:
     txn.delete(name + keys.QUEUE + place)
     limiter.waiting[place[0]] -= 1
-    fairness.give_back(txn, name, place)
+    _give_place_back(txn, name, place)
 
 
 def _admit(
@@ -266,18 +276,18 @@ def _admit(
     The ``present`` waiter is running just now, so it needs no invitation.
     """
     if limiter.per is not None:
-        window.expire(txn, name, limiter)
+        _expire(txn, name, limiter)
     heads: dict[int, tuple[bytes, LimiterWaiter | None]] = {}
     while limiter.used < limiter.capacity and _find_heads(txn, name, limiter, heads):
-        waits = [(priority, fairness.joined_at(place)) for priority, (place, _) in heads.items()]
+        waits = [(priority, _joined_at(place)) for priority, (place, _) in heads.items()]
         priority, passed_over = _POLICY.choose(waits, txn.now, limiter.passed_over)
         place, waiter = heads.pop(priority)
         cost = waiter.cost if waiter else 0
-        if limiter.used and limiter.used + cost > limiter.capacity + window.ROUNDING:
+        if limiter.used and limiter.used + cost > limiter.capacity + _ROUNDING:
             break
         limiter.passed_over = passed_over
         _dequeue(txn, name, limiter, place)
-        fairness.serve(limiter, place)
+        _serve(limiter, place)
         execution = txn.execution(waiter.id) if waiter else None
         if not waiter or not execution or execution.status in FINAL or is_stand_in(execution):
             continue  # Its records are damaged or lost, so it would never give a permit back.
@@ -287,10 +297,10 @@ def _admit(
         else:
             remove_cleanup(txn, execution, waiter.key)
             starts = waiter == present
-            key = window.charge(txn, name, limiter, Charge(cost, starts), place[1:])
+            key = _charge(txn, name, limiter, Charge(cost, starts), place[1:])
             post(txn, execution, waiter.key, Signal(txn.now, data=PASSED if starts else key))
     if limiter.per is not None:
-        window.set_alarm(txn, name, limiter)
+        _set_window_alarm(txn, name, limiter)
     if limiter.used or any(limiter.waiting):
         txn.put(name, encode_record(limiter))
     else:
@@ -307,7 +317,7 @@ def _find_heads(
     for priority in PRIORITIES:
         if limiter.waiting[priority] and priority not in heads:
             level = bytes([priority])
-            after = fairness.served_before(limiter, priority)
+            after = _served_before(limiter, priority)
             first = load_all(
                 txn, name + keys.QUEUE + level, decode_limiter_waiter, after=after, limit=1
             )
@@ -334,3 +344,130 @@ def _give_permit(
         set_alarm(txn, execution, txn.now)
     else:
         enqueue(txn, execution)
+
+
+# Places. A queue is served in order of place. A throttle's is the priority and a ticket. A limit's
+# is the priority, a *turn*, a ticket and, if the waiter has a ``fair_by`` key, the key's digest.
+#
+# A key's waiters take turns two apart, and a key with none waiting takes the turn after the one
+# last served. So it goes between the waiters of any backlog, and a stream of new keys still moves
+# the turns on and can't starve that backlog. Waiters without a key count as one key.
+
+
+def _take_place(
+    txn: Transaction, name: bytes, limiter: Limiter, request: Acquire, ticket: bytes
+) -> bytes:
+    """The place of a new waiter."""
+    priority = request.priority
+    level = bytes([priority])
+    if request.per is not None:
+        return level + ticket
+    # Turns begin at a ticket's number, so they sort after the plain places of format 1.
+    limiter.first_turn = limiter.first_turn or int.from_bytes(ticket[:8])
+    turn = max(limiter.served.get(priority, 0) + 1, limiter.first_turn)
+    if request.fair_by is None:
+        turn = limiter.unkeyed[priority] = max(turn, limiter.unkeyed.get(priority, 0) + 2)
+        return level + keys.number(turn) + ticket
+    digest = keys.digest(request.fair_by)
+    key = name + keys.TURNS + level + digest
+    taken = load(txn, key, decode_key_turns) or KeyTurns(0, 0)
+    # The key that was served last has just had its turn, so others that come go first.
+    turn = max(turn + (digest == limiter.served_key), taken.latest + 2)
+    txn.put(key, encode_record(KeyTurns(taken.waiting + 1, turn)))
+    return level + keys.number(turn) + ticket + digest
+
+
+def _give_place_back(txn: Transaction, name: bytes, place: bytes) -> None:
+    """A waiter has left the queue. Its key leaves nothing behind once it has no others."""
+    if len(place) > _UNKEYED:
+        key = name + keys.TURNS + place[:1] + place[_UNKEYED:]
+        taken = load(txn, key, decode_key_turns)
+        if taken and taken.waiting > 1:
+            txn.put(key, encode_record(KeyTurns(taken.waiting - 1, taken.latest)))
+        else:
+            txn.delete(key)
+
+
+def _serve(limiter: Limiter, place: bytes) -> None:
+    """The first waiter of a priority has had its turn."""
+    if len(place) > _PLAIN:
+        limiter.served[place[0]] = int.from_bytes(place[1:9])
+        limiter.served_key = place[_UNKEYED:]
+
+
+def _served_before(limiter: Limiter, priority: int) -> bytes | None:
+    """Where to begin looking for a priority's first waiter.
+
+    PostgreSQL keeps deleted rows in its index until a vacuum, so a scan from the very start would
+    step over every waiter that has been served.
+    """
+    turn = limiter.served.get(priority)
+    return None if turn is None else keys.number(turn)
+
+
+def _joined_at(place: bytes) -> float:
+    """When the waiter joined the queue."""
+    return int.from_bytes(place[1:9] if len(place) == _PLAIN else place[9:17]) / 1e9
+
+
+# A throttle's window: what has started in the last ``per`` seconds, and who is invited to.
+
+
+def _charge(txn: Transaction, name: bytes, limiter: Limiter, new: Charge, ticket: bytes) -> bytes:
+    """Take room in the window, and give the charge's key."""
+    assert limiter.per is not None
+    # A cost above the rate passes alone, and keeps the limiter shut for longer.
+    expiry = txn.now + limiter.per * max(1, new.cost / limiter.capacity)
+    key = keys.time(expiry) + ticket
+    txn.put(name + keys.CHARGE + key, encode_record(new))
+    limiter.used += new.cost
+    limiter.started += new.cost * new.started
+    limiter.last_expiry = max(limiter.last_expiry, expiry)
+    return key
+
+
+def _ticket_of(key: bytes) -> bytes:
+    """The ticket that a charge was made with."""
+    return key[8:]
+
+
+def _refund(txn: Transaction, name: bytes, limiter: Limiter, key: bytes) -> None:
+    """Take a charge back, unless it has expired."""
+    if old := load(txn, name + keys.CHARGE + key, decode_charge):
+        _drop_charge(txn, name, limiter, key, old)
+
+
+def _may_start(limiter: Limiter, cost: float) -> bool:
+    """Whether there is room, if those who are only invited don't count."""
+    return limiter.started <= _ROUNDING or limiter.started + cost <= limiter.capacity + _ROUNDING
+
+
+def _expire(txn: Transaction, name: bytes, limiter: Limiter) -> None:
+    """Drop the charges that have left the window."""
+    if limiter.last_expiry <= txn.now and limiter.used:
+        txn.clear(name + keys.CHARGE)
+    while limiter.last_expiry > txn.now and (
+        charges := load_all(txn, name + keys.CHARGE, decode_charge, limit=_EXPIRIES_PER_SCAN)
+    ):
+        for key, old in charges:
+            if keys.time_at_start_of(key) > txn.now:
+                return
+            # What a damaged charge took comes back when the window is empty.
+            _drop_charge(txn, name, limiter, key, old or Charge(0, started=False))
+    limiter.used = limiter.started = 0
+
+
+def _set_window_alarm(txn: Transaction, name: bytes, limiter: Limiter) -> None:
+    """Look again when there may be room for a waiter or, with none, when the window is empty."""
+    at = limiter.last_expiry if limiter.used else None
+    if any(limiter.waiting):
+        [(first, _)] = txn.salvage(name + keys.CHARGE, limit=1)
+        at = keys.time_at_start_of(first)
+    move_alarm(txn, name, limiter.alarm_at, at)
+    limiter.alarm_at = at
+
+
+def _drop_charge(txn: Transaction, name: bytes, limiter: Limiter, key: bytes, old: Charge) -> None:
+    txn.delete(name + keys.CHARGE + key)
+    limiter.used -= old.cost
+    limiter.started -= old.cost * old.started

@@ -1,18 +1,25 @@
-"""What a call stores while it is open: entries of the progress stream, and checkpoints."""
+"""What an execution stores as it goes, beside its journal: its stream, checkpoints and state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
 from msgspec.structs import replace
 
 from .._records import keys
 from .._records.execution import Execution, encode_record
-from .._records.items import SavedCall, StreamItem, StreamRun, decode_stream_run
+from .._records.items import (
+    NamedValue,
+    SavedCall,
+    StreamItem,
+    StreamRun,
+    decode_named_value,
+    decode_stream_run,
+)
 from .._records.journal import Entry, Settled
 from .._records.requests import Publish
-from .._stores.interface import Transaction, topic_of
+from .._stores.damage import load, pages
+from .._stores.interface import Reader, Transaction, topic_of
 from . import queries
-from .basics import load
 
 
 def publish(
@@ -69,3 +76,32 @@ def drop_settled(txn: Transaction, execution: Execution, entries: Sequence[Entry
     if not execution.calls.count:
         execution.progress = replace(execution.progress, has_saved=False)
         txn.save(execution)
+
+
+# State: the named values that it shows to anyone.
+
+
+def set_state(txn: Transaction, execution: Execution, name: str, data: bytes) -> None:
+    """Set one named value."""
+    _write_state(txn, execution, NamedValue(name, data, execution.generation))
+
+
+def read_state(reader: Reader, execution: Execution) -> dict[str, bytes]:
+    """Every value, in order of name."""
+    return dict(sorted((each.name, each.data) for each in _stored_state(reader, execution)))
+
+
+def inherit_state(txn: Transaction, source: Execution, fork: Execution) -> None:
+    """Give a fork the values from before its source's present history that still stand."""
+    for each in list(_stored_state(txn, source)):
+        if each.generation < source.generation:
+            _write_state(txn, fork, NamedValue(each.name, each.data, -1))
+
+
+def _write_state(txn: Transaction, execution: Execution, value: NamedValue) -> None:
+    txn.put(keys.of(execution.serial, keys.STATE + keys.digest(value.name)), encode_record(value))
+
+
+def _stored_state(reader: Reader, execution: Execution) -> Iterable[NamedValue]:
+    found = pages(reader, keys.of(execution.serial, keys.STATE), decode_named_value)
+    return (each for _, each in found if each is not None)

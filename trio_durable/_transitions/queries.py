@@ -26,9 +26,9 @@ from .._records.journal import (
     decode_failure,
 )
 from .._records.schedule import Schedule, decode_schedule
-from .._stores.damage import is_stand_in
+from .._stores.damage import is_stand_in, load_all
 from .._stores.interface import Reader
-from .basics import existing, load_all
+from .basics import existing
 
 _CHUNKS_PER_SCAN = 256
 

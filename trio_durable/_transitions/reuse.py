@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, decode_execution, encode_record
+from .._stores.damage import load, pages
 from .._stores.interface import Reader, Transaction
 from .._values import digest_of
 from . import held, index, lifecycle, signals
-from .basics import existing, load, pages
+from .basics import existing
 from .queries import first_arguments
 
 # What makes a repeat harmless, or has yet to be seen, and so must outlive each execution of the id.

@@ -1,6 +1,7 @@
 """Promises, messages and answers: how news reaches an execution, wherever it is."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,9 +18,10 @@ from .._records.items import (
 )
 from .._records.journal import Kind, OutcomeKind
 from .._records.requests import SetAside
+from .._stores.damage import is_stand_in, load, pages, passed_over
 from .._stores.interface import WORK, Reader, Transaction
 from .._values import Expectation, describe_error, digest_of, same_plain
-from .basics import UNREADABLE, enqueue, existing, load, never_ran, pages, report_damage
+from .basics import enqueue, existing, never_ran
 
 _MESSAGES_PER_FETCH = 16
 
@@ -27,6 +29,14 @@ _MESSAGES_PER_FETCH = 16
 Same = Callable[[bytes, bytes], bool]
 # A wait key, a number if the key is a queue's, and a signal.
 Found = tuple[bytes, bytes, Signal]
+
+MOST_PER_TOPIC = 1000
+# Past these, each further topic shows only its oldest message, and then no more topics are shown.
+_MOST_BYTES = 4 << 20
+_MOST_TOPICS = 1000
+
+_DIGEST_BYTES = 16
+_PAST_EVERY_NUMBER = b"\xff" * 9
 
 
 def notify_owner(txn: Transaction, execution: Execution, key: bytes = b"") -> None:
@@ -89,12 +99,11 @@ def _requests(txn: Transaction, execution: Execution, queues: list[bytes]) -> li
         heads = txn.salvage_many(scans)
         for key, head in zip(queues, heads, strict=True):
             for number, data in head:
-                try:
+                with passed_over(keys.of(execution.serial, key + number)):
                     found.append((key, number, decode_signal(data or b"")))
-                except UNREADABLE as error:
-                    # It would stand in front of the rest for ever. Its asker is told at the end.
-                    report_damage(keys.of(execution.serial, key + number), error)
-                    txn.delete(keys.of(execution.serial, key + number))
+                    continue
+                # It would stand in front of the rest for ever. Its asker is told at the end.
+                txn.delete(keys.of(execution.serial, key + number))
         if len(found) == sum(map(len, heads)):
             return found
     return []
@@ -229,3 +238,72 @@ def refuse_if_finished(execution: Execution) -> None:
             f"execution {execution.id!r} is already {execution.status} and takes no more input; "
             "start or fork a new one"
         )
+
+
+# What is left in the mailboxes.
+
+
+class Unread(NamedTuple):
+    """The oldest unread messages of a topic, and whether there are others."""
+
+    values: list[bytes]
+    more: bool
+
+
+def unread(reader: Reader, execution: Execution) -> dict[str, Unread]:
+    """The unread messages, by topic, at a cost that doesn't grow with a long backlog."""
+    found: dict[str, Unread] = {}
+    if not (execution.mail.messages or is_stand_in(execution)):
+        return found
+    prefix, after, room = keys.of(execution.serial, keys.MAIL), None, _MOST_BYTES
+    while len(found) < _MOST_TOPICS and (first := reader.salvage(prefix, after=after, limit=1)):
+        digest = first[0][0][:_DIGEST_BYTES]
+        after = digest + _PAST_EVERY_NUMBER
+        values: list[bytes] = []
+        # Format 1 didn't store a message's topic.
+        topic, more = f"#{digest.hex()}", False
+        for _, message in pages(reader, prefix + digest, decode_signal):
+            if message is None or (values and (room <= 0 or len(values) == MOST_PER_TOPIC)):
+                more = True
+                break
+            topic = message.topic or topic
+            values.append(message.data)
+            room -= len(message.data)
+        found[topic] = Unread(values, more)
+    return dict(sorted(found.items()))
+
+
+def unread_warning(reader: Reader, execution: Execution) -> str:
+    """What to log of an execution that has just ended, if it has left messages unread."""
+    topics = unread(reader, execution)
+    if not topics:
+        return ""
+    counts = [
+        f"{'over ' * each.more}{len(each.values):,} on {topic!r}"
+        for topic, each in list(topics.items())[:10]
+    ]
+    return (
+        f"execution {execution.id!r} ended with unread messages: {', '.join(counts)}"
+        f"{', ...' * (len(topics) > len(counts))}. Its description shows them; to leave none, "
+        "use ctx.close_mailbox or start it with .reuse()"
+    )
+
+
+def has_unread(reader: Reader, execution: Execution) -> bool:
+    """Whether any message is unread."""
+    prefix = keys.of(execution.serial, keys.MAIL)
+    return bool(execution.mail.messages and reader.salvage(prefix, limit=1))
+
+
+def close_mailbox(txn: Transaction, execution: Execution, topic: str) -> None:
+    """Refuse every later send on a topic."""
+    txn.put(keys.of(execution.serial, keys.closed(topic)), b"")
+    execution.mail = replace(execution.mail, has_closed=True)
+    txn.save(execution)
+
+
+def reopen_mailboxes(txn: Transaction, execution: Execution) -> None:
+    """Undo every `close_mailbox`. The caller saves the record."""
+    if execution.mail.has_closed:
+        txn.clear(keys.of(execution.serial, keys.CLOSED))
+        execution.mail = replace(execution.mail, has_closed=False)

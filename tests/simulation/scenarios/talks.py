@@ -5,7 +5,7 @@ import contextlib
 import trio
 
 import trio_durable as durable
-from trio_durable._transitions import mailboxes
+from trio_durable._transitions import signals
 from trio_durable._values import plain
 
 from ..scenario import Scenario, persist
@@ -104,7 +104,7 @@ class Talks(Scenario):
 
     def unread(self, id):
         store = self.simulation.writer.store
-        found = store.read(lambda view: mailboxes.unread(view, view.execution(id)))
+        found = store.read(lambda view: signals.unread(view, view.execution(id)))
         return [plain(value) for each in found.values() for value in each.values]
 
     async def result(self, id):
