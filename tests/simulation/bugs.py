@@ -137,6 +137,15 @@ def a_return_that_ignores_unread_messages(patch):
     patch.setattr(lifecycle, "restart_for_unread", lambda txn, execution: False)
 
 
+@breaks("input that doesn't fit is shown")
+def a_misfit_that_is_thrown_away(patch):
+    def discard(txn, execution, command):
+        is_message = isinstance(command, requests.SetAside) and command.key.startswith(keys.MAIL)
+        return requests.Consume(command.key) if is_message else command
+
+    change_commands(patch, discard)
+
+
 @breaks("a limit holds")
 def one_permit_too_many(patch):
     def enlarge(txn, execution, command):

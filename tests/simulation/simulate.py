@@ -16,6 +16,7 @@ from trio_durable._records.execution import FINAL
 from trio_durable._steps.threads import Thread
 from trio_durable._stores.interface import ORPHANS
 from trio_durable._stores.lmdb import LmdbStore
+from trio_durable._transitions import lifecycle
 from trio_durable._worker.options import Options
 from trio_durable._workflow import turns
 from trio_durable.testing import replay
@@ -52,6 +53,7 @@ def seeded(seed):
         patch.setattr("trio._core._run._r", Random(seed))
         patch.setattr("os.urandom", Random(seed).randbytes)
         patch.setattr(turns, "perf_counter", lambda: 0)
+        patch.setattr(lifecycle, "CHILDREN_AT_ONCE", 1)
         patch.setattr(Thread, "run", in_virtual_thread)
         patch.setattr(logging.getLogger("trio_durable"), "disabled", True)
         yield

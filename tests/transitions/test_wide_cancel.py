@@ -25,7 +25,7 @@ async def parent(ctx: durable.Context, target: str) -> None:
 @pytest.fixture
 def cancels(world, monkeypatch):
     """How many executions each commit cancelled."""
-    monkeypatch.setattr(lifecycle, "CANCELS_AT_ONCE", 3)
+    monkeypatch.setattr(lifecycle, "CHILDREN_AT_ONCE", 3)
     monkeypatch.setattr("trio_durable._transitions.sweep._ALARMS_PER_SWEEP", 3)
     totals, write = [0], world.store.write
 

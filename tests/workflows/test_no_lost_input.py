@@ -324,6 +324,59 @@ async def test_a_late_answer_reaches_an_asker_that_has_been_relisted(world, log)
     assert log.begun == ["served"]
 
 
+# Input that doesn't fit.
+
+
+@durable.function
+async def approval(ctx: durable.Context) -> bool:
+    return await ctx.promise("approval", bool)
+
+
+def set_aside(world):
+    found = world.store.read(lambda view: signals.set_aside(view, view.execution("it")))
+    return [(each.kind, each.name, each.data) for each in found]
+
+
+@pytest.mark.parametrize("linger", [0, DAY])
+async def test_the_sender_is_refused_while_the_code_that_waits_is_known(world, linger):
+    async with world.engine([approval], linger=linger) as engine, world.engine() as client:
+        handle = await engine.start("it", approval)
+        await trio.sleep(1)
+        with pytest.raises(durable.SerializationError, match="promise 'approval'"):
+            await client.resolve("it", "approval", "yes")
+        await client.resolve("it", "approval", True)
+        assert await handle.result() is True
+    assert set_aside(world) == []
+
+
+async def test_after_a_deploy_it_is_the_new_code_that_judges(world):
+    @durable.function(name="approval")
+    async def widened(ctx: durable.Context) -> bool | str:
+        return await ctx.promise("approval", bool | str)
+
+    async with world.engine([approval]) as engine:
+        await engine.start("it", approval)
+        await trio.sleep(60)
+    async with world.engine([widened]) as engine:
+        await engine.resolve("it", "approval", 17)
+        await trio.sleep(60)
+        assert set_aside(world) == [("promise", "approval", b"17")]
+        with pytest.raises(durable.SerializationError):
+            await engine.resolve("it", "approval", 17)
+        await engine.resolve("it", "approval", "yes")
+        assert await (await engine.get("it")).result() == "yes"
+
+
+async def test_a_message_that_was_set_aside_can_be_corrected_under_its_key(world, log):
+    async with world.engine([once], dependencies=[log]) as engine:
+        handle = await engine.start("it", once).reuse().with_message("n", "1,500", key="k")
+        await trio.sleep(60)
+        await engine.send("it", "n", 1500, key="k")
+        assert await handle.result() == 1500
+        await engine.run("it", once).reuse().with_message("n", 2)
+    assert set_aside(world) == [("receive", "n", b'"1,500"')]
+
+
 # Keys.
 
 

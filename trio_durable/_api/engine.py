@@ -175,7 +175,7 @@ class Engine(ScheduleCalls):
             execution = existing(txn, id)
             if before.status in FINAL or execution.status not in FINAL:
                 return "", False
-            is_wide = before.holds.cleanups > lifecycle.CANCELS_AT_ONCE
+            is_wide = before.holds.cleanups > lifecycle.CHILDREN_AT_ONCE
             return signals.unread_warning(txn, execution), is_wide
 
         unread, more = await self._act(id, action, key, operation) or ("", False)

@@ -130,7 +130,7 @@ def _apply_commands(
                         queued[command.name] = command
             case requests.CancelChild(key):
                 cancels += 1
-                _cancel_child(txn, execution, key, now=cancels <= lifecycle.CANCELS_AT_ONCE)
+                _cancel_child(txn, execution, key, now=cancels <= lifecycle.CHILDREN_AT_ONCE)
             case requests.Accept(request):
                 limiters.accept(txn, execution, request)
             case requests.LeaveLimiter(key):

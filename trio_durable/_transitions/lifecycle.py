@@ -35,7 +35,7 @@ SUSPECT_AFTER = 2
 BLOCK_AFTER = 5
 
 # A change cancels so many children itself, and leaves the rest to later commits.
-CANCELS_AT_ONCE = 500
+CHILDREN_AT_ONCE = 500
 
 _STATUS_OF = {
     OutcomeKind.VALUE: Status.RESOLVED,
@@ -140,11 +140,11 @@ def on_cancel_alarm(txn: Transaction, name: bytes) -> None:
 def cancel_overdue(txn: Transaction) -> bool:
     """Do some of the cancels that were left for later, and say whether there may be more."""
     prefix = keys.ALARM + keys.time(0) + keys.CANCEL
-    overdue = txn.salvage(prefix, limit=CANCELS_AT_ONCE)
+    overdue = txn.salvage(prefix, limit=CHILDREN_AT_ONCE)
     for name, _ in overdue:
         txn.delete(prefix + name)
         on_cancel_alarm(txn, name)
-    return len(overdue) == CANCELS_AT_ONCE
+    return len(overdue) == CHILDREN_AT_ONCE
 
 
 def terminate(txn: Transaction, id: str) -> None:
@@ -310,8 +310,8 @@ def _clean_up(txn: Transaction, execution: Execution) -> None:
     limiters.leave(txn, execution, cleanups)
     # This goes one level down: a child that has run cancels its own children when it runs again.
     children = [each.child for _, each in cleanups if each and each.child is not None]
-    for child in children[:CANCELS_AT_ONCE]:
+    for child in children[:CHILDREN_AT_ONCE]:
         if txn.execution(child):
             cancel(txn, child)
-    for child in children[CANCELS_AT_ONCE:]:
+    for child in children[CHILDREN_AT_ONCE:]:
         cancel_later(txn, execution, child)
