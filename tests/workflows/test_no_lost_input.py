@@ -92,7 +92,7 @@ async def test_each_send_is_either_read_or_refused(world, log, caplog, linger):
     assert await unread(world) == {} and "unread" not in caplog.text
 
 
-async def test_closing_leaves_a_misfit_unread_and_other_topics_open(world, log):
+async def test_closing_sets_a_misfit_aside_and_leaves_other_topics_open(world, log):
     async with world.engine([closer], dependencies=[log]) as engine:
         handle = await engine.start("it", closer)
         for value in (1, 2, "three", 4):
@@ -100,7 +100,8 @@ async def test_closing_leaves_a_misfit_unread_and_other_topics_open(world, log):
         await trio.sleep(1.5)
         await engine.send("it", "other", 5)
         assert await handle.result() == [1, 2, 4]
-    assert await unread(world) == {"n": ["three"], "other": [5]}
+    assert await unread(world) == {"other": [5]}
+    assert set_aside(world) == [("receive", "n", b'"three"')]
 
 
 @pytest.mark.parametrize("clock_goes_back", [False, True])
