@@ -1,10 +1,14 @@
 """One kind of work in the simulation, with the outside world that drives it."""
 
 import contextlib
+from contextvars import ContextVar
 
 import trio
 
 import trio_durable as durable
+
+# Every engine propagates it.
+tenant = ContextVar("tenant", default=None)
 
 
 async def persist(request):
@@ -19,6 +23,8 @@ class Scenario:
     """It is a dependency of every worker, so its steps can report to it."""
 
     functions = ()
+    # What a worker of the last release lists instead. None stays up once the faults have ended.
+    older = ()
 
     def __init__(self, simulation):
         self.simulation = simulation

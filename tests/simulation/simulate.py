@@ -23,12 +23,14 @@ from trio_durable.testing import replay
 
 from .faults import FaultyWriter, in_virtual_thread
 from .referee import Referee
+from .scenario import tenant
 from .scenarios import SCENARIOS
 
 # Virtual seconds with faults, and then without. Nothing polls, so a lost wake-up is a hang.
 STORM = 40
 CALM = 20_000
 FUNCTIONS = [fn for scenario in SCENARIOS for fn in scenario.functions]
+OLDER = [fn for scenario in SCENARIOS for fn in scenario.older or scenario.functions]
 
 
 def simulate(seed):
@@ -68,7 +70,7 @@ class Simulation:
         async with trio.open_nursery() as disk:
             self.writer = FaultyWriter(store, self.random, self.referee, disk)
             async with (
-                open_runtime(self.writer, Options()) as runtime,
+                open_runtime(self.writer, Options(propagate=[tenant])) as runtime,
                 trio.open_nursery() as workers,
             ):
                 self.client = durable.Engine(runtime)
@@ -92,8 +94,10 @@ class Simulation:
     async def work(self):
         random, writer = self.random, self.writer
         while True:
+            is_old = writer.fault_rate and random.random() < 0.3
             options = Options(
-                FUNCTIONS,
+                OLDER if is_old else FUNCTIONS,
+                propagate=[tenant],
                 linger=random.choice([0, 0.5, 5]),
                 concurrency=random.choice([1, 2, 1000]),
                 grace=random.choice([0, 5]),
@@ -105,7 +109,7 @@ class Simulation:
                 async with open_runtime(writer, options) as runtime:
                     writer.runtimes[runtime.batcher] = runtime
                     await trio.sleep(random.uniform(0, 2 * STORM))
-                    if not writer.fault_rate:
+                    if not (writer.fault_rate or is_old):
                         await trio.sleep_forever()
             writer.announce({ORPHANS})
             await trio.sleep(random.choice([0.01, 1, 4]))
