@@ -82,3 +82,20 @@ async def test_a_reuse_never_gets_the_result_of_the_execution_before_it(location
             with contextlib.suppress(durable.Conflict):
                 results.append(await engine.run(id, echo, 2).reuse())
     assert set(results) == {2}
+
+
+async def test_a_start_that_is_repeated_under_a_new_name_attaches(world):
+    @durable.function
+    async def old(n: int) -> int:
+        return n
+
+    @durable.function(aliases=["old"])
+    async def new(n: int) -> int:
+        return -n
+
+    async with world.engine([old]) as engine:
+        await engine.run("it", old, 1)
+    async with world.engine([new]) as engine:
+        assert await engine.run("it", new, 1) == await engine.run("it", "new", 1) == 1
+        with pytest.raises(durable.Conflict, match="arguments"):
+            await engine.run("it", new, 2)

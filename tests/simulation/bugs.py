@@ -134,7 +134,7 @@ def a_closed_mailbox_that_swallows_messages(patch):
 
 @breaks("reuse leaves no message unread")
 def a_return_that_ignores_unread_messages(patch):
-    patch.setattr(lifecycle, "restart_for_unread", lambda txn, execution: False)
+    patch.setattr(lifecycle, "restart_for_unread", lambda txn, execution: None)
 
 
 @breaks("input that doesn't fit is shown")

@@ -378,6 +378,34 @@ async def test_a_message_that_was_set_aside_can_be_corrected_under_its_key(world
     assert set_aside(world) == [("receive", "n", b'"1,500"')]
 
 
+async def test_a_promise_that_is_never_read_is_shown_when_the_history_ends(world, caplog):
+    @durable.function
+    async def flow(ctx: durable.Context, again: bool) -> None:
+        if again:
+            await ctx.promise("read", int)
+            with ctx.move_on_after(1):
+                await ctx.promise("late", int)
+            await ctx.sleep(10)
+            await ctx.continue_as_new(False)
+
+    async with world.engine([flow]) as engine:
+        await engine.resolve("it", "held", 0, hold=DAY)
+        handle = await engine.start("it", flow, True)
+        await engine.resolve("it", "read", 1)
+        await trio.sleep(5)
+        await engine.resolve("it", "late", 2)
+        await handle.result()
+    assert sorted(set_aside(world)) == [("promise", "held", b"0"), ("promise", "late", b"2")]
+    assert caplog.text.count("continued as new without reading it") == 1
+
+
+async def test_held_input_that_is_dropped_is_logged(world, caplog):
+    async with world.engine([once]) as engine:
+        await engine.send("typo", "n", 1, hold=60)
+        await trio.sleep(61)
+    assert "1 inputs held for 'typo' are dropped" in caplog.text
+
+
 # Keys.
 
 

@@ -1,7 +1,7 @@
 """Starting an execution, or attaching to the one that has the id."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import msgspec
@@ -270,15 +270,22 @@ class Start(Lazy[T_co]):
 
     def _check_repeat(self, taken: Execution, arguments: bytes) -> bytes:
         """The serial of the execution that has the id, if this is the call that started it."""
-        check_repeat(self._call.name, self._call.arguments, self._call.matches, taken, arguments)
+        call = self._call
+        aliases = () if call.signature is None else call.signature.names
+        check_repeat(call.name, call.arguments, call.matches, taken, arguments, aliases)
         return taken.serial
 
 
 def check_repeat(
-    name: str, arguments: bytes, matches: Callable[[bytes], bool], taken: Execution, first: bytes
+    name: str,
+    arguments: bytes,
+    matches: Callable[[bytes], bool],
+    taken: Execution,
+    first: bytes,
+    aliases: Collection[str] = (),
 ) -> None:
     """Refuse a start whose id was taken by another call, which had the arguments ``first``."""
-    if taken.function != name:
+    if taken.function != name and taken.function not in aliases:
         was, now = f"function {taken.function!r}", repr(name)
     elif first != arguments and not matches(first):
         was, now = f"the arguments {show_arguments(first)}", show_arguments(arguments)

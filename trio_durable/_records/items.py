@@ -11,7 +11,7 @@ class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
     at: float
     ending: OutcomeKind = OutcomeKind.VALUE
     data: bytes = b"null"
-    # Only a message has one, and none from format 1 does.
+    # A message's topic, or the name of a promise that was settled from outside.
     topic: str = ""
     # The `keys.send_key` of a message that was sent under one.
     send_key: bytes = b""

@@ -20,6 +20,7 @@ OWED = b"o"  # + number
 STREAM = b"s"  # + number
 CLEANUP = b"t"  # + reply key
 WAITS = b"w"
+EXPECTED = b"i"  # + digest of the name of a promise
 REQUEST = b"q"  # + digest of the handler's name + number
 RECEIPT = b"u"  # + request id
 STATE = b"v"  # + digest of the name
@@ -90,7 +91,7 @@ def promise(name: str) -> bytes:
 
 def expected(name: str) -> bytes:
     """The key of what a promise accepts. Like the promise, it lasts for one run."""
-    return REPLY + digest("expected " + name)
+    return EXPECTED + digest(name)
 
 
 def reply(call_id: str) -> bytes:

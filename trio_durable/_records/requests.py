@@ -245,9 +245,9 @@ class Ack(_Frozen, frozen=True):
     # every permit: the name of each, and the ids of the holders.
     self_waits: Sequence[tuple[str, list[str]]] = ()
     serial: bytes = b""
-    # After a `Finish`: whether it was begun again instead, for its unread messages; or else what
-    # to log about those.
+    # After a `Finish`: whether it was begun again instead, for its unread messages.
     restarted: bool = False
+    # After a `Finish` or a `Continue`: what to log about input that was never read.
     unread: str = ""
     # After a `Finish`: whether a waiting parent was told.
     reached_parent: bool = False

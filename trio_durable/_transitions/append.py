@@ -72,8 +72,9 @@ def _exit(
     """Take the exit, and give the fields of the `Ack` that say what came of it."""
     match request.exit_reason:
         case requests.Finish(ending, data):
-            if ending is OutcomeKind.VALUE and lifecycle.restart_for_unread(txn, execution):
-                return {"restarted": True}
+            returned = ending is OutcomeKind.VALUE
+            if returned and (unread := lifecycle.restart_for_unread(txn, execution)) is not None:
+                return {"restarted": True, "unread": unread}
             told = lifecycle.finish(txn, execution, ending, data)
             return {"reached_parent": told, "unread": signals.unread_warning(txn, execution)}
         case requests.Suspend(wake_at, cancel_seen):
@@ -88,7 +89,7 @@ def _exit(
                 return {"passed_on": True}
             lifecycle.block(txn, execution, reason)
         case requests.Continue():
-            lifecycle.continue_as_new(txn, execution, request.exit_reason)
+            return {"unread": lifecycle.continue_as_new(txn, execution, request.exit_reason)}
     return {}
 
 

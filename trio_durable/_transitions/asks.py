@@ -20,7 +20,7 @@ from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
 from .._stores.damage import UNREADABLE, load, load_all, pages
 from .._stores.interface import Reader, Transaction, topic_of
-from .._values import Codec, digest_of, same_untyped_arguments
+from .._values import Codec, digest_of, plain, same_untyped_arguments
 from .basics import existing, linked
 from .signals import post, refuse_if_finished
 
@@ -120,7 +120,8 @@ def _digests(question: Question) -> bytes:
     if not question.keyed:
         return b""
     values = msgspec.json.decode(question.arguments, type=dict[str, msgspec.Raw])
-    return encode_json({name: digest_of(bytes(value)).hex() for name, value in values.items()})
+    names = plain(question.arguments)  # These leave out the tag of a call with keywords.
+    return encode_json({name: digest_of(bytes(values[name])).hex() for name in names})
 
 
 def _add(

@@ -63,7 +63,11 @@ def settle_promise(
     if hold is None or txn.execution(id) is not None:
         signals.settle_promise(txn, id, name, ending, data, same)
         return
-    inputs, key, signal = _unexpired(txn, id), keys.promise(name), Signal(txn.now, ending, data)
+    inputs, key, signal = (
+        _unexpired(txn, id),
+        keys.promise(name),
+        Signal(txn.now, ending, data, name),
+    )
     if earlier := _held_under(txn, id, key):
         signals.check_repeat(id, name, earlier, signal, same)
         _hold_longer(txn, id, inputs, key, hold)
@@ -79,17 +83,19 @@ def hand_over(txn: Transaction, execution: Execution) -> None:
     for each in inputs:
         if each.expiry <= txn.now or not (signal := load(txn, _value_key(id, each), decode_signal)):
             continue
-        if signal.topic:
+        if not each.key.startswith(keys.REPLY):
             signals.add_message(txn, execution, replace(signal, send_key=each.key))
         else:
             signals.post(txn, execution, each.key, signal)
     _store(txn, id, [])
 
 
-def on_alarm(txn: Transaction, id: str) -> None:
-    """Some of what is held for an id has run out of time."""
+def on_alarm(txn: Transaction, id: str) -> int:
+    """Some of what is held for an id has run out of time. Drop it, and say how much that was."""
     txn.execution(id)
-    _store(txn, id, _unexpired(txn, id))
+    before, kept = _load(txn, id), _unexpired(txn, id)
+    _store(txn, id, kept)
+    return len(before) - len(kept)
 
 
 def _add(

@@ -251,8 +251,12 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     return False
 
 
-def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> None:
-    """Replace the journal and promises. Messages, requests, keys, state and the stream stay."""
+def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> str:
+    """Replace the journal and promises. Messages, requests, keys, state and the stream stay.
+
+    Give what to log, if a promise had a value that was never read.
+    """
+    unread = signals.put_aside_unread_promises(txn, execution)
     if execution.generation == 0:
         # A repeat of the original start must still be harmless.
         original = first_arguments(txn, execution)
@@ -263,6 +267,7 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
         txn.clear(keys.of(execution.serial, keys.FAILURE))
     txn.clear(keys.of(execution.serial, keys.JOURNAL))
     txn.clear(keys.of(execution.serial, keys.REPLY))
+    txn.clear(keys.of(execution.serial, keys.EXPECTED))
     execution.generation += 1
     execution.token = request.token
     execution.position = 0
@@ -270,24 +275,25 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
     execution.mending = Mending(retries=execution.mending.retries)
     write_entries(txn, execution, [Started(txn.now, request.arguments)])
     enqueue(txn, execution)
+    return unread
 
 
-def restart_for_unread(txn: Transaction, execution: Execution) -> bool:
+def restart_for_unread(txn: Transaction, execution: Execution) -> str | None:
     """Begin a reusable execution again, in place of its return, if it has left messages unread.
 
-    One that has read none would only return again, so it ends.
+    One that has read none would only return again, so it ends, and this gives None. Otherwise it
+    gives what `continue_as_new` does.
     """
     wanted = execution.mail.reusable and execution.mail.has_read and execution.cancelled_at is None
     if not (wanted and signals.has_unread(txn, execution)):
-        return False
+        return None
     execution.mail = replace(execution.mail, has_read=False)
     signals.reopen_mailboxes(txn, execution)
     if execution.deadline is not None:
         execution.deadline += txn.now - execution.starts_at
     execution.starts_at = txn.now
     token = keys.digest("restart", execution.token)
-    continue_as_new(txn, execution, Continue(token, first_arguments(txn, execution)))
-    return True
+    return continue_as_new(txn, execution, Continue(token, first_arguments(txn, execution)))
 
 
 def _forget_open_calls(txn: Transaction, execution: Execution, keep_saved: bool = False) -> None:

@@ -335,6 +335,8 @@ def _marks(call: Called, outcome: Settled) -> list[_Mark]:
 
 
 def _mark(error: ErrorRecord) -> _Mark:
+    if (error.name, error.message) == ("TimeoutError", ""):
+        return _TIMED_OUT  # It is how asyncio code sees one.
     # The messages of these two are made up on delivery, and aren't in the journal.
     bare = error.name, ""
     return bare if bare in (_TIMED_OUT, _CANCELLED) else (error.name, error.message)

@@ -16,14 +16,16 @@ from .._records.items import (
     decode_signal,
     decode_unfit_input,
 )
-from .._records.journal import Kind, OutcomeKind
+from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._records.requests import SetAside
 from .._stores.damage import is_stand_in, load, pages, passed_over
 from .._stores.interface import WORK, Reader, Transaction
 from .._values import Expectation, describe_error, digest_of, same_plain
+from . import queries
 from .basics import enqueue, existing, never_ran
 
 _MESSAGES_PER_FETCH = 16
+_DELIVERED = (OutcomeKind.VALUE, OutcomeKind.ERROR)
 
 # Whether a stored value and a new one mean the same.
 Same = Callable[[bytes, bytes], bool]
@@ -114,7 +116,7 @@ def settle_promise(
 ) -> None:
     """Resolve or reject a promise, once, unless its wait is sure to refuse the value."""
     execution = existing(txn, id)
-    key, signal = keys.promise(name), Signal(txn.now, ending, data)
+    key, signal = keys.promise(name), Signal(txn.now, ending, data, name)
     if stored := txn.get(keys.of(execution.serial, key)):
         check_repeat(id, name, decode_signal(stored), signal, same)
         return
@@ -152,7 +154,33 @@ def put_aside(txn: Transaction, execution: Execution, command: SetAside) -> None
     if signal.send_key:
         txn.delete(keys.of(execution.key_space, signal.send_key))
     kind = Kind.RECEIVE if command.key.startswith(keys.MAIL) else Kind.PROMISE
-    unfit = UnfitInput(kind, command.name, signal.data, signal.at, command.reason)
+    _keep(txn, execution, UnfitInput(kind, command.name, signal.data, signal.at, command.reason))
+
+
+def settled_promises(reader: Reader, execution: Execution) -> dict[str, Signal]:
+    """The promises of its present history that have been settled from outside, by name."""
+    replies = pages(reader, keys.of(execution.serial, keys.REPLY), decode_signal)
+    return {each.topic: each for _, each in replies if each and each.topic}
+
+
+def put_aside_unread_promises(txn: Transaction, execution: Execution) -> str:
+    """Its history is ending, and its promises with it. Give what to log of those never read."""
+    if not (unread := settled_promises(txn, execution)):
+        return ""
+    waits: dict[int, str] = {}
+    for position, entry in queries.stored_entries(txn, execution):
+        if type(entry) is Called and entry.kind is Kind.PROMISE:
+            waits[position] = entry.name
+        elif type(entry) is Settled and entry.called in waits and entry.ending in _DELIVERED:
+            unread.pop(waits[entry.called], None)
+    reason = "the execution continued as new without reading it, and promises don't carry over"
+    for name, signal in unread.items():
+        _keep(txn, execution, UnfitInput(Kind.PROMISE, name, signal.data, signal.at, reason))
+    names = ", ".join(map(repr, list(unread)[:10]))
+    return names and f"execution {execution.id!r} set aside the value of {names}: {reason}"
+
+
+def _keep(txn: Transaction, execution: Execution, unfit: UnfitInput) -> None:
     number = keys.number(txn.tickets.take(txn.now))
     txn.put(keys.of(execution.key_space, keys.UNFIT + number), encode_record(unfit))
 

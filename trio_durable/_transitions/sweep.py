@@ -90,6 +90,8 @@ class Swept:
     chores: list["Chore"] = attrs.Factory(list)
     # Those whose deadline passed in the queue, with no parent to hear of it.
     timed_out: list[Execution] = attrs.Factory(list)
+    # Ids that never started, and how many inputs that were held for each are dropped.
+    expired: list[tuple[str, int]] = attrs.Factory(list)
     # What to log of each schedule that dropped ticks.
     dropped: list[str] = attrs.Factory(list)
 
@@ -239,7 +241,8 @@ def _fire(alarm: bytes, txn: Transaction, swept: Swept) -> None:
     elif kind == keys.CANCEL:
         lifecycle.on_cancel_alarm(txn, name)
     elif kind == keys.HELD:
-        held.on_alarm(txn, name.decode())
+        if dropped := held.on_alarm(txn, name.decode()):
+            swept.expired.append((name.decode(), dropped))
     elif kind == keys.RATE:
         limiters.on_alarm(txn, kind + name)
     elif line := schedules.on_alarm(txn, name.decode()):

@@ -225,6 +225,10 @@ class Sweeper:
             )
         if swept.dropped:
             self._setbacks.log(swept.dropped, self._batcher.store.now(), logging.WARNING)
+        for id, count in swept.expired:
+            logger.warning(
+                "%d inputs held for %r are dropped, as it didn't start in time", count, id
+            )
         for each in swept.timed_out:
             logger.error("execution %r of %r timed out in the queue", each.id, each.function)
 
