@@ -208,6 +208,7 @@ class Client:
     retry = _blocking(Engine.retry)
     executions = _blocking(Engine.executions)
     subscribe = _blocking(Engine.subscribe)
+    health = _blocking(Engine.health)
     purge = _blocking(Engine.purge)
 
     schedules = _blocking(Engine.schedules)

@@ -85,11 +85,11 @@ async def test_a_reuse_never_gets_the_result_of_the_execution_before_it(location
 
 
 async def test_a_start_that_is_repeated_under_a_new_name_attaches(world):
-    @durable.function
+    @durable.function(name="old")
     async def old(n: int) -> int:
         return n
 
-    @durable.function(aliases=["old"])
+    @durable.function(name="new", aliases=["old"])
     async def new(n: int) -> int:
         return -n
 

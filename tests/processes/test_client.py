@@ -90,7 +90,7 @@ def test_it_has_every_option_that_the_engine_chains():
 def test_looking_and_steering(location):
     with worker(location, "tests.shop:functions"), durable.connect(location) as client:
         client.with_options(tags={"team": "blue"}).run("count", shop.count, 3)
-        assert client.get("count") == "count"
+        assert client.get("count") == "count" and client.health().ok
         assert client.describe("count").status == "resolved"
         calls = list(client.history("count"))
         assert len(calls) == 3

@@ -55,6 +55,7 @@ def seeded(seed):
         patch.setattr("trio._core._run._r", Random(seed))
         patch.setattr("os.urandom", Random(seed).randbytes)
         patch.setattr(turns, "perf_counter", lambda: 0)
+        patch.setattr("trio_durable.scheduling._gate.perf_counter", lambda: 1.0)
         patch.setattr(lifecycle, "CHILDREN_AT_ONCE", 1)
         patch.setattr(Thread, "run", in_virtual_thread)
         patch.setattr(logging.getLogger("trio_durable"), "disabled", True)

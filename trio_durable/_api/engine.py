@@ -35,6 +35,7 @@ from .._values import Codec
 from .._worker.options import Options
 from .asks import Ask
 from .handle import Handle, Reference
+from .health import Health, health_of
 from .purging import purge_older_than
 from .runtime import Runtime, open_runtime
 from .schedules import ScheduleCalls
@@ -276,6 +277,10 @@ class Engine(ScheduleCalls):
         if isinstance(after, bool) or not isinstance(after, int) or not 0 <= after < 2**63:
             raise ValueError(f"after must be 0 or the seq of an entry, got {shown(after)}")
         return inspector_of(self).subscribe(id, after)
+
+    async def health(self) -> Health:
+        """Whether the store answers, and the event loops run. It answers within two seconds."""
+        return await health_of(self._runtime)
 
     async def purge(self, *, older_than: Duration) -> int:
         """Delete the executions that finished at least so long ago, and say how many.

@@ -12,6 +12,7 @@ from .._commit.watches import Watch
 from .._core.recorder import show_arguments
 from .._errors import Conflict, SerializationError
 from .._functions.registry import Registry
+from .._inspect.observing import current_trace
 from .._lazy import Lazy
 from .._records.execution import ANY_VERSION, Execution, Mail, Route, draft, new_token
 from .._records.tags import check_tags
@@ -213,13 +214,13 @@ class Start(Lazy[T_co]):
             return await reference.result(watch, look_first=not is_new)
 
     def _draft(self) -> Execution:
-        call, observer = self._call, self._runtime.observer
+        call = self._call
         return self._options.draft(
             self._id,
             call.name,
             call.version,
             now=self._runtime.batcher.store.now(),
-            trace=b"" if observer is None else observer.trace(),
+            trace=current_trace(),
             context=self._context,
         )
 

@@ -47,7 +47,7 @@ def refuse_if_key_is_taken(
 
 def _held_under(txn: Transaction, id: str, key: bytes) -> Signal | None:
     found = next((each for each in _unexpired(txn, id) if each.key == key), None)
-    return found and load(txn, _value_key(id, found), decode_signal)
+    return None if found is None else load(txn, _value_key(id, found), decode_signal)
 
 
 def settle_promise(

@@ -1,3 +1,5 @@
 """Moved to `signals`."""
 
-from .signals import unread  # noqa: F401  # MOVED
+from .signals import unread  # MOVED
+
+__all__ = ["unread"]

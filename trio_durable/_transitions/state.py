@@ -1,3 +1,5 @@
 """Moved to `progress`."""
 
-from .progress import read_state as read  # noqa: F401  # MOVED
+from .progress import read_state as read  # MOVED
+
+__all__ = ["read"]
