@@ -68,7 +68,7 @@ class FaultyWriter(Writer):
         self._nursery = nursery
 
     def now(self):
-        return self._skew + trio.current_time()
+        return self._skew + trio.lowlevel.current_clock().current_time()
 
     def stored(self, id):
         if execution := self.store.read(lambda reader: reader.execution(id)):

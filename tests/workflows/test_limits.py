@@ -62,7 +62,7 @@ async def test_a_permit_returns_and_the_parent_wakes_however_its_holder_ends(wor
         await trio.sleep(1)
         await engine.purge(older_than=0)
     assert log.done == ["holder", "next"]
-    assert world.store.read(lambda reader: reader.scan(b"")) == []
+    assert left_over(world) == []
 
 
 async def test_a_throttle_is_shared_and_weighted(world):
@@ -160,7 +160,7 @@ async def test_waiters_that_cannot_run_for_a_while_make_no_burst(world, log, obs
         await unrelated.purge(older_than=0)
     gaps = [later - earlier for earlier, later in pairwise(times)]
     assert gaps[0] > 90 and gaps[1:] == pytest.approx([10] * 4, abs=0.1)
-    assert world.store.read(lambda reader: reader.scan(b"")) == []
+    assert left_over(world) == []
 
 
 async def test_waiters_without_a_worker_do_not_keep_a_throttle_shut(world):
@@ -191,7 +191,7 @@ async def test_a_fork_takes_its_permits_in_the_order_of_its_code(world, log):
             await (await engine.fork("source", "fork", before="0.4")).result()
         await engine.purge(older_than=0)
     assert log.done == ["source", "rival", "fork"]
-    assert world.store.read(lambda reader: reader.scan(b"")) == []
+    assert left_over(world) == []
 
 
 async def test_a_fork_does_not_undo_a_resize(world, log):
@@ -230,3 +230,9 @@ async def test_a_limit_in_an_abandoned_generator_blocks_with_the_remedy(world):
         await engine.run("careful", flow, True)
         with pytest.raises(durable.Blocked, match="aclosing"), trio.fail_after(60):
             await engine.run("careless", flow, False)
+
+
+def left_over(world):
+    """All that is stored, but for the counts of activity, which outlast a purge."""
+    everything = world.store.read(lambda reader: reader.scan(b""))
+    return [item for item in everything if not item[0].startswith(b"M")]

@@ -20,8 +20,8 @@ from .._inspect import views
 from .._inspect.inspector import Inspector
 from .._portal import portable
 from .._records.execution import FINAL, Status, new_token
+from .._records.indexes import check_tags
 from .._records.journal import OutcomeKind
-from .._records.tags import check_tags
 from .._steps.info import Info
 from .._stores.cipher import Cipher
 from .._stores.interface import Transaction

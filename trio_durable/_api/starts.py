@@ -15,7 +15,7 @@ from .._functions.registry import Registry
 from .._inspect.observing import current_trace
 from .._lazy import Lazy
 from .._records.execution import ANY_VERSION, Execution, Mail, Route, draft, new_token
-from .._records.tags import check_tags
+from .._records.indexes import check_tags
 from .._stores.interface import Reader, Transaction
 from .._transitions import lifecycle, queries, reuse
 from .._transitions.basics import existing

@@ -48,7 +48,8 @@ SCHEDULE = b"S"  # + name
 TRASH = b"T"  # + serial
 WORKER = b"W"  # + worker
 
-# B, P and V are defined beside their records, in `schedule` and `worker`.
+# B, P and V are defined beside their records, in `schedule` and `worker`, and M in
+# `_transitions.activity`.
 
 # Under a limit's or a throttle's own key:
 QUEUE = b"q"  # + place

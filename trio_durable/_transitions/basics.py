@@ -8,10 +8,12 @@ from .._errors import NotFound
 from .._records import indexes, keys
 from .._records.execution import Execution, Parent, Status, encode_record
 from .._records.journal import Entry, Retried, Settled
+from .._records.schedule import record_key
 from .._stores.damage import UNREADABLE as UNREADABLE  # noqa: PLC0414, RUF100  # MOVED
 from .._stores.damage import load as load  # noqa: PLC0414, RUF100  # MOVED
 from .._stores.damage import load_all as load_all  # noqa: PLC0414, RUF100  # MOVED
 from .._stores.interface import WORK, Reader, Transaction
+from . import activity
 
 # Reading one entry decodes its chunk, so chunks stay small.
 _CHUNK_ENTRIES = 128
@@ -41,6 +43,7 @@ def never_ran(execution: Execution) -> bool:
 
 def set_status(txn: Transaction, execution: Execution, status: Status) -> None:
     """Move to a status that has no owner."""
+    activity.count_move(txn, execution.status, status)
     execution.status = status
     execution.owner = None
     execution.blocked_reason = execution.error = None
@@ -75,6 +78,11 @@ def set_alarm(txn: Transaction, execution: Execution, at: float | None) -> None:
         move_alarm(txn, keys.EXECUTION + execution.id.encode(), execution.alarm_at, at)
         execution.alarm_at = at
     txn.save(execution)
+
+
+def wake_schedule(txn: Transaction, name: str) -> None:
+    """Have a sweep look at a schedule. Its record isn't read, so damage to it stops nothing."""
+    move_alarm(txn, record_key(name), None, txn.now)
 
 
 def chunk_key(execution: Execution, end: int) -> bytes:

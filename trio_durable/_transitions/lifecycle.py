@@ -13,7 +13,7 @@ from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
 from .._stores.damage import is_stand_in, load_all
 from .._stores.interface import Transaction, topic_of
-from . import asks, held, index, limiters, progress, schedule_alarm, signals
+from . import activity, asks, held, index, limiters, progress, signals
 from .basics import (
     enqueue,
     existing,
@@ -23,6 +23,7 @@ from .basics import (
     set_alarm,
     set_retrying,
     set_status,
+    wake_schedule,
     write_entries,
 )
 from .queries import first_arguments
@@ -56,6 +57,7 @@ def insert(txn: Transaction, draft: Execution) -> Execution:
     execution = replace(draft, serial=serial, ticket=int.from_bytes(serial[:8]))
     txn.save(execution)
     index.register(txn, execution)
+    activity.count(txn, started=1, queued=execution.status is Status.QUEUED)
     if execution.origin.started_by is None:  # Nobody knows a child's id before it has started.
         held.hand_over(txn, execution)
     return execution
@@ -153,6 +155,7 @@ def terminate(txn: Transaction, id: str) -> None:
     if execution.status not in FINAL:
         signals.notify_owner(txn, execution)
         execution.epoch += 1
+        execution.cancelled_at = None  # Which tells it from one that was cancelled.
         finish(txn, execution, OutcomeKind.CANCELLED)
 
 
@@ -234,13 +237,13 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     cut_off = bool(execution.mending.retries) and ending is OutcomeKind.CANCELLED
     _forget_open_calls(txn, execution, keep_saved=cut_off)
     set_alarm(txn, execution, None)
-    txn.put(keys.finished(txn.now, execution.serial), execution.id.encode())
+    index.register_ending(txn, execution)
     txn.topics.add(topic_of(execution.id))
     _clean_up(txn, execution)
     if execution.asks.unanswered or is_stand_in(execution):
         asks.turn_away(txn, execution)
     if execution.origin.schedule is not None:
-        schedule_alarm.wake(txn, execution.origin.schedule)
+        wake_schedule(txn, execution.origin.schedule)
     if link := execution.origin.parent:
         parent = linked(txn, link)
         # A child that was retried alone ends again after its parent has stopped waiting for it.

@@ -10,7 +10,7 @@ from .._records.execution import FINAL
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction
 from . import index
-from .listed import find_listed
+from .index import find_listed
 
 FULL_BATCH = 200
 

@@ -38,9 +38,9 @@ from .._records.journal import (
     Settled,
 )
 from .._stores.damage import UNREADABLE, is_stand_in
-from .._stores.interface import Transaction, topic_of
+from .._stores.interface import Reader, Transaction, topic_of
 from .._values import ErrorRecord, parse_error
-from . import lifecycle, limiters, progress, queries, signals
+from . import index, lifecycle, limiters, progress, queries, signals
 from .basics import existing, write_entries
 
 # Calls that succeeded after the cut must not happen twice. Those that the store answers get their
@@ -86,6 +86,15 @@ def retry(txn: Transaction, id: str) -> bool:
     return True
 
 
+def refusal(reader: Reader, execution: Execution) -> str | None:
+    """Why a rejected execution can't be retried, if it can't."""
+    try:
+        _plan(reader, execution)
+    except Conflict as error:
+        return str(error)
+    return None
+
+
 def await_again(txn: Transaction, parent: Execution, key: bytes, child: Execution) -> None:
     """A retried parent has come to a child that it started before. Retry that too if it failed."""
     try:
@@ -112,21 +121,21 @@ def _await(txn: Transaction, parent: Execution, key: bytes, child: Execution) ->
         limiters.add_cleanup(txn, parent, key, Cleanup(child=child.id))
 
 
-def _plan(txn: Transaction, root: Execution) -> dict[str, Rewound]:
+def _plan(reader: Reader, root: Execution) -> dict[str, Rewound]:
     """Rewind an execution and every failed child below it, by id, without changing anything."""
     plans: dict[str, Rewound] = {}
     to_plan = [root]
     while to_plan:
         execution = to_plan.pop()
         lifecycle.refuse_if_damaged(execution)
-        journal = [entry for _, entry in queries.stored_entries(txn, execution)]
+        journal = [entry for _, entry in queries.stored_entries(reader, execution)]
         plan = plans[execution.id] = _rewind(
-            execution.id, journal, txn.now, execution.mending.trusted
+            execution.id, journal, reader.now, execution.mending.trusted
         )
         for call, outcome in plan.reopened.values():
             if call.kind is not Kind.RPC or call.child is None or _succeeded(outcome):
                 continue
-            child = txn.execution(call.child)
+            child = reader.execution(call.child)
             if child is None and outcome is not None:
                 raise Conflict(
                     f"child {call.child!r} of execution {execution.id!r} has been purged, so its "
@@ -169,7 +178,7 @@ def _restart(txn: Transaction, root: Execution, plans: dict[str, Rewound]) -> No
 
 def _reopen(txn: Transaction, execution: Execution, plan: Rewound) -> None:
     serial = execution.serial
-    txn.delete(keys.finished(execution.updated_at, serial))
+    index.unregister_ending(txn, execution)
     execution.mending = Mending(execution.mending.retries + 1, plan.trusted)
     failure = keys.of(serial, keys.FAILURE + keys.number(execution.mending.retries))
     txn.put(failure, encode_record(plan.failure))

@@ -22,9 +22,9 @@ from .._records.items import WorkerLoad
 from .._records.worker import WorkerProfile
 from .._stores.interface import WORK, Transaction
 from ..scheduling._policy import Policy
-from . import held, lifecycle, limiters, schedules, workers
+from . import activity, held, lifecycle, limiters, schedules, workers
 from .basics import set_alarm
-from .listed import find_listed
+from .index import find_listed
 
 T = TypeVar("T")
 
@@ -294,6 +294,7 @@ def _claim(txn: Transaction, request: Sweep, loads: dict[bytes, WorkerLoad], swe
         set_alarm(txn, execution, None)
     load = request.load
     if mine:
+        activity.count(txn, queued=-len(mine))
         journals = _short_journals(txn, mine)
         swept.claims = [(replace(each), journals.get(each.serial)) for each in mine]
         load = replace(load, busy=load.busy + len(mine))

@@ -13,7 +13,7 @@ from .._records import keys
 from .._records.execution import Execution
 from .._records.items import WorkerLoad
 from .._stores.interface import ORPHANS, WORK, Busy, CommitInDoubt, Unavailable
-from .._transitions import schedules
+from .._transitions import activity, schedules
 from .._transitions.cron import UnusableTiming
 from .._transitions.sweep import Chore, Sweep, Swept, do_chore, sweep
 from .._transitions.workers import own_profile
@@ -26,6 +26,7 @@ logger = logging.getLogger("trio_durable")
 _OUTAGE = (Unavailable, CommitInDoubt)
 # How soon to try again what another session has locked.
 _BUSY_SECONDS = 0.25
+_FOLD_SECONDS = 60
 _LONGEST_DELAY = 60.0
 _REPEAT_LOG_SECONDS = 3600
 _LINES_AT_ONCE = 10
@@ -113,6 +114,7 @@ class Sweeper:
         self._backoff = Backoff()
         self._failed_at = -math.inf
         self._resting = False
+        self._folded_at = -math.inf
         self._setbacks = Setbacks()
         self._careful = False
         # For the next batch, and in the one that is on its way.
@@ -136,6 +138,9 @@ class Sweeper:
     def poll(self) -> None:
         """Look for everything, in case its announcement was lost."""
         self._recover = True
+        if abs((now := self._batcher.store.now()) - self._folded_at) >= _FOLD_SECONDS:
+            self._folded_at = now
+            self._chores.append(Chore(b"", "", lambda txn, _: activity.fold(txn)))
         self.force()
 
     def _on_room(self) -> None:
