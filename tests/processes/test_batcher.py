@@ -31,7 +31,7 @@ def insert(rows: list[int]) -> None:
 
 
 exec(
-    re.search(  # noqa: S102
+    re.search(
         r"@durable.function\nasync def batch\(.*?\n\n",
         (ROOT / "docs/patterns.md").read_text(),
         re.S,
