@@ -20,7 +20,7 @@ from .._api.starts import Invocation, StartKeywords, StartOptions, message
 from .._checks import Duration, check_name
 from .._errors import StoreError
 from .._functions.registry import Registry
-from .._inspect.observing import Observer
+from .._inspect import observing
 from .._steps.contexts import Contexts
 from .._stores.cipher import KEYS_VARIABLE, Cipher
 from .._stores.encryption import cipher_of
@@ -41,7 +41,6 @@ class _Writing:
     registry: Registry
     keys: TableKeys
     contexts: Contexts
-    observer: Observer | None = None
     open_engines: int = 0
     ask_at: float = 0
 
@@ -91,10 +90,10 @@ class AppDatabase(Attachment):
     # Each of these three checks a call, and gives the columns of its row.
 
     def _start_row(self, id: str, fn: object, args: Any, kwargs: Any) -> dict[str, Any]:
-        registry, observer = self._writing.registry, self._writing.observer
+        registry = self._writing.registry
         call = Invocation(registry, fn, args, kwargs)
         messages = [message(registry.codec, *each) for each in self._messages]
-        trace = b"" if observer is None else observer.trace()
+        trace = observing.current_trace()
         function, context = (call.name, call.version), self._writing.contexts.capture()
         return self._row(
             id, StartPayload(*function, call.arguments, trace, self._options, messages, context)
@@ -148,7 +147,6 @@ class AppDatabase(Attachment):
     async def _attach(self, runtime: Runtime) -> None:
         writing, keys = self._writing, keys_for(self, runtime.batcher.store)
         writing.keys = keys or writing.keys
-        writing.observer = runtime.observer
         if not self._has_converter:
             writing.registry = runtime.options.registry
         if not self._has_propagate:

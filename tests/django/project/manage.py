@@ -1,0 +1,8 @@
+"""A project for the tests. Its settings come from the environment, as JSON."""
+
+import sys
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    execute_from_command_line(sys.argv)
