@@ -196,10 +196,11 @@ def portable(token_of: Callable[[Any], TrioToken]) -> Callable[[ClassT], ClassT]
 
 
 class ApplicationLoop:
-    """The asyncio loop that hosts a trio run."""
+    """The asyncio loop that hosts a trio run. It is made on that loop's thread."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, run_ended: asyncio.Event) -> None:
         self.loop = loop
+        self.thread = threading.get_ident()
         self._run_ended = run_ended
         self._bystander: asyncio.Task[Any] | None = None
 
@@ -249,7 +250,7 @@ class _HostedRun(Generic[T]):
         loop = running_asyncio_loop()
         if loop is None or in_trio_task():
             raise RuntimeError("aio.open_engine needs asyncio; under trio, use durable.open_engine")
-        self._loop = loop
+        self._loop, self._application = loop, ApplicationLoop(loop, self._ended)
         # A thread has room for one trio run.
         self._start_on_thread() if in_trio_run() else self._start_as_guest()
         body = asyncio.current_task()
@@ -314,7 +315,7 @@ class _HostedRun(Generic[T]):
             signal.signal(signal.SIGINT, on_interrupt)
 
     async def _main(self) -> None:
-        application_loop.set(ApplicationLoop(self._loop, self._ended))
+        application_loop.set(self._application)
         soon_in_asyncio(self._loop, functools.partial(self._on_start, current_trio_token()))
         with self._scope:
             async with self._opening as opened:

@@ -1,6 +1,5 @@
 """A worker says when it is stuck, out of touch or stopping, and refuses bad settings by name."""
 
-import asyncio
 import contextvars
 import socket
 import sys
@@ -118,7 +117,6 @@ async def test_a_stuck_loop_is_logged_with_its_stack(tmp_path, monkeypatch, capl
 
     @durable.function(loop=loop)
     async def hold_the_loop() -> None:
-        await (trio if loop == "trio" else asyncio).sleep(0.05)
         until(lambda: "in hold_the_loop" in caplog.text)
 
     async with durable.open_engine(tmp_path, [hold_the_loop]) as engine:

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import re
 import time
@@ -102,12 +103,16 @@ async def test_an_unkeyed_effect_is_caught_and_explained(seed):
 @pytest.mark.parametrize("clock", [time.time_ns, lambda: int(trio.current_time() * 1e6)])
 async def test_a_workflow_that_reads_the_clock_is_caught(clock, autojump_clock):
     @durable.function
-    async def stamp(ctx: durable.Context) -> None:
-        await ctx.run(post, clock())
+    async def stamp(ctx: durable.Context, excused: bool) -> None:
+        with ctx.unchecked() if excused else contextlib.nullcontext():
+            now = clock()
+        await ctx.run(post, now)
         await ctx.run(post, 1)
 
+    with pytest.raises(AssertionError, match=r"(?s)with no crash.*reads the clock"):
+        await crash_test(stamp, False, dependencies=[Bank()])
     with pytest.raises(AssertionError, match=r"(?s)seed=0.*no longer matches its history"):
-        await crash_test(stamp, dependencies=[Bank()])
+        await crash_test(stamp, True, dependencies=[Bank()])
 
 
 async def test_a_result_that_replay_would_change_is_caught():

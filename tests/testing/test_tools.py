@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import re
 import subprocess
 import sys
 import time
@@ -12,7 +13,15 @@ import trio
 
 import trio_durable as durable
 from tests.programs import ROOT, environment
-from trio_durable.testing import _time, advance, fake_info, open_test_engine, run
+from trio_durable.testing import (
+    _time,
+    advance,
+    crash_test,
+    fake_info,
+    open_test_engine,
+    replay,
+    run,
+)
 
 DAY = timedelta(days=1)
 
@@ -150,3 +159,94 @@ def test_a_fake_info_keeps_copies_and_refuses_what_an_engine_would():
         info.dependency(Cursor)
     public = {name for name in vars(durable.Info) if not name.startswith("_")}
     assert public <= vars(type(info)).keys()
+
+
+@durable.function
+def greet(name: str) -> None:
+    pass
+
+
+@durable.function
+async def greet_all(ctx: durable.Context, names: list[str]) -> None:
+    for name in set(names):
+        await ctx.run(greet, name)
+
+
+@durable.function
+async def greet_in_order(ctx: durable.Context, names: list[str]) -> None:
+    for name in sorted(set(names)):
+        await ctx.run(greet, name)
+
+
+def test_every_tool_catches_a_workflow_that_depends_on_a_sets_order(tmp_path):
+    names = ["ada", "bo", "cy"]
+
+    async def opening():
+        async with open_test_engine([greet_all]):
+            pass
+
+    async def replaying():
+        async with durable.open_engine(tmp_path, [greet_all]) as engine:
+            await engine.run("it", greet_all, names)
+            await replay([greet_all], await (await engine.get("it")).history())
+
+    for tool in (
+        lambda: run(greet_all, names),
+        lambda: asyncio.run(crash_test(greet_all, names)),
+        lambda: asyncio.run(opening()),
+        lambda: trio.run(replaying),
+    ):
+        with pytest.raises(AssertionError, match=r"test_tools.py:\d+.*sorted"):
+            tool()
+    run(greet_in_order, names)
+
+
+DEBUGGED = """
+import asyncio, sys, trio
+import trio_durable as durable
+from trio_durable import aio
+
+@durable.function
+async def on_loop() -> None:
+    await {library}.sleep(0.001)
+
+@durable.function
+def in_thread() -> None:
+    pass
+
+@durable.function
+async def flow(ctx: durable.Context) -> None:
+    breakpoint()
+    await ctx.run(on_loop)
+    await ctx.run(in_thread)
+    await ctx.sleep(0.001)
+    return None
+
+async def main():
+    async with {opener}.open_engine("state", [flow]) as engine:
+        await engine.run("it", flow)
+
+{start}
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "opener", "start"),
+    [("trio", "durable", "trio.run(main)"), ("asyncio", "aio", "asyncio.run(main())")],
+    ids=["trio", "asyncio"],
+)
+def test_pdb_steps_over_a_durable_call_to_the_next_line(tmp_path, library, opener, start):
+    (tmp_path / "app.py").write_text(DEBUGGED.format(library=library, opener=opener, start=start))
+    typed = "until 17\n" * (sys.version_info >= (3, 13)) + "next\n" * 3 + "continue\n"
+    done = subprocess.run(
+        [sys.executable, "app.py"],
+        cwd=tmp_path,
+        env=environment(),
+        input=typed,
+        text=True,
+        capture_output=True,
+        check=True,
+        timeout=60,
+    )
+    stops = re.findall(r"(\w+\.py)\((\d+)\)", done.stdout)
+    assert stops[-4:] == [("app.py", str(line)) for line in range(17, 21)], done.stdout

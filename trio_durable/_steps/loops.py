@@ -28,6 +28,7 @@ logger = logging.getLogger("trio_durable")
 # Without an application's loop, steps share this one, on a thread. It lasts as long as the process,
 # because a client or pool belongs to the loop that first used it, and may well outlive an engine.
 _shared_loop: asyncio.AbstractEventLoop | None = None
+_shared_thread: int | None = None
 _lock = threading.Lock()
 
 
@@ -40,12 +41,14 @@ os.register_at_fork(after_in_child=_forget_parent)
 
 
 def _get_shared_loop() -> asyncio.AbstractEventLoop:
-    global _shared_loop
+    global _shared_loop, _shared_thread
     with _lock:
         if _shared_loop is None:
             loop = asyncio.new_event_loop()
             name = "trio-durable asyncio"
-            threading.Thread(target=_run_forever, args=[loop], name=name, daemon=True).start()
+            thread = threading.Thread(target=_run_forever, args=[loop], name=name, daemon=True)
+            thread.start()
+            _shared_thread = thread.ident
             _shared_loop = loop
         return _shared_loop
 
@@ -188,28 +191,30 @@ _LOOK_SECONDS = 1
 _FRAMES_SHOWN = 30
 
 
-class _Pulse:
+class _WatchedLoop:
     """Asks one loop for a sign of life, from another thread."""
 
-    def __init__(self, name: str, call_soon: Callable[[Callable[[], None]], object]) -> None:
+    def __init__(
+        self, name: str, thread: int | None, call_soon: Callable[[Callable[[], None]], object]
+    ) -> None:
         self._name = name
+        self._thread = thread or 0
         self._call_soon = call_soon
-        self._thread = 0
         self._asked = self._logged = False
         # Counted in looks, so that a pause of the whole process doesn't count.
         self.silent_seconds: float = 0
 
-    def answer(self) -> None:
+    def _answer(self) -> None:
         if self._logged:
             logger.warning("%s goes on, after about %d s", self._name, self.silent_seconds)
-        self._thread, self.silent_seconds = threading.get_ident(), 0
+        self.silent_seconds = 0
         self._asked = self._logged = False
 
     def look(self) -> None:
         if not self._asked:
             self._asked = True
             with contextlib.suppress(RuntimeError):  # The loop has ended.
-                self._call_soon(self.answer)
+                self._call_soon(self._answer)
             return
         self.silent_seconds += _LOOK_SECONDS
         if self.silent_seconds >= STUCK_SECONDS and not self._logged:
@@ -227,38 +232,56 @@ class _Pulse:
                 )
 
 
-_pulses = trio.lowlevel.RunVar[list[_Pulse] | None]("pulses", None)
+class _LoopWatch:
+    """A thread that watches one trio run, and the loop of its asyncio steps, for its engines."""
+
+    def __init__(self) -> None:
+        call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        self.loops = [_WatchedLoop("the engine's event loop", threading.get_ident(), call_soon)]
+        self.engines = 0
+        self.done = threading.Event()
+        application = application_loop.get()
+        self._expects_shared = application is None
+        if application is not None and application.thread != threading.get_ident():
+            call_there = application.loop.call_soon_threadsafe
+            self.loops.append(
+                _WatchedLoop("the application's loop", application.thread, call_there)
+            )
+        threading.Thread(target=self._watch, name="trio-durable loop watch", daemon=True).start()
+
+    def _watch(self) -> None:
+        while not self.done.wait(_LOOK_SECONDS):
+            if self._expects_shared and _shared_loop is not None:
+                self._expects_shared, call_soon = False, _shared_loop.call_soon_threadsafe
+                self.loops.append(
+                    _WatchedLoop("the asyncio steps' loop", _shared_thread, call_soon)
+                )
+            for loop in self.loops:
+                loop.look()
+
+
+_loop_watch = trio.lowlevel.RunVar[_LoopWatch | None]("loop_watch", None)
 
 
 @contextlib.contextmanager
 def watch_loops() -> Iterator[None]:
     """Log, with the stack that holds it, a loop of this trio run's that is stuck."""
-    if _pulses.get() is not None:  # Another engine of this run sees to it.
-        yield
-        return
-    pulses = [_Pulse("the engine's event loop", trio.lowlevel.current_trio_token().run_sync_soon)]
-    pulses[0].answer()
-    done = threading.Event()
-
-    def watch() -> None:
-        while not done.wait(_LOOK_SECONDS):
-            if len(pulses) == 1 and _shared_loop is not None:
-                pulses.append(_Pulse("the asyncio steps' loop", _shared_loop.call_soon_threadsafe))
-            for pulse in pulses:
-                pulse.look()
-
-    threading.Thread(target=watch, name="trio-durable loop watch", daemon=True).start()
-    _pulses.set(pulses)
+    watch = _loop_watch.get() or _LoopWatch()
+    _loop_watch.set(watch)
+    watch.engines += 1
     try:
         yield
     finally:
-        _pulses.set(None)
-        done.set()
+        watch.engines -= 1
+        if not watch.engines:
+            _loop_watch.set(None)
+            watch.done.set()
 
 
 def stuck_seconds() -> float:
     """The longest that one of the loops under `watch_loops` has now been stuck."""
-    return max((pulse.silent_seconds for pulse in _pulses.get() or ()), default=0)
+    watch = _loop_watch.get()
+    return 0 if watch is None else max(loop.silent_seconds for loop in watch.loops)
 
 
 def keep_debugger_out_of_trio() -> None:

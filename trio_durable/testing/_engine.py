@@ -26,6 +26,7 @@ from .._stores.interface import Store
 from .._stores.lmdb import LmdbStore
 from .._values import Codec
 from .._worker.options import Dependencies, Options
+from .._workflow.review import review
 from ._time import VirtualTime, default_loop, open_from_either
 
 T = TypeVar("T")
@@ -41,6 +42,13 @@ def throwaway_store(clock: Callable[[], float]) -> Iterator[Store]:
         closing(LmdbStore(path, clock=clock, throwaway=True)) as store,
     ):
         yield store
+
+
+def refuse_set_order(functions: Iterable[AnyFunction]) -> None:
+    """Fail a test of code that depends on a set's order, which no run in one process can show."""
+    __tracebackhide__ = True
+    if reasons := review(functions):
+        raise AssertionError("\n".join(reasons))
 
 
 class _VirtualOptions(Options):
@@ -99,9 +107,12 @@ async def open_test_engine(
         own types, retry policy and timeout still apply.
     :param start: The aware datetime at which the store's clock begins; by default, now.
     :param options: As for :func:`~trio_durable.open_engine`.
+    :raises AssertionError: If a workflow depends on the order of a set.
     """
     time = VirtualTime()
+    functions = list(functions) if isinstance(functions, Iterable) else functions
     settings = options_for_tests(functions, replace, default_loop(options), time)
+    refuse_set_order(functions)
 
     @asynccontextmanager
     async def on_trio() -> AsyncIterator[Engine]:

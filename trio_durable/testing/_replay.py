@@ -18,6 +18,7 @@ from .._records.requests import Block
 from .._steps.contexts import Contexts
 from .._values import Codec
 from .._workflow.dry_replay import dry_replay
+from ._engine import refuse_set_order
 from ._round import WouldBlock
 from ._time import call_from_either
 
@@ -35,9 +36,12 @@ async def replay(
         or not, or the `~pathlib.Path` of its file.
     :param propagate: As for :func:`~trio_durable.open_engine`, if workflow code reads them.
     :raises AssertionError: If the code would diverge. It is also a :exc:`~trio_durable.Blocked`.
+        Also if a workflow depends on the order of a set.
     :raises NotFound: If ``functions`` lacks the history's function at its version.
     """
+    functions = list(functions) if isinstance(functions, Iterable) else functions
     registry = Registry(functions, Codec(converter))
+    refuse_set_order(functions)
     execution, journal = read_export(_export_of(history))
     fn = registry.functions.get((execution.function, execution.version))
     if fn is None:

@@ -26,7 +26,7 @@ from .._steps.steps import AttemptView, Intercept
 from .._stores.interface import Store
 from .._transitions.find import Filter
 from .._worker.options import Options
-from ._engine import Replacements, options_for_tests, throwaway_store
+from ._engine import Replacements, options_for_tests, refuse_set_order, throwaway_store
 from ._time import VirtualTime
 
 Drive = Callable[[Engine, str], Awaitable[object]]
@@ -79,6 +79,7 @@ class Subject:
         """The settings of a worker that serves everything known so far."""
         given: dict[str, Any] = {"linger": linger} | self._options | {"targets": self._targets}
         options = options_for_tests(self.functions, self._replace, given, time)
+        refuse_set_order(self.functions)
         options.warns_of_unlisted = False  # The next worker will list them.
         bind = options.registry.bind
 
