@@ -1,13 +1,13 @@
-"""The upgrade to format 2 fills in what format 1 didn't store."""
+"""The upgrades fill in what earlier formats didn't store."""
 
 from msgspec.structs import replace
 
 from trio_durable._records import keys
-from trio_durable._records.execution import encode_record
+from trio_durable._records.execution import Status, encode_record
 from trio_durable._records.items import Cleanup, Limiter, LimiterWaiter
-from trio_durable._records.journal import Called, Kind, Retried
-from trio_durable._stores import format2
-from trio_durable._transitions import limit_usage, limiters
+from trio_durable._records.journal import Called, Kind, OutcomeKind, Retried
+from trio_durable._stores import format2, format3, format3_inputs
+from trio_durable._transitions import index, limit_usage, limiters, signals
 from trio_durable._transitions.find import Filter, find
 from trio_durable._transitions.fork import fork
 
@@ -55,4 +55,61 @@ def test_old_executions_are_listed_and_old_waiters_keep_their_place(world):
 
     world.store.write(store_as_format_1)
     world.store.write(lambda txn: list(format2.upgrade(txn)))
+    world.store.write(lambda txn: [*format3_inputs.upgrade(txn), *format3.upgrade(txn)])
+    world.store.write(check)
+
+
+def test_format_2s_turns_go_on_behind_those_of_format_1(world):
+    def store(txn):
+        first_turn = txn.tickets.take(txn.now)
+        tickets = [keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt for _ in range(3)]
+        places = [*tickets[:2], keys.number(first_turn) + tickets[2]]
+        start(txn, "holder")
+        limiters.add_cleanup(txn, txn.execution("holder"), KEY, Cleanup(limiter=DOOR))
+        for id, place in zip("abc", [b"\5" + each for each in places], strict=True):
+            start(txn, id)
+            limiters.add_cleanup(txn, txn.execution(id), KEY, Cleanup(limiter=DOOR, place=place))
+            txn.put(DOOR + keys.QUEUE + place, encode_record(LimiterWaiter(id, KEY, 1)))
+        waiting = [3 * (n == 5) for n in range(11)]
+        record = [1, None, waiting, 1, 0, 0, None, 0, "door", {}, {5: first_turn}, first_turn, b""]
+        txn.put(DOOR, encode_record(record))
+
+    def check(txn):
+        start(txn, "d")
+        acquire(txn, "d")
+        finish(txn, "b")
+        for id, following in [("holder", "a"), ("a", "c"), ("c", "d")]:
+            finish(txn, id)
+            assert limit_usage.usage(txn, "door").holders == [following]
+
+    world.store.write(store)
+    world.store.write(lambda txn: [*format3_inputs.upgrade(txn), *format3.upgrade(txn)])
+    world.store.write(check)
+
+
+def test_old_messages_get_their_topics_and_replaced_failures_are_relisted(world):
+    def store(txn):
+        start(txn, "reader")
+        write(txn, "reader", entries=[Called(0, "0.1", Kind.RECEIVE, "known", b"{}")])
+        it = txn.execution("reader")
+        it.mail = replace(it.mail, messages=2)
+        txn.save(it)
+        for number, topic in enumerate(["known", "unknown"], 1):
+            key = keys.of(it.serial, keys.mailbox(topic) + keys.number(number))
+            txn.put(key, encode_record([0, 0, b"1"]))
+        start(txn, "rows")
+        finish(txn, "rows", OutcomeKind.TIMED_OUT)
+        old = txn.execution("rows")
+        txn.put(keys.of(old.serial, keys.REPLACED), encode_record(old))
+        index.unregister(txn, old)
+        txn.remove(old)
+
+    def check(txn):
+        topics = signals.unread(txn, txn.execution("reader"))
+        assert list(topics) == [f"#{keys.digest('unknown').hex()}", "known"]
+        [failed] = find(txn, Filter(function="flow", status=Status.REJECTED))
+        assert failed.own_id == "rows" and failed.id.startswith("rows~")
+
+    world.store.write(store)
+    world.store.write(lambda txn: [*format3_inputs.upgrade(txn), *format3.upgrade(txn)])
     world.store.write(check)

@@ -65,7 +65,6 @@ class Limiter(msgspec.Struct, array_like=True, gc=False):
     # latest turn taken without a ``fair_by`` key. See `_transitions.limiters`.
     served: dict[int, int] = {}
     unkeyed: dict[int, int] = {}
-    first_turn: int = 0
     served_key: bytes = b""
 
 

@@ -17,7 +17,7 @@ from msgspec import msgpack
 
 from .._errors import StoreError
 from .._records.execution import FORMAT, Execution
-from . import damage, format2, format3
+from . import damage, format2, format3, format3_inputs
 from .cipher import Cipher, key_id_of
 from .encryption import EncryptingTransaction
 from .interface import Transaction
@@ -44,6 +44,9 @@ class Upgrade(NamedTuple):
 
 UPGRADES: tuple[Upgrade, ...] = (
     Upgrade(2, "indexing every execution, and naming the holders of limits.", format2.upgrade),
+    Upgrade(
+        3, "converting old waiters and messages, and relisting failures.", format3_inputs.upgrade
+    ),
     Upgrade(3, "naming the error of each rejected execution.", format3.upgrade),
 )
 

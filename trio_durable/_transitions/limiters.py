@@ -40,9 +40,9 @@ from .signals import post
 
 _POLICY = Policy()
 
-# The lengths of a place without a turn, and of one with a turn but no key.
-_PLAIN = 1 + 12
-_UNKEYED = _PLAIN + 8
+_TICKET_BYTES = 12
+# The length of a place in a limit's queue, but for the digest of a key.
+_UNKEYED = 1 + 8 + _TICKET_BYTES
 
 _ROUNDING = 1e-9
 
@@ -254,7 +254,8 @@ def _join(
     ticket: bytes | None = None,
 ) -> LimiterWaiter:
     ticket = ticket or keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
-    place = _take_place(txn, name, limiter, request, ticket)
+    digest = b"" if request.fair_by is None else keys.digest(request.fair_by)
+    place = _take_place(txn, name, limiter, request.priority, ticket, digest)
     waiter = LimiterWaiter(execution.id, request.key, request.cost, request.call_id)
     txn.put(name + keys.QUEUE + place, encode_record(waiter))
     limiter.waiting[request.priority] += 1
@@ -355,20 +356,16 @@ def _give_permit(
 
 
 def _take_place(
-    txn: Transaction, name: bytes, limiter: Limiter, request: Acquire, ticket: bytes
+    txn: Transaction, name: bytes, limiter: Limiter, priority: int, ticket: bytes, digest: bytes
 ) -> bytes:
-    """The place of a new waiter."""
-    priority = request.priority
+    """The place of a new waiter. ``digest`` is that of its ``fair_by`` key, if it has one."""
     level = bytes([priority])
-    if request.per is not None:
+    if limiter.per is not None:
         return level + ticket
-    # Turns begin at a ticket's number, so they sort after the plain places of format 1.
-    limiter.first_turn = limiter.first_turn or int.from_bytes(ticket[:8])
-    turn = max(limiter.served.get(priority, 0) + 1, limiter.first_turn)
-    if request.fair_by is None:
+    turn = limiter.served.get(priority, 0) + 1
+    if not digest:
         turn = limiter.unkeyed[priority] = max(turn, limiter.unkeyed.get(priority, 0) + 2)
         return level + keys.number(turn) + ticket
-    digest = keys.digest(request.fair_by)
     key = name + keys.TURNS + level + digest
     taken = load(txn, key, decode_key_turns) or KeyTurns(0, 0)
     # The key that was served last has just had its turn, so others that come go first.
@@ -390,7 +387,7 @@ def _give_place_back(txn: Transaction, name: bytes, place: bytes) -> None:
 
 def _serve(limiter: Limiter, place: bytes) -> None:
     """The first waiter of a priority has had its turn."""
-    if len(place) > _PLAIN:
+    if limiter.per is None:
         limiter.served[place[0]] = int.from_bytes(place[1:9])
         limiter.served_key = place[_UNKEYED:]
 
@@ -407,7 +404,11 @@ def _served_before(limiter: Limiter, priority: int) -> bytes | None:
 
 def _joined_at(place: bytes) -> float:
     """When the waiter joined the queue."""
-    return int.from_bytes(place[1:9] if len(place) == _PLAIN else place[9:17]) / 1e9
+    return int.from_bytes(_ticket_in(place)[:8]) / 1e9
+
+
+def _ticket_in(place: bytes) -> bytes:
+    return place[:_UNKEYED][-_TICKET_BYTES:]
 
 
 # A throttle's window: what has started in the last ``per`` seconds, and who is invited to.

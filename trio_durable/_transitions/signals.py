@@ -288,13 +288,13 @@ def unread(reader: Reader, execution: Execution) -> dict[str, Unread]:
         digest = first[0][0][:_DIGEST_BYTES]
         after = digest + _PAST_EVERY_NUMBER
         values: list[bytes] = []
-        # Format 1 didn't store a message's topic.
+        # It has this name only if its first message is damaged.
         topic, more = f"#{digest.hex()}", False
         for _, message in pages(reader, prefix + digest, decode_signal):
             if message is None or (values and (room <= 0 or len(values) == MOST_PER_TOPIC)):
                 more = True
                 break
-            topic = message.topic or topic
+            topic = message.topic
             values.append(message.data)
             room -= len(message.data)
         found[topic] = Unread(values, more)
