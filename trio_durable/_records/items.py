@@ -2,6 +2,7 @@
 
 import msgspec
 
+from .execution import Parent
 from .journal import Kind, OutcomeKind
 
 
@@ -38,6 +39,39 @@ class UnfitInput(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 # The data of a throttle's signal that lets a call start. Any other is an invitation.
 PASSED = b"null"
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    """A request. As JSON, it is a queued signal's data, and the outcome of the call that takes it.
+
+    It is a message in a queue for its handler's name, and is used up when the handler begins. Its
+    `Receipt` lasts until it is answered.
+    """
+
+    # In hex. It is the digest of the asker's key, or else it is unique.
+    id: str
+    name: str
+    arguments: msgspec.Raw
+
+
+class Receipt(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A request that has no answer yet, and who wants one."""
+
+    name: str
+    # How long the answer is kept for askers that read it themselves; 0 if there are none.
+    keep: float
+    # The workflows that it is delivered to.
+    askers: tuple[Parent, ...] = ()
+    # If it has a key: its arguments with a digest for each value, which tell a repeat from a clash.
+    arguments: bytes = b""
+
+
+class Parameter(msgspec.Struct, frozen=True, gc=False):
+    """One parameter of a handler. A serving block's `Called.expects` lists them by handler."""
+
+    name: str
+    required: bool
+    expects: msgspec.Raw
 
 
 class Cleanup(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -178,3 +212,7 @@ decode_charge = msgspec.msgpack.Decoder(Charge).decode
 decode_owed_permit = msgspec.msgpack.Decoder(OwedPermit).decode
 decode_stream_item = msgspec.msgpack.Decoder(StreamItem).decode
 decode_worker_load = msgspec.msgpack.Decoder(WorkerLoad).decode
+encode_json = msgspec.json.encode
+decode_request = msgspec.json.Decoder(Request).decode
+decode_receipt = msgspec.msgpack.Decoder(Receipt).decode
+decode_handlers = msgspec.json.Decoder(dict[str, list[Parameter]]).decode

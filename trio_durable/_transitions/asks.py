@@ -13,9 +13,16 @@ from msgspec.structs import replace
 
 from .._errors import Blocked, Conflict, LimitExceeded
 from .._records import keys
-from .._records.asks import Receipt, Request, decode_receipt, decode_request, encode_json
 from .._records.execution import Execution, Parent, Status, encode_record
-from .._records.items import Signal, decode_signal
+from .._records.items import (
+    Receipt,
+    Request,
+    Signal,
+    decode_receipt,
+    decode_request,
+    decode_signal,
+    encode_json,
+)
 from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
 from .._stores.damage import UNREADABLE, load, load_all, pages
