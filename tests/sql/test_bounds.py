@@ -82,14 +82,20 @@ async def test_an_engine_sweeps_by_itself(sqlite_app, world):
 
 
 async def test_a_row_outlasts_the_lack_of_its_key_and_then_goes_by_itself(app, store, caplog):
-    app.commit((app.database(keys=[KEY]).start, "one", collect, 0))
+    early, late = app.database(keys=[KEY]), app.database(keys=[OTHER_KEY])
+    app.commit(
+        (early.start, "one", collect, 1),
+        (late.send, "one", "numbers", 5),
+        (late.start, "another", collect, 0),
+    )
     async with durable.open_engine(store, dependencies=[app.db], keys=[OTHER_KEY]) as engine:
         await eventually(lambda: "until an engine has the key" in caplog.text)
+        await eventually(lambda: app.count("outbox") == 2)
         await sweep_after(400 * DAY, engine, app.db)
-        assert app.query("SELECT failures FROM durable_outbox") == [(1,)]
+        assert app.query("SELECT failures FROM durable_outbox ORDER BY id") == [(1,), (0,)]
     both = {"dependencies": [app.db], "keys": [OTHER_KEY, KEY]}
     async with durable.open_engine(store, [collect], **both) as engine:
-        assert await result_of(engine, "one") == []
+        assert await result_of(engine, "one") == [5]
 
 
 async def test_failed_rows_and_stray_marks_expire(app, store, caplog):
@@ -98,7 +104,7 @@ async def test_failed_rows_and_stray_marks_expire(app, store, caplog):
         await eventually(lambda: "NotFound" in caplog.text)
     async with durable.open_engine(store) as engine:
         batcher = runtime_of(engine).batcher
-        await batcher.write(outbox._Delivery(b"stray", lambda txn: None).take)
+        await batcher.write(outbox._Delivery(b"stray", "id", lambda txn: None).take)
         for days, rows, has_marks in [(6, 1, True), (8, 0, True), (31, 0, False)]:
             await sweep_after(days * DAY, engine, app.db)
             marks = await batcher.read(lambda reader: outbox._marks_before(float("inf"), reader))

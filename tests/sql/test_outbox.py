@@ -194,6 +194,30 @@ async def test_bad_rows_are_set_aside_and_can_be_tried_again(app, store, caplog)
         assert await result_of(engine, "later") == [5]
 
 
+async def test_a_key_that_is_repeated_with_another_value_is_set_aside(sqlite_app, location, caplog):
+    app, db = sqlite_app, sqlite_app.db
+    with Session(app.plain) as session, session.begin():
+        db.start(session, "one", collect, 2)
+        for number, key in [(10, "pay"), (999, "pay"), (10, "pay"), (1, None)]:
+            db.send(session, "one", "numbers", number, key=key)
+    async with durable.open_engine(location, [collect], dependencies=[db]) as engine:
+        assert await result_of(engine, "one") == [10, 1]
+        await eventually(lambda: "a send of execution 'one', failed with Conflict" in caplog.text)
+    assert app.count("outbox") == 1
+
+
+async def test_a_start_may_be_repeated_under_the_functions_new_name(sqlite_app, tmp_path, caplog):
+    @durable.function(aliases=["collect"])
+    async def gather(ctx: durable.Context, count: int) -> None: ...
+
+    app, db = sqlite_app, sqlite_app.db
+    app.commit((db.start, "one", collect, 0), (db.start, "one", gather, 0))
+    async with durable.open_engine(tmp_path / "store", [gather], dependencies=[db]) as engine:
+        await result_of(engine, "one")
+        await eventually(lambda: app.count("outbox") == 0 or caplog.text)
+    assert caplog.text == ""
+
+
 async def test_a_row_that_meets_damage_changes_nothing_and_stops_no_other(
     sqlite_app, location, monkeypatch, caplog
 ):

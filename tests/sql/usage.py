@@ -1,4 +1,4 @@
-"""What type checkers must make of `sql`. Each line marked "wrong" is an error, and no other is."""
+"""What type checkers must make of `sql` and `django`. Only the lines marked "wrong" are errors."""
 
 from typing import assert_type
 
@@ -7,7 +7,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 import trio_durable as durable
-from trio_durable import sql
+from trio_durable import django, sql
 
 db = sql.Database(sa.create_engine("sqlite:///app.db"))
 
@@ -42,3 +42,18 @@ async def handle(session: Session, async_session: AsyncSession) -> None:
     db.send(async_session, "id", "topic", 1, key="k", hold=60)
     db.resolve("id", "name", 1)  # wrong
     sql.transaction(timeout="soon")  # wrong
+
+
+@django.transaction(timeout=5)
+def charge(info: durable.Info, order: int) -> str:
+    return info.id
+
+
+async def with_django(ctx: durable.Context) -> None:
+    assert_type(await ctx.run(charge, 17), str)
+    await ctx.run(charge, "17")  # wrong
+    django.start("id", checkout, 17)
+    django.start("id", checkout, "17")  # wrong
+    django.with_options(priority=8).start("id", checkout, "17")  # wrong
+    django.with_options(urgency=8)  # wrong
+    assert_type(django.client().run("id", charge, 17), str)

@@ -97,7 +97,7 @@ class AppTransaction(ABC):
         raise self._refusal
 
 
-class Connector(ABC):
+class AppConnector(ABC):
     """A way into the application's database, for one attempt or one engine."""
 
     # For messages: which database this is, and what makes its tables.
@@ -187,7 +187,7 @@ class Connector(ABC):
             await trio.to_thread.run_sync(thread.join, QUERY_SECONDS, limiter=self._threads)
 
 
-class Interrupted(Exception):
+class WorkCancelled(Exception):
     """The application cancelled the work's asyncio task, as one that cancels every task does."""
 
 

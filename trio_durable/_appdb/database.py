@@ -26,7 +26,7 @@ from .._stores.cipher import KEYS_VARIABLE, Cipher
 from .._stores.encryption import cipher_of
 from .._stores.interface import Store
 from .._values import Codec
-from .connector import AppTransaction, Connector
+from .connector import AppConnector, AppTransaction
 from .keys import TableKeys, announce, ask_about_keys, rekey
 from .outbox import Payload, Relay, ResolvePayload, SendPayload, StartPayload
 
@@ -71,7 +71,7 @@ class AppDatabase(Attachment):
         self._messages: list[tuple[Any, ...]] = []
 
     @abstractmethod
-    def _relay_connector(self) -> Connector:
+    def _relay_connector(self) -> AppConnector:
         """A connector for one engine's own queries, which are many."""
 
     def with_options(self, **options: Unpack[StartKeywords]) -> Self:
@@ -136,7 +136,7 @@ class AppDatabase(Attachment):
         if is_serializable:
             self._writing.ask_at = time.monotonic() + _ASKING_SECONDS
 
-    def _rekey(self, connector: Connector) -> int:
+    def _rekey(self, connector: AppConnector) -> int:
         if not self._writing.keys:
             raise ValueError(
                 f"there is no key to encrypt with; set {KEYS_VARIABLE}, or the option keys, to the "

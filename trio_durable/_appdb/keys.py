@@ -6,7 +6,7 @@ from typing import Any
 
 from .._stores.cipher import Cipher, key_id_of
 from .._stores.interface import Damaged
-from .connector import AppTransaction, Connector
+from .connector import AppConnector, AppTransaction
 
 logger = logging.getLogger("trio_durable")
 
@@ -47,7 +47,7 @@ class TableKeys:
         return key_id_of(data) != self._ciphers[0].ids[0]
 
 
-def announce(connector: Connector, *, has_keys: bool) -> None:
+def announce(connector: AppConnector, *, has_keys: bool) -> None:
     """Leave word of whether the engines have keys."""
     found = connector.read(lambda txn: txn.query(f"SELECT 1 FROM {{receipts}} WHERE {_NOTICE}"))
     if has_keys and not found:
@@ -77,7 +77,7 @@ def ask_about_keys(txn: AppTransaction) -> tuple[bool, bool]:
     return bool(txn.query(f"SELECT {found}")[0][0]), False
 
 
-def rekey(connector: Connector, keys: TableKeys) -> int:
+def rekey(connector: AppConnector, keys: TableKeys) -> int:
     """Bring both tables under the key that writes, and say how many rows that changed."""
     connector.write(_drop_messages)
     announce(connector, has_keys=True)
@@ -105,7 +105,7 @@ class _Encrypted:
         self._table, self._column = table, column
         self._order, self._place = ", ".join(order), ", ".join(place)
 
-    def rekey(self, connector: Connector, keys: TableKeys) -> int:
+    def rekey(self, connector: AppConnector, keys: TableKeys) -> int:
         rewritten, last = 0, None
         while page := connector.read(partial(self._page, last)):
             last = page[-1][1:]

@@ -33,7 +33,7 @@ from .._stores.damage import UNREADABLE, load_all
 from .._stores.interface import Reader, Transaction
 from .._transitions import held, reuse
 from . import receipts
-from .connector import AppTransaction, Connector, Interrupted, brief
+from .connector import AppConnector, AppTransaction, WorkCancelled, brief
 from .keys import HEAD_BYTES, TableKeys, announce
 
 T = TypeVar("T")
@@ -56,10 +56,15 @@ _BATCH_ROWS = 200
 _BATCH_BYTES = 4 << 20
 _ERROR_CHARACTERS = 2000
 
-_WAITING = "FROM {outbox} WHERE failed_at IS NULL ORDER BY id"
-# Such a row is sound, so it never expires: it waits for an engine that has its key.
+# Such a row is sound, so it never expires: it waits for an engine that has its key, and the later
+# rows of its execution wait behind it.
 _LACKED_KEY = (
     f"substr(coalesce(error, ''), 1, {len(MissingKey.__name__)}) = '{MissingKey.__name__}'"
+)
+_LOCKED = f"WHERE failed_at IS NOT NULL AND {_LACKED_KEY}"
+_WAITING = (
+    "FROM {outbox} WHERE failed_at IS NULL AND execution_id NOT IN "
+    f"(SELECT execution_id FROM {{outbox}} {_LOCKED}) ORDER BY id"
 )
 _HEAD = f"substr(payload, 1, {HEAD_BYTES})"
 
@@ -98,7 +103,9 @@ class StartPayload(msgspec.Struct, array_like=True, frozen=True, tag="start"):
         if runtime.worker is not None:
             runtime.worker.reporter.started(draft(now=0))
         check = partial(
-            check_repeat, self.function, self.arguments, lambda first: same(first, self.arguments)
+            check_repeat,
+            *(self.function, self.arguments, lambda first: same(first, self.arguments)),
+            aliases=registry.names_of(self.function),
         )
         return lambda txn: reuse.start(
             txn, draft(now=txn.now), self.arguments, self.messages, check
@@ -161,6 +168,7 @@ class _Delivery:
     """One row on its way: the name of its mark, and its effect or why it can have none."""
 
     mark: bytes
+    execution_id: str
     effect: _Effect | Exception
 
     def take(self, txn: Transaction) -> _RowMark:
@@ -193,16 +201,20 @@ def _generation(reader: Reader) -> bytes | None:
 
 def _carry_out(
     read_in: bytes | None, deliveries: Sequence[_Delivery], txn: Transaction
-) -> list[_RowMark] | None:
-    """Take each row that has no mark, in order. None means that they must be read again."""
+) -> list[_RowMark]:
+    """Take each row that has no mark, in order, and give the marks as far as it got."""
     txn.lock(_GENERATION)
     if _generation(txn) != read_in:
-        return None
+        return []
     stored = txn.get_many([_MARK + each.mark for each in deliveries])
-    return [
-        each.take(txn) if data is None else _decode_mark(data)
-        for each, data in zip(deliveries, stored, strict=True)
-    ]
+    marks, locked = [], set()
+    for each, data in zip(deliveries, stored, strict=True):
+        if each.execution_id in locked:
+            break
+        marks.append(mark := each.take(txn) if data is None else _decode_mark(data))
+        if mark.error is not None and mark.error[0] == MissingKey.__name__:
+            locked.add(each.execution_id)
+    return marks
 
 
 def _forget(marks: Sequence[bytes], txn: Transaction) -> None:
@@ -220,7 +232,7 @@ def _marks_before(time: float, reader: Reader) -> list[bytes]:
 class Relay:
     """An engine's task for one database. It carries out the outbox, and keeps both tables small."""
 
-    def __init__(self, connector: Connector, keys: TableKeys, runtime: Runtime) -> None:
+    def __init__(self, connector: AppConnector, keys: TableKeys, runtime: Runtime) -> None:
         self._connector = connector
         self._keys = keys
         self._runtime = runtime
@@ -237,7 +249,7 @@ class Relay:
         while True:
             try:
                 pause = 0 if await self._turn(pause) else _POLL_SECONDS
-            except Interrupted:
+            except WorkCancelled:
                 pass
             except Exception as error:
                 if problem != (problem := brief(error)):
@@ -246,7 +258,7 @@ class Relay:
                         "a table is missing, %s",
                         *(connector.name, problem, connector.how_to_create),
                     )
-                with suppress(Interrupted):
+                with suppress(WorkCancelled):
                     await connector.run(connector.close, after=backoff.next())
             else:
                 if problem is not None:
@@ -275,12 +287,12 @@ class Relay:
         if not await self._read(lambda txn: txn.query(f"SELECT id {_WAITING} LIMIT 1"), pause):
             return False
         generation = await self._batcher.peek(_generation)
-        if rows := await self._read(_read_batch):
-            deliveries = [self._delivery(row) for row in rows]
-            if (marks := await self._deliver(generation, deliveries)) is not None:
-                for row, error in await self._write(partial(self._settle, rows, marks)):
-                    _log_failure(row, *error)
-                self._spent += [each.mark for each in deliveries]
+        rows = await self._read(_read_batch)
+        deliveries = [self._delivery(row) for row in rows]
+        if rows and (marks := await self._deliver(generation, deliveries)):
+            for row, error in await self._write(partial(self._settle, rows[: len(marks)], marks)):
+                _log_failure(row, *error)
+            self._spent += [each.mark for each in deliveries[: len(marks)]]
         return True
 
     async def _read(self, work: Callable[[AppTransaction], T], pause: float = 0) -> T:
@@ -290,20 +302,20 @@ class Relay:
         return await self._connector.run(partial(self._connector.write, work))
 
     def _delivery(self, row: _WaitingRow) -> _Delivery:
-        mark = digest(f"{row.key} {row.failures}")
+        delivery = partial(_Delivery, digest(f"{row.key} {row.failures}"), row.execution_id)
         # The store decides even a refusal, as another engine may have been able to read the row.
         try:
             id = check_name(row.execution_id, "an execution's id")
             payload = _decode_payload(self._keys.decrypt(row.payload, row.key, id))
-            return _Delivery(mark, payload.effect(id, self._runtime))
+            return delivery(payload.effect(id, self._runtime))
         except msgspec.DecodeError as error:
-            return _Delivery(mark, SerializationError(f"the payload can't be read ({error})"))
+            return delivery(SerializationError(f"the payload can't be read ({error})"))
         except Exception as error:
-            return _Delivery(mark, error)
+            return delivery(error)
 
     async def _deliver(
         self, generation: bytes | None, deliveries: list[_Delivery]
-    ) -> list[_RowMark] | None:
+    ) -> list[_RowMark]:
         while True:
             before = [each.effect for each in deliveries]
             try:
@@ -358,14 +370,13 @@ class Relay:
     def _sweep_failed(self, before: float) -> None:
         """Delete the rows that failed before then, and try those again whose key is at hand."""
         expired = f"FROM {{outbox}} WHERE failed_at < :before AND NOT {_LACKED_KEY}"
-        locked = f"WHERE failed_at IS NOT NULL AND {_LACKED_KEY}"
         read, write = self._connector.read, self._connector.write
         # Look first, since on SQLite even a change of nothing waits for every other writer.
         if read(lambda txn: txn.query(f"SELECT 1 {expired} LIMIT 1", before=txn.timestamp(before))):
             write(lambda txn: txn.change(f"DELETE {expired}", before=txn.timestamp(before)))
-        heads = read(lambda txn: txn.query(f"SELECT DISTINCT {_HEAD} FROM {{outbox}} {locked}"))
+        heads = read(lambda txn: txn.query(f"SELECT DISTINCT {_HEAD} FROM {{outbox}} {_LOCKED}"))
         if readable := [head for (head,) in heads if self._keys.holder(head)]:
-            unlock = f"UPDATE {{outbox}} SET failed_at = NULL {locked} AND {_HEAD} IN :heads"
+            unlock = f"UPDATE {{outbox}} SET failed_at = NULL {_LOCKED} AND {_HEAD} IN :heads"
             write(lambda txn: txn.change(unlock, heads=readable))
 
 

@@ -29,7 +29,7 @@ from .._records.keys import digest
 from .._steps.info import Info, attempt_of
 from .._stores.damage import is_stand_in
 from .._stores.interface import Reader, Transaction
-from .connector import AppTransaction, Connector, brief
+from .connector import AppConnector, AppTransaction, brief
 from .keys import TableKeys
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class TransactionAttempt:
         self,
         info: Info,
         step: Definition,
-        connector: Connector,
+        connector: AppConnector,
         keys: TableKeys,
         code: Callable[[Any], Any],
     ) -> None:

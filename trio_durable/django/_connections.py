@@ -16,7 +16,7 @@ from asgiref.sync import sync_to_async
 from django.db import close_old_connections, connections, reset_queries, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from .._appdb.connector import AppTransaction, Connector
+from .._appdb.connector import AppConnector, AppTransaction
 from .._steps.info import Info
 
 logger = logging.getLogger("trio_durable")
@@ -166,7 +166,7 @@ class OrmTransaction(AppTransaction):
         return self._connection.execute_wrapper(check)
 
 
-class OrmConnector(Connector):
+class OrmConnector(AppConnector):
     """Transactions on one of Django's connections, from any thread.
 
     :param is_own: Whether nobody else uses the connection, or closes it.

@@ -22,7 +22,7 @@ from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.dispatch import receiver
 
-from .._appdb.connector import Connector
+from .._appdb.connector import AppConnector
 from .._appdb.database import AppDatabase
 from .._checks import check_count, shown
 from .._client import Client, connect
@@ -120,7 +120,7 @@ class ProjectDatabase(AppDatabase):
         """Rewrite both tables under the first key, and say how many rows that changed."""
         return self._rekey(OrmConnector(connections[self.alias]))
 
-    def _relay_connector(self) -> Connector:
+    def _relay_connector(self) -> AppConnector:
         return OrmConnector(connections.create_connection(self.alias), is_own=True)
 
 

@@ -27,7 +27,7 @@ from django.utils import timezone
 
 from .._api.engine import Engine
 from .._api.runtime import Runtime, open_runtime
-from .._appdb.connector import Connector
+from .._appdb.connector import AppConnector
 from .._appdb.database import keys_for
 from .._appdb.outbox import Relay
 from .._checks import Duration, check_duration
@@ -67,7 +67,7 @@ class _TestDatabase(ProjectDatabase):
 
     in_test = True
 
-    def _relay_connector(self) -> Connector:
+    def _relay_connector(self) -> AppConnector:
         return _SharingConnector(connections[self.alias])
 
     async def _attach(self, runtime: Runtime) -> None:
@@ -132,7 +132,7 @@ class Sandbox:
 
     def _catch_up(self) -> None:
         """Bring the store to where the test's transaction is, and leave a new stamp."""
-        receipts = model("Receipt").objects.using(project().alias)
+        receipts = model("ReceiptRow").objects.using(project().alias)
         found = receipts.filter(**_STAMP).values_list("run", flat=True).first()
         if found is not None and found == self._stamp:
             self._copy("store", found)

@@ -22,7 +22,7 @@ class OutboxRow(models.Model):
         indexes = (models.Index(fields=["failed_at", "id"], name="durable_outbox_waiting"),)
 
 
-class Receipt(models.Model):
+class ReceiptRow(models.Model):
     """The proof that a transaction step has committed, with its result."""
 
     pk = models.CompositePrimaryKey("call", "step")

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 import trio
 from sqlalchemy.util import greenlet_spawn
 
-from .._appdb.connector import QUERY_SECONDS, AppTransaction, Connector, Interrupted
+from .._appdb.connector import QUERY_SECONDS, AppConnector, AppTransaction, WorkCancelled
 from .._steps.loops import run_on_asyncio
 
 T = TypeVar("T")
@@ -171,7 +171,7 @@ class AlchemyTransaction(AppTransaction):
                 sa.event.remove(self.connection, name, listener)
 
 
-class AlchemyConnector(Connector):
+class AlchemyConnector(AppConnector):
     """Takes a connection from the application's pool for each transaction.
 
     :param keep_from: Instead, take one from this pool, and keep it until `close`.
@@ -236,7 +236,7 @@ class AlchemyConnector(Connector):
         try:
             return await run_on_asyncio(on_asyncio)
         except asyncio.CancelledError:
-            raise Interrupted from None
+            raise WorkCancelled from None
 
     async def briefly(self, work: Callable[[], object]) -> None:
         """On asyncio, if the engine is async."""

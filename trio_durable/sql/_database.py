@@ -16,7 +16,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, a
 from sqlalchemy.util import greenlet_spawn
 
 from .._api.runtime import Runtime
-from .._appdb.connector import Connector
+from .._appdb.connector import AppConnector
 from .._appdb.database import AppDatabase
 from .._checks import Duration, shown
 from .._functions.function import Function
@@ -172,7 +172,7 @@ class Database(AppDatabase):
             self._refuse_if_engines_have_keys(AlchemyTransaction(connection))
         session.add(row)
 
-    def _relay_connector(self) -> Connector:
+    def _relay_connector(self) -> AppConnector:
         pool = self._engine.pool
         # Without a pool, each look at the outbox would make a connection.
         return AlchemyConnector(self._engine, keep_from=pool if type(pool) is sa.NullPool else None)
@@ -227,7 +227,7 @@ def _steps_at_once(engine: sa.Engine) -> int:
     return (isinstance(engine.pool, sa.QueuePool) and engine.pool.size()) or sys.maxsize
 
 
-def _block_on(engine: sa.Engine, work: Callable[[Connector], T]) -> T:
+def _block_on(engine: sa.Engine, work: Callable[[AppConnector], T]) -> T:
     if not engine.dialect.is_async:
         return work(AlchemyConnector(engine))
 

@@ -100,13 +100,11 @@ def _session_class(plain: Callable[..., Any]) -> type[Any]:
     first = next(iter(signature_of(plain).parameters.values()), None)
     if first is not None and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
         annotation = underlying(first.annotation, plain)
-        if annotation is first.empty or annotation is Any:
+        # A string is a name that is imported only for type checkers.
+        if annotation is first.empty or annotation is Any or isinstance(annotation, str):
             return wanted
         if isinstance(annotation, type) and issubclass(annotation, wanted):
             return annotation
-        # Imported only for type checkers.
-        if isinstance(annotation, str) and annotation.rpartition(".")[2] == wanted.__name__:
-            return wanted
     raise TypeError(
         f"the first parameter of {plain.__qualname__} must be its session: a Session for a plain "
         "`def`, and an AsyncSession for an `async def`"

@@ -29,7 +29,7 @@ class Migration(migrations.Migration):  # noqa: D101
             },
         ),
         migrations.CreateModel(
-            name="Receipt",
+            name="ReceiptRow",
             fields=[
                 ("pk", models.CompositePrimaryKey("call", "step", serialize=False)),
                 ("call", models.TextField()),
