@@ -12,8 +12,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import trio_durable as durable
 from tests.programs import COMMAND, line_with, running, until
-from trio_durable._api.engine import runtime_of
-from trio_durable._api.health import Health, health_of
 from trio_durable._pool.serving import check_settings
 from trio_durable._steps import loops
 
@@ -133,17 +131,17 @@ async def nothing() -> None:
 
 async def test_health_tells_of_a_silent_database_and_of_stopping(postgres_url, postgres_proxy):
     async with durable.open_engine(postgres_proxy.route(postgres_url), [nothing]) as engine:
-        assert await health_of(runtime_of(engine)) == Health(True, [])
+        assert await engine.health() == durable.Health(True, [])
         postgres_proxy.hang()
         for _ in range(2):
             with trio.fail_after(10):
-                health = await health_of(runtime_of(engine))
+                health = await engine.health()
             assert not health.ok and "store gave no answer" in health.problems[0]
         postgres_proxy.resume()
         postgres_proxy.disconnect()
-        while not (await health_of(runtime_of(engine))).ok:
+        while not (await engine.health()).ok:
             await trio.sleep(0.05)
-    assert (await health_of(runtime_of(engine))).problems == ["The engine is stopping."]
+    assert (await engine.health()).problems == ["The engine is stopping."]
 
 
 @pytest.mark.parametrize(

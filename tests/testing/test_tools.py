@@ -94,6 +94,8 @@ async def test_misuse_is_refused_with_a_remedy(tmp_path):
     with pytest.raises(TypeError, match="must be a function"):
         async with open_test_engine([daily], replace={stamp: 5}):
             pass
+    with pytest.raises(TypeError, match="no option 'dependences'; did you mean 'dependencies'"):
+        await crash_test(approval, dependences=[])
     async with durable.open_engine(tmp_path) as engine:
         with pytest.raises(TypeError, match="open it with open_test_engine"):
             await advance(engine, 1)

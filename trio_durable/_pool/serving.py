@@ -79,11 +79,8 @@ def check_settings(
     **options: Any,
 ) -> WorkerSettings:
     """Check the options here, where a mistake is reported once. Nothing is imported yet."""
-    for name in sorted(options.keys() - _PLAIN):
-        known = [*_PLAIN, "dependencies", "converter", "propagate", "around_step", "keys"]
-        likely = difflib.get_close_matches(name, known, 1)
-        remedy = f"did you mean {likely[0]!r}?" if likely else f"there are {', '.join(known)}"
-        raise TypeError(f"a worker has no option {name!r}; {remedy}")
+    known = [*_PLAIN, "dependencies", "converter", "propagate", "around_step", "keys"]
+    refuse_unknown_options("a worker", options, known)
     checked = Options(**options)
     if not checked.targets:
         raise ValueError(
@@ -101,6 +98,14 @@ def check_settings(
         around_step=_references(around_step, "around_step"),
         prepare=prepare,
     )
+
+
+def refuse_unknown_options(taker: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Name an option that doesn't exist, and the one that was probably meant."""
+    if unknown := sorted(set(given).difference(known)):
+        likely = difflib.get_close_matches(unknown[0], known, 1)
+        remedy = f"did you mean {likely[0]!r}?" if likely else f"there are {', '.join(known)}"
+        raise TypeError(f"{taker} has no option {unknown[0]!r}; {remedy}")
 
 
 def _references(given: Any, what: str) -> list[str]:

@@ -45,8 +45,8 @@ def run(
 ) -> T:
     """Run a workflow in virtual time, and give its result or raise its exception. It blocks.
 
-    The options are those of `crash_test`. For async steps that are written for asyncio, pass
-    ``loop="asyncio"``, where ``drive`` then runs too.
+    Its arguments go by position, and the options are those of `crash_test`. For async steps that
+    are written for asyncio, pass ``loop="asyncio"``, where ``drive`` then runs too.
 
     :raises AssertionError: If the workflow can't finish. If it blocks, that is also a
         :exc:`~trio_durable.Blocked`.

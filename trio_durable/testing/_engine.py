@@ -1,6 +1,7 @@
 """An engine on a throwaway store, and stand-ins for steps and for what steps are given."""
 
 import copy
+import inspect
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from .._checks import Duration, check_count, check_timeout, shown
 from .._commit.writer import Writer
 from .._errors import NotFound
 from .._functions.function import AnyFunction, Definition, Function, definition_of
+from .._pool.serving import refuse_unknown_options
 from .._portal import call_in_trio
 from .._steps.info import Info
 from .._steps.steps import AttemptView
@@ -62,6 +64,7 @@ def options_for_tests(
     time: VirtualTime | None = None,
 ) -> Options:
     """Settings that swap some steps, and have virtual time wait for those that take real time."""
+    refuse_unknown_options("a test engine", options, inspect.signature(Options).parameters)
     settings = _VirtualOptions(functions, **options)
     settings.time = time or VirtualTime()
 

@@ -67,7 +67,7 @@ class Subject:
         self._replace = replace
         self.drive = drive
         self.functions = dict.fromkeys([workflow, *functions])
-        self._targets = {"default", *Options(**options).targets}
+        self._targets = {"default", *options_for_tests((), None, options).targets}
         self._options = options
 
     def client_options(self, time: VirtualTime) -> Options:
