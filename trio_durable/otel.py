@@ -54,9 +54,6 @@ class _Telemetry:
             self._latest_spans = _Spans(provider)
         return self._latest_spans
 
-    def trace(self) -> bytes:
-        return _current_origin()
-
     def committed(self, operations: int, seconds: float) -> None:
         self._instruments.commit_size.record(operations)
         self._instruments.commit_time.record(seconds)

@@ -15,9 +15,6 @@ class Observer(Protocol):
     ``workflows`` are the call ids of the sub-workflows that the execution has entered.
     """
 
-    def trace(self) -> bytes:  # MOVED
-        """MOVED to `current_trace`."""
-
     def committed(self, operations: int, seconds: float) -> None:
         """A batch is back from the writer."""
 
