@@ -14,7 +14,7 @@ FUNCTIONS = "tests.operations.desk:functions"
 
 def test_an_approval_is_acknowledged_with_no_worker_and_then_followed(store):
     with serve(store) as server, browse(server.url) as page:
-        page.goto("")
+        page.goto("executions")
         page.get_by_label("Id begins with").fill("order-17")
         page.keyboard.press("Enter")
         expect(page.locator("tbody tr")).to_have_count(1)
@@ -22,7 +22,7 @@ def test_an_approval_is_acknowledged_with_no_worker_and_then_followed(store):
         expect(page.locator("#why")).to_contain_text("Waiting for promise 'approval'")
         shoot(page, "execution")
 
-        page.locator("summary", has_text="charge").first.click()
+        page.locator("#calls summary", has_text="charge").first.click()
         refreshed(page)
         expect(page.locator("details[open]")).to_contain_text("the bank hung up")
         behind = button(page, "Resolve with false")
@@ -145,7 +145,7 @@ def test_steering_is_confirmed_and_says_what_came_of_it(store):
         expect(button(page, "Terminate it")).to_be_hidden()
         for key in ("Enter", "Tab", "Enter"):
             page.keyboard.press(key)
-        expect(page.locator("h1 .badge")).to_have_text("cancelled")
+        expect(page.locator("h1 .badge")).to_have_text("terminated")
 
         page.goto("execution?id=job-0")
         button(page, "Retry").click()
@@ -157,10 +157,11 @@ def test_steering_is_confirmed_and_says_what_came_of_it(store):
         button(page, "Pause").click()
         expect(page.locator("h2 .badge")).to_have_text("paused")
         expect(button(page, "Resume")).to_be_focused()
-        button(page, "Backfill").click()
+        page.get_by_role("link", name="Backfill").click()
         page.get_by_label("From").fill("2020-01-01")
         page.get_by_label("Up to").fill("2023-01-01")
-        button(page, "Add the ticks").click()
+        button(page, "Count the ticks").click()
+        button(page, "Add 3 ticks").click()
         expect(page.locator("#notice")).to_contain_text("added 3 ticks")
         button(page, "Run now").click()
         button(page, "Start it").click()
@@ -177,14 +178,14 @@ def test_steering_is_confirmed_and_says_what_came_of_it(store):
 def test_acting_on_a_whole_search(store):
     fill_queue(store, 1100)
     with serve(store) as server, browse(server.url) as page:
-        page.goto("?tag=batch=7")
+        page.goto("executions?tag=batch=7")
         page.get_by_role("link", name="Retry all").click()
         shoot(page, "bulk")
         button(page, "Retry 4 executions").dblclick()
         expect(page.locator("#progress")).to_contain_text("3 executions retried, and 1 skipped")
         expect(page.locator("#skipped")).to_contain_text("fork")
 
-        page.goto("?tag=lot=1")
+        page.goto("executions?tag=lot=1")
         page.get_by_role("link", name="Terminate all").click()
         command(store, "start", "latecomer", "unlisted", "--tag", "lot=1")
         button(page, "Terminate 1,100 executions").click()
@@ -200,4 +201,4 @@ def test_it_works_without_scripts(store):
         expect(page.locator("#notice")).to_contain_text("Promise 'buried' is resolved")
         button(page, "Terminate").click()
         button(page, "Terminate it").click()
-        expect(page.locator("h1 .badge")).to_have_text("cancelled")
+        expect(page.locator("h1 .badge")).to_have_text("terminated")

@@ -30,12 +30,12 @@ CONTRAST = """selector => {
 
 def test_finding_the_trouble(store):
     with serve(store) as server, browse(server.url) as page:
-        page.goto("attention")
+        page.goto("failures")
         shoot(page, "attention")
         expect(page.locator("#blocked")).to_contain_text("nap")
         expect(page.locator("#unserved")).to_contain_text("serves target 'warehouse'")
-        expect(page.locator("#retrying tbody tr")).to_have_count(1)
-        page.get_by_role("link", name="caller").click()
+        expect(page.locator("#retrying .group")).to_have_count(1)
+        page.get_by_role("link", name="caller").last.click()
         page.locator("#calls summary").first.click()
         expect(page.locator(".errors")).to_contain_text("no answer to ring 1")
         expect(page.locator(".errors")).to_contain_text("no answer to ring 2")
@@ -61,7 +61,7 @@ def test_finding_the_trouble(store):
 
 def test_updates_keep_focus_clicks_selection_and_drafts(store):
     with serve(store) as server, browse(server.url) as page:
-        page.goto("")
+        page.goto("executions")
         (link := page.get_by_role("link", name="pet", exact=True)).focus()
         command(store, "start", "newcomer", "echo", "1")
         expect(page.get_by_role("link", name="newcomer")).to_be_visible()
@@ -76,7 +76,7 @@ def test_updates_keep_focus_clicks_selection_and_drafts(store):
         (draft := page.locator("#inputs textarea")).fill("half a thou")
         page.locator("#why p").first.select_text()
         command(store, "terminate", "pet")
-        expect(page.locator("h1 .badge")).to_have_text("cancelled")
+        expect(page.locator("h1 .badge")).to_have_text("terminated")
         expect(page.locator("#held")).to_be_visible()
         assert "Waiting for a message" in page.evaluate("getSelection().toString()")
         page.locator("h1").click()
@@ -119,7 +119,7 @@ def test_signing_in_and_out_and_a_server_that_hangs(store):
 @pytest.mark.parametrize(("viewport", "scheme"), [(WIDE, "light"), (NARROW, "dark")])
 def test_any_text_is_legible_at_either_width(store, viewport, scheme):
     with serve(store) as server, browse(server.url, viewport=viewport, color_scheme=scheme) as page:
-        page.goto("")
+        page.goto("executions")
         shoot(page, f"list-{scheme}")
         for id in [*ORDINARY, LONG_ID]:
             assert (

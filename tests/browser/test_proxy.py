@@ -70,7 +70,7 @@ def test_signing_in_and_acting_through_a_proxy(store, tmp_path, host):
         [cookie] = page.context.cookies()
         assert (cookie["secure"], cookie["httpOnly"], cookie["path"]) == (True, True, "/ops")
 
-        page.get_by_role("link", name="Executions").click()
+        page.get_by_role("link", name="Overview").click()
         assert urlsplit(page.url).path == "/ops/"
         button(page, "Sign out").click()
         expect(page.locator("h1")).to_have_text("Sign in")

@@ -28,6 +28,13 @@ def link(page, id):
     return html.unescape(re.search(f'id="{id}"[^>]* (?:href|action)="([^"]*)"', page)[1])
 
 
+async def go_ahead(http, page, id="go", **fields):
+    """Post the form with this id, with its hidden fields."""
+    form = page[page.index(f'id="{id}"') :].partition("</form>")[0]
+    hidden = re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', form)
+    return await http.post(link(page, id), data=dict(hidden) | fields, follow_redirects=True)
+
+
 def prepare(location, functions, work):
     """Run ``work(engine)`` in virtual time, beginning 100 seconds ago."""
     clock = trio.testing.MockClock(autojump_threshold=0)

@@ -12,15 +12,13 @@ import trio_durable as durable
 from tests import shop
 from tests.operations import desk
 from tests.programs import worker
-from trio_durable._inspect.listing import Filter
-from trio_durable._operator.bulk import Bulk
-from trio_durable._operator.offer import offer
+from trio_durable._operator.actions import Bulk, offer, transact, transact_each
 from trio_durable._operator.text import printable
-from trio_durable._operator.writing import transact, transact_each
 from trio_durable._records.journal import Kind
 from trio_durable._transitions.basics import chunk_key
+from trio_durable._transitions.find import Filter
 
-from .conftest import TOKEN, browser_of, fill_queue, link
+from .conftest import TOKEN, browser_of, fill_queue, go_ahead, link
 from .test_cli import cli, data
 from .test_web import visit
 
@@ -88,7 +86,7 @@ async def test_a_wait_that_begins_after_the_first_look_is_still_checked(world, m
             await trio.sleep(60)
             return await transact(*arguments)
 
-        monkeypatch.setattr("trio_durable._operator.offer.transact", once_it_waits)
+        monkeypatch.setattr("trio_durable._operator.actions.transact", once_it_waits)
         with pytest.raises(durable.SerializationError, match="expected bool"):
             await offer(engine, "late", Kind.PROMISE, "approval", b'"yes"')
         assert await handle.status() == "suspended"
@@ -114,7 +112,7 @@ def test_an_interrupted_bulk_command_is_finished_by_repeating_it(tmp_path, monke
 
     store = fill_queue(str(tmp_path), 450)
     with monkeypatch.context() as patch:
-        patch.setattr("trio_durable._operator.bulk.transact_each", interrupt_the_batch)
+        patch.setattr("trio_durable._operator.actions.transact_each", interrupt_the_batch)
         report = data(store, "terminate", "--tag=lot=1", "--yes", code=130)
     assert 0 < report["done"] == len(ids(store, "--status=cancelled")) < report["matched"] == 450
     assert data(store, "terminate", "--tag=lot=1", "--yes")["done"] == 450 - report["done"]
@@ -162,10 +160,17 @@ def test_rekey_encrypts_a_plain_store(filled, monkeypatch):
 
 async def test_every_page_opens_and_a_form_posted_twice_acts_once(troubled):
     async with visit(troubled) as (http, engine):
-        for path in ("attention", "schedules", "workers", "limits", "bulk?action=retry&roots=on"):
+        for path in (
+            "",
+            "failures",
+            "schedules",
+            "workers",
+            "limits",
+            "bulk?action=retry&roots=on",
+        ):
             page = await http.get(f"/{path}")
             assert page.is_success and "<img" not in page.text
-        assert "<b>4</b> rejected" in (await http.get("/?tag=batch=7")).text
+        assert "<b>4</b> rejected" in (await http.get("/executions?tag=batch=7")).text
         assert "whole number" in (await http.get("/execution?id=pet&before=x")).text
         assert (await http.get("/value?id=cart&state=phase")).text == "shopping"
         assert (await http.get("/value?id=cart&call=9.9")).status_code == 404
@@ -201,11 +206,12 @@ async def test_a_damaged_journal_stops_only_its_own_execution(troubled):
 
     async with visit(troubled) as (http, engine):
         await transact(engine, "pet", damage)
-        assert "order-17" in (await http.get("/")).text
+        assert "order-17" in (await http.get("/executions")).text
         assert "Terminate it" in (await http.get("/execution?id=pet")).text
         await http.post("/execution?id=pet&action=terminate")
         assert await (await engine.get("pet")).status() == "cancelled"
         bulk = Bulk(engine, "retry", Filter(function="job"), time.time())
+        await bulk.choose(10)
         await bulk.advance()
         assert bulk.done == 2 and "damaged" in bulk.skipped["job-1"]
 
@@ -226,22 +232,25 @@ async def test_a_tag_leads_to_those_that_have_it_and_no_others(tmp_path, tags):
         found = (await http.get(re.search(r'class="tag" href="([^"]*)"', page)[1])).text
         assert "wanted" in found and "bystander" not in found
         confirm = (await http.get(link(found, "bulk-terminate"))).text
-        await http.post(link(confirm, "go"))
+        await go_ahead(http, confirm)
         assert [each.id async for each in engine.executions(status="cancelled")] == ["wanted"]
 
 
-async def test_a_search_that_has_grown_since_it_was_confirmed_is_left_alone(world):
+async def test_a_bulk_action_touches_only_what_was_counted_and_still_matches(world):
     async with world.engine(shop.functions) as engine, browser_of(engine) as http:
-        await engine.start("first", shop.fail, "now")
-        second = await engine.start("second", shop.fail, "later").delay(100)
-        await trio.sleep(10)
-        confirm = (await http.get("/bulk?action=retry&status=rejected")).text
-        assert "Retry 1 execution?" in confirm
+        # As many match at the end as at the start, so counts alone would show no change.
+        unseen = await engine.start("unseen", shop.approve).delay(100)
+        stays, leaves = [await engine.start(id, "unlisted") for id in ("stays", "leaves")]
+        await engine.start("arrives", "unlisted").delay(100)
+        confirm = (await http.get("/bulk?action=cancel&status=queued")).text
+        assert "Cancel 2 executions?" in confirm and "arrives" not in confirm
+        await engine.terminate(leaves.id)
         await trio.sleep(200)
-        refused = await http.post(link(confirm, "go"), data={"key": "k"})
-        assert refused.status_code == 409 and "more than the 1 execution" in refused.text
-        await trio.sleep(10)
-        assert (await second.describe()).earlier_errors == ()
+        report = (await go_ahead(http, confirm)).text
+        assert "1 execution asked to cancel, and 1 skipped" in report
+        assert "it is cancelled by now" in report
+        assert await stays.status() == "cancelled" and await unseen.status() == "suspended"
+        assert await (await engine.get("arrives")).status() == "queued"
 
 
 def test_a_value_that_could_not_be_checked_says_so(filled_lmdb):

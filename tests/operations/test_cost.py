@@ -111,6 +111,6 @@ async def test_schedules_come_in_pages(world, monkeypatch):
         assert ">paused<" in paused.text and "every-a" not in paused.text
 
         world.set_time(datetime(2040, 1, 1, tzinfo=UTC))
-        attention = (await http.get("/attention")).text
+        attention = (await http.get("/")).text
         assert "Only the first 2" in attention and "No worker is up" in attention
         assert 'href="./schedules?after=every-a"><bdi>every-b' in attention

@@ -12,7 +12,7 @@ from tests.shop import HOSTILE
 from trio_durable import aio
 from trio_durable.web import create_app
 
-from .conftest import BEARER, TOKEN, browser_of, link
+from .conftest import BEARER, TOKEN, browser_of, go_ahead
 
 
 @asynccontextmanager
@@ -27,19 +27,23 @@ async def visit(store, *, mount="", peer="127.0.0.1", **options):
 
 async def test_pages_show_counts_search_and_reasons(filled):
     async with visit(filled) as (http, _):
-        assert "<b>9</b> all" in (await http.get("/")).text
-        found = (await http.get("/?prefix=+order-&status=suspended")).text
+        assert "<b>9</b> all" in (await http.get("/executions")).text
+        found = (await http.get("/executions?prefix=+order-&status=suspended")).text
         assert "order-17" in found and "order-18" not in found
         page = html.unescape((await http.get("/execution?id=order-17")).text)
         assert "Waiting for promise 'approval'" in page and "<rect" in page
         assert (await http.get("/execution?id=nobody")).status_code == 404
-        for path in ("/?status=stuck", "/execution", "/execution?id=pet&before=x"):
+        for path in ("/executions?status=stuck", "/execution", "/execution?id=pet&before=x"):
             assert (await http.get(path)).status_code == 400
 
 
 async def test_stored_text_stays_text(filled_lmdb):
     async with visit(filled_lmdb) as (http, _):
-        for path, query in [("/", {}), ("/", {"prefix": HOSTILE}), ("/execution", {"id": HOSTILE})]:
+        for path, query in [
+            ("/executions", {}),
+            ("/executions", {"prefix": HOSTILE}),
+            ("/execution", {"id": HOSTILE}),
+        ]:
             page = (await http.get(path, params=query)).text
             assert "&lt;img src=x" in page and "<img" not in page
 
@@ -128,6 +132,6 @@ def test_it_acts_under_asyncio(filled_lmdb):
             url = "/execution?id=order-17&action=resolve&name=approval"
             assert (await http.post(url, data={"value": "true"})).status_code == 303
             confirm = (await http.get("/bulk?action=terminate&function=adopt")).text
-            assert "1 execution terminated" in (await http.post(link(confirm, "go"))).text
+            assert "1 execution terminated" in (await go_ahead(http, confirm)).text
 
     asyncio.run(main())

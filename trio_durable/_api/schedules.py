@@ -16,7 +16,7 @@ from .._commit.batcher import Batcher
 from .._errors import LimitExceeded
 from .._functions.function import Function
 from .._functions.registry import Registry
-from .._inspect.paging import Pages
+from .._inspect.inspector import Paged
 from .._inspect.schedules import ScheduleInfo, schedule_infos
 from .._lazy import Lazy
 from .._portal import portable
@@ -25,9 +25,11 @@ from .._records.schedule import CatchUp, Overlap, Schedule
 from .._stores.interface import Reader, Transaction
 from .._transitions import schedules
 from .._transitions.cron import UnusableTiming, ticks
+from .._values import as_written
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
 from .handle import Handle
+from .runtime import Runtime
 from .starts import Invocation
 
 P = ParamSpec("P")
@@ -62,6 +64,7 @@ class ScheduleCalls(ABC):
 
     _batcher: Batcher
     _registry: Registry
+    _runtime: Runtime
 
     @abstractmethod
     async def get(self, id: str, /) -> Handle[Any]:
@@ -99,7 +102,7 @@ class ScheduleCalls(ABC):
                 after = found[-1].name
             return found
 
-        return Pages(page)
+        return Paged(page)
 
     async def unschedule(self, name: str, /) -> None:
         """Delete a schedule. The executions that it has started or backfilled go on."""
@@ -114,7 +117,7 @@ class ScheduleCalls(ABC):
 
         :raises ValueError: If this process can't load its time zone or expression.
         """
-        schedule = await self._stored_schedule(name)
+        schedule = await _stored_schedule(self._batcher, name)
         ticks(schedule.cron, schedule.timezone, self._batcher.store.now())
         await self._change_schedule(name, schedules.resume)
 
@@ -128,7 +131,8 @@ class ScheduleCalls(ABC):
             purged. The id then comes from the key.
         """
         key = None if key is None else check_name(key, "a key")
-        start = functools.partial(schedules.trigger, key=key)
+        context = self._runtime.options.contexts.capture()
+        start = functools.partial(schedules.trigger, key=key, context=context)
         return await self.get(await self._change_schedule(name, start))
 
     async def backfill(self, name: str, start: datetime, end: datetime, /) -> int:
@@ -137,24 +141,18 @@ class ScheduleCalls(ABC):
         They have their usual ids and `Context.scheduled_at`. Under ``"skip"`` they are stored
         suspended, and run one after another. A tick whose id exists is left out, so a call that
         was interrupted can be repeated. It returns, with how many it added, once they are stored.
+        Ticks that are still to come are left to the schedule.
 
         :raises ValueError: If a time has no zone, or ``end`` is before ``start``.
         :raises LimitExceeded: If that is more than 10,000 ticks. None is added.
         """
-        since, until = _check_time(start, "start"), _check_time(end, "end")
-        if until < since:
-            raise ValueError(f"end ({end}) is before start ({start}); give the earlier time first")
-        wanted = await _ticks_between(await self._stored_schedule(name), since, until)
+        wanted = await past_ticks(self._batcher, name, start, end)
         total = 0
         while wanted:
             add = functools.partial(schedules.backfill, ticks=wanted)
             done, added = await self._change_schedule(name, add)
             wanted, total = wanted[done:], total + added
         return total
-
-    async def _stored_schedule(self, name: str) -> Schedule:
-        name = check_name(name, "a schedule's name")
-        return await self._batcher.peek(lambda reader: schedules.existing(reader, name))
 
     async def _change_schedule(self, name: str, transition: Callable[[Transaction, str], T]) -> T:
         name = check_name(name, "a schedule's name")
@@ -174,7 +172,8 @@ class Scheduling(Lazy[None]):
             catch_up="latest",
             function=call.name,
             version=call.version,
-            arguments=call.arguments,
+            # Each tick takes the defaults of the code that first runs it.
+            arguments=as_written(call.arguments),
             by_name=call.by_name,
             target=DEFAULT_TARGET,
             priority=DEFAULT_PRIORITY,
@@ -227,7 +226,19 @@ class Scheduling(Lazy[None]):
             after = page[-1].id, page[-1].serial
 
 
-async def _ticks_between(schedule: Schedule, since: float, until: float) -> list[float]:
+async def _stored_schedule(batcher: Batcher, name: str) -> Schedule:
+    name = check_name(name, "a schedule's name")
+    return await batcher.peek(lambda reader: schedules.existing(reader, name))
+
+
+async def past_ticks(batcher: Batcher, name: str, start: datetime, end: datetime) -> list[float]:
+    """The ticks that a backfill covers, whether or not they have run."""
+    since, until = _check_time(start, "start"), _check_time(end, "end")
+    if until < since:
+        raise ValueError(f"end ({end}) is before start ({start}); give the earlier time first")
+    schedule = await _stored_schedule(batcher, name)
+    # One that ran early would take its id, and so not run when its time came.
+    until = min(until, math.nextafter(batcher.store.now(), math.inf))
     # Ticks are whole seconds.
     following = ticks(schedule.cron, schedule.timezone, math.ceil(since) - 1)
     found: list[float] = []

@@ -1,8 +1,10 @@
-"""What several commands share: options, opening the store, and output."""
+"""What several commands share: options, reading values, opening the store, and output."""
 
 import functools
 import json
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,6 +17,7 @@ from rich.text import Text
 
 from .._api.engine import Engine, open_existing
 from .._operator.text import jsonable, printable
+from .._operator.typed import MAX_JSON_BYTES, read_duration, read_json
 from .._records.execution import Status
 
 STATE_STYLES = {
@@ -27,6 +30,8 @@ STATE_STYLES = {
     "rejected": "red",
     "timed out": "red",
     "cancelled": "dim",
+    "terminated": "dim",
+    "paused": "yellow",
 }
 
 
@@ -53,6 +58,56 @@ store_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
+# So that a negative number is a value and not an option.
+TAKES_JSON = {"ignore_unknown_options": True}
+
+
+class Json(click.ParamType):  # type: ignore[type-arg]
+    """JSON itself, ``@FILE``, or ``-`` for stdin."""
+
+    name = "json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Give the parsed value, in a tuple because click takes None for a missing one."""
+        if value == "-":
+            return (read_json(sys.stdin.buffer.read(MAX_JSON_BYTES + 1), "stdin"),)
+        if value.startswith("--"):
+            raise click.NoSuchOption(value, ctx=ctx)
+        if not value.startswith("@"):
+            return (read_json(value, f"the argument {value[:40]!r}"),)
+        try:
+            with Path(value[1:]).expanduser().open("rb") as file:
+                return (read_json(file.read(MAX_JSON_BYTES + 1), f"the file {value[1:]}"),)
+        except OSError as error:
+            raise click.ClickException(f"can't read {value[1:]}: {error.strerror}") from None
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg]
+    """A duration such as ``90``, ``15m`` or ``1d12h``."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Give seconds."""
+        if (seconds := read_duration(str(value))) is None:
+            self.fail(f"{value!r} isn't a duration; write seconds, or such as 15m, 12h or 30d")
+        return seconds
+
+
+# Passes ``keywords``, for `read_keywords`.
+keywords_option = click.option(
+    "--kwarg", "keywords", type=(str, Json()), multiple=True, metavar="NAME JSON"
+)
+
+
+def read_keywords(keywords: list[tuple[str, tuple[Any]]]) -> dict[str, Any]:
+    """The keyword arguments of a call."""
+    kwargs = {name: value for name, (value,) in keywords}
+    if len(kwargs) < len(keywords):
+        raise click.UsageError("a --kwarg is given twice; keep one")
+    return kwargs
+
+
 def with_engine(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     """Add ``--store``, and run the command in trio with a client of that store."""
 
@@ -74,10 +129,16 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--status", type=statuses),
         click.option("--function", help="Only those of the function with this name."),
+        click.option("--target", help="Only those for this target."),
+        click.option("--error", metavar="CLASS", help="Only those that this exception rejected."),
+        click.option("--reason", metavar="TEXT", help="Only those whose block begins so."),
         click.option("--prefix", help="Only ids that begin so."),
         click.option("--tag", "tags", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
         click.option("--since", metavar="TIME", help="Created since: 2030-01-31T09:30, or 2h."),
         click.option("--until", metavar="TIME", help="Created before."),
+        click.option("--finished", is_flag=True, help="Only those that have ended, by when."),
+        click.option("--finished-since", metavar="TIME", help="Ended since."),
+        click.option("--finished-until", metavar="TIME", help="Ended before."),
         click.option("--roots", is_flag=True, help="Leave out children that a parent awaits."),
         click.option("--retrying", is_flag=True, help="Only those with a step between attempts."),
     ]

@@ -1,22 +1,55 @@
-"""Commands that list and export executions."""
+"""Commands that only look: lists, failures and activity, and one execution in full."""
 
 import math
+from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import attrs
 import click
+from attrs.filters import exclude
+from rich.text import Text
 
 from .._api.engine import Engine, inspector_of
 from .._checks import check_name
+from .._inspect import listing
+from .._inspect.history import HistoryEntry
+from .._inspect.overview import Overview
 from .._inspect.views import ExecutionInfo
-from .._operator.filters import read_filter, tag_line
-from .._operator.reasons import row_reason
-from .._operator.text import jsonable, printable, relative, stamp
-from .common import filter_options, json_option, json_text, print_table, with_engine
+from .._inspect.window import WINDOW_ENTRIES, Calls, TreeRow, tree
+from .._operator.reasons import reasons, row_reason
+from .._operator.text import (
+    brief,
+    brief_arguments,
+    brief_error,
+    counted,
+    jsonable,
+    printable,
+    quoted,
+    relative,
+    sized,
+    span,
+    stamp,
+    standing,
+)
+from .._operator.typed import read_filter, read_time, tag_line
+from .common import (
+    STATE_STYLES,
+    console,
+    filter_options,
+    json_option,
+    json_text,
+    print_json,
+    print_table,
+    with_engine,
+)
 
 _SCREEN = 50
 _PAGE = 1000
+_DEEPEST_INDENT = 16
+_TOTALS = 5
 
 
 @click.command("list")
@@ -36,21 +69,22 @@ async def list_executions(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """List executions, newest first or, given --prefix, by id."""
+    """List executions, newest first: by creation, or by ending, or, given --prefix, by id."""
     inspector = inspector_of(engine)
     wanted = read_filter(inspector.now(), **filters)
-    after = after and check_name(after, "--after")
+    place = wanted.place_of(await inspector.record(check_name(after, "--after"))) if after else None
     workers = await inspector.workers() if why else None
     left = limit or (math.inf if as_json else _SCREEN)
     shown: list[tuple[ExecutionInfo, str | None]] = []
     opening, more = "[", True
     while more and left:
-        rows, more, now = await inspector.page(
-            wanted, size=int(min(left, _PAGE)), after=after, oldest_first=oldest_first, explain=why
+        page = partial(listing.page, wanted=wanted, size=int(min(left, _PAGE)), after=place)
+        rows, more, now = await inspector.read(
+            partial(page, oldest_first=oldest_first, explain=why)
         )
         left -= len(rows)
         for row in rows:
-            after = row.execution.id
+            after, place = row.execution.id, wanted.place_of(row.execution)
             reason = None if workers is None else row_reason(row, workers, now)
             if as_json:
                 item = jsonable(row.info) | ({"why": reason} if why else {})
@@ -85,6 +119,40 @@ def _print_executions(shown: list[tuple[ExecutionInfo, str | None]], now: dateti
 
 
 @click.command()
+@filter_options
+@json_option
+@with_engine
+async def failures(engine: Engine, as_json: bool, **filters: Any) -> None:
+    """Count the rejected executions by function and error, largest group first."""
+    inspector = inspector_of(engine)
+    groups = await inspector.failures(read_filter(now := inspector.now(), **filters))
+    if as_json:
+        print_json(groups)
+        return
+    rows = [
+        [f"{it.count:,}", it.function, it.error, relative(it.latest, now), it.example]
+        for it in groups
+    ]
+    print_table(["COUNT", "FUNCTION", "ERROR", "LATEST", "EXAMPLE"], rows, "No failures.")
+
+
+@click.command()
+@click.option("--since", default="1h", metavar="TIME", help="Up to a week ago; 1h by default.")
+@json_option
+@with_engine
+async def activity(engine: Engine, since: str, as_json: bool) -> None:
+    """Count the executions that started, ended and were queued in each minute."""
+    inspector = inspector_of(engine)
+    minutes = await inspector.activity(read_time(since, inspector.now(), "since").timestamp())
+    if as_json:
+        print_json(minutes)
+        return
+    names = ["started", "resolved", "rejected", "cancelled", "queued"]
+    rows = [[stamp(it.at), *(f"{getattr(it, name):,}" for name in names)] for it in minutes]
+    print_table(["MINUTE", *map(str.upper, names)], rows, "That time is still to come.")
+
+
+@click.command()
 @click.argument("id")
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="A file, in place of stdout.")
 @json_option
@@ -104,4 +172,174 @@ async def export(engine: Engine, id: str, output: Path | None, as_json: bool) ->
         raise click.ClickException(f"can't write {output}: {error.strerror}") from None
 
 
-COMMANDS = [list_executions, export]
+@click.command()
+@click.argument("id")
+@click.option("--before", type=click.IntRange(min=1), help="Earlier calls; the last page names it.")
+@click.option("--all", "everything", is_flag=True, help="Every call, and not the latest 200 or so.")
+@click.option("--failed", is_flag=True, help="Only the calls that failed.")
+@json_option
+@with_engine
+async def show(
+    engine: Engine, id: str, before: int | None, everything: bool, failed: bool, as_json: bool
+) -> None:
+    """Show an execution: what it waits for, and its calls."""
+    id = (await engine.get(id)).id
+    calls = Calls(before=before, size=None if everything else WINDOW_ENTRIES, only_failed=failed)
+    seen = await inspector_of(engine).overview(id, calls)
+    if as_json:
+        more = {
+            "why": [attrs.asdict(each, filter=exclude("running")) for each in reasons(seen)],
+            "calls": seen.window.calls,
+            "before": seen.window.earlier,
+            "state": seen.state,
+            "unanswered": seen.unanswered,
+            "totals": seen.timing.totals,
+        }
+        print_json(jsonable(seen.description) | more)
+    else:
+        console().print(
+            Text("\n").join(
+                [*_summary(seen), *_why(seen), *_inputs(seen), *_holdings(seen), *_calls(seen)]
+            ),
+            soft_wrap=True,
+        )
+
+
+def _summary(seen: Overview) -> Iterator[Text]:
+    it = seen.description
+    status = standing(seen.situation.execution)
+    yield Text.assemble((printable(it.id), "bold"), " is ", (status, STATE_STYLES[status]))
+    facts = {
+        "function": f"{it.function}({brief_arguments(it.arguments, 300)})",
+        "runs with": f"version {it.version or 'any'}, target {it.target}, priority {it.priority}",
+        "created": f"{stamp(it.created_at)}, {relative(it.created_at, seen.now)}",
+        "changed": f"{stamp(it.updated_at)}, {relative(it.updated_at, seen.now)}",
+        "tags": tag_line(it.tags) or None,
+        "parent": it.parent_id,
+        "started by": None if it.parent_id else it.started_by,
+        "fork of": it.forked_from,
+        "published": None if it.last_published is None else brief(it.last_published, 300),
+        "result": sized(it.result, 1000) if it.status == "resolved" else None,
+        "error": None if it.error is None else brief_error(it.error, 1000),
+        "no retry": seen.no_retry,
+    }
+    for name, fact in facts.items():
+        if fact is not None:
+            yield Text.assemble((f"  {name:<10} ", "dim"), printable(fact))
+    if it.error is not None:
+        for line in it.error.traceback.splitlines():
+            yield Text(f"    {printable(line)}", "dim")
+    for error in it.earlier_errors:
+        yield Text.assemble(("  earlier    ", "dim"), brief_error(error, 1000))
+
+
+def _why(seen: Overview) -> Iterator[Text]:
+    if found := reasons(seen):
+        yield Text("\nWhy it hasn't finished", "bold")
+    for reason in found:
+        child = f"{printable(reason.id)}: " if reason.depth else ""
+        yield Text.assemble("  " * (reason.depth + 1), (child, "dim"), reason.text)
+        if reason.holders:
+            yield Text(printable(f"{'  ' * (reason.depth + 2)}Held by {', '.join(reason.holders)}"))
+
+
+def _inputs(seen: Overview) -> Iterator[Text]:
+    if seen.inputs or seen.handlers:
+        yield Text("\nIt takes", "bold")
+    for each in seen.inputs:
+        what = f"{'promise' if each.kind == 'promise' else 'messages on topic'} {quoted(each.name)}"
+        type = each.expectation
+        choices = type.choices()
+        hint = (
+            f"one of {brief(choices, 300)}" if choices else f"such as {brief(type.example(), 300)}"
+        )
+        if not each.closed:
+            yield Text(f"  {what}: {printable(type.label)}, {hint}")
+    for name, arguments in seen.handlers.items():
+        listed = ", ".join(f"{each.name}: {each.expectation.label}" for each in arguments)
+        yield Text(printable(f"  requests for {name}({listed})"))
+
+
+def _holdings(seen: Overview) -> Iterator[Text]:
+    sections = {
+        "State": {name: sized(value, 300) for name, value in seen.state.items()},
+        "Unread messages": {
+            topic: f"{counted(len(messages), 'message')}, {brief(messages, 300)}"
+            for topic, messages in seen.description.unread.items()
+        },
+        "Promises that it hasn't waited on": {
+            name: brief_error(it.error) if it.error else sized(it.value, 300)
+            for name, it in seen.early.items()
+        },
+        "Requests with no answer": {name: f"{count:,}" for name, count in seen.unanswered.items()},
+    }
+    for title, lines in sections.items():
+        if lines:
+            yield Text(f"\n{title}", "bold")
+        for name, line in lines.items():
+            yield Text(f"  {printable(name)}: {line}")
+    if seen.description.set_aside:
+        yield Text("\nInput that was set aside", "bold")
+    for it in seen.description.set_aside:
+        given = f"{it.name}: {sized(it.value, 300)}, {relative(it.at, seen.now)}"
+        yield Text.assemble(f"  {printable(given)}\n", (f"    {printable(it.reason)}", "red"))
+    if len(seen.timing.totals) > 1:
+        yield Text(f"\nWhere the time went{'' if seen.timing.whole else ' of late'}", "bold")
+        for total in seen.timing.totals[:_TOTALS]:
+            took = f"{span(total.seconds)} in {counted(total.calls, 'call')}"
+            yield Text(f"  {printable(total.function)}: {took}")
+
+
+def _calls(seen: Overview) -> Iterator[Text]:
+    rows = tree(seen.window.calls)
+    if rows:
+        yield Text("\nCalls", "bold")
+    if seen.window.earlier is not None:
+        yield Text(f"  For earlier calls add --before {seen.window.earlier}, or --all.", "dim")
+    for row, guides in zip(rows, _guides(rows), strict=True):
+        line = Text.assemble((f"  {guides}{row.id} ", "dim"))
+        if row.call is None:
+            yield line + Text("branch", "dim")
+            continue
+        yield line + _call(row.call, seen)
+        below = guides.replace("├─", "│ ").replace("└─", "  ")
+        # The last error is on the call's own line, unless the call has got past it.
+        for number, error in enumerate(row.call.errors[: -1 if row.call.error else None], 1):
+            yield Text.assemble((f"  {below}  failure {number}: ", "dim"), brief_error(error))
+
+
+def _guides(rows: list[TreeRow]) -> list[str]:
+    """The lines that join each row to its parent. They depend on what is below, so go upwards."""
+    guides: list[str] = []
+    continues: set[int] = set()
+    for row in reversed(rows):
+        depth = min(row.depth, _DEEPEST_INDENT)
+        above = "".join("│  " if level in continues else "   " for level in range(depth))
+        guides.append(above + ("├─ " if depth in continues else "└─ "))
+        continues = {level for level in continues if level < depth} | {depth}
+    return guides[::-1]
+
+
+def _call(call: HistoryEntry, seen: Overview) -> Text:
+    notes = [
+        f"at +{span((call.started_at - seen.description.created_at).total_seconds())}",
+        f"for {span(sum(each.end - each.start for each in seen.window.stretches[call.id]))}",
+    ]
+    if call.attempts > 1:
+        notes.append(f"attempt {call.attempts}")
+    if call.due_at is not None:
+        notes.append(f"due {relative(call.due_at, seen.now)}")
+    if call.child_id is not None:
+        notes.append(f"child {printable(call.child_id)}")
+    outcome = f" {brief(call.result)}" if call.state == "resolved" else ""
+    return Text.assemble(
+        ("" if call.kind == call.function else f"{call.kind} ", "dim"),
+        (printable(call.function), "bold"),
+        f"({brief_arguments(call.arguments)}) ",
+        (call.state, STATE_STYLES[call.state]),
+        outcome if call.error is None else (f" {brief_error(call.error)}", "red"),
+        (f"  [{', '.join(notes)}]", "dim"),
+    )
+
+
+COMMANDS = [list_executions, failures, activity, show, export]

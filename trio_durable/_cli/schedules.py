@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable
 import click
 
 from .._api.engine import Engine, inspector_of
-from .._operator.durations import read_time
-from .._operator.text import counted, printable, quoted, stamp
+from .._inspect.schedules import schedule_infos
+from .._operator.reasons import schedule_trouble
+from .._operator.text import counted, quoted, stamp
+from .._operator.typed import read_time
 from .common import json_option, print_json, print_table, progress, report_status, with_engine
 
 _COLUMNS = ("name", "cron", "timezone", "function", "overlap", "catch_up")
@@ -16,8 +18,8 @@ _COLUMNS = ("name", "cron", "timezone", "function", "overlap", "catch_up")
 @json_option
 @with_engine
 async def schedules(engine: Engine, as_json: bool) -> None:
-    """List cron schedules, and say why any is stuck."""
-    found = await inspector_of(engine).schedules()
+    """List cron schedules, and say what is wrong with any."""
+    found = await inspector_of(engine).read(schedule_infos)
     if as_json:
         print_json(found)
         return
@@ -31,10 +33,8 @@ async def schedules(engine: Engine, as_json: bool) -> None:
     ]
     print_table([*map(str.upper, _COLUMNS), "NEXT", "DROPPED"], rows, "No schedules.")
     for each in found:
-        if each.problem:
-            click.echo(
-                printable(f"Schedule {quoted(each.name)} is stuck: {each.problem}"), err=True
-            )
+        if trouble := schedule_trouble(each):
+            click.echo(f"Schedule {quoted(each.name)}: {' '.join(trouble)}", err=True)
 
 
 def _by_name(
@@ -71,16 +71,17 @@ async def trigger(engine: Engine, name: str, key: str | None, as_json: bool) -> 
 @json_option
 @with_engine
 async def backfill(engine: Engine, name: str, start: str, end: str, as_json: bool) -> None:
-    """Run a schedule's ticks from START up to END, each once.
+    """Run a schedule's past ticks from START up to END, each once.
 
     Each is a time such as 2030-01-31 or 2030-01-31T09:30, in UTC; how long ago, such as 7d; or now.
     """
     now = inspector_of(engine).now()
+    since, until = read_time(start, now, "START"), read_time(end, now, "END")
     with progress() as bars:
         bars.add_task("Adding ticks", total=None)
-        added = await engine.backfill(
-            name, read_time(start, now, "START"), read_time(end, now, "END")
-        )
+        added = await engine.backfill(name, since, until)
+    if until > now:
+        click.echo("Ticks that are still to come are left to the schedule.", err=True)
     if as_json:
         print_json({"added": added})
     else:

@@ -8,15 +8,24 @@ import trio
 
 from .._api.engine import Engine, check_hold, codec_of, inspector_of
 from .._errors import DurableError, NotFound, RemoteError, SerializationError
-from .._operator.offer import offer
+from .._operator.actions import offer
 from .._operator.text import printable, quoted, span
 from .._records.execution import FINAL
 from .._records.journal import Kind
-from .common import json_option, print_json, report_status, with_engine
-from .inputs import TAKES_JSON, Json, Seconds, keywords_option, read_keywords
+from .common import (
+    TAKES_JSON,
+    Json,
+    Seconds,
+    json_option,
+    keywords_option,
+    print_json,
+    read_keywords,
+    report_status,
+    with_engine,
+)
 
 _force_option = click.option(
-    "--force", is_flag=True, help="Even if it doesn't fit what is awaited."
+    "--force", is_flag=True, help="Skip the check against the recorded wait."
 )
 _hold_option = click.option(
     "--hold", type=Seconds(), help="If the id doesn't exist yet, keep the input this long for it."
@@ -32,16 +41,12 @@ async def _give(
         data = codec_of(engine).encode_untyped(value)
         try:
             if not await offer(engine, id, kind, name, data, options.get("key")):
-                click.echo(
-                    f"The value wasn't checked: the workflow hasn't waited on {quoted(name)}, or "
-                    "didn't store its type.",
-                    err=True,
-                )
+                warning = f"The value wasn't checked: the workflow hasn't waited on {quoted(name)}."
+                click.echo(warning, err=True)
             return
         except SerializationError as misfit:
-            raise click.ClickException(
-                f"{misfit}; nothing was stored, and --force overrides"
-            ) from None
+            remedy = "" if kind is Kind.PROMISE else ", and --force overrides"
+            raise click.ClickException(f"{misfit}; nothing was stored{remedy}") from None
         except NotFound:
             if hold is None:
                 raise

@@ -1,15 +1,15 @@
 """What users are told about schedules."""
 
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 import attrs
-import msgspec
 
 from .._errors import SerializationError
 from .._functions.registry import Registry
 from .._records import keys
-from .._records.execution import ANY_VERSION, Status
+from .._records.execution import ANY_VERSION, FINAL, Execution, Status
 from .._records.schedule import (
     CatchUp,
     Overlap,
@@ -18,12 +18,15 @@ from .._records.schedule import (
     decode_schedule,
     problem_key,
 )
+from .._stores.damage import load_all
 from .._stores.interface import Damaged, Reader
 from .._transitions import cron
 from .._transitions.basics import never_ran
 from .._transitions.schedules import DAMAGED, ON_TIME_SECONDS
-from .._values import plain
+from .._values import masked
 from .history import moment
+
+_RECENT = 12
 
 
 @attrs.frozen(kw_only=True)
@@ -67,6 +70,8 @@ class ScheduleInfo:
     """How many of those came since a tick last started."""
     dropped_at: datetime | None = None
     """When it last dropped one."""
+    failed_in_a_row: int = 0
+    """How many of the ticks that finished last were rejected, among its latest 12."""
     problem: str | None = None
     """Why it is stuck, and the remedy. None if it isn't."""
 
@@ -75,8 +80,17 @@ def stored_schedules(
     reader: Reader, after: str | None = None, limit: int | None = None
 ) -> list[tuple[str, Schedule | None]]:
     """The schedules that follow a name, each with its record or, if that is damaged, None."""
-    page = reader.salvage(keys.SCHEDULE, after=after.encode() if after else None, limit=limit)
-    return [(name.decode(errors="replace"), _decoded(data)) for name, data in page]
+    start = after.encode() if after else None
+    page = load_all(reader, keys.SCHEDULE, decode_schedule, after=start, limit=limit)
+    return [(name.decode(errors="replace"), schedule) for name, schedule in page]
+
+
+def recent_ticks(reader: Reader, name: str) -> list[Execution]:
+    """The executions of a schedule's latest ticks, latest first."""
+    # The colon follows the digits, and so leaves out the ids that a trigger's key gives.
+    after = f"{name}@:", b""
+    found = reader.executions(limit=_RECENT, prefix=f"{name}@", after=after, newest_first=True)
+    return [each for each in found if each.origin.schedule == name]
 
 
 def schedule_infos(
@@ -99,7 +113,10 @@ def objection(registry: Registry, schedule: Schedule | None) -> str | None:
         return str(error)
     name, version = schedule.function, schedule.version
     if (name, ANY_VERSION) not in registry.functions:
-        return f"{name!r} isn't listed; keep it listed, or schedule another function or unschedule"
+        return (
+            f"{name!r} isn't listed; keep it listed or, if it was renamed, as one of the new "
+            "function's aliases; or else schedule another function, or unschedule"
+        )
     if (fn := registry.functions.get((name, version))) is None:
         return f"version {version} of {name!r} isn't listed; keep it listed, or schedule it again"
     try:
@@ -109,17 +126,11 @@ def objection(registry: Registry, schedule: Schedule | None) -> str | None:
     return None
 
 
-def _decoded(data: bytes | None) -> Schedule | None:
-    try:
-        return decode_schedule(data or b"")
-    except (msgspec.DecodeError, UnicodeError):
-        return None
-
-
 def _info(reader: Reader, schedule: Schedule) -> ScheduleInfo:
     paused = schedule.paused_at is not None
+    ends = [each.status for each in recent_ticks(reader, schedule.name) if each.status in FINAL]
     try:
-        arguments, problem = plain(schedule.arguments), _problem(reader, schedule)
+        arguments, problem = masked(schedule.arguments), _problem(reader, schedule)
     except (SerializationError, ValueError):
         arguments, problem = None, DAMAGED
     return ScheduleInfo(
@@ -140,6 +151,7 @@ def _info(reader: Reader, schedule: Schedule) -> ScheduleInfo:
         dropped=schedule.dropped,
         dropped_in_a_row=schedule.dropped_in_a_row,
         dropped_at=None if schedule.dropped_at is None else moment(schedule.dropped_at),
+        failed_in_a_row=len(list(takewhile(Status.REJECTED.__eq__, ends))),
         problem=problem,
     )
 

@@ -1,18 +1,22 @@
 """What users are told about executions. None of it needs their code."""
 
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 import attrs
 
 from .._records.execution import Execution, Status
 from .._records.items import StreamItem
-from .._records.journal import Finished, OutcomeKind, Started
+from .._records.journal import Completed, Finished, OutcomeKind, Started
 from .._stores.interface import Reader
-from .._transitions import mailboxes, queries
+from .._transitions import queries, signals
 from .._transitions.basics import existing
-from .._values import ErrorSummary, plain
-from .history import History, HistoryEntry, error_of, history_entry, moment
+from .._values import ErrorSummary, masked, plain
+from .history import History, HistoryEntry, add_retries, error_of, moment, open_call
+
+# The first run records the arguments as it read them before it makes a call.
+_OPENING_ENTRIES = 4
 
 
 @attrs.frozen(kw_only=True)
@@ -41,14 +45,32 @@ class ExecutionInfo:
     """Why it is blocked, and the remedy."""
     tags: dict[str, str] = attrs.field(factory=dict, hash=False)
     """Its own, and those that it inherited."""
+    finished_at: datetime | None = None
+    """When it ended, if it has."""
+
+
+@attrs.frozen(kw_only=True)
+class SetAsideInput:
+    """A promise's value or a message that the workflow didn't take."""
+
+    kind: str
+    """``promise`` or ``receive``."""
+    name: str
+    """The promise or the topic."""
+    value: Any
+    """What was given, as plain data."""
+    at: datetime
+    """When it was given."""
+    reason: str
+    """Why it wasn't taken."""
 
 
 @attrs.frozen(kw_only=True)
 class Description(ExecutionInfo):
-    """An execution in full, apart from its history. Values are plain data."""
+    """An execution in full, apart from its history. Values are plain data with secrets masked."""
 
     arguments: Any
-    """By parameter name or, if it was started by name, by position."""
+    """By parameter name or, until a worker has read a start by name, perhaps by position."""
     waiting_for: tuple[HistoryEntry, ...]
     """Its pending calls: the oldest 20, if there are more."""
     waiting_count: int
@@ -74,6 +96,8 @@ class Description(ExecutionInfo):
     unread: dict[str, list[Any]] = attrs.field(factory=dict, hash=False)
     """Its unread messages by topic, also after the end: the oldest 1,000 of each, and fewer once
     they come to 4 MiB."""
+    set_aside: tuple[SetAsideInput, ...] = ()
+    """The latest 100 inputs that it didn't take, such as those of the wrong type, newest first."""
 
 
 @attrs.frozen(kw_only=True)
@@ -92,6 +116,40 @@ class StreamEntry:
     """Rises each time that the call's code starts again, after a crash as well as a retry."""
 
 
+@attrs.frozen(kw_only=True)
+class FailureGroup:
+    """The executions of one function that one class of exception rejected."""
+
+    function: str
+    """The function's name."""
+    error: str
+    """The name of the class."""
+    count: int
+    """How many there are."""
+    latest: datetime
+    """When the last of them ended."""
+    example: str
+    """The id of that one."""
+
+
+@attrs.frozen(kw_only=True)
+class Activity:
+    """One minute of a store's life. An execution that is retried ends more than once."""
+
+    at: datetime
+    """The start of the minute."""
+    started: int
+    """How many executions were started in it, children included."""
+    resolved: int
+    """How many were resolved in it."""
+    rejected: int
+    """How many were rejected in it."""
+    cancelled: int
+    """How many were cancelled or terminated in it."""
+    queued: int
+    """How many were in the queue at its end or, for the present minute, are now."""
+
+
 def _listed(execution: Execution) -> dict[str, Any]:
     return {
         "id": execution.id,
@@ -105,6 +163,7 @@ def _listed(execution: Execution) -> dict[str, Any]:
         "parent_id": execution.origin.parent.id if execution.origin.parent else None,
         "blocked_reason": execution.blocked_reason,
         "tags": dict(execution.tags),
+        "finished_at": None if execution.finished_at is None else moment(execution.finished_at),
     }
 
 
@@ -127,37 +186,55 @@ def stream_entry(seq: int, item: StreamItem) -> StreamEntry:
 def describe(reader: Reader, id: str) -> Description:
     """An execution's description, at a cost that doesn't grow with its history."""
     execution = existing(reader, id)
-    # The stand-in for a damaged record may have no journal, and must still be shown.
-    started = queries.entry_at(reader, execution, 0) if execution.position else None
     _, latest = queries.stream(reader, id, max(execution.progress.published - 1, 0), 1)
     finished = queries.outcome(reader, execution)
     resolved = finished is not None and finished.ending is OutcomeKind.VALUE
-    ends = [
-        e
-        for failure in queries.failures(reader, execution)
-        for e in failure.entries
-        if isinstance(e, Finished)
-    ]
+    failures = queries.failures(reader, execution)
+    ends = [each for failure in failures for each in failure.entries if isinstance(each, Finished)]
+    waiting = [open_call(*each) for each in queries.open_calls(reader, execution)]
+    add_retries(waiting, failures)
     return Description(
         **_listed(execution),
-        arguments=plain(started.arguments) if isinstance(started, Started) else None,
-        waiting_for=tuple(history_entry(*each) for each in queries.open_calls(reader, execution)),
+        arguments=_arguments(reader, execution),
+        waiting_for=tuple(each.entry() for each in waiting),
         waiting_count=execution.calls.count,
         starts_at=moment(execution.starts_at),
         deadline=None if execution.deadline is None else moment(execution.deadline),
         cancel_requested=execution.cancelled_at is not None,
-        last_published=plain(latest[0][1].data) if latest else None,
-        result=plain(finished.data) if finished and resolved else None,
+        last_published=masked(latest[0][1].data) if latest else None,
+        result=masked(finished.data) if finished and resolved else None,
         error=error_of(finished),
         earlier_errors=tuple(filter(None, map(error_of, ends))),
         unread={
-            topic: [plain(data) for data in each.values]
-            for topic, each in mailboxes.unread(reader, execution).items()
+            topic: [masked(data) for data in each.values]
+            for topic, each in signals.unread(reader, execution).items()
         },
+        set_aside=tuple(
+            SetAsideInput(
+                kind=each.kind.value,
+                name=each.name,
+                value=masked(each.data),
+                at=moment(each.at),
+                reason=each.reason,
+            )
+            for each in signals.set_aside(reader, execution)
+        ),
         forked_from=execution.origin.forked_from,
         started_by=execution.origin.started_by
         or (execution.origin.parent.id if execution.origin.parent else None),
     )
+
+
+def _arguments(reader: Reader, execution: Execution) -> Any:
+    """As the code read them, if it has: only then are the secrets in a start by name marked."""
+    # The stand-in for a damaged record may have no journal, and must still be shown.
+    data = b"null"
+    for _, entry in islice(queries.stored_entries(reader, execution), _OPENING_ENTRIES):
+        if isinstance(entry, Started):
+            data = entry.arguments
+        elif isinstance(entry, Completed) and not entry.id:
+            return masked(entry.data)
+    return masked(data)
 
 
 def history(reader: Reader, id: str) -> History:

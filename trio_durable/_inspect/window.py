@@ -1,5 +1,6 @@
-"""A screenful of an execution's calls, arranged as a tree."""
+"""A screenful of an execution's calls, arranged as a tree, and where their time went."""
 
+import heapq
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -7,10 +8,10 @@ from typing import NamedTuple
 import attrs
 
 from .._records.execution import FINAL, Execution
-from .._records.journal import Called, Entry, OutcomeKind, Retried, Settled
+from .._records.journal import Called, Completed, Entry, Kind, OutcomeKind, Retried, Settled
 from .._stores.interface import Reader
 from .._transitions import queries
-from .history import HistoryEntry, fold
+from .history import HistoryEntry, Stretch, gather
 
 # Two for each call, as a rule.
 WINDOW_ENTRIES = 400
@@ -18,6 +19,11 @@ WINDOW_ENTRIES = 400
 REACH_ENTRIES = 20_000
 # Reading on through so many entries is cheaper than looking one up.
 _NEAR = 128
+_SLOWEST = 5
+# Calls that only enclose others, or that take no time.
+_UNTIMED = {Kind.WORKFLOW, Kind.HANDLER, Kind.SERVE, Kind.DEADLINE, Kind.VALUE, Kind.TAG}
+_UNTIMED |= {Kind.STATE, Kind.PUBLISH, Kind.CLOSE, Kind.SEND, Kind.DETACH}
+WORK = (Kind.STEP, Kind.RPC)
 _FAILED = (OutcomeKind.ERROR, OutcomeKind.TIMED_OUT)
 
 
@@ -34,6 +40,7 @@ class Window(NamedTuple):
     unfollowed: set[str]
     # By call id: how many of its first attempts weren't read.
     attempts_left_out: dict[str, int]
+    stretches: dict[str, list[Stretch]]
 
 
 def backwards(
@@ -75,14 +82,16 @@ class Calls:
         found |= _entries_at(reader, execution, {each.called for each in outcomes} - found.keys())
         left_out = _add_attempts(reader, execution, found, reach)
         ordered = sorted(found.items())
-        failures = queries.failures(reader, execution)
+        calls = gather(ordered, queries.failures(reader, execution)).values()
+        until = execution.finished_at or reader.now
         return Window(
-            fold(ordered, finished=execution.status in FINAL, failures=failures),
+            [each.entry(finished=execution.status in FINAL) for each in calls],
             start if start > 1 else None,
             end,
             {e.id: at for at, e in ordered if isinstance(e, Called | Settled | Retried)},
             {e.id for at, e in ordered if at in unsettled and isinstance(e, Called)},
             left_out,
+            {each.call.id: each.stretches(until) for each in calls},
         )
 
 
@@ -114,13 +123,17 @@ def _add_outcomes(
     unsettled |= {entry.called for entry in found.values() if isinstance(entry, Retried)}
     unsettled -= {entry.called for entry in found.values() if isinstance(entry, Settled)}
     later = islice(queries.stored_entries(reader, execution, end), reach)
-    for position, entry in later if unsettled else ():
+    last = end
+    for position, entry in later:
         if isinstance(entry, Settled | Retried) and entry.called in unsettled:
-            found[position] = entry
+            found[last := position] = entry
             if isinstance(entry, Settled):
                 unsettled.remove(entry.called)
-                if not unsettled:
-                    break
+        elif isinstance(entry, Completed):
+            found[position] = entry
+        # The form of a value that has its secrets marked follows soon after the value.
+        elif not unsettled and position > last + _NEAR:
+            break
     return unsettled if end + reach < execution.position else set()
 
 
@@ -162,7 +175,7 @@ def _entries_at(reader: Reader, execution: Execution, wanted: set[int]) -> dict[
     return found
 
 
-class Row(NamedTuple):
+class TreeRow(NamedTuple):
     """A call or, with none, a branch. ``depth`` is 0 for the workflow's own."""
 
     id: str
@@ -170,7 +183,7 @@ class Row(NamedTuple):
     call: HistoryEntry | None
 
 
-def tree(calls: Iterable[HistoryEntry]) -> list[Row]:
+def tree(calls: Iterable[HistoryEntry]) -> list[TreeRow]:
     """Each call under the sub-workflow or branch that made it."""
     by_path: dict[tuple[int, ...], HistoryEntry | None] = {}
     for call in calls:
@@ -178,4 +191,67 @@ def tree(calls: Iterable[HistoryEntry]) -> list[Row]:
         by_path[path] = call
         while len(path := path[:-1]) > 1 and path not in by_path:
             by_path[path] = None
-    return [Row(".".join(map(str, path)), len(path) - 2, by_path[path]) for path in sorted(by_path)]
+    return [TreeRow(".".join(map(str, at)), len(at) - 2, by_path[at]) for at in sorted(by_path)]
+
+
+@attrs.define
+class Total:
+    """The calls of one function, or the waits under one name. Concurrent ones add up."""
+
+    kind: str
+    function: str
+    calls: int = 0
+    failed_attempts: int = 0
+    seconds: float = 0
+    backoff_seconds: float = 0
+
+
+class Slow(NamedTuple):
+    """One of the steps and children that took longest."""
+
+    call: HistoryEntry
+    position: int
+    seconds: float
+
+
+class Timing(NamedTuple):
+    """Where an execution's time went, largest first. If not ``whole``, only of late."""
+
+    totals: list[Total]
+    slowest: list[Slow]
+    whole: bool
+
+
+def is_short(execution: Execution) -> bool:
+    """Whether its whole journal may be read at each update of the page."""
+    return execution.position <= REACH_ENTRIES // 5
+
+
+def timing(reader: Reader, execution: Execution) -> Timing:
+    """Add up the calls of a short journal, or the latest of a long one."""
+    start = max(0, execution.position - REACH_ENTRIES // 5)
+    entries = queries.stored_entries(reader, execution, start)
+    calls = gather(entries, queries.failures(reader, execution))
+    until = execution.finished_at or reader.now
+    totals: dict[tuple[str, str], Total] = {}
+    work: list[tuple[float, int]] = []
+    for position, each in calls.items():
+        if (kind := each.call.kind) in _UNTIMED:
+            continue
+        total = totals.setdefault((kind, each.call.name), Total(kind.value, each.call.name))
+        stretches = each.stretches(until)
+        seconds = sum(it.end - it.start for it in stretches if it.state != "backoff")
+        total.calls += 1
+        total.seconds += seconds
+        total.failed_attempts += sum(it.state == "rejected" for it in stretches)
+        total.backoff_seconds += sum(it.end - it.start for it in stretches if it.state == "backoff")
+        if kind in WORK:
+            work.append((seconds, -position))
+    slowest = []
+    for seconds, negated in heapq.nlargest(_SLOWEST, work):
+        whole = queries.entry_at(reader, execution, -negated)
+        assert isinstance(whole, Called)
+        entry = attrs.evolve(calls[-negated], call=whole).entry(finished=execution.status in FINAL)
+        slowest.append(Slow(entry, -negated, seconds))
+    ranked = sorted(totals.values(), key=lambda each: -each.seconds - each.backoff_seconds)
+    return Timing(ranked, slowest, is_short(execution))

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from .._records.execution import Execution, Status
 from .._values import ErrorSummary
 
 # Python refuses to write longer ints in decimal.
@@ -136,6 +137,12 @@ def span(seconds: float) -> str:
         if seconds >= length * (1 if unit == "s" else 2):
             return f"{seconds / length:.{0 if seconds >= 10 * length else 1}f} {unit}"
     return f"{seconds * 1000:.0f} ms"
+
+
+def standing(execution: Execution) -> str:
+    """Its status, but ``terminated`` for one that was ended without being asked to stop."""
+    is_terminated = execution.status is Status.CANCELLED and execution.cancelled_at is None
+    return "terminated" if is_terminated else execution.status
 
 
 def stamp(when: datetime) -> str:

@@ -148,9 +148,28 @@ def count(reader: Reader, filter: Filter, limit: int) -> int:
     if filter == Filter(status=filter.status):
         counts = reader.counts()
         return min(limit, counts[filter.status] if filter.status else sum(counts.values()))
+    if filter.function is not None and filter.error is not None and _is_one_list(filter):
+        return _count_endings(
+            reader, indexes.failure_list(filter.function, filter.error), filter, limit
+        )
     found, after = 0, None
     while found < limit and (page := find(reader, filter, after, min(limit - found, 2000))):
         found, after = found + len(page), filter.place_of(page[-1])
+    return found
+
+
+def _is_one_list(filter: Filter) -> bool:
+    """Whether a function's list of failures has just what matches, so that no record is needed."""
+    rest = attrs.evolve(filter, function=None, error=None, finished_since=None, finished_until=None)
+    return rest in (Filter(), Filter(status=Status.REJECTED))
+
+
+def _count_endings(reader: Reader, prefix: bytes, filter: Filter, limit: int) -> int:
+    (after, high), found = filter.endings(), 0
+    while page := reader.salvage(prefix, after=after or None, limit=min(limit - found, 5000)):
+        found += bisect_left(page, high, key=itemgetter(0))
+        if (after := page[-1][0]) >= high or found == limit:
+            break
     return found
 
 

@@ -7,10 +7,10 @@ from .._records import keys
 from .._records.execution import Execution
 from .._records.items import Holder, decode_holder, decode_limiter, decode_limiter_waiter
 from .._records.requests import Acquire
+from .._stores.damage import load, load_all
 from .._stores.interface import Reader, Transaction
 from ..scheduling._policy import PRIORITIES
 from . import limiters
-from .basics import load, load_all
 
 
 class LimitUsage(NamedTuple):

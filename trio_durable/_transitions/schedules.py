@@ -17,10 +17,10 @@ from .._records import keys
 from .._records.execution import FINAL, Execution, Status, draft, encode_record, new_token
 from .._records.journal import Started
 from .._records.schedule import Schedule, backfill_prefix, decode_schedule, problem_key, record_key
+from .._stores.damage import UNREADABLE
 from .._stores.interface import Damaged, Reader, Transaction
 from . import cron, index, lifecycle
-from .basics import UNREADABLE, enqueue, move_alarm, never_ran, set_status, write_entries
-from .schedule_alarm import wake
+from .basics import enqueue, move_alarm, never_ran, set_status, wake_schedule, write_entries
 
 # A tick later than this was missed, as far as catching up goes.
 ON_TIME_SECONDS = 60
@@ -59,7 +59,7 @@ def remove(txn: Transaction, name: str) -> None:
     txn.delete(record_key(name))
     txn.delete(problem_key(name))
     if txn.salvage(backfill_prefix(name), limit=1):
-        wake(txn, name)
+        wake_schedule(txn, name)
 
 
 def pause(txn: Transaction, name: str) -> None:
@@ -82,19 +82,19 @@ def resume(txn: Transaction, name: str) -> None:
     _save_and_look(txn, schedule)
 
 
-def trigger(txn: Transaction, name: str, key: str | None = None) -> str:
+def trigger(txn: Transaction, name: str, key: str | None = None, context: bytes = b"") -> str:
     """Start one execution now, unless this key has started one, and give its id."""
     schedule = _locked(txn, name)
     if key is not None:
         id = _trigger_id(name, "run-" + keys.digest(repr((name, key)))[:10].hex())
-        if not _start(txn, schedule, id, txn.now):
+        if not _start(txn, schedule, id, txn.now, context):
             return id
     else:
         # The fraction sets it apart from every tick.
         moment = datetime.fromtimestamp(txn.now, UTC)
         while txn.execution(id := _trigger_id(name, f"{moment:%Y-%m-%dT%H:%M:%S.%fZ}")):
             moment += timedelta(microseconds=1)
-        _start(txn, schedule, id, txn.now)
+        _start(txn, schedule, id, txn.now, context)
     if _unfinished_last(txn, schedule) is None:
         schedule.last_id, schedule.last_is_backfill = id, False
         _save(txn, schedule, schedule.alarm_at)
@@ -116,7 +116,7 @@ def backfill(txn: Transaction, name: str, ticks: Sequence[float]) -> tuple[int, 
         if schedule.overlap == "skip":
             set_status(txn, execution, Status.SUSPENDED)
             txn.put(backfill_prefix(name) + execution.serial, execution.id.encode())
-            wake(txn, name)
+            wake_schedule(txn, name)
     return len(ticks), added
 
 
@@ -152,7 +152,7 @@ def on_alarm(txn: Transaction, name: str) -> str | None:
     txn.delete(problem_key(name))
     if schedule is None:
         if _advance_backfill(txn, name, None):
-            wake(txn, name)
+            wake_schedule(txn, name)
         return None
     before = replace(schedule)
     alarm_at = None if schedule.paused_at is not None else _start_due_ticks(txn, schedule)
@@ -321,7 +321,9 @@ def _start_tick(txn: Transaction, schedule: Schedule, tick: float) -> None:
         schedule.last_id, schedule.last_is_backfill = execution.id, False
 
 
-def _start(txn: Transaction, schedule: Schedule, id: str, scheduled_at: float) -> Execution | None:
+def _start(
+    txn: Transaction, schedule: Schedule, id: str, scheduled_at: float, context: bytes = b""
+) -> Execution | None:
     """Start an execution, unless the id is taken."""
     if txn.execution(id) is not None:
         return None
@@ -334,6 +336,7 @@ def _start(txn: Transaction, schedule: Schedule, id: str, scheduled_at: float) -
         by_name=schedule.by_name,
     )
     new.origin = replace(new.origin, schedule=schedule.name, scheduled_at=scheduled_at)
+    new.context = context
     lifecycle.start(txn, new, schedule.arguments)
     return txn.execution(id)
 

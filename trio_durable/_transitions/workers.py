@@ -4,7 +4,6 @@ During a deploy, workers with different code serve the same functions. Nothing r
 code differs, so a worker whose run blocks *refuses* the execution, and the others get to try.
 """
 
-import contextlib
 import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +15,21 @@ from msgspec.structs import replace
 from .._records import keys
 from .._records.execution import Execution, Route, encode_record
 from .._records.items import WorkerLoad, decode_worker_load
-from .._records.worker import PROFILE, WorkerProfile, decode_worker_profile
+from .._records.worker import (
+    DEATH,
+    PROFILE,
+    Death,
+    WorkerProfile,
+    decode_death,
+    decode_worker_profile,
+)
+from .._stores.damage import load, load_all
 from .._stores.interface import MAX_KEY_BYTES, WORK, Reader, Transaction
 from .basics import enqueue
 
 _NAME_BYTES = 16
+_DEATHS_KEPT = 50
+_DEATHS_SHOWN_SECONDS = 86400
 
 
 def own_profile(name: str, routes: Iterable[Route], concurrency: int, now: float) -> WorkerProfile:
@@ -37,11 +46,13 @@ def own_profile(name: str, routes: Iterable[Route], concurrency: int, now: float
 
 def profiles(reader: Reader) -> list[WorkerProfile]:
     """The profile of each worker, including any whose death nobody has noticed yet."""
-    found = []
-    for _, data in reader.salvage(PROFILE):
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-            found.append(decode_worker_profile(data or b""))
-    return found
+    return [each for _, each in load_all(reader, PROFILE, decode_worker_profile) if each]
+
+
+def deaths(reader: Reader) -> list[Death]:
+    """The latest deaths that were noticed in the last day."""
+    since = keys.time(reader.now - _DEATHS_SHOWN_SECONDS)
+    return [each for _, each in load_all(reader, DEATH, decode_death, after=since) if each]
 
 
 def loads(stored: Sequence[tuple[bytes, bytes | None]]) -> dict[bytes, WorkerLoad]:
@@ -79,9 +90,17 @@ def take_roll(txn: Transaction, own: WorkerProfile | None) -> None:
         prefix = keys.NOTICE + worker.encode()
         notices = txn.salvage(prefix)
         if not txn.owned_by(worker):
-            txn.delete(PROFILE + worker.encode())
+            _record_death(txn, worker.encode())
             for key, _ in notices:
                 txn.delete(prefix + key)
+
+
+def _record_death(txn: Transaction, worker: bytes) -> None:
+    if profile := load(txn, PROFILE + worker, decode_worker_profile):
+        txn.put(DEATH + keys.time(txn.now) + worker, encode_record(Death(profile, txn.now)))
+        for key, _ in txn.salvage(DEATH)[:-_DEATHS_KEPT]:
+            txn.delete(DEATH + key)
+    txn.delete(PROFILE + worker)
 
 
 def _with_notices(txn: Transaction) -> Iterator[bytes]:

@@ -40,6 +40,7 @@ def create_app(
     token: str | None = None,
     authorize: Authorize | None = None,
     hosts: Iterable[str] = (),
+    read_only: bool = False,
 ) -> Starlette:
     """The page, to serve or mount while the engine is open. It needs ``token`` or ``authorize``.
 
@@ -48,16 +49,20 @@ def create_app(
     :param authorize: Your own check. It takes each Starlette request, may be ``async``, and
         returns ``True`` to let it in.
     :param hosts: The names that browsers reach it by, other than ``localhost`` and addresses.
+    :param read_only: Show everything, and refuse every action.
     """
     pages = Pages(inspector_of(engine))
-    actions, door = Actions(engine, pages), _Door(Access(token, authorize, hosts))
+    actions = Actions(engine, pages)
+    door = _Door(Access(token, authorize, hosts), read_only=bool(read_only))
     reads = {
-        "/": pages.index,
-        "/attention": pages.attention,
+        "/": pages.overview,
+        "/executions": pages.executions,
+        "/failures": pages.failures,
         "/execution": pages.execution,
         "/value": pages.value,
         "/bulk": actions.confirm_bulk,
         "/schedules": pages.schedules,
+        "/backfill": actions.confirm_backfill,
         "/workers": pages.workers,
         "/limits": pages.limits,
     }
@@ -87,8 +92,9 @@ def _asset(name: str) -> Endpoint:
 
 
 class _Door:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, *, read_only: bool) -> None:
         self._access = access
+        self._read_only = read_only
 
     def guard(self, endpoint: Endpoint, *, public: bool = False) -> Endpoint:
         async def guarded(request: Request) -> Response:
@@ -103,6 +109,7 @@ class _Door:
             return PlainTextResponse(refusal, 403)
         admitted, has_token = await self._access.admits(request), self._access.has_token
         request.state.signed_in = admitted and has_token
+        request.state.read_only = self._read_only
         if not (admitted or has_token):
             return PlainTextResponse("You aren't allowed to use this page.", 403)
         if request.method == "GET" and has_token and "token" in request.query_params:
@@ -112,6 +119,9 @@ class _Door:
             query = request.scope["query_string"].decode("latin-1")
             asked_for = request.scope["path"].rpartition("/")[2] + (query and f"?{query}")
             return render(request, "login.html", code=401, wrong=False, next=asked_for)
+        if self._read_only and not public and request.method == "POST":
+            problem = "This page is read-only, so nothing was done."
+            return render(request, "error.html", problem=problem, code=403)
         try:
             return await endpoint(request)
         except (DurableError, ValueError) as error:

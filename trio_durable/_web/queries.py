@@ -9,11 +9,13 @@ from starlette.requests import Request
 
 from .._checks import check_name
 from .._errors import LimitExceeded
-from .._inspect.listing import Filter
 from .._inspect.window import Calls
-from .._operator.filters import read_filter
+from .._operator.typed import read_filter
+from .._transitions.find import Filter, Place
 
-_TYPED = ("status", "prefix", "function", "since", "until")
+_NAMES = ("status", "prefix", "function", "error", "target", "reason")
+_TIMES = ("since", "until", "finished_since", "finished_until")
+_FLAGS = ("roots", "retrying", "finished")
 _MOST_DIGITS = 18
 
 
@@ -51,6 +53,15 @@ def after_in(request: Request) -> str:
     return after and check_name(after, "this link's 'after'")
 
 
+def place_in(request: Request) -> Place | None:
+    """Where a list goes on from. The link says all of it, as that execution may have gone."""
+    after = after_in(request)
+    try:
+        return (after, bytes.fromhex(request.query_params.get("at", ""))) if after else None
+    except ValueError:
+        raise ValueError("this link is broken; go back to the search") from None
+
+
 def wanted_calls(request: Request) -> Calls:
     """Which of an execution's calls a request is about."""
     before = number(request, "before")
@@ -65,8 +76,8 @@ def search_terms(request: Request) -> dict[str, Any]:
     """The search form's fields, as they go back into it and into links."""
     query = request.query_params
     return {
-        **{name: query.get(name, "").strip() for name in _TYPED},
-        **{name: "on" if query.get(name) else "" for name in ("roots", "retrying")},
+        **{name: query.get(name, "").strip() for name in _NAMES + _TIMES},
+        **{name: "on" if query.get(name) else "" for name in _FLAGS},
         # A space may be all that tells one customer's tag from another's, so tags aren't trimmed.
         "tag": list(dict.fromkeys(filter(str.strip, query.getlist("tag")))),
     }
@@ -74,10 +85,11 @@ def search_terms(request: Request) -> dict[str, Any]:
 
 def search_filter(terms: dict[str, Any], now: datetime) -> Filter:
     """What the terms of a search mean."""
-    return read_filter(
-        now,
-        tags=terms["tag"],
-        roots=bool(terms["roots"]),
-        retrying=bool(terms["retrying"]),
-        **{name: terms[name] for name in _TYPED},
-    )
+    rest = {name: term for name, term in terms.items() if name != "tag"}
+    return read_filter(now, tags=terms["tag"], **rest)
+
+
+def terms_of(wanted: Filter) -> dict[str, Any]:
+    """The names and flags of a filter, as the terms of a search."""
+    names = {name: getattr(wanted, name) for name in _NAMES}
+    return names | {"retrying": wanted.retrying and "on"}

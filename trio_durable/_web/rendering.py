@@ -14,12 +14,14 @@ from starlette.responses import HTMLResponse, Response
 from .._errors import Conflict, LimitExceeded, NotFound, StoreError
 from .._inspect.history import moment
 from .._operator import text
-from .._operator.filters import write_tag
+from .._operator.typed import write_tag
+from .queries import terms_of
 
 _STATUS_OF = {NotFound: 404, Conflict: 409, LimitExceeded: 413, StoreError: 503}
-_ACKNOWLEDGEMENT = ("did", "name", "at", "asked")
+_ACKNOWLEDGEMENT = ("did", "name", "when", "asked")
 _TEXT_FILTERS = (
     text.brief,
+    text.brief_arguments,
     text.brief_error,
     text.clip,
     text.counted,
@@ -30,6 +32,7 @@ _TEXT_FILTERS = (
     text.size,
     text.span,
     text.stamp,
+    text.standing,
 )
 
 
@@ -48,6 +51,7 @@ _templates = jinja2.Environment(
 _templates.filters |= {each.__name__: each for each in _TEXT_FILTERS} | {
     "json": lambda value, indent=None: json.dumps(value, indent=indent, ensure_ascii=False),
     "moment": moment,
+    "number": "{:,}".format,
     "skeleton": lambda all: {
         each.name: each.expectation.example() for each in all if each.required
     },
@@ -56,6 +60,7 @@ _templates.filters |= {each.__name__: each for each in _TEXT_FILTERS} | {
 _templates.globals |= {
     "element_id": _element_id,
     "new_key": secrets.token_hex,
+    "terms_of": terms_of,
     "write_tag": write_tag,
 }
 
@@ -97,6 +102,7 @@ def render(
         done=done,
         problem=str(problem or ""),
         signed_in=request.state.signed_in,
+        read_only=request.state.read_only,
         **values,
     )
     return HTMLResponse(page, code)

@@ -59,7 +59,8 @@ function warnOf({ status, problem }) {
 // Updating in place.
 
 function isDraft(field) {
-  if (field.tagName === "SELECT") return field.selectedIndex > 0;
+  if (field.tagName === "SELECT") return field.selectedIndex > 0 && !field.selectedOptions[0].defaultSelected;
+  if (field.type === "checkbox") return field.checked !== field.defaultChecked;
   return field.value !== field.defaultValue;
 }
 
@@ -78,14 +79,14 @@ function show(page, sent) {
     callbacks: {
       beforeNodeMorphed(old, fresh) {
         // Fields belong to whoever types in them, and a form's key to `act`.
-        if (old.matches?.("input, textarea, select")) return false;
+        if (old.matches?.(`${FIELDS}, [name=key], [data-own]`)) return false;
         if (old.nodeType !== Node.TEXT_NODE || old.data === fresh.data || !isSelected(old)) return true;
         held = true;
         return false;
       },
       beforeNodeRemoved(node) {
         if (node.matches?.("[data-keep]")) return false;
-        if (node.matches?.("form") && node !== sent && holdsDraft(node)) {
+        if (node.matches?.("form.input") && node !== sent && holdsDraft(node)) {
           node.classList.add("withdrawn");
           return false;
         }
@@ -124,9 +125,11 @@ async function follow() {
 
 // Acting.
 
+// An open dialog covers the page, so it has a place of its own for this.
 function complain(text) {
-  byId("problem-text").textContent = text;
-  byId("problem").hidden = !text;
+  const inDialog = document.querySelector("dialog[open] .problem");
+  (inDialog ?? byId("problem-text")).textContent = text;
+  (inDialog ?? byId("problem")).hidden = !text;
 }
 
 function newKey() {
@@ -140,9 +143,12 @@ async function act(form, url, body) {
   actions += 1;
   try {
     const answer = await ask(url, { method: "POST", body });
-    if (form.popover && (answer.ok || !form.querySelector(FIELDS))) form.hidePopover();
     if (answer.ok) {
+      form.closest("dialog")?.close();
       complain("");
+      const { here, poll } = answer.page.body.dataset;
+      // A fork or a backfill leads to another page.
+      if (poll && here.split("&")[0] !== document.body.dataset.here.split("&")[0]) location.assign(poll);
       form.reset();
       form.elements.key.value = newKey();
       show(answer.page, form);
@@ -182,6 +188,15 @@ document.addEventListener("submit", async (event) => {
 document.addEventListener("click", (event) => {
   // The second half of a double click may land on whatever the first has put under the pointer.
   if (event.detail > 1 && event.target.closest("button")) event.preventDefault();
+  if (event.target.matches("dialog")) event.target.close();
+  const opener = event.target.closest("[popovertarget]");
+  if (opener && !event.defaultPrevented) {
+    event.preventDefault();
+    const dialog = opener.popoverTargetElement;
+    dialog.querySelector(".problem").hidden = true;
+    if (dialog.open) dialog.close();
+    else dialog.showModal();
+  }
   const dismiss = event.target.closest("[data-dismiss]");
   if (!dismiss) return;
   event.preventDefault();
@@ -191,6 +206,26 @@ document.addEventListener("click", (event) => {
   document.body.dataset.poll = dismiss.href;
   byId("notice").replaceChildren();
 });
+
+document.addEventListener("keydown", (event) => {
+  const { target, key, shiftKey } = event;
+  const dialog = target.closest("dialog[open]");
+  if (key === "Tab" && dialog) {
+    // A modal dialog still lets Tab out, to the browser's own controls.
+    const stops = [...dialog.querySelectorAll(`a[href], button, ${FIELDS}`)];
+    if (target !== stops.at(shiftKey ? 0 : -1)) return;
+    event.preventDefault();
+    stops.at(shiftKey ? -1 : 0).focus();
+  }
+  if (key !== "Enter" || event.isComposing) return;
+  const sends = target.matches("textarea.text") && !shiftKey;
+  // A key that is held down is one press.
+  if (sends || (event.repeat && !target.matches("textarea"))) event.preventDefault();
+  if (sends && !event.repeat) target.form.requestSubmit();
+});
+
+// After Back, a browser puts what was last typed into the search, which isn't what the page shows.
+addEventListener("pageshow", (event) => event.persisted && byId("search")?.reset());
 
 document.addEventListener("pointerdown", () => (pressedAt = Date.now()));
 for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (pressedAt = 0));
