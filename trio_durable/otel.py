@@ -114,13 +114,12 @@ def instrument(
     """
     instruments = _Instruments(meter_provider)
     observing.make_observer = lambda store: _Telemetry(store, tracer_provider, instruments)
-    observing.current_trace = _current_origin
+    observing.find_trace = _current_origin
 
 
 def uninstrument() -> None:
     """Undo `instrument`, for the engines that open from now on."""
-    observing.make_observer = None
-    observing.current_trace = bytes
+    observing.make_observer = observing.find_trace = None
 
 
 # Spans.

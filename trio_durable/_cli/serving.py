@@ -1,15 +1,11 @@
-"""Commands that run until they are told to stop."""
+"""``worker``: run executions until told to stop."""
 
-import secrets
 from typing import Any
 
 import click
 
-from .._api.engine import open_existing
 from .._pool.supervisor import run_worker
-from .._processes.stopping import Stop, run_until_signalled
-from .common import store_option
-from .inputs import Seconds
+from .common import Seconds, store_option
 
 
 @click.command(context_settings={"show_default": True})
@@ -51,39 +47,3 @@ from .inputs import Seconds
 def worker(store: str, functions: str, **options: Any) -> None:
     """Run executions until SIGTERM or Ctrl-C. It makes the store if there is none."""
     run_worker(store, functions, **options)
-
-
-@click.command(context_settings={"show_default": True})
-@click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8765, help="0 picks a free one.")
-@click.option("--token", envvar="TRIO_DURABLE_TOKEN", show_envvar=True, help="Else it makes one.")
-@click.option("--allow-host", "hosts", multiple=True, help="A name that browsers reach it by.")
-@store_option
-def ui(store: str, host: str, port: int, token: str | None, hosts: list[str]) -> None:
-    """Serve the web page."""
-    try:
-        from .._web.server import serve_page
-        from ..web import create_app
-    except ImportError as error:
-        raise click.ClickException(f"{error}; install trio-durable[web]") from None
-    # A token that was given stays out of the terminal and its logs.
-    secret = token or secrets.token_urlsafe(24)
-    query = "" if token else f"?token={secret}"
-
-    def announce(url: str) -> None:
-        click.echo(f"Serving {url}{query}")
-
-    async def work(stop: Stop) -> None:
-        async with open_existing(store) as engine:
-            app = create_app(engine, token=secret, hosts=[host, *hosts])
-            await serve_page(app, host, port, stop.event, announce)
-
-    try:
-        run_until_signalled(work, grace=5)
-    except OSError as error:
-        raise click.ClickException(
-            f"can't listen on {host}, port {port}: {error.strerror}; try another --host or --port"
-        ) from None
-
-
-COMMANDS = [worker, ui]

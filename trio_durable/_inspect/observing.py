@@ -44,5 +44,10 @@ class Observer(Protocol):
 
 # If set, each engine that opens calls it.
 make_observer: Callable[[Store], Observer] | None = None
-# The trace that an execution which starts now should join, or nothing. Any thread may call it.
-current_trace: Callable[[], bytes] = bytes
+# If set, it answers for `current_trace`.
+find_trace: Callable[[], bytes] | None = None
+
+
+def current_trace() -> bytes:
+    """The trace that an execution which starts now should join, or nothing. Any thread may ask."""
+    return b"" if find_trace is None else find_trace()
