@@ -207,6 +207,8 @@ class Client:
     fork = _blocking(Engine.fork)
     retry = _blocking(Engine.retry)
     executions = _blocking(Engine.executions)
+    failures = _blocking(Engine.failures)
+    activity = _blocking(Engine.activity)
     subscribe = _blocking(Engine.subscribe)
     health = _blocking(Engine.health)
     purge = _blocking(Engine.purge)

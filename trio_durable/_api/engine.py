@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import cattrs
 import trio
@@ -45,6 +45,69 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 logger = logging.getLogger("trio_durable")
+
+
+class Filters(TypedDict, total=False):
+    """The keywords by which `Engine.executions` and `Engine.failures` select. None keeps all."""
+
+    status: Status | str | None
+    """They have this status."""
+    function: AnyFunction | str | None
+    """They run this function."""
+    target: str | None
+    """They have this target."""
+    error: type[BaseException] | str | None
+    """This very class rejected them, and not a subclass. Its name, without its module, will do."""
+    prefix: str
+    """Their ids begin with this."""
+    tags: Mapping[str, str] | None
+    """They have all these tags."""
+    since: datetime | None
+    """They were started at this aware datetime, or later."""
+    until: datetime | None
+    """They were started before this one."""
+    finished_since: datetime | None
+    """They ended at this one, or later."""
+    finished_until: datetime | None
+    """They ended before this one."""
+    roots: bool
+    """Leave out the children that `Context.rpc` started."""
+    retrying: bool
+    """They have a step that has failed and will be tried again."""
+
+
+def _wanted(filters: Filters) -> Filter:
+    checked: dict[str, Any] = {}
+    for name, value in filters.items():
+        if name not in Filters.__annotations__:
+            raise TypeError(
+                f"there is no filter {name!r}; use {', '.join(Filters.__annotations__)}"
+            )
+        if value is not None:
+            checked[name] = _check_filter(name, value)
+    return Filter(**checked)
+
+
+def _check_filter(name: str, value: Any) -> object:
+    match name:
+        case "status":
+            return check_status(value)
+        case "function":
+            return check_name(
+                value.name if isinstance(value, Function) else value, "a function's name"
+            )
+        case "error" if isinstance(value, type):
+            return value.__qualname__.rpartition("<locals>.")[2]
+        case "target" | "error":
+            return check_name(value, name)
+        case "prefix":
+            return value and check_name(value, "a prefix")
+        case "tags":
+            return check_tags(value)
+        case "roots" | "retrying":
+            return bool(value)
+        case _:
+            return check_time(value, name)
 
 
 @portable(lambda self: runtime_of(self).batcher.token)
@@ -240,36 +303,32 @@ class Engine(ScheduleCalls):
         await self._batcher.write(operation, id)
 
     def executions(
-        self,
-        *,
-        status: Status | str | None = None,
-        function: AnyFunction | str | None = None,
-        prefix: str = "",
-        tags: Mapping[str, str] | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        roots: bool = False,
-        retrying: bool = False,
+        self, *, newest_first: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[views.ExecutionInfo]:
-        """The executions that match every filter, oldest first or, given a ``prefix``, by id.
+        """The executions that match all the `Filters`, oldest first.
 
-        :param since: Started at this aware datetime, or later.
-        :param until: Started before this one.
-        :param roots: Leave out the children that `Context.rpc` started.
-        :param retrying: Keep only those with a step that has failed and will be tried again.
+        Given a ``prefix`` they come in order of id, and given ``finished_since`` or
+        ``finished_until``, in order of ending. ``newest_first`` reverses any of these.
         """
-        name = function.name if isinstance(function, Function) else function
-        wanted = Filter(
-            status=None if status is None else check_status(status),
-            function=None if name is None else check_name(name, "a function's name"),
-            prefix=check_name(prefix, "a prefix") if prefix else "",
-            tags=check_tags(tags or {}),
-            since=None if since is None else check_time(since, "since"),
-            until=None if until is None else check_time(until, "until"),
-            roots=bool(roots),
-            retrying=bool(retrying),
-        )
-        return inspector_of(self).executions(wanted)
+        return inspector_of(self).executions(_wanted(filters), newest_first=bool(newest_first))
+
+    async def failures(self, **filters: Unpack[Filters]) -> list[views.FailureGroup]:
+        """The rejected executions that match the `Filters`, by function and error, most first."""
+        wanted = _wanted(filters)
+        if wanted.status not in (None, Status.REJECTED):
+            raise ValueError(f"failures are rejected, not {wanted.status}; leave status out")
+        return await inspector_of(self).failures(wanted)
+
+    async def activity(self, *, since: datetime | Duration = 3600) -> list[views.Activity]:
+        """How many executions started, ended and were queued in each minute, for up to a week.
+
+        :param since: An aware datetime, or how long ago.
+        """
+        if isinstance(since, datetime):
+            at = check_time(since, "since")
+        else:
+            at = self._batcher.store.now() - check_duration(since, "since")
+        return await inspector_of(self).activity(at)
 
     def subscribe(self, id: str, /, *, after: int = 0) -> AsyncIterator[views.StreamEntry]:
         """What an execution publishes after entry number ``after``, until it ends."""
