@@ -8,13 +8,13 @@ from trio_durable._core.run import Run
 from trio_durable._functions.retry import delay_after
 from trio_durable._inspect.schedules import objection, stored_schedules
 from trio_durable._records import keys
-from trio_durable._records.asks import decode_handlers
+from trio_durable._records.items import decode_handlers
 from trio_durable._steps import threads
 from trio_durable._steps.step import Step
 from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt, Unavailable
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._stores.location import is_url, open_store
-from trio_durable._transitions import asks, cron, held, lifecycle, mailboxes, queries
+from trio_durable._transitions import asks, cron, held, lifecycle, queries
 from trio_durable._values import Expectation
 from trio_durable._worker.options import Options
 from trio_durable.testing._engine import options_for_tests
@@ -39,13 +39,13 @@ __all__ = [
     "inspector_of",
     "is_url",
     "keys",
-    "mailboxes",
     "objection",
     "open_runtime",
     "open_store",
     "options_for_tests",
     "queries",
     "runtime_of",
+    "signals",
     "stored_schedules",
     "threads",
 ]

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from trio_durable import Lenient, SerializationError
-from trio_durable._operator.json_input import read_json
+from trio_durable._operator.typed import read_json
 
 from .support import codec, round_trip
 

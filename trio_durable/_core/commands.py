@@ -170,7 +170,7 @@ class Asking(Pending):
         """``misfit`` gives the error to record for an answer that isn't of the wanted type."""
         super().__init__(calls, call)
         self._misfit = misfit
-        self._command = requests.Ask(keys.reply(call.id), question)
+        self._command = requests.PutQuestion(keys.reply(call.id), question)
 
     def begin(self) -> None:
         """Send the request. The store ignores it if an earlier run did."""

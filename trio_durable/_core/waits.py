@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from .._errors import LimitExceeded, SerializationError
 from .._records import keys, requests
-from .._records.asks import Request, decode_request
-from .._records.items import Signal, decode_whole_mailbox
+from .._records.items import Request, Signal, decode_request, decode_whole_mailbox
 from .._records.journal import Called, Kind, OutcomeKind, Retried, Settled
 from .._values import Codec, Shape, expectation_of
 from .events import Action, Timer

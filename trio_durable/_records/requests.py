@@ -57,9 +57,6 @@ class PutQuestion(_Frozen, frozen=True):
     question: Question
 
 
-Ask = PutQuestion  # MOVED
-
-
 class Answer(_Frozen, frozen=True):
     """Give a handler's outcome to those who asked."""
 

@@ -9,9 +9,6 @@ from .._records import indexes, keys
 from .._records.execution import Execution, Parent, Status, encode_record
 from .._records.journal import Entry, Retried, Settled
 from .._records.schedule import record_key
-from .._stores.damage import UNREADABLE as UNREADABLE  # noqa: PLC0414, RUF100  # MOVED
-from .._stores.damage import load as load  # noqa: PLC0414, RUF100  # MOVED
-from .._stores.damage import load_all as load_all  # noqa: PLC0414, RUF100  # MOVED
 from .._stores.interface import WORK, Reader, Transaction
 from . import activity
 

@@ -19,9 +19,9 @@ from .._core.pending import Pending
 from .._core.recorder import whole
 from .._functions.function import Definition, Function
 from .._records import keys, requests
-from .._records.asks import encode_json
+from .._records.indexes import check_tags
+from .._records.items import encode_json
 from .._records.journal import Called, Kind
-from .._records.tags import check_tags
 from .._values import expectation_of, plain
 from ..scheduling._channel import Overflow
 from . import checks, groups, sync

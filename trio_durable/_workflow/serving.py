@@ -16,7 +16,7 @@ from .._core.recorder import Unwind
 from .._core.waits import NextRequest, answer_to
 from .._functions.function import Function, is_async
 from .._records import keys
-from .._records.asks import Parameter, Request, decode_request, encode_json
+from .._records.items import Parameter, Request, decode_request, encode_json
 from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._values import Codec, Signature
 from .nurseries import BranchNursery

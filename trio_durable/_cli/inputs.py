@@ -1,5 +1,0 @@
-"""# MOVED to `common`."""
-
-from .common import Seconds
-
-__all__ = ["Seconds"]

@@ -1,5 +1,0 @@
-"""Moved to `signals`."""
-
-from .signals import unread  # MOVED
-
-__all__ = ["unread"]
