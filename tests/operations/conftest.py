@@ -35,13 +35,13 @@ async def go_ahead(http, page, id="go", **fields):
     return await http.post(link(page, id), data=dict(hidden) | fields, follow_redirects=True)
 
 
-def prepare(location, functions, work):
-    """Run ``work(engine)`` in virtual time, beginning 100 seconds ago."""
+def prepare(location, functions, work, ago=100):
+    """Run ``work(engine)`` in virtual time, beginning some seconds ago."""
     clock = trio.testing.MockClock(autojump_threshold=0)
 
     async def main():
         with World(location, clock) as world:
-            world.set_time(datetime.fromtimestamp(time.time() - 100, UTC))
+            world.set_time(datetime.fromtimestamp(time.time() - ago, UTC))
             async with world.engine(functions) as engine:
                 await work(engine)
 

@@ -116,10 +116,12 @@ async function refresh(url) {
 }
 
 async function follow() {
-  for (;;) {
-    await sleep(PAUSE_MS);
-    const url = document.body.dataset.poll;
+  for (let took = 0; ; ) {
+    // A page that is dear to make is asked for less often.
+    await sleep(Math.min(PAUSE_MS + 5 * took, SLOW_MS));
+    const [url, began] = [document.body.dataset.poll, Date.now()];
     if (url && !document.hidden && !acting) await refresh(url);
+    took = Date.now() - began;
   }
 }
 
