@@ -146,6 +146,11 @@ def a_misfit_that_is_thrown_away(patch):
     change_commands(patch, discard)
 
 
+@breaks("a paused execution starts no step")
+def a_pause_that_does_not_reach_the_children(patch):
+    patch.setattr(lifecycle, "_pass_down", lambda *_: False)
+
+
 @breaks("a limit holds")
 def one_permit_too_many(patch):
     def enlarge(txn, execution, command):

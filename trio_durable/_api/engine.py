@@ -33,6 +33,7 @@ from .._transitions.fork import fork
 from .._transitions.retry import retry
 from .._values import Codec
 from .._worker.options import Options
+from ..scheduling._policy import check_priority
 from .asks import Ask
 from .handle import Handle, Reference
 from .health import Health, health_of
@@ -245,21 +246,41 @@ class Engine(ScheduleCalls):
         unread, more = await self._act(id, action, key, operation) or ("", False)
         if unread:
             logger.warning("%s", unread)
-        # A worker would see to the rest of its children, but might start some of them meanwhile.
+        await self._steer_the_rest(more)
+
+    async def _steer_the_rest(self, more: bool | None) -> None:
+        """A worker would see to the other children, but might start some of them meanwhile."""
         while more:
-            more = await self._batcher.write(lifecycle.cancel_overdue)
+            more = await self._batcher.write(lifecycle.steer_the_rest)
+
+    async def pause(self, id: str, /, *, key: str | None = None) -> None:
+        """Start no new step of an execution, or of the children it awaits, until `resume`.
+
+        Steps that are running are recorded, input is kept, and timers fire late. It can still be
+        cancelled. If it has finished, nothing happens.
+        """
+        pause = functools.partial(lifecycle.pause, id=id)
+        await self._steer_the_rest(await self._act(id, "pause", key, pause))
+
+    async def set_priority(self, id: str, priority: int, /, *, key: str | None = None) -> None:
+        """Change the priority of an execution and of the children it awaits, wherever they wait.
+
+        If it has finished, nothing happens.
+        """
+        change = functools.partial(lifecycle.set_priority, id=id, priority=check_priority(priority))
+        await self._steer_the_rest(await self._act(id, "set_priority", key, change))
 
     async def resume(
         self, id: str, /, *, trust_history: bool = False, key: str | None = None
     ) -> None:
-        """Try a blocked execution again.
+        """End a pause, or try a blocked execution again.
 
         :param trust_history: Where the code calls the recorded function with other arguments, let
             the recorded call stand. That covers the history up to now, in every later replay too.
         :raises Conflict: If it has finished.
         """
         resume = functools.partial(lifecycle.resume, id=id, trust_history=bool(trust_history))
-        await self._act(id, "resume", key, resume)
+        await self._steer_the_rest(await self._act(id, "resume", key, resume))
 
     async def fork(self, id: str, new_id: str, /, *, before: str) -> Handle[Any]:
         """Start a new execution with this one's history up to a call, which it makes afresh.

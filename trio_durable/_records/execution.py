@@ -27,6 +27,7 @@ class Status(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
     SUSPENDED = "suspended"
+    PAUSED = "paused"
     BLOCKED = "blocked"
     RESOLVED = "resolved"
     REJECTED = "rejected"

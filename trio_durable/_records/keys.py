@@ -59,7 +59,7 @@ CHARGE = b"s"  # + expiry + ticket
 
 # The kind of an alarm is one of these, HELD, RATE or SCHEDULE.
 EXECUTION = b"e"
-CANCEL = b"C"  # + the number of its parent's retries + the id of a child
+CHILD = b"C"  # + what it is to take from its parent + the number of the parent's retries + its id
 
 _TIME = struct.Struct(">d")
 

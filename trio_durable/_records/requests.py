@@ -26,7 +26,7 @@ class StartChild(_Frozen, frozen=True):
 
 
 class CancelChild(_Frozen, frozen=True):
-    """PutQuestion the child behind a key to stop."""
+    """Ask the child behind a key to stop."""
 
     key: bytes
 
@@ -250,3 +250,6 @@ class Ack(_Frozen, frozen=True):
     reached_parent: bool = False
     # After a `Block`: whether it was queued instead, for a worker with other code.
     passed_on: bool = False
+    # Whether it is to start nothing more, and its priority, which others may have changed.
+    paused: bool = False
+    priority: int | None = None

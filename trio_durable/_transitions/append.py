@@ -24,7 +24,7 @@ from . import (
     signals,
     workers,
 )
-from .basics import set_alarm, set_status, write_entries
+from .basics import is_paused, set_alarm, set_status, write_entries
 
 _CODEC = Codec()
 
@@ -62,7 +62,15 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
     news = _exit(txn, execution, request, has_signals=bool(found)) if request.exit_reason else {}
     owned = execution.owner is not None
     return requests.Ack(
-        txn.now, found, execution.cancelled_at, owned, self_waits, execution.serial, **news
+        txn.now,
+        found,
+        execution.cancelled_at,
+        owned,
+        self_waits,
+        execution.serial,
+        paused=is_paused(execution),
+        priority=execution.priority,
+        **news,
     )
 
 
@@ -78,7 +86,9 @@ def _exit(
             told = lifecycle.finish(txn, execution, ending, data)
             return {"reached_parent": told, "unread": signals.unread_warning(txn, execution)}
         case requests.Suspend(wake_at, cancel_seen):
-            if not has_signals and (cancel_seen or execution.cancelled_at is None):
+            if is_paused(execution):
+                lifecycle.release(txn, execution, crashed=False)
+            elif not has_signals and (cancel_seen or execution.cancelled_at is None):
                 txn.put(keys.of(execution.serial, keys.WAITS), b"".join(request.watches))
                 set_status(txn, execution, Status.SUSPENDED)
                 set_alarm(txn, execution, wake_at)
@@ -164,6 +174,7 @@ def _answer(
             command.child,
             tags=execution.tags | command.child.tags,
             context=execution.context,
+            paused=is_paused(execution) and command.child.origin.parent is not None,
             origin=replace(command.child.origin, started_by=execution.id),
         )
         taken = txn.execution(child.id)
@@ -200,7 +211,7 @@ def _cancel_child(txn: Transaction, execution: Execution, key: bytes, *, now: bo
     if cleanup is None or cleanup.child is None:
         return
     if not now:
-        lifecycle.cancel_later(txn, execution, cleanup.child)
+        lifecycle.steer_later(txn, lifecycle.Steer.CANCEL, execution, cleanup.child)
         return
     child = txn.execution(cleanup.child)
     if child is None or child.status in FINAL or is_stand_in(child):

@@ -38,6 +38,11 @@ def never_ran(execution: Execution) -> bool:
     return execution.epoch == 0 and execution.position == 1
 
 
+def is_paused(execution: Execution) -> bool:
+    """Whether it is to start nothing. One that is cancelled must run, to clean up."""
+    return execution.paused and execution.cancelled_at is None
+
+
 def set_status(txn: Transaction, execution: Execution, status: Status) -> None:
     """Move to a status that has no owner."""
     activity.count_move(txn, execution.status, status)
@@ -49,7 +54,11 @@ def set_status(txn: Transaction, execution: Execution, status: Status) -> None:
 
 
 def enqueue(txn: Transaction, execution: Execution, *, keep_place: bool = False) -> None:
-    """Make an execution claimable."""
+    """Make an execution claimable, unless it is paused."""
+    if is_paused(execution):
+        set_status(txn, execution, Status.PAUSED)
+        set_alarm(txn, execution, None)
+        return
     set_status(txn, execution, Status.QUEUED)
     if not keep_place:
         execution.ticket = txn.tickets.take(txn.now)

@@ -1,6 +1,7 @@
-"""How an execution begins, stops and ends."""
+"""How an execution begins, is steered, and ends."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -8,15 +9,16 @@ from msgspec.structs import replace
 from .._errors import Conflict
 from .._records import keys
 from .._records.execution import FINAL, Crashes, Execution, Holds, Mending, Status, error_name
-from .._records.items import Signal, decode_cleanup
+from .._records.items import Signal
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
-from .._stores.damage import is_stand_in, load_all
+from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction, topic_of
 from . import activity, asks, held, index, limiters, progress, signals
 from .basics import (
     enqueue,
     existing,
+    is_paused,
     linked,
     move_alarm,
     never_ran,
@@ -35,7 +37,7 @@ T = TypeVar("T")
 SUSPECT_AFTER = 2
 BLOCK_AFTER = 5
 
-# A change cancels so many children itself, and leaves the rest to later commits.
+# A change steers so many children itself, and leaves the rest to later commits.
 CHILDREN_AT_ONCE = 500
 
 _STATUS_OF = {
@@ -44,6 +46,14 @@ _STATUS_OF = {
     OutcomeKind.TIMED_OUT: Status.REJECTED,
     OutcomeKind.CANCELLED: Status.CANCELLED,
 }
+
+
+class Steer(Enum):
+    """What passes from an execution to the children that it awaits. Alarms store the values."""
+
+    CANCEL = b"c"
+    PAUSE = b"p"
+    PRIORITY = b"q"
 
 
 def new_serial(txn: Transaction) -> bytes:
@@ -120,33 +130,9 @@ def cancel(txn: Transaction, id: str) -> None:
     elif execution.status is Status.RUNNING:
         signals.notify_owner(txn, execution)
     elif _may_retry(execution) or (
-        execution.status is Status.SUSPENDED and not execution.holds.permits_owed
+        execution.status in (Status.SUSPENDED, Status.PAUSED) and not execution.holds.permits_owed
     ):
         enqueue(txn, execution)
-
-
-def cancel_later(txn: Transaction, parent: Execution, child: str) -> None:
-    """Leave the cancel of a child to an alarm, which comes before every other."""
-    move_alarm(txn, keys.CANCEL + keys.number(parent.mending.retries) + child.encode(), None, 0)
-
-
-def on_cancel_alarm(txn: Transaction, name: bytes) -> None:
-    """Cancel a child, unless its parent has been retried since, and awaits it again."""
-    if (child := txn.execution(name[8:].decode())) is None:
-        return
-    parent = child.origin.parent and linked(txn, child.origin.parent)
-    if not parent or parent.mending.retries == int.from_bytes(name[:8]):
-        cancel(txn, child.id)
-
-
-def cancel_overdue(txn: Transaction) -> bool:
-    """Do some of the cancels that were left for later, and say whether there may be more."""
-    prefix = keys.ALARM + keys.time(0) + keys.CANCEL
-    overdue = txn.salvage(prefix, limit=CHILDREN_AT_ONCE)
-    for name, _ in overdue:
-        txn.delete(prefix + name)
-        on_cancel_alarm(txn, name)
-    return len(overdue) == CHILDREN_AT_ONCE
 
 
 def terminate(txn: Transaction, id: str) -> None:
@@ -159,8 +145,8 @@ def terminate(txn: Transaction, id: str) -> None:
         finish(txn, execution, OutcomeKind.CANCELLED)
 
 
-def resume(txn: Transaction, id: str, *, trust_history: bool = False) -> None:
-    """Queue a blocked execution, with a clean record."""
+def resume(txn: Transaction, id: str, *, trust_history: bool = False) -> bool:
+    """End a pause, and queue a blocked execution. Say whether any children are left for later."""
     execution = existing(txn, id)
     if execution.status in FINAL:
         raise Conflict(f"execution {id!r} is already {execution.status}; fork it to run it again")
@@ -172,6 +158,10 @@ def resume(txn: Transaction, id: str, *, trust_history: bool = False) -> None:
         execution.crashes = replace(execution.crashes, count=0)
         execution.mending = replace(execution.mending, refused_by=())
         enqueue(txn, execution)
+    if not execution.paused:
+        return False
+    _set_paused(txn, execution, paused=False)
+    return _pass_down(txn, Steer.PAUSE, execution, CHILDREN_AT_ONCE)
 
 
 def refuse_if_damaged(execution: Execution) -> None:
@@ -218,6 +208,8 @@ def release(txn: Transaction, execution: Execution, *, crashed: bool) -> None:
     execution.crashes = replace(execution.crashes, on_trial=False)
     if execution.crashes.count < BLOCK_AFTER:
         enqueue(txn, execution, keep_place=True)
+        if execution.status is Status.PAUSED:
+            limiters.leave_queues(txn, execution)
         return
     reason = (
         f"its process died {execution.crashes.count} times without the execution making "
@@ -231,7 +223,7 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     """Record an execution's outcome, and free what it holds. Say whether a parent was told."""
     write_entries(txn, execution, [Finished(txn.now, ending, data)])
     set_status(txn, execution, _STATUS_OF[ending])
-    execution.error = error_name(ending, data)
+    execution.error, execution.paused = error_name(ending, data), False
     # A retry that is cut off may not have recorded the successes that were kept for it, and the
     # next retry must not repeat those.
     cut_off = bool(execution.mending.retries) and ending is OutcomeKind.CANCELLED
@@ -311,9 +303,8 @@ def _forget_open_calls(txn: Transaction, execution: Execution, keep_saved: bool 
 def _clean_up(txn: Transaction, execution: Execution) -> None:
     if not execution.holds.cleanups:
         return
-    prefix = keys.of(execution.serial, keys.CLEANUP)
-    cleanups = load_all(txn, prefix, decode_cleanup)
-    txn.clear(prefix)
+    cleanups = limiters.cleanups_of(txn, execution)
+    txn.clear(keys.of(execution.serial, keys.CLEANUP))
     execution.holds = Holds()
     txn.save(execution)
     limiters.leave(txn, execution, cleanups)
@@ -323,4 +314,110 @@ def _clean_up(txn: Transaction, execution: Execution) -> None:
         if txn.execution(child):
             cancel(txn, child)
     for child in children[CHILDREN_AT_ONCE:]:
-        cancel_later(txn, execution, child)
+        steer_later(txn, Steer.CANCEL, execution, child)
+
+
+# Pauses and priorities.
+
+
+def pause(txn: Transaction, id: str) -> bool:
+    """Have an execution and its children start nothing. Say whether any are left for later."""
+    execution = existing(txn, id)
+    if execution.status in FINAL:
+        return False
+    _set_paused(txn, execution, paused=True)
+    return _pass_down(txn, Steer.PAUSE, execution, CHILDREN_AT_ONCE)
+
+
+def _set_paused(txn: Transaction, execution: Execution, *, paused: bool) -> None:
+    execution.paused = paused
+    txn.save(execution)
+    if execution.status is Status.PAUSED and not paused:
+        if never_ran(execution) and execution.starts_at > txn.now:
+            set_status(txn, execution, Status.SUSPENDED)
+            set_alarm(txn, execution, execution.starts_at)
+        else:
+            enqueue(txn, execution)  # Its run finds what has come, and what has fallen due.
+    elif is_paused(execution):
+        signals.notify_owner(txn, execution)
+        # These wait for their permits or their schedule, and pause when that queues them.
+        is_led = execution.holds.permits_owed or (never_ran(execution) and not execution.alarm_at)
+        if execution.status is Status.QUEUED or (
+            execution.status is Status.SUSPENDED and not is_led
+        ):
+            enqueue(txn, execution)
+            limiters.leave_queues(txn, execution)
+
+
+def set_priority(txn: Transaction, id: str, priority: int) -> bool:
+    """Change the priority of an execution and its children. Say whether any are left for later."""
+    execution = existing(txn, id)
+    if execution.status in FINAL:
+        return False
+    _set_priority(txn, execution, priority)
+    return _pass_down(txn, Steer.PRIORITY, execution, CHILDREN_AT_ONCE)
+
+
+def _set_priority(txn: Transaction, execution: Execution, priority: int) -> None:
+    if execution.priority != priority:
+        execution.priority = priority
+        txn.save(execution)
+        signals.notify_owner(txn, execution)
+    limiters.move_places(txn, execution)
+
+
+# Children. Those that don't fit in one change each get an alarm, which comes before every other.
+
+
+def _pass_down(txn: Transaction, steer: Steer, root: Execution, room: int) -> bool:
+    parents, left = [root], False
+    while parents:
+        parent = parents.pop()
+        for _, cleanup in limiters.cleanups_of(txn, parent):
+            if cleanup is None or cleanup.child is None:
+                continue
+            if (room := room - 1) < 0:
+                steer_later(txn, steer, parent, cleanup.child)
+                left = True
+            elif (child := txn.execution(cleanup.child)) and child.status not in FINAL:
+                _follow(txn, steer, parent, child)
+                parents.append(child)
+    return left
+
+
+def _follow(txn: Transaction, steer: Steer, parent: Execution, child: Execution) -> None:
+    if steer is Steer.PAUSE:
+        _set_paused(txn, child, paused=parent.paused)
+    else:
+        _set_priority(txn, child, parent.priority)
+
+
+def steer_later(txn: Transaction, steer: Steer, parent: Execution, child: str) -> None:
+    """Leave a child to a later change."""
+    name = keys.CHILD + steer.value + keys.number(parent.mending.retries) + child.encode()
+    move_alarm(txn, name, None, 0)
+
+
+def on_child_alarm(txn: Transaction, name: bytes) -> None:
+    """Steer a child that was left for later, by what its parent is now."""
+    steer, retries, child = Steer(name[:1]), name[1:9], txn.execution(name[9:].decode())
+    if child is None or child.status in FINAL:
+        return
+    parent = child.origin.parent and linked(txn, child.origin.parent)
+    if steer is Steer.CANCEL:
+        # A parent that has been retried since awaits it again.
+        if not parent or parent.mending.retries == int.from_bytes(retries):
+            cancel(txn, child.id)
+    elif parent and parent.status not in FINAL:
+        _follow(txn, steer, parent, child)
+        _pass_down(txn, steer, child, 0)
+
+
+def steer_the_rest(txn: Transaction) -> bool:
+    """Steer some of the children that were left for later, and say whether there may be more."""
+    prefix = keys.ALARM + keys.time(0) + keys.CHILD
+    left = txn.salvage(prefix, limit=CHILDREN_AT_ONCE)
+    for name, _ in left:
+        txn.delete(prefix + name)
+        on_child_alarm(txn, name)
+    return bool(left)

@@ -152,6 +152,43 @@ def find_cleanup(txn: Transaction, execution: Execution, key: bytes) -> Cleanup 
     return load(txn, keys.of(execution.serial, keys.CLEANUP + key), decode_cleanup)
 
 
+def cleanups_of(reader: Reader, execution: Execution) -> list[tuple[bytes, Cleanup | None]]:
+    """Each cleanup with its reply key. One that is damaged is None."""
+    if not execution.holds.cleanups:
+        return []
+    return load_all(reader, keys.of(execution.serial, keys.CLEANUP), decode_cleanup)
+
+
+def leave_queues(txn: Transaction, execution: Execution) -> None:
+    """Give up every place, as a permit would lie idle. Its next run asks again."""
+    places = [(key, each) for key, each in cleanups_of(txn, execution) if each and each.place]
+    for key, _ in places:
+        remove_cleanup(txn, execution, key)
+    leave(txn, execution, places)
+
+
+def move_places(txn: Transaction, execution: Execution) -> None:
+    """Move each of its places to its present priority, with the time that it has waited."""
+    priority, moved = execution.priority, set()
+    for key, cleanup in cleanups_of(txn, execution):
+        if cleanup is None or (old := cleanup.place) is None or old[0] == priority:
+            continue
+        name = cleanup.limiter
+        limiter = _load(txn, name)
+        if limiter and (waiter := load(txn, name + keys.QUEUE + old, decode_limiter_waiter)):
+            _dequeue(txn, name, limiter, old)
+            place = _take_place(txn, name, limiter, priority, _ticket_in(old), old[_UNKEYED:])
+            txn.put(name + keys.QUEUE + place, encode_record(waiter))
+            limiter.waiting[priority] += 1
+            txn.put(name, encode_record(limiter))
+            new = replace(cleanup, place=place)
+            txn.put(keys.of(execution.serial, keys.CLEANUP + key), encode_record(new))
+            moved.add(name)
+    # Only now, as a grant changes the cleanups. A cheaper call may have come to a throttle's head.
+    for name in sorted(moved):
+        on_alarm(txn, name)
+
+
 def give_up(txn: Transaction, execution: Execution, key: bytes) -> None:
     """Give up the permit, grant or place that is under a reply key, if there is one."""
     txn.delete(keys.of(execution.serial, key))

@@ -215,7 +215,7 @@ def _alarm_chore(alarm: bytes) -> Chore:
     kind, name = alarm[8:9], alarm[9:].decode(errors="replace")
     subject = {
         keys.SCHEDULE: f"schedule {name!r}",
-        keys.CANCEL: f"the cancel of execution {alarm[17:].decode(errors='replace')!r}",
+        keys.CHILD: f"the steering of execution {alarm[18:].decode(errors='replace')!r}",
         keys.HELD: f"the input held for {name!r}",
         keys.RATE: f"the throttle whose name has the digest {alarm[9:].hex()}",
     }.get(kind, f"execution {name!r}")
@@ -238,8 +238,8 @@ def _fire(alarm: bytes, txn: Transaction, swept: Swept) -> None:
     if kind == keys.EXECUTION:
         if unheard := lifecycle.on_alarm(txn, name.decode()):
             swept.timed_out.append(unheard)
-    elif kind == keys.CANCEL:
-        lifecycle.on_cancel_alarm(txn, name)
+    elif kind == keys.CHILD:
+        lifecycle.on_child_alarm(txn, name)
     elif kind == keys.HELD:
         if dropped := held.on_alarm(txn, name.decode()):
             swept.expired.append((name.decode(), dropped))

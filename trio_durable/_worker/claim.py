@@ -261,7 +261,17 @@ class Claim:
             self.drop()
         elif self.state not in CLAIM_OVER:
             self._tenure = tenure
+            self._follow(run, ack)
             run.acknowledge(request, ack)
+
+    def _follow(self, run: Run, ack: requests.Ack) -> None:
+        """Take up a new priority or a pause, before the write's steps start."""
+        if ack.priority is not None and ack.priority != self.execution.priority:
+            self._workflow.turns.reprioritize(self.execution.priority, ack.priority)
+            self._services.slots.set_priority(self, ack.priority)
+        if ack.paused:
+            self._services.lingering.discard(run)
+            run.drain(requests.Release())
 
     def held_up(self, error: StoreError) -> None:
         """The append was not stored, and will be sent again. Others may have its slot meanwhile."""

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
+from operator import itemgetter
 from typing import Protocol
 
 from .._core.run import Run
@@ -72,6 +73,15 @@ class Slots:
         if holder in self.holders:
             self.holders.remove(holder)
             self.on_room()
+
+    def set_priority(self, holder: SlotUser, priority: int) -> None:
+        """Change a claim's priority. If it waits, it changes lanes, and keeps its time."""
+        since = self.woken.get(holder.execution.priority, OrderedDict()).get(holder)
+        self._unqueue(holder)
+        holder.execution.priority = priority
+        if since is not None:
+            lane = [*self.woken.get(priority, {}).items(), (holder, since)]
+            self.woken[priority] = OrderedDict(sorted(lane, key=itemgetter(1)))
 
     def _unqueue(self, holder: SlotUser) -> bool:
         lane = self.woken.get(holder.execution.priority)
