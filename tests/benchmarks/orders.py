@@ -1,12 +1,10 @@
-"""Workloads with a user's values: an order that each step is passed, and returns changed."""
+"""A user's kind of value: an order that each step is passed, and returns changed."""
 
 import dataclasses
 
 from .values import make_order, make_order_model
 
-# Each is "many" or "chain", then a kind of order and its number of lines. They have fewer steps
-# than those with an int, as the slower contenders would take many minutes.
-WORKFLOWS, STEPS, CHAIN = 300, 10, 300
+STEPS = 10
 MAKERS = {"order": make_order, "model": make_order_model}
 
 

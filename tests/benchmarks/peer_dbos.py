@@ -1,80 +1,73 @@
-"""DBOS as a contender: sync functions with four workflows in flight, and async for the fan-out."""
+"""DBOS as a contender. Its `def` steps are in `def` workflows, each on a thread."""
 
 import asyncio
+import inspect
 import sqlite3
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 
 from dbos import DBOS
 
 from . import orders
-from .support import answer
+from .contender import STEP_SECONDS, TIMEOUT_SECONDS, serve
 
 
+@DBOS.step(retries_allowed=True, timeout_seconds=TIMEOUT_SECONDS)
+async def amend(order):
+    await asyncio.sleep(STEP_SECONDS)
+    return orders.changed(order)
+
+
+@DBOS.step(retries_allowed=True)
+def amend_in_thread(order):
+    time.sleep(STEP_SECONDS)
+    return orders.changed(order)
+
+
+# A step that never waits is quicker here as a `def`.
 @DBOS.step()
 def increment(n):
     return n + 1
 
 
-@DBOS.step()
-async def increment_async(n):
-    return n + 1
+@DBOS.workflow()
+async def async_steps(order, length):
+    for _ in range(length):
+        order = await amend(order)
+    return order
 
 
 @DBOS.workflow()
-def chain(steps):
-    n = 0
-    for _ in range(steps):
+def def_steps(order, length):
+    for _ in range(length):
+        order = amend_in_thread(order)
+    return order
+
+
+@DBOS.workflow()
+async def children(order, length):
+    for _ in range(length):
+        order = await async_steps(order, 1)
+    return order
+
+
+@DBOS.workflow()
+def integers(n, length):
+    for _ in range(length):
         n = increment(n)
     return n
 
 
-@DBOS.workflow()
-async def fan_out(width):
-    return sum(await asyncio.gather(*(increment_async(0) for _ in range(width))))
+WORKFLOWS = {each.__name__: each for each in (async_steps, def_steps, children, integers)}
+THREADS = ThreadPoolExecutor(64)
 
 
-@DBOS.step()
-def amend(order):
-    return orders.changed(order)
-
-
-@DBOS.workflow()
-def amendments(kind, lines, steps):
-    order = orders.first(kind, lines)
-    for _ in range(steps):
-        order = amend(order)
-    return int(order.customer)
-
-
-def timed(work, expected):
-    began = time.perf_counter()
-    assert work() == expected
-    return time.perf_counter() - began
-
-
-def measure(workload):
-    match workload.split():
-        case ["many"]:
-            with ThreadPoolExecutor(4) as threads:
-                return timed(lambda: sum(threads.map(chain, [10] * 1000)), 10_000)
-        case ["chain"]:
-            return timed(lambda: chain(1000), 1000)
-        case ["many", *order]:
-            with ThreadPoolExecutor(4) as threads:
-                steps = [orders.STEPS] * orders.WORKFLOWS
-                results = lambda: threads.map(partial(amendments, *order), steps)  # noqa: E731
-                return timed(lambda: sum(results()), sum(steps))
-        case ["chain", *order]:
-            return timed(lambda: amendments(*order, orders.CHAIN), orders.CHAIN)
-        case ["fan-out"]:
-            return timed(lambda: runner.run(fan_out(1000)), 1000)
-        case ["one"]:
-            return statistics.median(timed(lambda: chain(1), 1) for _ in range(200))
+def run(name, *args):
+    if inspect.iscoroutinefunction(workflow := WORKFLOWS[name]):
+        return workflow(*args)
+    return asyncio.get_running_loop().run_in_executor(THREADS, workflow, *args)
 
 
 if __name__ == "__main__":
@@ -83,9 +76,8 @@ if __name__ == "__main__":
         with closing(sqlite3.connect(url)) as database:
             database.execute("PRAGMA journal_mode=WAL")
         url = f"sqlite:///{url}"
-    config = {"run_admin_server": False, "enable_otlp": False, "log_level": "ERROR"}
+    config = {"enable_otlp": False, "log_level": "ERROR"}
     DBOS(config={"name": "bench", "system_database_url": url, **config})
     DBOS.launch()
-    with asyncio.Runner() as runner:
-        answer(measure)
-        DBOS.destroy()
+    asyncio.run(serve(run))
+    DBOS.destroy()

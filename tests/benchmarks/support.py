@@ -1,4 +1,3 @@
-import sys
 import time
 from pathlib import Path
 
@@ -6,6 +5,9 @@ import trio
 
 import trio_durable as durable
 from tests.internals import inspector_of
+
+from . import orders
+from .values import Order, OrderModel
 
 
 @durable.function
@@ -29,6 +31,24 @@ async def chain(
         await ctx.publish("waiting")
         await ctx.promise("go", None)
     return n
+
+
+@durable.function
+async def amend_order(order: Order) -> Order:
+    return orders.changed(order)
+
+
+@durable.function
+async def amend_model(order: OrderModel) -> OrderModel:
+    return orders.changed(order)
+
+
+@durable.function
+async def amendments(ctx: durable.Context, kind: str, lines: str, steps: int) -> int:
+    order = orders.first(kind, lines)
+    for _ in range(steps):
+        order = await ctx.run(amend_order if kind == "order" else amend_model, order)
+    return int(order.customer)
 
 
 @durable.function
@@ -70,10 +90,3 @@ async def until_count(engine, status, count):
 def anonymous_megabytes():
     status = Path("/proc/self/status").read_text()
     return int(status.partition("RssAnon:")[2].split()[0]) / 1024
-
-
-def answer(measure):
-    """Be a contender: for each workload named on stdin, print the seconds that it took."""
-    print("ready", flush=True)
-    for line in sys.stdin:
-        print("seconds", measure(line.strip()), flush=True)
