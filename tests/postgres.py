@@ -21,12 +21,20 @@ PASSWORD = "cluster-s3cret"
 
 
 def find_binaries():
-    """The directory of the newest installed server, if there is one."""
+    """The directory that TRIO_DURABLE_POSTGRES names, or that of the newest installed server."""
+    if named := os.environ.get("TRIO_DURABLE_POSTGRES"):
+        return Path(named).resolve()
     debian = sorted(
         Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3])
     )
     initdb = debian[-1] if debian else shutil.which("initdb")
     return Path(initdb).resolve().parent if initdb else None
+
+
+def find_pgbouncer():
+    """The program, without which a test skips."""
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    return program or _unavailable("pgbouncer isn't installed")
 
 
 class Cluster:
@@ -48,6 +56,10 @@ class Cluster:
         self._reservation.bind(("127.0.0.1", 0))
         self.port = self._reservation.getsockname()[1]
         self.url = f"postgresql://{USER}:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     def create(self):
         password = self._directory / "password"
@@ -110,11 +122,9 @@ class Cluster:
             self.restart()
 
     @contextmanager
-    def pgbouncer(self):
-        """A PgBouncer in session mode. It gives a function that routes a store's URL through it."""
-        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-        if program is None:
-            _unavailable("pgbouncer isn't installed")
+    def pgbouncer(self, mode="transaction"):
+        """A PgBouncer. It gives a function that routes a store's URL through it."""
+        program = find_pgbouncer()
         with socket.socket() as reservation:
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reservation.bind(("127.0.0.1", 0))
@@ -123,7 +133,9 @@ class Cluster:
             (self._directory / "pgbouncer.ini").write_text(
                 f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
                 f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-                "pool_mode = session\nauth_type = plain\nauth_file = users\n"
+                f"pool_mode = {mode}\nauth_type = plain\nauth_file = users\n"
+                # So that a client's next transaction gets another session.
+                "server_round_robin = 1\n"
             )
             with subprocess.Popen([program, "-q", "pgbouncer.ini"], **self._as_owner) as process:
                 try:
@@ -170,9 +182,8 @@ def _is_listening(port):
 class Proxy:
     """Relays connections to the cluster, and breaks them when asked. A context manager."""
 
-    # Every commit that changes anything is pipelined behind its receipt. Its first use on a
-    # connection names the table, and `_relay` finds the statement's name there.
-    _RECEIPT = b".receipts AS receipt VALUES ($1::text, $2::int8, true"
+    # Every commit calls this function, in one statement with the check of what it read.
+    _EDIT = b" edit($"
     _COMMIT = b"\0COMMIT\0"
     _COMMITTED = b"C\0\0\0\x0bCOMMIT\0"
 
@@ -185,9 +196,12 @@ class Proxy:
         self._plan = None
         self._refusing = False
         self._hanging = False
+        self._stalling = False
         self._hung = set()
         self._ended = threading.Event()
         self.port = self._listener.getsockname()[1]
+        self.round_trips = 0
+        """How often a client has spoken, on any connection, after having all its answers."""
         self.cuts = 0
         """How many commits have been cut."""
         self.cut = threading.Event()
@@ -226,9 +240,13 @@ class Proxy:
         """Cut the next write's connection before the server sees its commit."""
         self._arm("before", then_refuse)
 
-    def delay_commit(self):
+    def delay_commit(self, *, then_refuse=False):
         """Cut off the next write's client, and keep its batch from the server until `release`."""
-        self._arm("delay", False)
+        self._arm("delay", then_refuse)
+
+    def stall_in_large_message(self):
+        """Relay half of the next large message, as its sender would if frozen, until `release`."""
+        self._stalling = True
 
     def disconnect(self, *, refuse=False):
         """Cut every connection, and perhaps refuse new ones until `resume`."""
@@ -279,24 +297,35 @@ class Proxy:
         poller = select.poll()
         for each in (client, server):
             poller.register(each, select.POLLIN)
-        stamp = None
         unsent = _receive(client, int.from_bytes(size := _receive(client, 4)) - 4)
         server.sendall(size + unsent)
+        unanswered = 1
+        is_idle = False
         while True:
-            readable = poller.poll()[0][0]
+            readable = dict(poller.poll())
             if client in self._hung:
                 return self._ended.wait()
-            if readable == server.fileno():
-                client.sendall(_message(server))
+            if client.fileno() not in readable:
+                message = _message(server)
+                if message.startswith(b"Z"):
+                    unanswered -= 1
+                    is_idle = not unanswered
+                client.sendall(message)
                 continue
             message = _message(client)
-            if message.startswith(b"P") and self._RECEIPT in message:
-                stamp = b"\0" + message[5:].partition(b"\0")[0] + b"\0"
-            elif stamp and message.startswith(b"B") and message[5:].startswith(stamp):
+            unanswered += message.startswith(b"S")
+            self.round_trips, is_idle = self.round_trips + is_idle, False
+            if message.startswith(b"P") and self._EDIT in message:
                 with self._lock:
                     plan, self._plan = self._plan, None
                 if plan:
                     return self._break(client, server, message, *plan)
+            if self._stalling and len(message) > 100_000:
+                self._stalling = False
+                server.sendall(message[:50_000])
+                message = message[50_000:]
+                self.cut.set()
+                self.release.wait()
             server.sendall(message)
 
     def _break(self, client, server, rest, when, then_refuse):
@@ -309,6 +338,7 @@ class Proxy:
             self.cut.set()
             self._ended.wait()
         if then_refuse:
+            self._sockets.remove(server)  # A delayed commit has yet to go there.
             self.disconnect(refuse=True)
         self.cuts += 1
         self.cut.set()

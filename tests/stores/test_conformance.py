@@ -17,6 +17,7 @@ import pytest
 from trio_durable._records import keys
 from trio_durable._records.execution import Execution, OpenCalls, Route, Status
 from trio_durable._stores import damage
+from trio_durable._stores.cipher import Cipher
 from trio_durable._stores.interface import MAX_KEY_BYTES, ORPHANS, WORK, topic_of
 from trio_durable._stores.lmdb import LmdbStore
 
@@ -85,7 +86,7 @@ def open_at(place):
     if place.startswith("postgresql://"):
         from trio_durable._stores.postgres import PostgresStore
 
-        return PostgresStore(place)
+        return PostgresStore(place, upgrade=Cipher())
     return LmdbStore(place)
 
 
@@ -201,8 +202,9 @@ def test_a_reader_sees_one_moment(store):
             pool.submit(store.write, increment).result(WAIT)
         return before, reader.get(b"n")
 
-    assert store.read(query) == (b"1", b"1")
-    assert store.read(lambda r: r.get(b"n")) == b"2"
+    before, after = store.read(query)
+    assert before == after
+    assert int(store.read(lambda r: r.get(b"n"))) == int(before) + 1
 
 
 def test_a_reader_neither_waits_for_a_write_nor_sees_it_early(store):
@@ -278,7 +280,7 @@ def spoil_record(request, place, id):
     """Replace an execution's record in a closed store with bytes that aren't one."""
     if "://" in place:
         command = f"UPDATE {place.rpartition('=')[2]}.executions SET record = 'junk' WHERE id = %s"
-        request.getfixturevalue("postgres_cluster").sql(command, [id.encode()])
+        request.getfixturevalue("postgres_cluster").sql(command, [id])
     else:
         with lmdb.open(place) as env, env.begin(write=True) as txn:
             txn.put(b"e" + id.encode(), b"junk")

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from tests.programs import until
 from trio_durable._errors import StoreError
 from trio_durable._records.execution import Status
 from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt
@@ -113,16 +114,16 @@ def test_closing_ends_the_wait_for_a_server(proxied, postgres_proxy):
             write.result(WAIT)
 
 
-def test_closing_ends_the_wait_for_a_lock(direct, proxied, postgres_cluster):
+def test_closing_ends_the_wait_for_a_lock(direct, proxied):
     def change(txn):
-        write = pool.submit(proxied.write, increment, ["id"])
-        while not postgres_cluster.sql("SELECT 1 FROM pg_locks WHERE NOT granted"):
-            assert not write.done()
+        assert txn.try_lock(b"name")
+        write = pool.submit(proxied.write, lambda other: other.lock(b"name"))
+        until(lambda: proxied._cache.stuck)
         proxied.close()
         return write.exception(WAIT)
 
     with ThreadPoolExecutor() as pool:
-        assert "closed" in str(direct.write(change, ["id"]))
+        assert "closed" in str(direct.write(change))
 
 
 def test_a_listener_is_told_of_its_gap_and_hears_again(direct, proxied, postgres_proxy):
@@ -185,9 +186,33 @@ def test_a_standby_is_not_taken_for_the_store(postgres_cluster, direct, monkeypa
     assert direct.write(increment) == 2
 
 
-def test_a_session_that_forgets_its_statements_is_put_down_to_a_pooler(direct):
-    with pytest.raises(StoreError, match=r"pooler.*session mode"):
-        direct.write(lambda txn: (txn.get(b"n"), txn.run(("DEALLOCATE ALL",)), txn.get(b"n")))
+def test_a_commit_that_was_left_in_doubt_cannot_land_after_the_next(
+    proxied, postgres_proxy, monkeypatch
+):
+    proxied.write(increment)
+    postgres_proxy.delay_commit(then_refuse=True)
+    with monkeypatch.context() as patch, pytest.raises(CommitInDoubt):
+        patch.setattr(TIMEOUT, 0.5)
+        proxied.write(lambda txn: txn.put(b"late", b""))
+    postgres_proxy.resume()
+    assert proxied.write(increment) == 2
+    postgres_proxy.release.set()
+    assert postgres_proxy.released.wait(WAIT)
+    assert proxied.read(lambda reader: reader.get(b"late")) is None
+
+
+def test_the_counts_outlast_lost_answers_and_silent_writers(
+    proxied, postgres_proxy, postgres_url, postgres_cluster, opened
+):
+    writers = f"{schema_of(postgres_url)}.writers"
+    for n, cut in enumerate([postgres_proxy.cut_after_commit, postgres_proxy.cut_before_commit]):
+        cut()
+        add(proxied, sample(str(n), n))
+    postgres_cluster.sql(f"UPDATE {writers} SET written_at = written_at - interval '2 days'")
+    add(opened(postgres_url), sample("new", 3))
+    assert postgres_cluster.sql(f"SELECT count(*) FROM {writers}") == [(1,)]
+    add(proxied, sample("back", 4))
+    assert proxied.read(lambda reader: reader.counts())[Status.QUEUED] == 4
 
 
 def test_the_clock_is_the_databases(postgres_cluster, postgres_url, opened, monkeypatch):
@@ -204,7 +229,7 @@ def test_a_batch_longer_than_the_lease_keeps_its_locks_and_its_lease(postgres_ur
     seen = []
 
     def change(txn):
-        txn.lock(b"name")
+        assert txn.try_lock(b"name")
         time.sleep(LEASE * 2)
         seen.append((orphans(direct), direct.write(lambda other: other.try_lock(b"name"))))
         increment(txn)
@@ -260,11 +285,12 @@ import os, signal, sys
 from trio_durable._stores.postgres import PostgresStore
 
 store = PostgresStore(sys.argv[1])
-print(store.register(), flush=True)
+print(worker := store.register(), flush=True)
 sys.stdin.readline()
 attempts = []
 
 def change(txn):
+    txn.owned_by(worker)
     txn.put(b"n", b"%d" % (int(txn.get(b"n") or 0) + 1))
     attempts.append(txn)
     if len(attempts) == 1:
@@ -293,7 +319,7 @@ def frozen_worker(url, store):
 
 def test_a_frozen_worker_loses_its_locks_and_starts_over_when_it_wakes(postgres_url, direct):
     with frozen_worker(postgres_url, direct) as process:
-        assert direct.write(increment, ["job"]) == 1
+        assert direct.write(lambda txn: txn.execution("job") and increment(txn)) == 1
         process.send_signal(signal.SIGCONT)
         assert process.stdout.readline() == "written\n"
     assert total(direct) == 2
@@ -303,8 +329,31 @@ def test_a_worker_that_wakes_lives_again_under_its_name(postgres_url, direct):
     ear = Ear(direct)
     with frozen_worker(postgres_url, direct) as process:
         ear.until(ORPHANS)
-        assert orphans(direct) == ["job"]
+        assert until(lambda: orphans(direct)) == ["job"]
         process.send_signal(signal.SIGCONT)
         deadline = time.monotonic() + WAIT
         while orphans(direct):
             assert time.monotonic() < deadline
+
+
+def test_a_writer_that_freezes_halfway_through_a_message_loses_its_locks(
+    postgres_url, postgres_proxy, direct, opened
+):
+    store, attempts = opened(f"{postgres_proxy.route(postgres_url)}&lease={LEASE}"), []
+    add(direct, sample("job"))
+
+    def change(txn):
+        txn.execution("job")
+        txn.put(b"large", bytes(1 << 20))
+        attempts.append(increment(txn))
+
+    postgres_proxy.stall_in_large_message()
+    with ThreadPoolExecutor() as pool:
+        write = pool.submit(store.write, change)
+        assert postgres_proxy.cut.wait(WAIT)
+        try:
+            assert direct.write(lambda txn: txn.execution("job") and increment(txn)) == 1
+        finally:
+            postgres_proxy.release.set()
+        write.result(WAIT)
+    assert (attempts[-1], total(direct)) == (2, 2)

@@ -6,17 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
+import trio
 
+import trio_durable as durable
+from trio_durable._commit.batch import Batch, commit
 from trio_durable._records import keys
 from trio_durable._records.execution import Status
+from trio_durable._stores.cipher import MissingKey
+from trio_durable._stores.interface import Busy
 
 from .test_conformance import ROUTE, WAIT, Ear, add, ids, increment, open_at, put, queues, sample
+from .test_encryption import KEY, keyed
 from .test_postgres_opening import schema_of
 
+# Each of these opens the write's transaction, which then holds the lock.
 LOCKS = {
-    "name": lambda txn: txn.lock(b"name"),
+    "name": lambda txn: (txn.lock(b"name"), txn.scan(b"anything")),
     "stored": lambda txn: txn.execution("stored"),
-    "absent": lambda txn: txn.execution("absent"),
 }
 
 
@@ -24,6 +30,16 @@ LOCKS = {
 def stores(postgres_url):
     with ExitStack() as stack:
         yield [stack.enter_context(closing(open_at(postgres_url))) for _ in range(3)]
+
+
+@pytest.fixture
+def by_hand(postgres_cluster, postgres_url):
+    """Run a command in a person's session, whose transaction stays open."""
+    import psycopg
+
+    options = f"-c search_path={schema_of(postgres_url)}"
+    with psycopg.connect(postgres_cluster.url, options=options) as connection:
+        yield lambda command: connection.execute(command).connection
 
 
 @contextmanager
@@ -41,68 +57,106 @@ def holding(store, change):
 
 
 @pytest.mark.parametrize("lock", LOCKS.values(), ids=LOCKS)
-def test_a_late_lock_that_is_taken_makes_the_write_start_over(stores, lock):
+def test_a_write_that_finds_a_lock_taken_starts_over_once_it_is_free(stores, lock):
     add(stores[0], sample("stored"))
-    attempts = []
     with holding(stores[0], lambda txn: (lock(txn), increment(txn))) as release:
 
         def change(txn):
             lock(txn)
-            attempts.append(increment(txn))
             release.set()
-            return attempts[-1]
-
-        assert stores[1].write(change) == 2
-    assert attempts == [1, 2]
-
-
-def test_one_discovery_pass_learns_every_lock(stores):
-    names = [str(n) for n in range(20)]
-    add(stores[0], *[sample(name, int(name)) for name in names])
-    attempts = []
-    with holding(stores[0], lambda txn: txn.execution("0")) as release:
-
-        def change(txn):
-            attempts.append(txn)
-            if len(attempts) == 2:
-                assert stores[2].write(queues) == {}
-            for name in names:
-                txn.execution(name)
-            release.set()
-
-        stores[1].write(change)
-    assert len(attempts) == 2
-
-
-def test_a_discovery_pass_reads_its_own_changes_and_leaves_none(stores):
-    seen = []
-    with holding(stores[0], LOCKS["name"]) as release:
-
-        def change(txn):
-            for n in range(100):
-                txn.put(bytes([len(seen), n]), b"")
-            txn.scan(b"")
-            txn.lock(b"name")
-            seen.append(len(txn.scan(b"")))
-            release.set()
-            assert len(seen) == 2, "what a discovery pass raises is ignored"
-
-        stores[1].write(change)
-    assert seen == [100, 100]
-    assert stores[1].read(lambda r: (len(r.scan(b"\0")), len(r.scan(b"\1")))) == (0, 100)
-
-
-def test_a_discovery_pass_that_goes_round_in_circles_is_ended(stores, monkeypatch):
-    monkeypatch.setattr("trio_durable._stores.postgres.locking._LONGEST_DISCOVERY", 0.05)
-    with holding(stores[0], lambda txn: (txn.lock(b"name"), increment(txn))) as release:
-
-        def change(txn):
-            txn.lock(b"name")
-            while txn.get(b"n") is None:
-                release.set()
             return increment(txn)
 
         assert stores[1].write(change) == 2
+
+
+def test_two_writes_that_find_an_id_free_do_not_both_stand(stores):
+    def start(txn):
+        if not (taken := txn.execution("job")):
+            txn.save(sample("job"))
+        return bool(taken)
+
+    outcomes = []
+    with holding(stores[0], lambda txn: outcomes.append(start(txn))):
+        assert stores[1].write(start) is False
+    assert (outcomes[0], outcomes[-1]) == (False, True)
+    assert stores[0].read(lambda reader: reader.counts())[Status.QUEUED] == 1
+
+
+@pytest.mark.parametrize("lock", LOCKS.values(), ids=LOCKS)
+def test_only_the_operations_that_need_a_held_lock_are_busy(stores, lock):
+    def needs_it(txn):
+        txn.put(b"half done", b"")
+        lock(txn)
+
+    add(stores[0], sample("stored"))
+    batch = Batch([increment, needs_it, increment, needs_it], increment, ["stored"])
+    with holding(stores[0], lock):
+        for before in 0, 3:
+            commit(stores[1], [batch])
+            assert list(map(type, batch.results)) == [int, Busy, int, Busy]
+            assert (*batch.results[::2], batch.swept) == (before + 1, before + 2, before + 3)
+        assert stores[1].read(lambda reader: reader.get(b"half done")) is None
+    commit(stores[1], [batch])
+    assert batch.results == [7, None, 8, None]
+
+
+def test_an_item_that_is_locked_by_hand_holds_up_only_its_writer(stores, by_hand):
+    put(stores[0], {b"item": b""})
+    by_hand("SELECT FROM contents FOR UPDATE")
+    commit(stores[0], [batch := Batch([increment, lambda txn: txn.delete(b"item")], None, [])])
+    assert list(map(type, batch.results)) == [int, Busy]
+
+
+@durable.function
+async def wait(ctx: durable.Context, seconds: float) -> str:
+    with ctx.move_on_after(seconds):
+        return await ctx.promise("go", str)
+    return "late"
+
+
+@durable.function
+async def other() -> int:
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("linger", "seconds", "expected"),
+    [(0, 999, "go"), (999, 999, "go"), (0, 1, "late"), (999, 1, "late")],
+    ids=["suspended", "in memory", "with an alarm due", "with a timer due"],
+)
+async def test_a_locked_row_holds_up_only_its_own_execution(
+    postgres_url, by_hand, linger, seconds, expected, caplog
+):
+    async with durable.open_engine(postgres_url, [wait, other], linger=linger) as engine:
+        handle = await engine.start("locked", wait, seconds)
+        while not await handle.history() or (not linger and await handle.status() == "running"):
+            await trio.sleep(0.01)
+        connection = by_hand("SELECT FROM executions WHERE id = 'locked' FOR UPDATE")
+        async with trio.open_nursery() as nursery:
+            if expected == "go":
+                nursery.start_soon(engine.resolve, "locked", "go", "go")
+            await trio.sleep(0.2 if expected == "go" else seconds)
+            with trio.fail_after(WAIT):
+                for n in range(5):
+                    assert await engine.run(f"at once {n}", other) == 1
+                    assert await engine.run(f"by an alarm {n}", other).delay(0.01) == 1
+            connection.rollback()
+        assert await handle.result() == expected
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_plain_write_that_holds_no_lock_yet_gives_way_to_the_first_key(stores):
+    plain, encrypted = keyed(stores[0]), keyed(stores[1], KEY)
+    plain.write(increment)
+
+    def change(txn):
+        if not encrypted.read(lambda reader: reader.get(b"other")):
+            put(encrypted, {b"other": b"value"})
+        txn.put(b"plain", b"value")
+
+    with pytest.raises(MissingKey):
+        plain.write(change)
+    assert encrypted.read(lambda reader: reader.get(b"plain")) is None
 
 
 def test_a_taken_name_is_given_up(stores):
@@ -117,10 +171,10 @@ def test_the_queue_passes_over_what_is_locked(stores):
         assert stores[1].write(lambda txn: queues(txn, limit=2)) == {2: ["200", "201"]}
 
 
-def test_the_queue_locks_little_more_than_is_taken(stores):
-    add(stores[0], *[sample(str(n), n) for n in range(300)])
-    with holding(stores[0], lambda txn: next(txn.queued([ROUTE], 300)[2])):
-        assert 280 <= len(stores[1].write(queues)[2]) < 300
+def test_the_queue_locks_no_more_than_may_be_taken(stores):
+    add(stores[0], *[sample(str(n), n, priority=n % 2) for n in range(300)])
+    with holding(stores[0], lambda txn: txn.queued([ROUTE], 20)):
+        assert sum(map(len, stores[1].write(queues).values())) == 280
 
 
 def test_no_execution_is_claimed_twice(stores):
@@ -171,13 +225,15 @@ def test_locks_in_any_order_neither_deadlock_nor_lose_a_change(stores, postgres_
     assert postgres_cluster.log().count("deadlock detected") == deadlocks
 
 
-def test_new_ids_take_no_room_in_the_lock_table(stores, postgres_cluster, postgres_url):
-    def change(txn):
-        txn.save(sample("0"))
-        return postgres_cluster.sql("SELECT count(*) FROM pg_locks")[0][0]
+def test_new_ids_take_little_room_in_the_lock_table(stores):
+    def locks_of_a_commit(txn):
+        for n in range(5000):
+            txn.execution(str(n))
+        return txn.run(txn.premises.check(txn._session), ("SELECT count(*) FROM pg_locks",))[1][0][
+            0
+        ]
 
-    assert stores[0].write(change, [str(n) for n in range(5000)]) < 100
-    assert postgres_cluster.sql(f"TABLE {schema_of(postgres_url)}.reservations") == []
+    assert stores[0].write(locks_of_a_commit, [str(n) for n in range(5000)]) < 1200
 
 
 def idle_round(txn):
@@ -197,7 +253,7 @@ def test_plans_made_for_an_empty_store_do_not_scan_a_full_one(
     store, schema = stores[0], schema_of(postgres_url)
     postgres_cluster.sql(
         f"ALTER TABLE {schema}.executions SET (autovacuum_enabled = off);"
-        f"ANALYZE {schema}.executions, {schema}.items"
+        f"ANALYZE {schema}.executions, {schema}.contents"
     )
     worker = store.register()
     pages = (
@@ -216,15 +272,16 @@ def test_plans_made_for_an_empty_store_do_not_scan_a_full_one(
         txn.execution("zz")
         txn.save(txn.execution("zzz"))
         txn.get(b"zz")
-        for _ in range(9):  # Often enough to be read ahead.
-            txn.get(keys.of(txn.execution("zzz").serial, keys.WAITS))
-        txn.run(*txn.final_statements())
+        txn.get(keys.of(txn.execution("zzz").serial, keys.WAITS))
+        edits = txn.edits.statements([None] * 3, [], patient=True)
+        txn.run(("SAVEPOINT it",), txn.premises.check(txn._session), *edits, ("ROLLBACK TO it",))
         return txn.run(pages)[0][0][0] - before
 
     add(store, sample("zzz", 10**6))
     small = store.write(pages_read)
     add(store, *[sample(f"z{n:0200}", n, function="f" * 200) for n in range(5000)])
     put(store, {b"k%0200d" % n: b"" for n in range(5000)})
+    store.write(idle_round)  # It looks once at all that is newly queued.
     assert store.write(pages_read) < small + 120
 
 

@@ -114,7 +114,7 @@ def test_schemas_share_neither_data_nor_locks(postgres_cluster, postgres_url):
         def look(txn):
             return txn.try_lock(b"n"), txn.get(b"n")
 
-        assert one.write(lambda txn: txn.lock(b"n") or other.write(look)) == (True, None)
+        assert one.write(lambda txn: txn.try_lock(b"n") and other.write(look)) == (True, None)
 
 
 def test_the_servers_defaults_do_not_weaken_a_write(postgres_url):
@@ -148,9 +148,9 @@ def test_a_write_that_meets_a_damaged_record_replaces_it(postgres_cluster, postg
 
 def test_a_dropped_table_is_a_store_error(postgres_cluster, postgres_url):
     with closing(open_at(postgres_url)) as store:
-        postgres_cluster.sql(f"DROP TABLE {schema_of(postgres_url)}.items")
+        postgres_cluster.sql(f"DROP TABLE {schema_of(postgres_url)}.contents CASCADE")
         for _ in range(2):
-            with pytest.raises(StoreError, match=r"items.* does not exist"):
+            with pytest.raises(StoreError, match=r"contents.* does not exist"):
                 store.write(lambda txn: txn.put(b"k", b"v"))
 
 

@@ -1,7 +1,7 @@
 """Every call ends in its time however the server is lost, and the store works again afterwards."""
 
-import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -34,7 +34,7 @@ def lose_server(request, postgres_proxy):
 
 
 def test_calls_that_queue_behind_each_other_share_one_timeout(
-    proxied, postgres_proxy, lose_server, monkeypatch, caplog
+    proxied, postgres_proxy, lose_server, monkeypatch
 ):
     proxied.write(increment)
     assert total(proxied) == 1
@@ -44,8 +44,10 @@ def test_calls_that_queue_behind_each_other_share_one_timeout(
         patch.setattr(TIMEOUT, SHORT)
         lose_server()
         errors = [each.exception(WAIT) for each in list(map(pool.submit, calls))]
-    assert {type(error) for error in errors} == {Unavailable}
-    assert "for PostgreSQL, and gives up after 1 s" in caplog.text
+    # On a connection that has gone silent, the first write can't tell what became of it.
+    kinds = Counter(map(type, errors))
+    assert kinds.pop(CommitInDoubt, 0) <= (lose_server == postgres_proxy.hang)
+    assert kinds.keys() == {Unavailable}
     postgres_proxy.resume()
     assert proxied.write(increment) == total(proxied) == 2
 
@@ -70,9 +72,7 @@ def test_a_commit_in_doubt_gets_no_second_timeout(proxied, direct, postgres_prox
 
 @pytest.mark.slow
 def test_a_hung_connection_is_replaced_in_time(proxied, postgres_proxy, monkeypatch):
-    ready = threading.Barrier(4)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(proxied.read, [lambda reader: ready.wait(WAIT)] * 4))
+    total(proxied)
     monkeypatch.setattr(TIMEOUT, SHORT * 4)
     postgres_proxy.hang(new_too=False)
     assert total(proxied) == 0
@@ -112,12 +112,12 @@ def test_closing_during_a_commit_leaves_it_in_doubt(proxied, postgres_proxy):
         assert isinstance(write.exception(WAIT), CommitInDoubt)
 
 
-@pytest.fixture(params=["direct", "pgbouncer"])
+@pytest.fixture(params=["direct", "session", "transaction"])
 def route(request, postgres_cluster, postgres_url):
     if request.param == "direct":
         yield lambda url: url
     else:
-        with postgres_cluster.pgbouncer() as route:
+        with postgres_cluster.pgbouncer(request.param) as route:
             yield route
 
 
@@ -126,6 +126,9 @@ def test_writes_go_on_after_a_read_only_spell(postgres_cluster, postgres_url, ro
     postgres_cluster.sql(f"CREATE DATABASE {role}")
     with closing(open_at(route(postgres_url.replace("/postgres?", f"/{role}?")))) as store:
         postgres_cluster.sql(f"ALTER DATABASE {role} SET default_transaction_read_only = on")
+        postgres_cluster.sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [role]
+        )
         with monkeypatch.context() as patch, pytest.raises(Unavailable, match="read-only"):
             patch.setattr(TIMEOUT, SHORT)
             store.write(increment)

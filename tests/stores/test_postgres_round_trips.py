@@ -1,189 +1,238 @@
-"""What a write spares itself on the way to the server, and that it still sees what is there."""
+"""Round trips, counted on the wire, and that a write that guesses still sees what is there."""
 
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trio
 
+import trio_durable as durable
 from trio_durable._records import keys
 from trio_durable._records.execution import Status
 
-from .test_conformance import WAIT, add, increment, put, sample
-from .test_postgres_opening import schema_of
+from .test_conformance import add, increment, put, queues, sample
 
 PARTS = (keys.REPLY, keys.MAIL, keys.CLEANUP, keys.WAITS, keys.STREAM)
 
 
-class Wire:
-    """Stands between a store's writer and libpq, and lists the calls that pass."""
+@durable.function
+async def step(n: int) -> int:
+    return n + 1
 
-    def __init__(self, store):
-        store.write(increment)
-        self._libpq, store._writer._pgconn = store._writer._pgconn, self
-        self.calls = []
-        self.before_call = lambda name: None
 
-    def __getattr__(self, name):
-        self.before_call(name)
-        self.calls.append(name)
-        return getattr(self._libpq, name)
+@durable.function
+async def chain(ctx: durable.Context, steps: int) -> int:
+    for n in range(steps):
+        await ctx.run(step, n)
+    return steps
+
+
+@durable.function
+async def parent(ctx: durable.Context, children: int) -> int:
+    return sum([await ctx.rpc(chain, 1) for _ in range(children)])
+
+
+@durable.function
+async def nap(ctx: durable.Context) -> None:
+    await ctx.sleep(9999)
+
+
+@durable.function
+async def crowd(ctx: durable.Context, children: int) -> None:
+    await ctx.gather(*[ctx.rpc(nap) for _ in range(children)])
+
+
+FUNCTIONS = [chain, parent, nap, crowd]
 
 
 @pytest.fixture
-def trips(direct, monkeypatch):
-    """The statements of each round trip that the store's writer makes."""
-    direct.write(increment)
-    trips, run = [], direct._writer.run
-    monkeypatch.setattr(direct._writer, "run", lambda *sent: trips.append(sent) or run(*sent))
-    return trips
+def counted(postgres_url, postgres_proxy):
+    return postgres_proxy.route(postgres_url)
 
 
-def test_a_small_write_is_sent_in_two_packets(direct):
-    def step(txn):
-        txn.save(txn.execution("job"))
-        txn.put(b"entry", bytes(100))
+@pytest.fixture
+def fewest(postgres_proxy, monkeypatch):
+    """The round trips of some work. A heartbeat may fall into any try, so it takes the best."""
+    monkeypatch.setattr("trio_durable._stores.postgres.PostgresStore.poll_interval", 60)
 
-    add(direct, sample("job"))
-    direct.write(step, ["job"])
-    wire = Wire(direct)
-    direct.write(step, ["job"])
-    assert wire.calls.count("pipeline_sync") == 2
+    async def fewest(work):
+        counts = []
+        for n in range(5):
+            before = postgres_proxy.round_trips
+            await work(f"try {before} {n}")
+            counts.append(postgres_proxy.round_trips - before)
+        return min(counts)
 
-
-def test_a_writer_that_freezes_within_a_large_batch_loses_its_locks(postgres_url, direct, opened):
-    frozen, thawed, attempts = threading.Event(), threading.Event(), []
-    store = opened(f"{postgres_url}&lease=0.3")
-
-    def freeze_after_a_statement(name):
-        if name == "send_query_prepared" and name in wire.calls and not frozen.is_set():
-            frozen.set()
-            thawed.wait(WAIT)
-
-    def change(txn):
-        # Too much for libpq to keep back until the batch ends.
-        txn.put(b"large", bytes(1 << 20))
-        attempts.append(increment(txn))
-        wire.calls.clear()
-        wire.before_call = freeze_after_a_statement
-
-    add(direct, sample("job"))
-    store.write(increment, ["job"])
-    wire = Wire(store)
-    with ThreadPoolExecutor() as pool:
-        write = pool.submit(store.write, change, ["job"])
-        assert frozen.wait(WAIT)
-        try:
-            direct.write(increment, ["job"])
-        finally:
-            thawed.set()
-        write.result(WAIT)
-    assert attempts == [3, 4]
+    return fewest
 
 
-@pytest.mark.parametrize(
-    ("field", "value"),
-    {
-        "serial": bytes(range(12)),
-        "status": Status.BLOCKED,
-        "target": "other",
-        "function": "other",
-        "version": 7,
-        "priority": 7,
-        "ticket": 7,
-        "owner": "other",
-        "position": 7,
-    }.items(),
-)
-def test_a_rows_columns_follow_its_record(direct, postgres_cluster, postgres_url, field, value):
-    add(direct, sample("job"))
+@pytest.mark.parametrize("encrypted", [False, True])
+async def test_the_round_trips_of_a_workflow_a_step_and_a_child(counted, fewest, encrypted):
+    secrets = ["A" * 43 + "="] * encrypted
+    async with durable.open_engine(counted, FUNCTIONS, keys=secrets or None) as engine:
 
-    def change(txn):
-        setattr(execution := txn.execution("job"), field, value)
-        txn.save(execution)
+        async def start_then_wait(id):
+            await (await engine.start(id, chain, 1)).result()
 
-    direct.write(change)
-    saved = direct.read(lambda reader: reader.execution("job"))
-    columns = "serial, status, target, function, version, priority, ticket, owner"
-    [row] = postgres_cluster.sql(f"SELECT {columns} FROM {schema_of(postgres_url)}.executions")
-    route = saved.target.encode(), saved.function.encode(), saved.version
-    assert row == (saved.serial, saved.status, *route, saved.priority, saved.ticket, saved.owner)
-    assert getattr(saved, field) == value
+        assert await fewest(start_then_wait) <= 3
+        assert await fewest(lambda id: engine.run(id, chain, 1)) <= 3
+        assert await fewest(lambda id: engine.run(id, chain, 6)) <= 3 + 5
+        assert await fewest(lambda id: engine.run(id, parent, 1)) <= 6
+        assert await fewest(lambda id: engine.run(id, parent, 2)) <= 6 + 4
 
 
-def test_a_batch_reads_its_executions_small_items_together(direct, trips):
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["cancel", "terminate"])
+async def test_a_wide_cancel_is_batched_and_lets_other_work_through(
+    counted, postgres_proxy, direct, how
+):
+    def count(status):
+        return direct.read(lambda reader: reader.counts())[status]
+
+    async with durable.open_engine(counted, FUNCTIONS, linger=0) as engine:
+
+        async def until_all_are(status):
+            while count(status) < 2001:
+                await trio.sleep(0.05)
+
+        await engine.start("crowd", crowd, 2000)
+        await until_all_are("suspended")
+        before, began = postgres_proxy.round_trips, trio.current_time()
+        await getattr(engine, how)("crowd")
+        urgent = await engine.start("urgent", chain, 1).priority(10)
+        assert count("cancelled") < 2001
+        assert await urgent.result() == 1
+        await until_all_are("cancelled")
+        print(postgres_proxy.round_trips - before, trio.current_time() - began)
+        assert postgres_proxy.round_trips - before <= 200
+
+
+def test_a_read_of_one_query_is_one_round_trip(proxied, postgres_proxy):
+    proxied.read(lambda reader: reader.counts())
+    before = postgres_proxy.round_trips
+    proxied.read(lambda reader: (reader.execution("job"), reader.get(keys.KEYRING)))
+    assert postgres_proxy.round_trips - before == 1
+
+
+def test_a_wide_batch_loads_what_it_needs_together(proxied, postgres_proxy):
     executions = [sample(str(n), n) for n in range(500)]
-    add(direct, *executions)
-    put(direct, {keys.of(executions[400].serial, keys.promise("go")): b"yes"})
+    add(proxied, *executions)
+    put(proxied, {b"link %d" % n: b"%d" % (499 - n) for n in range(500)})
+    put(proxied, {keys.of(executions[400].serial, keys.promise("go")): b"yes"})
 
     def change(txn):
-        promises = [txn.get(keys.of(each.serial, keys.promise("go"))) for each in executions]
-        mail = [txn.scan(keys.of(each.serial, keys.mailbox("in"))) for each in executions]
-        return promises.index(b"yes"), any(mail)
+        linked = [txn.execution((txn.get(b"link %d" % n) or b"").decode()) for n in range(500)]
+        promises = [each and txn.get(keys.of(each.serial, keys.promise("go"))) for each in linked]
+        return promises.index(b"yes")
 
-    trips.clear()
-    assert direct.write(change, [each.id for each in executions]) == (400, False)
-    assert len(trips) < 50
+    before = postgres_proxy.round_trips
+    assert proxied.write(change) == 99
+    assert postgres_proxy.round_trips - before < 12
+
+
+@pytest.fixture
+def owned(direct):
+    """An execution that the store ``direct`` runs, and so remembers."""
+    add(direct, job := sample("job", status=Status.RUNNING, owner=direct.register()))
+    return job
+
+
+def test_a_remembered_record_that_another_has_changed_is_not_trusted(
+    direct, owned, postgres_url, opened
+):
+    def advance(txn):
+        execution = txn.execution("job")
+        execution.position += 1
+        txn.save(execution)
+        return execution.position
+
+    other = opened(postgres_url)
+    stores = [direct, other, direct, *[direct] * 10, other, direct]
+    assert [store.write(advance, ["job"]) for store in stores] == list(range(1, 16))
+
+
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("part", [keys.REPLY, keys.WAITS, keys.ALARM, keys.KEYRING + b"2"])
+def test_an_item_that_another_has_added_is_seen(direct, owned, postgres_url, opened, part, raises):
+    prefix = part if part[:1].isupper() else keys.of(owned.serial, part)
+
+    def look(txn):
+        txn.execution("job")
+        found = txn.scan(prefix)
+        assert found or not raises
+        return found
+
+    direct.write(lambda txn: (txn.execution("job"), txn.scan(prefix)))
+    put(opened(postgres_url), {prefix + b"new": b"value"})
+    assert direct.write(look) == [(b"new", b"value")]
+
+
+def test_what_another_has_queued_or_listed_below_a_floor_is_seen(direct, postgres_url, opened):
+    def look(txn):
+        return queues(txn).get(2), [key for key, _ in txn.scan(keys.ALARM)]
+
+    other = opened(postgres_url)
+    assert direct.write(look) == direct.write(look) == (None, [])
+    for n in 9, 5, 1:
+        add(other, sample(str(n), n))
+        put(other, {keys.ALARM + b"%d" % n: b""})
+        expected = [each for each in "159" if each >= str(n)]
+        assert direct.write(look) == (expected, [each.encode() for each in expected])
+
+
+def test_an_id_that_was_taken_for_free_is_not_overwritten(direct, postgres_url, opened):
+    add(opened(postgres_url), sample("job", position=7))
+
+    def start(txn):
+        if taken := txn.execution("job"):
+            return taken.position
+        txn.save(sample("job"))
+
+    assert direct.write(start, ["job"]) == 7
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_what_is_read_ahead_is_what_is_stored(direct, seed):
-    rng = random.Random(seed)
-    executions = [sample(str(n), n) for n in range(12)]
-    groups = [keys.of(each.serial, part) for each in executions for part in PARTS]
+def test_what_is_remembered_or_loaded_ahead_is_what_is_stored(direct, postgres_url, opened, seed):
+    rng, owner = random.Random(seed), direct.register()
+    executions = [sample(str(n), n, status=Status.RUNNING, owner=owner) for n in range(4)]
+    groups = [keys.of(each.serial, part) for each in executions for part in PARTS] + [keys.ALARM]
     names = [b"", *[bytes([n]) for n in range(40)], b"\xff\xff"]
     stored = {
-        group + name: rng.randbytes(rng.choices([0, 5, 2000], [5, 30, 1])[0])
+        group + name: rng.randbytes(rng.choices([0, 5, 20_000], [5, 60, 1])[0])
         for group in groups
-        for name in rng.sample(names, rng.choice([0, 1, 3, 8, 9, 12]))
+        for name in rng.sample(names, rng.choice([0, 1, 3, 8, 35]))
     }
     add(direct, *executions)
     put(direct, stored)
+    stores = [opened(postgres_url), *[direct] * 11]
+    for _ in range(60):
+        group, edited = rng.choice(groups), rng.choice(names)
+        value = rng.choice([None, rng.randbytes(2)])
+        asked = [group + name for name in rng.sample(names, 3)]
 
-    def change(txn):
-        for _ in range(600):
-            group, action = rng.choice(groups), rng.random()
-            if action < 0.05:  # Enough changes that a scan sends them early.
-                for name in names:
-                    txn.put(group + name, b"new")
-                    stored[group + name] = b"new"
-            elif action < 0.1:
-                txn.delete(key := group + rng.choice(names))
-                stored.pop(key, None)
-            prefix = rng.choice([group, group, group[:-1]])
-            below = sorted((k[len(prefix) :], v) for k, v in stored.items() if k.startswith(prefix))
-            assert txn.scan(prefix) == below
-            assert txn.scan(prefix, after=b"\5", limit=2) == [i for i in below if i[0] > b"\5"][:2]
-            assert txn.scan(prefix, backwards=True, limit=1) == below[-1:]
-            asked = [rng.choice(groups) + name for name in rng.sample(names, 3)]
-            assert txn.get_many(asked) == [*map(txn.get, asked)] == [*map(stored.get, asked)]
+        def change(txn, group=group, edited=edited, value=value, asked=asked):
+            for each in executions:
+                txn.execution(each.id)
+            txn.delete(group + edited) if value is None else txn.put(group + edited, value)
+            scans = [{}, {"after": b"\5", "limit": 2}, {"backwards": True, "limit": 1}]
+            return [txn.scan(group, **options) for options in scans], txn.get_many(asked)
 
-    direct.write(change, [each.id for each in executions[:9]])
+        stored.pop(group + edited, None)
+        stored |= {} if value is None else {group + edited: value}
+        below = sorted((k[len(group) :], v) for k, v in stored.items() if k.startswith(group))
+        scans = [below, [item for item in below if item[0] > b"\5"][:2], below[-1:]]
+        assert rng.choice(stores).write(change) == (scans, [*map(stored.get, asked)])
 
 
-def test_a_named_record_comes_with_its_lock(direct, trips):
-    put(direct, {b"name": b"record"})
+def test_an_open_store_has_three_connections(postgres_url, postgres_cluster, opened):
+    store = opened(f"{postgres_url}&application_name=counted")
 
-    def change(txn):
-        txn.lock(b"name")
-        trips.clear()
-        return txn.get(b"name"), len(trips)
+    async def use():
+        async with trio.open_nursery() as nursery:
+            for _ in range(8):
+                nursery.start_soon(trio.to_thread.run_sync, store.write, increment)
+                nursery.start_soon(trio.to_thread.run_sync, store.read, lambda it: it.scan(b""))
+                nursery.start_soon(trio.to_thread.run_sync, store.register)
 
-    assert direct.write(change) == (b"record", 0)
-
-
-def test_what_is_held_for_free_ids_comes_with_their_locks(direct, trips):
-    ids = [f"id {n}" for n in range(50)]
-    direct.write(lambda txn: txn.put(keys.held("id 7"), b"input"))
-
-    def change(txn):
-        trips.clear()
-        found = {id: value for id in ids if (value := txn.get(keys.held(id)))}
-        assert not trips
-        for id in ids:
-            txn.put(keys.held(id), b"changed")
-        # A scan over so many changes sends them to the server, and holds them back no longer.
-        txn.scan(keys.HELD)
-        return found, {txn.get(keys.held(id)) for id in ids}
-
-    assert direct.write(change, ids) == ({"id 7": b"input"}, {b"changed"})
+    trio.run(use)
+    query = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'counted'"
+    assert postgres_cluster.sql(query) == [(3,)]

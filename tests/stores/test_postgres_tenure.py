@@ -13,7 +13,7 @@ from .test_postgres_opening import schema_of
 @pytest.fixture
 def leases(postgres_cluster, monkeypatch):
     """The leases of a store whose term is 10 s, on a clock that the test sets."""
-    from trio_durable._stores.postgres import leases as module
+    from trio_durable._stores.postgres import heartbeat as module
 
     leases = module.Leases(10)
     leases.clock = 0
@@ -73,13 +73,13 @@ def test_an_owner_that_renews_before_its_rows_are_locked_keeps_them(
     assert orphans(direct) == ["job"]
 
     def change(txn):
-        lock = txn._lock_late
+        lock = txn._lock_all
 
         def renew_then_lock(wanted):
             postgres_cluster.sql(f"UPDATE {workers} SET term = 1000")
             lock(wanted)
 
-        txn._lock_late = renew_then_lock
+        txn._lock_all = renew_then_lock
         return ids(txn.orphans())
 
     assert direct.write(change) == []

@@ -17,7 +17,8 @@ from tests.simulation.bugs import BUGS
 
 from .storm import Storm, processes
 
-STORES = ["lmdb", "postgres"]
+# The last is PostgreSQL behind a pooler in transaction mode.
+STORES = ["lmdb", "postgres", "pgbouncer"]
 SUMMARY = (
     "{kills:,} kills, {pauses:,} pauses ({long_pauses:,} long); {orders:,} orders, "
     "{steps:,} steps, {reruns:,} of them reruns; {resumed:,} blamed for the deaths"
@@ -32,7 +33,8 @@ def scratch_store(kind, directory):
     cluster = Cluster(find_binaries() or sys.exit("no PostgreSQL server is installed"))
     try:
         cluster.create()
-        yield cluster.new_url()
+        with cluster.pgbouncer() if kind == "pgbouncer" else contextlib.nullcontext(str) as route:
+            yield route(cluster.new_url())
     finally:
         cluster.destroy()
 
@@ -74,7 +76,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     kinds = [options.store] if options.store else STORES
     preloaded = ["tests.storm.flows", "trio_durable._stores.lmdb"]
-    preloaded += ["trio_durable._stores.postgres"] * ("postgres" in kinds)
+    preloaded += ["trio_durable._stores.postgres"] * (kinds != ["lmdb"])
     preloaded += ["tests.simulation.bugs"] * bool(options.plant)
     processes.set_forkserver_preload(preloaded)
     shares = [len(range(n, options.kills, len(kinds))) for n in range(len(kinds))]

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.postgres import find_pgbouncer
 from tests.programs import ROOT, environment
 
 pytestmark = pytest.mark.slow
@@ -13,10 +14,12 @@ def storm(*options):
     return subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("store", ["lmdb", "postgres"])
+@pytest.mark.parametrize("store", ["lmdb", "postgres", "pgbouncer"])
 def test_a_small_storm_breaks_no_guarantee(store, request):
-    if store == "postgres":
+    if store != "lmdb":
         request.getfixturevalue("postgres_cluster")  # Skips the test where there is no server.
+    if store == "pgbouncer":
+        find_pgbouncer()
     done = storm("--kills=10", "--seed=1", f"--store={store}")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "10 kills" in done.stdout and " 0 violations" in done.stdout

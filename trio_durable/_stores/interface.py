@@ -111,13 +111,20 @@ class Reader(ABC):
         """
         return self.select(Selection(limit, status, function, prefix, after, newest_first))
 
+    @abstractmethod
     def select(self, selection: Selection) -> list[Execution]:
         """The page that `executions` asks for."""
-        raise NotImplementedError
 
     @abstractmethod
     def counts(self) -> dict[Status, int]:
         """How many executions have each status, at a cost that doesn't grow with them."""
+
+    @abstractmethod
+    def queues(self) -> dict[Route, tuple[int, float]]:
+        """For each route with queued executions: how many, and when the first of them joined.
+
+        In a write, it may leave out that write's own changes.
+        """
 
     @abstractmethod
     def get(self, key: bytes) -> bytes | None:
@@ -166,9 +173,10 @@ class Reader(ABC):
 class Transaction(Reader):
     """A write that is whole or absent, and that reads its own changes.
 
-    `execution` locks the id until the commit, whether or not it exists, and gives the same object
-    each time. Change that object, then `save` it. Other keys take no lock: a transition guards
-    them with their execution's lock or with `lock`.
+    `execution` locks the id, whether or not it exists, and gives the same object each time. Change
+    that object, then `save` it. Other keys take no lock: a transition guards them with their
+    execution's lock or with `lock`. A store may take a lock as late as the commit, and then starts
+    over unless all that was read still stands.
     """
 
     def __init__(self, now: float, tickets: Tickets) -> None:
@@ -250,7 +258,8 @@ class Store(ABC):
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         """Run a change and flush it, exactly once; one that writes nothing flushes nothing.
 
-        ``change`` may be run again on a fresh transaction, so it must have no other effect. If it
+        ``change`` may be run again on a fresh transaction, so it must have no other effect. A run
+        that is thrown away may have been told that things are absent which aren't. If the last
         raises, nothing is stored. ``ids`` are executions that it will probably ask for. Unless a
         `StoreError` is a `CommitInDoubt`, nothing was stored.
         """
@@ -289,9 +298,6 @@ class Store(ABC):
 
         The store adds `ORPHANS` when it notices a dead worker. It is called at most once.
         """
-
-    def on_flush(self, callback: Callable[[], None]) -> None:  # noqa: B027
-        """Have a `local` store call back, on the writing thread, when only the flush is left."""
 
     @abstractmethod
     def close(self) -> None:

@@ -70,7 +70,7 @@ def parse_address(url: str) -> Address:
     if parameters.get("target_session_attrs") == "primary":
         del parameters["target_session_attrs"]
     return Address(
-        _LIBPQ_DEFAULTS | parameters | {"client_encoding": "UTF8"},
+        _LIBPQ_DEFAULTS | parameters | {"client_encoding": "SQL_ASCII"},
         _schema(own["schema"]),
         _lease(own["lease"]),
     )

@@ -1,47 +1,66 @@
-"""One connection, on which any number of statements take one round trip.
+"""One connection, on which any number of statements take one round trip, and its bounded waits.
+
+Nothing here belongs to a session, so a pooler may give each transaction another: no statement is
+named, and no setting outlasts its transaction.
 
 This drives libpq's pipeline itself, through `psycopg.pq`, to decide where the Syncs go. The
 server's idle timeout runs only after a Sync, so a process that froze halfway through sending a
-batch would keep its locks for ever unless one followed every statement. But each costs both sides
-system calls, so a batch that fits one packet, and can't stop halfway, has one at its end only.
+batch would keep its locks for ever unless one followed every message. But each costs both sides
+system calls, so a batch that is sent by one, and can't stop halfway, has a Sync at its end only.
 """
 
-import hashlib
 import os
 import select
 import socket
 import struct
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import pq
-from psycopg.adapt import Transformer
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader, Transformer
 
 from ..._errors import StoreError
 from .address import Address
-from .timeout import Timeout
+
+T = TypeVar("T")
 
 Parameter = bytes | str | int | float | None
-# SQL, then its parameters. `{s}` is the schema. Casts give the types: int is int8, float float8.
+# SQL, then its parameters. Casts give the types: int is int8, and float is float8.
 Statement = tuple[str, *tuple[Parameter, ...]]
 Rows = list[tuple[Any, ...]]
+
+COMMIT: Statement = ("COMMIT",)
+ROLLBACK: Statement = ("ROLLBACK",)
+
+_OLDEST_SERVER = 13
 
 LOCK_TIMEOUT = "55P03"
 CANCELLED = "57014"
 DEADLOCK = "40P01"
 READ_ONLY = "25006"
-# Lost connections, deadlocks, shutdowns, and a primary that has become a standby.
-_TRANSIENT = ("08", "40", "57", "25P03", READ_ONLY, LOCK_TIMEOUT)
-# A prepared statement is there already, or has gone: this isn't the session that we last spoke to.
-_SESSION_CHANGED = (b"42P05", b"26000")
+# Lost connections, cancellations and shutdowns. A pooler reports a lost server as one of these.
+_INTERRUPTED = ("08", "57")
+_TRANSIENT = (*_INTERRUPTED, "40", "25P03", READ_ONLY, LOCK_TIMEOUT)
 
 # With the headers of IPv6, TCP and TLS, this fits the smallest packet that IPv6 allows.
 _PACKET_BYTES = 1150
-# The most that the protocol adds to a statement, with its name, and to each of its values.
+# The most that the protocol adds to a statement, and to each of its values.
 _STATEMENT_OVERHEAD, _VALUE_OVERHEAD = 50, 6
+
+# A wait is cut into slices, between which it sees that the store has been closed.
+_SLICE = 0.25
+# An older libpq may leave the end of a TLS record in OpenSSL's buffer, where poll can't see it.
+_TLS_SLICE = 0.005
+# The part of a timeout that one connection may use up, since a new one may work.
+_SILENCE = 2 / 3
+# An attempt that is getting answers goes on when the time is up, while each comes this soon.
+_PROMPT_ANSWER = 2.0
 
 _INT4 = struct.Struct("!i").pack
 _INT8 = struct.Struct("!q").pack
@@ -62,6 +81,82 @@ class Fault(StoreError):
     def transient(self) -> bool:
         """Whether another try may go better."""
         return self.sqlstate is None or self.sqlstate.startswith(_TRANSIENT)
+
+    @property
+    def leaves_doubt(self) -> bool:
+        """Whether a commit that was sent may have taken place all the same."""
+        return self.sqlstate is None or self.sqlstate.startswith(_INTERRUPTED)
+
+
+def closed() -> StoreError:
+    """The error for any use of a closed store."""
+    return StoreError("The PostgreSQL store is closed.")
+
+
+class Timeout:
+    """The seconds that one call may spend waiting.
+
+    Only waiting counts, so a process that was busy or frozen has its time left. Until the first
+    failure each answer restores the whole time, so a long job that makes progress isn't cut short.
+    After it nothing does, or attempts that keep failing halfway would go on for ever.
+    """
+
+    def __init__(self, seconds: float, closing: threading.Event) -> None:
+        self.seconds = self._usual = seconds
+        self.waited = 0.0
+        self._closing = closing
+        self._failed = self._answering = False
+
+    def extend(self, seconds: float) -> None:
+        """Allow this much more than usual, however often it is asked."""
+        self.seconds = self._usual + seconds
+
+    def failed(self) -> None:
+        """Note that an attempt has failed."""
+        self._failed, self._answering = True, False
+
+    def wait(self, ready: Callable[[float], object], limit: float | None = None) -> bool:
+        """Call ``ready(seconds)`` until it is true, for ``limit`` or else the time left."""
+        left = self.seconds - self.waited if limit is None else limit
+        while True:
+            if self._closing.is_set():
+                raise closed()
+            began = time.monotonic()
+            is_ready = ready(max(0.0, min(left, _SLICE)))
+            # A slice that took far longer means that this process was stopped meanwhile.
+            elapsed = min(time.monotonic() - began, _SLICE * 4)
+            self.waited += elapsed
+            left -= elapsed
+            if is_ready or left <= 0:
+                return bool(is_ready)
+
+    def wait_for_answer(self, ready: Callable[[float], object]) -> None:
+        """Wait on a connection, and raise `TimeoutError` if it should be given up."""
+        limit = max(self.seconds - self.waited, _PROMPT_ANSWER if self._answering else 0)
+        if not self.wait(ready, min(limit, self._usual * _SILENCE)):
+            raise TimeoutError("the server didn't answer")
+        self._answering = True
+        if not self._failed:
+            self.waited = 0.0
+
+    def call(self, work: Callable[[], T], discard: Callable[[T], object] = lambda _: None) -> T:
+        """Run work that can't be interrupted on a thread, and abandon it if the time runs out."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="trio_durable connect", daemon=True).start()
+        try:
+            if not self.wait(lambda seconds: wait([future], seconds).done):
+                raise TimeoutError("the server didn't answer")
+        except BaseException:
+            future.add_done_callback(lambda done: done.exception() or discard(done.result()))
+            raise
+        return future.result()
 
 
 def _array(oid: int, elements: list[bytes]) -> bytes:
@@ -93,36 +188,68 @@ def _binary(value: Parameter) -> bytes | None:
     return value
 
 
+class _Utf8(Loader):
+    """Text passes unconverted in both directions, so any id fits a database of any encoding."""
+
+    format = pq.Format.BINARY
+
+    def load(self, data: Buffer) -> str:
+        return str(data, "utf-8", "replace")
+
+
 class Connection:
     """A connection. Every failure is a `Fault`, chained to nothing that knows the password."""
 
     def __init__(self, address: Address, driver: psycopg.Connection[Any], timeout: Timeout) -> None:
         self._address = address
         self._driver = driver
-        self._pgconn = self._driver.pgconn
-        self._loader = Transformer(self._driver)
-        self._prepared: dict[str, bytes] = {}
+        self._pgconn = driver.pgconn
+        driver.adapters.register_loader("text", _Utf8)
+        self._loader = Transformer(driver)
         self._lock = threading.RLock()
         # A duplicate, so that `interrupt` can't hit a descriptor that libpq has given back.
         self._socket = socket.socket(fileno=os.dup(self._pgconn.socket))
+        self._slice = _TLS_SLICE if self._pgconn.ssl_in_use else _SLICE
         self._pgconn.nonblocking = 1
         self._pgconn.enter_pipeline_mode()
         self.timeout = timeout
         """The timeout of the call that is using the connection."""
         self.closed = False
+        self.snapshot = ""
+        self.is_direct = False
+        """Whether its session is its own. A pooler greets its clients with a pid of its making."""
 
     def fileno(self) -> int:
         """The socket, which is readable when there may be notifications."""
         return self._socket.fileno()
+
+    def check_server(self) -> None:
+        """Refuse a standby, which would refuse writes for ever, and give old data."""
+        if (major := self._pgconn.server_version // 10000) < _OLDEST_SERVER:
+            raise StoreError(f"The server runs PostgreSQL {major}. Use {_OLDEST_SERVER} or later.")
+        [[(is_standby, pid)]] = self.run(("SELECT pg_is_in_recovery(), pg_backend_pid()",))
+        if is_standby:
+            raise Fault("the server is a standby; give the address of the primary")
+        self.is_direct = pid == self._pgconn.backend_pid
 
     @property
     def in_transaction(self) -> bool:
         """Whether a transaction is open, or has failed and awaits its rollback."""
         return not self.closed and self._pgconn.transaction_status != pq.TransactionStatus.IDLE
 
+    def is_usable(self) -> bool:
+        """Whether it is still open, as far as can be told without a round trip."""
+        with self._lock:
+            try:
+                while not self.closed and self._poll(select.POLLIN, 0):
+                    self._pgconn.consume_input()
+            except psycopg.Error:
+                self.close()
+            return not self.closed
+
     def run(self, *statements: Statement) -> list[Rows]:
         """The rows of each statement, or the first one's refusal."""
-        encoded = [(sql, [_binary(value) for value in values]) for sql, *values in statements]
+        encoded = [(sql.encode(), list(map(_binary, values))) for sql, *values in statements]
         with self._lock:
             if self.closed:
                 raise Fault("Lost the connection to PostgreSQL.")
@@ -138,47 +265,31 @@ class Connection:
             self.close()
         raise Fault(f"Lost the connection to PostgreSQL: {reason}")
 
-    def _exchange(self, statements: Sequence[tuple[str, list[bytes | None]]]) -> list[Any]:
-        names = self._prepared
-        preparing: dict[int, str] = {}
-        sent = 0
-        in_one_packet = self._fit_one_packet(statements)
+    def _exchange(self, statements: Sequence[tuple[bytes, list[bytes | None]]]) -> list[Any]:
+        pgconn = self._pgconn
+        unsynced = syncs = 0
+        # For each result to come, whether it is only that of parsing.
+        parsing: list[bool] = []
         for sql, values in statements:
             formats = [pq.Format.BINARY] * len(values)
-            if not values:
-                self._pgconn.send_query_params(self._expand(sql), None, None, None, 1)
-            else:
-                if sql not in names:
-                    command = self._expand(sql)
-                    names[sql] = hashlib.sha256(command).hexdigest()[:16].encode()
-                    self._pgconn.send_prepare(names[sql], command)
-                    preparing[sent] = sql
-                    sent += 1
-                self._pgconn.send_query_prepared(names[sql], values, formats, 1)
-            sent += 1
-            if not in_one_packet or sent == len(statements):
-                self._pgconn.pipeline_sync()
-        results = []
-        for index, result in enumerate(self._receive(1 if in_one_packet else len(statements))):
-            if index not in preparing:
-                results.append(result)
-            elif result.status != pq.ExecStatus.COMMAND_OK:
-                del names[preparing[index]]
-                results.append(result)
-        return results
-
-    def _fit_one_packet(self, statements: Sequence[tuple[str, list[bytes | None]]]) -> bool:
-        size = 0
-        for sql, values in statements:
-            # One that has no values is sent as text. So, once, is one that must be prepared.
-            if values and sql not in self._prepared:
-                return False
-            size += _STATEMENT_OVERHEAD + (0 if values else len(self._expand(sql)))
+            size = _STATEMENT_OVERHEAD + len(sql)
             size += sum([_VALUE_OVERHEAD + len(value or b"") for value in values])
-        return 0 < size <= _PACKET_BYTES
-
-    def _expand(self, sql: str) -> bytes:
-        return sql.replace("{s}", f'"{self._address.schema}"').encode()
+            if unsynced and unsynced + size > _PACKET_BYTES:
+                pgconn.pipeline_sync()
+                unsynced, syncs = 0, syncs + 1
+            if size > _PACKET_BYTES and values:
+                pgconn.send_prepare(b"", sql)
+                pgconn.pipeline_sync()
+                pgconn.send_query_prepared(b"", values, formats, 1)
+                parsing += [True, False]
+                syncs += 1
+            else:
+                pgconn.send_query_params(sql, values, None, formats, 1)
+                parsing.append(False)
+            unsynced += size
+        pgconn.pipeline_sync()
+        results = zip(parsing, self._receive(syncs + 1), strict=True)
+        return [it for parsed, it in results if not parsed or it.status != pq.ExecStatus.COMMAND_OK]
 
     def _receive(self, syncs: int) -> list[Any]:
         pgconn = self._pgconn
@@ -199,11 +310,18 @@ class Connection:
                 results.append(result)
         return results
 
-    def _await(self, events: int) -> None:
+    def _poll(self, events: int, seconds: float) -> bool:
         poller = select.poll()
         poller.register(self._socket, events)
-        self.timeout.wait_for_answer(lambda seconds: poller.poll(seconds * 1000))
-        self._pgconn.consume_input()
+        return bool(poller.poll(seconds * 1000))
+
+    def _await(self, events: int) -> None:
+        def ready(seconds: float) -> bool:
+            has_moved = self._poll(events, min(seconds, self._slice))
+            self._pgconn.consume_input()
+            return has_moved or (events == select.POLLIN and not self._pgconn.is_busy())
+
+        self.timeout.wait_for_answer(ready)
 
     def _all_rows(self, results: list[Any]) -> list[Rows]:
         try:
@@ -213,7 +331,7 @@ class Connection:
                 # A session that began in a read-only spell stays read-only after it. Merely
                 # disconnecting would leave it in a pooler, to be given to us again.
                 with suppress(Fault):
-                    self.run(("ROLLBACK",), ("SELECT pg_terminate_backend(pg_backend_pid())",))
+                    self.run(ROLLBACK, ("SELECT pg_terminate_backend(pg_backend_pid())",))
                 self.close()
             raise
 
@@ -227,11 +345,6 @@ class Connection:
         # Only the primary message: the detail can quote stored values.
         message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
         reason = self._address.redact(message.decode(errors="replace"))
-        if sqlstate in _SESSION_CHANGED:
-            reason += (
-                ". A pooler seems to be sharing the connection. Put it in session mode, or connect "
-                "to the server directly."
-            )
         raise Fault(f"PostgreSQL refused: {reason}", sqlstate and sqlstate.decode())
 
     def notifications(self) -> list[bytes]:
@@ -246,7 +359,7 @@ class Connection:
         with self._lock:
             if self.in_transaction:
                 try:
-                    self.run(("ROLLBACK",))
+                    self.run(ROLLBACK)
                 except Fault:
                     self.close()
 

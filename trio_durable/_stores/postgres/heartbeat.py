@@ -1,4 +1,4 @@
-"""The store's own thread, which renews leases, notices deaths and hears announcements."""
+"""Leases, and the store's own thread, which renews them, notices deaths and hears news."""
 
 import logging
 import math
@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import NamedTuple
 
+from ..._backoff import Backoff
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
 from ..interface import ORPHANS, WORK
-from .connection import Connection, Statement, texts
-from .connector import NOW, WRITING, Connector
-from .leases import Leases, lease_clock
-from .timeout import Timeout
+from .connection import COMMIT, Connection, Statement, Timeout, texts
+from .connector import NOW, READING, WRITING, Connector
 
 _log = logging.getLogger("trio_durable")
 
@@ -26,45 +26,109 @@ _ROSTER = "-"
 _LONGEST_ROUND = 5.0
 _SHORTEST_TIMEOUT = 7.5
 _KEEP_DEAD_SECONDS = 3600
+# Between looks for news, behind a pooler.
+_POLL_SECONDS = 0.05
+# The server's clock runs on while this host sleeps, so ours must too. Linux has a clock of its own
+# for that, and on macOS CLOCK_MONOTONIC does it.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+# The part of a term that we rely on, which allows for clocks that run at different rates.
+_TRUSTED = 0.99
 
-_LISTEN = ("LISTEN {s}",)
-_NOTIFY = "SELECT pg_notify($1::text, payload) FROM unnest($2::text[]) payload"
+_ANNOUNCE = "SELECT announce($1::text[])"
+_NEWS = """
+SELECT unnest(payloads) FROM transactions_since($1::text::pg_snapshot), LATERAL (
+    SELECT payloads FROM news WHERE sent_in BETWEEN low AND high OFFSET 0) sent
+"""
 # When a lease runs out. A term starts again when the server starts, since nobody could renew while
 # it was down, and when our own last outage ended ($1), since the other workers may have shared it.
 _EXPIRY = """
 greatest(renewed_at, date_part('epoch', pg_postmaster_start_time()), $1::float8) + term
 """
 _RENEW = f"""
-INSERT INTO {{s}}.workers SELECT unnest($1::text[]), {NOW}, $2::float8, {FORMAT}
+INSERT INTO workers SELECT unnest($1::text[]), {NOW}, $2::float8, {FORMAT}
 ON CONFLICT (name) DO UPDATE SET renewed_at = excluded.renewed_at
 """
-_TIME_LEFT = f"SELECT name, {_EXPIRY} - {NOW} FROM {{s}}.workers"
+_TIME_LEFT = f"SELECT name, {_EXPIRY} - {NOW} FROM workers"
 _FORGET_DEAD = f"""
-DELETE FROM {{s}}.workers WHERE name IN (
-    SELECT name FROM {{s}}.workers WHERE {_EXPIRY} < {NOW} - {_KEEP_DEAD_SECONDS}
+DELETE FROM workers WHERE name IN (
+    SELECT name FROM workers WHERE {_EXPIRY} < {NOW} - {_KEEP_DEAD_SECONDS}
     FOR UPDATE SKIP LOCKED)
 """
-_END_LEASE = "DELETE FROM {s}.workers WHERE name = $1::text"
+_END_LEASE = "DELETE FROM workers WHERE name = $1::text"
 # It compares with now(), the transaction's start. By the present time, a lease could look expired
 # whose renewal committed in time, but after this statement's snapshot was taken.
 _HAS_LEASE = f"""
-EXISTS (SELECT FROM {{s}}.workers WHERE name = owner AND {_EXPIRY} > date_part('epoch', now()))
+EXISTS (SELECT FROM workers WHERE name = owner AND {_EXPIRY} > date_part('epoch', now()))
 """
-_LIVING = f"SELECT owner FROM (SELECT name AS owner FROM {{s}}.workers) everyone WHERE {_HAS_LEASE}"
+_LIVING = f"SELECT owner FROM (SELECT name AS owner FROM workers) everyone WHERE {_HAS_LEASE}"
 _DEAD_AMONG = f"""
 SELECT owner FROM unnest($2::text[]) owner WHERE owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
 """
-# Hops through the index from one owner to the next, so it costs nothing for each execution.
-_DEAD_OWNERS = f"""
-WITH RECURSIVE owners (owner) AS (
-    SELECT min(owner) FROM {{s}}.executions WHERE owner IS NOT NULL
-    UNION ALL
-    SELECT (SELECT min(owner) FROM {{s}}.executions WHERE owner > previous.owner)
-    FROM owners previous WHERE owner IS NOT NULL
-)
-SELECT owner FROM (TABLE owners UNION SELECT unnest($2::text[])) everyone
-WHERE owner IS NOT NULL AND owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
+# It reads only the gaps between the names of the living, so their executions cost it nothing.
+_ORPHANS = f"""
+SELECT id FROM (
+    SELECT owner AS low, lead(owner, 1, '~') OVER (ORDER BY owner) AS high
+    FROM ({_LIVING} UNION SELECT unnest($2::text[]) UNION SELECT '') living
+) gap, LATERAL (SELECT id FROM executions WHERE owner > low AND owner < high OFFSET 0) owned
 """
+
+
+def lease_clock() -> float:
+    """Seconds on a clock that never goes back, and counts system sleep."""
+    return time.clock_gettime(_CLOCK)
+
+
+class _Lease(NamedTuple):
+    tenure: int
+    good_until: float
+
+
+class Leases:
+    """The leases that one open store renews.
+
+    The server stamps a renewal after it was sent, so a lease is good for a term from the sending.
+    Others see a renewal only once it has committed, so it continues a tenure only if its answer
+    came while the previous one was still good. Otherwise the worker may have looked dead between.
+    """
+
+    def __init__(self, term: float) -> None:
+        self._good_for = term * _TRUSTED
+        # Replaced whole and never changed in place, so that reading it needs no lock.
+        self._leases: dict[str, _Lease] = {}
+        self._changing = threading.Lock()
+
+    def workers(self) -> list[str]:
+        """The workers to renew, in the order in which their rows are locked."""
+        return sorted(self._leases)
+
+    def tenure(self, worker: str) -> int | None:
+        """The worker's `Store.tenure`."""
+        lease = self._leases.get(worker)
+        return lease.tenure if lease and lease_clock() < lease.good_until else None
+
+    def add(self, worker: str, sent_at: float) -> None:
+        """Note a worker's first lease."""
+        with self._changing:
+            self._leases = self._leases | {worker: _Lease(1, sent_at + self._good_for)}
+
+    def remove(self, worker: str) -> None:
+        """Stop vouching for a worker."""
+        with self._changing:
+            self._leases = {name: each for name, each in self._leases.items() if name != worker}
+
+    def renewed(self, workers: Collection[str], sent_at: float) -> bool:
+        """Note a renewal that has committed, and say whether it came too late for any lease."""
+        with self._changing:
+            answered_at = lease_clock()
+            leases = dict(self._leases)
+            any_lapsed = False
+            for worker in leases.keys() & workers:
+                tenure, good_until = leases[worker]
+                if answered_at >= good_until:
+                    tenure, any_lapsed = tenure + 1, True
+                leases[worker] = _Lease(tenure, sent_at + self._good_for)
+            self._leases = leases
+        return any_lapsed
 
 
 class Heartbeat:
@@ -74,10 +138,15 @@ class Heartbeat:
     a worker its lease.
     """
 
-    def __init__(self, connector: Connector, on_round: Callable[[Timeout], None]) -> None:
+    def __init__(
+        self,
+        connector: Connector,
+        on_news: Callable[[set[int]], None],
+        on_round: Callable[[Timeout], None],
+    ) -> None:
         self.name = os.urandom(8).hex()
-        self.callback: Callable[[set[int]], None] | None = None
         self._connector = connector
+        self._on_news = on_news
         self._on_round = on_round
         self._interval = min(connector.address.lease / 4, _LONGEST_ROUND)
         self.leases = Leases(connector.address.term)
@@ -91,31 +160,35 @@ class Heartbeat:
 
     def start(self, connection: Connection) -> None:
         """Listen from now on, taking over this connection."""
-        connection.run(_LISTEN)
-        self._connection = connection
+        self._listen(connection)
         self._last_contact = time.monotonic()
         self._thread.start()
+
+    def _listen(self, connection: Connection) -> None:
+        self._connection = connection
+        # Through a pooler, LISTEN would stay with a session that others then get.
+        if connection.is_direct:
+            connection.run((f'LISTEN "{self._connector.address.schema}"',))
+        else:
+            self._connector.begin(connection, READING, COMMIT)
+            self._heard_until = connection.snapshot
 
     def join(self) -> None:
         """Once the connector is closed, wait for the thread, unless its listener is stuck."""
         if self._thread is not threading.current_thread():
             self._thread.join(1)
 
-    def announcement(self, topics: Collection[int]) -> Statement:
-        """The statement that tells the other stores of these topics."""
+    def payloads(self, topics: Collection[int]) -> list[str]:
+        """What tells the other stores of these topics."""
         words = [f"{topic:x}" for topic in topics]
-        payloads = [
+        return [
             " ".join([self.name, *words[start : start + _TOPICS_PER_PAYLOAD]])
             for start in range(0, len(words), _TOPICS_PER_PAYLOAD)
         ]
-        return self._notify(*payloads)
 
-    def _notify(self, *payloads: str) -> Statement:
-        return _NOTIFY, self._connector.address.schema, texts(payloads)
-
-    def dead_owners(self, others: Collection[str]) -> Statement:
-        """The query for the dead among the stored owners and these others."""
-        return _DEAD_OWNERS, self._in_contact_since(), texts(others), texts(self.leases.workers())
+    def orphans(self) -> Statement:
+        """The query for the ids of the executions whose owner has no lease."""
+        return _ORPHANS, self._in_contact_since(), texts(self.leases.workers())
 
     def dead_among(self, workers: Collection[str]) -> Statement:
         """The query for the dead among these workers."""
@@ -133,8 +206,8 @@ class Heartbeat:
             WRITING,
             (_FORGET_DEAD, self._in_contact_since()),
             (_RENEW, texts([worker]), self._connector.address.term),
-            self._notify(_ROSTER),
-            ("COMMIT",),
+            (_ANNOUNCE, texts([_ROSTER])),
+            COMMIT,
         )
         self.leases.add(worker, sent_at)
 
@@ -146,8 +219,8 @@ class Heartbeat:
 
     def end_lease(self, worker: str, connection: Connection) -> None:
         """End a lease at once, and tell everyone."""
-        news = self._notify(f"{_ROSTER} {ORPHANS:x}")
-        self._connector.begin(connection, WRITING, (_END_LEASE, worker), news, ("COMMIT",))
+        news = (_ANNOUNCE, texts([f"{_ROSTER} {ORPHANS:x}"]))
+        self._connector.begin(connection, WRITING, (_END_LEASE, worker), news, COMMIT)
 
     def _in_contact_since(self) -> float:
         """When our last outage ended. The others may have shared it, so their leases restart."""
@@ -171,12 +244,10 @@ class Heartbeat:
                     self._reconnect()
 
     def _reconnect(self) -> None:
-        pause = 0.01
-        while not self._connector.closing.wait(pause):
-            pause = min(pause * 2, self._interval, 1.0)
+        backoff = Backoff(0.01, min(self._interval, 1.0))
+        while not self._connector.closing.wait(backoff.next()):
             with suppress(StoreError):
-                self._connection = self._connector.connect(self._timeout())
-                self._connection.run(_LISTEN)
+                self._listen(self._connector.connect(self._timeout()))
                 self._round(self._connection)
                 _log.info("Reconnected to PostgreSQL.")
                 self._report({WORK, ORPHANS})
@@ -192,15 +263,26 @@ class Heartbeat:
             if time.monotonic() >= next_round:
                 next_round = self._round(connection)
             topics: set[int] = set()
-            for payload in connection.notifications():
-                sender, *words = payload.decode(errors="replace").split(" ")
+            for payload in self._news(connection):
+                sender, *words = payload.split(" ")
                 if sender == _ROSTER:
                     next_round = 0.0
                 if sender != self.name:
                     with suppress(ValueError):  # Anyone may notify any channel.
                         topics.update([int(word, 16) for word in words])
             self._report(topics)
-            poller.poll(math.ceil(max(0.0, next_round - time.monotonic()) * 1000))
+            seconds = max(0.0, next_round - time.monotonic())
+            if not connection.is_direct:
+                seconds = min(seconds, _POLL_SECONDS)
+            poller.poll(math.ceil(seconds * 1000))
+
+    def _news(self, connection: Connection) -> list[str]:
+        if connection.is_direct:
+            return [payload.decode(errors="replace") for payload in connection.notifications()]
+        connection.timeout = self._timeout()
+        rows, _ = self._connector.begin(connection, READING, (_NEWS, self._heard_until), COMMIT)
+        self._heard_until = connection.snapshot
+        return [payload for (payload,) in rows]
 
     def _round(self, connection: Connection) -> float:
         """Renew our leases and look at the others'. Say when to do so again."""
@@ -210,7 +292,7 @@ class Heartbeat:
             own, sent_at = self.leases.workers(), lease_clock()
             renewal = [(_RENEW, texts(own), self._connector.address.term)] if own else []
             survey = (_TIME_LEFT, self._in_contact_since())
-            leases = self._connector.begin(connection, WRITING, *renewal, survey, ("COMMIT",))[-2]
+            leases = self._connector.begin(connection, WRITING, *renewal, survey, COMMIT)[-2]
         if self.leases.renewed(own, sent_at):
             _log.warning("A lease was renewed late, so other workers may have taken over its work.")
             self._report({WORK})
@@ -225,9 +307,9 @@ class Heartbeat:
         return min([started + self._interval, *expiries])
 
     def _report(self, topics: set[int]) -> None:
-        if topics and self.callback and not self._connector.closing.is_set():
+        if topics and not self._connector.closing.is_set():
             try:
-                self.callback(topics)
+                self._on_news(topics)
             except Exception:
                 # The leases depend on this thread.
                 _log.exception("The store's listener failed.")

@@ -1,79 +1,88 @@
-"""The tables, and how a store is recognised, made or upgraded. See docs/format-postgres.md."""
+"""How a store is recognised, made or upgraded. Its tables are in schema.sql."""
 
-import zlib
+from collections.abc import Iterator
+from importlib import resources
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
-from .connection import Connection
+from ..format3 import regrouped
+from .connection import Connection, Fault, Rows, Statement, texts
+from .reader import Row
+from .session import CREATION_LOCK, lock_space
+from .transaction import PostgresTransaction
 
 _MARKER = "trio_durable_format"
-_OLDEST_SERVER = 130000
-# An advisory lock has two keys: `lock_space`, then a bucket of names or one of these. Every write
-# holds WRITERS_LOCK shared, except that `write_alone` holds it exclusively.
-_CREATION_LOCK = -1
-WRITERS_LOCK = -2
-
-# As format 1 had them. A new store then gets `_THIS_FORMAT`, as an upgraded one does.
-_TABLES = (
-    "CREATE TABLE {s}.trio_durable_format (version int8 NOT NULL)",
-    "INSERT INTO {s}.trio_durable_format VALUES (1)",
-    # Spare room in each page lets a journal's progress be saved without touching an index.
-    """CREATE TABLE {s}.executions (
-        version int8 NOT NULL, priority int8 NOT NULL, ticket int8 NOT NULL,
-        id bytea PRIMARY KEY, serial bytea NOT NULL, status text COLLATE "C" NOT NULL,
-        target bytea NOT NULL, function bytea NOT NULL, owner text COLLATE "C",
-        record bytea NOT NULL
-    ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02)""",
-    "CREATE INDEX executions_by_serial ON {s}.executions (status, serial)",
-    # An expression, or a plan made while the table is small may read all of this to find one id.
-    "CREATE INDEX executions_by_id ON {s}.executions (status, (id || ''::bytea))",
-    """CREATE INDEX executions_queued
-        ON {s}.executions (target, function, version, priority, ticket, serial)
-        WHERE status = 'queued'""",
-    "CREATE INDEX executions_owned ON {s}.executions (owner) WHERE owner IS NOT NULL",
-    """CREATE TABLE {s}.items (key bytea PRIMARY KEY, value bytea NOT NULL)
-        WITH (autovacuum_vacuum_scale_factor = 0.02)""",
-    """CREATE TABLE {s}.counts (
-        slot int4 PRIMARY KEY,
-        queued int8 NOT NULL, running int8 NOT NULL, suspended int8 NOT NULL, blocked int8 NOT NULL,
-        resolved int8 NOT NULL, rejected int8 NOT NULL, cancelled int8 NOT NULL
-    ) WITH (fillfactor = 50)""",
-    "INSERT INTO {s}.counts SELECT generate_series(0, 63), 0, 0, 0, 0, 0, 0, 0",
-    """CREATE TABLE {s}.workers (
-        name text COLLATE "C" PRIMARY KEY, renewed_at float8 NOT NULL, term float8 NOT NULL
-    )""",
-    """CREATE TABLE {s}.receipts (
-        writer text COLLATE "C" PRIMARY KEY, batch int8 NOT NULL, committed bool NOT NULL,
-        written_at float8 NOT NULL
-    )""",
-    "CREATE UNLOGGED TABLE {s}.reservations (id bytea PRIMARY KEY)",
-)
-
-# Every commit writes a receipt, and every renewal a lease, each with its writer's format. Format 1
-# names none, and gets the default. So a process of an older release that is still running can
-# neither change the store nor stay alive in it. Its error quotes the constraint's name.
-_FENCE = f"the store now has format {FORMAT}, so upgrade trio-durable"
-_THIS_FORMAT = (
-    f"UPDATE {{s}}.trio_durable_format SET version = {FORMAT}",
-    *[
-        f"""ALTER TABLE {{s}}.{table} ADD COLUMN IF NOT EXISTS format int8 NOT NULL DEFAULT 1,
-            ADD CONSTRAINT "{_FENCE}" CHECK (format >= {FORMAT}) NOT VALID"""
-        for table in ("receipts", "workers")
-    ],
-)
+_NOT_OWNER = "42501"
 
 _SURVEY = """
-SELECT ARRAY(
-    SELECT relname::text FROM pg_class WHERE relnamespace = n.oid
-    UNION ALL SELECT proname::text FROM pg_proc WHERE pronamespace = n.oid
-    UNION ALL SELECT typname::text FROM pg_type WHERE typnamespace = n.oid)
-FROM pg_namespace n WHERE nspname = $1::text
+SELECT name::text FROM pg_namespace n LEFT JOIN LATERAL (
+    SELECT relname FROM pg_class WHERE relnamespace = n.oid
+    UNION ALL SELECT proname FROM pg_proc WHERE pronamespace = n.oid
+    UNION ALL SELECT typname FROM pg_type WHERE typnamespace = n.oid
+) contents (name) ON true WHERE nspname = $1::text
+"""
+
+# What an upgrade makes belongs to the owner of the old tables, whoever runs it.
+_BECOME_OWNER = """
+SELECT set_config('role', pg_get_userbyid(relowner), true) FROM pg_class
+WHERE oid = 'executions'::regclass AND pg_get_userbyid(relowner) <> current_user
+"""
+_SET_OLD_TABLES_ASIDE = """
+LOCK TABLE items, executions, workers;
+DROP TABLE trio_durable_format, counts, receipts, reservations;
+DROP INDEX executions_by_serial, executions_by_id, executions_queued, executions_owned;
+ALTER TABLE executions RENAME TO old_executions;
+ALTER INDEX executions_pkey RENAME TO old_executions_pkey;
+ALTER TABLE workers RENAME TO old_workers;
+ALTER INDEX workers_pkey RENAME TO old_workers_pkey;
+"""
+_OLD_ITEMS = """
+SELECT key, value FROM (
+    SELECT *, sum(octet_length(value)) OVER (ORDER BY key) - octet_length(value) AS bytes_before
+    FROM (SELECT * FROM items WHERE key > $1::bytea ORDER BY key LIMIT 1000) page
+) sized WHERE bytes_before < 2000000 ORDER BY key
+"""
+_OLD_EXECUTIONS = """
+SELECT id, record, serial, status FROM old_executions WHERE id > $1::bytea ORDER BY id LIMIT 500
+"""
+_COPY_DAMAGED = """
+INSERT INTO executions (id, function, version, status, target, priority, created_at, updated_at,
+    owner, serial, ticket, record)
+SELECT wanted, convert_from(function, 'SQL_ASCII'), version, status,
+    convert_from(target, 'SQL_ASCII'), priority, now(), now(), owner, serial, ticket, record
+FROM unnest($1::text[]) wanted JOIN old_executions ON id = convert_to(wanted, 'SQL_ASCII')
+"""
+# The leases stay, as a worker of the old release may be in a step until its own runs out. Every
+# transaction of format 2 begins by reading `items`, and so learns why it can do nothing.
+_FINISH_UPGRADE = f"""
+INSERT INTO workers SELECT name, renewed_at, term, {FORMAT} FROM old_workers;
+DECLARE
+    given record;
+BEGIN
+    DROP TABLE items;
+    CREATE FUNCTION refuse_old_release() RETURNS bytea LANGUAGE plpgsql IMMUTABLE AS
+        'BEGIN RAISE ''the store now has format {FORMAT}, so upgrade trio-durable''; END';
+    CREATE VIEW items AS SELECT refuse_old_release() AS key, refuse_old_release() AS value;
+    FOR given IN SELECT privilege_type, grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'old_executions'::regclass
+    LOOP
+        EXECUTE format(
+            'GRANT %s ON trio_durable_format, executions, contents, calls, workers, writers, news, '
+                'items TO %s',
+            given.privilege_type,
+            CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END);
+    END LOOP;
+END;
+DROP TABLE old_executions, old_workers;
 """
 
 
-def lock_space(schema: str) -> int:
-    """The first key of a store's advisory locks."""
-    return zlib.crc32(schema.encode()) >> 1
+def _script(commands: str) -> Statement:
+    return (f"DO $script$ BEGIN {commands} END $script$",)
+
+
+def _create() -> Statement:
+    return _script(resources.files(__package__).joinpath("schema.sql").read_text("utf-8"))
 
 
 def ensure_schema(connection: Connection, schema: str, *, create: bool) -> int:
@@ -81,14 +90,9 @@ def ensure_schema(connection: Connection, schema: str, *, create: bool) -> int:
 
     Until the transaction ends, nobody else can open the store.
     """
-    [(server,)], _, found = connection.run(
-        ("SELECT current_setting('server_version_num')::int4",),
-        (f"SELECT pg_advisory_xact_lock({lock_space(schema)}, {_CREATION_LOCK})",),
-        (_SURVEY, schema),
-    )
-    if server < _OLDEST_SERVER:
-        raise StoreError(f"The server runs PostgreSQL {server // 10000}. Use 13 or later.")
-    contents = found[0][0] if found else []
+    lock = (f"SELECT pg_advisory_xact_lock({lock_space(schema)}, {CREATION_LOCK})",)
+    _, found = connection.run(lock, (_SURVEY, schema))
+    contents = [name for (name,) in found if name]
     if _MARKER in contents:
         return _read_format(connection, schema)
     if contents:
@@ -102,19 +106,14 @@ def ensure_schema(connection: Connection, schema: str, *, create: bool) -> int:
             "URL's database and its schema option, or open an engine on it to make the store."
         )
     # CREATE SCHEMA IF NOT EXISTS would need a privilege that a schema's owner may lack.
-    commands = _TABLES if found else ("CREATE SCHEMA {s}", *_TABLES)
-    connection.run(*[(command,) for command in commands])
-    adopt_format(connection)
+    if not found:
+        connection.run((f'CREATE SCHEMA "{schema}"',))
+    connection.run(_create())
     return FORMAT
 
 
-def adopt_format(connection: Connection) -> None:
-    """Mark the store with this release's format, and shut out the writers of older ones."""
-    connection.run(*[(command,) for command in _THIS_FORMAT])
-
-
 def _read_format(connection: Connection, schema: str) -> int:
-    [[(version,)]] = connection.run(("SELECT max(version) FROM {s}.trio_durable_format",))
+    [[(version,)]] = connection.run((f'SELECT max(version) FROM "{schema}".{_MARKER}',))
     if isinstance(version, int) and 1 <= version <= FORMAT:
         return version
     if isinstance(version, int) and version > FORMAT:
@@ -126,3 +125,34 @@ def _read_format(connection: Connection, schema: str) -> int:
         f"The store in the PostgreSQL schema {schema!r} is damaged: {_MARKER} holds no known "
         "format. Restore it from a backup."
     )
+
+
+def replace_old_tables(txn: PostgresTransaction, found: int) -> None:
+    """Copy a store of format 1 or 2 into today's tables, a page at a time, and drop its own."""
+    try:
+        txn.run((_BECOME_OWNER,), _script(_SET_OLD_TABLES_ASIDE))
+    except Fault as fault:
+        if fault.sqlstate != _NOT_OWNER:
+            raise
+        raise StoreError(
+            f"The store has format {found} and needs an upgrade, which this role may not make. "
+            f"Run `trio-durable upgrade` as the role that owns its tables. {fault}"
+        ) from None
+    txn.run(_create())
+    for items in _pages(txn, _OLD_ITEMS):
+        txn.load(items=items)
+    for page in _pages(txn, _OLD_EXECUTIONS):
+        rows = {id.decode(): Row(regrouped(record), *rest) for id, record, *rest in page}
+        decoded = {id: row.decode(id) for id, row in rows.items()}
+        txn.load(executions=[each for each in decoded.values() if each])
+        if damaged := [id for id, each in decoded.items() if each is None]:
+            txn.run((_COPY_DAMAGED, texts(damaged)))
+            txn.count_copied([rows[id].status for id in damaged])
+    txn.run(_script(_FINISH_UPGRADE))
+
+
+def _pages(txn: PostgresTransaction, query: str) -> Iterator[Rows]:
+    after = b""
+    while page := txn.run((query, after))[0]:
+        after = page[-1][0]
+        yield page

@@ -1,43 +1,58 @@
 """The PostgreSQL store: which connection does what, and what is tried again."""
 
 import os
-import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
+
+import msgspec
+import outcome
 
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
 from .. import upgrades
 from ..cipher import Cipher
-from ..format3 import regrouped
-from ..interface import CommitInDoubt, Reader, Store, Tickets, Transaction, Unavailable
+from ..encryption import reveal
+from ..interface import Busy, CommitInDoubt, Reader, Store, Tickets, Transaction
 from .address import parse_address
-from .connection import DEADLOCK, LOCK_TIMEOUT, Connection, Fault, byteas
-from .connector import WRITING, Connector
+from .cache import Cache, Lock
+from .commit import NO_STAMP, Receipts, send
+from .connection import (
+    COMMIT,
+    DEADLOCK,
+    LOCK_TIMEOUT,
+    ROLLBACK,
+    Connection,
+    Fault,
+    Timeout,
+)
+from .connector import READING, WRITING, Connector, Line
 from .heartbeat import Heartbeat
-from .locking import Wanted
-from .reader import PostgresReader
-from .receipts import Receipts
-from .schema import adopt_format, ensure_schema
-from .timeout import Timeout
-from .transaction import PostgresTransaction
+from .reader import NO_LIMIT, PostgresReader, Scan
+from .schema import ensure_schema, replace_old_tables
+from .session import Session
+from .transaction import Means, PostgresTransaction
 
 T = TypeVar("T")
 
-_MAX_READERS = 4
 _UNREGISTER_TIMEOUT = 2.0
-_NOT_OWNER = "42501"
 # The server ends a write that is silent for a term, which may be a fraction of a second. The
 # heartbeat keeps a busy write from that, but it hasn't started while a store is opened or upgraded.
 _LONG_IDLE_TIMEOUT = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
+_COUNT_UPGRADED = "INSERT INTO writers VALUES ('upgrade', 0, $1::json, now())"
+
+# Misses that a first pass fetches one at a time, and the passes after which all are.
+_FIRST_TRIPS = 4
+_MOST_PASSES = 12
+# After a wrong guess, others are changing the same executions. So many writes then load theirs.
+_WARY_WRITES = 8
 
 
 class PostgresStore(Store):
     """A store in one schema of a PostgreSQL database.
 
-    It uses one connection to listen and renew leases, one to write, and up to four to read.
+    It uses one connection to listen and renew leases, one to write, and one to read.
 
     :param url: A ``postgresql://`` URL for libpq, which may also have the options ``lease``
         (seconds, 15 by default) and ``schema`` (``trio_durable``).
@@ -49,26 +64,24 @@ class PostgresStore(Store):
 
     def __init__(self, url: str, *, create: bool = True, upgrade: Cipher | None = None) -> None:
         self._connector = connector = Connector(parse_address(url))
-        self._heartbeat = Heartbeat(connector, self._keep_write_alive)
-        self._receipts = Receipts(connector, self._heartbeat.name)
+        self._heartbeat = Heartbeat(connector, self._hear, self._keep_write_alive)
+        self._receipts = Receipts(connector)
         self._tickets = Tickets()
-        self._writer: Connection | None = None
-        self._writing = threading.Semaphore()
-        self._idle: list[Connection] = []
-        self._reader_slots = threading.Semaphore(_MAX_READERS)
+        self._cache = Cache()
+        self._wary = 0
+        self._listener: Callable[[set[int]], None] | None = None
+        self._writer, self._reader = Line(connector), Line(connector)
         try:
             timeout = connector.timeout()
-            connection = connector.persist(
-                partial(self._open, timeout, create=create, upgrade=upgrade), timeout
-            )
-            self._heartbeat.start(connection)
+            opening = partial(self._open, timeout, create=create, cipher=upgrade)
+            self._heartbeat.start(connector.persist(opening, timeout))
         except BaseException as error:
             connector.close()
             if isinstance(error, Fault):
                 raise StoreError(f"Can't open the store. {error}") from None
             raise
 
-    def _open(self, timeout: Timeout, *, create: bool, upgrade: Cipher | None) -> Connection:
+    def _open(self, timeout: Timeout, *, create: bool, cipher: Cipher | None) -> Connection:
         """Make, check or upgrade the store. Only a clash over locks is worth another attempt."""
         connection = None
         try:
@@ -76,8 +89,8 @@ class PostgresStore(Store):
             self._connector.begin(connection, WRITING, (_LONG_IDLE_TIMEOUT,))
             found = ensure_schema(connection, self._connector.address.schema, create=create)
             if found < FORMAT:
-                self._upgrade(connection, found, upgrade)
-            connection.run(("COMMIT",))
+                self._upgrade(connection, found, cipher)
+            connection.run(COMMIT)
             return connection
         except Fault as fault:
             if connection:
@@ -93,21 +106,14 @@ class PostgresStore(Store):
         name = f"the store in the PostgreSQL schema {self._connector.address.schema!r}"
         if cipher is None:
             raise upgrades.needed(found, store=name)
-        txn = self._transaction(connection, Wanted(set(), alone=True))
-        txn.continue_open_transaction()
-        try:
-            txn.lock_tables()
-            adopt_format(connection)
-        except Fault as fault:
-            if fault.sqlstate != _NOT_OWNER:
-                raise
-            raise StoreError(
-                f"The store has format {found} and needs an upgrade, which this role may not make. "
-                f"Open it once as the role that owns its tables. {fault}"
-            ) from None
-        _regroup_records(connection)
+        session = Session(self._connector, connection, Cache(), alone=True)
+        session.begun = True
+        means = Means(self._tickets, self._heartbeat, partial(reveal, cipher) if cipher else None)
+        txn = PostgresTransaction(session, means)
+        replace_old_tables(txn, found)
         upgrades.upgrade(txn, found, cipher=cipher, spill=txn.spill, store=name)
         txn.spill()
+        txn.run((_COUNT_UPGRADED, msgspec.json.encode(dict(txn.count_changes()))))
 
     def __repr__(self) -> str:
         return f"<PostgresStore in schema {self._connector.address.schema!r}>"
@@ -119,130 +125,147 @@ class PostgresStore(Store):
     def read(self, query: Callable[[Reader], T]) -> T:
         """Run a query on one snapshot, reconnecting if need be."""
 
-        def attempt(connection: Connection) -> T:
-            reader = PostgresReader(self._connector, connection)
-            try:
-                return query(reader)
-            finally:
-                if reader.fault:
-                    raise reader.fault
-
-        timeout = self._connector.timeout()
-        with _turn(self._reader_slots, timeout):
-            return self._with_spare_connection(attempt, timeout)
-
-    def _with_spare_connection(self, use: Callable[[Connection], T], timeout: Timeout) -> T:
-        def attempt() -> T:
-            connection = None
-            with suppress(IndexError):
-                connection = self._idle.pop()
-            connection = connection or self._connector.connect(timeout)
-            connection.timeout = timeout
-            try:
-                return use(connection)
-            finally:
+        def attempt(connection: Connection, hasty: bool = True) -> T:
+            reader = PostgresReader(self._connector, connection, hasty=hasty)
+            result = outcome.capture(query, reader)
+            if reader.moved:
                 connection.rollback()
-                self._give_back(connection)
+                return attempt(connection, hasty=False)
+            if reader.fault:
+                raise reader.fault
+            return result.unwrap()
 
-        return self._connector.persist(attempt, timeout)
-
-    def _give_back(self, connection: Connection) -> None:
-        if connection.closed:
-            # The idle ones are probably lost too, and each could take a long silence to find out.
-            with suppress(IndexError):
-                while True:
-                    self._idle.pop().close()
-        elif len(self._idle) >= _MAX_READERS:
-            connection.close()
-        else:
-            self._idle.append(connection)
+        return self._reader.call(attempt, self._connector.timeout())
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         """Run a change and commit it exactly once, through contention and lost connections."""
-        return self._write_with(Wanted(set(ids)), change)
+        return self._write(change, set(ids), alone=False)
 
     def write_alone(self, change: Callable[[Transaction], T]) -> T:
-        """See `Store.write_alone`."""
-        return self._write_with(Wanted(set(), alone=True), change)
+        """Run a change while every other writer waits."""
+        return self._write(change, set(), alone=True)
 
-    def _write_with(self, wanted: Wanted, change: Callable[[Transaction], T]) -> T:
-        timeout = self._connector.timeout()
-        with _turn(self._writing, timeout):
-            return self._connector.persist(partial(self._write, change, wanted, timeout), timeout)
+    def _write(self, change: Callable[[Transaction], T], ids: set[str], *, alone: bool) -> T:
+        attempt = partial(self._until_it_stands, change, ids, alone)
+        return self._writer.call(attempt, self._connector.timeout()).unwrap()
 
-    def _transaction(self, connection: Connection, wanted: Wanted) -> PostgresTransaction:
-        return PostgresTransaction(
-            self._connector, connection, wanted, self._tickets, self._heartbeat
-        )
-
-    def _write(self, change: Callable[[Transaction], T], wanted: Wanted, timeout: Timeout) -> T:
+    def _until_it_stands(
+        self, change: Callable[[Transaction], T], ids: set[str], alone: bool, connection: Connection
+    ) -> outcome.Outcome[T]:
+        """Guess first. If that fails, take the locks and load, so that nobody can get between."""
+        self._receipts.prepare(connection)
+        self._cache.expire()
+        locks: set[Lock] = set()
+        scans: list[Scan] = []
+        first = True
         while True:
-            connection = self._writer_connection(timeout)
-            attempt = self._transaction(connection, wanted)
-            try:
-                attempt.take_known_locks()
+            session = Session(self._connector, connection, self._cache, alone=alone)
+            if not first:
+                session.open_with(locks, scans)
+            elif alone:
+                session.run()
+            elif self._wary and ids:
+                self._wary -= 1
+                session.load(ids)
+            txn, result = self._decide(change, session, ids, guessing=first and not alone)
+            failure = result.error if isinstance(result, outcome.Error) else None
+            if not txn.blocked:
                 try:
-                    result = change(attempt)
-                except Exception:
-                    # What a change makes of a broken or unlocked view means nothing.
-                    if not (attempt.fault or attempt.discovering):
+                    stands = self._conclude(txn, session, failed=failure is not None)
+                except Fault as fault:
+                    if fault.sqlstate != LOCK_TIMEOUT or alone:
                         raise
-                if attempt.fault:
-                    raise attempt.fault
-                if not attempt.discovering:
-                    self._commit(attempt, timeout)
+                    return outcome.Error(
+                        Busy(f"Another session of the database has a lock. {fault}")
+                    )
+                if stands and isinstance(failure, Busy):
+                    raise failure
+                if stands:
                     return result
-            finally:
-                connection.rollback()
+                self._wary = _WARY_WRITES
+            connection.rollback()
+            self._cache.forget([lock for lock in txn.locks if isinstance(lock, str)])
+            locks |= txn.locks
+            first, scans = False, txn.scans
 
-    def _commit(self, attempt: PostgresTransaction, timeout: Timeout) -> None:
-        if not (attempt.changed or attempt.topics):
-            return
-        statements = attempt.final_statements()
-        if attempt.changed:
-            statements += self._receipts.stamp()
-        if attempt.topics:
-            statements.append(self._heartbeat.announcement(attempt.topics))
+    def _decide(
+        self, change: Callable[[Transaction], T], session: Session, ids: set[str], *, guessing: bool
+    ) -> tuple[PostgresTransaction, outcome.Outcome[T]]:
+        """Run the change until a pass of it misses nothing."""
+
+        def run(txn: PostgresTransaction) -> T:
+            result = change(txn)
+            txn.prepare()
+            return result
+
+        means = Means(self._tickets, self._heartbeat, self.reveal)
+        trips, passes = NO_LIMIT if session.alone else _FIRST_TRIPS, 0
+        while True:
+            txn = PostgresTransaction(session, means, ids, guessing=guessing, trips=trips)
+            result = outcome.capture(run, txn)
+            if session.fault:
+                raise session.fault
+            if isinstance(result, outcome.Error) and not isinstance(result.error, Exception):
+                raise result.error
+            if txn.blocked or not (missed := txn.fetch_misses()):
+                return txn, result
+            # Many misses at once are a wide batch. A few are a chain, in which each needs the last.
+            passes += 1
+            trips = 0 if missed > 2 * _FIRST_TRIPS else 2 * trips + _FIRST_TRIPS
+            if passes >= _MOST_PASSES:
+                trips = NO_LIMIT
+
+    def _conclude(self, txn: PostgresTransaction, session: Session, *, failed: bool) -> bool:
+        """Commit a pass, or only check it if it stores nothing. Say whether its premises stood."""
+        if failed or not (txn.has_edits or txn.topics):
+            if txn.premises and not session.alone:
+                if not session.run(txn.premises.check(session), ROLLBACK)[0][0][0]:
+                    return False
+                if not failed:
+                    txn.remember()
+            return True
+        receipts = self._receipts
+        stamp = receipts.stamp(txn.count_changes()) if txn.has_edits else NO_STAMP
+        payloads = self._heartbeat.payloads(txn.topics)
+        edits = txn.edits.statements(stamp, payloads, patient=session.alone)
         try:
-            attempt.run(*statements, ("COMMIT",))
+            stored = send(session, txn.premises.check(session), edits)
         except Fault as fault:
-            if fault.sqlstate or not attempt.changed:
+            if not (fault.leaves_doubt and txn.has_edits):
+                receipts.settle(committed=False)
                 raise
-            timeout.failed(fault)
-            if not self._committed_after_all(timeout):
+            session.connection.rollback()
+            if not self._committed_after_all(session.connection.timeout):
                 raise
+            stored = True
+        receipts.settle(committed=bool(stored))
+        if stored is False:
+            receipts.start_over()
+            raise Fault("The store no longer has this process's latest commit.")
+        if stored and session.alone:
+            self._cache = Cache()
+        elif stored:
+            txn.remember()
+        return bool(stored)
 
     def _committed_after_all(self, timeout: Timeout) -> bool:
-        def ask() -> bool:
-            connection = self._writer_connection(timeout)
-            try:
-                return self._receipts.committed(connection)
-            finally:
-                connection.rollback()
-
+        timeout.failed()
         try:
-            return self._connector.persist(ask, timeout)
+            return self._writer.persist(self._receipts.committed, timeout)
         except StoreError as error:
             raise CommitInDoubt(
                 "PostgreSQL didn't answer a commit, and whether it took place can't be learned. "
                 f"{error}"
             ) from None
 
-    def _writer_connection(self, timeout: Timeout) -> Connection:
-        if self._writer is None or self._writer.closed:
-            self._writer = self._connector.connect(timeout)
-        self._writer.timeout = timeout
-        return self._writer
-
     def _keep_write_alive(self, timeout: Timeout) -> None:
-        if writer := self._writer:
+        if writer := self._writer.connection:
             writer.keep_alive(timeout)
 
     def register(self) -> str:
         """Start a lease, which the store's thread renews."""
         worker = os.urandom(8).hex()
-        register = partial(self._heartbeat.register, worker)
-        self._with_spare_connection(register, self._connector.timeout())
+        self._reader.call(partial(self._heartbeat.register, worker), self._connector.timeout())
         return worker
 
     def unregister(self, worker: str) -> None:
@@ -250,49 +273,31 @@ class PostgresStore(Store):
         self._heartbeat.stop_renewing(worker)
         end = partial(self._heartbeat.end_lease, worker)
         with suppress(StoreError):
-            self._with_spare_connection(end, self._connector.timeout(_UNREGISTER_TIMEOUT))
+            self._reader.call(end, self._connector.timeout(_UNREGISTER_TIMEOUT))
 
     def workers(self) -> set[str]:
-        """See `Store.workers`."""
+        """The workers that have a lease."""
 
         def ask(connection: Connection) -> set[str]:
-            return {name for (name,) in connection.run(self._heartbeat.living())[0]}
+            rows, _ = self._connector.begin(connection, READING, self._heartbeat.living(), COMMIT)
+            return {name for (name,) in rows}
 
-        return self._with_spare_connection(ask, self._connector.timeout())
+        return self._reader.call(ask, self._connector.timeout())
 
     def tenure(self, worker: str) -> int | None:
-        """See `Store.tenure`."""
+        """What this process can prove of a worker's lease, with no round trip."""
         return self._heartbeat.leases.tenure(worker)
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
         """Report announcements, and both `WORK` and `ORPHANS` after any may have been missed."""
-        self._heartbeat.callback = callback
+        self._listener = callback
+
+    def _hear(self, topics: set[int]) -> None:
+        self._cache.heard_news = True
+        if self._listener:
+            self._listener(topics)
 
     def close(self) -> None:
         """Disconnect. Reads and writes that are waiting on other threads fail."""
         self._connector.close()
         self._heartbeat.join()
-
-
-@contextmanager
-def _turn(turns: threading.Semaphore, timeout: Timeout) -> Iterator[None]:
-    """Wait behind this process's other calls, on the caller's own time."""
-    if not timeout.wait(lambda seconds: turns.acquire(timeout=seconds)):
-        raise Unavailable(
-            f"Gave up after {timeout.seconds:g} s behind other calls that wait for PostgreSQL."
-        )
-    try:
-        yield
-    finally:
-        turns.release()
-
-
-def _regroup_records(connection: Connection) -> None:
-    page = "SELECT id, record FROM {s}.executions WHERE id > $1::bytea ORDER BY id LIMIT 500"
-    rewrite = """UPDATE {s}.executions SET record = new.record
-        FROM unnest($1::bytea[], $2::bytea[]) AS new (id, record) WHERE executions.id = new.id"""
-    after = b""
-    while rows := connection.run((page, after))[0]:
-        after = rows[-1][0]
-        records = byteas(regrouped(record) for _, record in rows)
-        connection.run((rewrite, byteas(id for id, _ in rows), records))

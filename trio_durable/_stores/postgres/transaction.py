@@ -1,302 +1,477 @@
-"""A write: what is committed, seen through the changes that are held back."""
+"""One pass of a write: it decides first, and then commits on the condition that its reads stand.
+
+A read is answered by the write's own edits, by what its session has loaded, or by a guess from the
+cache. Each is noted as a *premise*. The commit takes the locks that the pass asked for, checks the
+premises under them, and stores the edits, in one statement. So the outcome is as if the whole pass
+had run at that moment, whatever it was told.
+
+Any other read is a *miss*. The first few are fetched at once. After those a miss seems absent, and
+the pass goes on only to find the rest, so that one round trip fetches them all for the next pass.
+"""
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from operator import attrgetter
+from typing import Any
 
+import attrs
+
+from ..._records import keys
 from ..._records.execution import Execution, Route, Status
-from ..interface import MAX_KEY_BYTES, Selection, Tickets, Transaction
-from .changes import Changes, add_counts, put_items, save_executions
-from .connection import Connection, Rows, Statement, byteas, int8s, texts
-from .connector import Connector
+from ..damage import ORIGINAL
+from ..interface import MAX_KEY_BYTES, Busy, Selection, Tickets, Transaction
+from .cache import FORGETTABLE, LISTS, OWN_PREFIX, Lock, Page, group_with, groups_of, page_name
+from .commit import NO_STAMP, Edits, Premises, Reveal
+from .connection import Rows, Statement
 from .heartbeat import Heartbeat
-from .locking import Wanted
-from .read_ahead import ReadAheadView
-from .reader import Scan, key_range, page_range
+from .reader import NO_LIMIT, Items, PostgresView, Row, Scan, page_range
+from .session import Session, name_lock
 
-_ROUTES = "unnest($1::bytea[], $2::bytea[], $3::int8[]) route (target, function, version)"
-_QUEUED_ON_ROUTE = """
-{s}.executions WHERE status = 'queued'
-    AND target = route.target AND function = route.function AND version = route.version
-"""
-# Hops through the index from one priority to the next, so a backlog costs nothing.
-_PRIORITIES = f"""
-WITH RECURSIVE level AS (
-    SELECT route.*, (SELECT priority FROM {_QUEUED_ON_ROUTE} ORDER BY priority LIMIT 1)
-    FROM {_ROUTES}
-    UNION ALL
-    SELECT target, function, version, (
-        SELECT priority FROM {_QUEUED_ON_ROUTE} AND priority > route.priority
-        ORDER BY priority LIMIT 1)
-    FROM level route WHERE priority IS NOT NULL
-) SELECT * FROM level WHERE priority IS NOT NULL
-"""
-_CANDIDATES = f"""
-SELECT ticket, serial, id FROM {_ROUTES}, LATERAL (
-    SELECT ticket, serial, id FROM {_QUEUED_ON_ROUTE}
-        AND priority = $4::int8 AND (ticket, serial) > ($5::int8, $6::bytea)
-    ORDER BY ticket, serial LIMIT $7::int8
-) head ORDER BY ticket, serial LIMIT $7::int8
-"""
-# `+ 0` and `|| ''` hide those columns' indexes from the planner, which must use the primary key.
-_CLAIM = """
-SELECT place, record
-FROM unnest($1::bytea[], $2::int8[]) WITH ORDINALITY candidate (id, ticket, place), LATERAL (
-    SELECT record FROM {s}.executions
-    WHERE id = candidate.id AND ticket + 0 = candidate.ticket AND status || '' = 'queued'
-    FOR UPDATE SKIP LOCKED
-) claimed LIMIT $3::int8
-"""
-_OWNED = "SELECT id FROM {s}.executions WHERE owner = ANY($1::text[])"
-_LOCK_TABLES = "LOCK TABLE {s}.executions, {s}.items IN EXCLUSIVE MODE"
-_HOLDS_ANYTHING = "SELECT EXISTS (SELECT FROM {s}.executions) OR EXISTS (SELECT FROM {s}.items)"
+_OWNED = "SELECT id FROM executions WHERE owner = $1::text"
+_HOLDS_ANYTHING = "SELECT EXISTS (SELECT FROM executions) OR EXISTS (SELECT FROM contents)"
 
-_FIRST_CLAIM = 16
-# Past this many held-back changes in a range, a scan sends them to the server first. Otherwise
-# draining a range one item at a time would fetch all the deleted items again for each.
-_MOST_TO_MERGE = 32
+# Past this, a session that is alone sends its items before a scan, so its memory stays bounded.
+_MOST_HELD_BACK = 64
+# How far to look past the executions wanted from a queue, as others may be claiming the first.
+_QUEUE_MARGIN = 32
+
 _queue_order = attrgetter("ticket", "serial")
 
 
-class PostgresTransaction(ReadAheadView, Transaction):
-    """One attempt at a write. See `Transaction` for what its methods promise."""
+@attrs.frozen
+class Means:
+    """What every write of a store uses."""
+
+    tickets: Tickets
+    heartbeat: Heartbeat
+    reveal: Reveal | None
+
+
+class PostgresTransaction(PostgresView, Transaction):
+    """See `Transaction` for what its methods promise.
+
+    :param likely_free: Ids to take for free without asking, which holds only if they are started.
+    :param guessing: Whether to use the cache.
+    :param trips: How many misses to fetch at once.
+    """
 
     def __init__(
         self,
-        connector: Connector,
-        connection: Connection,
-        wanted: Wanted,
-        tickets: Tickets,
-        heartbeat: Heartbeat,
+        session: Session,
+        means: Means,
+        likely_free: Collection[str] = (),
+        *,
+        guessing: bool = False,
+        trips: int = NO_LIMIT,
     ) -> None:
-        ReadAheadView.__init__(self, connector, connection, wanted)
-        Transaction.__init__(self, self.now, tickets)
-        self._heartbeat = heartbeat
-        self._loaded = False
+        Transaction.__init__(self, session.connector.now(), means.tickets)
+        self._session = session
+        self._cache = session.cache
+        self._means = means
+        self._likely_free = likely_free
+        self._guessing = guessing
+        self._trips = trips
+        self._first_ticket = keys.number(means.tickets.take(0))
+        self.blocked = False
+        """Whether it went on without a lock, which the next session should wait for."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self.premises = Premises()
+        self.edits = Edits(self._means.reveal)
+        # Misses.
+        self._unasked: set[str] = set()
+        self._missed: set[Scan] = set()
+        self._only_looking = False
+        # Each execution that was asked for, as the caller has it.
+        self._given: dict[str, Execution | None] = {}
+
+    def run(self, *statements: Statement) -> list[Rows]:
+        return self._session.run(*statements)
+
+    # Misses.
+
+    def _fetch(self, locks: Collection[Lock] = (), scans: Collection[Scan] = ()) -> bool:
+        """Load these now, unless the pass is only looking for misses. Say whether it did."""
+        if self._trips <= 0 or self._only_looking:
+            self._only_looking = True
+            return False
+        self._trips -= 1
+        self._session.load({*locks, *self._untried_names()}, scans)
+        return True
+
+    def _untried_names(self) -> set[int]:
+        return self.premises.names - self._session.names - self._session.refused
+
+    def fetch_misses(self) -> int:
+        """After the pass, load what it missed. Unless there is none, the pass means nothing."""
+        # An id that was taken for free, and then started, is checked by the commit.
+        ids = [
+            id
+            for id in self._unasked
+            if self._only_looking or self.edits.executions.get(id) is None
+        ]
+        if ids or self._only_looking:
+            self._session.load({*ids, *self._untried_names()}, self._missed)
+        return len(ids) + len(self._missed) or self._only_looking
 
     @property
-    def changed(self) -> bool:
-        """Whether there is anything to commit."""
-        return self._loaded or bool(self._changes)
+    def locks(self) -> set[Lock]:
+        """The locks that it asked for."""
+        return {*self.premises.rows, *self.premises.names}
 
-    def final_statements(self) -> list[Statement]:
-        """What must precede the commit, in a transaction that is open by now."""
-        if not self._begun:
-            # Were BEGIN refused in their pipeline, each would commit alone.
-            self.run()
-        return [*self._release_reservations(), *self._changes.statements(self._stored)]
+    @property
+    def scans(self) -> list[Scan]:
+        """The scans that it made, apart from those of lists."""
+        return [
+            scan
+            for scan in (*self.premises.ranges, *self._missed)
+            if not scan.low.startswith(LISTS)
+        ]
+
+    def _check_refusal(self, lock: Lock, what: str) -> None:
+        if lock in self._session.refused:
+            if lock in self._cache.stuck:
+                raise Busy(f"Another session of the database keeps {what} locked.")
+            self.blocked = self._only_looking = True
+
+    # Executions.
+
+    def execution(self, id: str) -> Execution | None:
+        if id not in self._given:
+            self._adopt(id, self._row(id))
+        return self._given[id]
+
+    def _row(self, id: str) -> Row | None:
+        session = self._session
+        if id not in session.rows and id not in session.refused:
+            if self._guessing and id in self._cache.rows:
+                return self._cache.rows[id]
+            if (id in self._likely_free and id not in self._cache.stuck) or not self._fetch([id]):
+                self._unasked.add(id)
+        self._check_refusal(id, f"execution {id!r}")
+        return session.rows.get(id)
+
+    def _adopt(self, id: str, row: Row | None) -> None:
+        self.premises.rows[id] = row
+        self._given[id] = execution = row and row.decode(id)
+        if execution:
+            self.edits.note_stored(execution)
+        elif row:
+            self._given[id] = self.edits.executions[id] = self._stand_in(id, row)
+            self.put(keys.of(row.serial, ORIGINAL), row.record)
 
     def save(self, execution: Execution) -> None:
-        """Hold the object, to encode it once, at the commit."""
         self.execution(execution.id)
-        self._locked[execution.id] = self._changes.executions[execution.id] = execution
+        self._given[execution.id] = self.edits.executions[execution.id] = execution
 
     def remove(self, execution: Execution) -> None:
-        """Hold back the deletion of a record."""
         self.execution(execution.id)
-        self._locked[execution.id] = self._changes.executions[execution.id] = None
+        self._given[execution.id] = self.edits.executions[execution.id] = None
 
-    def put(self, key: bytes, value: bytes) -> None:
-        """Hold back an item."""
-        if len(key) > MAX_KEY_BYTES:
-            raise ValueError(f"A key may have {MAX_KEY_BYTES} bytes, and this has {len(key)}.")
-        self._changes.set_item(key, value)
-
-    def delete(self, key: bytes) -> None:
-        """Hold back the deletion of an item."""
-        self._changes.set_item(key, None)
-
-    def clear(self, prefix: bytes, limit: int | None = None) -> int:
-        """Find the keys, without their values, and delete each."""
-        [items] = self._scan_all([Scan(*key_range(prefix, None), limit, values=False)])
-        for key, _ in items:
-            self.delete(key)
-        return len(items)
-
-    def get(self, key: bytes) -> bytes | None:
-        """Ask the server only if the key hasn't been changed."""
-        changed = self._changes.items
-        return changed[key] if key in changed else super().get(key)
-
-    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        """Ask the server only for keys that haven't been changed."""
-        changed = self._changes.items
-        fetched = iter(super().get_many([key for key in keys if key not in changed]))
-        return [changed[key] if key in changed else next(fetched) for key in keys]
-
-    def _scan_all(self, scans: Sequence[Scan]) -> list[Rows]:
-        held = [self._held_back(scan) for scan in scans]
-        stored = super()._scan_all(list(map(_past_deletions, scans, held)))
-        return list(map(_merged, scans, stored, held))
-
-    def _held_back(self, scan: Scan) -> dict[bytes, bytes | None]:
-        changed = self._changes.items_between(scan.low, scan.high)
-        if len(changed) > _MOST_TO_MERGE and self._begun and not self.discovering:
-            self.run(*self._changes.send_early(scan.low, scan.high))
-            self._forget(changed)
-            return {}
-        return changed
+    def count_changes(self) -> Counter[str]:
+        """What its edits add to the number of executions with each status."""
+        changes: Counter[str] = Counter(each.status.value for each in self.edits.saved())
+        changes.subtract(
+            row.status for id in self.edits.executions if (row := self.premises.rows[id])
+        )
+        changes.update(self._session.spilled)
+        return changes
 
     def counts(self) -> dict[Status, int]:
-        """Add this transaction's changes to the stored counts."""
-        difference = self._changes.count_changes(self._stored)
-        return {status: n + difference[status] for status, n in super().counts().items()}
+        changes = self.count_changes()
+        return {status: count + changes[status] for status, count in super().counts().items()}
 
     def select(self, selection: Selection) -> list[Execution]:
-        """Merge this transaction's changes into a stored page, which isn't locked."""
-        limit, status, function, prefix, after, newest_first = selection
-        changed = self._changes.executions
-        stored = super().select(selection._replace(limit=limit + len(changed)))
-        low, high = page_range(prefix, after, newest_first)
-        order: Callable[[Execution], bytes] = (
-            (lambda each: each.id.encode()) if prefix else attrgetter("serial")
-        )
-        page = [self._locked.get(each.id) or each for each in stored if each.id not in changed]
+        limit, status, function, prefix, _, newest_first = selection
+        stored = super().select(selection._replace(limit=limit + len(self.edits.executions)))
+        if self._session.alone:  # It is going through the whole store.
+            self._lock_all([each.id for each in stored])
+        low, high = page_range(selection)
+        order = attrgetter("id" if prefix else "serial")
+        page = [
+            self._given.get(each.id) or each
+            for each in stored
+            if each.id not in self.edits.executions
+        ]
         page += [
             each
-            for each in self._changes.saved()
+            for each in self.edits.saved()
             if status in (None, each.status)
             and function in (None, each.function)
             and low <= order(each) < high
         ]
         return sorted(page, key=order, reverse=newest_first)[:limit]
 
+    def _lock_all(self, ids: Collection[str]) -> None:
+        session = self._session
+        if wanted := [id for id in ids if id not in session.rows and id not in session.refused]:
+            session.load(wanted)
+
+    def _unless_locked(self, ids: Collection[str]) -> Iterator[Execution]:
+        """Lock these, and give those that nobody else has."""
+        self._lock_all(ids)
+        return filter(None, (self.execution(id) for id in ids if id not in self._session.refused))
+
     def queued(self, routes: Collection[Route], limit: int) -> Mapping[int, Iterator[Execution]]:
-        """Merge the stored queues with what this transaction has queued."""
-        if not routes or limit <= 0 or self.discovering:
+        if not routes or limit <= 0 or self._only_looking:
             return {}
-        served = set(routes)
-        stored = defaultdict(list)
-        for target, function, version, priority in self.run((_PRIORITIES, *_columns(served)))[0]:
-            stored[priority].append(Route(target.decode(), function.decode(), version))
+        served = frozenset(routes)
+        stored: dict[int, list[str]] = {}
+        if (
+            self._guessing
+            and served in self._cache.idle
+            and self.premises.idle_routes in (frozenset(), served)
+        ):
+            self.premises.idle_routes = served
+        else:
+            stored = self._session.queues(served, limit + _QUEUE_MARGIN)
         own = defaultdict(list)
-        for each in self._changes.saved():
+        for each in sorted(self.edits.saved(), key=_queue_order):
             if each.status == Status.QUEUED and each.route in served:
                 own[each.priority].append(each)
-        changed = set(self._changes.executions)
-        priorities = sorted(stored.keys() | own.keys())
+        changed = set(self.edits.executions)
+        share = -(-limit // (len(stored) or 1))
+        self._lock_all([id for ids in stored.values() for id in ids[:share]])
         queues: dict[int, Iterator[Execution]] = {}
-        for priority in priorities:
-            share = max(1, min(_FIRST_CLAIM, limit // len(priorities)))
-            claimed = self._claim(stored[priority], priority, changed, share, limit)
-            merged = heapq.merge(claimed, sorted(own[priority], key=_queue_order), key=_queue_order)
+        for priority in sorted(stored.keys() | own.keys()):
+            lane = self._lane(served, priority, limit, share, changed) if priority in stored else ()
             queue = (
                 each
-                for each in merged
-                if each.status == Status.QUEUED and self._locked[each.id] is each
+                for each in heapq.merge(lane, own[priority], key=_queue_order)
+                if each.status == Status.QUEUED and self._given[each.id] is each
             )
             if (head := next(queue, None)) is not None:
                 queues[priority] = chain([head], islice(queue, limit - 1))
         return queues
 
-    def _claim(
-        self, routes: list[Route], priority: int, changed: set[str], step: int, limit: int
+    def _lane(
+        self, routes: frozenset[Route], priority: int, limit: int, step: int, passed: set[str]
     ) -> Iterator[Execution]:
         """Lock one priority's stored queue as it is consumed, in steps that double."""
-        window = min(limit, 1000) + 64
-        mark = (-(2**63), b"")
-        given = 0
-        while routes:
-            [rows] = self.run((_CANDIDATES, *_columns(routes), priority, *mark, window))
-            waiting = [(id, ticket) for ticket, _, id in rows if id.decode() not in changed]
-            while waiting and not self.discovering:
-                ids, tickets = zip(*waiting, strict=True)
-                most = max(1, min(max(step, given), limit - given))
-                [claimed] = self.run((_CLAIM, byteas(ids), int8s(tickets), most))
-                waiting = waiting[claimed[-1][0] :] if len(claimed) == most else []
-                taken = [ids[place - 1].decode() for place, _ in claimed]
-                for id, (_, record) in zip(taken, claimed, strict=True):
-                    if id not in self._locked:
-                        self._adopt(id, record)
-                for each in map(self._locked.get, taken):
-                    if each and each.priority == priority and each.route in routes:
-                        given += 1
+        window, passed = limit + _QUEUE_MARGIN, set(passed)
+        while True:
+            ids, start = self._session.queues(routes, window).get(priority, []), 0
+            while taken := ids[start : start + step]:
+                start, step = start + step, 2 * step
+                for each in self._unless_locked([id for id in taken if id not in passed]):
+                    if each.priority == priority and each.route in routes:
                         yield each
-            if len(rows) < window or self.discovering:
+            if len(ids) < window:
                 return
-            mark = rows[-1][:2]
+            passed.update(ids)
+            window *= 4
 
     def owned_by(self, worker: str) -> list[Execution]:
-        """Lock one worker's executions."""
-        return self._owned({worker})
-
-    def orphans(self) -> list[Execution]:
-        """Lock the executions of every owner that has no lease."""
-        owners = {each.owner for each in self._changes.saved() if each.owner}
-        dead = {name for (name,) in self.run(self._heartbeat.dead_owners(owners))[0]}
-        if not dead:
+        if self._only_looking:
             return []
-        locked = self._owned(dead)
-        # Before the rows were locked, an owner may have renewed its lease and had a write accepted,
-        # and it then trusts that it owns the execution. From now on its writes wait for our commit.
-        still_dead = self.dead_workers(dead)
-        return [each for each in locked if each.owner in still_dead]
-
-    def dead_workers(self, workers: Collection[str]) -> set[str]:
-        """Those of these workers that have no lease."""
-        return {name for (name,) in self.run(self._heartbeat.dead_among(workers))[0]}
-
-    def _owned(self, owners: set[str]) -> list[Execution]:
-        ids = {id.decode() for (id,) in self.run((_OWNED, texts(owners)))[0]}
-        self._lock_late(ids)
-        candidates = map(self._locked.get, ids | self._changes.executions.keys())
-        owned = [each for each in candidates if each and each.owner in owners]
+        ids = {id for (id,) in self.run((_OWNED, worker))[0]}
+        self._lock_all(ids)
+        candidates = map(self.execution, ids | self.edits.executions.keys())
+        owned = [each for each in candidates if each and each.owner == worker]
         return sorted(owned, key=attrgetter("serial"))
 
-    def continue_open_transaction(self) -> None:
-        """Use the transaction that the connection is in already, instead of beginning one."""
-        self._begun = True
+    def orphans(self) -> list[Execution]:
+        if self._only_looking:
+            return []
+        ids = {id for (id,) in self.run(self._means.heartbeat.orphans())[0]}
+        candidates = [*self._unless_locked(ids - self.edits.executions.keys()), *self.edits.saved()]
+        # Before the rows were locked, an owner may have renewed its lease and had a write accepted,
+        # and it then trusts that it owns the execution. From now on its writes wait for our commit.
+        dead = self.dead_workers({each.owner for each in candidates if each.owner})
+        owned = {each.id: each for each in candidates if each.owner in dead}
+        return sorted(owned.values(), key=attrgetter("serial"))
 
-    def lock_tables(self) -> None:
-        """Keep out every other writer, of any release, until the commit."""
-        self.run((_LOCK_TABLES,))
+    def dead_workers(self, workers: Collection[str]) -> set[str]:
+        heartbeat = self._means.heartbeat
+        if not (others := set(workers).difference(heartbeat.leases.workers())):
+            return set()
+        return {name for (name,) in self.run(heartbeat.dead_among(others))[0]}
 
-    def seize_if_empty(self) -> bool:
-        """Lock the tables, and say whether the store is empty."""
-        self.lock_tables()
-        return not self.run((_HOLDS_ANYTHING,))[0][0][0]
+    # Names.
+
+    def lock(self, name: bytes) -> None:
+        lock = name_lock(name)
+        if lock in self._cache.stuck and lock not in self._session.refused:
+            self._session.load([lock])
+        self._check_refusal(lock, "a limit, schedule or other name")
+        self.premises.names.add(lock)
+
+    def try_lock(self, name: bytes) -> bool:
+        session, lock = self._session, name_lock(name)
+        if lock not in session.names and lock not in session.refused:
+            session.load([lock])
+            # It may guard a list, which its last holder has changed since that was loaded.
+            session.forget_pages(name)
+        return lock in session.names
+
+    # Items.
+
+    def put(self, key: bytes, value: bytes) -> None:
+        if len(key) > MAX_KEY_BYTES:
+            raise ValueError(f"A key may have {MAX_KEY_BYTES} bytes, and this has {len(key)}.")
+        self.edits.set_item(key, value)
+
+    def delete(self, key: bytes) -> None:
+        self.edits.set_item(key, None)
+
+    def clear(self, prefix: bytes, limit: int | None = None) -> int:
+        [items] = self._scan_all([Scan.under(prefix, None, limit)._replace(values=False)])
+        for key, _ in items:
+            self.delete(key)
+        return len(items)
+
+    def get(self, key: bytes) -> bytes | None:
+        return self.get_many([key])[0]
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        edited = self.edits.items
+        stored = self._stored([Scan.of(key) for key in keys if key not in edited])
+        values = iter([items[0][1] if items else None for items in stored])
+        return [edited[key] if key in edited else next(values) for key in keys]
+
+    def _scan_all(self, scans: Sequence[Scan]) -> list[Items]:
+        if self._session.alone and len(self.edits.items) >= _MOST_HELD_BACK:
+            self._spill_items()
+        edits = [self.edits.items_in(scan) for scan in scans]
+        stored = self._stored(list(map(_past_deletions, scans, edits)))
+        return list(map(_merged, scans, stored, edits))
+
+    def _stored(self, scans: Sequence[Scan]) -> list[Items]:
+        found = list(map(self._known, scans))
+        # A session that is alone keeps one page of a range, so a second may need its own trip.
+        while misses := [scan for scan, items in zip(scans, found, strict=True) if items is None]:
+            if not self._fetch(scans=misses):
+                self._missed.update(misses)
+                break
+            found = [
+                self._known(s) if it is None else it for s, it in zip(scans, found, strict=True)
+            ]
+        return [items or [] for items in found]
+
+    def _known(self, scan: Scan) -> Items | None:
+        """What is stored in a range, if that needs no round trip. It becomes a premise."""
+        if scan.limit <= 0 or (self._is_new(scan) and not self._session.alone):
+            return []
+        cache, name, group = self._cache, page_name(scan), group_with(scan.low)
+        loaded: Mapping[Any, list[Page]] = self._session.pages
+        items = _answer(scan, *loaded.get(name, ())[::-1], *loaded.get(group, ())[::-1])
+        # No lock keeps a list still, so a look during the session is enough.
+        if self._session.alone or (items is not None and scan.low.startswith(LISTS)):
+            return items
+        if items is None and self._guessing:
+            items = _answer(scan, group and cache.groups.get(group), cache.shared.get(name))
+        if items is None and self._guessing and self._is_likely_absent(scan.low):
+            items = []
+        if items is not None:
+            self.premises.ranges[scan] = Page.found_by(scan, items)
+        return items
+
+    def _is_likely_absent(self, key: bytes) -> bool:
+        """Input is seldom held for an id that is being started."""
+        return bool(self._likely_free) if key.startswith(keys.HELD) else self._is_own(key)
+
+    def _is_own(self, key: bytes) -> bool:
+        """Whether only this store writes a key, as with its counts of activity."""
+        return key.endswith(self.tickets.salt) and not key.startswith(FORGETTABLE + LISTS)
+
+    def _is_new(self, scan: Scan) -> bool:
+        """Whether a range lies under a serial that this very pass has made."""
+        prefix = scan.low[:OWN_PREFIX]
+        return (
+            prefix[9:] == self.tickets.salt
+            and prefix[1:9] > self._first_ticket
+            and prefix.startswith(keys.EXECUTION)
+            and scan.high.startswith(prefix)
+        )
+
+    # The commit.
+
+    @property
+    def has_edits(self) -> bool:
+        """Whether there is anything to store."""
+        return bool(self.edits.executions or self.edits.items) or self._session.spilled is not None
+
+    def prepare(self) -> None:
+        """As the last of the pass, read what its edits will need."""
+        self.edits.encrypted = self.has_edits and self.get(keys.KEYRING) is not None
+
+    def remember(self) -> None:
+        """It has committed, so tell the cache."""
+        ours = self._means.heartbeat.leases.workers()
+        pages = {name: loaded[-1] for name, loaded in self._session.pages.items()}
+        for scan, page in self.premises.ranges.items():
+            if self._is_own(scan.low):
+                pages[page_name(scan)] = page
+        rows: dict[str, Row | None] = {}
+        for id, execution in self._given.items():
+            if execution is None or execution.owner not in ours:
+                rows[id] = None
+            elif id in self.edits.executions:
+                rows[id] = Row(self.edits.records[id], execution.serial, execution.status.value)
+                if self.premises.rows[id] is None:
+                    for scan in filter(self._is_new, groups_of(keys.of(execution.serial))):
+                        pages[page_name(scan)] = Page(scan.low, scan.high, [])
+            else:
+                rows[id] = self.premises.rows[id]
+        self._cache.remember(rows, pages, self.edits.items)
+        if any(each.status == Status.QUEUED for each in self.edits.saved()):
+            self._cache.idle.clear()
+
+    # Work on the whole store, by a session that is alone.
 
     def spill(self) -> None:
-        """After `lock_tables`, send the changes so far, and forget every execution."""
-        self._loaded = True
-        if statements := self.final_statements():
-            self.run(*statements)
-        self._changes = Changes()
-        self._prefetched, self._groups = {}, {}
-        for each in self._locked, self._stored, self._reserved, self._wanted.ids:
-            each.clear()
+        """Send the edits so far, uncommitted, and forget every execution."""
+        self.prepare()
+        self.run(*self.edits.statements(NO_STAMP, [], patient=True))
+        self._session.spilled = self.count_changes()
+        self._session.forget_executions()
+        self._session.forget_pages(b"")
+        self._reset()
+
+    def _spill_items(self) -> None:
+        self.prepare()
+        self.run(*self.edits.take_items())
+        self._session.spilled = self._session.spilled or Counter()
+        self._session.forget_pages(b"")
+
+    def seize_if_empty(self) -> bool:
+        """Say whether the store is empty. No other writer can change that before the commit."""
+        return not self.run((_HOLDS_ANYTHING,))[0][0][0]
 
     def load(
         self, *, executions: Sequence[Execution] = (), items: Sequence[tuple[bytes, bytes]] = ()
     ) -> None:
-        """After `seize_if_empty`, send new records at once and keep nothing of them in memory."""
-        self._loaded = True
-        statements = list(put_items(items))
-        if executions:
-            counts = Counter(each.status for each in executions)
-            statements += [save_executions(executions), add_counts(counts)]
-        self.run(*statements)
+        """Send records that are new to the store at once, and keep nothing of them in memory."""
+        for each in executions:
+            self.premises.rows[each.id], self.edits.executions[each.id] = None, each
+        self.edits.items.update(items)
+        self.spill()
+
+    def count_copied(self, statuses: Collection[str]) -> None:
+        """After a `load`, count executions that were copied by other means."""
+        assert self._session.spilled is not None
+        self._session.spilled.update(statuses)
 
 
-def _past_deletions(scan: Scan, changed: dict[bytes, bytes | None]) -> Scan:
-    if scan.limit is None or not changed:
+def _answer(scan: Scan, *pages: Page | None) -> Items | None:
+    for page in pages:
+        if page is not None and (items := page.answer(scan)) is not None:
+            return items if scan.values else [(key, b"") for key, _ in items]
+    return None
+
+
+def _past_deletions(scan: Scan, edits: dict[bytes, bytes | None]) -> Scan:
+    if not edits or scan.limit <= 0:
         return scan
-    return scan._replace(limit=scan.limit + list(changed.values()).count(None))
+    return scan._replace(limit=min(scan.limit + list(edits.values()).count(None), NO_LIMIT))
 
 
-def _merged(scan: Scan, stored: Rows, changed: dict[bytes, bytes | None]) -> Rows:
-    if not changed:
+def _merged(scan: Scan, stored: Items, edits: dict[bytes, bytes | None]) -> Items:
+    if not edits:
         return stored
-    items = [item for item in stored if item[0] not in changed]
-    items += [item for item in changed.items() if item[1] is not None]
+    items = [item for item in stored if item[0] not in edits]
+    items += [(key, value) for key, value in edits.items() if value is not None]
     return sorted(items, reverse=scan.backwards)[: scan.limit]
-
-
-def _columns(routes: Collection[Route]) -> tuple[bytes, bytes, bytes]:
-    return (
-        byteas([route.target.encode() for route in routes]),
-        byteas([route.function.encode() for route in routes]),
-        int8s([route.version for route in routes]),
-    )

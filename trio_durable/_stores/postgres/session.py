@@ -1,0 +1,291 @@
+"""One database transaction of a write: its locks, and what it has loaded under them.
+
+It opens only if the write has something to ask. Locks are waited for only at its start, briefly
+and in one order, so no two sessions wait for each other. Later ones are tried.
+"""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+
+from ..._records import keys
+from ..._records.execution import Route
+from ...scheduling._policy import PRIORITIES
+from .cache import (
+    GROUPS,
+    LARGEST_VALUE,
+    LISTS,
+    MOST_ITEMS,
+    OWN_PREFIX,
+    Cache,
+    Lanes,
+    Lock,
+    Page,
+    PageName,
+    group_with,
+    groups_of,
+    page_name,
+)
+from .connection import (
+    CANCELLED,
+    LOCK_TIMEOUT,
+    Connection,
+    Fault,
+    Rows,
+    Statement,
+    byteas,
+    int8s,
+    texts,
+)
+from .connector import LOCK_WAIT, WRITING, Connector
+from .reader import Floor, Items, Row, Scan, scanned, scanning
+
+# An advisory lock has two keys: `lock_space`, then one of these. Names share a range of numbers,
+# and so do free ids, so that no batch can fill the server's lock table.
+CREATION_LOCK = -1
+_WRITERS_LOCK = -2
+_NAMES, _FREE_IDS = 4096, 1024
+
+# How long one lock may hold up a whole batch.
+_PATIENCE = "100ms"
+_SET_PATIENCE = "SELECT set_config('lock_timeout', $1::text, true)"
+
+_JOIN_WRITERS = f"SELECT pg_advisory_xact_lock_shared($1::int8::int4, {_WRITERS_LOCK})"
+_EXCLUDE_WRITERS = f"SELECT pg_advisory_xact_lock($1::int8::int4, {_WRITERS_LOCK})"
+_AWAIT_NAMES = """
+SELECT pg_advisory_xact_lock($1::int8::int4, name::int4) FROM unnest($2::int8[]) name
+"""
+_AWAIT_ROWS = """
+SELECT (SELECT 1 FROM executions WHERE id = wanted FOR NO KEY UPDATE) FROM unnest($1::text[]) wanted
+"""
+_TRY_NAMES = """
+SELECT name FROM unnest($2::int8[]) name
+WHERE NOT pg_try_advisory_xact_lock($1::int8::int4, name::int4)
+"""
+# A row that is there but has no record is locked.
+_TRY_ROWS = """
+SELECT wanted, record, serial, status FROM unnest($1::text[]) wanted LEFT JOIN LATERAL (
+    SELECT record, serial, status FROM executions WHERE id = wanted FOR NO KEY UPDATE SKIP LOCKED
+) locked ON true
+WHERE record IS NOT NULL OR (SELECT true FROM executions WHERE id = wanted)
+"""
+_GROUPS = f"""
+SELECT key, value FROM (
+    SELECT 'e'::bytea || serial FROM executions WHERE id = ANY($1::text[])
+    UNION SELECT unnest($2::bytea[])
+) wanted (prefix), unnest($3::bytea[], $4::bytea[]) parts (low, high), LATERAL (
+    SELECT key, CASE WHEN octet_length(value) <= {LARGEST_VALUE} THEN value END AS value
+    FROM contents WHERE key >= prefix || low AND key < prefix || high
+    ORDER BY key LIMIT {MOST_ITEMS}
+) found
+"""
+_GROUP_PARTS = byteas([low for low, _ in GROUPS]), byteas([high for _, high in GROUPS])
+_QUEUES = """
+SELECT priority, ticket, serial, id FROM (
+    SELECT priority, min(ticket) AS floor FROM (
+        SELECT * FROM unnest($4::int8[], $5::int8[]) known (priority, ticket)
+        UNION ALL SELECT * FROM newly_queued($1::text[], $2::text[], $3::int8[], $6::text)
+    ) lanes GROUP BY priority
+) lane, LATERAL (
+    SELECT queue.*
+    FROM unnest($1::text[], $2::text[], $3::int8[]) route (target, function, version), LATERAL (
+        SELECT ticket, serial, id FROM executions WHERE status = 'queued'
+            AND target = route.target AND function = route.function AND version = route.version
+            AND priority = lane.priority AND ticket >= floor
+        ORDER BY ticket, serial LIMIT $7::int8
+    ) queue ORDER BY ticket, serial LIMIT $7::int8
+) head ORDER BY priority, ticket, serial
+"""
+
+
+def lock_space(schema: str) -> int:
+    """The first key of a store's advisory locks."""
+    return zlib.crc32(schema.encode()) >> 1
+
+
+def name_lock(name: bytes) -> int:
+    """The lock of a name."""
+    return zlib.crc32(name) % _NAMES
+
+
+def free_id_lock(id: str) -> int:
+    """The lock that a commit takes for an id that has no execution."""
+    return _NAMES + zlib.crc32(id.encode()) % _FREE_IDS
+
+
+def route_columns(routes: Collection[Route]) -> tuple[bytes, bytes, bytes]:
+    """The parameters for some routes: their targets, functions and versions."""
+    return (
+        texts([route.target for route in routes]),
+        texts([route.function for route in routes]),
+        int8s([route.version for route in routes]),
+    )
+
+
+class Session:
+    """What it has loaded lasts through the passes of a write, until its transaction ends.
+
+    :param alone: Whether to keep out every other writer.
+    """
+
+    def __init__(
+        self, connector: Connector, connection: Connection, cache: Cache, *, alone: bool
+    ) -> None:
+        self.connector = connector
+        self.connection = connection
+        self.cache = cache
+        self.alone = alone
+        self.space = lock_space(connector.address.schema)
+        self.begun = False
+        self.fault: Fault | None = None
+        """What ended the transaction, kept in case the change catches it."""
+        # None marks an id that was free, which takes no lock until the commit.
+        self.rows: dict[str, Row | None] = {}
+        self.pages: dict[PageName, list[Page]] = {}
+        self.names: set[int] = set()
+        self.refused: set[Lock] = set()
+        self.spilled: Counter[str] | None = None
+        """If edits have been sent ahead of the commit, what they add to the counts."""
+        self._queues: dict[tuple[frozenset[Route], int], dict[int, list[str]]] = {}
+
+    def run(self, *statements: Statement) -> list[Rows]:
+        """The rows of each statement, in one round trip."""
+        if self.fault:
+            raise self.fault
+        try:
+            if self.begun:
+                return self.connection.run(*statements)
+            self.begun = True
+            entry = (_EXCLUDE_WRITERS if self.alone else _JOIN_WRITERS, self.space)
+            return self.connector.begin(self.connection, WRITING, entry, *statements)[1:]
+        except Fault as fault:
+            self.fault = fault
+            self.cache.forget_floors()
+            raise
+
+    def open_with(self, locks: Collection[Lock], scans: Collection[Scan]) -> None:
+        """Begin by waiting for some locks, and note as stuck those that don't come."""
+        awaited = [each for each in locks if each not in self.cache.stuck]
+        names = int8s(sorted(each for each in awaited if isinstance(each, int)))
+        ids = texts(sorted(each for each in awaited if isinstance(each, str)))
+        waits: list[Statement] = [(_AWAIT_NAMES, self.space, names), (_AWAIT_ROWS, ids)]
+        try:
+            self.load(
+                locks, scans, [(_SET_PATIENCE, _PATIENCE), *waits, (_SET_PATIENCE, LOCK_WAIT)]
+            )
+        except Fault as fault:
+            # The server now and then reports a lock timeout as a cancellation.
+            if fault.sqlstate not in (LOCK_TIMEOUT, CANCELLED):
+                raise
+            self.connection.rollback()
+            self.begun, self.fault = False, None
+            self.load(locks, scans)
+        self.cache.stuck |= self.refused
+
+    def load(
+        self, locks: Collection[Lock], scans: Collection[Scan] = (), first: Sequence[Statement] = ()
+    ) -> None:
+        """In one round trip: try some locks, fetch their executions, and then scan."""
+        ids = [each for each in locks if isinstance(each, str)]
+        names = [each for each in locks if isinstance(each, int)]
+        groups = [name for each in scans if (name := group_with(each.low))]
+        prefixes = {
+            name[0][:OWN_PREFIX] for name in groups if name not in self.pages and not self.alone
+        }
+        forwards, backwards = self._widened(scans)
+        queries: dict[str, Statement] = {}
+        if ids and self.alone:
+            first = [*first, (_AWAIT_ROWS, texts(ids))]
+        if names:
+            queries["names"] = _TRY_NAMES, self.space, int8s(names)
+        if ids:
+            queries["rows"] = _TRY_ROWS, texts(ids)
+        if (ids or prefixes) and not self.alone:
+            queries["groups"] = _GROUPS, texts(ids), byteas(prefixes), *_GROUP_PARTS
+        if forwards:
+            queries["forwards"] = scanning(forwards, [self.floor(each) for each in forwards])
+        if backwards:
+            queries["backwards"] = scanning(backwards)
+        results = self.run(*first, *queries.values())[len(first) :]
+        found = defaultdict(list, zip(queries, results, strict=True))
+
+        refused: set[Lock] = {name for (name,) in found["names"]}
+        rows: dict[str, Row | None] = dict.fromkeys(ids)
+        for id, record, serial, status in found["rows"]:
+            if record is None:
+                refused.add(id)
+                del rows[id]
+            else:
+                rows[id] = Row(record, serial, status)
+                prefixes.add(keys.of(serial))
+        self.rows |= rows
+        self.names |= set(names) - refused
+        self.refused |= refused
+        self.cache.stuck -= set(locks) - refused
+        if "groups" in queries:
+            self._keep_groups(prefixes, found["groups"])
+        for direction, asked in ("forwards", forwards), ("backwards", backwards):
+            for scan, items in zip(asked, scanned(asked, found[direction]), strict=True):
+                self._keep(scan, Page.found_by(scan, items))
+                if direction == "forwards" and scan.low.startswith(LISTS) and not self.alone:
+                    lowest = items[0][0] if items else scan.high
+                    self.cache.floors[scan[:2]] = Floor(lowest, self.connection.snapshot)
+
+    def _widened(self, scans: Collection[Scan]) -> tuple[list[Scan], list[Scan]]:
+        """Ask for more each time that a range is asked for again, as it is being walked."""
+        ways: tuple[list[Scan], list[Scan]] = [], []
+        for scan in set(scans):
+            pages, limit = self.pages.get(page_name(scan)), scan.limit
+            # A journal's chunks may be large, and its readers widen their own scans.
+            if pages and not self.alone and scan.low[OWN_PREFIX : OWN_PREFIX + 1] != keys.JOURNAL:
+                last = len(pages[-1].items)
+                limit = max(limit, last + min(3 * last, 256))
+            ways[scan.backwards].append(scan._replace(limit=limit))
+        return ways
+
+    def _keep(self, scan: Scan, page: Page) -> None:
+        earlier = () if self.alone else self.pages.get(page_name(scan), ())
+        self.pages[page_name(scan)] = [*earlier, page]
+
+    def _keep_groups(self, prefixes: set[bytes], rows: Rows) -> None:
+        found: dict[PageName | None, Items] = defaultdict(list)
+        for key, value in sorted(rows):
+            found[group_with(key)].append((key, value))
+        for scan in (scan for prefix in prefixes for scan in groups_of(prefix)):
+            items = found.get(page_name(scan), [])
+            small = list(takewhile(lambda item: item[1] is not None, items))
+            if len(small) < len(items):
+                self._keep(scan, Page(scan.low, items[len(small)][0], small))
+            else:
+                self._keep(scan, Page.found_by(scan, items))
+
+    def floor(self, scan: Scan) -> Floor:
+        """Where a scan of a list may begin."""
+        return Floor() if self.alone else self.cache.floors.get(scan[:2], Floor())
+
+    def queues(self, routes: frozenset[Route], limit: int) -> dict[int, list[str]]:
+        """For each priority, the first ids in the queue. They aren't locked."""
+        if (routes, limit) not in self._queues:
+            known = None if self.alone else self.cache.lanes.get(routes)
+            floors = known.tickets if known else dict.fromkeys(PRIORITIES, -(2**63))
+            lanes = int8s(floors), int8s(floors.values()), known.since if known else None
+            [rows] = self.run((_QUEUES, *route_columns(routes), *lanes, limit))
+            queues = self._queues[routes, limit] = defaultdict(list)
+            tickets: dict[int, int] = {}
+            for priority, ticket, _, id in rows:
+                queues[priority].append(id)
+                tickets.setdefault(priority, ticket)
+            if not self.alone:
+                self.cache.lanes[routes] = Lanes(tickets, self.connection.snapshot)
+                (self.cache.idle.discard if rows else self.cache.idle.add)(routes)
+        return self._queues[routes, limit]
+
+    def forget_pages(self, prefix: bytes) -> None:
+        """Drop what was loaded from under a prefix."""
+        self.pages = {n: it for n, it in self.pages.items() if not it[0].low.startswith(prefix)}
+
+    def forget_executions(self) -> None:
+        """Drop the executions that were loaded, as their edits have been sent."""
+        self.rows.clear()
+        self._queues.clear()
