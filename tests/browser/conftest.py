@@ -9,15 +9,22 @@ from playwright.sync_api import expect, sync_playwright
 from tests.operations import desk
 from tests.operations.conftest import fill
 from tests.programs import COMMAND, ROOT, line_with, require, running
+from trio_durable._stores.lmdb import back_up
 
 expect.set_options(timeout=30_000)
 
 WIDE, NARROW = {"width": 1200, "height": 700}, {"width": 390, "height": 700}
 
 
+@pytest.fixture(scope="module")
+def desk_store(tmp_path_factory):
+    return fill(str(tmp_path_factory.mktemp("desk")), desk)
+
+
 @pytest.fixture
-def store(tmp_path):
-    return fill(str(tmp_path / "store"), desk)
+def store(desk_store, tmp_path):
+    back_up(desk_store, copy := str(tmp_path / "store"))
+    return copy
 
 
 @contextmanager
@@ -51,7 +58,7 @@ def browse(url, **options):
 
 
 def shoot(page, name):
-    """With SCREENSHOTS=directory, keep a picture. That is how the docs get theirs."""
+    """With SCREENSHOTS=directory, keep a picture."""
     if directory := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=f"{directory}/{name}.png", full_page=True)
 

@@ -202,3 +202,38 @@ def test_it_works_without_scripts(store):
         button(page, "Terminate").click()
         button(page, "Terminate it").click()
         expect(page.locator("h1 .badge")).to_have_text("terminated")
+
+
+def test_the_keyboard_and_back_do_no_harm_on_a_phone(store):
+    with serve(store) as server, browse(server.url, viewport=NARROW) as page:
+        page.goto("execution?id=tally")
+        page.get_by_role("textbox", name="numbers").fill("7")
+        for _ in range(3):
+            page.keyboard.down("Enter")
+        page.keyboard.up("Enter")
+        expect(page.locator("#unread")).to_contain_text("1 message: [7]")
+
+        page.goto("execution?id=compensated")
+        button(page, "Fork").click()
+        for key in ["Tab"] * 5 + ["Shift+Tab"] * 5:
+            page.keyboard.press(key)
+            expect(page.locator("dialog[open] :focus")).to_have_count(1)
+        page.get_by_label("New id").fill("tally")
+        button(page, "Start the fork").click()
+        expect(page.locator("dialog[open] .problem")).to_contain_text("tally")
+        shoot(page, "fork")
+
+        page.goto("executions?function=job")
+        page.get_by_label("Function").fill("hog")
+        page.keyboard.press("Enter")
+        expect(page.locator("#bulk")).to_contain_text("hog")
+        page.go_back()
+        expect(page.locator("#bulk")).to_contain_text("job")
+        expect(page.get_by_label("Function")).to_have_value("job")
+
+        page.route("**/executions*", lambda route: route.abort())
+        expect(page.locator("#warning")).to_be_visible()
+        shoot(page, "stale")
+        page.get_by_role("link", name="Failures").click()
+        expect(page.locator("h1")).to_have_text("Failures")
+    assert command(store, "show", "tally")["unread"] == {"numbers": [7]}

@@ -1,16 +1,19 @@
-"""The page behind a real nginx, with TLS and a path prefix."""
+"""The page under a path prefix: behind a real nginx with TLS, and mounted in an application."""
 
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.programs import require, running, until
+from tests.operations import desk
+from tests.operations.conftest import fill
+from tests.programs import line_with, require, running, until
 
-from .conftest import browse, button, serve
+from .conftest import browse, button, command, serve
 
 CONFIGURATION = """
 daemon off;
@@ -75,3 +78,38 @@ def test_signing_in_and_acting_through_a_proxy(store, tmp_path, host):
         button(page, "Sign out").click()
         expect(page.locator("h1")).to_have_text("Sign in")
         assert page.context.cookies() == []
+
+
+def test_from_the_overview_to_a_remedy_when_mounted(location):
+    with running(sys.executable, "-m", "tests.browser.mounted", fill(location, desk)) as server:
+        url = line_with(server, "Serving").split()[-1]
+        with browse(url) as page:
+            assert page.goto("./").status == 403
+            page.context.add_cookies([{"name": "role", "value": "staff", "url": url}])
+            page.goto("./")
+            expect(page.locator("#no-worker")).to_be_visible()
+            expect(page.locator("#chart-failed figcaption")).to_contain_text("Failed 5")
+            page.get_by_role("link", name="Hour").click()
+            assert page.locator("#chart-failed rect.rejected").first.bounding_box()["height"] > 10
+            group = page.locator(".group", has_text="job ValueError")
+            group.get_by_role("link", name="Retry all").click()
+            button(page, "Retry 3 executions").click()
+            expect(page.locator("#progress")).to_contain_text("3 executions retried")
+
+            page.goto("execution?id=order-17")
+            button(page, "Pause").click()
+            expect(page.locator("h1 .badge")).to_have_text("paused")
+            button(page, "Priority").click()
+            page.get_by_role("combobox", name="Priority").select_option("9")
+            button(page, "Set it").click()
+            expect(page.locator("#facts")).to_contain_text("priority 9")
+            button(page, "Resume").click()
+            expect(page.locator("h1 .badge")).to_have_text("queued")
+
+            page.goto("execution?id=compensated")
+            button(page, "Fork").click()
+            page.get_by_label("New id").fill("second-try")
+            button(page, "Start the fork").click()
+            expect(page.locator("#notice")).to_contain_text("the fork of compensated")
+            page.wait_for_url("**/staff/ops/execution?id=second-try")
+    assert {each["function"] for each in command(location, "failures")} == {"fail", "compensated"}

@@ -12,6 +12,7 @@ import trio.testing
 from tests import shop
 from tests.operations import desk
 from tests.world import World
+from trio_durable._stores.lmdb import back_up
 from trio_durable.web import create_app
 
 TOKEN = secrets.token_urlsafe()
@@ -79,6 +80,12 @@ def troubled(location):
     return fill(location, desk)
 
 
+@pytest.fixture(scope="module")
+def shop_store(tmp_path_factory):
+    return fill(str(tmp_path_factory.mktemp("shop")))
+
+
 @pytest.fixture
-def filled_lmdb(tmp_path):
-    return fill(str(tmp_path / "store"))
+def filled_lmdb(shop_store, tmp_path):
+    back_up(shop_store, copy := str(tmp_path / "store"))
+    return copy

@@ -12,9 +12,9 @@ import trio_durable as durable
 from tests import shop
 from tests.operations import desk
 from tests.programs import worker
-from trio_durable._operator.actions import Bulk, offer, transact, transact_each
+from trio_durable._api.engine import runtime_of
+from trio_durable._operator.actions import Bulk
 from trio_durable._operator.text import printable
-from trio_durable._records.journal import Kind
 from trio_durable._transitions.basics import chunk_key
 from trio_durable._transitions.find import Filter
 
@@ -78,18 +78,18 @@ def test_a_misfit_is_refused_unless_forced(troubled):
     assert data(troubled, "show", "tally")["unread"] == {"numbers": [5.5]}
 
 
-async def test_a_wait_that_begins_after_the_first_look_is_still_checked(world, monkeypatch):
-    async with world.engine(shop.functions) as engine:
+async def test_a_misfit_that_comes_before_its_wait_is_set_aside_and_shown(world):
+    async with world.engine(shop.functions) as engine, browser_of(engine) as http:
         handle = await engine.start("late", shop.approve).delay(10)
-
-        async def once_it_waits(*arguments):
-            await trio.sleep(60)
-            return await transact(*arguments)
-
-        monkeypatch.setattr("trio_durable._operator.actions.transact", once_it_waits)
-        with pytest.raises(durable.SerializationError, match="expected bool"):
-            await offer(engine, "late", Kind.PROMISE, "approval", b'"yes"')
-        assert await handle.status() == "suspended"
+        url = "/execution?id=late&action=resolve&name=approval"
+        page = (await http.post(url, data={"value": '"yes"'}, follow_redirects=True)).text
+        assert "wasn't checked" in page and "A promise that it hasn't waited on" in page
+        await trio.sleep(60)
+        page = (await http.get("/execution?id=late")).text
+        assert "expected bool" in page.partition("Input that was set aside")[2]
+        assert (await http.get("/value?id=late&aside=1")).text == "yes"
+        await http.post(url, data={"value": "true"})
+        assert await handle.result() is True
 
 
 def test_retrying_a_filter_counts_first_and_says_what_it_skipped(troubled, monkeypatch):
@@ -106,13 +106,13 @@ def test_retrying_a_filter_counts_first_and_says_what_it_skipped(troubled, monke
 
 
 def test_an_interrupted_bulk_command_is_finished_by_repeating_it(tmp_path, monkeypatch):
-    def interrupt_the_batch(*arguments):
+    def interrupt_the_batch(bulk, advance=Bulk.advance):
         signal.raise_signal(signal.SIGINT)
-        return transact_each(*arguments)
+        return advance(bulk)
 
     store = fill_queue(str(tmp_path), 450)
     with monkeypatch.context() as patch:
-        patch.setattr("trio_durable._operator.actions.transact_each", interrupt_the_batch)
+        patch.setattr(Bulk, "advance", interrupt_the_batch)
         report = data(store, "terminate", "--tag=lot=1", "--yes", code=130)
     assert 0 < report["done"] == len(ids(store, "--status=cancelled")) < report["matched"] == 450
     assert data(store, "terminate", "--tag=lot=1", "--yes")["done"] == 450 - report["done"]
@@ -205,7 +205,7 @@ async def test_a_damaged_journal_stops_only_its_own_execution(troubled):
             txn.put(chunk_key(execution, execution.position), b"\xc1")
 
     async with visit(troubled) as (http, engine):
-        await transact(engine, "pet", damage)
+        await runtime_of(engine).batcher.write(damage, "pet")
         assert "order-17" in (await http.get("/executions")).text
         assert "Terminate it" in (await http.get("/execution?id=pet")).text
         await http.post("/execution?id=pet&action=terminate")
@@ -266,7 +266,7 @@ def test_check_names_a_damaged_journal_and_goes_on(filled):
 
     async def spoil():
         async with durable.open_engine(filled) as engine:
-            await transact(engine, "order-17", damage)
+            await runtime_of(engine).batcher.write(damage, "order-17")
 
     trio.run(spoil)
     report = data(filled, "check", "tests.shop:functions", code=1)

@@ -8,7 +8,7 @@ import trio
 
 import trio_durable as durable
 from tests import shop
-from trio_durable._inspect import window
+from trio_durable._inspect import history
 from trio_durable._transitions import queries
 
 from .conftest import browser_of, link
@@ -25,7 +25,7 @@ def entries_read(monkeypatch):
             yield each
 
     monkeypatch.setattr(queries, "stored_entries", counting)
-    monkeypatch.setattr(window, "REACH_ENTRIES", 500)
+    monkeypatch.setattr(history, "REACH_ENTRIES", 500)
     return read
 
 
@@ -76,7 +76,7 @@ async def test_no_view_of_a_long_history_reads_all_of_it(world, entries_read):
 
 @pytest.mark.slow
 async def test_a_step_that_keeps_failing_shows_its_latest_errors(world, monkeypatch):
-    monkeypatch.setattr(window, "REACH_ENTRIES", 10)
+    monkeypatch.setattr(history, "REACH_ENTRIES", 10)
     async with world.engine([ring]) as engine, browser_of(engine) as http:
         await engine.run("it", ring, 420)
         page = (await http.get("/execution?id=it")).text

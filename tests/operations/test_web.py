@@ -35,6 +35,8 @@ async def test_pages_show_counts_search_and_reasons(filled):
         assert (await http.get("/execution?id=nobody")).status_code == 404
         for path in ("/executions?status=stuck", "/execution", "/execution?id=pet&before=x"):
             assert (await http.get(path)).status_code == 400
+        for path in ("/?period=year", "/value", "/schedules?after=%00", "/executions?after=a&at=z"):
+            assert (await http.get(path)).status_code == 400
 
 
 async def test_stored_text_stays_text(filled_lmdb):
@@ -56,7 +58,7 @@ async def test_a_bad_value_is_explained_and_kept(filled_lmdb):
         assert "isn&#39;t JSON" in refused.text and 'value="Yes"' in refused.text
         assert 'href="/ops/page.css"' in refused.text
         done = await http.post(url, data={"value": "true"})
-        assert done.headers["location"] == "/ops/execution?id=order-17"
+        assert done.headers["location"].startswith("/ops/execution?id=order-17&did=resolve")
         assert await (await engine.get("order-17")).status() == "queued"
 
 

@@ -10,7 +10,7 @@ from click.exceptions import NoArgsIsHelpError
 from .._errors import DurableError
 from .._operator.text import printable
 from .._processes.loading import LoadError
-from . import check, reading, schedules, serving, steering, stores, talking, ui
+from . import acting, admin, check, reading, serving
 
 
 class _Group(click.Group):
@@ -52,12 +52,10 @@ def _one_line() -> Iterator[None]:
     context_settings={"help_option_names": ["-h", "--help"]},
     commands=[
         serving.worker,
-        ui.ui,
-        *steering.COMMANDS,
-        *talking.COMMANDS,
+        serving.ui,
+        *acting.COMMANDS,
         *reading.COMMANDS,
-        *schedules.COMMANDS,
-        *stores.COMMANDS,
+        *admin.COMMANDS,
         check.check,
     ],
 )

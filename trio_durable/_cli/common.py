@@ -1,10 +1,10 @@
-"""What several commands share: options, reading values, opening the store, and output."""
+"""What several commands share: options, opening the store, and output."""
 
 import functools
 import json
-import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from inspect import iscoroutinefunction
 from typing import Any
 
 import click
@@ -12,12 +12,12 @@ import trio
 from click.core import ParameterSource
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from .._api.engine import Engine, open_existing
+from .._api.engine import open_existing
 from .._operator.text import jsonable, printable
-from .._operator.typed import MAX_JSON_BYTES, read_duration, read_json
+from .._operator.typed import read_duration
 from .._records.execution import Status
 
 STATE_STYLES = {
@@ -58,30 +58,6 @@ store_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
-# So that a negative number is a value and not an option.
-TAKES_JSON = {"ignore_unknown_options": True}
-
-
-class Json(click.ParamType):  # type: ignore[type-arg]
-    """JSON itself, ``@FILE``, or ``-`` for stdin."""
-
-    name = "json"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """Give the parsed value, in a tuple because click takes None for a missing one."""
-        if value == "-":
-            return (read_json(sys.stdin.buffer.read(MAX_JSON_BYTES + 1), "stdin"),)
-        if value.startswith("--"):
-            raise click.NoSuchOption(value, ctx=ctx)
-        if not value.startswith("@"):
-            return (read_json(value, f"the argument {value[:40]!r}"),)
-        try:
-            with Path(value[1:]).expanduser().open("rb") as file:
-                return (read_json(file.read(MAX_JSON_BYTES + 1), f"the file {value[1:]}"),)
-        except OSError as error:
-            raise click.ClickException(f"can't read {value[1:]}: {error.strerror}") from None
-
-
 class Seconds(click.ParamType):  # type: ignore[type-arg]
     """A duration such as ``90``, ``15m`` or ``1d12h``."""
 
@@ -92,20 +68,6 @@ class Seconds(click.ParamType):  # type: ignore[type-arg]
         if (seconds := read_duration(str(value))) is None:
             self.fail(f"{value!r} isn't a duration; write seconds, or such as 15m, 12h or 30d")
         return seconds
-
-
-# Passes ``keywords``, for `read_keywords`.
-keywords_option = click.option(
-    "--kwarg", "keywords", type=(str, Json()), multiple=True, metavar="NAME JSON"
-)
-
-
-def read_keywords(keywords: list[tuple[str, tuple[Any]]]) -> dict[str, Any]:
-    """The keyword arguments of a call."""
-    kwargs = {name: value for name, (value,) in keywords}
-    if len(kwargs) < len(keywords):
-        raise click.UsageError("a --kwarg is given twice; keep one")
-    return kwargs
 
 
 def with_engine(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
@@ -123,7 +85,22 @@ def with_engine(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     return run
 
 
-def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+def command(name: str | None = None, *, takes_json: bool = False) -> Callable[[Any], click.Command]:
+    """A command with ``--store`` and ``--json``. An async one is given an engine for the store."""
+
+    def make(fn: Any) -> click.Command:
+        @functools.wraps(fn := with_engine(fn) if iscoroutinefunction(fn) else store_option(fn))
+        def run(as_json: bool, **parameters: Any) -> None:
+            fn(**parameters)
+
+        # So that a negative number is a value and not an option.
+        settings = {"ignore_unknown_options": takes_json}
+        return click.command(name, context_settings=settings)(json_option(run))
+
+    return make
+
+
+def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the options that choose executions. They pass what `read_filter` takes."""
     statuses = click.Choice([str(each) for each in Status], case_sensitive=False)
     options = [
@@ -133,7 +110,7 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--error", metavar="CLASS", help="Only those that this exception rejected."),
         click.option("--reason", metavar="TEXT", help="Only those whose block begins so."),
         click.option("--prefix", help="Only ids that begin so."),
-        click.option("--tag", "tags", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
+        click.option("--tag", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
         click.option("--since", metavar="TIME", help="Created since: 2030-01-31T09:30, or 2h."),
         click.option("--until", metavar="TIME", help="Created before."),
         click.option("--finished", is_flag=True, help="Only those that have ended, by when."),
@@ -147,13 +124,21 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-async def report_status(engine: Engine, id: str, as_json: bool, news: str = "") -> None:
-    """Say where an action has left an execution."""
-    status = await (await engine.get(id)).status()
-    if as_json:
-        print_json({"id": id, "status": status})
-    else:
-        click.echo(printable(f"{news}{id} is {status}"))
+def wants_json() -> bool:
+    """Whether the command was given ``--json``."""
+    return bool(click.get_current_context().params["as_json"])
+
+
+def report(data: object, text: str | Text | Table) -> None:
+    """Write the data for a script, or else the text for a person. A string is one line."""
+    if wants_json():
+        print_json(data)
+        return
+    screen = Console(markup=False, emoji=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = 10_000
+    shown = printable(text) if isinstance(text, str) else text
+    screen.print(shown, soft_wrap=not isinstance(text, Table))
 
 
 def json_text(value: Any) -> str:
@@ -166,23 +151,15 @@ def print_json(value: Any) -> None:
     click.echo(json_text(value))
 
 
-def console() -> Console:
-    """Stdout. Nothing is read as markup, and lines that go to a pipe aren't wrapped."""
-    screen = Console(markup=False, emoji=False, highlight=False)
-    if not screen.is_terminal:
-        screen.width = 10_000
-    return screen
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], if_none: str) -> None:
-    """Write a table to stdout, with each status in its colour."""
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
+def table(rows: Sequence[dict[str, str]], if_none: str) -> Table | str:
+    """Rows, each by its headings, with each status in its colour."""
+    if not rows:
+        return if_none
+    made = Table(*(Column(it.upper(), overflow="fold") for it in rows[0]), box=None, pad_edge=False)
     for row in rows:
-        styles = [STATE_STYLES[cell] if isinstance(cell, Status) else "" for cell in row]
-        table.add_row(*map(Text, map(printable, row), styles))
-    console().print(table if table.row_count else if_none)
+        styles = [STATE_STYLES[cell] if name == "status" else "" for name, cell in row.items()]
+        made.add_row(*map(Text, map(printable, row.values()), styles))
+    return made
 
 
 def progress() -> Progress:
@@ -191,3 +168,10 @@ def progress() -> Progress:
     return Progress(
         console=screen, transient=True, redirect_stdout=False, disable=not screen.is_terminal
     )
+
+
+@contextmanager
+def working(doing: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """Show one bar, and give the function that updates it."""
+    with progress() as bars:
+        yield functools.partial(bars.update, bars.add_task(doing, total=total))

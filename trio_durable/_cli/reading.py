@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,10 @@ from rich.text import Text
 
 from .._api.engine import Engine, inspector_of
 from .._checks import check_name
-from .._inspect import listing
-from .._inspect.history import HistoryEntry
-from .._inspect.overview import Overview
-from .._inspect.views import ExecutionInfo
-from .._inspect.window import WINDOW_ENTRIES, Calls, TreeRow, tree
+from .._inspect.history import WINDOW_ENTRIES, Calls, HistoryEntry, TreeRow, moment, tree
+from .._inspect.listing import Workers, row_of
+from .._inspect.overview import Overview, look_at
+from .._inspect.views import execution_info
 from .._operator.reasons import reasons, row_reason
 from .._operator.text import (
     brief,
@@ -34,17 +32,11 @@ from .._operator.text import (
     stamp,
     standing,
 )
-from .._operator.typed import read_filter, read_time, tag_line
-from .common import (
-    STATE_STYLES,
-    console,
-    filter_options,
-    json_option,
-    json_text,
-    print_json,
-    print_table,
-    with_engine,
-)
+from .._operator.typed import read_filter, read_time, write_tag
+from .._records.execution import Execution
+from .._stores.interface import Reader
+from .._transitions.find import find
+from .common import STATE_STYLES, command, filter_options, json_text, report, table, wants_json
 
 _SCREEN = 50
 _PAGE = 1000
@@ -52,113 +44,87 @@ _DEEPEST_INDENT = 16
 _TOTALS = 5
 
 
-@click.command("list")
+def _tag_line(tags: dict[str, str]) -> str:
+    return " ".join(write_tag(*each) for each in tags.items())
+
+
+@command("list")
 @filter_options
 @click.option("--oldest-first", is_flag=True)
 @click.option("--why", is_flag=True, help="Say what each waits for, or why it failed.")
 @click.option("--limit", type=click.IntRange(min=1), help="50 by default, and all with --json.")
 @click.option("--after", default="", metavar="ID", help="Go on from this execution.")
-@json_option
-@with_engine
 async def list_executions(
-    engine: Engine,
-    oldest_first: bool,
-    why: bool,
-    limit: int | None,
-    after: str,
-    as_json: bool,
-    **filters: Any,
+    engine: Engine, oldest_first: bool, why: bool, limit: int | None, after: str, **terms: Any
 ) -> None:
     """List executions, newest first: by creation, or by ending, or, given --prefix, by id."""
-    inspector = inspector_of(engine)
-    wanted = read_filter(inspector.now(), **filters)
-    place = wanted.place_of(await inspector.record(check_name(after, "--after"))) if after else None
-    workers = await inspector.workers() if why else None
+    inspector, as_json = inspector_of(engine), wants_json()
+    wanted = read_filter(now := inspector.now(), terms)
+    last = await inspector.record(check_name(after, "--after")) if after else None
     left = limit or (math.inf if as_json else _SCREEN)
-    shown: list[tuple[ExecutionInfo, str | None]] = []
-    opening, more = "[", True
+
+    def page(reader: Reader, workers: Workers) -> tuple[list[tuple[Execution, str]], bool]:
+        size, place = int(min(left, _PAGE)), None if last is None else wanted.place_of(last)
+        found = find(reader, wanted, place, size + 1, not oldest_first and wanted.order != "id")
+        reason = partial(row_reason, workers=workers, now=moment(reader.now))
+        rows = [(it, reason(row_of(reader, it)) if why else "") for it in found[:size]]
+        return rows, len(found) > size
+
+    shown, opening, more = list[dict[str, str]](), "[", True
     while more and left:
-        page = partial(listing.page, wanted=wanted, size=int(min(left, _PAGE)), after=place)
-        rows, more, now = await inspector.read(
-            partial(page, oldest_first=oldest_first, explain=why)
-        )
+        rows, more = await inspector.read_with_workers(page)
         left -= len(rows)
-        for row in rows:
-            after, place = row.execution.id, wanted.place_of(row.execution)
-            reason = None if workers is None else row_reason(row, workers, now)
-            if as_json:
-                item = jsonable(row.info) | ({"why": reason} if why else {})
-                click.echo(opening + json_text(item), nl=False)
+        for last, reason in rows:
+            explained = {"why": reason} if why else {}
+            if as_json:  # One at a time, since there may be millions.
+                click.echo(
+                    opening + json_text(jsonable(execution_info(last)) | explained), nl=False
+                )
                 opening = ",\n"
-            else:
-                shown.append((row.info, reason))
+                continue
+            row = {"id": last.id, "function": last.function, "status": standing(last)}
+            row |= {} if why else {"created": stamp(moment(last.created_at))}
+            row["changed"] = relative(moment(last.updated_at), now)
+            shown.append(row | {"tags": _tag_line(last.tags)} | explained)
     if as_json:
         click.echo("[]" if opening == "[" else "]")
     else:
-        _print_executions(shown, inspector.now())
-    if more:
+        report(None, table(shown, "No executions."))
+    if more and last is not None:
         # It will be pasted into a shell, where only single quotes keep any id as it is.
-        word = after.replace("'", r"'\''")
+        word = last.id.replace("'", r"'\''")
         click.echo(printable(f"There are more: add --after '{word}'"), err=True)
 
 
-def _print_executions(shown: list[tuple[ExecutionInfo, str | None]], now: datetime) -> None:
-    columns = {
-        "ID": [it.id for it, _ in shown],
-        "FUNCTION": [it.function for it, _ in shown],
-        "STATUS": [it.status for it, _ in shown],
-        "CREATED": [stamp(it.created_at) for it, _ in shown],
-        "CHANGED": [relative(it.updated_at, now) for it, _ in shown],
-    }
-    if any(it.tags for it, _ in shown):
-        columns["TAGS"] = [tag_line(it.tags) for it, _ in shown]
-    if any(reason is not None for _, reason in shown):
-        del columns["CREATED"]
-        columns["WHY"] = [reason or "" for _, reason in shown]
-    print_table(list(columns), zip(*columns.values(), strict=True), "No executions.")
-
-
-@click.command()
+@command()
 @filter_options
-@json_option
-@with_engine
-async def failures(engine: Engine, as_json: bool, **filters: Any) -> None:
+async def failures(engine: Engine, **terms: Any) -> None:
     """Count the rejected executions by function and error, largest group first."""
     inspector = inspector_of(engine)
-    groups = await inspector.failures(read_filter(now := inspector.now(), **filters))
-    if as_json:
-        print_json(groups)
-        return
+    if terms["status"] not in (None, "rejected"):
+        raise click.UsageError("failures are rejected, so leave --status out")
+    groups = await inspector.failures(read_filter(now := inspector.now(), terms))
     rows = [
-        [f"{it.count:,}", it.function, it.error, relative(it.latest, now), it.example]
+        jsonable(it) | {"count": f"{it.count:,}", "latest": relative(it.latest, now)}
         for it in groups
     ]
-    print_table(["COUNT", "FUNCTION", "ERROR", "LATEST", "EXAMPLE"], rows, "No failures.")
+    report(groups, table(rows, "No failures."))
 
 
-@click.command()
+@command()
 @click.option("--since", default="1h", metavar="TIME", help="Up to a week ago; 1h by default.")
-@json_option
-@with_engine
-async def activity(engine: Engine, since: str, as_json: bool) -> None:
+async def activity(engine: Engine, since: str) -> None:
     """Count the executions that started, ended and were queued in each minute."""
-    inspector = inspector_of(engine)
-    minutes = await inspector.activity(read_time(since, inspector.now(), "since").timestamp())
-    if as_json:
-        print_json(minutes)
-        return
-    names = ["started", "resolved", "rejected", "cancelled", "queued"]
-    rows = [[stamp(it.at), *(f"{getattr(it, name):,}" for name in names)] for it in minutes]
-    print_table(["MINUTE", *map(str.upper, names)], rows, "That time is still to come.")
+    minutes = await engine.activity(since=read_time(since, inspector_of(engine).now(), "since"))
+    rows = [{k: str(v) for k, v in jsonable(it).items()} | {"at": stamp(it.at)} for it in minutes]
+    report(minutes, table(rows, "That time is still to come."))
 
 
-@click.command()
+@command()
 @click.argument("id")
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="A file, in place of stdout.")
-@json_option
-@with_engine
-async def export(engine: Engine, id: str, output: Path | None, as_json: bool) -> None:
-    """Write a history as JSON, for testing.replay."""
+async def export(engine: Engine, id: str, output: Path | None) -> None:
+    """Write a history as JSON, secrets included, for testing.replay."""
     text = (await (await engine.get(id)).history()).export()
     # Control characters can stand only in strings, where JSON's own escapes mean the same.
     if not text.isprintable():
@@ -172,37 +138,26 @@ async def export(engine: Engine, id: str, output: Path | None, as_json: bool) ->
         raise click.ClickException(f"can't write {output}: {error.strerror}") from None
 
 
-@click.command()
+@command()
 @click.argument("id")
 @click.option("--before", type=click.IntRange(min=1), help="Earlier calls; the last page names it.")
 @click.option("--all", "everything", is_flag=True, help="Every call, and not the latest 200 or so.")
 @click.option("--failed", is_flag=True, help="Only the calls that failed.")
-@json_option
-@with_engine
-async def show(
-    engine: Engine, id: str, before: int | None, everything: bool, failed: bool, as_json: bool
-) -> None:
+async def show(engine: Engine, id: str, before: int | None, everything: bool, failed: bool) -> None:
     """Show an execution: what it waits for, and its calls."""
-    id = (await engine.get(id)).id
+    id = check_name(id, "an execution's id")
     calls = Calls(before=before, size=None if everything else WINDOW_ENTRIES, only_failed=failed)
-    seen = await inspector_of(engine).overview(id, calls)
-    if as_json:
-        more = {
-            "why": [attrs.asdict(each, filter=exclude("running")) for each in reasons(seen)],
-            "calls": seen.window.calls,
-            "before": seen.window.earlier,
-            "state": seen.state,
-            "unanswered": seen.unanswered,
-            "totals": seen.timing.totals,
-        }
-        print_json(jsonable(seen.description) | more)
-    else:
-        console().print(
-            Text("\n").join(
-                [*_summary(seen), *_why(seen), *_inputs(seen), *_holdings(seen), *_calls(seen)]
-            ),
-            soft_wrap=True,
-        )
+    seen = await inspector_of(engine).read_with_workers(lambda it, up: look_at(it, id, up, calls))
+    more = {
+        "why": [attrs.asdict(each, filter=exclude("running")) for each in reasons(seen)],
+        "calls": seen.window.calls,
+        "before": seen.window.earlier,
+        "state": seen.state,
+        "unanswered": seen.unanswered,
+        "totals": seen.timing.totals,
+    }
+    lines = [line for part in (_summary, _why, _inputs, _holdings, _calls) for line in part(seen)]
+    report(attrs.asdict(seen.description, recurse=False) | more, Text("\n").join(lines))
 
 
 def _summary(seen: Overview) -> Iterator[Text]:
@@ -214,7 +169,7 @@ def _summary(seen: Overview) -> Iterator[Text]:
         "runs with": f"version {it.version or 'any'}, target {it.target}, priority {it.priority}",
         "created": f"{stamp(it.created_at)}, {relative(it.created_at, seen.now)}",
         "changed": f"{stamp(it.updated_at)}, {relative(it.updated_at, seen.now)}",
-        "tags": tag_line(it.tags) or None,
+        "tags": _tag_line(it.tags) or None,
         "parent": it.parent_id,
         "started by": None if it.parent_id else it.started_by,
         "fork of": it.forked_from,

@@ -1,8 +1,10 @@
-"""A journal as people read it: one entry for each call."""
+"""A journal as people read it: one entry for each call, all of them or a screenful, and timed."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -20,6 +22,8 @@ from .._records.journal import (
     Retried,
     Settled,
 )
+from .._stores.interface import Reader
+from .._transitions import queries
 from .._values import ErrorSummary, describe_error, masked
 
 CallState = Literal["pending", "resolved", "rejected", "cancelled", "timed out"]
@@ -31,6 +35,19 @@ _STATE_OF: dict[OutcomeKind, CallState] = {
     OutcomeKind.TIMED_OUT: "timed out",
 }
 _LATEST = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
+_FAILED = (OutcomeKind.ERROR, OutcomeKind.TIMED_OUT)
+
+# Two for each call, as a rule.
+WINDOW_ENTRIES = 400
+# How far the page looks beyond a window, so that its cost doesn't follow the history.
+REACH_ENTRIES = 20_000
+# Reading on through so many entries is cheaper than looking one up.
+_NEAR = 128
+_SLOWEST = 5
+# Calls that only enclose others, or that take no time.
+_UNTIMED = {Kind.WORKFLOW, Kind.HANDLER, Kind.SERVE, Kind.DEADLINE, Kind.VALUE, Kind.TAG}
+_UNTIMED |= {Kind.STATE, Kind.PUBLISH, Kind.CLOSE, Kind.SEND, Kind.DETACH}
+WORK = (Kind.STEP, Kind.RPC)
 
 
 def moment(at: float) -> datetime:
@@ -83,8 +100,7 @@ def error_of(entry: Entry | None) -> ErrorSummary | None:
     if entry.ending is OutcomeKind.TIMED_OUT and not entry.data:
         whose = "call" if isinstance(entry, Settled) else "execution"
         return ErrorSummary("TooSlowError", f"the {whose}'s deadline passed", "")
-    failed = entry.ending in (OutcomeKind.ERROR, OutcomeKind.TIMED_OUT)
-    return describe_error(entry.data) if failed else None
+    return describe_error(entry.data) if entry.ending in _FAILED else None
 
 
 class Stretch(NamedTuple):
@@ -107,6 +123,8 @@ class RecordedCall:
     retries: list[tuple[float, float, list[Settled | Retried]]] = attrs.Factory(list)
     # The value as the code read it. Only then are the secrets in input from outside marked.
     completed: bytes | None = None
+    # The position of the last entry about it that was read.
+    last: int = 0
 
     @property
     def settled(self) -> Settled | None:
@@ -185,12 +203,13 @@ def gather(
     completed: dict[str, bytes] = {}
     for position, entry in entries:
         if isinstance(entry, Called):
-            calls[position] = RecordedCall(entry)
+            calls[position] = RecordedCall(entry, last=position)
         elif isinstance(entry, Settled | Retried) and entry.called in calls:
             calls[entry.called].outcomes.append(entry)
+            calls[entry.called].last = position
         elif isinstance(entry, Completed):
             completed.setdefault(entry.id, entry.data)
-    for each in calls.values() if completed else ():
+    for each in calls.values():
         each.completed = completed.get(each.call.id)
     add_retries(calls.values(), failures)
     return calls
@@ -244,3 +263,202 @@ class History(list[HistoryEntry]):
 def records_of(history: History) -> tuple[Execution, Sequence[Entry]]:
     """The record and the journal that a history was made from, which users don't see."""
     return history._execution, history._journal  # noqa: SLF001
+
+
+# A screenful of calls.
+
+
+class Window(NamedTuple):
+    """Some calls, and the ``before`` that gives the ones before them, if there may be any."""
+
+    calls: list[HistoryEntry]
+    earlier: int | None
+    # The ``before`` that gives this window again, however the journal grows.
+    end: int
+    # These three are by call id.
+    positions: dict[str, int]
+    stretches: dict[str, list[Stretch]]
+    # How many of a call's first attempts were out of reach.
+    attempts_left_out: dict[str, int]
+    # The ids of the calls that were still open where the reading stopped, short of the end.
+    unfollowed: set[str]
+
+
+def backwards(
+    reader: Reader, execution: Execution, end: int, start: int = 0
+) -> Iterator[tuple[int, Entry]]:
+    """The entries from ``start`` up to ``end``, latest first. Calls' arguments may be partial."""
+    while end > start:
+        first = max(start, end - WINDOW_ENTRIES)
+        yield from reversed(
+            list(islice(queries.stored_entries(reader, execution, first), end - first))
+        )
+        end = first
+
+
+@attrs.frozen(kw_only=True)
+class Calls:
+    """Which of an execution's calls are wanted."""
+
+    # Those from ``size`` journal entries before this position. None is the end, and all.
+    before: int | None = None
+    size: int | None = WINDOW_ENTRIES
+    # In their place, the latest that were rejected, timed out or are being retried.
+    only_failed: bool = False
+    # Whether failures, outcomes and earlier attempts are sought only within `REACH_ENTRIES`.
+    bounded: bool = False
+
+    def read(self, reader: Reader, execution: Execution) -> Window:
+        """The calls themselves, each with what became of it."""
+        end = min(self.before or execution.position, execution.position)
+        reach = REACH_ENTRIES if self.bounded else execution.position
+        if self.only_failed:
+            start, found = _failures(reader, execution, end, self.size, reach)
+        else:
+            start = 0 if self.size is None else max(0, end - self.size)
+            found = dict(islice(queries.entries(reader, execution, start), end - start))
+        chosen = {at for at, entry in found.items() if isinstance(entry, Called)}
+        chosen |= {entry.called for entry in found.values() if isinstance(entry, Settled | Retried)}
+        first = max(min(chosen, default=end), start - reach)
+        found |= _entries_at(reader, execution, chosen - found.keys())
+        unsettled, last = set(chosen), first
+        following = islice(queries.stored_entries(reader, execution, first), end + reach - first)
+        for position, entry in following:
+            if isinstance(entry, Settled | Retried) and entry.called in chosen:
+                found[last := position] = entry
+                if isinstance(entry, Settled):
+                    unsettled.discard(entry.called)
+            elif isinstance(entry, Completed):
+                found[position] = entry
+            # The form of a value that has its secrets marked follows soon after the value.
+            elif not unsettled and position > last + _NEAR:
+                break
+        calls = gather(sorted(found.items()), queries.failures(reader, execution))
+        until = execution.finished_at or reader.now
+        return Window(
+            [each.entry(finished=execution.status in FINAL) for each in calls.values()],
+            start if start > 1 else None,
+            end,
+            {each.call.id: each.last for each in calls.values()},
+            {each.call.id: each.stretches(until) for each in calls.values()},
+            {it.call.id: _attempts_before(it) for at, it in calls.items() if at < first},
+            {calls[at].call.id for at in unsettled if end + reach < execution.position},
+        )
+
+
+def _failures(
+    reader: Reader, execution: Execution, end: int, size: int | None, reach: int
+) -> tuple[int, dict[int, Entry]]:
+    """Where the search stopped, and the latest outcomes before ``end`` that are failures."""
+    start, most = max(0, end - reach), size and size // 2
+    earlier = backwards(reader, execution, end, start)
+    failed = ((at, it) for at, it in earlier if isinstance(it, Settled) and it.ending in _FAILED)
+    found: dict[int, Entry] = dict(islice(failed, most))
+    if len(found) == most:
+        start = min(found)
+    if execution.calls.retrying and end == execution.position:
+        latest = _entries_at(reader, execution, set(execution.calls.positions))
+        found |= {at: entry for at, entry in latest.items() if isinstance(entry, Retried)}
+    return start, found
+
+
+def _attempts_before(call: RecordedCall) -> int:
+    numbers = (it.attempt if isinstance(it, Retried) else it.attempts for it in call.outcomes)
+    return next(numbers, 1) - 1
+
+
+def _entries_at(reader: Reader, execution: Execution, wanted: set[int]) -> dict[int, Entry]:
+    found: dict[int, Entry] = {}
+    entries: Iterator[tuple[int, Entry]] = iter(())
+    last = -2 * _NEAR
+    for position in sorted(wanted):
+        if position - last > _NEAR:
+            entries = queries.entries(reader, execution, position)
+        found[position] = next(entry for at, entry in entries if at == position)
+        last = position
+    return found
+
+
+class TreeRow(NamedTuple):
+    """A call or, with none, a branch. ``depth`` is 0 for the workflow's own."""
+
+    id: str
+    depth: int
+    call: HistoryEntry | None
+
+
+def tree(calls: Iterable[HistoryEntry]) -> list[TreeRow]:
+    """Each call under the sub-workflow or branch that made it."""
+    by_path: dict[tuple[int, ...], HistoryEntry | None] = {}
+    for call in calls:
+        path = tuple(map(int, call.id.split(".")))
+        by_path[path] = call
+        while len(path := path[:-1]) > 1 and path not in by_path:
+            by_path[path] = None
+    return [TreeRow(".".join(map(str, at)), len(at) - 2, by_path[at]) for at in sorted(by_path)]
+
+
+# Where the time went.
+
+
+@attrs.define
+class Total:
+    """The calls of one function, or the waits under one name. Concurrent ones add up."""
+
+    kind: str
+    function: str
+    calls: int = 0
+    failed_attempts: int = 0
+    seconds: float = 0
+    backoff_seconds: float = 0
+
+
+class Slow(NamedTuple):
+    """One of the steps and children that took longest."""
+
+    call: HistoryEntry
+    position: int
+    seconds: float
+
+
+class Timing(NamedTuple):
+    """Where an execution's time went, largest first. If not ``whole``, only of late."""
+
+    totals: list[Total]
+    slowest: list[Slow]
+    whole: bool
+
+
+def is_short(execution: Execution) -> bool:
+    """Whether its whole journal may be read at each update of the page."""
+    return execution.position <= REACH_ENTRIES // 5
+
+
+def timing(reader: Reader, execution: Execution) -> Timing:
+    """Add up the calls of a short journal, or the latest of a long one."""
+    start = max(0, execution.position - REACH_ENTRIES // 5)
+    entries = queries.stored_entries(reader, execution, start)
+    calls = gather(entries, queries.failures(reader, execution))
+    until = execution.finished_at or reader.now
+    totals: dict[tuple[str, str], Total] = {}
+    work: list[tuple[float, int]] = []
+    for position, each in calls.items():
+        if (kind := each.call.kind) in _UNTIMED:
+            continue
+        total = totals.setdefault((kind, each.call.name), Total(kind.value, each.call.name))
+        stretches = each.stretches(until)
+        seconds = sum(it.end - it.start for it in stretches if it.state != "backoff")
+        total.calls += 1
+        total.seconds += seconds
+        total.failed_attempts += sum(it.state == "rejected" for it in stretches)
+        total.backoff_seconds += sum(it.end - it.start for it in stretches if it.state == "backoff")
+        if kind in WORK:
+            work.append((seconds, -position))
+    slowest = []
+    for seconds, negated in heapq.nlargest(_SLOWEST, work):
+        whole = queries.entry_at(reader, execution, -negated)
+        assert isinstance(whole, Called)
+        entry = attrs.evolve(calls[-negated], call=whole).entry(finished=execution.status in FINAL)
+        slowest.append(Slow(entry, -negated, seconds))
+    ranked = sorted(totals.values(), key=lambda each: -each.seconds - each.backoff_seconds)
+    return Timing(ranked, slowest, is_short(execution))

@@ -16,11 +16,10 @@ from .._stores.interface import Reader
 from .._transitions import activity, queries
 from .._transitions.basics import existing
 from .._transitions.find import Filter, Place, find
+from .._transitions.workers import profiles
 from . import listing, views
-from .history import History, moment
-from .overview import Argument, Overview, handlers, overview, recent_calls
-from .window import Calls
-from .workers import Workers
+from .history import moment
+from .listing import Workers
 
 T = TypeVar("T")
 
@@ -67,10 +66,6 @@ class Inspector:
         """An execution's record as it is stored."""
         return await self._batcher.peek(lambda reader: existing(reader, id))
 
-    async def history(self, id: str) -> History:
-        """An execution's whole history."""
-        return await self._batcher.read(lambda reader: views.history(reader, id))
-
     async def unfinished_journal(self, id: str) -> tuple[Execution, list[Entry]] | None:
         """A record and its journal, or None if the execution has finished or is gone."""
 
@@ -80,16 +75,6 @@ class Inspector:
             return execution, [entry for _, entry in queries.entries(reader, execution)]
 
         return await self._batcher.read(read)
-
-    async def overview(self, id: str, calls: Calls) -> Overview:
-        """The first screen about an execution."""
-        return await self.read_with_workers(lambda reader, up: overview(reader, id, up, calls))
-
-    async def handlers(self, id: str) -> dict[str, list[Argument]]:
-        """What each of the handlers that an execution serves just now takes."""
-        return await self._batcher.read(
-            lambda reader: handlers(recent_calls(reader, existing(reader, id)))
-        )
 
     def subscribe(self, id: str, after: int) -> AsyncIterator[views.StreamEntry]:
         """The entries of a progress stream that follow a number, until the execution ends."""
@@ -153,10 +138,6 @@ class Inspector:
         minutes = await self.read(lambda reader: activity.read(reader, since))
         return [views.Activity(at=moment(at), **counts._asdict()) for at, counts in minutes]
 
-    async def workers(self) -> Workers:
-        """The workers that are alive."""
-        return await self.read_with_workers(lambda reader, up: up)
-
     async def read(self, query: Callable[[Reader], T]) -> T:
         """Run any other query, on one consistent view."""
         return await self._batcher.read(query)
@@ -164,4 +145,9 @@ class Inspector:
     async def read_with_workers(self, query: Callable[[Reader, Workers], T]) -> T:
         """Run a query that needs to know who is alive."""
         names = await self._batcher.call(self._batcher.store.workers)
-        return await self._batcher.read(lambda reader: query(reader, Workers.named(reader, names)))
+
+        def read(reader: Reader) -> T:
+            alive = [each for each in profiles(reader) if each.name in names]
+            return query(reader, Workers(frozenset(names), alive))
+
+        return await self._batcher.read(read)

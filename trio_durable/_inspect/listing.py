@@ -1,11 +1,11 @@
-"""Executions a page at a time, with what is needed to say how each stands, and in groups.
+"""A store at a glance: executions a page at a time, those in trouble in groups, and the workers.
 
 Everything here stops at a stated point, so that its cost doesn't follow the size of the store.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import NamedTuple
 
@@ -14,16 +14,16 @@ import msgspec
 
 from .._errors import DurableError
 from .._records import indexes
-from .._records.execution import FINAL, Execution, Status
+from .._records.execution import ANY_VERSION, FINAL, Execution, Route, Status
 from .._records.journal import Kind
+from .._records.worker import WorkerProfile
 from .._stores.interface import Reader
 from .._transitions import queries
-from .._transitions.find import Filter, Place, count, find, lists_under
+from .._transitions.find import Filter, count, find, lists_under
+from .._transitions.workers import deaths, profiles
 from .._values import ErrorSummary
 from .history import HistoryEntry, error_of, moment, open_call
-from .overview import has_arrived
-from .views import ExecutionInfo, execution_info
-from .workers import Workers
+from .views import has_arrived
 
 __all__ = ["Filter"]
 
@@ -34,15 +34,34 @@ _COUNTED_BY_STATUS = 100
 # nobody serves soon becomes the oldest in the queue.
 GROUPED = 1000
 _GROUPS = 50
+_RUNNING_EXAMINED = 5000
 # A row tells of the most telling of the first few open calls. These kinds tell less, in order.
 _CALLS_EXAMINED = 4
 _VAGUE = {Kind.REQUEST: 1, Kind.DEADLINE: 2, Kind.SERVE: 3, Kind.HANDLER: 3, Kind.WORKFLOW: 3}
 # A reason says first what kind of thing is wrong, and then which call.
-_FIRST_CLAUSE = re.compile(r"[^:;(]{0,100}")
+_END_OF_CLAUSE = re.compile("[:;(]")
 
 
-@attrs.frozen
-class Row:
+class Workers(NamedTuple):
+    """The workers that are alive. One that has only just started has a name but no profile."""
+
+    names: frozenset[str]
+    profiles: list[WorkerProfile]
+
+    def serve(self, wanted: Route) -> bool:
+        """Whether any of them could claim an execution on this route."""
+        return any(
+            route[:2] == wanted[:2] and wanted.version in (route.version, ANY_VERSION)
+            for profile in self.profiles
+            for route in profile.routes
+        )
+
+    def have_lost(self, execution: Execution) -> bool:
+        """Whether an execution's owner has died, and nobody has taken it over yet."""
+        return execution.status is Status.RUNNING and execution.owner not in self.names
+
+
+class Row(NamedTuple):
     """An execution in a list."""
 
     execution: Execution
@@ -50,19 +69,6 @@ class Row:
     call: HistoryEntry | None = None
     answered: bool = False
     error: ErrorSummary | None = None
-
-    @property
-    def info(self) -> ExecutionInfo:
-        """What users are told of it."""
-        return execution_info(self.execution)
-
-
-class Page(NamedTuple):
-    """Some executions, and whether more follow the last."""
-
-    rows: list[Row]
-    more: bool
-    now: datetime
 
 
 class Count(NamedTuple):
@@ -73,6 +79,11 @@ class Count(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.number:,}{'' if self.exact else '+'}"
+
+    @staticmethod
+    def sum(parts: Collection["Count"], whole: bool = True) -> "Count":
+        """Their total, which is exact if they all are and there are no others."""
+        return Count(sum(it.number for it in parts), whole and all(it.exact for it in parts))
 
 
 class Group(NamedTuple):
@@ -94,27 +105,7 @@ class Groups(NamedTuple):
     @property
     def size(self) -> Count:
         """How many executions they hold."""
-        exact = self.whole and all(each.size.exact for each in self.groups)
-        return Count(sum(each.size.number for each in self.groups), exact)
-
-
-def page(
-    reader: Reader,
-    wanted: Filter,
-    size: int,
-    after: Place | None = None,
-    *,
-    oldest_first: bool = False,
-    explain: bool = True,
-) -> Page:
-    """The executions that follow a place. Those in order of id always come in ascending order.
-
-    Without ``explain`` a row has only its record, and no journal is read.
-    """
-    newest_first = not (wanted.order == "id" or oldest_first)
-    found = find(reader, wanted, after, size + 1, newest_first)
-    rows = [row_of(reader, each) if explain else Row(each) for each in found[:size]]
-    return Page(rows, len(found) > size, moment(reader.now))
+        return Count.sum([each.size for each in self.groups], self.whole)
 
 
 def row_of(reader: Reader, execution: Execution) -> Row:
@@ -184,7 +175,7 @@ def _member_of(reader: Reader, prefix: bytes) -> Execution | None:
     return None
 
 
-def rejected(reader: Reader, since: float) -> Groups:
+def _rejected(reader: Reader, since: float) -> Groups:
     """Those that were rejected since a time, by function and error."""
     found = failures(reader, Filter(finished_since=since), 10 * GROUPED)
     groups = [
@@ -194,57 +185,44 @@ def rejected(reader: Reader, since: float) -> Groups:
     return Groups(groups, len(found) <= _GROUPS)
 
 
-def blocked(reader: Reader) -> Groups:
-    """Those that are blocked, by function and by how the reason begins."""
+def trouble(reader: Reader, workers: Workers, seconds: float | None) -> dict[str, Groups]:
+    """What was rejected in the last seconds or ever, and what is blocked, retrying or unserved."""
 
-    def like(it: Execution) -> Filter:
-        clause = _FIRST_CLAUSE.match(it.blocked_reason or "")
-        reason = clause[0].strip() if clause else ""
+    def oldest(wanted: Filter) -> list[Execution]:
+        return find(reader, wanted, limit=GROUPED)
+
+    def by_reason(it: Execution) -> Filter:
+        reason = _END_OF_CLAUSE.split(it.blocked_reason or "", 1)[0][:100].strip()
         return Filter(status=it.status, function=it.function or None, reason=reason or None)
 
-    found = find(reader, Filter(status=Status.BLOCKED), limit=GROUPED + 1)
-    return _grouped(reader, found[:GROUPED], like, whole=len(found) <= GROUPED)
-
-
-def retrying(reader: Reader) -> Groups:
-    """Those that have a step between attempts, by function."""
-    found = find(reader, Filter(retrying=True), limit=GROUPED + 1)
-    return _grouped(
-        reader,
-        found[:GROUPED],
-        lambda it: Filter(retrying=True, function=it.function),
-        whole=len(found) <= GROUPED,
-    )
-
-
-def unserved(reader: Reader, workers: Workers) -> Groups:
-    """Those that are ready to run, but that no live worker would take, by function and target."""
-    queued, running = (
-        find(reader, Filter(status=status), limit=GROUPED + 1)
-        for status in (Status.QUEUED, Status.RUNNING)
-    )
-    ready = [*queued[:GROUPED], *filter(workers.have_lost, running[:GROUPED])]
+    queued, running = (oldest(Filter(status=each)) for each in (Status.QUEUED, Status.RUNNING))
+    ready = [*queued, *filter(workers.have_lost, running)]
     served = {route: workers.serve(route) for route in {each.route for each in ready}}
-    return _grouped(
-        reader,
-        [each for each in ready if not served[each.route]],
-        lambda it: Filter(status=it.status, function=it.function, target=it.target),
-        whole=len(queued) <= GROUPED,
-    )
+    return {
+        "rejected": _rejected(reader, reader.now - seconds if seconds else 0),
+        "blocked": _grouped(reader, oldest(Filter(status=Status.BLOCKED)), by_reason),
+        "retrying": _grouped(
+            reader,
+            oldest(Filter(retrying=True)),
+            lambda it: Filter(retrying=True, function=it.function),
+        ),
+        "unserved": _grouped(
+            reader,
+            [each for each in ready if not served[each.route]],
+            lambda it: Filter(status=it.status, function=it.function, target=it.target),
+            whole=len(queued) < GROUPED,
+        ),
+    }
 
 
 def _grouped(
-    reader: Reader,
-    executions: Iterable[Execution],
-    like: Callable[[Execution], Filter],
-    *,
-    whole: bool,
+    reader: Reader, found: list[Execution], like: Callable[[Execution], Filter], whole: bool = True
 ) -> Groups:
     members: defaultdict[object, list[Execution]] = defaultdict(list)
-    for each in executions:
+    for each in found:
         wanted = like(each)
         members[wanted.status, wanted.function, wanted.target, wanted.reason].append(each)
-    ranked = sorted(members.values(), key=len, reverse=True)
+    whole = whole and len(found) < GROUPED
     groups = [
         Group(
             like(all[0]),
@@ -252,6 +230,34 @@ def _grouped(
             row_of(reader, max(all, key=lambda each: each.updated_at)),
             moment(min(each.updated_at for each in all)),
         )
-        for all in ranked[:_GROUPS]
+        for all in sorted(members.values(), key=len, reverse=True)[:_GROUPS]
     ]
-    return Groups(groups, whole and len(ranked) <= _GROUPS)
+    return Groups(groups, whole and len(members) <= _GROUPS)
+
+
+class Standing(NamedTuple):
+    """A worker, and how many executions it holds, those that linger included."""
+
+    profile: WorkerProfile
+    alive: bool
+    holds: Count = Count(0)
+    # When another worker found it dead, if one has.
+    found_dead_at: float | None = None
+
+
+def dead(reader: Reader, workers: Workers) -> list[Standing]:
+    """Those that ended without saying so, latest first. What they hold isn't counted."""
+    found = [Standing(each, False) for each in profiles(reader)]
+    found += [Standing(each.profile, False, found_dead_at=each.at) for each in deaths(reader)]
+    # One whose lease had lapsed may have come back.
+    gone = {each.profile.name: each for each in found if each.profile.name not in workers.names}
+    return sorted(gone.values(), key=lambda each: -(each.found_dead_at or reader.now))
+
+
+def roster(reader: Reader, workers: Workers) -> list[Standing]:
+    """Every worker that is alive, and then those that died in the last day."""
+    running = reader.executions(limit=_RUNNING_EXAMINED, status=Status.RUNNING)
+    holds, exact = Counter(each.owner for each in running), len(running) < _RUNNING_EXAMINED
+    alive = sorted(workers.profiles, key=lambda each: (each.host, each.started_at))
+    everyone = [*(Standing(each, True) for each in alive), *dead(reader, workers)]
+    return [each._replace(holds=Count(holds[each.profile.name], exact)) for each in everyone]

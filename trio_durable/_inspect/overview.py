@@ -16,19 +16,10 @@ from .._transitions import asks, progress, queries, retry, signals
 from .._transitions.basics import existing
 from .._transitions.limit_usage import LimitUsage, usage
 from .._values import ErrorSummary, Expectation, describe_error, masked
-from .history import moment
-from .views import Description, describe
-from .window import (
-    REACH_ENTRIES,
-    WINDOW_ENTRIES,
-    Calls,
-    Timing,
-    Window,
-    backwards,
-    is_short,
-    timing,
-)
-from .workers import Workers
+from . import history
+from .history import Calls, Timing, Window, backwards, is_short, moment, timing
+from .listing import Workers
+from .views import Description, describe, has_arrived
 
 # Awaited children are followed so many levels down, and so many in all.
 _DEPTH = 5
@@ -45,8 +36,7 @@ _TOKEN_LENGTH = 8
 RecentCalls = list[tuple[Called, bool]]
 
 
-@attrs.frozen
-class Input:
+class Input(NamedTuple):
     """A promise that can still be settled, or a mailbox."""
 
     kind: Kind
@@ -85,8 +75,7 @@ class Situation:
     children: dict[str, "Situation"]
 
 
-@attrs.frozen
-class Overview:
+class Overview(NamedTuple):
     """Its cost doesn't grow with the store or, if its `Calls` are bounded, with the history."""
 
     now: datetime
@@ -110,7 +99,7 @@ class Overview:
         return self.situation.description
 
 
-def overview(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overview:
+def look_at(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overview:
     """An execution's overview."""
     execution = existing(reader, id)
     recent = recent_calls(reader, execution)
@@ -181,13 +170,6 @@ def _answer_in(ending: OutcomeKind, data: bytes) -> Answer:
     return Answer(None, describe_error(data))
 
 
-def has_arrived(reader: Reader, execution: Execution, kind: str, name: str) -> bool:
-    """Whether a promise is settled, or a mailbox has a message that is yet to be read."""
-    if kind == Kind.PROMISE:
-        return reader.get(keys.of(execution.serial, keys.promise(name))) is not None
-    return bool(reader.scan(keys.of(execution.serial, keys.mailbox(name)), limit=1))
-
-
 def inputs(reader: Reader, execution: Execution, recent: RecentCalls) -> list[Input]:
     """Those that it waits on now or did lately, by name, so that their order holds still."""
     found: dict[tuple[str, Kind], tuple[Called, bool]] = {}
@@ -237,14 +219,14 @@ def recent_calls(reader: Reader, execution: Execution) -> RecentCalls:
     found = []
     end = execution.position
     # The record names only the oldest open calls, so the others are looked for.
-    for position, entry in backwards(reader, execution, end, max(0, end - REACH_ENTRIES)):
+    for position, entry in backwards(reader, execution, end, max(0, end - history.REACH_ENTRIES)):
         if isinstance(entry, Settled):
             settled.add(entry.called)
         elif isinstance(entry, Called):
             if position not in settled:
                 open_ids.add(entry.id)
             found.append((entry, position not in settled))
-        if end - position >= WINDOW_ENTRIES and len(open_ids) >= execution.calls.count:
+        if end - position >= history.WINDOW_ENTRIES and len(open_ids) >= execution.calls.count:
             break
     return found + [(call, True) for call in oldest]
 
@@ -253,12 +235,11 @@ def _oldest_open(reader: Reader, execution: Execution) -> list[Called]:
     return [call for call, _ in queries.open_calls(reader, execution, arguments=False)]
 
 
-def wait_on(
-    reader: Reader, execution: Execution, kind: Kind, name: str, start: int = 0
-) -> Called | None:
-    """An open wait on a promise or mailbox, or else the last in the entries from ``start`` on."""
-    earlier = (entry for _, entry in backwards(reader, execution, execution.position, start))
-    for entry in chain(_oldest_open(reader, execution), earlier):
+def wait_on(reader: Reader, execution: Execution, kind: Kind, name: str) -> Called | None:
+    """An open wait on a promise or mailbox, or else the last one that is within reach."""
+    end = execution.position
+    latest = backwards(reader, execution, end, max(0, end - history.REACH_ENTRIES))
+    for entry in chain(_oldest_open(reader, execution), (entry for _, entry in latest)):
         if isinstance(entry, Called) and entry.kind is kind and entry.name == name:
             return entry
     return None

@@ -6,9 +6,10 @@ from typing import Any
 
 import attrs
 
+from .._records import keys
 from .._records.execution import Execution, Status
 from .._records.items import StreamItem
-from .._records.journal import Completed, Finished, OutcomeKind, Started
+from .._records.journal import Completed, Finished, Kind, OutcomeKind, Started
 from .._stores.interface import Reader
 from .._transitions import queries, signals
 from .._transitions.basics import existing
@@ -220,8 +221,7 @@ def describe(reader: Reader, id: str) -> Description:
             for each in signals.set_aside(reader, execution)
         ),
         forked_from=execution.origin.forked_from,
-        started_by=execution.origin.started_by
-        or (execution.origin.parent.id if execution.origin.parent else None),
+        started_by=execution.origin.started_by,
     )
 
 
@@ -245,3 +245,10 @@ def history(reader: Reader, id: str) -> History:
         [entry for _, entry in queries.entries(reader, execution)],
         queries.failures(reader, execution),
     )
+
+
+def has_arrived(reader: Reader, execution: Execution, kind: str, name: str) -> bool:
+    """Whether a promise is settled, or a mailbox has a message that is yet to be read."""
+    if kind == Kind.PROMISE:
+        return reader.get(keys.of(execution.serial, keys.promise(name))) is not None
+    return bool(reader.scan(keys.of(execution.serial, keys.mailbox(name)), limit=1))

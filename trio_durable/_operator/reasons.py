@@ -7,10 +7,9 @@ from typing import Any
 import attrs
 
 from .._inspect.history import HistoryEntry, moment
-from .._inspect.listing import Row
+from .._inspect.listing import Row, Workers
 from .._inspect.overview import Overview, Situation
 from .._inspect.schedules import ScheduleInfo
-from .._inspect.workers import Workers
 from .._records.execution import FINAL, Execution, Status
 from .text import brief_error, clip, counted, printable, quoted, relative, span, stamp
 
@@ -126,6 +125,10 @@ class _Wording:
         now = self.now.timestamp()
         if execution.status is Status.BLOCKED:
             return f"Blocked: {execution.blocked_reason}."
+        if execution.status is Status.PAUSED:
+            return "Paused: nothing starts until it is resumed."
+        if execution.paused and execution.cancelled_at is None:
+            return "Asked to pause: nothing more starts until it is resumed."
         if execution.status is Status.QUEUED and self.workers.serve(execution.route):
             return "Queued until a worker has a free slot."
         if execution.status is Status.QUEUED:

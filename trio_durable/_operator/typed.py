@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -20,15 +20,7 @@ MAX_JSON_BYTES = 64 << 20
 
 _LONGEST_TEXT = 100
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_WORDS = {
-    "sec": "s",
-    "second": "s",
-    "min": "m",
-    "minute": "m",
-    "hour": "h",
-    "day": "d",
-    "week": "w",
-}
+_WORDS = {word: word[0] for word in ("sec", "second", "min", "minute", "hour", "day", "week")}
 _PART = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
 # In a name, a backslash keeps the "=" or backslash after it from meaning anything.
 _TAG = re.compile(r"((?:\\[\\=]|[^=])++)=(.*)", re.DOTALL)
@@ -65,38 +57,21 @@ def read_time(text: str, now: datetime, what: str) -> datetime:
         ) from None
 
 
-def read_filter(
-    now: datetime,
-    *,
-    status: str | None = None,
-    function: str | None = None,
-    target: str | None = None,
-    error: str | None = None,
-    reason: str | None = None,
-    prefix: str | None = None,
-    tags: Iterable[str] = (),
-    finished: bool = False,
-    roots: bool = False,
-    retrying: bool = False,
-    **times: str | None,
-) -> Filter:
-    """Empty text sets no condition. Each tag is written ``name=value``."""
-    spans: dict[str, Any] = {"finished_since": 0} if finished else {}
-    for name, text in times.items():
-        if text:
-            spans[name] = read_time(text, now, name.replace("_", " ")).timestamp()
-    return Filter(
-        status=check_status(status) if status else None,
-        function=check_name(function, "a function's name") if function else None,
-        target=check_name(target, "a target") if target else None,
-        error=check_name(error, "an error's name") if error else None,
-        reason=reason or None,
-        prefix=check_name(prefix, "a prefix") if prefix else "",
-        tags=read_tags(filter(None, tags)),
-        roots=bool(roots),
-        retrying=bool(retrying),
-        **spans,
-    )
+def read_filter(now: datetime, terms: Mapping[str, Any]) -> Filter:
+    """What the terms of a search mean, each under its option's name. Empty text is no condition."""
+    given = {name: term for name, term in terms.items() if term}
+    tags = read_tags(filter(None, given.pop("tag", ())))
+    wanted: dict[str, Any] = {"finished_since": 0} if given.pop("finished", False) else {}
+    for name, term in given.items():
+        if name.endswith(("since", "until")):
+            wanted[name] = read_time(term, now, name.replace("_", " ")).timestamp()
+        elif name in ("roots", "retrying"):
+            wanted[name] = True
+        elif name == "status":
+            wanted[name] = check_status(term)
+        else:
+            wanted[name] = term if name == "reason" else check_name(term, f"the {name}")
+    return Filter(tags=tags, **wanted)
 
 
 def read_tags(texts: Iterable[str]) -> dict[str, str]:
@@ -114,11 +89,6 @@ def read_tags(texts: Iterable[str]) -> dict[str, str]:
 def write_tag(name: str, value: str) -> str:
     """A tag as `read_tags` takes it."""
     return re.sub(r"[\\=]", r"\\\g<0>", name) + f"={value}"
-
-
-def tag_line(tags: dict[str, str]) -> str:
-    """Tags as they are typed."""
-    return " ".join(write_tag(*each) for each in tags.items())
 
 
 def read_json(data: bytes | str, what: str) -> Any:

@@ -6,9 +6,8 @@ from datetime import datetime, timedelta
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from .._inspect.history import Stretch
-from .._inspect.views import Activity
-from .._inspect.window import WORK, TreeRow, Window, tree
+from .._inspect.history import WORK, Stretch, TreeRow, Window, moment, tree
+from .._transitions.activity import Counts
 
 # Charts.
 
@@ -19,12 +18,14 @@ class Period(NamedTuple):
     seconds: int
     minutes: int
     time_format: str
+    # The same span, as a search has it.
+    since: str
 
 
 PERIODS = {
-    "hour": Period(3600, 1, "%H:%M"),
-    "day": Period(86400, 20, "%H:%M"),
-    "week": Period(7 * 86400, 120, "%a %H:%M"),
+    "hour": Period(3600, 1, "%H:%M", "1h"),
+    "day": Period(86400, 20, "%H:%M", "1d"),
+    "week": Period(7 * 86400, 120, "%a %H:%M", "7d"),
 }
 # By chart: the numbers that it stacks, from the bottom up.
 _CHARTS = {
@@ -44,39 +45,35 @@ class Layer(NamedTuple):
     height: float
 
 
-class Column(NamedTuple):
-    """Some minutes of a chart."""
-
-    label: str
-    layers: list[Layer]
-
-
 class Chart(NamedTuple):
     """``total`` is the sum of its columns or, for the queue, the present length."""
 
     title: str
     total: int
     ceiling: int
-    columns: list[Column]
+    # Each has a label, and its numbers.
+    columns: list[tuple[str, list[Layer]]]
     times: list[str]
 
 
-def charts(minutes: Sequence[Activity], period: Period) -> list[Chart]:
+def charts(minutes: Sequence[tuple[float, Counts]], period: Period) -> list[Chart]:
     """The overview's charts. Columns lie at round times, so that they hold still."""
     width = 60 * period.minutes
-    spans = [list(each) for _, each in groupby(minutes, lambda it: it.at.timestamp() // width)]
-    starts = [each[0].at for each in spans]
+    spans = [list(each) for _, each in groupby(minutes, lambda it: it[0] // width)]
+    starts = [moment(each[0][0]) for each in spans]
     times = [f"{starts[len(starts) * n // 4]:{period.time_format}}" for n in range(4)]
     found = []
     for title, names in _CHARTS.items():
         combine = max if title == "Queued" else sum
-        values = [[combine(getattr(it, name) for it in span) for name in names] for span in spans]
+        values = [
+            [combine(getattr(it, name) for _, it in span) for name in names] for span in spans
+        ]
         ceiling = _round_up(max(map(sum, values)))
         columns = [
-            Column(_label(start, period), _stack(names, column, ceiling))
+            (_label(start, period), _stack(names, column, ceiling))
             for start, column in zip(starts, values, strict=True)
         ]
-        total = minutes[-1].queued if title == "Queued" else sum(map(sum, values))
+        total = minutes[-1][1].queued if title == "Queued" else sum(map(sum, values))
         found.append(Chart(title, total, ceiling, columns, times))
     return found
 
