@@ -21,6 +21,7 @@ import signal
 import sys
 import threading
 import types
+from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
@@ -300,6 +301,10 @@ if sys.version_info >= (3, 12):
     _DISABLE = sys.monitoring.DISABLE
     # The functions that are hazards, or may hide one, by the id of their code, which is kept alive.
     _suspects: dict[int, CodeType] = {}
+    # Likewise the places that have called a hazard, and how often those that might have been seen.
+    _suspect_sites: dict[tuple[int, int], CodeType] = {}
+    _looks: Counter[tuple[int, int]] = Counter()
+    _MOST_LOOKS = 100
 
     def _monitor_start(code: CodeType, offset: int) -> object:
         if id(code) not in _suspects:
@@ -327,9 +332,7 @@ if sys.version_info >= (3, 12):
             hazard = hazards.of_builtin(function, owner)
         caller = sys._getframe(1)  # noqa: SLF001
         if hazard is None:
-            # A call of a parameter, say, may be of something else next time.
-            varies = _thread.workflow is not None and _name_of(function) not in code.co_names
-            return None if varies and is_users(caller.f_globals) else _DISABLE
+            return None if _may_vary(code, offset, function, caller) else _DISABLE
         globals = caller.f_globals
         if not (hazard.in_libraries or package_of(globals) in hazards.HELPERS or is_users(globals)):
             return _DISABLE
@@ -338,18 +341,15 @@ if sys.version_info >= (3, 12):
             _see_builtin(hazard, owner, caller)
         return None
 
-    _suspect_sites: dict[tuple[int, int], CodeType] = {}
-
-    def _name_of(function: object) -> str | None:
-        plain = isinstance(
-            function,
-            type
-            | BuiltinFunctionType
-            | MethodDescriptorType
-            | types.FunctionType
-            | types.MethodType,
-        )
-        return getattr(function, "__name__", None) if plain else None
+    def _may_vary(code: CodeType, offset: int, function: Any, caller: FrameType) -> bool:
+        """A call of a parameter, say, may be of something else next time, so look a few more."""
+        if _thread.workflow is None or not is_users(caller.f_globals):
+            return False
+        named = inspect.isroutine(function) or inspect.isclass(function)
+        if named and getattr(function, "__name__", None) in code.co_names:
+            return False
+        _looks[id(code), offset] += 1
+        return _looks[id(code), offset] < _MOST_LOOKS
 
 
 def _hook() -> None:
