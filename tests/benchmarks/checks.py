@@ -45,6 +45,7 @@ async def serve(checked):
     """For each workload that is named on standard input, print the CPU seconds that it took."""
     if not checked:
         checks._BY_PROFILE, checks._install = False, lambda: None
+        checks.pause, checks.resume = tuple, id  # Builtins that do nothing.
     with tempfile.TemporaryDirectory() as store:
         async with durable.open_engine(store, [amendments, computing]) as engine:
             while name := (await trio.to_thread.run_sync(sys.stdin.readline)).strip():

@@ -202,6 +202,50 @@ async def test_time_and_chance_replay_and_the_logger_is_silent(world, caplog):
     assert caplog.text.count("said once") == 1
 
 
+async def test_tags_replay_as_they_were_when_the_code_read_them(world, log):
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[str]:
+        await ctx.tag(stage="first")
+        seen = [await ctx.run(work, ctx.tags["stage"])]
+        await ctx.tag(stage="second")
+        await ctx.sleep(10)
+        return [*seen, ctx.tags["stage"]]
+
+    await start_and_crash(world, flow, after=1, dependencies=[log])
+    assert await finish(world, flow) == ["first", "second"]
+
+
+@pytest.mark.parametrize(("overflow", "kept"), [("slide", [3, 4]), ("drop", [0, 1])])
+async def test_a_full_channel_loses_the_same_values_at_every_crash(overflow, kept, autojump_clock):
+    @durable.function
+    async def flow(ctx: durable.Context) -> tuple[list[int], int]:
+        send, receive = ctx.open_channel(2, overflow=overflow)
+        async with send:
+            for n in range(5):
+                await send.send(n)
+                await ctx.sleep(1)
+        return [n async for n in receive], receive.statistics().dropped
+
+    await crash_test(flow, check=lambda result: result == (kept, 3))
+
+
+async def test_a_semaphore_admits_its_branches_in_turn(world):
+    @durable.function
+    async def flow(ctx: durable.Context) -> list[str]:
+        one, order = ctx.semaphore(1), []
+
+        async def branch(name, seconds):
+            async with one:
+                await ctx.sleep(seconds)
+                order.append(name)
+
+        await ctx.gather(branch("slow", 2), branch("fast", 1))
+        return order
+
+    await start_and_crash(world, flow, after=2.5)
+    assert await finish(world, flow) == ["slow", "fast"]
+
+
 async def test_steps_share_no_context_variables_and_none_waits_for_another(world):
     mark, seen, gate = contextvars.ContextVar("mark", default=None), [], trio.Event()
 

@@ -8,6 +8,7 @@ import os
 import random
 import re
 import subprocess
+import sys
 import time
 import uuid
 from datetime import UTC, datetime
@@ -156,3 +157,17 @@ def test_it_finds_each_marked_line_and_no_other():
 @pytest.mark.parametrize("everything", [False, True])
 def test_it_passes_sound_code(everything):
     assert review([sound, *[by_mistake] * (not everything)], everything=everything) == []
+
+
+def test_check_names_a_mistake_that_no_execution_has_reached(tmp_path):
+    with durable.connect(tmp_path):
+        pass
+    command = [sys.executable, "-m", "trio_durable", "check", f"{__name__}:FUNCTIONS"]
+    done = subprocess.run([*command, "--store", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(r"function by_order: .*test_review.py:\d+ .*order of a set", done.stdout)
+    assert re.search(r"function by_mistake: .*datetime.now", done.stdout)
+    assert "function sound" not in done.stdout
+
+
+FUNCTIONS = [by_order, by_mistake, sound]

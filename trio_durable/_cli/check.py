@@ -1,6 +1,8 @@
 """``check``: the gate before a deploy."""
 
 from collections import Counter
+from contextvars import ContextVar
+from typing import Any
 
 import cattrs
 import click
@@ -13,10 +15,11 @@ from .._inspect.inspector import Inspector
 from .._inspect.listing import Filter
 from .._inspect.schedules import objection, stored_schedules
 from .._operator.text import printable
-from .._pool.serving import load_functions
+from .._pool.serving import load_functions, load_variables
 from .._processes.loading import load_converter
 from .._records.execution import ANY_VERSION, FINAL
 from .._records.requests import Block
+from .._steps.contexts import Contexts
 from .._stores.damage import is_stand_in
 from .._values import Codec
 from .._workflow.dry_replay import dry_replay
@@ -34,6 +37,13 @@ from .common import json_option, print_json, progress, with_engine
     callback=lambda _, __, name: name and load_converter(name),
     help="As for worker.",
 )
+@click.option(
+    "--propagate",
+    metavar="MODULE:NAME",
+    multiple=True,
+    callback=lambda _, __, names: load_variables(names),
+    help="As for worker.",
+)
 @click.option("--target", "targets", multiple=True, help="Check only these. May be repeated.")
 @click.option("--ignore-unlisted", is_flag=True, help="Pass over functions that others run.")
 @json_option
@@ -42,6 +52,7 @@ async def check(
     engine: Engine,
     functions: list[AnyFunction],
     converter: cattrs.Converter | None,
+    propagate: list[ContextVar[Any]],
     targets: list[str],
     ignore_unlisted: bool,
     as_json: bool,
@@ -58,13 +69,10 @@ async def check(
         return (not targets or target in targets) and (listed or not ignore_unlisted)
 
     tally: Counter[str] = Counter()
-    failures = [
-        {"id": f"function {fn.name}", "reason": reason}
-        for fn in functions
-        for reason in review([fn], everything=True)
-    ]
     # A helper that several workflows share is named once.
-    failures = list({each["reason"]: each for each in reversed(failures)}.values())[::-1]
+    mistakes = {reason: fn.name for fn in functions for reason in review([fn], everything=True)}
+    failures = [{"id": f"function {name}", "reason": reason} for reason, name in mistakes.items()]
+    contexts = Contexts(propagate)
     with progress() as bars:
         total = sum((await inspector.counts()).values())
         bar = bars.add_task("Replaying", total=total)
@@ -79,7 +87,7 @@ async def check(
                 tally["skipped"] += 1
             else:
                 tally["checked"] += 1
-                if (reason := await _objection(registry, inspector, listed.id)) is not None:
+                if reason := await _objection(registry, contexts, inspector, listed.id):
                     failures.append({"id": listed.id, "reason": reason})
     for name, schedule in await inspector.read(stored_schedules):
         ours = schedule is None or is_ours(schedule.function, schedule.target)
@@ -97,7 +105,9 @@ async def check(
         raise click.exceptions.Exit(1)
 
 
-async def _objection(registry: Registry, inspector: Inspector, id: str) -> str | None:
+async def _objection(
+    registry: Registry, contexts: Contexts, inspector: Inspector, id: str
+) -> str | None:
     try:
         found = await inspector.unfinished_journal(id)
     except StoreError as error:
@@ -108,7 +118,7 @@ async def _objection(registry: Registry, inspector: Inspector, id: str) -> str |
         return None
     execution, journal = found
     if (fn := registry.functions.get((execution.function, execution.version))) is not None:
-        exit_reason = await dry_replay(registry, fn, execution, journal)
+        exit_reason = await dry_replay(registry, fn, execution, journal, contexts)
         return exit_reason.reason if isinstance(exit_reason, Block) else None
     if (execution.function, ANY_VERSION) in registry.functions:
         return f"version {execution.version} of {execution.function!r} isn't listed; keep it listed"

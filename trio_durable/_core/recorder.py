@@ -126,7 +126,7 @@ class Recorder:
                 return replace(recorded, arguments=with_defaults_of(arguments, recorded.arguments))
         except (SerializationError, LimitExceeded) as error:
             if not trusted:
-                self._stop(unfit(recorded, error))
+                self._stop(unfit(recorded, error, _TRUST))
         if not trusted:
             came = "the code made " + show_call(
                 recorded.id, recorded.kind, recorded.name, arguments
@@ -248,9 +248,9 @@ def mismatch(expected: Recorded, came: str, other_remedy: str = "") -> Block:
     )
 
 
-def unfit(call: Called, error: Exception) -> Block:
+def unfit(call: Called, error: Exception, other_remedy: str = "") -> Block:
     """The exit of a run that can't read a value in its journal."""
     return Block(
         f"a stored value of call {call.id}, {call.kind} {call.name!r}, no longer fits its "
-        f"type: {error}. Restore the type, or give a new field a default"
+        f"type: {error}. Restore the type, or give a new field a default{other_remedy}"
     )

@@ -125,6 +125,8 @@ class Run:
     """The state of one run. Other modules read its attributes, but never assign to them."""
 
     branches: Branches
+    # The calls that it leaves to the next run. The store drops what is saved if it hears of none.
+    _left_open: tuple[tuple[int, ...], int] | None = None
 
     def __init__(
         self, host: RunHost, codec: Codec, execution: Execution, recorded: Iterator[Recorded]
@@ -287,7 +289,7 @@ class Run:
 
     def take_append(self, shrink: Callable[[int, list[Entry]], list[Entry]]) -> requests.Append:
         """Everything that the run has for the store. ``shrink`` is `Deltas.shrink`."""
-        execution, open = self.execution, self.calls.by_position
+        execution = self.execution
         suspending = self.state is RunState.SUSPENDING
         exit_reason = self.exit_reason if self.state is RunState.CLOSED else None
         if suspending:
@@ -302,11 +304,14 @@ class Run:
             shrink(position, entries),
             commands,
             self.calls.inbox.take_watches(everything=suspending),
-            tuple(map(_latest, islice(open.values(), OPEN_CALLS_LISTED))),
-            len(open),
+            *(self._left_open or self._open_calls()),
             exit_reason,
             None if position else execution,
         )
+
+    def _open_calls(self) -> tuple[tuple[int, ...], int]:
+        open = self.calls.by_position
+        return tuple(map(_latest, islice(open.values(), OPEN_CALLS_LISTED))), len(open)
 
     def acknowledge(self, request: requests.Append, ack: requests.Ack) -> None:
         """An append is on the disk, and the execution is still this run's."""
@@ -397,6 +402,8 @@ class Run:
     def unwound(self) -> None:
         """The code has left, and every step has stopped."""
         self._enter(RunState.CLOSED)
+        if isinstance(self.exit_reason, requests.Block | requests.Release):
+            self._left_open = self._open_calls()
         # These point back at the run, and cycles would keep its memory until a full collection.
         del self.recorder
         calls = self.calls

@@ -132,8 +132,9 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
         if (loop := self._workflow.asyncio_loop) is not None:
             waiting: Generator[Any, None, T_co] = loop.call(self).__await__()
             return waiting
+        paused = None if self._used else checks.pause()
         self._use()
-        return self._perform(None).__await__()
+        return self._perform(None, paused).__await__()
 
     # It is a coroutine, so that asyncio's task groups take it.
 
@@ -179,9 +180,8 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
             )
         self._used = self._forgettable = True
 
-    async def _perform(self, id: str | None) -> T_co:
-        """Make the call, under this id or its branch's next."""
-        paused = checks.pause()
+    async def _perform(self, id: str | None, paused: Branch | None) -> T_co:
+        """Make the call, under this id or its branch's next. `checks.pause` gave ``paused``."""
         try:
             branch = await self._workflow.turns.enter()
             if (value := self._stand_in(branch, id)) is not None:
@@ -219,7 +219,7 @@ def _check_retry(policy: object) -> Retry:
 def body_of(call: Call[Any]) -> Body:
     """Use a call up as the whole of a new branch, whose id it takes."""
     call._use()  # noqa: SLF001
-    return lambda branch: call._perform(branch.id)  # noqa: SLF001
+    return lambda branch: call._perform(branch.id, checks.pause())  # noqa: SLF001
 
 
 def forgive(call: Call[Any]) -> Call[Any]:
@@ -232,19 +232,15 @@ def local_call(
     workflow: Workflow, given: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call[Any]:
     """The call that ``ctx.run`` stands for."""
-    paused = checks.pause()
-    try:
-        fn, signature = workflow.registry.prepare(given)
-        first = workflow.called.setdefault((fn.name, fn.version), fn)
-        is_new = first is not fn and workflow.run.journal.upcoming is None
-        if is_new and (reason := namesakes(first, fn)):
-            workflow.run.block(reason)
-            raise Unwind
-        if fn.role == "workflow":
-            return WorkflowCall(workflow, fn, signature, signature.encode_input(args, kwargs))
-        return StepCall(workflow, fn, signature, signature.encode(args, kwargs))
-    finally:
-        checks.resume(paused)
+    fn, signature = workflow.registry.prepare(given)
+    first = workflow.called.setdefault((fn.name, fn.version), fn)
+    is_new = first is not fn and workflow.run.journal.upcoming is None
+    if is_new and (reason := namesakes(first, fn)):
+        workflow.run.block(reason)
+        raise Unwind
+    if fn.role == "workflow":
+        return WorkflowCall(workflow, fn, signature, signature.encode_input(args, kwargs))
+    return StepCall(workflow, fn, signature, signature.encode(args, kwargs))
 
 
 class _LocalCall(Call[Any]):

@@ -25,7 +25,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import outcome
 import trio
@@ -39,9 +39,11 @@ from .workflow import Workflow
 
 logger = logging.getLogger("trio_durable")
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _BY_PROFILE = sys.version_info < (3, 12)
+_MOST_REMEMBERED = 4096
 _CALL = dis.opmap["CALL"]
 # The engine's own work, which may run the user's validators, hooks and default factories.
 _ENGINE = ("trio_durable._core", "trio_durable._steps", "trio_durable._values")
@@ -77,8 +79,8 @@ def drive(
         sys.set_asyncgen_hooks(*branch.generators.hooks(hooks.finalizer))
         _thread.workflow, _thread.branch = workflow, branch
         try:
-            if _BY_PROFILE and not branch.in_engine:
-                _hook()
+            if _BY_PROFILE and not branch.in_engine and (hook := _take_hook()):
+                sys.setprofile(hook)
             message = resume(value)
         except StopIteration as stop:
             result: T = stop.value
@@ -127,14 +129,34 @@ def resume(branch: Branch | None) -> None:
     """Undo `pause`."""
     if branch is not None:
         branch.in_engine = False
-        if _BY_PROFILE and branch is _thread.branch:
-            _hook()
+        # Once the hook is on, even a return costs a call of it. So it goes on here, and last.
+        if _BY_PROFILE and branch is _thread.branch and (hook := _take_hook()):
+            sys.setprofile(hook)
+
+
+def in_engine(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate what encodes the code's values, so that the profile hook doesn't slow it."""
+
+    @functools.wraps(function)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        branch = pause()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            resume(branch)
+
+    return paused
+
+
+def running() -> Workflow | None:
+    """The workflow whose code this thread is running."""
+    return _thread.workflow
 
 
 def caught_up() -> None:
     """Replay has reached the end of the history, perhaps in the middle of a turn."""
-    if _BY_PROFILE and (branch := _thread.branch) is not None and not branch.in_engine:
-        _hook()
+    if _BY_PROFILE and (hook := _take_hook()):
+        sys.setprofile(hook)
 
 
 @contextlib.contextmanager
@@ -173,11 +195,26 @@ def _checked() -> Workflow | None:
 def _see_start(frame: FrameType) -> None:
     """A Python function with a suspect name begins."""
     code = frame.f_code
-    if (hazard := hazards.of_code(code, frame.f_globals)) is not None:
+    hazard, hides_factories = _suspicion(code, frame.f_globals)
+    if hazard is not None:
         if code is not _SEED or frame.f_locals["a"] is None:
             _judge(hazard, frame.f_back)
-    elif code.co_name == "__init__" and _may_hide_factories(code, frame.f_globals):
+    elif hides_factories:
         _see_constructor(frame)
+
+
+# By the id of a code object, which the entry keeps alive.
+_suspicions: dict[int, tuple[CodeType, tuple[Hazard | None, bool]]] = {}
+
+
+def _suspicion(code: CodeType, globals: dict[str, Any]) -> tuple[Hazard | None, bool]:
+    """The hazard that a function is, and whether it is a constructor that may hide one."""
+    if (known := _suspicions.get(id(code))) is None:
+        if len(_suspicions) > _MOST_REMEMBERED:
+            _suspicions.clear()
+        hides = code.co_name == "__init__" and _may_hide_factories(code, globals)
+        known = _suspicions[id(code)] = code, (hazards.of_code(code, globals), hides)
+    return known[1]
 
 
 def _see_builtin(hazard: Hazard, owner: object, caller: FrameType) -> None:
@@ -227,7 +264,8 @@ def _judge(hazard: Hazard, caller: FrameType | None) -> None:
     workflow = _checked()
     if workflow is None or _thread.collecting or (hazard.only_reads and workflow.turns.closed):
         return
-    if workflow.asyncio_loop is not None and hazard.is_asyncios:
+    on_asyncio = workflow.asyncio_loop is not None
+    if on_asyncio and hazard.is_asyncios:
         return
     frames = []
     while caller is not None and caller.f_code is not drive.__code__:
@@ -239,7 +277,7 @@ def _judge(hazard: Hazard, caller: FrameType | None) -> None:
     below = frames[: frames.index(mine)] if mine is not None else []
     through = [each for each in below if not is_users(each.f_globals)]
     name = guards.name_of(through[-1]) if through and hazard.name != "os.environ" else None
-    workflow.run.block(hazard.explain(guards.where(frames), name))
+    workflow.run.block(hazard.explain(guards.where(frames), name, on_asyncio))
     assert _thread.branch is not None
     _thread.branch.stopped += 1
     # Code that catches everything, and tries again at once, would never give the worker back.
@@ -299,23 +337,19 @@ def _install() -> None:
 
 if sys.version_info >= (3, 12):
     _DISABLE = sys.monitoring.DISABLE
-    # The functions that are hazards, or may hide one, by the id of their code, which is kept alive.
-    _suspects: dict[int, CodeType] = {}
-    # Likewise the places that have called a hazard, and how often those that might have been seen.
+    # The places that have called a hazard, and how often those that might have been looked at.
     _suspect_sites: dict[tuple[int, int], CodeType] = {}
     _looks: Counter[tuple[int, int]] = Counter()
     _MOST_LOOKS = 100
 
     def _monitor_start(code: CodeType, offset: int) -> object:
-        if id(code) not in _suspects:
-            if code.co_name not in NAMES:
-                return _DISABLE
-            globals = sys._getframe(1).f_globals  # noqa: SLF001
-            if not (hazards.of_code(code, globals) or _may_hide_factories(code, globals)):
-                return _DISABLE
-            _suspects[id(code)] = code
+        if code.co_name not in NAMES:
+            return _DISABLE
+        frame = sys._getframe(1)  # noqa: SLF001
+        if not any(_suspicion(code, frame.f_globals)):
+            return _DISABLE
         if _thread.workflow is not None and _checked() is not None:
-            _see_start(sys._getframe(1))  # noqa: SLF001
+            _see_start(frame)
         return None
 
     def _monitor_call(code: CodeType, offset: int, function: Any, first: object) -> object:
@@ -352,13 +386,15 @@ if sys.version_info >= (3, 12):
         return _looks[id(code), offset] < _MOST_LOOKS
 
 
-def _hook() -> None:
+def _take_hook() -> Callable[..., None] | None:
+    """The profile hook to put on now, if any."""
     if _thread.hooked or _checked() is None:
-        return
+        return None
     profiler = sys.getprofile()
-    if profiler is None or callable(profiler):  # cProfile can't share the hook, so it keeps it.
-        _thread.hooked, _thread.profiler = True, profiler
-        sys.setprofile(_profile if profiler is None else _profile_too)
+    if not (profiler is None or callable(profiler)):
+        return None  # cProfile can't share the hook, so it keeps it.
+    _thread.hooked, _thread.profiler = True, profiler
+    return _profile if profiler is None else _profile_too
 
 
 def _unhook() -> None:
@@ -368,9 +404,17 @@ def _unhook() -> None:
     _thread.hooked = False
 
 
+# The hook takes itself off as this is called, which spares it the calls that `_unhook` makes.
+_PAUSE = pause.__code__
+
+
 def _profile(frame: FrameType, event: str, function: Any) -> None:
     if event == "call":
-        if frame.f_code.co_name in NAMES:
+        code = frame.f_code
+        if code is _PAUSE:
+            _thread.hooked = False
+            sys.setprofile(_thread.profiler)
+        elif code.co_name in NAMES:
             _see_start(frame)
     elif event == "c_call" and function.__name__ in NAMES:
         owner = function.__self__

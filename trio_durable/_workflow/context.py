@@ -100,12 +100,17 @@ class Context:
 
         :raises SerializationError: If an argument doesn't fit its annotation.
         """
-        return local_call(self._workflow, fn, args, kwargs)
+        paused = checks.pause()  # As `checks.in_engine` does, at less cost.
+        try:
+            return local_call(self._workflow, fn, args, kwargs)
+        finally:
+            checks.resume(paused)
 
     @overload
     def rpc(self, fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
     @overload
     def rpc(self, fn: str, /, *args: Any, **kwargs: Any) -> Call[Any]: ...
+    @checks.in_engine
     def rpc(self, fn: object, /, *args: Any, **kwargs: Any) -> Call[Any]:
         """Run a child execution on any worker that lists the function, and give its result.
 
@@ -119,6 +124,7 @@ class Context:
     def detach(self, fn: Function[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Call[str]: ...
     @overload
     def detach(self, fn: str, /, *args: Any, **kwargs: Any) -> Call[str]: ...
+    @checks.in_engine
     def detach(self, fn: object, /, *args: Any, **kwargs: Any) -> Call[str]:
         """Start an independent execution, and give its id."""
         return ChildCall(self._workflow, Kind.DETACH, fn, args, kwargs)
@@ -189,6 +195,7 @@ class Context:
         # The block swallows no exception, which tells type checkers that a `return` in it returns.
         return Serving(self._workflow, handlers)  # type: ignore[return-value]
 
+    @checks.in_engine
     def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> AskCall[Any]:
         """Put a request to an execution exactly once, and wait for its answer. See `Engine.ask`.
 
@@ -196,6 +203,7 @@ class Context:
         """
         return AskCall(self._workflow, id, name, args, kwargs)
 
+    @checks.in_engine
     def set_state(self, name: str, value: object, /) -> Call[None]:
         """Set a named value for `Handle.state`, which outlasts `continue_as_new` and the end."""
         workflow, name = self._workflow, check_name(name, "a state's name")
@@ -208,6 +216,7 @@ class Context:
         arguments = b'{"value":%b}' % data
         return SimpleCall(workflow, Kind.STATE, name, open, _nothing, arguments=arguments)
 
+    @checks.in_engine
     def send(self, id: str, topic: str, value: object, /) -> Call[None]:
         """Put a message in an execution's mailbox, exactly once.
 
@@ -226,6 +235,7 @@ class Context:
 
         return SimpleCall(workflow, Kind.SEND, topic, open, _nothing, arguments=arguments)
 
+    @checks.in_engine
     def publish(self, value: object, /) -> Call[None]:
         """Add a value to the execution's progress stream, exactly once."""
         workflow = self._workflow

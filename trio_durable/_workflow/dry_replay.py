@@ -1,5 +1,6 @@
 """Running code against a journal with no store, no steps and no effects."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from .._records.journal import Called, Entry, Finished, Kind, OutcomeKind
 from .._steps.contexts import Contexts
 from .._steps.steps import StepHost, Steps
 from .._values import Codec
+from . import checks
 from .execute import execute, how_it_ended
 from .workflow import Workflow
 
@@ -95,7 +97,9 @@ async def dry_replay(
 
     async def replay(host: StepHost) -> None:
         workflow = _SilentWorkflow(run, registry, Steps(host, run, registry.codec, lambda: False))
-        with trio.CancelScope(shield=True):
+        # All the code of a finished execution has run before, the part after its last call too.
+        judged = checks.unchecked() if ended else contextlib.nullcontext()
+        with trio.CancelScope(shield=True), judged:
             await execute(workflow, fn, run.begin(workflow.turns, None))
 
     async with trio.open_nursery() as nursery:

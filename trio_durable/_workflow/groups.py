@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, overload
 import trio
 
 from .._functions.function import Function, definition_of
+from . import checks
 from .calls import Call, body_of, forgive, local_call
 from .nurseries import BranchNursery, Future, branch_of, is_outcome, stop_branches
 from .turns import Body, Branch, ParkingLot
@@ -59,6 +60,7 @@ class Nursery:
         return await self._branches.__aexit__(kind, error, traceback)
 
 
+@checks.in_engine
 def bind(workflow: Workflow, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:
     """The body of a branch that runs a durable function, or any async function."""
     if isinstance(fn, Function):

@@ -40,12 +40,14 @@ class Hazard(NamedTuple):
         """Whether it is sound on the private loop of an asyncio workflow."""
         return self.name.startswith("asyncio.") and self.name != "asyncio.to_thread"
 
-    def explain(self, where: str, name: str | None = None) -> str:
+    def explain(self, where: str, name: str | None = None, on_asyncio: bool = False) -> str:
         """The reason to block the code that calls it, perhaps through the function ``name``."""
         verb = "awaits" if self.does is _WAITS else "calls"
+        remedy = self.remedy
+        if on_asyncio and self.does in (_WAITS, _NOT_DURABLE):
+            remedy = "asyncio's own sleep, timeout, TaskGroup, Queue and Semaphore"
         reason = (
-            f"workflow code at {where} {verb} {name or self.name}, which {self.does}; "
-            f"use {self.remedy}"
+            f"workflow code at {where} {verb} {name or self.name}, which {self.does}; use {remedy}"
         )
         if self.does in (_WAITS, _NOT_DURABLE):
             return reason
@@ -293,13 +295,22 @@ def of_code(code: CodeType, globals: Mapping[str, Any]) -> Hazard | None:
 
 def of_builtin(function: Any, owner: object) -> Hazard | None:
     """The hazard that a C function may be, given its ``__self__``. `applies` has the last word."""
-    if owner is None or isinstance(owner, ModuleType):
-        return _BY_KEY.get(_key(function.__module__ or "", function.__name__))
-    for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
-        path = f"{str(cls.__module__).lstrip('_')}.{cls.__name__.lstrip('_')}.{function.__name__}"
-        if hazard := _BY_KEY.get(path):
-            return hazard
-    return None
+    if owner is None or type(owner) is ModuleType:
+        return _of_function(function.__module__, function.__name__)
+    return _of_method(owner if isinstance(owner, type) else type(owner), function.__name__)
+
+
+@functools.cache
+def _of_function(module: str | None, name: str) -> Hazard | None:
+    return _BY_KEY.get(_key(module or "", name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_method(cls: type, name: str) -> Hazard | None:
+    paths = (
+        f"{str(each.__module__).lstrip('_')}.{each.__name__.lstrip('_')}" for each in cls.__mro__
+    )
+    return next(filter(None, (_BY_KEY.get(f"{path}.{name}") for path in paths)), None)
 
 
 def applies(hazard: Hazard, owner: object, arguments: int | None) -> bool:

@@ -214,7 +214,7 @@ class _Reader(ast.NodeVisitor):
 
     def _report(self, hazard: hazards.Hazard | None, node: ast.expr) -> None:
         if hazard is not None and not (self._tour.on_asyncio and hazard.is_asyncios):
-            self._tour.found[hazard.explain(self._where(node))] = False
+            self._tour.found[hazard.explain(self._where(node), None, self._tour.on_asyncio)] = False
 
     def _order_in(self, fact: _Fact, node: ast.expr) -> str | None:
         """If going through a value meets the order of a set, where that came in."""
