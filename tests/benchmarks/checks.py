@@ -14,8 +14,7 @@ import trio_durable as durable
 from trio_durable._workflow import checks
 
 from . import orders
-from .ours import amendments
-from .support import each
+from .support import amendments, each
 from .values import make_order
 
 ROUNDS, WORKFLOWS = 40, 20
