@@ -14,9 +14,9 @@ from .compiler import Compiler
 from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, class_form, make_converter
 from .data import parse, same_data, short_name, tag_of, tagged, to_json
 from .errors import parse_error, read_error, write_error
-from .form import Reading, Walk
+from .form import Reading, Walk, load
 from .mismatch import Mismatch, Unstorable
-from .shape import Shape, dump, load
+from .shape import Shape, dump
 from .signature import Signature, call_tag, check_keywords, same_untyped_arguments
 
 

@@ -18,7 +18,7 @@ from .data import (
     tag_of,
     to_json,
 )
-from .form import Form, Walk, Wrapper, actual
+from .form import Form, Reading, Walk, Wrapper, actual, load
 from .hooks import Hooked, alike
 from .mismatch import Mismatch
 from .records import Fields
@@ -53,7 +53,7 @@ def same_value(form: Form, limit: int, old: Any, new: Any, old_data: Any = None)
 
 def _without_generated(form: Form, data: Any, earlier: Any) -> Any:
     data = from_json(to_json(data))  # A dump may share its parts.
-    for record, now, before in _aligned(form, data, earlier):
+    for record, now, before in aligned(form, data, earlier):
         for name in _added(record, now, before):
             if record.fields[name].generated:
                 del now[name if name in now else record.outside_keys[name]]
@@ -64,17 +64,17 @@ def _without_generated(form: Form, data: Any, earlier: Any) -> Any:
 
 def adds_fields(form: Form, data: Any, earlier: Any) -> bool:
     """Whether a dump has a field that the data which its value was read from lacks."""
-    return any(_added(*each) for each in _aligned(form, data, earlier))
+    return any(_added(*each) for each in aligned(form, data, earlier))
 
 
-def check_unchanged(form: Form, limit: int, data: Any, earlier: Any) -> None:
+def check_unchanged(form: Form, limit: int, data: Any, earlier: Any, context: Reading) -> None:
     """Raise Mismatch if a constructor changed a field as its value was read from ``earlier``."""
-    for record, now, before in _aligned(form, data, earlier):
+    for record, now, before in aligned(form, data, earlier):
         for name in record.fields if record.runs_user_code else ():
             if name in now and name in before and now[name] != before[name]:
                 field = record.fields[name].form
                 try:
-                    values = field.load(before[name]), field.load(now[name])
+                    values = load(field, before[name], context), field.load(now[name])
                 except Mismatch:
                     continue  # Hooks wrote it, in a way of their own.
                 if not same_value(field, limit, *values, before[name]):
@@ -99,14 +99,14 @@ def _content(data: Any) -> Any:
     return data
 
 
-def _aligned(form: Form, data: Any, earlier: Any) -> Iterator[_Aligned]:
+def aligned(form: Form, data: Any, earlier: Any) -> Iterator[_Aligned]:
     """Each object with fields in a dump that has a counterpart in earlier data of the same form."""
     form = actual(form)
     if type(data) not in (list, dict) or tag_of(data) == UNCHECKED:
         return
     if (inner := _inner(form, data)) is not None:
         is_outermost = isinstance(form, Described)
-        yield from _aligned(inner, data[CONTENT] if is_outermost else data, earlier)
+        yield from aligned(inner, data[CONTENT] if is_outermost else data, earlier)
         return
     data, earlier = _content(data), _content(earlier)
     if type(data) is not type(earlier):
@@ -129,7 +129,7 @@ def _aligned(form: Form, data: Any, earlier: Any) -> Iterator[_Aligned]:
         item = form.item if isinstance(form, Items) else form
         parts = [(item, *pair) for pair in zip(data, earlier, strict=False)]
     for part in parts:
-        yield from _aligned(*part)
+        yield from aligned(*part)
 
 
 def _inner(form: Form, data: Any) -> Form | None:

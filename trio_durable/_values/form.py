@@ -9,8 +9,9 @@ from itertools import chain
 from types import NoneType
 from typing import Any, TypeVar, cast
 
+from .._errors import DurableError
 from .data import SECRET, TAG, UNCHECKED, envelope, kind_of, tag_of, to_json, untagged
-from .mismatch import MAX_DEPTH, Mismatch, describe, too_big, too_deep
+from .mismatch import MAX_DEPTH, Mismatch, describe, raised_by, too_big, too_deep
 from .source import Direction, Shortcut, items_function
 
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})
@@ -98,13 +99,15 @@ def as_builtin(value: Any) -> Any:
 class Reading:
     """What the forms are told about the data of one load, and what they tell of it."""
 
-    __slots__ = ("incomplete", "is_input", "is_ours")
+    __slots__ = ("incomplete", "is_input", "is_ours", "members")
 
     def __init__(self, *, is_ours: bool = False, is_input: bool = False) -> None:
         #: Whether the codec wrote the data from a value of the declared type.
         self.is_ours = is_ours
         #: Whether it is an execution's input as it began, of which nothing may be dropped.
         self.is_input = is_input
+        #: By an enum's label: the data that its members had, where that may have changed.
+        self.members: dict[str, dict[str, Any]] = {}
         #: Whether the value got something from today's code, such as a default, and not from data.
         self.incomplete = False
 
@@ -247,6 +250,23 @@ class Recursion(Form):
         return self.target.resembles(data)
 
 
+def load(form: Form, data: Any, context: Reading) -> Any:
+    """The data's value. Raises only Mismatch."""
+    token = reading.set(context)
+    try:
+        return form.load(data)
+    except Mismatch:
+        raise
+    except RecursionError:
+        raise Mismatch("it is nested too deeply") from None
+    except DurableError as error:
+        raise Mismatch(str(error)) from error
+    except Exception as error:
+        raise raised_by("building the value", error) from error
+    finally:
+        reading.reset(token)
+
+
 def actual(form: Form) -> Form:
     while isinstance(form, Recursion):
         form = form.target
@@ -273,19 +293,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 _outcomes: ContextVar[dict[Any, tuple[Any, Any]] | None] = ContextVar("outcomes", default=None)
 
 
-@contextmanager
-def remembering() -> Iterator[None]:
-    """A block in which the methods marked `once` share one memory."""
-    outcomes = _outcomes.get()
-    token = _outcomes.set({} if outcomes is None else outcomes)
-    try:
-        yield
-    finally:
-        _outcomes.reset(token)
-
-
 def once(method: _Method) -> _Method:
-    """Remember what a method makes of the very same objects, until the outermost call ends.
+    """Remember what a method makes of the very same objects, until the outermost such call ends.
 
     A union may try several members on the same data, and each of them may hold unions in turn.
     Without a memory, every level of a recursive type would multiply the attempts below it.
@@ -305,6 +314,17 @@ def once(method: _Method) -> _Method:
         return outcome
 
     return cast(_Method, remembered)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """A block in which the methods marked `once` share one memory."""
+    outcomes = _outcomes.get()
+    token = _outcomes.set({} if outcomes is None else outcomes)
+    try:
+        yield
+    finally:
+        _outcomes.reset(token)
 
 
 class Unchecked(Wrapper):

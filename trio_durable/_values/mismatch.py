@@ -2,6 +2,7 @@
 
 import reprlib
 from types import NoneType
+from typing import Any
 
 from .._errors import LimitExceeded, SerializationError
 
@@ -26,6 +27,9 @@ class Mismatch(Exception):
     def at_item(self, key: object) -> "Mismatch":
         self.steps.append(f"[{brief(key)}]")
         return self
+
+    def at(self, place: int | str) -> "Mismatch":
+        return self.at_field(place[:100]) if isinstance(place, str) else self.at_item(place)
 
     def copy(self) -> "Mismatch":
         """The same refusal, with a path of its own to add to."""
@@ -65,6 +69,15 @@ def raised_by(source: str, error: Exception) -> Mismatch:
         text = ""
     mismatch = Mismatch(f"{source} raised {type(error).__name__}: {text}")
     mismatch.__cause__ = error
+    return mismatch
+
+
+def refused_by_pydantic(label: str, error: Any) -> Mismatch:
+    """A ValidationError's first fault. Its own text would repeat the input, which may be secret."""
+    first = error.errors(include_input=False)[0]
+    mismatch = Mismatch(f"{label} refused it: {first['msg'][:1000]}")
+    for step in reversed(first["loc"]):
+        mismatch.at(step)
     return mismatch
 
 

@@ -51,10 +51,10 @@ from .data import (
 )
 from .form import JSON_KINDS, Form, Unchecked, Walk, all_parts, reading
 from .hooks import alike
-from .mismatch import Mismatch, Unstorable, brief, raised_by
+from .mismatch import Mismatch, Unstorable, brief, raised_by, refused_by_pydantic
 from .records import Field, Fields, Record
 from .renames import apply_renames, renames_of
-from .scalars import Binary, EnumChoice
+from .scalars import Binary, EnumChoice, is_json_scalar
 from .unions import Union
 from .untyped import PLAIN
 
@@ -441,6 +441,19 @@ class Model(Record):
             return True
         return any(map(renames_of, self._classes_inside))
 
+    def describe(self, index: Callable[[Form], int]) -> list[Any]:
+        """Its part of an `Expectation`, with those of its checks that need none of its code."""
+        if self._is_root:
+            return ["any", self.label]
+        inner = {name: next(iter(field.form.parts())) for name, field in self.fields.items()}
+        part = ["model", self.label, {self.outside_keys[n]: index(f) for n, f in inner.items()}]
+        checks = _portable(self.cls.__pydantic_core_schema__, {}, ())
+        if checks["type"] == "any" or renames_of(self.cls):
+            return [*part, None]
+        fields = checks["fields"].items()
+        required = [name for name, it in fields if it["required"] and "validation_alias" not in it]
+        return [*part, required] if self._has_our_parts({}) else [*part, required, checks]
+
     @functools.cached_property
     def _classes_inside(self) -> set[type]:
         return {
@@ -490,12 +503,7 @@ class Model(Record):
         try:
             return validate(given, by_name=True, by_alias=True)
         except pydantic.ValidationError as error:
-            # Its own text would repeat the input, which may be secret or huge.
-            first = error.errors(include_input=False)[0]
-            mismatch = Mismatch(f"{self.label} refused it: {first['msg'][:1000]}")
-            for step in reversed(first["loc"]):
-                mismatch.at_field(step[:100]) if isinstance(step, str) else mismatch.at_item(step)
-            raise mismatch from None
+            raise refused_by_pydantic(self.label, error) from None
         except Exception as error:
             raise raised_by(f"validating {self.label}", error) from error
 
@@ -510,3 +518,49 @@ class Model(Record):
         known = {TAG, *self._names, *renames_of(self.cls)}
         knows = type(data) is dict and (self._is_root or data.keys() <= known)
         return knows and self.has_keys_of(data)
+
+
+_ANYTHING = {"type": "any"}
+_LEAVES = ("none", "bool", "int", "float", "decimal", "str", "uuid", "date", "time", "datetime")
+_CHILDREN = {"nullable": "schema", "list": "items_schema", "dict": "values_schema"}
+
+
+def _portable(core: Any, definitions: dict[str, Any], within: tuple[int, ...]) -> dict[str, Any]:
+    """A core schema as JSON, which takes at least what it does. Code that could mend input, such
+    as a validator that runs first, makes its part take anything.
+    """
+    if core is None or id(core) in within or len(within) > 12:
+        return _ANYTHING
+    kind = core["type"]
+    definitions = definitions | {each["ref"]: each for each in core.get("definitions", ())}
+    inner = functools.partial(_portable, definitions=definitions, within=(*within, id(core)))
+    if kind == "definition-ref":
+        return inner(definitions.get(core["schema_ref"]))
+    if kind in ("definitions", "function-after") or (kind == "default" and "on_error" not in core):
+        return inner(core["schema"])
+    if kind in _LEAVES:
+        return _settings(core)
+    if kind in _CHILDREN:
+        return _settings(core) | {_CHILDREN[kind]: inner(core.get(_CHILDREN[kind]))}
+    if kind == "enum" and core.get("sub_type") == "str" and "missing" not in core:
+        return {"type": "literal", "expected": [member.value for member in core["members"]]}
+    if kind == "literal" and all(type(each) is str for each in core["expected"]):
+        return {"type": kind, "expected": core["expected"]}
+    if kind != "model" or core.get("custom_init") or core["schema"]["type"] != "model-fields":
+        return _ANYTHING
+    fields = {
+        name: {
+            "type": "typed-dict-field",
+            "schema": inner(field["schema"]),
+            "required": field["schema"]["type"] != "default",
+            **{key: field[key] for key in ["validation_alias"] if key in field},
+        }
+        for name, field in core["schema"]["fields"].items()
+    }
+    return {"type": "typed-dict", "fields": fields, "config": _settings(core.get("config", {}))}
+
+
+def _settings(core: dict[str, Any]) -> dict[str, Any]:
+    """Those that JSON can hold, and that mean the same at any time."""
+    scalars = {key: item for key, item in core.items() if is_json_scalar(item)}
+    return {key: item for key, item in scalars.items() if key not in ("ref", "title", "now_op")}

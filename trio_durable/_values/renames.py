@@ -70,7 +70,7 @@ def renames_of(target: Any) -> Renames:
     for base in (*target.__bases__, *vars(target).get("__orig_bases__", ())):
         if isinstance(base := get_origin(base) or base, type):
             found |= renames_of(base)
-    return found | vars(target).get(_ATTRIBUTE, {})
+    return {**found, **vars(target).get(_ATTRIBUTE, {})}
 
 
 def apply_renames(data: dict[str, Any], renames: Renames, known: Collection[str]) -> dict[str, Any]:

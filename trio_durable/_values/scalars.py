@@ -22,8 +22,8 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from .data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, SECRET, envelope, tag_of, to_json
-from .form import Form, Walk
-from .mismatch import Mismatch, Unstorable, describe, raised_by
+from .form import Form, Walk, reading
+from .mismatch import Mismatch, Unstorable, brief, describe, raised_by, too_big
 from .renames import remedy, renames_of
 from .source import Direction, Shortcut
 
@@ -116,6 +116,8 @@ def read_offset(text: str) -> dt.tzinfo:
 
 
 SMALL_INT = 2**63
+# An input's outline lists no more of one enum's members.
+_MOST_MEMBERS = 256
 
 # Python may be set to refuse decimal text of more than 640 digits, which is slow to convert.
 _MAX_DECIMAL_BITS = 2048
@@ -293,7 +295,11 @@ class Decimals(Exact):
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not Decimal:
             return self.dump_other(value, walk)
-        walk.charge(len(text := _write_decimal(value)))
+        # The case of the exponent's letter depends on the thread's decimal context.
+        text = str(value).replace("e", "E")
+        walk.room -= len(text)
+        if walk.room < 0:
+            raise too_big(walk.limit)
         return text
 
     def load(self, data: Any) -> Any:
@@ -329,11 +335,6 @@ def _read_fraction(text: str) -> Fraction:
     return Fraction(int(numerator), int(denominator or 1))
 
 
-def _write_decimal(value: Decimal) -> str:
-    # The case of the exponent's letter depends on the thread's decimal context.
-    return str(value).replace("e", "E")
-
-
 _FORMS: list[Form] = [
     NONE,
     BOOL,
@@ -342,7 +343,7 @@ _FORMS: list[Form] = [
     FLOAT,
     Binary(bytes),
     Binary(bytearray),
-    Decimals(Decimal, "12.50", _write_decimal),
+    Decimals(Decimal, "12.50"),
     Exact(Fraction, "1/3", read=_read_fraction),
     Text(complex, "1+2j"),
     Text(UUID, "8f14e45f-ceea-467f-a0e6-1c3b5d9e7a21", msgspec.to_builtins, _read_uuid),
@@ -404,12 +405,26 @@ class Choice(Form):
         raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}") from None
 
 
+def _member_now(cls: Any, name: str) -> Any:
+    """The member that had this name."""
+    if (member := cls.__members__.get(renames_of(cls).get(name) or name)) is None:
+        problem = f"{cls.__name__} has no member {brief(name)}"
+        raise Mismatch(problem + remedy(cls.__name__, [name], list(cls.__members__)))
+    return member
+
+
 class EnumChoice(Choice):
     """An enum. A member is stored as its value if JSON can hold them all, and else as its name."""
 
     def __init__(self, cls: type[enum.Enum], options: Iterable[tuple[Any, Any]]) -> None:
         super().__init__(cls.__name__, options)
         self._cls = cls
+
+    def members(self) -> dict[str, Any]:
+        """The data of each member whose name doesn't imply it, as it doesn't a number."""
+        pairs = ((member.name, data) for (_, member), data in self._data.items())
+        found = {name: data for name, data in pairs if data not in (name, name.lower())}
+        return found if len(found) <= _MOST_MEMBERS else {}
 
     def _renamed(self, data: Any) -> Any:
         if type(data) is not str:
@@ -419,8 +434,23 @@ class EnumChoice(Choice):
         name = renames.get(data) or renames.get(data.upper())
         return self._cls.__members__.get(name or "")
 
+    def _stored_name(self, data: Any) -> str | None:
+        """The name of the member that an input's outline has for this data."""
+        for name, stored in reading.get().members.get(self.label, {}).items():
+            # Text that is still a member's value says which is meant, whatever its name has become.
+            is_evident = type(data) is str and name not in self._cls.__members__
+            is_same = type(stored) is type(data) and stored == data
+            if is_same and not (is_evident and super().resembles(data)):
+                return name
+        return None
+
     def resembles(self, data: Any) -> bool:
         return super().resembles(data) or self._renamed(data) is not None
+
+    def load(self, data: Any) -> Any:
+        if reading.get().members and (name := self._stored_name(data)) is not None:
+            return _member_now(self._cls, name)
+        return super().load(data)
 
     def load_other(self, data: Any) -> Any:
         if (member := self._renamed(data)) is not None:
@@ -439,6 +469,10 @@ class Flags(Form):
     def __init__(self, cls: type[enum.Flag]) -> None:
         self.label = cls.__name__
         self.classes = (cls,)
+        self._cls = cls
+
+    def members(self) -> dict[str, Any]:
+        return {member.name or "": member.value for member in self._cls}
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) not in self.classes:
@@ -446,9 +480,13 @@ class Flags(Form):
         return INT.dump(value.value, walk)
 
     def load(self, data: Any) -> Any:
-        bits = INT.load(data)
+        bits = unnamed = INT.load(data)
+        named = 0
+        for name, bit in reading.get().members.get(self.label, {}).items():
+            if bits & bit:
+                named, unnamed = named | _member_now(self._cls, name).value, unnamed & ~bit
         try:
-            return self.classes[0](bits)
+            return self._cls(named | unnamed)
         except Exception as error:
             raise raised_by(self.label, error) from error
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .._errors import DurableError, LimitExceeded
+from .._errors import LimitExceeded
 from .comparing import adds_fields
 from .data import SECRET, from_json, parse, tag_of, to_json
-from .form import Form, Reading, Walk, all_parts, reading, runs_user_code
+from .form import Form, Reading, Walk, all_parts, load, runs_user_code
 from .hooks import Hooked, alike
 from .mismatch import Mismatch, brief, raised_by, too_big, too_deep
 from .scalars import SMALL_INT, Verbatim
@@ -38,23 +38,6 @@ def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:
 
 def _differs_only_in_hooks(form: Form, value: Any, copy: Any) -> bool:
     return any(isinstance(part, Hooked) for part in all_parts(form)) and alike(value, copy)
-
-
-def load(form: Form, data: Any, context: Reading) -> Any:
-    """The data's value. Raises only Mismatch."""
-    token = reading.set(context)
-    try:
-        return form.load(data)
-    except Mismatch:
-        raise
-    except RecursionError:
-        raise Mismatch("it is nested too deeply") from None
-    except DurableError as error:
-        raise Mismatch(str(error)) from error
-    except Exception as error:
-        raise raised_by("building the value", error) from error
-    finally:
-        reading.reset(token)
 
 
 def _change(before: Any, after: Any) -> Mismatch:

@@ -7,8 +7,8 @@ A decorator's wrapper can tell a position from a keyword, so the object's tag ma
 was written: "call 2 3 2" is two arguments by position, then the stored keys 3 and 2 as keywords.
 
 An execution's *input* must not change with the code. It has the object as its content, with every
-argument whole and under its name, and beside that the defaults that the call left out. Neither the
-tag nor those defaults are shown.
+argument whole and under its name. Beside that are the defaults that the call left out, and the
+`Outline` of its types. Only the content is shown.
 """
 
 import re
@@ -41,12 +41,13 @@ from .data import (
     untagged,
 )
 from .expectation import expectation_of
-from .form import Form, Reading, Unchecked, Walk, actual
+from .form import Form, Reading, Unchecked, Walk, actual, load
 from .mismatch import Mismatch, Unstorable, describe, too_big
+from .outline import Outline, check_readings, members_in
 from .records import TypedKeys
-from .renames import apply_renames, remedy, renames_of
+from .renames import Renames, apply_renames, remedy, renames_of
 from .scalars import SMALL_INT
-from .shape import Shape, dump, load
+from .shape import Shape, dump
 from .untyped import PLAIN
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -58,13 +59,16 @@ _CALL_TAG = re.compile(CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
 
 # In an input: the keys that ``**kwargs`` took, so that it can't swallow a renamed parameter.
 _KEYWORDS = "$keywords"
+_OUTLINE = "$types"
 # The tags of a default that can't be stored, and of an argument that can be read but not stored.
 _NOT_STORED, _AS_SENT = "not-stored", "as-sent"
 # Holds a parameter's place in a call that passes a later one by position.
 _LEFT_OUT = object()
 
 
-class _Parameter:
+class _Storage:
+    """How one parameter's arguments and its default are stored."""
+
     def __init__(self, form: Form, limit: int, default: Any, anything: Form) -> None:
         self.shape = Shape(form, limit)
         self.default = default
@@ -92,6 +96,14 @@ class _StoredCall:
     is_input: bool
     #: Whether its sender may not have known the annotations.
     is_untyped: bool
+    #: An input's outline, if it isn't today's.
+    outline: dict[str, Any] | None
+
+    def reading(self) -> Reading:
+        context = Reading(is_ours=not self.is_untyped, is_input=self.is_input)
+        if self.outline is not None:
+            context.members = members_in(self.outline)
+        return context
 
 
 class Signature:
@@ -117,8 +129,8 @@ class Signature:
         self._binder = written.replace(parameters=parameters)
         self._positional = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
         self._positional_only = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
-        self._named: dict[str, _Parameter] = {}
-        self._variadic: dict[object, _Parameter] = {}
+        self._named: dict[str, _Storage] = {}
+        self._variadic: dict[object, _Storage] = {}
         self._unpacked: TypedKeys | None = None
         for parameter in parameters:
             self._add(parameter, compiler, scope)
@@ -154,8 +166,8 @@ class Signature:
             ) from None
 
     def _add(self, parameter: Parameter, compiler: Compiler, scope: Scope) -> None:
-        def made(form: Form) -> _Parameter:
-            return _Parameter(form, self._limit, parameter.default, compiler.described)
+        def made(form: Form) -> _Storage:
+            return _Storage(form, self._limit, parameter.default, compiler.described)
 
         what = f"parameter {parameter.name!r}"
         form, unpacks = self._form(what, parameter.annotation, compiler, scope)
@@ -198,7 +210,7 @@ class Signature:
                 raise TypeError(str(mismatch.explain("the keywords don't fit"))) from None
         return bound
 
-    def _parameter(self, key: str, call: Mapping[str, Any]) -> _Parameter:
+    def _parameter(self, key: str, call: Mapping[str, Any]) -> _Storage:
         """The parameter that takes one of a bound call's keys."""
         if is_position(key):
             if int(key) < len(self._positional):
@@ -226,15 +238,27 @@ class Signature:
         """`encode` for code that is replayed, and so must get the same defaults every time."""
         data, walk = self._dump(args, kwargs)
         tag = call_tag(data, len(args), kwargs)
-        return self._input(tag, data, Raw(self._write(data, walk)), {})
+        return self._input(tag, data, self._write(data, walk), {})
 
-    def _input(self, tag: str, given: dict[str, Any], content: Any, kept: dict[str, Any]) -> bytes:
-        omitted = (key for key in self._optional if key not in given)
-        defaults = {key: self._named[key].default_data for key in omitted}
-        whole = {TAG: tag, CONTENT: content, DEFAULTS: defaults | kept}
+    def _input(
+        self, tag: str, given: dict[str, Any], content: bytes, kept: dict[str, Any]
+    ) -> bytes:
+        defaults = {k: self._named[k].default_data for k in self._optional if k not in given}
+        whole = {TAG: tag, CONTENT: Raw(content), DEFAULTS: defaults | kept}
+        if not self._outline.is_same({}):
+            whole[_OUTLINE] = self._outline.stored_with(content)
         if self._variadic and (keywords := self._unnamed(given)):
             whole[_KEYWORDS] = keywords
         return to_json(whole)
+
+    @cached_property
+    def _outline(self) -> Outline:
+        parameters = self._named | {_variadic_name(kind): p for kind, p in self._variadic.items()}
+        return Outline({name: parameter.shape.form for name, parameter in parameters.items()})
+
+    def _renames(self) -> Renames:
+        unpacked = renames_of(self._unpacked.declared_by) if self._unpacked else {}
+        return {**unpacked, **renames_of(self._fn)}
 
     def _unnamed(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if key not in self._named and not is_position(key)]
@@ -278,15 +302,17 @@ class Signature:
             keywords = [keys[place] for place in places if place < len(keys)]
         is_untyped = not is_input and (count is not None or "0" in given)
         defaults = stored[DEFAULTS] if is_input else {}
-        unpacked = renames_of(self._unpacked.declared_by) if self._unpacked else {}
-        if renames := {**unpacked, **renames_of(self._fn)}:
+        if renames := self._renames():
             try:
                 given = apply_renames(given, renames, self._named)
                 defaults = apply_renames(defaults, renames, self._named)
             except Mismatch as mismatch:
                 raise self._unfit(mismatch.problem) from None
             keywords = [renames.get(key) or key for key in keywords]
-        call = _StoredCall(given, defaults, count, keywords, is_input, is_untyped)
+        outline = stored.get(_OUTLINE, {})
+        if not is_input or self._outline.is_same(outline):
+            outline = None
+        call = _StoredCall(given, defaults, count, keywords, is_input, is_untyped, outline)
         if tuple(given) != self._usual:
             call.given = self._rebind(call)
         if is_input and self._variadic:
@@ -332,29 +358,38 @@ class Signature:
     def _unfit(self, problem: str) -> SerializationError:
         return SerializationError(f"the arguments don't fit {self._name}: {problem}")
 
-    def _load(self, key: str, shape: Shape, item: Any, context: Reading) -> Any:
-        if type(item) is shape.verbatim:
+    def _load(
+        self, key: str, shape: Shape, item: Any, context: Reading, call: _StoredCall | None = None
+    ) -> Any:
+        """An argument's value. With ``call``, an input is checked to be what it was."""
+        if type(item) is shape.verbatim and (call is None or call.outline is None):
             return item
         try:
-            if context.is_input and tag_of(item) == _AS_SENT:
+            if tag_of(item) == _AS_SENT and call is not None and call.is_input:
                 return load(shape.form, untagged(item), Reading())
-            if context.is_input and tag_of(item) == _NOT_STORED:
+            if tag_of(item) == _NOT_STORED and context.is_input:
                 raise Mismatch("its default has changed, and the old one couldn't be stored")
             value = load(shape.form, item, context)
-            if context.is_input and shape.verify:
-                self._check_unchanged(shape.form, value, item)
+            if call is not None and call.is_input and (shape.verify or call.outline is not None):
+                self._check_unchanged(call, key, shape.form, value, item, context)
             return value
         except Mismatch as mismatch:
             action = f"argument {key!r} doesn't fit {self._name}"
             raise mismatch.explain(action, _root(key))  # noqa: B904
 
-    def _check_unchanged(self, form: Form, value: Any, item: Any) -> None:
+    def _check_unchanged(
+        self, call: _StoredCall, key: str, form: Form, value: Any, item: Any, context: Reading
+    ) -> None:
         try:
             again = dump(form, value, Walk(2 * self._limit), verify=False)
         except (Mismatch, LimitExceeded):
             return  # A new field's default can't be stored.
+        if call.outline is not None:
+            kind = Parameter.VAR_POSITIONAL if is_position(key) else Parameter.VAR_KEYWORD
+            name = key if key in self._named else _variadic_name(kind)
+            check_readings(call.outline, name, self._renames(), form, again, item)
         if again != item:
-            check_unchanged(form, 2 * self._limit, again, item)
+            check_unchanged(form, 2 * self._limit, again, item, context)
 
     def _items(self, call: _StoredCall) -> dict[str, tuple[Shape, Any]]:
         """What must be passed: the arguments, and each stored default that isn't today's."""
@@ -364,7 +399,8 @@ class Signature:
         }
         for key, item in call.defaults.items():
             parameter = self._named[key]
-            if key not in self._optional or not same_json(item, parameter.default_data):
+            is_todays = key in self._optional and same_json(item, parameter.default_data)
+            if not is_todays or (call.outline is not None and tag_of(item) != _NOT_STORED):
                 items.setdefault(key, (parameter.default_shape, item))
         return items
 
@@ -393,8 +429,8 @@ class Signature:
             context, named = Reading(is_ours=True), self._named
             return [self._load(key, named[key].shape, stored[key], context) for key in stored], {}
         call = self._read(stored)
-        context = Reading(is_ours=not call.is_untyped, is_input=call.is_input)
-        values = {key: self._load(key, *item, context) for key, item in self._items(call).items()}
+        context, items = call.reading(), self._items(call)
+        values = {key: self._load(key, *each, context, call) for key, each in items.items()}
         return self._arguments(call, values)
 
     def decode_completed(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any], bytes | None]:
@@ -405,9 +441,8 @@ class Signature:
         call = self._read(parse(data))
         values, changes = {}, {}
         for key, (shape, item) in self._items(call).items():
-            context = Reading(is_ours=not call.is_untyped, is_input=call.is_input)
-            values[key] = value = self._load(key, shape, item, context)
-            if not call.is_input:
+            values[key] = value = self._load(key, shape, item, context := call.reading(), call)
+            if not call.is_input or call.outline is not None:
                 changes[key] = _settled(shape, value, item)
             elif (whole := shape.complete(value, item, context)) is not None:
                 changes[key] = whole
@@ -420,7 +455,7 @@ class Signature:
         kept = {key: changes.get(key, item) for key, item in call.defaults.items()}
         count = len(self._positional) if call.count is None else call.count
         tag = call_tag(given, count, [key for key in call.keywords if key in given])
-        return *self.decode(completed := self._input(tag, given, given, kept)), completed
+        return *self.decode(completed := self._input(tag, given, to_json(given), kept)), completed
 
     def same(self, stored: bytes, current: bytes, *, replay: bool = True) -> bool:
         """Whether two calls give the function equal values, or leave them to its defaults.
@@ -433,17 +468,21 @@ class Signature:
         for key in old.given.keys() | new.given.keys():
             parameter = self._parameter(key, old.given if key in old.given else new.given)
             a, b = (self._value_at(key, parameter, call) for call in calls)
-            if key in old.given and key in new.given and same_json(old.given[key], new.given[key]):
+            is_in_both = key in old.given and key in new.given
+            if is_in_both and same_json(old.given[key], new.given[key]):
                 continue
             earlier = old.given.get(key) if replay else None
             if not same_value(parameter.shape.form, self._limit, a, b, earlier):
                 return False
         return True
 
-    def _value_at(self, key: str, parameter: _Parameter, call: _StoredCall) -> Any:
-        context = Reading(is_ours=not call.is_untyped)
+    def _value_at(self, key: str, parameter: _Storage, call: _StoredCall) -> Any:
+        context = call.reading()
+        context.is_input = False  # A call that is only compared may be read as other types.
         if key in call.given:
-            return self._load(key, parameter.shape, call.given[key], context)
+            item = call.given[key]
+            item = untagged(item) if tag_of(item) == _AS_SENT else item
+            return self._load(key, parameter.shape, item, context)
         if key in call.defaults and tag_of(call.defaults[key]) != _NOT_STORED:
             return self._load(key, parameter.default_shape, call.defaults[key], context)
         return parameter.default
@@ -454,7 +493,11 @@ def _settled(shape: Shape, value: Any, sent: Any) -> Any:
     try:
         return parse(shape.encode(value))
     except (SerializationError, LimitExceeded):
-        return envelope(_AS_SENT, sent)
+        return sent if tag_of(sent) == _AS_SENT else envelope(_AS_SENT, sent)
+
+
+def _variadic_name(kind: object) -> str:
+    return "*" if kind is Parameter.VAR_POSITIONAL else "**"
 
 
 def _root(key: str) -> str:
@@ -493,7 +536,8 @@ def with_defaults_of(arguments: bytes, recorded: bytes) -> bytes:
     """An input with the defaults of an earlier one that the same call recorded."""
     if arguments == recorded or not _is_input(stored := parse(arguments)):
         return arguments
-    earlier = parse(recorded)
+    if _is_input(earlier := parse(recorded)) and earlier[CONTENT] == stored[CONTENT]:
+        return recorded
     return to_json(stored | {DEFAULTS: earlier[DEFAULTS] if _is_input(earlier) else {}})
 
 
