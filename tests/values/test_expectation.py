@@ -3,7 +3,8 @@
 import datetime as dt
 import enum
 from dataclasses import dataclass, make_dataclass
-from typing import Literal
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
@@ -46,6 +47,21 @@ class Right:
 class Refund(pydantic.BaseModel):
     cents: int
     reason: str = pydantic.Field(alias="why")
+
+
+class Line(pydantic.BaseModel, extra="forbid", str_strip_whitespace=True):
+    sku: str = pydantic.Field(pattern="^[A-Z]+$")
+    count: int = pydantic.Field(1, ge=1)
+    price: Annotated[int, pydantic.BeforeValidator(lambda text: str(text).replace(",", ""))] = 0
+    speed: Literal["slow", "fast"] | None = None
+    parts: "list[Line]" = []
+
+
+class Basket(pydantic.BaseModel):
+    lines: list[Line] = pydantic.Field(min_length=1)
+    due: dt.datetime | None = None
+    refund: Refund | None = None
+    token: pydantic.SecretStr = None
 
 
 class Shorthand(pydantic.BaseModel):
@@ -109,6 +125,15 @@ def test_nothing_that_the_type_accepts_is_refused(declared, other, odd, data):
         (Cat | Dog, '{"$pytype": "Dog", "name": 5}', "at $.name"),
         (Refund, '{"cent": 5, "why": ""}', "at $.cents, this field of Refund is missing"),
         (Refund, "5", "expected Refund"),
+        (Refund, '{"cents": "1,500", "why": ""}', "at $.cents, Refund refused it: Input should be"),
+        (Refund | None, '{"cents": 5}', "at $.why"),
+        (Basket, '{"lines": []}', "at least 1 item"),
+        (Basket, '{"lines": [{"sku": "A", "count": "0"}]}', "at $.lines[0].count"),
+        (Basket, '{"lines": [{"sku": "a"}]}', "should match pattern"),
+        (Basket, '{"lines": [{"sku": "A", "speed": "warp"}]}', "'slow' or 'fast'"),
+        (Basket, '{"lines": [{"sku": "A", "cuont": 2}]}', "at $.lines[0].cuont"),
+        (Basket, '{"lines": [{"sku": "A"}], "due": "soon"}', "at $.due"),
+        (int, "5.0", "expected int"),
         (Left, '{"next": ' * 90 + "5" + "}" * 90, "got int 5"),
     ],
 )
@@ -132,6 +157,44 @@ def test_the_example_fits(annotation):
 def test_what_pydantic_would_convert_passes(annotation, text):
     assert codec.shape(annotation).decode(text).cents == 5
     expectation(annotation).check(text, "it")
+
+
+def test_nothing_that_a_model_accepts_is_refused():
+    shape, expected = codec.shape(Basket), expectation(Basket)
+    line = {"sku": " A ", "count": "2", "price": "1,500", "speed": None, "parts": [{"sku": "B"}]}
+    root = [{"lines": [line], "due": 0, "refund": {"cents": 1, "reason": ""}, "token": "t"}]
+    odd = [None, True, 1, 1.0, 0.5, "1", "A", "slow", "2030-06-01", [], {}, float("nan")]
+    odd += [Line(sku="A"), pydantic.SecretStr("A"), dt.datetime.now(ZoneInfo("Europe/Paris"))]
+    verdicts = set()
+    for holder, key in list(places(root)):
+        original = holder[key]
+        for holder[key] in [*odd, original]:
+            stored = codec.encode_untyped(root[0])
+            verdicts.add((passes(expected.check, stored, "it"), passes(shape.decode, stored)))
+    assert verdicts == {(True, True), (True, False), (False, False)}
+
+
+def test_an_instance_passes_though_a_deploy_has_changed_its_fields():
+    later = make_dataclass("Dog", ["nickname"])("Rex")
+    expectation(Cat | Dog).check(codec.encode_untyped(later), "it")
+    assert not passes(expectation(Cat).check, codec.encode_untyped(later), "it")
+
+
+def test_what_format_2_stored_is_understood():
+    old = Expectation(
+        b'[["record","Order",{"tags":1,"at":2,"pay":3,"by":4},["by"],true,false],'
+        b'["mapping","dict[int, Speed]",5,6],["row","tuple[date]",[7]],'
+        b'["model","Refund",{"cents":5},["cents"]],["union","list[Any] | int",[8,5]],'
+        b'["scalar","int"],["choice","Speed",["slow"]],["scalar","date"],["list","list[Any]",9],'
+        b'["any","Any"]]'
+    )
+    good = {"tags": {}, "at": ["2030-06-01"], "pay": {"cents": 0}, "by": []}
+    assert (old.label, old.example()) == ("Order", good)
+    old.check(to_json(good | {"tags": {"1": "slow"}, "by": 1}), "it")
+    wrong = {"tags": [{"x": "slow"}, {"1": "fast"}], "at": [[], ["x"]], "pay": [{}], "by": ["1"]}
+    for key, values in wrong.items():
+        assert not any(passes(old.check, to_json(good | {key: each}), "it") for each in values)
+    assert Expectation(b'[["scalar","bool"]]').choices() == [True, False]
 
 
 def test_choices_and_text():
