@@ -39,6 +39,9 @@ class Definition:
     deferred: bool = False
     # For a step whose first argument the engine doesn't make itself: wraps a test's replacement.
     adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    # For a transaction step: an attempt calls this in place of `plain`, with its `Info`, `plain`
+    # and the arguments.
+    caller: Callable[..., Any] | None = None
     # Whether it is called on the event loop, and not in a thread. A plain `def` wrapper around an
     # `async def` may block or may only hand the coroutine on, which its first call shows.
     on_loop: bool = attrs.field(init=False)
