@@ -38,7 +38,7 @@ def test_windows_gets_one_message_that_points_to_wsl():
 
 
 @pytest.mark.parametrize(
-    "package", ["", ".testing", ".scheduling", ".web", ".otel", ".aio", ".sql"]
+    "package", ["", ".testing", ".scheduling", ".web", ".otel", ".aio", ".sql", ".django"]
 )
 def test_public_names_are_listed_and_documented(package):
     module = importlib.import_module(f"trio_durable{package}")
