@@ -6,7 +6,7 @@ from trio_durable._records import keys
 from trio_durable._records.execution import Status, encode_record
 from trio_durable._records.items import Cleanup, Limiter, LimiterWaiter
 from trio_durable._records.journal import Called, Kind, OutcomeKind, Retried
-from trio_durable._stores import format2, format3, format3_inputs
+from trio_durable._stores import format2, format3
 from trio_durable._transitions import index, limit_usage, limiters, signals
 from trio_durable._transitions.find import Filter, find
 from trio_durable._transitions.fork import fork
@@ -55,7 +55,7 @@ def test_old_executions_are_listed_and_old_waiters_keep_their_place(world):
 
     world.store.write(store_as_format_1)
     world.store.write(lambda txn: list(format2.upgrade(txn)))
-    world.store.write(lambda txn: [*format3_inputs.upgrade(txn), *format3.upgrade(txn)])
+    world.store.write(lambda txn: list(format3.upgrade(txn)))
     world.store.write(check)
 
 
@@ -83,7 +83,7 @@ def test_format_2s_turns_go_on_behind_those_of_format_1(world):
             assert limit_usage.usage(txn, "door").holders == [following]
 
     world.store.write(store)
-    world.store.write(lambda txn: [*format3_inputs.upgrade(txn), *format3.upgrade(txn)])
+    world.store.write(lambda txn: list(format3.upgrade(txn)))
     world.store.write(check)
 
 
@@ -111,5 +111,5 @@ def test_old_messages_get_their_topics_and_replaced_failures_are_relisted(world)
         assert failed.own_id == "rows" and failed.id.startswith("rows~")
 
     world.store.write(store)
-    world.store.write(lambda txn: [*format3_inputs.upgrade(txn), *format3.upgrade(txn)])
+    world.store.write(lambda txn: list(format3.upgrade(txn)))
     world.store.write(check)

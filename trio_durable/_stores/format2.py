@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-import msgspec
 from msgspec.structs import replace
 
 from .._records import indexes, keys
@@ -10,7 +9,7 @@ from .._records.execution import FINAL, Execution, encode_record
 from .._records.items import Holder, decode_cleanup, decode_limiter
 from .._records.journal import Called, Kind, Retried, Settled, decode_entries
 from . import damage
-from .interface import Damaged, Transaction
+from .interface import Transaction
 
 _PAGE = 500
 
@@ -43,10 +42,8 @@ def _upgrade(txn: Transaction, execution: Execution) -> None:
             forked_from=_id_of(txn, bytes.fromhex(execution.origin.fork_point.split()[0])),
         )
     if execution.status not in FINAL:
-        try:
+        with damage.passed_over(keys.of(execution.serial, keys.JOURNAL)):
             _upgrade_open_calls(txn, execution)
-        except (Damaged, msgspec.DecodeError, UnicodeDecodeError) as error:
-            damage.report(f"execution {execution.id!r} is damaged: {error}", execution.serial)
     if execution.origin.started_by or execution.origin.forked_from or execution.calls.retrying:
         txn.save(execution)
     for key in indexes.keys_of(execution):

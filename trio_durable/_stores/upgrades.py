@@ -5,28 +5,20 @@ transaction that also records the new format and shuts out the code of older rel
 upgraded whole or not at all.
 """
 
-import base64
-import binascii
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from msgspec import msgpack
-
 from .._errors import StoreError
-from .._records.execution import FORMAT, Execution
-from . import damage, format2, format3, format3_inputs
-from .cipher import Cipher, key_id_of
+from .._records.execution import FORMAT
+from . import format2, format3
+from .cipher import Cipher
 from .encryption import EncryptingTransaction
 from .interface import Transaction
 from .keyring import enrol, read_keyring
 
 _logger = logging.getLogger("trio_durable")
-
-# In format 2, an encrypted reason follows this and a space, and encrypted tags are under this name.
-_ENCRYPTED = "\0encrypted"
 
 
 class Upgrade(NamedTuple):
@@ -44,10 +36,7 @@ class Upgrade(NamedTuple):
 
 UPGRADES: tuple[Upgrade, ...] = (
     Upgrade(2, "indexing every execution, and naming the holders of limits.", format2.upgrade),
-    Upgrade(
-        3, "converting old waiters and messages, and relisting failures.", format3_inputs.upgrade
-    ),
-    Upgrade(3, "naming the error of each rejected execution.", format3.upgrade),
+    Upgrade(3, "naming errors, and converting old waiters and messages.", format3.upgrade),
 )
 
 
@@ -88,7 +77,7 @@ def upgrade(
         txn = encrypting = EncryptingTransaction(txn, cipher)
         spill = partial(_hand_down_and, spill, encrypting)
         if found == 2:
-            seal = partial(format2.each_execution, convert=partial(_seal, encrypting))
+            seal = partial(format2.each_execution, convert=partial(format3.seal, encrypting))
             steps.insert(0, Upgrade(3, "encrypting more of each execution's record.", seal))
     for step in steps:
         _logger.warning("Format %d: %s", step.to_format, step.summary)
@@ -100,29 +89,3 @@ def upgrade(
 def _hand_down_and(spill: Callable[[], None], txn: EncryptingTransaction) -> None:
     txn.hand_down(forget=True)
     spill()
-
-
-def _seal(view: EncryptingTransaction, txn: Transaction, execution: Execution) -> None:
-    """Save a record of format 2, which encrypted its tags and reason each in its own place."""
-
-    def decrypted(kind: bytes, text: str) -> bytes | None:
-        plain = None
-        with suppress(binascii.Error):
-            data = base64.b64decode(text.encode())
-            if key_id_of(data):
-                plain = view.try_decrypt(kind + execution.id.encode(), data)
-        if plain is None:
-            execution.sealed += text.encode()
-        return plain
-
-    if _ENCRYPTED in execution.tags:
-        tags = decrypted(b"\1", execution.tags[_ENCRYPTED])
-        execution.tags = {}
-        with damage.passed_over(execution.serial):
-            execution.tags = msgpack.decode(tags, type=dict[str, str]) if tags else {}
-    if (reason := execution.blocked_reason) and reason.startswith(_ENCRYPTED):
-        plain = decrypted(b"\0", reason.removeprefix(_ENCRYPTED + " "))
-        execution.blocked_reason = (plain or b"the stored reason is damaged").decode(
-            errors="replace"
-        )
-    txn.save(execution)
