@@ -112,10 +112,4 @@ def fuzz(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Run the benchmarks, beside the peers."""
     session.install("-e", EVERYTHING, *group("tests", "bench"))
-    peers = session.cache_dir / "peers"
-    if shutil.which("npm"):
-        options = ["--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", peers]
-        session.run("npm", "install", *options, "@restatedev/restate-server", external=True)
-    found = peers.absolute().glob("node_modules/@restatedev/*/bin/restate-server")
-    env = {"RESTATE_SERVER": str(next(found, ""))}
-    session.run("python", "-m", "tests.benchmarks", *session.posargs, env=env)
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)

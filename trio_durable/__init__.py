@@ -1,8 +1,10 @@
 """Ordinary trio code that survives ``kill -9``."""
 
+from . import _platform as _platform
+
+# isort: split
 from trio import TooSlowError
 
-from . import _platform as _platform
 from ._api.asks import Ask
 from ._api.decorator import function, renamed
 from ._api.engine import Engine, open_engine
