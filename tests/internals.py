@@ -14,7 +14,7 @@ from trio_durable._steps.step import Step
 from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt, Unavailable
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._stores.location import is_url, open_store
-from trio_durable._transitions import asks, cron, held, lifecycle, queries, signals
+from trio_durable._transitions import asks, held, lifecycle, queries, signals
 from trio_durable._values import Expectation
 from trio_durable._worker.options import Options
 from trio_durable.testing._engine import options_for_tests
@@ -32,7 +32,6 @@ __all__ = [
     "Writer",
     "asks",
     "batcher",
-    "cron",
     "decode_handlers",
     "delay_after",
     "held",

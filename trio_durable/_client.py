@@ -35,7 +35,7 @@ from ._functions.function import AnyFunction, Function, check_function
 from ._lazy import Lazy
 from ._portal import block_on_trio, running_asyncio_loop
 from ._records.execution import FINAL, Status
-from ._records.schedule import CatchUp, Overlap
+from ._records.items import CatchUp, Overlap
 from ._stores.location import Location
 
 P = ParamSpec("P")

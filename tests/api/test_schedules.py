@@ -6,9 +6,9 @@ import trio
 
 import trio_durable as durable
 from tests.internals import Options, objection, stored_schedules
-from tests.internals import cron as cron_module
 from tests.support import DAY, work
 from tests.world import START, crash
+from trio_durable._transitions.schedules import cron_ticks
 
 HOUR = 3600
 
@@ -98,7 +98,7 @@ async def test_a_slow_job_gets_to_the_end_of_its_backlog(world):
     [("*/20 * * * * *", [40, 60, 80]), ("5,50 0 0 * * *", [50, DAY + 5, DAY + 50])],
 )
 def test_six_fields_go_on_from_the_middle_of_a_minute(cron, seconds):
-    following = cron_module.ticks(cron, "Europe/London", START.timestamp() + 20)
+    following = cron_ticks(cron, "Europe/London", START.timestamp() + 20)
     assert [next(following) - START.timestamp() for _ in seconds] == seconds
 
 

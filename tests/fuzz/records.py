@@ -24,12 +24,11 @@ from trio_durable import DurableError
 from trio_durable._inspect.history import fold
 from trio_durable._inspect.views import execution_info
 from trio_durable._operator.text import jsonable
-from trio_durable._records import asks, items
+from trio_durable._records import items
 from trio_durable._records.deltas import Deltas
 from trio_durable._records.execution import decode_execution, encode_record
+from trio_durable._records.items import decode_schedule, decode_worker_profile
 from trio_durable._records.journal import decode_failure
-from trio_durable._records.schedule import decode_schedule
-from trio_durable._records.worker import decode_worker_profile
 from trio_durable.testing import open_test_engine, replay
 
 READERS = [
@@ -45,8 +44,8 @@ READERS = [
     items.decode_stream_item,
     items.decode_named_value,
     items.decode_held_inputs,
-    asks.decode_receipt,
-    asks.decode_request,
+    items.decode_receipt,
+    items.decode_request,
 ]
 
 

@@ -15,7 +15,7 @@ import lmdb
 import pytest
 
 from trio_durable._records import keys
-from trio_durable._records.execution import Execution, OpenCalls, Route, Status
+from trio_durable._records.execution import Calls, Execution, Route, Status
 from trio_durable._stores import damage
 from trio_durable._stores.cipher import Cipher
 from trio_durable._stores.interface import MAX_KEY_BYTES, ORPHANS, WORK, topic_of
@@ -117,7 +117,7 @@ def test_a_new_store_is_empty(store):
 
 
 def test_what_is_written_outlives_the_store(place):
-    execution = sample("naïve ☃ '; --", 1, deadline=2.5, calls=OpenCalls((1, 2)))
+    execution = sample("naïve ☃ '; --", 1, deadline=2.5, calls=Calls((1, 2)))
     with closing(open_at(place)) as store:
         add(store, execution)
         put(store, {b"\0\xff": b"\0", b"empty": b""})

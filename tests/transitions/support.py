@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from trio_durable._records import keys, requests
 from trio_durable._records.execution import Origin, Parent, Route, Status, draft, new_token
 from trio_durable._records.journal import OutcomeKind
-from trio_durable._transitions import lifecycle
+from trio_durable._transitions import reuse
 from trio_durable._transitions.append import append
 
 
@@ -20,7 +20,7 @@ def drafted(txn, id, function="flow", **fields):
 
 
 def start(txn, id, function="flow", **fields):
-    lifecycle.start(txn, drafted(txn, id, function, **fields), b"{}")
+    reuse.start(txn, drafted(txn, id, function, **fields), b"{}", (), lambda *_: None)
 
 
 def claim(txn, id):

@@ -6,8 +6,8 @@ from trio_durable import Conflict
 from trio_durable._records import keys, requests
 from trio_durable._records.execution import Status
 from trio_durable._stores.damage import stand_in
-from trio_durable._transitions import lifecycle, limit_usage
-from trio_durable._transitions.fork import fork
+from trio_durable._transitions import lifecycle, limiters
+from trio_durable._transitions.rerun import fork
 
 from .support import acquire, finish, items, record, start, start_child, write
 
@@ -35,7 +35,7 @@ def queue_up(txn):
 
 
 def holders(world):
-    return world.store.read(lambda reader: limit_usage.usage(reader, "door").holders)
+    return world.store.read(lambda reader: limiters.usage(reader, "door").holders)
 
 
 @pytest.mark.parametrize("harm", [damage, lose, lambda txn, _: spoil(txn, DOOR + keys.QUEUE)])

@@ -10,7 +10,7 @@ from trio_durable._records.deltas import Deltas, Expander, difference, patch
 from trio_durable._records.execution import encode_record
 from trio_durable._records.journal import Called, Kind, OutcomeKind, Settled
 from trio_durable._transitions import queries
-from trio_durable._transitions.fork import fork
+from trio_durable._transitions.rerun import fork
 
 from .support import start, write
 

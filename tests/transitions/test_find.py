@@ -12,8 +12,8 @@ from trio_durable._records.items import decode_signal
 from trio_durable._records.journal import Called, Kind, OutcomeKind, Retried, Settled
 from trio_durable._transitions import lifecycle, queries
 from trio_durable._transitions.find import Filter, count, find
-from trio_durable._transitions.fork import fork
 from trio_durable._transitions.purge import purge
+from trio_durable._transitions.rerun import fork
 
 from .support import finish, items, record, start, start_child, write
 

@@ -7,9 +7,9 @@ from trio_durable._records.execution import Status, encode_record
 from trio_durable._records.items import Cleanup, Limiter, LimiterWaiter
 from trio_durable._records.journal import Called, Kind, OutcomeKind, Retried
 from trio_durable._stores import format2, format3
-from trio_durable._transitions import index, limit_usage, limiters, signals
+from trio_durable._transitions import basics, limiters, signals
 from trio_durable._transitions.find import Filter, find
-from trio_durable._transitions.fork import fork
+from trio_durable._transitions.rerun import fork
 
 from .support import acquire, finish, start, start_child, write
 
@@ -22,8 +22,8 @@ def store_as_format_1(txn):
         start(txn, id, id)
         write(txn, id, entries=[Called(0, "0.1", Kind.LIMIT, "door", b'{"n":1}')])
     place = b"\5" + keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt
-    limiters.add_cleanup(txn, txn.execution("holder"), KEY, Cleanup(limiter=DOOR))
-    limiters.add_cleanup(txn, txn.execution("waiter"), KEY, Cleanup(limiter=DOOR, place=place))
+    basics.add_cleanup(txn, txn.execution("holder"), KEY, Cleanup(limiter=DOOR))
+    basics.add_cleanup(txn, txn.execution("waiter"), KEY, Cleanup(limiter=DOOR, place=place))
     txn.put(DOOR + keys.QUEUE + place, encode_record(LimiterWaiter("waiter", KEY, 1)))
     txn.put(DOOR, encode_record(Limiter(1, None, [int(n == 5) for n in range(11)], used=1)))
     start_child(txn, "holder", "child", "0.2")
@@ -46,12 +46,12 @@ def test_old_executions_are_listed_and_old_waiters_keep_their_place(world):
         assert ids(roots=True) == ["holder", "waiter", "fork"]
         assert txn.execution("child").origin.started_by == "holder"
         assert txn.execution("fork").origin.forked_from == "child"
-        assert limit_usage.in_use(txn) == [("door", 1, None, 1, 1, ["holder"], ["waiter"])]
+        assert limiters.in_use(txn) == [("door", 1, None, 1, 1, ["holder"], ["waiter"])]
         start(txn, "new")
         acquire(txn, "new", fair_by="tenant")
         for id, following in [("holder", "waiter"), ("waiter", "new")]:
             finish(txn, id)
-            assert limit_usage.usage(txn, "door").holders == [following]
+            assert limiters.usage(txn, "door").holders == [following]
 
     world.store.write(store_as_format_1)
     world.store.write(lambda txn: list(format2.upgrade(txn)))
@@ -65,10 +65,10 @@ def test_format_2s_turns_go_on_behind_those_of_format_1(world):
         tickets = [keys.number(txn.tickets.take(txn.now)) + txn.tickets.salt for _ in range(3)]
         places = [*tickets[:2], keys.number(first_turn) + tickets[2]]
         start(txn, "holder")
-        limiters.add_cleanup(txn, txn.execution("holder"), KEY, Cleanup(limiter=DOOR))
+        basics.add_cleanup(txn, txn.execution("holder"), KEY, Cleanup(limiter=DOOR))
         for id, place in zip("abc", [b"\5" + each for each in places], strict=True):
             start(txn, id)
-            limiters.add_cleanup(txn, txn.execution(id), KEY, Cleanup(limiter=DOOR, place=place))
+            basics.add_cleanup(txn, txn.execution(id), KEY, Cleanup(limiter=DOOR, place=place))
             txn.put(DOOR + keys.QUEUE + place, encode_record(LimiterWaiter(id, KEY, 1)))
         waiting = [3 * (n == 5) for n in range(11)]
         record = [1, None, waiting, 1, 0, 0, None, 0, "door", {}, {5: first_turn}, first_turn, b""]
@@ -80,7 +80,7 @@ def test_format_2s_turns_go_on_behind_those_of_format_1(world):
         finish(txn, "b")
         for id, following in [("holder", "a"), ("a", "c"), ("c", "d")]:
             finish(txn, id)
-            assert limit_usage.usage(txn, "door").holders == [following]
+            assert limiters.usage(txn, "door").holders == [following]
 
     world.store.write(store)
     world.store.write(lambda txn: list(format3.upgrade(txn)))
@@ -101,7 +101,7 @@ def test_old_messages_get_their_topics_and_replaced_failures_are_relisted(world)
         finish(txn, "rows", OutcomeKind.TIMED_OUT)
         old = txn.execution("rows")
         txn.put(keys.of(old.serial, keys.REPLACED), encode_record(old))
-        index.unregister(txn, old)
+        basics.remove_from_lists(txn, old)
         txn.remove(old)
 
     def check(txn):

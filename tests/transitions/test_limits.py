@@ -1,13 +1,13 @@
 """Taking turns at a limit, naming its holders, and noticing a wait that may never end."""
 
 from trio_durable._records import keys, requests
-from trio_durable._transitions import lifecycle, limit_usage
+from trio_durable._transitions import lifecycle, limiters
 
 from .support import acquire, finish, items, start, start_child, write
 
 
 def holders(txn):
-    usage = limit_usage.usage(txn, "door")
+    usage = limiters.usage(txn, "door")
     return usage.holders if usage else []
 
 
@@ -65,7 +65,7 @@ def test_limits_in_use_are_listed_with_names_holders_and_waiters(world):
         write(txn, "b", requests.Acquire(b"r", "tokens", 5, 10, per=60, cost=3))
 
     world.store.write(story)
-    assert world.store.read(limit_usage.in_use) == [
+    assert world.store.read(limiters.in_use) == [
         ("<b>é", 1, None, 1, 0, ["a"], []),
         ("door", 2, None, 2, 2, ["a", "b"], ["d", "c"]),
         ("tokens", 10, 60, 3, 0, [], []),

@@ -10,8 +10,8 @@ import trio
 import trio_durable as durable
 from trio_durable._records import keys
 from trio_durable._records.journal import Finished, Retried, Settled
-from trio_durable._transitions import limit_usage, queries
-from trio_durable._transitions.retry import retry
+from trio_durable._transitions import limiters, queries
+from trio_durable._transitions.rerun import retry
 
 from .support import items, record
 
@@ -208,7 +208,7 @@ async def test_a_retry_and_its_children_wait_for_the_permit_that_it_held(world):
         await trio.sleep(1)
         await again(engine)
         await trio.sleep(50)
-        assert world.store.read(lambda reader: limit_usage.usage(reader, "door").waiters) == ["it"]
+        assert world.store.read(lambda reader: limiters.usage(reader, "door").waiters) == ["it"]
         assert outside.begun["a2"] == 1
         assert await result(engine) == "a1a2"
     assert set(outside.done.values()) == {1}

@@ -12,10 +12,9 @@ from tests.support import status
 from tests.world import crash
 from trio_durable._records import keys
 from trio_durable._records.execution import encode_record
-from trio_durable._records.schedule import record_key
 from trio_durable._stores.lmdb import layout
 from trio_durable._stores.postgres.address import parse_address
-from trio_durable._transitions import cron, lifecycle, limiters, purge, schedules, workers
+from trio_durable._transitions import lifecycle, limiters, purge, schedules, workers
 
 HOUR = 3600
 
@@ -65,10 +64,10 @@ async def add_spoiled_schedule(world, name, **fields):
     async with world.engine() as client:
         await client.schedule(name, "*/10 * * * *", job).catch_up("all")
     if not fields:
-        damage(world, record_key(name))
+        damage(world, keys.schedule(name))
         return
     spoiled = replace(world.store.read(lambda view: schedules.existing(view, name)), **fields)
-    world.store.write(lambda txn: txn.put(record_key(name), encode_record(spoiled)))
+    world.store.write(lambda txn: txn.put(keys.schedule(name), encode_record(spoiled)))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ async def test_a_worker_that_can_load_the_zone_fires_what_another_cannot(world, 
     async with world.engine([job]) as first:
         await first.schedule("s", "0 * * * *", job).timezone("Europe/Paris")
         with monkeypatch.context() as patch:
-            patch.setattr(cron, "ZoneInfo", {}.__getitem__)
+            patch.setattr(schedules, "ZoneInfo", {}.__getitem__)
             await trio.sleep(HOUR + 100)
             assert "Europe/Paris" in (await problems(first))["s"]
             with pytest.raises(ValueError, match="tzdata"):
@@ -128,7 +127,7 @@ async def test_the_execution_of_a_damaged_schedule_can_finish(world):
     async with world.engine([job]) as engine:
         await engine.schedule("s", "@daily", job, 10)
         handle = await engine.trigger("s")
-        damage(world, record_key("s"))
+        damage(world, keys.schedule("s"))
         await handle.result()
 
 

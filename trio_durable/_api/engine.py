@@ -29,16 +29,14 @@ from .._stores.location import Location
 from .._transitions import held, lifecycle, signals
 from .._transitions.basics import existing
 from .._transitions.find import Filter
-from .._transitions.fork import fork
-from .._transitions.retry import retry
+from .._transitions.rerun import fork, retry
 from .._values import Codec
 from .._worker.options import Options
 from ..scheduling._policy import check_priority
 from .asks import Ask
 from .handle import Handle, Reference
 from .health import Health, health_of
-from .purging import purge_older_than
-from .runtime import Runtime, open_runtime
+from .runtime import Runtime, open_runtime, purge_older_than
 from .schedules import ScheduleCalls
 from .starts import Invocation, Start, message
 

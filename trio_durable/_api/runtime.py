@@ -1,4 +1,4 @@
-"""An engine's life: its tasks, recovery on the way in, and the drain on the way out."""
+"""An engine's life: its tasks, recovery on the way in, purging, and the drain on the way out."""
 
 import contextlib
 import functools
@@ -17,17 +17,19 @@ from .._inspect.inspector import Inspector
 from .._records.execution import Status
 from .._steps.exits import stops_process
 from .._steps.loops import watch_loops
+from .._stores.interface import CommitInDoubt, Unavailable
 from .._transitions import lifecycle, sweep
 from .._transitions.find import Filter
+from .._transitions.purge import FULL_BATCH, Purged, postpone, purge
 from .._worker.options import Options
 from .._worker.timers import Timers
 from .._worker.worker import Worker
-from .purging import purge_older_than
 
 logger = logging.getLogger("trio_durable")
 
 # So that retention deletes in batches, not once for each execution.
 _PURGE_SPACING = 0.5
+_LINES_PER_PURGE = 10
 
 
 class Attachment(ABC):
@@ -229,3 +231,32 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
             await batcher.unregister(name)
     if failure := runtime.fatal or failure:
         raise failure
+
+
+async def purge_older_than(batcher: Batcher, seconds: float) -> Purged:
+    """Delete what finished at least so long ago, and log what couldn't be deleted."""
+    finished_by = batcher.store.now() - seconds
+    size, deleted, problems = FULL_BATCH, 0, 0
+    while True:
+        try:
+            purged = await batcher.write(
+                functools.partial(purge, finished_by=finished_by, size=size)
+            )
+        except (Unavailable, CommitInDoubt):
+            raise
+        except StoreError as error:
+            # One of them may be to blame. And deleting takes room, which a full store lacks.
+            if size == 1:
+                name = await batcher.write(lambda txn: postpone(txn, finished_by))
+                if name is None:
+                    raise
+                if (problems := problems + 1) <= _LINES_PER_PURGE:
+                    logger.error("the purge of execution %r is held up: %s", name, error)
+            size = max(1, size // 4)
+            continue
+        size = min(size + 1, FULL_BATCH)
+        deleted += purged.deleted
+        if not purged.more:
+            if problems > _LINES_PER_PURGE:
+                logger.error("%d more executions could not be purged", problems - _LINES_PER_PURGE)
+            return purged._replace(deleted=deleted)

@@ -21,10 +21,10 @@ from .._inspect.schedules import ScheduleInfo, schedule_infos
 from .._lazy import Lazy
 from .._portal import portable
 from .._records.execution import Execution, Status
-from .._records.schedule import CatchUp, Overlap, Schedule
+from .._records.items import CatchUp, Overlap, Schedule
 from .._stores.interface import Reader, Transaction
 from .._transitions import schedules
-from .._transitions.cron import UnusableTiming, ticks
+from .._transitions.schedules import UnusableTiming, cron_ticks
 from .._values import as_written
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
@@ -118,7 +118,7 @@ class ScheduleCalls(ABC):
         :raises ValueError: If this process can't load its time zone or expression.
         """
         schedule = await _stored_schedule(self._batcher, name)
-        ticks(schedule.cron, schedule.timezone, self._batcher.store.now())
+        cron_ticks(schedule.cron, schedule.timezone, self._batcher.store.now())
         await self._change_schedule(name, schedules.resume)
 
     async def trigger(self, name: str, /, *, key: str | None = None) -> Handle[Any]:
@@ -240,7 +240,7 @@ async def past_ticks(batcher: Batcher, name: str, start: datetime, end: datetime
     # One that ran early would take its id, and so not run when its time came.
     until = min(until, math.nextafter(batcher.store.now(), math.inf))
     # Ticks are whole seconds.
-    following = ticks(schedule.cron, schedule.timezone, math.ceil(since) - 1)
+    following = cron_ticks(schedule.cron, schedule.timezone, math.ceil(since) - 1)
     found: list[float] = []
     for tick in itertools.takewhile(lambda tick: tick < until, following):
         if len(found) == MAX_BACKFILL_TICKS:
@@ -267,7 +267,7 @@ def _check_cron(cron: str, now: float) -> str:
     text = " ".join(check_name(cron, "a cron expression").split())
     text = _NICKNAMES.get(text.lower(), text)
     try:
-        if next(ticks(text, "UTC", now), None) is not None:
+        if next(cron_ticks(text, "UTC", now), None) is not None:
             return text
         fault = "it never comes due"
     except UnusableTiming as error:

@@ -17,19 +17,14 @@ from .._lazy import Lazy
 from .._records.execution import ANY_VERSION, Execution, Mail, Route, draft, new_token
 from .._records.indexes import check_tags
 from .._stores.interface import Reader, Transaction
-from .._transitions import lifecycle, queries, reuse
-from .._transitions.basics import existing
+from .._transitions import queries, reuse
 from .._values import Codec, plain
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
 from .handle import Handle, Reference
 from .runtime import Runtime
 
-T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-
-# The execution that has an id, and the arguments that it was started with.
-_Taken = tuple[Execution, bytes]
 
 
 class StartKeywords(TypedDict, total=False):
@@ -227,35 +222,26 @@ class Start(Lazy[T_co]):
     async def _store(self) -> tuple[bytes, bool]:
         """Once the id is on the disk, give its execution's serial, and whether that is new."""
         new, batcher, worker = self._draft(), self._runtime.batcher, self._runtime.worker
-        if self._options.reuse or self._messages:
-            start = functools.partial(
-                reuse.start,
-                draft=new,
-                arguments=self._call.arguments,
-                messages=self._messages,
-                check_repeat=self._check_repeat,
-            )
-            return await self._queue(new, start)
+        is_plain = not (self._options.reuse or self._options.delay or self._messages)
         # Only a local store can be asked whether the id is free without a wait.
-        if worker is not None and batcher.store.local and not self._options.delay:
+        if worker is not None and batcher.store.local and is_plain:
             if (taken := batcher.read_here(self._holder)) is not None:
                 await trio.lowlevel.checkpoint()
-                return self._check_repeat(*taken), False
+                self._check_repeat(*taken)
+                return taken[0].serial, False
             first_write = worker.start_here(new, self._call.arguments)
             if first_write is not None and (serial := await batcher.wait_for(first_write)):
                 return serial, True
-        serial, taken = await self._queue(new, functools.partial(self._start, new))
-        return (serial, True) if taken is None else (self._check_repeat(*taken), False)
+        return await self._queue(new)
 
-    def _holder(self, reader: Reader) -> _Taken | None:
+    def _holder(self, reader: Reader) -> tuple[Execution, bytes] | None:
         taken = reader.execution(self._id)
         return None if taken is None else (taken, queries.first_arguments(reader, taken))
 
-    def _start(self, new: Execution, txn: Transaction) -> tuple[bytes, _Taken | None]:
-        taken = lifecycle.start(txn, new, self._call.arguments)
-        return existing(txn, new.id).serial, taken
+    async def _queue(self, new: Execution) -> tuple[bytes, bool]:
+        def start(txn: Transaction) -> tuple[bytes, bool]:
+            return reuse.start(txn, new, self._call.arguments, self._messages, self._check_repeat)
 
-    async def _queue(self, new: Execution, start: Callable[[Transaction], T]) -> T:
         runtime, worker = self._runtime, self._runtime.worker
         served = new.route in runtime.options.routes
         if not served and worker is not None:
@@ -269,12 +255,10 @@ class Start(Lazy[T_co]):
             if slots is not None:
                 slots.arriving -= 1
 
-    def _check_repeat(self, taken: Execution, arguments: bytes) -> bytes:
-        """The serial of the execution that has the id, if this is the call that started it."""
+    def _check_repeat(self, taken: Execution, arguments: bytes) -> None:
         call = self._call
         aliases = () if call.signature is None else call.signature.names
         check_repeat(call.name, call.arguments, call.matches, taken, arguments, aliases)
-        return taken.serial
 
 
 def check_repeat(

@@ -123,8 +123,9 @@ class InputWait(Pending):
 
     def begin(self) -> None:
         """Listen, and tell the store what this code accepts, so that a sender can be refused."""
-        if self.call.kind is Kind.PROMISE:
-            self.calls.journal.command(requests.Expect(self.call.name, expectation_of(self.shape)))
+        expects = expectation_of(self.shape)
+        if self.call.kind is Kind.PROMISE or expects != self.call.expects:
+            self.calls.journal.command(requests.Expect(self._key, self.call.id, expects))
         self.calls.inbox.listen(self._key, self, outside=True, old=self.old)
 
     def on_signal(self, key: bytes, signal: Signal) -> None:

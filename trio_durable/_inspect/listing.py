@@ -15,11 +15,12 @@ import msgspec
 from .._errors import DurableError
 from .._records import indexes
 from .._records.execution import ANY_VERSION, FINAL, Execution, Route, Status
+from .._records.items import WorkerProfile
 from .._records.journal import Kind
-from .._records.worker import WorkerProfile
 from .._stores.interface import Reader
 from .._transitions import queries
-from .._transitions.find import Filter, count, find, lists_under
+from .._transitions.basics import groups_under
+from .._transitions.find import Filter, count, find
 from .._transitions.workers import deaths, profiles
 from .._values import ErrorSummary
 from .history import HistoryEntry, error_of, moment, open_call
@@ -152,7 +153,7 @@ def failures(reader: Reader, wanted: Filter, most: int) -> list[tuple[Filter, Co
     """The rejected executions that match, by function and error: each group, and its latest."""
     wanted = attrs.evolve(wanted, status=Status.REJECTED)
     found = []
-    for prefix in lists_under(reader, indexes.FAILURES, indexes.ENDING_BYTES):
+    for prefix in groups_under(reader, indexes.FAILURES, -indexes.ENDING_BYTES):
         if (member := _member_of(reader, prefix)) is None:
             continue
         function, error = member.function, member.error or ""

@@ -12,9 +12,9 @@ from .._records.execution import FINAL, Execution, Status
 from .._records.items import StreamItem, decode_handlers, decode_signal
 from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._stores.interface import Reader
-from .._transitions import asks, progress, queries, retry, signals
+from .._transitions import asks, progress, queries, rerun, signals
 from .._transitions.basics import existing
-from .._transitions.limit_usage import LimitUsage, usage
+from .._transitions.limiters import LimitUsage, usage
 from .._values import ErrorSummary, Expectation, describe_error, masked
 from . import history
 from .history import Calls, Timing, Window, backwards, is_short, moment, timing
@@ -115,7 +115,7 @@ def look_at(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overview
         state_of(reader, execution),
         calls.read(reader, execution),
         timing(reader, execution),
-        retry.refusal(reader, execution) if may_retry else None,
+        rerun.refusal(reader, execution) if may_retry else None,
     )
 
 

@@ -10,17 +10,15 @@ from .._errors import SerializationError
 from .._functions.registry import Registry
 from .._records import keys
 from .._records.execution import ANY_VERSION, FINAL, Execution, Status
-from .._records.schedule import (
+from .._records.items import (
     CatchUp,
     Overlap,
     Schedule,
-    backfill_prefix,
     decode_schedule,
-    problem_key,
 )
 from .._stores.damage import load_all
 from .._stores.interface import Damaged, Reader
-from .._transitions import cron
+from .._transitions import schedules
 from .._transitions.basics import never_ran
 from .._transitions.schedules import DAMAGED, ON_TIME_SECONDS
 from .._values import masked
@@ -108,8 +106,8 @@ def objection(registry: Registry, schedule: Schedule | None) -> str | None:
     if schedule is None:
         return DAMAGED
     try:
-        cron.ticks(schedule.cron, schedule.timezone, schedule.next_at or 0)
-    except cron.UnusableTiming as error:
+        schedules.cron_ticks(schedule.cron, schedule.timezone, schedule.next_at or 0)
+    except schedules.UnusableTiming as error:
         return str(error)
     name, version = schedule.function, schedule.version
     if (name, ANY_VERSION) not in registry.functions:
@@ -147,7 +145,7 @@ def _info(reader: Reader, schedule: Schedule) -> ScheduleInfo:
         paused=paused,
         next_at=None if paused or schedule.next_at is None else moment(schedule.next_at),
         last_id=schedule.last_id,
-        backfilling=bool(reader.salvage(backfill_prefix(schedule.name), limit=1)),
+        backfilling=bool(reader.salvage(keys.backfill(schedule.name), limit=1)),
         dropped=schedule.dropped,
         dropped_in_a_row=schedule.dropped_in_a_row,
         dropped_at=None if schedule.dropped_at is None else moment(schedule.dropped_at),
@@ -158,7 +156,7 @@ def _info(reader: Reader, schedule: Schedule) -> ScheduleInfo:
 
 def _problem(reader: Reader, schedule: Schedule) -> str | None:
     try:
-        if noted := reader.get(problem_key(schedule.name)):
+        if noted := reader.get(keys.problem(schedule.name)):
             return noted.decode(errors="replace")
     except Damaged:
         return "a worker failed to fire it; its log says why"

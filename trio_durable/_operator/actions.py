@@ -18,10 +18,9 @@ from .._records.requests import Question
 from .._stores.damage import UNREADABLE
 from .._stores.interface import Damaged, Reader, Transaction
 from .._transitions import asks, lifecycle
-from .._transitions.basics import existing
+from .._transitions.basics import existing, find_listed
 from .._transitions.find import Filter, find
-from .._transitions.index import find_listed
-from .._transitions.retry import retry
+from .._transitions.rerun import retry
 from .text import quoted
 
 # Small enough that workers' own commits never wait long behind one.

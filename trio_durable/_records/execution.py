@@ -17,7 +17,7 @@ FORMAT = 3
 # Started by name, so the first engine to claim it picks the version.
 ANY_VERSION = 0
 
-# The length that `OpenCalls.positions` is cut to.
+# The length that `Calls.positions` is cut to.
 OPEN_CALLS_LISTED = 20
 
 
@@ -53,11 +53,11 @@ class Parent(msgspec.Struct, array_like=True, frozen=True, gc=False):
     key: bytes
 
 
-class _Part(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class _FieldGroup(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Fields of an `Execution` that change together. Copies share it, so it is replaced whole."""
 
 
-class Origin(_Part, frozen=True):
+class Origin(_FieldGroup, frozen=True):
     """Where an execution came from. Its start sets this."""
 
     parent: Parent | None = None
@@ -75,7 +75,7 @@ class Origin(_Part, frozen=True):
     first_id: str | None = None
 
 
-class OpenCalls(_Part, frozen=True):
+class Calls(_FieldGroup, frozen=True):
     """The calls that have no outcome yet. Writing to the journal changes this."""
 
     # Positions of the latest entry of the oldest few, and how many there are in all.
@@ -85,7 +85,7 @@ class OpenCalls(_Part, frozen=True):
     retrying: int = 0
 
 
-class Progress(_Part, frozen=True):
+class Progress(_FieldGroup, frozen=True):
     """What open calls have stored. Publishing and checkpoints change this."""
 
     published: int = 0
@@ -93,7 +93,7 @@ class Progress(_Part, frozen=True):
     has_saved: bool = False
 
 
-class Holds(_Part, frozen=True):
+class Holds(_FieldGroup, frozen=True):
     """What must be let go when it ends. Limits and children change this."""
 
     # Children awaited, and permits held or wanted.
@@ -102,7 +102,7 @@ class Holds(_Part, frozen=True):
     permits_owed: int = 0
 
 
-class Mail(_Part, frozen=True):
+class Mail(_FieldGroup, frozen=True):
     """Its mailboxes. Sending, reading and closing change this."""
 
     messages: int = 0
@@ -113,7 +113,7 @@ class Mail(_Part, frozen=True):
     has_read: bool = False
 
 
-class Asks(_Part, frozen=True):
+class Asks(_FieldGroup, frozen=True):
     """The requests put to it. Asking and answering change this."""
 
     # Requests so far, and those of them that have a receipt.
@@ -123,7 +123,7 @@ class Asks(_Part, frozen=True):
     answer_expiry: float | None = None
 
 
-class Crashes(_Part, frozen=True):
+class Crashes(_FieldGroup, frozen=True):
     """Deaths of its process since it last made progress. Recovery changes this."""
 
     count: int = 0
@@ -133,7 +133,7 @@ class Crashes(_Part, frozen=True):
     on_trial: bool = False
 
 
-class Mending(_Part, frozen=True):
+class Mending(_FieldGroup, frozen=True):
     """What has been tried to get it going. Blocking, resuming and retrying change this."""
 
     # Times that it has been retried in place, each of which rewrote its journal.
@@ -189,7 +189,7 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     sealed: bytes = b""
 
     origin: Origin = Origin()
-    calls: OpenCalls = OpenCalls()
+    calls: Calls = Calls()
     progress: Progress = Progress()
     holds: Holds = Holds()
     mail: Mail = Mail()

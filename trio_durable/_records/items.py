@@ -1,8 +1,10 @@
 """The smaller records in a store's ordered map."""
 
+from typing import Literal
+
 import msgspec
 
-from .execution import Parent
+from .execution import Parent, Route
 from .journal import Kind, OutcomeKind
 
 
@@ -21,9 +23,10 @@ class Signal(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Expected(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """What the wait on a promise accepts, in the code of the worker that last ran it."""
+    """What a wait accepts, in the code of the worker that last ran it."""
 
     worker: str
+    call_id: str
     expects: bytes
 
 
@@ -66,7 +69,7 @@ class Receipt(msgspec.Struct, array_like=True, frozen=True, gc=False):
     arguments: bytes = b""
 
 
-class Parameter(msgspec.Struct, frozen=True, gc=False):
+class HandlerParameter(msgspec.Struct, frozen=True, gc=False):
     """One parameter of a handler. A serving block's `Called.expects` lists them by handler."""
 
     name: str
@@ -186,6 +189,66 @@ class StreamItem(msgspec.Struct, array_like=True, frozen=True, gc=False):
     run: int = 0
 
 
+Overlap = Literal["skip", "allow"]
+CatchUp = Literal["latest", "all", "none"]
+
+
+class Schedule(msgspec.Struct, array_like=True, kw_only=True, gc=False):
+    """A cron schedule. Times are Unix seconds on the store's clock."""
+
+    name: str
+    cron: str
+    timezone: str
+    overlap: Overlap
+    catch_up: CatchUp
+    function: str
+    version: int
+    arguments: bytes
+    by_name: bool
+    target: str
+    priority: int
+    # The earliest tick that has been neither started nor dropped.
+    next_at: float | None = None
+    alarm_at: float | None = None
+    # The execution that must finish before the next may start, under "skip".
+    last_id: str | None = None
+    # Ticks up to this time were missed, so they don't count as overlapping.
+    missed_until: float = 0
+    paused_at: float | None = None
+    # The start and end of past pauses, kept while ticks from before them are still owed.
+    pauses: tuple[tuple[float, float], ...] = ()
+    # Whether a backfill started ``last_id``. Ticks that come during it are missed, not skipped.
+    last_is_backfill: bool = False
+    # Ticks that its overlap or catch-up policy has dropped: all, those since one last started, and
+    # when the latest was.
+    dropped: int = 0
+    dropped_in_a_row: int = 0
+    dropped_at: float | None = None
+
+    @property
+    def route(self) -> Route:
+        """What an engine must serve to run its ticks."""
+        return Route(self.target, self.function, self.version)
+
+
+class WorkerProfile(msgspec.Struct, array_like=True, frozen=True, kw_only=True, gc=False):
+    """Where a worker runs and what it serves. It may outlive the worker for a while."""
+
+    name: str
+    host: str
+    pid: int
+    started_at: float
+    concurrency: int
+    routes: tuple[Route, ...]
+
+
+class Death(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A worker that ended without saying so, and when another found that out."""
+
+    profile: WorkerProfile
+    at: float
+
+
 class WorkerLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """How busy a worker is: a hint for those of the same ``group``, which serve the same routes."""
 
@@ -211,8 +274,11 @@ decode_stream_run = msgspec.msgpack.Decoder(StreamRun).decode
 decode_charge = msgspec.msgpack.Decoder(Charge).decode
 decode_owed_permit = msgspec.msgpack.Decoder(OwedPermit).decode
 decode_stream_item = msgspec.msgpack.Decoder(StreamItem).decode
+decode_schedule = msgspec.msgpack.Decoder(Schedule).decode
+decode_death = msgspec.msgpack.Decoder(Death).decode
+decode_worker_profile = msgspec.msgpack.Decoder(WorkerProfile).decode
 decode_worker_load = msgspec.msgpack.Decoder(WorkerLoad).decode
 encode_json = msgspec.json.encode
 decode_request = msgspec.json.Decoder(Request).decode
 decode_receipt = msgspec.msgpack.Decoder(Receipt).decode
-decode_handlers = msgspec.json.Decoder(dict[str, list[Parameter]]).decode
+decode_handlers = msgspec.json.Decoder(dict[str, list[HandlerParameter]]).decode

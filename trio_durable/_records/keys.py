@@ -7,6 +7,7 @@ from hashlib import blake2b
 from .._checks import MAX_NAME_BYTES
 
 SERIAL_BYTES = 12
+DIGEST_BYTES = 16
 
 # Under `of(serial, ...)`, which one prefix deletes:
 JOURNAL = b"j"  # + the position that follows a chunk of entries
@@ -20,7 +21,7 @@ OWED = b"o"  # + number
 STREAM = b"s"  # + number
 CLEANUP = b"t"  # + reply key
 WAITS = b"w"
-EXPECTED = b"i"  # + digest of the name of a promise
+EXPECTED = b"i"  # + wait key
 REQUEST = b"q"  # + digest of the handler's name + number
 RECEIPT = b"u"  # + request id
 STATE = b"v"  # + digest of the name
@@ -37,19 +38,22 @@ ACTION = b"g"  # + digest of an action and its key
 
 # Shared:
 ALARM = b"A"  # + time + kind + name
+BACKFILL = b"B"  # + digest of a schedule's name + serial
+DEATH = b"D"  # + time + worker
 FINISHED = b"F"  # + time + serial
 HELD = b"H"  # + digest of the id; and that + number
 INDEX = b"I"  # + list + serial: see `indexes`
 KEYRING = b"K"
 LIMIT = b"L"  # + digest
+HOUR = b"Mh"  # + hour
+TALLY = b"Mm"  # + minute + the salt of an open store
 NOTICE = b"N"  # + worker + serial + wait key
+PROBLEM = b"P"  # + a schedule's name
 RATE = b"R"  # + digest
 SCHEDULE = b"S"  # + name
 TRASH = b"T"  # + serial
+PROFILE = b"V"  # + worker
 WORKER = b"W"  # + worker
-
-# B, P and V are defined beside their records, in `schedule` and `worker`, and M in
-# `_transitions.activity`.
 
 # Under a limit's or a throttle's own key:
 QUEUE = b"q"  # + place
@@ -71,7 +75,7 @@ def of(serial: bytes, part: bytes = b"") -> bytes:
 
 def digest(text: str, token: bytes = b"") -> bytes:
     """Sixteen bytes that stand for a text, in the run that has this token."""
-    return blake2b(text.encode(), digest_size=16, key=token).digest()
+    return blake2b(text.encode(), digest_size=DIGEST_BYTES, key=token).digest()
 
 
 def call_key(call_id: str, token: bytes) -> str:
@@ -88,11 +92,6 @@ def relisted_id(id: str, token: bytes) -> str:
 def promise(name: str) -> bytes:
     """The wait key of a promise."""
     return REPLY + digest("promise " + name)
-
-
-def expected(name: str) -> bytes:
-    """The key of what a promise accepts. Like the promise, it lasts for one run."""
-    return EXPECTED + digest(name)
 
 
 def reply(call_id: str) -> bytes:
@@ -138,6 +137,21 @@ def held(id: str) -> bytes:
 def saved(serial: bytes, call_id: str) -> bytes:
     """The key of what is saved for an open call."""
     return of(serial, SAVED + digest(call_id))
+
+
+def schedule(name: str) -> bytes:
+    """The key of a schedule's record, which is also the name of its lock and of its alarm."""
+    return SCHEDULE + name.encode()
+
+
+def backfill(name: str) -> bytes:
+    """Under this, by serial, are the ids of a schedule's backfilled executions that take turns."""
+    return BACKFILL + digest(name)
+
+
+def problem(name: str) -> bytes:
+    """The key of why a worker failed to fire a schedule, whose record may be past writing."""
+    return PROBLEM + name.encode()
 
 
 def finished(at: float, serial: bytes) -> bytes:

@@ -112,9 +112,10 @@ class Consume(_Frozen, frozen=True):
 
 
 class Expect(_Frozen, frozen=True):
-    """Say what the wait on a promise accepts, so that a sender can be refused."""
+    """Say what the wait under a key accepts in this code, which its history may not show."""
 
-    name: str
+    key: bytes
+    call_id: str
     expects: bytes
 
 

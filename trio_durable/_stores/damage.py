@@ -7,7 +7,7 @@ can find it, and `terminate` and `purge` it like any other.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import TypeVar
@@ -44,14 +44,24 @@ def passed_over(key: bytes) -> Iterator[None]:
         _report_record(key, error)
 
 
-def load(reader: Reader, key: bytes, decode: Callable[[bytes], T]) -> T | None:
-    """The record under a key. One that is damaged is logged, and taken for absent."""
+def load(
+    reader: Reader,
+    key: bytes,
+    decode: Callable[[bytes], T],
+    instead: Callable[[], T | None] = lambda: None,
+) -> T | None:
+    """The record under a key. One that is damaged is logged, and replaced or taken for absent."""
     try:
         data = reader.get(key)
         return None if data is None else decode(data)
     except UNREADABLE as error:
         _report_record(key, error)
-        return None
+    return instead()
+
+
+def exists(reader: Reader, key: bytes) -> bool:
+    """Whether a key has a value, readable or not."""
+    return load(reader, key, bytes, instead=bytes) is not None
 
 
 def load_all(
@@ -63,8 +73,15 @@ def load_all(
     limit: int | None = None,
 ) -> list[tuple[bytes, T | None]]:
     """The records under a prefix. One that is damaged is logged, and given as None."""
+    return decoded(prefix, reader.salvage(prefix, after=after, limit=limit), decode)
+
+
+def decoded(
+    prefix: bytes, items: Iterable[tuple[bytes, bytes | None]], decode: Callable[[bytes], T]
+) -> list[tuple[bytes, T | None]]:
+    """Like `load_all`, for what has been salvaged already."""
     records: list[tuple[bytes, T | None]] = []
-    for key, data in reader.salvage(prefix, after=after, limit=limit):
+    for key, data in items:
         try:
             records.append((key, None if data is None else decode(data)))
         except UNREADABLE as error:

@@ -20,9 +20,6 @@ from .._stores.interface import Reader, Transaction
 
 KEPT_SECONDS = 7 * 86400
 
-_TALLY = b"Mm"  # + minute + the salt of an open store
-_HOUR = b"Mh"  # + hour
-
 # By then every write that began in a tally's minute has ended.
 _SETTLED_MINUTES = 3
 _FOLDED_AT_ONCE = 2000
@@ -52,7 +49,7 @@ def count(
     queued: int = 0,
 ) -> None:
     """Add to this minute's numbers."""
-    key = _TALLY + keys.number(_minute_of(txn.now)) + txn.tickets.salt
+    key = keys.TALLY + keys.number(_minute_of(txn.now)) + txn.tickets.salt
     a, b, c, d, e = load(txn, key, _unpack) or _NOTHING
     txn.put(key, _PACKED.pack(a + started, b + resolved, c + rejected, d + cancelled, e + queued))
 
@@ -68,22 +65,22 @@ def count_move(txn: Transaction, old: Status, new: Status) -> None:
 def fold(txn: Transaction) -> None:
     """Add some of the settled tallies to their hours, and delete what is over a week old."""
     now = _minute_of(txn.now)
-    if not txn.try_lock(_HOUR):
+    if not txn.try_lock(keys.HOUR):
         return
     hours: dict[int, dict[int, Counts]] = {}
-    for key, tally in load_all(txn, _TALLY, _unpack, limit=_FOLDED_AT_ONCE):
+    for key, tally in load_all(txn, keys.TALLY, _unpack, limit=_FOLDED_AT_ONCE):
         if (minute := int.from_bytes(key[:8])) > now - _SETTLED_MINUTES:
             break
-        txn.delete(_TALLY + key)
+        txn.delete(keys.TALLY + key)
         if (hour := minute // 60) not in hours:
-            hours[hour] = load(txn, _HOUR + keys.number(hour), _decode_hour) or {}
+            hours[hour] = load(txn, keys.HOUR + keys.number(hour), _decode_hour) or {}
         hours[hour][minute] = _sum(hours[hour].get(minute, _NOTHING), tally or _NOTHING)
     for hour, minutes in hours.items():
-        txn.put(_HOUR + keys.number(hour), encode_record(minutes))
-    for key, _ in pages(txn, _HOUR, bytes):
+        txn.put(keys.HOUR + keys.number(hour), encode_record(minutes))
+    for key, _ in pages(txn, keys.HOUR, bytes):
         if (int.from_bytes(key) + 1) * 3600 > txn.now - KEPT_SECONDS:
             break
-        txn.delete(_HOUR + key)
+        txn.delete(keys.HOUR + key)
 
 
 def read(reader: Reader, since: float) -> list[tuple[float, Counts]]:
@@ -92,9 +89,9 @@ def read(reader: Reader, since: float) -> list[tuple[float, Counts]]:
         return []
     first, last = _minute_of(max(since, reader.now - KEPT_SECONDS + 60)), _minute_of(reader.now)
     stored: defaultdict[int, Counts] = defaultdict(lambda: _NOTHING)
-    for _, hour in load_all(reader, _HOUR, _decode_hour, after=_just_before(first // 60)):
+    for _, hour in load_all(reader, keys.HOUR, _decode_hour, after=_just_before(first // 60)):
         stored.update(hour or {})
-    for key, tally in load_all(reader, _TALLY, _unpack, after=_just_before(first)):
+    for key, tally in load_all(reader, keys.TALLY, _unpack, after=_just_before(first)):
         # Another process's clock may be a moment ahead.
         minute = min(int.from_bytes(key[:8]), last)
         stored[minute] = _sum(stored[minute], tally or _NOTHING)

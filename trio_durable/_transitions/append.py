@@ -7,24 +7,23 @@ from msgspec.structs import replace
 
 from .._errors import Conflict, DurableError, LimitExceeded, NotFound
 from .._records import keys, requests
-from .._records.execution import FINAL, Crashes, Execution, OpenCalls, Parent, Status
+from .._records.execution import FINAL, Calls, Crashes, Execution, Parent, Status
 from .._records.items import Cleanup, Signal
 from .._records.journal import OutcomeKind
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction
 from .._values import Codec
-from . import (
-    asks,
-    index,
-    lifecycle,
-    limit_usage,
-    limiters,
-    progress,
-    retry,
-    signals,
-    workers,
+from . import asks, lifecycle, limiters, progress, rerun, signals, workers
+from .basics import (
+    add_cleanup,
+    add_tags,
+    find_cleanup,
+    is_paused,
+    remove_cleanup,
+    set_alarm,
+    set_status,
+    write_entries,
 )
-from .basics import is_paused, set_alarm, set_status, write_entries
 
 _CODEC = Codec()
 
@@ -48,7 +47,7 @@ def append(txn: Transaction, request: requests.Append) -> requests.Ack:
         raise NotOwner(request.id)
     if request.entries:
         retrying = execution.calls.retrying
-        execution.calls = OpenCalls(request.open_calls, request.open_count, retrying)
+        execution.calls = Calls(request.open_calls, request.open_count, retrying)
         write_entries(txn, execution, request.entries)
     self_waits = _apply_commands(txn, execution, request.commands) if request.commands else ()
     if execution.progress.has_saved and request.entries:
@@ -117,8 +116,8 @@ def _apply_commands(
                 if not execution.mail.has_read and key.startswith(keys.MAIL):
                     execution.mail = replace(execution.mail, has_read=True)
                     txn.save(execution)
-            case requests.Expect(name, expects):
-                signals.expect(txn, execution, name, expects)
+            case requests.Expect():
+                signals.expect(txn, execution, command)
             case requests.SetAside():
                 signals.put_aside(txn, execution, command)
             case requests.Answer():
@@ -154,7 +153,7 @@ def _apply_commands(
     return [
         (name, holders)
         for name, request in queued.items()
-        if (holders := limit_usage.holders_that_wait(txn, execution, request))
+        if (holders := limiters.holders_that_wait(txn, execution, request))
     ]
 
 
@@ -183,15 +182,15 @@ def _answer(
         if child.origin.parent is None:
             answer = Signal(txn.now, data=_CODEC.encode_untyped(child.id))
         elif taken is None:
-            limiters.add_cleanup(txn, execution, command.key, Cleanup(child=child.id))
+            add_cleanup(txn, execution, command.key, Cleanup(child=child.id))
             return
         else:
-            retry.await_again(txn, execution, command.key, taken)
+            rerun.await_again(txn, execution, command.key, taken)
             return
     else:
         try:
             if isinstance(command, requests.Tag):
-                index.add_tags(txn, execution, command.tags)
+                add_tags(txn, execution, command.tags)
             elif isinstance(command, requests.PutQuestion):
                 asker = Parent(execution.id, execution.token, command.key)
                 if (known := asks.ask_from_workflow(txn, command.question, asker)) is None:
@@ -207,7 +206,7 @@ def _answer(
 
 
 def _cancel_child(txn: Transaction, execution: Execution, key: bytes, *, now: bool) -> None:
-    cleanup = limiters.find_cleanup(txn, execution, key)
+    cleanup = find_cleanup(txn, execution, key)
     if cleanup is None or cleanup.child is None:
         return
     if not now:
@@ -216,7 +215,7 @@ def _cancel_child(txn: Transaction, execution: Execution, key: bytes, *, now: bo
     child = txn.execution(cleanup.child)
     if child is None or child.status in FINAL or is_stand_in(child):
         # Its record was lost or damaged, and its link to this parent too, so it will never answer.
-        limiters.remove_cleanup(txn, execution, key)
+        remove_cleanup(txn, execution, key)
         signals.post(txn, execution, key, Signal(txn.now, OutcomeKind.CANCELLED, b""))
     else:
         lifecycle.cancel(txn, child.id)

@@ -6,6 +6,7 @@ has ended.
 """
 
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -25,7 +26,7 @@ from .._records.items import (
 )
 from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
-from .._stores.damage import UNREADABLE, load, load_all, pages
+from .._stores.damage import load, load_all, pages
 from .._stores.interface import Reader, Transaction, topic_of
 from .._values import Codec, digest_of, plain, same_untyped_arguments
 from .basics import existing, linked
@@ -180,7 +181,8 @@ def answer(txn: Transaction, execution: Execution, command: Answer) -> None:
     signal = Signal(txn.now, command.ending, command.data)
     if command.ending is OutcomeKind.CANCELLED:
         signal = _cut_off(txn, execution, command.name)
-    if (receipt := _receipt(txn, asked, command.name)) is not None:
+    damaged = partial(_in_place_of_damaged, command.name)
+    if (receipt := load(txn, asked.receipt, decode_receipt, instead=damaged)) is not None:
         txn.delete(asked.receipt)
         execution.asks = replace(execution.asks, unanswered=max(execution.asks.unanswered - 1, 0))
         txn.save(execution)
@@ -191,14 +193,6 @@ def answer(txn: Transaction, execution: Execution, command: Answer) -> None:
         earlier = load(txn, asked.answer, decode_signal)
         if earlier is not None and earlier.ending is OutcomeKind.CANCELLED:
             txn.put(asked.answer, encode_record(replace(signal, arguments=earlier.arguments)))
-
-
-def _receipt(txn: Transaction, asked: Asked, name: str) -> Receipt | None:
-    try:
-        stored = txn.get(asked.receipt)
-        return None if stored is None else decode_receipt(stored)
-    except UNREADABLE:
-        return _in_place_of_damaged(name)
 
 
 def _in_place_of_damaged(name: str) -> Receipt:
@@ -246,10 +240,10 @@ def turn_away(txn: Transaction, execution: Execution) -> None:
     """The execution has ended. Forget the requests that wait, so that no retry applies them."""
     queues = keys.of(execution.serial, keys.REQUEST)
     receipts = keys.of(execution.serial, keys.RECEIPT)
-    queued = {_request_id(signal) for _, signal in pages(txn, queues, decode_signal)}
+    queued = {id for _, id in pages(txn, queues, _request_id)}
     for request_id, stored in load_all(txn, receipts, decode_receipt):
         receipt = stored or _in_place_of_damaged("")
-        if request_id in queued:
+        if request_id.hex() in queued:
             # No answer is kept, so after a retry or a reuse the same key asks afresh.
             error = _CODEC.encode_error(_never_served(execution.id, receipt.name))
             receipt, signal = replace(receipt, keep=0), Signal(txn.now, OutcomeKind.ERROR, error)
@@ -262,11 +256,8 @@ def turn_away(txn: Transaction, execution: Execution) -> None:
     txn.save(execution)
 
 
-def _request_id(signal: Signal | None) -> bytes | None:
-    try:
-        return None if signal is None else bytes.fromhex(decode_request(signal.data).id)
-    except (ValueError, *UNREADABLE):
-        return None
+def _request_id(queued: bytes) -> str:
+    return decode_request(decode_signal(queued).data).id
 
 
 def _never_served(id: str, name: str) -> Conflict:

@@ -1,15 +1,16 @@
-"""Small moves that the other transitions are made of."""
+"""The moves that other transitions are made of: status, alarms, journal, lists and cleanups."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from .._errors import NotFound
 from .._records import indexes, keys
 from .._records.execution import Execution, Parent, Status, encode_record
+from .._records.items import Cleanup, decode_cleanup
 from .._records.journal import Entry, Retried, Settled
-from .._records.schedule import record_key
-from .._stores.interface import WORK, Reader, Transaction
+from .._stores.damage import exists, load, load_all
+from .._stores.interface import MAX_KEY_BYTES, WORK, Reader, Transaction
 from . import activity
 
 # Reading one entry decodes its chunk, so chunks stay small.
@@ -88,7 +89,7 @@ def set_alarm(txn: Transaction, execution: Execution, at: float | None) -> None:
 
 def wake_schedule(txn: Transaction, name: str) -> None:
     """Have a sweep look at a schedule. Its record isn't read, so damage to it stops nothing."""
-    move_alarm(txn, record_key(name), None, txn.now)
+    move_alarm(txn, keys.schedule(name), None, txn.now)
 
 
 def chunk_key(execution: Execution, end: int) -> bytes:
@@ -133,3 +134,112 @@ def _write_chunks(txn: Transaction, execution: Execution, entries: Sequence[Entr
     execution.updated_at = txn.now
     txn.put(chunk_key(execution, execution.position), chunk)
     txn.save(execution)
+
+
+# The lists that `_records.indexes` says an execution belongs in.
+
+
+def add_to_lists(txn: Transaction, execution: Execution) -> None:
+    """List a new execution."""
+    id = execution.id.encode()
+    for key in indexes.keys_of(execution):
+        txn.put(key, id)
+
+
+def remove_from_lists(txn: Transaction, execution: Execution) -> None:
+    """Take an execution that is being deleted out of every list."""
+    for key in indexes.keys_of(execution):
+        txn.delete(key)
+
+
+def list_ending(txn: Transaction, execution: Execution) -> None:
+    """List the end of an execution that has just been given its status and its error."""
+    id = execution.id.encode()
+    txn.put(keys.finished(execution.updated_at, execution.serial), id)
+    for key in indexes.keys_of_ending(execution):
+        txn.put(key, id)
+
+
+def unlist_ending(txn: Transaction, execution: Execution) -> None:
+    """Undo `list_ending`, before a retry changes the record."""
+    txn.delete(keys.finished(execution.updated_at, execution.serial))
+    for key in indexes.keys_of_ending(execution):
+        txn.delete(key)
+
+
+def add_tags(txn: Transaction, execution: Execution, tags: dict[str, str]) -> None:
+    """Add or replace tags, or raise `LimitExceeded` and change none."""
+    merged = execution.tags | tags
+    indexes.check_tag_count(len(merged))
+    for name, value in tags.items():
+        if name in execution.tags:
+            txn.delete(indexes.tag_list(name, execution.tags[name]) + execution.serial)
+        txn.put(indexes.tag_list(name, value) + execution.serial, execution.id.encode())
+    execution.tags = merged
+    txn.save(execution)
+
+
+def find_listed(reader: Reader, serial: bytes, id: bytes | None) -> Execution | None:
+    """The execution that has this serial, if any, which a transaction then locks.
+
+    ``id`` is the value of its entry in a list, and only a hint: it may be damaged or out of date.
+    """
+    if id and (execution := _if_serial(reader, id.decode(errors="replace"), serial)):
+        return execution
+    previous = max(0, int.from_bytes(serial) - 1).to_bytes(len(serial))
+    for following in reader.executions(limit=1, after=("", previous)):
+        if following.serial == serial:
+            return _if_serial(reader, following.id, serial)
+    return None
+
+
+def _if_serial(reader: Reader, id: str, serial: bytes) -> Execution | None:
+    execution = reader.execution(id)
+    return execution if execution is not None and execution.serial == serial else None
+
+
+def groups_under(reader: Reader, prefix: bytes, end: int) -> Iterator[bytes]:
+    """The longer prefixes that keys have, at one seek each. ``end`` cuts what follows this one."""
+    after = None
+    while first := reader.salvage(prefix, after=after, limit=1):
+        name = first[0][0][:end]
+        yield prefix + name
+        after = name.ljust(MAX_KEY_BYTES - len(prefix), b"\xff")
+
+
+# Cleanups: the children that an execution awaits, and the permits that it holds or wants.
+
+
+def add_cleanup(txn: Transaction, execution: Execution, key: bytes, new: Cleanup) -> None:
+    """Remember something to undo if the execution ends."""
+    txn.put(keys.of(execution.serial, keys.CLEANUP + key), encode_record(new))
+    execution.holds = replace(execution.holds, cleanups=execution.holds.cleanups + 1)
+    txn.save(execution)
+
+
+def remove_cleanup(txn: Transaction, execution: Execution, key: bytes) -> None:
+    """Forget a cleanup that exists."""
+    txn.delete(keys.of(execution.serial, keys.CLEANUP + key))
+    execution.holds = replace(execution.holds, cleanups=execution.holds.cleanups - 1)
+    txn.save(execution)
+
+
+def has_cleanup(txn: Transaction, execution: Execution, key: bytes) -> bool:
+    """Whether there is a cleanup under a reply key, readable or not."""
+    return bool(execution.holds.cleanups) and exists(
+        txn, keys.of(execution.serial, keys.CLEANUP + key)
+    )
+
+
+def find_cleanup(txn: Transaction, execution: Execution, key: bytes) -> Cleanup | None:
+    """The cleanup under a reply key."""
+    if not execution.holds.cleanups:
+        return None
+    return load(txn, keys.of(execution.serial, keys.CLEANUP + key), decode_cleanup)
+
+
+def cleanups_of(reader: Reader, execution: Execution) -> list[tuple[bytes, Cleanup | None]]:
+    """Each cleanup with its reply key. One that is damaged is None."""
+    if not execution.holds.cleanups:
+        return []
+    return load_all(reader, keys.of(execution.serial, keys.CLEANUP), decode_cleanup)

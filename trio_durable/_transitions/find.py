@@ -16,6 +16,7 @@ import attrs
 from .._records import indexes, keys
 from .._records.execution import FINAL, Execution, Status
 from .._stores.interface import Reader
+from .basics import groups_under
 
 _LAST_SERIAL = 2 ** (8 * keys.SERIAL_BYTES) - 1
 _LARGEST_FETCH = 512
@@ -173,15 +174,6 @@ def _count_endings(reader: Reader, prefix: bytes, filter: Filter, limit: int) ->
     return found
 
 
-def lists_under(reader: Reader, prefix: bytes, place_bytes: int) -> Iterator[bytes]:
-    """The lists that have members and whose names begin so, at one seek each."""
-    after = None
-    while first := reader.salvage(prefix, after=after, limit=1):
-        name = first[0][0][:-place_bytes]
-        yield prefix + name
-        after = name + b"\xff" * (place_bytes + 1)
-
-
 def _is_impossible(filter: Filter) -> bool:
     """Whether no status fits, which a search would find out only at the end of a long list."""
     fitting = set(Status) if filter.status is None else {filter.status}
@@ -337,7 +329,7 @@ def _route_lists(reader: Reader, filter: Filter) -> Iterator[bytes]:
         if function and target:
             yield kind + function + target
         else:
-            found = lists_under(reader, kind + function, keys.SERIAL_BYTES)
+            found = groups_under(reader, kind + function, -keys.SERIAL_BYTES)
             yield from (each for each in found if each.endswith(target))
 
 

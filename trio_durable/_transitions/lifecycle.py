@@ -14,14 +14,19 @@ from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction, topic_of
-from . import activity, asks, held, index, limiters, progress, signals
+from . import activity, asks, held, limiters, progress, signals
 from .basics import (
+    add_to_lists,
+    cleanups_of,
     enqueue,
     existing,
+    has_cleanup,
     is_paused,
     linked,
+    list_ending,
     move_alarm,
     never_ran,
+    remove_cleanup,
     set_alarm,
     set_retrying,
     set_status,
@@ -66,17 +71,15 @@ def insert(txn: Transaction, draft: Execution) -> Execution:
     serial = new_serial(txn)
     execution = replace(draft, serial=serial, ticket=int.from_bytes(serial[:8]))
     txn.save(execution)
-    index.register(txn, execution)
+    add_to_lists(txn, execution)
     activity.count(txn, started=1, queued=execution.status is Status.QUEUED)
     if execution.origin.started_by is None:  # Nobody knows a child's id before it has started.
         held.hand_over(txn, execution)
     return execution
 
 
-def start(txn: Transaction, draft: Execution, arguments: bytes) -> tuple[Execution, bytes] | None:
-    """Start an execution. If the id is taken, give what has it and its arguments instead."""
-    if taken := txn.execution(draft.id):
-        return replace(taken), first_arguments(txn, taken)
+def start(txn: Transaction, draft: Execution, arguments: bytes) -> Execution:
+    """Start an execution, whose id is locked and free."""
     execution = insert(txn, draft)
     # Listings select by the time in the serial, so the time that they show must be the same.
     execution.created_at = txn.now
@@ -86,7 +89,7 @@ def start(txn: Transaction, draft: Execution, arguments: bytes) -> tuple[Executi
         set_alarm(txn, execution, execution.starts_at)
     else:
         enqueue(txn, execution, keep_place=True)
-    return None
+    return execution
 
 
 def on_alarm(txn: Transaction, id: str) -> Execution | None:
@@ -229,7 +232,7 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     cut_off = bool(execution.mending.retries) and ending is OutcomeKind.CANCELLED
     _forget_open_calls(txn, execution, keep_saved=cut_off)
     set_alarm(txn, execution, None)
-    index.register_ending(txn, execution)
+    list_ending(txn, execution)
     txn.topics.add(topic_of(execution.id))
     _clean_up(txn, execution)
     if execution.asks.unanswered or is_stand_in(execution):
@@ -239,8 +242,8 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
     if link := execution.origin.parent:
         parent = linked(txn, link)
         # A child that was retried alone ends again after its parent has stopped waiting for it.
-        if parent and limiters.has_cleanup(txn, parent, link.key):
-            limiters.remove_cleanup(txn, parent, link.key)
+        if parent and has_cleanup(txn, parent, link.key):
+            remove_cleanup(txn, parent, link.key)
             signals.post(txn, parent, link.key, Signal(txn.now, ending, data))
             return True
     return False
@@ -303,7 +306,7 @@ def _forget_open_calls(txn: Transaction, execution: Execution, keep_saved: bool 
 def _clean_up(txn: Transaction, execution: Execution) -> None:
     if not execution.holds.cleanups:
         return
-    cleanups = limiters.cleanups_of(txn, execution)
+    cleanups = cleanups_of(txn, execution)
     txn.clear(keys.of(execution.serial, keys.CLEANUP))
     execution.holds = Holds()
     txn.save(execution)
@@ -373,7 +376,7 @@ def _pass_down(txn: Transaction, steer: Steer, root: Execution, room: int) -> bo
     parents, left = [root], False
     while parents:
         parent = parents.pop()
-        for _, cleanup in limiters.cleanups_of(txn, parent):
+        for _, cleanup in cleanups_of(txn, parent):
             if cleanup is None or cleanup.child is None:
                 continue
             if (room := room - 1) < 0:

@@ -5,7 +5,9 @@ its call started. A waiter may be slow to run once it is woken, so a throttle on
 decides when it comes: invitations can't pile up into a burst, and an unanswered one just expires.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,7 +24,7 @@ from .._records.items import (
     OwedPermit,
     Signal,
     decode_charge,
-    decode_cleanup,
+    decode_holder,
     decode_key_turns,
     decode_limiter,
     decode_limiter_waiter,
@@ -31,11 +33,21 @@ from .._records.items import (
 )
 from .._records.journal import Called, Entry, Kind, OutcomeKind, Released, Settled
 from .._records.requests import Acquire
-from .._stores.damage import UNREADABLE, is_stand_in, load, load_all
+from .._stores.damage import exists, is_stand_in, load, load_all
 from .._stores.interface import Reader, Transaction
 from .._values import plain
 from ..scheduling._policy import PRIORITIES, Policy
-from .basics import enqueue, move_alarm, set_alarm, set_status
+from .basics import (
+    add_cleanup,
+    cleanups_of,
+    enqueue,
+    find_cleanup,
+    groups_under,
+    move_alarm,
+    remove_cleanup,
+    set_alarm,
+    set_status,
+)
 from .signals import post
 
 _POLICY = Policy()
@@ -124,41 +136,6 @@ def ask_for_owed(txn: Transaction, execution: Execution) -> None:
     _admit(txn, name, limiter)
 
 
-def add_cleanup(txn: Transaction, execution: Execution, key: bytes, new: Cleanup) -> None:
-    """Remember something to undo if the execution ends."""
-    txn.put(keys.of(execution.serial, keys.CLEANUP + key), encode_record(new))
-    execution.holds = replace(execution.holds, cleanups=execution.holds.cleanups + 1)
-    txn.save(execution)
-
-
-def remove_cleanup(txn: Transaction, execution: Execution, key: bytes) -> None:
-    """Forget a cleanup that exists."""
-    txn.delete(keys.of(execution.serial, keys.CLEANUP + key))
-    execution.holds = replace(execution.holds, cleanups=execution.holds.cleanups - 1)
-    txn.save(execution)
-
-
-def has_cleanup(txn: Transaction, execution: Execution, key: bytes) -> bool:
-    """Whether there is a cleanup under a reply key, readable or not."""
-    return bool(execution.holds.cleanups) and _exists(
-        txn, keys.of(execution.serial, keys.CLEANUP + key)
-    )
-
-
-def find_cleanup(txn: Transaction, execution: Execution, key: bytes) -> Cleanup | None:
-    """The cleanup under a reply key."""
-    if not execution.holds.cleanups:
-        return None
-    return load(txn, keys.of(execution.serial, keys.CLEANUP + key), decode_cleanup)
-
-
-def cleanups_of(reader: Reader, execution: Execution) -> list[tuple[bytes, Cleanup | None]]:
-    """Each cleanup with its reply key. One that is damaged is None."""
-    if not execution.holds.cleanups:
-        return []
-    return load_all(reader, keys.of(execution.serial, keys.CLEANUP), decode_cleanup)
-
-
 def leave_queues(txn: Transaction, execution: Execution) -> None:
     """Give up every place, as a permit would lie idle. Its next run asks again."""
     places = [(key, each) for key, each in cleanups_of(txn, execution) if each and each.place]
@@ -217,7 +194,7 @@ def leave(
         if each.place is None:
             txn.delete(each.limiter + holder)
             limiter.used = max(limiter.used - 1, 0)
-        elif _exists(txn, each.limiter + keys.QUEUE + each.place):
+        elif exists(txn, each.limiter + keys.QUEUE + each.place):
             _dequeue(txn, each.limiter, limiter, each.place)
     for name, limiter in limiters.items():
         if limiter is not None:
@@ -230,26 +207,14 @@ def on_alarm(txn: Transaction, name: bytes) -> None:
         _admit(txn, name, limiter)
 
 
-def in_use(reader: Reader, kind: bytes) -> Iterator[bytes]:
-    """The key of every limit, or of every throttle, at one seek each."""
-    after = None
-    while first := reader.salvage(kind, after=after, limit=1):
-        digest = first[0][0][:16]
-        yield kind + digest
-        after = digest + b"\xff"
-
-
 def _find_permit(txn: Transaction, holder: bytes) -> Cleanup | None:
     """What a damaged cleanup said, if it was for a permit."""
-    held = (name for name in in_use(txn, keys.LIMIT) if _exists(txn, name + holder))
+    held = (
+        name
+        for name in groups_under(txn, keys.LIMIT, keys.DIGEST_BYTES)
+        if exists(txn, name + holder)
+    )
     return next((Cleanup(limiter=name) for name in held), None)
-
-
-def _exists(txn: Transaction, key: bytes) -> bool:
-    try:
-        return txn.get(key) is not None
-    except UNREADABLE:
-        return True
 
 
 def _owed_key(execution: Execution, number: int) -> bytes:
@@ -258,11 +223,7 @@ def _owed_key(execution: Execution, number: int) -> bytes:
 
 def _load(txn: Transaction, name: bytes) -> Limiter | None:
     txn.lock(name)
-    try:
-        data = txn.get(name)
-        return None if data is None else decode_limiter(data)
-    except UNREADABLE:
-        return load(txn, name, decode_limiter) or _rebuild(txn, name)
+    return load(txn, name, decode_limiter, instead=lambda: _rebuild(txn, name))
 
 
 def _rebuild(txn: Transaction, name: bytes) -> Limiter:
@@ -509,3 +470,103 @@ def _drop_charge(txn: Transaction, name: bytes, limiter: Limiter, key: bytes, ol
     txn.delete(name + keys.CHARGE + key)
     limiter.used -= old.cost
     limiter.started -= old.cost * old.started
+
+
+# Who holds a limit's permits, and who waits for them.
+
+
+class LimitUsage(NamedTuple):
+    """A limit or, with ``per``, a throttle, which has no holders."""
+
+    name: str
+    capacity: float
+    per: float | None
+    used: float
+    waiting: int
+    # The ids of the first few, once for each permit or place. Higher priorities wait in front.
+    holders: list[str]
+    waiters: list[str]
+
+
+def usage(reader: Reader, name: str, most: int = 20) -> LimitUsage | None:
+    """The limit with this name, if it is in use, with up to ``most`` holders and waiters."""
+    return _usage(reader, keys.LIMIT + keys.digest(name), most)
+
+
+def in_use(reader: Reader, limit: int = 100, most: int = 20) -> list[LimitUsage]:
+    """Up to ``limit`` of the limits and throttles that are in use, sorted by name."""
+    found = (
+        key
+        for kind in (keys.LIMIT, keys.RATE)
+        for key in groups_under(reader, kind, keys.DIGEST_BYTES)
+    )
+    usages = (_usage(reader, key, most) for key in islice(found, limit))
+    return sorted(filter(None, usages), key=lambda each: each.name)
+
+
+def _usage(reader: Reader, key: bytes, most: int) -> LimitUsage | None:
+    limiter = load(reader, key, decode_limiter)
+    if limiter is None:
+        return None
+    waiters: list[str] = []
+    for priority in sorted(PRIORITIES, reverse=True):
+        if limiter.waiting[priority] and (room := most - len(waiters)):
+            queue = key + keys.QUEUE + bytes([priority])
+            places = load_all(reader, queue, decode_limiter_waiter, limit=room)
+            waiters += [waiter.id for _, waiter in places if waiter]
+    holders = [holder.id for holder in _holders(reader, key, most)]
+    waiting = sum(limiter.waiting)
+    return LimitUsage(
+        limiter.name, limiter.capacity, limiter.per, limiter.used, waiting, holders, waiters
+    )
+
+
+def _holders(reader: Reader, key: bytes, most: int | None) -> list[Holder]:
+    found = load_all(reader, key + keys.HOLDER, decode_holder, limit=most)
+    return [holder for _, holder in found if holder]
+
+
+def holders_that_wait(txn: Transaction, execution: Execution, request: Acquire) -> list[str]:
+    """The holders of a limit that this request waits for, if they all may be waiting for it.
+
+    That is so if each is the execution itself or an ancestor that awaits it. Branches that only
+    queue behind their siblings don't count, because those give their permits back.
+    """
+    if execution.origin.parent is None and execution.holds.cleanups < 2:
+        return []
+    key = keys.LIMIT + keys.digest(request.name)
+    line = _line_of(txn, execution)
+    if not any(holder.id in line for holder in _holders(txn, key, 1)):
+        return []
+    cleanup = find_cleanup(txn, execution, request.key)
+    if cleanup is None or cleanup.place is None:
+        return []
+    holders = _holders(txn, key, None)
+    if all(holder.id in line for holder in holders) and any(
+        holder.id != execution.id or _encloses(holder.call_id, request.call_id)
+        for holder in holders
+    ):
+        return sorted({holder.id for holder in holders})
+    return []
+
+
+def _line_of(txn: Transaction, execution: Execution) -> set[str]:
+    """The ids of an execution and of the ancestors that await it."""
+    line = {execution.id}
+    while (link := execution.origin.parent) and link.id not in line:
+        parent = txn.execution(link.id)
+        if parent is None or parent.token != link.token:
+            break
+        line.add(parent.id)
+        execution = parent
+    return line
+
+
+def _encloses(holder: str, waiter: str) -> bool:
+    """Whether one call was made later in another's branch, or in a branch that it then started."""
+    if not holder or not waiter:
+        return True
+    branch, _, number = holder.rpartition(".")
+    if not waiter.startswith(branch + "."):
+        return False
+    return int(waiter[len(branch) + 1 :].partition(".")[0]) > int(number)

@@ -9,8 +9,7 @@ from .._records import keys
 from .._records.execution import FINAL
 from .._stores.damage import is_stand_in
 from .._stores.interface import Transaction
-from . import index
-from .index import find_listed
+from .basics import find_listed, remove_from_lists
 
 FULL_BATCH = 200
 
@@ -86,7 +85,7 @@ def _remove_record(
         if execution.updated_at > finished_at:
             txn.put(keys.finished(execution.updated_at, serial), execution.id.encode())
             return None
-    index.unregister(txn, execution)
+    remove_from_lists(txn, execution)
     txn.remove(execution)
     if execution.origin.lineage:
         txn.put(keys.TRASH + execution.origin.lineage, b"")

@@ -10,9 +10,11 @@ from .._records import keys
 from .._records.deltas import Expander
 from .._records.execution import FINAL, Execution
 from .._records.items import (
+    Schedule,
     Signal,
     StreamItem,
     decode_saved_call,
+    decode_schedule,
     decode_stream_item,
 )
 from .._records.journal import (
@@ -25,7 +27,6 @@ from .._records.journal import (
     decode_entries,
     decode_failure,
 )
-from .._records.schedule import Schedule, decode_schedule
 from .._stores.damage import is_stand_in, load_all
 from .._stores.interface import Reader
 from .basics import existing

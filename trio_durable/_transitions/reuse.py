@@ -1,4 +1,4 @@
-"""Starts that do more than start: those that send a message, or take over a finished id.
+"""A start from outside, which may attach, send messages, or take over a finished id.
 
 A reused id gets a new execution, with a new serial. If the old one resolved, it leaves every
 listing, but keeps its keys and its entry under `keys.FINISHED`, so its handles work until a purge
@@ -15,8 +15,8 @@ from .._records.execution import FINAL, Execution, Status, decode_execution, enc
 from .._stores.damage import load, pages
 from .._stores.interface import Reader, Transaction
 from .._values import digest_of
-from . import held, index, lifecycle, signals
-from .basics import existing
+from . import held, lifecycle, signals
+from .basics import add_to_lists, existing, remove_from_lists
 from .queries import first_arguments
 
 # What makes a repeat harmless, or has yet to be seen, and so must outlive each execution of the id.
@@ -79,7 +79,7 @@ def _new_messages(
 
 
 def _start_afresh(txn: Transaction, old: Execution, draft: Execution, arguments: bytes) -> None:
-    index.unregister(txn, old)
+    remove_from_lists(txn, old)
     txn.remove(old)
     last = old if old.status is Status.RESOLVED else _relist(txn, old)
     txn.put(keys.of(old.serial, keys.REPLACED), encode_record(last))
@@ -94,9 +94,8 @@ def _start_afresh(txn: Transaction, old: Execution, draft: Execution, arguments:
         mail=replace(draft.mail, messages=old.mail.messages),
         asks=replace(draft.asks, answer_expiry=old.asks.answer_expiry),
     )
-    lifecycle.start(txn, heir, arguments)
-    # Left behind, they would be neither read nor shown.
-    _copy(txn, keys.MAIL, old.serial, existing(txn, draft.id).serial)
+    # Left behind, messages would be neither read nor shown.
+    _copy(txn, keys.MAIL, old.serial, lifecycle.start(txn, heir, arguments).serial)
     txn.clear(keys.of(old.serial, keys.MAIL))
 
 
@@ -111,7 +110,7 @@ def _relist(txn: Transaction, old: Execution) -> Execution:
     if txn.execution(moved.id) is not None:
         return old  # Only the stand-ins of damaged records share a token.
     txn.save(moved)
-    index.register(txn, moved)
+    add_to_lists(txn, moved)
     txn.put(keys.finished(moved.updated_at, moved.serial), moved.id.encode())
     return moved
 

@@ -3,24 +3,35 @@
 Everything that belongs to a schedule is guarded by the lock on its record's key.
 """
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
+from zoneinfo import ZoneInfo
 
+from cronsim import CronSim, CronSimError
 from msgspec.structs import replace
 
 from .._checks import MAX_NAME_BYTES
 from .._errors import NotFound
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status, draft, encode_record, new_token
+from .._records.items import Schedule, decode_schedule
 from .._records.journal import Started
-from .._records.schedule import Schedule, backfill_prefix, decode_schedule, problem_key, record_key
-from .._stores.damage import UNREADABLE
+from .._stores.damage import exists, load, passed_over
 from .._stores.interface import Damaged, Reader, Transaction
-from . import cron, index, lifecycle
-from .basics import enqueue, move_alarm, never_ran, set_status, wake_schedule, write_entries
+from . import lifecycle
+from .basics import (
+    add_to_lists,
+    enqueue,
+    find_listed,
+    move_alarm,
+    never_ran,
+    remove_from_lists,
+    set_status,
+    wake_schedule,
+    write_entries,
+)
 
 # A tick later than this was missed, as far as catching up goes.
 ON_TIME_SECONDS = 60
@@ -36,10 +47,8 @@ _ARGUMENT_BYTES_PER_COMMIT = 1 << 20
 def upsert(txn: Transaction, new: Schedule) -> None:
     """Create or replace a schedule. With the same timing, it still owes the ticks it missed."""
     schedule = replace(new, next_at=_tick_after(new, txn.now))
-    old = None
-    with contextlib.suppress(Damaged):
-        old = _load(txn, new.name)
-    if old is not None:
+    txn.lock(key := keys.schedule(new.name))
+    if (old := load(txn, key, decode_schedule)) is not None:
         schedule.alarm_at, schedule.paused_at = old.alarm_at, old.paused_at
         schedule.last_id, schedule.last_is_backfill = old.last_id, old.last_is_backfill
         schedule.dropped, schedule.dropped_at = old.dropped, old.dropped_at
@@ -47,18 +56,18 @@ def upsert(txn: Transaction, new: Schedule) -> None:
         if (old.cron, old.timezone) == (new.cron, new.timezone):
             schedule.next_at, schedule.missed_until = old.next_at, old.missed_until
             schedule.pauses = old.pauses
-    txn.delete(problem_key(new.name))
+    txn.delete(keys.problem(new.name))
     _save_and_look(txn, schedule)
 
 
 def remove(txn: Transaction, name: str) -> None:
     """Delete a schedule, leaving the executions that it started."""
     # The alarm of a damaged one can't be found, but an alarm without a record is harmless.
-    with contextlib.suppress(Damaged):
-        move_alarm(txn, record_key(name), _locked(txn, name).alarm_at, None)
-    txn.delete(record_key(name))
-    txn.delete(problem_key(name))
-    if txn.salvage(backfill_prefix(name), limit=1):
+    with passed_over(keys.schedule(name)):
+        move_alarm(txn, keys.schedule(name), _locked(txn, name).alarm_at, None)
+    txn.delete(keys.schedule(name))
+    txn.delete(keys.problem(name))
+    if txn.salvage(keys.backfill(name), limit=1):
         wake_schedule(txn, name)
 
 
@@ -115,7 +124,7 @@ def backfill(txn: Transaction, name: str, ticks: Sequence[float]) -> tuple[int, 
         added += 1
         if schedule.overlap == "skip":
             set_status(txn, execution, Status.SUSPENDED)
-            txn.put(backfill_prefix(name) + execution.serial, execution.id.encode())
+            txn.put(keys.backfill(name) + execution.serial, execution.id.encode())
             wake_schedule(txn, name)
     return len(ticks), added
 
@@ -149,7 +158,7 @@ def on_alarm(txn: Transaction, name: str) -> str | None:
     dropped ticks, it gives what to log.
     """
     schedule = _load(txn, name)
-    txn.delete(problem_key(name))
+    txn.delete(keys.problem(name))
     if schedule is None:
         if _advance_backfill(txn, name, None):
             wake_schedule(txn, name)
@@ -162,7 +171,7 @@ def on_alarm(txn: Transaction, name: str) -> str | None:
         _save(txn, schedule, alarm_at)
     else:
         # The sweep has deleted the alarm that it fired, which may be the one that is still wanted.
-        move_alarm(txn, record_key(name), None, alarm_at)
+        move_alarm(txn, keys.schedule(name), None, alarm_at)
     if schedule.dropped == before.dropped:
         return None
     if schedule.dropped_in_a_row and (last := _unfinished_last(txn, schedule)):
@@ -172,11 +181,10 @@ def on_alarm(txn: Transaction, name: str) -> str | None:
 
 def note_problem(txn: Transaction, name: str, reason: str) -> None:
     """Keep why a worker failed to fire a schedule, until one succeeds or it is replaced."""
-    txn.lock(record_key(name))
-    with contextlib.suppress(Damaged):
-        if txn.get(problem_key(name)) == reason.encode() or txn.get(record_key(name)) is None:
-            return
-    txn.put(problem_key(name), reason.encode())
+    txn.lock(keys.schedule(name))
+    is_new = load(txn, keys.problem(name), bytes) != reason.encode()
+    if is_new and exists(txn, keys.schedule(name)):
+        txn.put(keys.problem(name), reason.encode())
 
 
 def existing(reader: Reader, name: str) -> Schedule:
@@ -237,10 +245,10 @@ def _advance_backfill(txn: Transaction, name: str, schedule: Schedule | None) ->
     Each stays at the head of the line until it has finished, so they take turns even after the
     schedule is deleted.
     """
-    prefix = backfill_prefix(name)
+    prefix = keys.backfill(name)
     line = txn.salvage(prefix, limit=_TICKS_PER_COMMIT)
     for serial, id in line:
-        execution = index.find_listed(txn, serial, id)
+        execution = find_listed(txn, serial, id)
         if execution is None or execution.status in FINAL:
             txn.delete(prefix + serial)
             continue
@@ -278,10 +286,10 @@ def _ticks(schedule: Schedule, after: float) -> Iterator[float]:
     """The ticks that follow a time, without those that came in a pause."""
     for start, end in schedule.pauses:
         if after < end:
-            following = cron.ticks(schedule.cron, schedule.timezone, after)
+            following = cron_ticks(schedule.cron, schedule.timezone, after)
             yield from itertools.takewhile(start.__ge__, following)
             after = end
-    yield from cron.ticks(schedule.cron, schedule.timezone, after)
+    yield from cron_ticks(schedule.cron, schedule.timezone, after)
 
 
 def _tick_after(schedule: Schedule, time: float) -> float | None:
@@ -337,15 +345,14 @@ def _start(
     )
     new.origin = replace(new.origin, schedule=schedule.name, scheduled_at=scheduled_at)
     new.context = context
-    lifecycle.start(txn, new, schedule.arguments)
-    return txn.execution(id)
+    return lifecycle.start(txn, new, schedule.arguments)
 
 
 def _reroute(txn: Transaction, schedule: Schedule, execution: Execution) -> None:
     """Change it in place, so that its handles, and messages sent to it, stay good."""
-    index.unregister(txn, execution)
+    remove_from_lists(txn, execution)
     execution.target, execution.function, execution.version = schedule.route
-    index.register(txn, execution)
+    add_to_lists(txn, execution)
     execution.priority, execution.by_name = schedule.priority, schedule.by_name
     execution.position = 0
     write_entries(txn, execution, [Started(execution.created_at, schedule.arguments)])
@@ -354,20 +361,19 @@ def _reroute(txn: Transaction, schedule: Schedule, execution: Execution) -> None
 
 
 def _read(reader: Reader, name: str) -> Schedule | None:
-    try:
-        data = reader.get(record_key(name))
-        return None if data is None else decode_schedule(data)
-    except UNREADABLE as error:
-        raise Damaged(f"schedule {name!r} can't be used: {DAMAGED}") from error
+    def refuse() -> Schedule:
+        raise Damaged(f"schedule {name!r} can't be used: {DAMAGED}")
+
+    return load(reader, keys.schedule(name), decode_schedule, instead=refuse)
 
 
 def _load(txn: Transaction, name: str) -> Schedule | None:
-    txn.lock(record_key(name))
+    txn.lock(keys.schedule(name))
     return _read(txn, name)
 
 
 def _locked(txn: Transaction, name: str) -> Schedule:
-    txn.lock(record_key(name))
+    txn.lock(keys.schedule(name))
     return existing(txn, name)
 
 
@@ -377,7 +383,7 @@ def _save_and_look(txn: Transaction, schedule: Schedule) -> None:
 
 
 def _save(txn: Transaction, schedule: Schedule, alarm_at: float | None) -> None:
-    key = record_key(schedule.name)
+    key = keys.schedule(schedule.name)
     # In two moves, so that the alarm is written even if the sweep has just deleted the same one.
     move_alarm(txn, key, schedule.alarm_at, None)
     move_alarm(txn, key, None, alarm_at)
@@ -385,3 +391,46 @@ def _save(txn: Transaction, schedule: Schedule, alarm_at: float | None) -> None:
     owed_from = schedule.next_at or txn.now
     schedule.pauses = tuple(pause for pause in schedule.pauses if pause[1] >= owed_from)
     txn.put(key, encode_record(schedule))
+
+
+# When a cron expression ticks.
+
+
+class UnusableTiming(ValueError):
+    """This process can't load a zone or an expression, though another one may."""
+
+
+def cron_ticks(cron: str, timezone: str, after: float) -> Iterator[float]:
+    """The ticks that follow a time."""
+    zone = _load_zone(timezone)
+    try:
+        times = _times(cron, zone, after)
+    except CronSimError as error:
+        raise UnusableTiming(
+            f"the cron expression {cron!r} can't be read here ({error}); upgrade cronsim, or "
+            "schedule it again with another"
+        ) from error
+    # In the hour that repeats when clocks go back, cronsim may offer the first pass again.
+    return (time for time in times if time > after)
+
+
+def _load_zone(name: str) -> tzinfo:
+    try:
+        return UTC if name == "UTC" else ZoneInfo(name)
+    except (LookupError, ValueError, OSError) as error:
+        raise UnusableTiming(
+            f"the time zone {name!r} can't be loaded here; upgrade tzdata, or schedule it again "
+            "in another zone"
+        ) from error
+
+
+def _times(cron: str, zone: tzinfo, after: float) -> Iterator[float]:
+    fields = cron.split()
+    if len(fields) != 6:
+        return map(datetime.timestamp, CronSim(cron, datetime.fromtimestamp(after, zone)))
+    # cronsim makes a fixed time of day come once across a clock change only if there are five
+    # fields. So it gets those, from the minute that has begun, and the seconds are added here.
+    one_minute = CronSim(f"{fields[0]} * * * * *", datetime.fromtimestamp(59, UTC))
+    seconds = [tick.second for tick in itertools.takewhile(lambda t: t.minute == 1, one_minute)]
+    minutes = _times(" ".join(fields[1:]), zone, after - 60)
+    return (minute + second for minute in minutes for second in seconds)

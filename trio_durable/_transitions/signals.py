@@ -1,6 +1,7 @@
 """Promises, messages and answers: how news reaches an execution, wherever it is."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,12 +18,12 @@ from .._records.items import (
     decode_unfit_input,
 )
 from .._records.journal import Called, Kind, OutcomeKind, Settled
-from .._records.requests import SetAside
-from .._stores.damage import is_stand_in, load, pages, passed_over
+from .._records.requests import Expect, SetAside
+from .._stores.damage import decoded, is_stand_in, load, pages
 from .._stores.interface import WORK, Reader, Transaction
 from .._values import Expectation, describe_error, digest_of, same_plain
 from . import queries
-from .basics import enqueue, existing, never_ran
+from .basics import enqueue, existing, groups_under, never_ran
 
 _MESSAGES_PER_FETCH = 16
 _DELIVERED = (OutcomeKind.VALUE, OutcomeKind.ERROR)
@@ -36,9 +37,6 @@ MOST_PER_TOPIC = 1000
 # Past these, each further topic shows only its oldest message, and then no more topics are shown.
 _MOST_BYTES = 4 << 20
 _MOST_TOPICS = 1000
-
-_DIGEST_BYTES = 16
-_PAST_EVERY_NUMBER = b"\xff" * 9
 
 
 def notify_owner(txn: Transaction, execution: Execution, key: bytes = b"") -> None:
@@ -100,12 +98,12 @@ def _requests(txn: Transaction, execution: Execution, queues: list[bytes]) -> li
         found: list[Found] = []
         heads = txn.salvage_many(scans)
         for key, head in zip(queues, heads, strict=True):
-            for number, data in head:
-                with passed_over(keys.of(execution.serial, key + number)):
-                    found.append((key, number, decode_signal(data or b"")))
-                    continue
-                # It would stand in front of the rest for ever. Its asker is told at the end.
-                txn.delete(keys.of(execution.serial, key + number))
+            prefix = keys.of(execution.serial, key)
+            for number, signal in decoded(prefix, head, decode_signal):
+                if signal is not None:
+                    found.append((key, number, signal))
+                else:  # It would stand in front of the rest for ever. Its asker is told at the end.
+                    txn.delete(prefix + number)
         if len(found) == sum(map(len, heads)):
             return found
     return []
@@ -126,15 +124,26 @@ def settle_promise(
     post(txn, execution, key, signal)
 
 
-def expect(txn: Transaction, execution: Execution, name: str, expects: bytes) -> None:
-    """Keep what the owner's code accepts for a promise."""
+def expect(txn: Transaction, execution: Execution, command: Expect) -> None:
+    """Keep what the owner's code accepts in a wait."""
     assert execution.owner is not None
-    record = encode_record(Expected(execution.owner, expects))
-    txn.put(keys.of(execution.serial, keys.expected(name)), record)
+    record = Expected(execution.owner, command.call_id, command.expects)
+    txn.put(keys.of(execution.serial, keys.EXPECTED + command.key), encode_record(record))
+
+
+def expected_by(reader: Reader, execution: Execution, wait: Called) -> bytes:
+    """What a promise or a receive accepts in the code that last ran it, as `Called.expects`."""
+    key = keys.promise(wait.name) if wait.kind is Kind.PROMISE else keys.mailbox(wait.name)
+    latest = _expected(reader, execution, key)
+    return latest.expects if latest and latest.call_id == wait.id else wait.expects
+
+
+def _expected(reader: Reader, execution: Execution, key: bytes) -> Expected | None:
+    return load(reader, keys.of(execution.serial, keys.EXPECTED + key), decode_expected)
 
 
 def _refuse_if_unfit(txn: Transaction, execution: Execution, name: str, data: bytes) -> None:
-    expected = load(txn, keys.of(execution.serial, keys.expected(name)), decode_expected)
+    expected = _expected(txn, execution, keys.promise(name))
     if expected is None or not expected.expects:
         return
     try:
@@ -283,14 +292,12 @@ def unread(reader: Reader, execution: Execution) -> dict[str, Unread]:
     found: dict[str, Unread] = {}
     if not (execution.mail.messages or is_stand_in(execution)):
         return found
-    prefix, after, room = keys.of(execution.serial, keys.MAIL), None, _MOST_BYTES
-    while len(found) < _MOST_TOPICS and (first := reader.salvage(prefix, after=after, limit=1)):
-        digest = first[0][0][:_DIGEST_BYTES]
-        after = digest + _PAST_EVERY_NUMBER
+    mail, room = keys.of(execution.serial, keys.MAIL), _MOST_BYTES
+    for mailbox in islice(groups_under(reader, mail, keys.DIGEST_BYTES), _MOST_TOPICS):
         values: list[bytes] = []
         # It has this name only if its first message is damaged.
-        topic, more = f"#{digest.hex()}", False
-        for _, message in pages(reader, prefix + digest, decode_signal):
+        topic, more = f"#{mailbox.removeprefix(mail).hex()}", False
+        for _, message in pages(reader, mailbox, decode_signal):
             if message is None or (values and (room <= 0 or len(values) == MOST_PER_TOPIC)):
                 more = True
                 break

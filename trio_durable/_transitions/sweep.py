@@ -18,13 +18,12 @@ from msgspec.structs import replace
 from .._errors import DurableError, StoreError
 from .._records import keys
 from .._records.execution import Execution, Route, Status, encode_record
-from .._records.items import WorkerLoad
-from .._records.worker import WorkerProfile
+from .._records.items import WorkerLoad, WorkerProfile, decode_worker_load
+from .._stores.damage import decoded
 from .._stores.interface import WORK, Transaction
 from ..scheduling._policy import Policy
 from . import activity, held, lifecycle, limiters, schedules, workers
-from .basics import set_alarm
-from .index import find_listed
+from .basics import find_listed, set_alarm
 
 T = TypeVar("T")
 
@@ -160,7 +159,9 @@ def _sweep(txn: Transaction, request: Sweep) -> Swept:
         notices = txn.salvage(inbox, limit=_NOTICES_PER_SWEEP)  # The alarms may have left more.
     if notices:
         _take_notices(txn, request.worker, notices, swept)
-    _claim(txn, request, workers.loads(loads), swept)
+    # A damaged load counts as absent, so its worker writes it again.
+    known = {name: load for name, load in decoded(keys.WORKER, loads, decode_worker_load) if load}
+    _claim(txn, request, known, swept)
     return swept
 
 
@@ -254,23 +255,15 @@ def _fire(alarm: bytes, txn: Transaction, swept: Swept) -> None:
 
 def _take_notices(txn: Transaction, worker: str, notices: _Items, swept: Swept) -> None:
     prefix = keys.NOTICE + worker.encode()
-    for key, value in notices:
+    for key, id in decoded(prefix, notices, bytes.decode):
         txn.delete(prefix + key)
-        if (id := _noticed_id(txn, key[: keys.SERIAL_BYTES], value)) is not None:
-            swept.notices.append((id, key[keys.SERIAL_BYTES :]))
+        serial, wait_key = key[: keys.SERIAL_BYTES], key[keys.SERIAL_BYTES :]
+        if id:
+            swept.notices.append((id, wait_key))
+        elif execution := find_listed(txn, serial, None):  # Its value is damaged.
+            swept.notices.append((execution.id, wait_key))
     if len(notices) == _NOTICES_PER_SWEEP:
         swept.again_at = txn.now
-
-
-def _noticed_id(txn: Transaction, serial: bytes, value: bytes | None) -> str | None:
-    """Whom a notice is for. If its value is damaged, the serial in its key still tells."""
-    if value:
-        try:
-            return value.decode()
-        except UnicodeError:
-            pass
-    execution = find_listed(txn, serial, None)
-    return None if execution is None else execution.id
 
 
 def _claim(txn: Transaction, request: Sweep, loads: dict[bytes, WorkerLoad], swept: Swept) -> None:

@@ -6,26 +6,22 @@ code differs, so a worker whose run blocks *refuses* the execution, and the othe
 
 import os
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 
-import msgspec
 from msgspec.structs import replace
 
 from .._records import keys
 from .._records.execution import Execution, Route, encode_record
-from .._records.items import WorkerLoad, decode_worker_load
-from .._records.worker import (
-    DEATH,
-    PROFILE,
+from .._records.items import (
     Death,
     WorkerProfile,
     decode_death,
     decode_worker_profile,
 )
 from .._stores.damage import load, load_all
-from .._stores.interface import MAX_KEY_BYTES, WORK, Reader, Transaction
-from .basics import enqueue
+from .._stores.interface import WORK, Reader, Transaction
+from .basics import enqueue, groups_under
 
 _NAME_BYTES = 16
 _DEATHS_KEPT = 50
@@ -46,24 +42,18 @@ def own_profile(name: str, routes: Iterable[Route], concurrency: int, now: float
 
 def profiles(reader: Reader) -> list[WorkerProfile]:
     """The profile of each worker, including any whose death nobody has noticed yet."""
-    return [each for _, each in load_all(reader, PROFILE, decode_worker_profile) if each]
+    return [each for _, each in load_all(reader, keys.PROFILE, decode_worker_profile) if each]
+
+
+def any_started_since(reader: Reader, route: Route, time: float) -> bool:
+    """Whether a worker has begun to serve a route since then, perhaps with other code."""
+    return any(each.started_at > time and route in each.routes for each in profiles(reader))
 
 
 def deaths(reader: Reader) -> list[Death]:
     """The latest deaths that were noticed in the last day."""
     since = keys.time(reader.now - _DEATHS_SHOWN_SECONDS)
-    return [each for _, each in load_all(reader, DEATH, decode_death, after=since) if each]
-
-
-def loads(stored: Sequence[tuple[bytes, bytes | None]]) -> dict[bytes, WorkerLoad]:
-    """Decode the loads. A damaged one counts as absent, so its worker writes it again."""
-    found = {}
-    for name, data in stored:
-        try:
-            found[name] = decode_worker_load(data or b"")
-        except msgspec.DecodeError:
-            continue
-    return found
+    return [each for _, each in load_all(reader, keys.DEATH, decode_death, after=since) if each]
 
 
 def forget_loads(txn: Transaction) -> None:
@@ -75,15 +65,16 @@ def forget_loads(txn: Transaction) -> None:
 def forget(txn: Transaction, worker: str) -> None:
     """Delete the notices and profile of a worker that has ended."""
     txn.clear(keys.NOTICE + worker.encode())
-    txn.delete(PROFILE + worker.encode())
+    txn.delete(keys.PROFILE + worker.encode())
 
 
 def take_roll(txn: Transaction, own: WorkerProfile | None) -> None:
     """Store this worker's profile if it is missing, and delete what dead workers have left."""
-    stored = dict(txn.salvage(PROFILE))
+    stored = dict(txn.salvage(keys.PROFILE))
     if own is not None and stored.get(own.name.encode()) != (record := encode_record(own)):
-        txn.put(PROFILE + own.name.encode(), record)
-    names = {name.decode(errors="replace") for name in (*stored, *_with_notices(txn))}
+        txn.put(keys.PROFILE + own.name.encode(), record)
+    noticed = [key.removeprefix(keys.NOTICE) for key in groups_under(txn, keys.NOTICE, _NAME_BYTES)]
+    names = {name.decode(errors="replace") for name in (*stored, *noticed)}
     for worker in txn.dead_workers(names) if names else ():
         # A worker whose lease has lapsed can come back, and then needs the notices of whatever it
         # still owns. So it must own nothing, and notices that come after that check must stay.
@@ -96,20 +87,11 @@ def take_roll(txn: Transaction, own: WorkerProfile | None) -> None:
 
 
 def _record_death(txn: Transaction, worker: bytes) -> None:
-    if profile := load(txn, PROFILE + worker, decode_worker_profile):
-        txn.put(DEATH + keys.time(txn.now) + worker, encode_record(Death(profile, txn.now)))
-        for key, _ in txn.salvage(DEATH)[:-_DEATHS_KEPT]:
-            txn.delete(DEATH + key)
-    txn.delete(PROFILE + worker)
-
-
-def _with_notices(txn: Transaction) -> Iterator[bytes]:
-    """The workers that have notices, at one scan each."""
-    after = None
-    while first := txn.salvage(keys.NOTICE, after=after, limit=1):
-        name = first[0][0][:_NAME_BYTES]
-        yield name
-        after = name.ljust(MAX_KEY_BYTES - len(keys.NOTICE), b"\xff")
+    if profile := load(txn, keys.PROFILE + worker, decode_worker_profile):
+        txn.put(keys.DEATH + keys.time(txn.now) + worker, encode_record(Death(profile, txn.now)))
+        for key, _ in txn.salvage(keys.DEATH)[:-_DEATHS_KEPT]:
+            txn.delete(keys.DEATH + key)
+    txn.delete(keys.PROFILE + worker)
 
 
 def pass_on(txn: Transaction, execution: Execution) -> bool:

@@ -22,7 +22,7 @@ from .._stores.interface import Reader
 from .._transitions import activity
 from .._transitions.basics import existing
 from .._transitions.find import Filter, find
-from .._transitions.limit_usage import in_use
+from .._transitions.limiters import in_use
 from .drawing import PERIODS, charts, timeline
 from .visit import Visit
 

@@ -14,7 +14,7 @@ from .._records.execution import Execution
 from .._records.items import WorkerLoad
 from .._stores.interface import ORPHANS, WORK, Busy, CommitInDoubt, Unavailable
 from .._transitions import activity, schedules
-from .._transitions.cron import UnusableTiming
+from .._transitions.schedules import UnusableTiming
 from .._transitions.sweep import Chore, Sweep, Swept, do_chore, sweep
 from .._transitions.workers import own_profile
 from .options import Options

@@ -16,7 +16,7 @@ from .._core.recorder import Unwind
 from .._core.waits import NextRequest, answer_to
 from .._functions.function import Function, is_async
 from .._records import keys
-from .._records.items import Parameter, Request, decode_request, encode_json
+from .._records.items import HandlerParameter, Request, decode_request, encode_json
 from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._values import Codec, Signature
 from .nurseries import BranchNursery
@@ -72,7 +72,8 @@ def describe_handlers(handlers: dict[str, Handler]) -> bytes:
     return encode_json(
         {
             name: [
-                Parameter(key, required, msgspec.Raw(expects)) for key, required, expects in rows
+                HandlerParameter(key, required, msgspec.Raw(expects))
+                for key, required, expects in rows
             ]
             for name, rows in described.items()
         }

@@ -1,7 +1,6 @@
-"""Running a rejected execution again, in place, from the calls that failed.
+"""Running a history again: in place, as a retry, or under a new id, as a fork.
 
-The execution keeps its token, and so its idempotency keys and the ids of its children.
-
+A retried execution keeps its token, and so its idempotency keys and the ids of its children.
 Its journal is cut just before the failure was delivered. What stays is a prefix of a real history,
 so it replays as it ran, and ends with the failed calls open. No call may have been made after the
 cut, because the code that made it saw the failure, and won't again.
@@ -9,11 +8,12 @@ cut, because the code that made it saw the failure, and won't again.
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from .._errors import Conflict
+from .._errors import Conflict, NotFound
 from .._records import keys
 from .._records.execution import (
     FINAL,
@@ -22,6 +22,7 @@ from .._records.execution import (
     Execution,
     Mending,
     Status,
+    draft,
     encode_record,
 )
 from .._records.items import Cleanup, Signal
@@ -37,11 +38,11 @@ from .._records.journal import (
     Retried,
     Settled,
 )
-from .._stores.damage import UNREADABLE, is_stand_in
+from .._stores.damage import is_stand_in, passed_over
 from .._stores.interface import Reader, Transaction, topic_of
 from .._values import ErrorRecord, parse_error
-from . import index, lifecycle, limiters, progress, queries, signals
-from .basics import existing, write_entries
+from . import lifecycle, limiters, progress, queries, signals
+from .basics import add_cleanup, existing, is_paused, unlist_ending, write_entries
 
 # Calls that succeeded after the cut must not happen twice. Those that the store answers get their
 # answer again, and the run is handed the results of these. Any other kind is harmless to repeat.
@@ -97,11 +98,10 @@ def refusal(reader: Reader, execution: Execution) -> str | None:
 
 def await_again(txn: Transaction, parent: Execution, key: bytes, child: Execution) -> None:
     """A retried parent has come to a child that it started before. Retry that too if it failed."""
-    try:
+    # If the child has changed since the parent's retry was accepted, its failure stands.
+    with suppress(Conflict), passed_over(keys.of(child.serial, keys.JOURNAL)):
         if child.status in _FAILED:
-            _restart(txn, child, _plan(txn, child))
-    except (Conflict, *UNREADABLE):
-        pass  # The child has changed since the parent's retry was accepted. Its failure stands.
+            _restart(txn, child, _plan(txn, child), paused=is_paused(parent))
     _await(txn, parent, key, child)
 
 
@@ -111,14 +111,13 @@ def _await(txn: Transaction, parent: Execution, key: bytes, child: Execution) ->
         moved = replace(link, id=parent.id)
         child.origin = replace(child.origin, parent=moved, started_by=parent.id)
         txn.save(child)
-    try:
+    finished: Finished | None = Finished(txn.now, OutcomeKind.CANCELLED)  # If its outcome is lost.
+    with passed_over(keys.of(child.serial, keys.JOURNAL)):
         finished = queries.outcome(txn, child)
-    except UNREADABLE:
-        finished = Finished(txn.now, OutcomeKind.CANCELLED)  # Its outcome is lost.
     if finished:
         signals.post(txn, parent, key, Signal(txn.now, finished.ending, finished.data))
     else:
-        limiters.add_cleanup(txn, parent, key, Cleanup(child=child.id))
+        add_cleanup(txn, parent, key, Cleanup(child=child.id))
 
 
 def _plan(reader: Reader, root: Execution) -> dict[str, Rewound]:
@@ -157,7 +156,10 @@ def _succeeded(outcome: Settled | None) -> bool:
     return outcome is not None and outcome.ending is OutcomeKind.VALUE
 
 
-def _restart(txn: Transaction, root: Execution, plans: dict[str, Rewound]) -> None:
+def _restart(
+    txn: Transaction, root: Execution, plans: dict[str, Rewound], *, paused: bool = False
+) -> None:
+    root.paused = paused
     _reopen(txn, root, plans[root.id])
     parents = [root]
     while parents:
@@ -171,6 +173,7 @@ def _restart(txn: Transaction, root: Execution, plans: dict[str, Rewound]) -> No
                 continue
             if child := txn.execution(call.child):
                 if child.id in plans:
+                    child.paused = paused
                     _reopen(txn, child, plans[child.id])
                     parents.append(child)
                 _await(txn, parent, keys.reply(call.id), child)
@@ -178,7 +181,7 @@ def _restart(txn: Transaction, root: Execution, plans: dict[str, Rewound]) -> No
 
 def _reopen(txn: Transaction, execution: Execution, plan: Rewound) -> None:
     serial = execution.serial
-    index.unregister_ending(txn, execution)
+    unlist_ending(txn, execution)
     execution.mending = Mending(execution.mending.retries + 1, plan.trusted)
     failure = keys.of(serial, keys.FAILURE + keys.number(execution.mending.retries))
     txn.put(failure, encode_record(plan.failure))
@@ -356,3 +359,85 @@ def _too_late(id: str, failure: str, fork_before: Called) -> Conflict:
         f"execution {id!r} made more calls after {failure}, which may have undone its work, so it "
         f"can't be retried in place; fork it before call {fork_before.id} or an earlier one"
     )
+
+
+# Forks.
+
+
+def fork(txn: Transaction, id: str, new_id: str, before: str, token: bytes) -> None:
+    """Copy the journal up to a call. Calls that were open there are made anew."""
+    source = existing(txn, id)
+    lifecycle.refuse_if_damaged(source)
+    history, cut_at = _history_before(txn, source, before)
+    origin = f"{source.serial.hex()} {source.generation} {before}"
+    if taken := txn.execution(new_id):
+        if taken.origin.fork_point == origin:
+            return
+        raise Conflict(f"execution {new_id!r} already exists; give the fork an unused id")
+    execution = draft(new_id, source.route, token=token, priority=source.priority, now=txn.now)
+    # Every timer that was running at the cut has as long left as it had then.
+    shift = txn.now - cut_at
+    execution.starts_at = source.starts_at + shift
+    execution.deadline = None if source.deadline is None else source.deadline + shift
+    execution.tags, execution.context = source.tags, source.context
+    execution.origin = replace(
+        execution.origin,
+        scheduled_at=source.origin.scheduled_at,
+        forked_from=source.id,
+        fork_point=origin,
+    )
+    execution.mending = Mending(trusted=min(source.mending.trusted, len(history)))
+    execution = lifecycle.insert(txn, execution)
+    settled = {entry.called: entry for entry in history if isinstance(entry, Settled)}
+    for position, call in enumerate(history):
+        if isinstance(call, Retried) and call.called not in settled:
+            history[position] = replace(call, retry_at=call.retry_at + shift)
+        if not isinstance(call, Called):
+            continue
+        if (outcome := settled.get(position)) is None:
+            history[position] = _reopened(call, shift, token)
+        elif call.kind is Kind.PROMISE and outcome.ending in (OutcomeKind.VALUE, OutcomeKind.ERROR):
+            signal = Signal(outcome.at, outcome.ending, outcome.data)
+            txn.put(keys.of(execution.serial, keys.promise(call.name)), encode_record(signal))
+    write_entries(txn, execution, history)
+    progress.inherit_state(txn, source, execution)
+    _redo_own_changes(txn, execution, history)
+    limiters.queue_with_permits(txn, execution, history)
+
+
+def _redo_own_changes(txn: Transaction, execution: Execution, history: list[Entry]) -> None:
+    """Set the state and close the mailboxes as the copied calls did, since replay won't."""
+    latest: dict[str, int] = {}
+    for entry in history:
+        if isinstance(entry, Settled) and entry.ending is OutcomeKind.VALUE:
+            call = history[entry.called]
+            if isinstance(call, Called) and call.kind is Kind.STATE:
+                latest[call.name] = entry.called
+            elif isinstance(call, Called) and call.kind is Kind.CLOSE:
+                signals.close_mailbox(txn, execution, call.name)
+    for name, position in latest.items():
+        whole = queries.entry_at(txn, execution, position)
+        assert isinstance(whole, Called)
+        progress.set_state(txn, execution, name, whole.arguments.removeprefix(b'{"value":')[:-1])
+
+
+def _history_before(txn: Transaction, source: Execution, before: str) -> tuple[list[Entry], float]:
+    # Entries keep their positions in the copy, so arguments stored as differences stay valid.
+    history: list[Entry] = []
+    for _, entry in queries.stored_entries(txn, source):
+        if isinstance(entry, Called) and entry.id == before:
+            return history, entry.at
+        history.append(entry)
+    raise NotFound(
+        f"execution {source.id!r} made no call with the id {before!r}; take one from its history"
+    )
+
+
+def _reopened(call: Called, shift: float, token: bytes) -> Called:
+    if call.child is not None:
+        call = replace(call, child=keys.call_key(call.id, token))
+    if call.deadline is not None:
+        call = replace(call, deadline=call.deadline + shift)
+    if call.wake_at is not None and call.name != "sleep_until":
+        call = replace(call, wake_at=call.wake_at + shift)
+    return call
