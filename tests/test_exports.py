@@ -19,7 +19,6 @@ OPTIONAL = [
     "pydantic",
     "numpy",
     "django",
-    "jsonschema",
     "prometheus_client",
     "pydantic_ai",
 ]

@@ -102,7 +102,7 @@ class DecryptingReader(Reader):
         return self._view.counts()
 
     def queues(self) -> dict[Route, tuple[int, float]]:
-        return self._view.queues()  # type: ignore[attr-defined, no-any-return, unused-ignore]
+        return self._view.queues()
 
     def get(self, key: bytes) -> bytes | None:
         value = self._view.get(self.stored_key(key))
