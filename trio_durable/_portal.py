@@ -216,6 +216,12 @@ class ApplicationLoop:
 application_loop = RunVar[ApplicationLoop | None]("application_loop", None)
 
 
+def host_loop() -> asyncio.AbstractEventLoop | None:
+    """The loop whose guest this trio run is. Its callbacks may use trio's state directly."""
+    application = application_loop.get()
+    return application.loop if application and application.thread == threading.get_ident() else None
+
+
 def hosted(
     opening: AbstractAsyncContextManager[T], clock: trio.abc.Clock | None = None
 ) -> AbstractAsyncContextManager[T]:

@@ -502,7 +502,7 @@ def test_the_page_mounts_in_fastapi(on_asyncio, location):
             app.mount("/durable", web.create_app(engine, token="a secret of some length"))
             browser.headers["authorization"] = "Bearer a secret of some length"
             handle = await engine.start("order-17", shop.approve)
-            assert "order-17" in (await browser.get("/durable/")).text
+            assert "order-17" in (await browser.get("/durable/executions")).text
             answer = await browser.post(
                 "/durable/execution?id=order-17&action=resolve&name=approval",
                 data={"value": "true"},

@@ -1,7 +1,9 @@
-"""Steps on the other loop than their engine's."""
+"""asyncio steps under either engine, and trio steps under asyncio."""
 
 import asyncio
 import os
+import signal
+import subprocess
 import sys
 import threading
 
@@ -121,6 +123,66 @@ def test_a_forked_child_gets_a_loop_of_its_own():
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+@pytest.mark.parametrize("limit", ["timeout", "heartbeat"])
+def test_a_time_limit_cancels_once_and_the_step_is_retried(on_asyncio, tmp_path, limit):
+    log = []
+
+    @durable.function(retry=durable.Retry(on=trio.TooSlowError, attempts=2), **{limit: 0.02})
+    async def hangs(info: durable.Info) -> None:
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.03)
+            log.append(info.attempt)
+
+    @on_asyncio
+    async def main():
+        async with aio.open_engine(tmp_path / "state", [hangs]) as engine:
+            with pytest.raises(trio.TooSlowError, match=limit):
+                await engine.run("it", hangs)
+
+    assert log == [1, 2]
+
+
+def test_each_report_puts_off_the_heartbeat(tmp_path):
+    class Leaping(asyncio.SelectorEventLoop):
+        ahead = 0
+
+        def time(self):
+            return super().time() + self.ahead
+
+    @durable.function(heartbeat=100)
+    async def crawl(info: durable.Info) -> str:
+        for page in range(5):
+            asyncio.get_running_loop().ahead += 60
+            await info.checkpoint(page)
+        return "done"
+
+    async def main():
+        async with aio.open_engine(tmp_path, [crawl]) as engine:
+            return await engine.run("it", crawl)
+
+    with asyncio.Runner(loop_factory=Leaping) as runner:
+        assert runner.run(main()) == "done"
+
+
+def test_a_program_that_dies_just_before_the_engine_stops_is_no_outcome(on_asyncio, tmp_path):
+    died = asyncio.Event()
+
+    @durable.function
+    async def runs_a_program() -> None:
+        died.set()
+        raise subprocess.CalledProcessError(-signal.SIGTERM, "program")
+
+    @on_asyncio
+    async def main():
+        async with aio.open_engine(tmp_path / "state", [runs_a_program]) as engine:
+            await engine.start("it", runs_a_program)
+            await died.wait()
+        async with aio.open_engine(tmp_path / "state") as engine:
+            assert await (await engine.get("it")).status() == "queued"
 
 
 async def leave():

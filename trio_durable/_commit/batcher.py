@@ -18,6 +18,7 @@ import trio
 
 from .._backoff import Backoff
 from .._errors import DurableError, StoreError
+from .._portal import host_loop
 from .._stores.interface import (
     TIMEOUT_SECONDS,
     WORK,
@@ -121,6 +122,9 @@ class Batcher:
         self.on_commit: Callable[[int, float], None] | None = None
         self._on_bug = on_bug
         self._thread = threading.get_ident()
+        # A guest would hear of its own queue only by way of one more thread.
+        loop = host_loop()
+        self._call_soon = self.token.run_sync_soon if loop is None else loop.call_soon_threadsafe
         # Threads of the engine's own, so that it goes on when trio's pool is full.
         self._readers = trio.CapacityLimiter(_READERS)
         self._unsent: OrderedDict[Reply, tuple[Operation, str | None]] = OrderedDict()
@@ -277,8 +281,8 @@ class Batcher:
         self._soon(self._hear, topics)
 
     def _soon(self, action: Callable[..., None], *args: object) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self.token.run_sync_soon(self._guarded, action, args)
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            self._call_soon(self._guarded, action, args)
 
     def _guarded(self, action: Callable[..., None], args: tuple[object, ...]) -> None:
         try:

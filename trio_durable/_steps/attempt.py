@@ -1,5 +1,6 @@
 """One attempt of a step: the wait for a thread, the last check, and the call of the user's code."""
 
+import asyncio
 import contextlib
 import contextvars
 import inspect
@@ -9,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import outcome
 import trio
 
 from .._core.states import RUN_OVER
@@ -20,7 +22,7 @@ from ..scheduling._gate import Seat
 from ..scheduling._policy import DEFAULT_PRIORITY
 from .exits import program_was_stopped
 from .info import Info
-from .loops import note_other_loop, run_on_asyncio
+from .loops import AsyncioCall, note_other_loop, run_on_asyncio
 from .steps import Steps
 from .threads import Thread
 
@@ -55,7 +57,7 @@ class Attempt:
     timeout_at = math.inf
     missed_heartbeat = False
 
-    _scope: trio.CancelScope | None = None
+    _scope: trio.CancelScope | AsyncioCall[None] | None = None
     _thread: Thread | None = None
     _cancelled = False
     _over = False
@@ -79,6 +81,10 @@ class Attempt:
         self.fn = steps.host.replacements.get(fn, fn)
         self.call = call
         self.number = number
+        self._loop = self.fn.loop or steps.host.loop
+        # A `def` wrapper around async code may block, as one that calls `asyncio.run` does. Only
+        # one whose step names a loop is known to belong there.
+        self._on_loop = self.fn.on_loop or (self.fn.loop is not None and is_async(self.fn.plain))
         self._signature = signature
         self._arguments = arguments
         self._priority = priority
@@ -86,7 +92,12 @@ class Attempt:
 
     def start(self) -> None:
         """Have it run soon."""
-        self.steps.host.start_soon(self._in_own_task, self.execution)
+        host = self.steps.host
+        context = host.contexts.fresh(self.execution.context)
+        if self._on_loop and self._loop == "asyncio" and host.is_guest:
+            self._scope = AsyncioCall(self._perform, self._asyncio_task_ended, context)
+        else:
+            context.run(host.nursery.start_soon, self._in_trio_task)
 
     def cancel(self) -> None:
         """Ask the code to stop or, if it hasn't started, keep it from starting."""
@@ -101,37 +112,58 @@ class Attempt:
             self._thread.abandon()
 
     @trio.lowlevel.enable_ki_protection
-    async def _in_own_task(self) -> None:
+    async def _in_trio_task(self) -> None:
         try:
-            with trio.CancelScope(shield=True) as scope:
-                await self._perform(scope)
+            with trio.CancelScope(shield=True) as self._scope:
+                try:
+                    if not (self._on_loop or self._cancelled):
+                        self._thread = await self.steps.host.threads.reserve(self._priority)
+                    await self._perform()
+                except BaseException as error:
+                    if pause := self._caught(error, trio.Cancelled):
+                        with trio.CancelScope(shield=True):
+                            await trio.sleep(pause)
+                self._end()
         except RuntimeError:
             logger.exception(_LEFT_OPEN)
 
-    async def _perform(self, scope: trio.CancelScope) -> None:
-        self._scope, fn = scope, self.fn
-        # A `def` wrapper around async code may block, as one that calls `asyncio.run` does. Only
-        # one whose step names a loop is known to belong there.
-        on_loop = fn.on_loop or (fn.loop is not None and is_async(fn.plain))
-        try:
-            if not (on_loop or self._cancelled):
-                self._thread = await self.steps.host.threads.reserve(self._priority)
-            args, kwargs = self._signature.decode(self._arguments)
-            if not self._cancelled and self.steps.may_start():
-                if fn.timeout is not None:
-                    self.timeout_at = trio.current_time() + fn.timeout
-                if fn.timeout is not None or fn.heartbeat is not None:
-                    self._reset_deadline()
-                if (intercept := self.steps.intercept) is None:
-                    self.value = await self._invoke(args, kwargs)
-                else:
-                    self.value = await intercept(self, partial(self._invoke, args, kwargs))
-        except BaseException as error:
-            self._caught(error, scope)
-            if program_was_stopped(error):
-                # A supervisor signals a worker's processes one by one, and ours may be next.
-                with trio.CancelScope(shield=True):
-                    await trio.sleep(_SIGNAL_SECONDS)
+    def _asyncio_task_ended(self, result: outcome.Outcome[None]) -> None:
+        if isinstance(result, outcome.Error) and (
+            pause := self._caught(result.error, asyncio.CancelledError)
+        ):
+            asyncio.get_running_loop().call_later(pause, self._end)
+        else:
+            self._end()
+
+    async def _perform(self) -> None:
+        fn, intercept = self.fn, self.steps.intercept
+        args, kwargs = self._signature.decode(self._arguments)
+        if self._cancelled or not self.steps.may_start():
+            return
+        if fn.timeout is not None:
+            self.timeout_at = trio.current_time() + fn.timeout
+        if fn.timeout is not None or fn.heartbeat is not None:
+            self._reset_deadline()
+        if intercept is None:
+            self.value = await self._invoke(args, kwargs)
+        else:
+            self.value = await intercept(self, partial(self._invoke, args, kwargs))
+
+    def _caught(self, error: BaseException, cancel: type[BaseException]) -> float:
+        """Note how it failed, and give the seconds to wait before that is judged."""
+        assert self._scope is not None
+        self.failure = error
+        if self._scope.cancel_called and isinstance(error, cancel):
+            self.cut_short, self.failure = True, None
+        elif self._scope.cancel_called and isinstance(error, BaseExceptionGroup):
+            cancels, rest = error.split(cancel)
+            if cancels is not None:
+                self.cut_short, self.failure = True, rest
+        self.missed_heartbeat = self._scope.deadline < self.timeout_at
+        # A supervisor signals a worker's processes one by one, and ours may be next.
+        return _SIGNAL_SECONDS if program_was_stopped(error) else 0
+
+    def _end(self) -> None:
         self._scope, self._over = None, True
         if self._thread is not None:
             self._thread.give_back()
@@ -139,16 +171,6 @@ class Attempt:
             self._on_end(self)
         except BaseException as error:
             self.steps.could_not_record(error)
-
-    def _caught(self, error: BaseException, scope: trio.CancelScope) -> None:
-        self.failure = error
-        if scope.cancel_called and isinstance(error, trio.Cancelled):
-            self.cut_short, self.failure = True, None
-        elif scope.cancel_called and isinstance(error, BaseExceptionGroup):
-            cancels, rest = error.split(trio.Cancelled)
-            if cancels is not None:
-                self.cut_short, self.failure = True, rest
-        self.missed_heartbeat = scope.deadline < self.timeout_at
 
     def _reset_deadline(self) -> None:
         # Once the scope is cancelled its deadline must stay, as that tells which limit ran out.
@@ -177,7 +199,11 @@ class Attempt:
     def _call_if_owner(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Check once more, as the wait for a thread, a loop or a turn may take any time."""
         self.started = not self._cancelled and self.steps.may_start()
-        return self.fn.plain(*args, **kwargs) if self.started else None
+        if not self.started:
+            return None
+        if self.fn.caller is not None:
+            return self.fn.caller(Info(self), self.fn.plain, *args, **kwargs)
+        return self.fn.plain(*args, **kwargs)
 
     async def _call_wrapper(self, call: Callable[[], Any], thread: Thread) -> Any:
         """Call a ``def`` that wraps async code. What it sets in its context reaches that code."""
@@ -196,13 +222,13 @@ class Attempt:
         return result
 
     async def _on_its_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        loop = self.fn.loop or self.steps.host.loop
         try:
-            if loop == "asyncio":
-                return await run_on_asyncio(work)
+            if self._loop == "asyncio":
+                there = isinstance(self._scope, AsyncioCall)
+                return await (work() if there else run_on_asyncio(work))
             return await (self._in_turns(work) if self._priority < DEFAULT_PRIORITY else work())
         except Exception as error:
-            note_other_loop(error, self.call.name, loop)
+            note_other_loop(error, self.call.name, self._loop)
             raise
 
     @trio.lowlevel.enable_ki_protection

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 import logging
+import math
 import os
 import sys
 import threading
@@ -65,53 +66,66 @@ class LoopEnding(asyncio.CancelledError):
     """The application cancelled all of its loop's tasks, as `asyncio.run` does at its end."""
 
 
-class _AsyncioCall(Generic[T]):
+class AsyncioCall(Generic[T]):
     """``call()`` as an asyncio task. All but `cancel` happens on the thread of asyncio's loop.
 
     ``on_end`` is called there exactly once. Nothing that the call raises reaches the loop, not
-    even `SystemExit`, which would stop it.
+    even `SystemExit`, which would stop it. It is stopped as a `trio.CancelScope` is.
     """
 
-    result: outcome.Outcome[T]
-    _cancelled = False
+    cancel_called = False
+    _deadline = math.inf
+    _timer: asyncio.TimerHandle | None = None
     # Set while the call is under way. asyncio itself holds its tasks only weakly.
     _task: asyncio.Task[None] | None = None
     _bystander: asyncio.Task[Any] | None = None
 
-    def __init__(self, call: Callable[[], Awaitable[T]], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        call: Callable[[], Awaitable[T]],
+        on_end: Callable[[outcome.Outcome[T]], None],
+        context: contextvars.Context,
+    ) -> None:
         self._application = application_loop.get()
-        self._loop = _get_shared_loop() if self._application is None else self._application.loop
+        self.loop = _get_shared_loop() if self._application is None else self._application.loop
         self._call = call
         self._on_end = on_end
-        soon_in_asyncio(self._loop, functools.partial(self._begin, contextvars.copy_context()))
+        soon_in_asyncio(self.loop, functools.partial(self._begin, context))
 
     def _begin(self, context: contextvars.Context) -> None:
         if self._application is not None:
             self._bystander = self._application.bystander()
         # Not `create_task`: an eager task factory would begin the step inside trio's own turn.
-        self._task = asyncio.Task(self._capture(), loop=self._loop, context=context)
+        self._task = asyncio.Task(self._capture(), loop=self.loop, context=context)
         self._task.add_done_callback(self._never_began, context=context)
-        if self._cancelled:
+        if self.cancel_called:
             self._task.cancel()
+
+    @property
+    def deadline(self) -> float:
+        """When it is cancelled, on trio's clock. Only a guest of asyncio's loop may set it."""
+        return self._deadline
+
+    @deadline.setter
+    def deadline(self, at: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._deadline, delay = at, at - trio.current_time()
+        self._timer = None if at == math.inf else self.loop.call_later(delay, self._cancel)
 
     def cancel(self) -> None:
         """Cancel the task. Only the first request counts, so that its cleanup may await."""
-        soon_in_asyncio(self._loop, self._cancel)
+        soon_in_asyncio(self.loop, self._cancel)
 
     def _cancel(self) -> None:
-        if not self._cancelled and self._task is not None:
+        if not self.cancel_called and self._task is not None:
             self._task.cancel()
-        self._cancelled = True
+        self.cancel_called = True
 
     async def _capture(self) -> None:
         assert self._task is not None
         self._task.remove_done_callback(self._never_began)
-        try:
-            value = await self._call()
-        except BaseException as error:
-            self._end(outcome.Error(error))
-        else:
-            self._end(outcome.Value(value))
+        self._end(await outcome.acapture(self._call))
 
     def _never_began(self, task: asyncio.Task[None]) -> None:
         self._end(outcome.Error(asyncio.CancelledError()))
@@ -120,9 +134,12 @@ class _AsyncioCall(Generic[T]):
         # Whatever the code made of that cancel, it is no failure of its own.
         if isinstance(result, outcome.Error) and self._bystander and self._bystander.cancelling():
             result = outcome.Error(LoopEnding())
-        self.result, self._task = result, None
-        del self._call  # It may lead back here, which would be a cycle.
-        self._on_end()
+        if self._timer is not None:
+            self._timer.cancel()
+        on_end, self._task = self._on_end, None
+        del self._call, self._on_end  # They may lead back here, which would be a cycle.
+        if not self.loop.is_closed():  # Or this is the collector, closing an abandoned task.
+            on_end(result)
 
 
 @trio.lowlevel.enable_ki_protection
@@ -134,25 +151,23 @@ async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     """
     await trio.lowlevel.checkpoint_if_cancelled()
     token, ended = trio.lowlevel.current_trio_token(), trio.Event()
+    results: list[outcome.Outcome[T]] = []
 
-    def on_end() -> None:
+    def on_end(result: outcome.Outcome[T]) -> None:
+        results.append(result)
         with contextlib.suppress(trio.RunFinishedError):
             soon_in_trio(token, ended.set)
 
-    running = _AsyncioCall(call, on_end)
-    # A guest run that goes idle needs another thread to wake it. Staying runnable for one turn of
-    # the host's loop spares that to a step that ends without waiting.
-    await trio.lowlevel.cancel_shielded_checkpoint()
+    running = AsyncioCall(call, on_end, contextvars.copy_context())
     try:
-        if not ended.is_set():
-            await ended.wait()
+        await ended.wait()
     except trio.Cancelled:
         running.cancel()
         with trio.CancelScope(shield=True):
             await ended.wait()
-        if isinstance(getattr(running.result, "error", None), asyncio.CancelledError):
+        if isinstance(getattr(results[0], "error", None), asyncio.CancelledError):
             raise
-    return running.result.unwrap()
+    return results.pop().unwrap()
 
 
 def note_other_loop(error: Exception, step: str, loop: Loop) -> None:

@@ -1,7 +1,6 @@
 """What steps share: those of one engine in a `StepHost`, and those of one run in `Steps`."""
 
 import contextlib
-import contextvars
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -40,7 +39,7 @@ class AttemptView(Protocol):
     fn: Definition
 
 
-# For telemetry and tests. In the attempt's trio task, it awaits its second argument for the result.
+# It awaits its second argument for the result. Only `StepHost.intercept` is sure of a trio task.
 Intercept = Callable[[AttemptView, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 # One of the user's `around_step`, which takes an `Info`.
@@ -70,48 +69,11 @@ def check_around_step(hooks: Iterable[Hook]) -> tuple[Hook, ...]:
     return checked
 
 
-class _Tasks:
-    """The nursery of attempts, whose failure harms nothing.
-
-    Trio fails a task whose step left a nursery open as the task exits, where nothing can catch it.
-    That cancels this nursery, so every task in it must be shielded.
-    """
-
-    def __init__(self, outer: trio.Nursery) -> None:
-        self._outer = outer
-        self._nursery: trio.Nursery | None = None
-        # The attempts that came before the nursery was open.
-        self._early: list[tuple[Callable[[], Awaitable[None]], contextvars.Context]] = []
-        self._until_closed = trio.CancelScope(shield=True)
-
-    def start_soon(self, work: Callable[[], Awaitable[None]], context: contextvars.Context) -> None:
-        if self._nursery is not None:
-            context.run(self._nursery.start_soon, work)
-            return
-        if not self._early:
-            contextvars.Context().run(self._outer.start_soon, self._keep_open)
-        self._early.append((work, context))
-
-    def close(self) -> None:
-        self._until_closed.cancel()
-
-    @trio.lowlevel.enable_ki_protection
-    async def _keep_open(self) -> None:
-        with contextlib.suppress(ExceptionGroup):
-            async with trio.open_nursery(strict_exception_groups=True) as self._nursery:
-                self._early.reverse()
-                while self._early:
-                    self.start_soon(*self._early.pop())
-                with self._until_closed:
-                    await trio.sleep_forever()
-
-
 @attrs.define(kw_only=True)
 class StepHost:
     """Where an engine's steps run, and what they are given."""
 
-    # These two are None only in a dry replay, which runs no step.
-    nursery: trio.Nursery | None = None
+    # None only in a dry replay, which runs no step.
     store: Store | None = None
     threads: Threads = attrs.Factory(lambda: Threads(None))
     # Where trio steps below the default priority take turns, and leave room for all other tasks.
@@ -124,24 +86,30 @@ class StepHost:
     # Code to call in place of a step's own, in tests.
     replacements: Mapping[Definition, Definition] = attrs.Factory(dict)
     intercept: Intercept | None = None
+    # Whether asyncio steps run on the engine's own thread, where they need no trio task.
+    is_guest: bool = False
     # Whether this process has been told to stop, though its engine may not have begun to.
     signalled: Callable[[], bool] = lambda: False
     # Leaves the engine's block with an error that is no workflow's outcome.
     stop_process: Callable[[BaseException], None]
-    _tasks: _Tasks | None = attrs.field(init=False)
+    nursery: trio.Nursery = attrs.field(init=False)
+    _until_closed: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
 
-    def __attrs_post_init__(self) -> None:
-        self._tasks = None if self.nursery is None else _Tasks(self.nursery)
+    @trio.lowlevel.enable_ki_protection
+    async def serve(self) -> None:
+        """Keep the nursery of attempts open, until `close`.
 
-    def start_soon(self, attempt: Callable[[], Awaitable[None]], execution: Execution) -> None:
-        """Run an attempt in a task and a context of its own. It must shield itself."""
-        assert self._tasks is not None, "a dry replay ran a step"
-        self._tasks.start_soon(attempt, self.contexts.fresh(execution.context))
+        Trio fails a task whose step left a nursery open as the task exits, where nothing can catch
+        it. That cancels this nursery, so every task in it must be shielded.
+        """
+        with contextlib.suppress(ExceptionGroup):
+            async with trio.open_nursery(strict_exception_groups=True) as self.nursery:
+                with self._until_closed:
+                    await trio.sleep_forever()
 
     def close(self) -> None:
         """No more attempts will start."""
-        if self._tasks is not None:
-            self._tasks.close()
+        self._until_closed.cancel()
 
 
 class Steps:

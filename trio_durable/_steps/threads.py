@@ -1,8 +1,6 @@
 """The engine's own threads for plain ``def`` steps, given out by priority."""
 
-import contextlib
 import logging
-import threading
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -29,6 +27,9 @@ class Threads:
     async def reserve(self, priority: int) -> "Thread":
         """Wait for a thread. The caller must `Thread.give_back` whether or not it uses it."""
         thread, began = Thread(self._limiter), monotonic()
+        if self._limiter.available_tokens:
+            self._limiter.acquire_on_behalf_of_nowait(thread)
+            return thread
         await self._limiter.acquire_on_behalf_of(thread, priority=priority)
         if (now := monotonic()) > max(began + _LONG_WAIT_SECONDS, self._quiet_until):
             self._quiet_until = now + _WARNING_SPACING
@@ -48,8 +49,8 @@ class Thread:
         self._started = False
         # Set if the step was cancelled while its thread ran.
         self.cancelled: trio.Cancelled | None = None
-        # Covers the wait for a thread that goes on after its step was cancelled.
-        self._waiting = trio.CancelScope(shield=True)
+        # Set when the thread ends, or is abandoned.
+        self._over = trio.Event()
 
     async def acquire_on_behalf_of(self, borrower: object) -> None:
         """Trio calls this as it starts the thread."""
@@ -57,6 +58,7 @@ class Thread:
 
     def release_on_behalf_of(self, borrower: object) -> None:
         """Trio calls this when the thread ends, even if nobody waits for it any more."""
+        self._over.set()
         self._limiter.release_on_behalf_of(self)
 
     def give_back(self) -> None:
@@ -66,38 +68,34 @@ class Thread:
 
     def abandon(self) -> None:
         """Stop waiting for the thread, since its result can no longer be recorded."""
-        self._waiting.cancel()
+        self._over.set()
 
     async def run(self, work: Callable[[], Any], name: str) -> Any:
         """Give what ``work`` gives. Once it has begun, a cancel waits for it, until `abandon`."""
-        token = trio.lowlevel.current_trio_token()
-        # The thread and a cancel race for this, and the winner decides whether the work happens.
-        decided = threading.Lock()
-        done = trio.Event()
         results: list[outcome.Outcome[Any]] = []
-
-        def in_thread() -> None:
-            if decided.acquire(blocking=False):
-                results.append(outcome.capture(work))
-                with contextlib.suppress(trio.RunFinishedError):
-                    token.run_sync_soon(done.set)
-
         try:
-            await trio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=self)  # type: ignore[arg-type]
+            await trio.to_thread.run_sync(
+                lambda: results.append(outcome.capture(work)),
+                thread_name=name,
+                abandon_on_cancel=True,
+                limiter=self,  # type: ignore[arg-type]
+            )
         except trio.Cancelled as cancelled:
-            if decided.acquire(blocking=False):
-                raise
-            self.cancelled = cancelled
-            with self._waiting:
-                with trio.move_on_after(_LONG_WAIT_SECONDS):
-                    await done.wait()
-                if not done.is_set():
-                    logger.warning(
-                        "step %r was cancelled or timed out, but its thread goes on, and its "
-                        "execution waits; have it call info.check_cancelled()",
-                        name,
-                    )
-                    await done.wait()
+            if self._started:
+                self.cancelled = cancelled
+                await self._wait_over(name)
             if not results:
                 raise
-        return results[0].unwrap()
+        return results.pop().unwrap()
+
+    async def _wait_over(self, name: str) -> None:
+        with trio.CancelScope(shield=True):
+            with trio.move_on_after(_LONG_WAIT_SECONDS):
+                await self._over.wait()
+            if not self._over.is_set():
+                logger.warning(
+                    "step %r was cancelled or timed out, but its thread goes on, and its "
+                    "execution waits; have it call info.check_cancelled()",
+                    name,
+                )
+                await self._over.wait()

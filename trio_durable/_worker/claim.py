@@ -51,6 +51,8 @@ class Services:
     lost_track: Callable[[StoreError], None]
     # Called with the execution's id and the claim, as that ends.
     on_done: Callable[[str, object], None]
+    # Tells the claim on this id, if there is one, of news under a key.
+    notice: Callable[[str, bytes], None]
 
 
 class Claim:
@@ -189,6 +191,9 @@ class Claim:
             if self._lent_slot:
                 self._send_held()  # A closed run starts no step, so it needs no slot for that.
             self._services.appends.add(self)
+            if (parent := self.execution.origin.parent) is not None:
+                # If the parent is here, it then looks for the result in the commit that stores it.
+                self._services.notice(parent.id, parent.key)
             await self._dropped.wait()
 
     def _end(self) -> None:

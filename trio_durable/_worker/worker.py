@@ -11,6 +11,7 @@ from .._commit.batch import Batch
 from .._commit.batcher import Batcher, Reply
 from .._core.states import CLAIM_OVER
 from .._inspect.observing import Observer
+from .._portal import host_loop
 from .._records.execution import Execution, Status
 from .._steps.steps import StepHost
 from .._steps.threads import Threads
@@ -57,7 +58,7 @@ class Worker:
             batcher=batcher,
             steps=StepHost(
                 store=batcher.store,
-                nursery=nursery,
+                is_guest=host_loop() is not None and options.intercept is None,
                 contexts=options.contexts,
                 around_step=options.around_step,
                 threads=Threads(options.threads),
@@ -78,7 +79,9 @@ class Worker:
             tenure=functools.partial(batcher.store.tenure, name),
             lost_track=self.sweeper.failed,
             on_done=self._forget,
+            notice=self._notice,
         )
+        nursery.start_soon(self._services.steps.serve)
 
     # Taking executions on.
 
@@ -117,6 +120,10 @@ class Worker:
         """Whether it runs the execution, and so will see its end at first hand."""
         return id in self.claims and self.claims[id].state not in CLAIM_OVER
 
+    def _notice(self, id: str, key: bytes) -> None:
+        if id in self.claims:
+            self.claims[id].notice(key)
+
     def _forget(self, id: str, claim: object) -> None:
         if self.claims[id] is claim:
             del self.claims[id]
@@ -146,8 +153,7 @@ class Worker:
                 if id in self.claims:
                     self.claims[id].grant_slot()
             for id, key in swept.notices:
-                if id in self.claims:
-                    self.claims[id].notice(key)
+                self._notice(id, key)
             self.sweeper.absorb(swept)
 
     # Stopping.
