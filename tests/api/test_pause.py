@@ -179,3 +179,17 @@ async def test_a_run_in_memory_gives_its_new_priority_to_later_calls(world, log)
         await handle.result()
         assert [each.priority async for each in engine.executions()] == [9, 9, 1]
     assert log.begun.count("first") == 1
+
+
+async def test_a_key_with_other_arguments_is_refused(world, log):
+    async with world.engine() as client:
+        handle = await client.start("it", steps, "it")
+        await client.set_priority("it", 1, key="k")
+        await client.set_priority("it", 2)
+        await client.set_priority("it", 1, key="k")
+        with pytest.raises(durable.Conflict, match="other arguments"):
+            await client.set_priority("it", 3, key="k")
+        assert (await handle.describe()).priority == 2
+        await client.resume("it", key="k")
+        with pytest.raises(durable.Conflict, match="other arguments"):
+            await client.resume("it", trust_history=True, key="k")

@@ -9,7 +9,7 @@ from trio_durable._records import keys, requests
 from trio_durable._steps.attempt import Attempt
 from trio_durable._steps.steps import Steps
 from trio_durable._stores.interface import Transaction
-from trio_durable._transitions import asks, lifecycle, signals
+from trio_durable._transitions import asks, lifecycle, rerun, schedules, signals
 from trio_durable._transitions.append import append
 from trio_durable._transitions.basics import existing
 from trio_durable._transitions.sweep import sweep
@@ -149,6 +149,16 @@ def a_misfit_that_is_thrown_away(patch):
 @breaks("a paused execution starts no step")
 def a_pause_that_does_not_reach_the_children(patch):
     patch.setattr(lifecycle, "_pass_down", lambda *_: False)
+
+
+@breaks("a tick starts or is counted")
+def a_dropped_tick_that_leaves_no_sign(patch):
+    patch.setattr(schedules, "_count_dropped", lambda *_: None)
+
+
+@breaks("each failure is listed once")
+def a_retry_that_leaves_its_failure_listed(patch):
+    patch.setattr(rerun, "unlist_ending", lambda *_: None)
 
 
 @breaks("a limit holds")

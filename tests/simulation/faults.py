@@ -14,6 +14,7 @@ from trio_durable._records.requests import Ack
 from trio_durable._stores.interface import ORPHANS, CommitInDoubt
 from trio_durable._transitions import queries
 
+EPOCH = 2e9
 FAULTS = ("crash before", "crash after", "stall", "late answer", "failure", "lost answer", "jump")
 
 
@@ -62,7 +63,7 @@ class FaultyWriter(Writer):
         self.log = []
         self.fault_rate = random.choice([0.02, 0.1, 0.25])
         self._faults = random.sample(FAULTS, random.randint(1, len(FAULTS)))
-        self._skew = 2e9
+        self._skew = EPOCH
         self._random = random
         self._referee = referee
         self._nursery = nursery

@@ -138,7 +138,8 @@ class Simulation:
             handle = await self.client.get(each.id)
             try:
                 await handle.result()
-                await replay(FUNCTIONS, await handle.history())
+                code = [fn for fn in FUNCTIONS if fn.name == each.function]
+                await replay(code, await handle.history())
             except Exception as error:
                 expect(is_expected(error), "it ends as its code says", each.id, error)
         for scenario in self.scenarios:

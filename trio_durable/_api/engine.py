@@ -186,7 +186,7 @@ class Engine(ScheduleCalls):
     ) -> None:
         name = check_name(name, "a promise's name")
         same = functools.partial(self._registry.codec.same_untyped, replay=False)
-        await self._steer(id, held.settle_promise, name, ending, data, check_hold(hold), same)
+        await self._write(id, held.settle_promise, name, ending, data, check_hold(hold), same)
 
     async def send(
         self,
@@ -205,7 +205,7 @@ class Engine(ScheduleCalls):
             used with another value.
         """
         sent = message(self._registry.codec, topic, value, key)
-        await self._steer(id, held.send, *sent, check_hold(hold))
+        await self._write(id, held.send, *sent, check_hold(hold))
 
     def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> Ask[Any]:
         """Run an execution's handler of this name, and give its result or raise its exception.
@@ -232,7 +232,7 @@ class Engine(ScheduleCalls):
     async def _stop(
         self, id: str, action: str, key: str | None, transition: Callable[[Transaction, str], None]
     ) -> None:
-        def operation(txn: Transaction) -> tuple[str, bool]:
+        def operation(txn: Transaction, id: str) -> tuple[str, bool]:
             before = replace(existing(txn, id))
             transition(txn, id)
             execution = existing(txn, id)
@@ -246,27 +246,26 @@ class Engine(ScheduleCalls):
             logger.warning("%s", unread)
         await self._steer_the_rest(more)
 
-    async def _steer_the_rest(self, more: bool | None) -> None:
-        """A worker would see to the other children, but might start some of them meanwhile."""
-        while more:
-            more = await self._batcher.write(lifecycle.steer_the_rest)
-
     async def pause(self, id: str, /, *, key: str | None = None) -> None:
         """Start no new step of an execution, or of the children it awaits, until `resume`.
 
-        Steps that are running are recorded, input is kept, and timers fire late. It can still be
-        cancelled. If it has finished, nothing happens.
+        It stays running until the steps that had begun are recorded. Input is kept, and timers
+        that fall due fire at the resume. It keeps its permits, but not its places in the queues
+        of limits and throttles. If it has finished, nothing happens.
+
+        It can still be cancelled. A child that it shields from that stays paused until `resume`.
         """
-        pause = functools.partial(lifecycle.pause, id=id)
-        await self._steer_the_rest(await self._act(id, "pause", key, pause))
+        await self._steer_the_rest(await self._act(id, "pause", key, lifecycle.pause))
 
     async def set_priority(self, id: str, priority: int, /, *, key: str | None = None) -> None:
         """Change the priority of an execution and of the children it awaits, wherever they wait.
 
-        If it has finished, nothing happens.
+        Later calls inherit it, unless they have a priority of their own. An attempt that has been
+        launched keeps the old one. If the execution has finished, nothing happens.
         """
-        change = functools.partial(lifecycle.set_priority, id=id, priority=check_priority(priority))
-        await self._steer_the_rest(await self._act(id, "set_priority", key, change))
+        check_priority(priority)
+        more = await self._act(id, "set_priority", key, lifecycle.set_priority, priority=priority)
+        await self._steer_the_rest(more)
 
     async def resume(
         self, id: str, /, *, trust_history: bool = False, key: str | None = None
@@ -277,8 +276,8 @@ class Engine(ScheduleCalls):
             the recorded call stand. That covers the history up to now, in every later replay too.
         :raises Conflict: If it has finished.
         """
-        resume = functools.partial(lifecycle.resume, id=id, trust_history=bool(trust_history))
-        await self._steer_the_rest(await self._act(id, "resume", key, resume))
+        options = {"trust_history": True} if trust_history else {}
+        await self._steer_the_rest(await self._act(id, "resume", key, lifecycle.resume, **options))
 
     async def fork(self, id: str, new_id: str, /, *, before: str) -> Handle[Any]:
         """Start a new execution with this one's history up to a call, which it makes afresh.
@@ -290,7 +289,7 @@ class Engine(ScheduleCalls):
             raise TypeError(
                 f"before must be the id of an entry in the history, got {shown(before)}"
             )
-        await self._steer(id, fork, _check_id(new_id), before, new_token())
+        await self._write(id, fork, _check_id(new_id), before, new_token())
         return await self.get(new_id)
 
     async def retry(self, id: str, /, *, key: str | None = None) -> Handle[Any]:
@@ -302,24 +301,29 @@ class Engine(ScheduleCalls):
         :raises Conflict: If it wasn't rejected, or it made calls after the failure, such as
             compensation. Use `fork` then.
         """
-        await self._act(id, "retry", key, lambda txn: retry(txn, id))
+        await self._act(id, "retry", key, retry)
         return await self.get(id)
 
     async def _act(
-        self, id: str, action: str, key: str | None, change: Callable[[Transaction], T]
+        self, id: str, action: str, key: str | None, transition: Callable[..., T], **options: int
     ) -> T | None:
-        id = _check_id(id)
+        """Make an operator's change, once for each key."""
         key = None if key is None else check_name(key, "an action's key")
-        return await self._batcher.write(
-            lambda txn: lifecycle.once(txn, id, action, key, lambda: change(txn)), id
-        )
+        how = " ".join(f"{name}={value:d}" for name, value in options.items())
 
-    async def _steer(self, id: str, transition: Callable[..., object], *args: object) -> None:
-        def operation(txn: Transaction) -> None:
-            transition(txn, id, *args)
+        def once(txn: Transaction, id: str) -> T | None:
+            return lifecycle.once(txn, id, action, key, lambda: transition(txn, id, **options), how)
 
+        return await self._write(id, once)
+
+    async def _write(self, id: str, transition: Callable[..., T], *args: object) -> T:
         id = _check_id(id)
-        await self._batcher.write(operation, id)
+        return await self._batcher.write(lambda txn: transition(txn, id, *args), id)
+
+    async def _steer_the_rest(self, more: bool | None) -> None:
+        """A worker would see to the other children, but might start some of them meanwhile."""
+        while more:
+            more = await self._batcher.write(lifecycle.steer_the_rest)
 
     def executions(
         self, *, newest_first: bool = False, **filters: Unpack[Filters]

@@ -108,17 +108,25 @@ def on_alarm(txn: Transaction, id: str) -> Execution | None:
 
 
 def once(
-    txn: Transaction, id: str, action: str, key: str | None, change: Callable[[], T]
+    txn: Transaction, id: str, action: str, key: str | None, change: Callable[[], T], how: str = ""
 ) -> T | None:
-    """Make a change to an execution, unless this action has been taken on it under this key."""
+    """Make a change to an execution, unless this action has been taken on it under this key.
+
+    ``how`` stands for the action's arguments. A repeat with others is a `Conflict`.
+    """
     if key is None:
         return change()
     mark = keys.of(existing(txn, id).key_space, keys.ACTION + keys.digest(f"{action} {key}"))
-    if txn.get(mark) is not None:
-        return None
-    result = change()
-    txn.put(mark, b"")
-    return result
+    if (first := txn.get(mark)) is None:
+        result = change()
+        txn.put(mark, how.encode())
+        return result
+    if first != how.encode():
+        raise Conflict(
+            f"the key {key!r} was used to {action} execution {id!r} with other arguments, so "
+            "nothing was done; repeat those, or use another key"
+        )
+    return None
 
 
 def cancel(txn: Transaction, id: str) -> None:

@@ -1,6 +1,7 @@
 """A tree that is paused, given another priority and resumed, while its leaves share a limit."""
 
 import contextlib
+from functools import partial
 
 import trio
 
@@ -43,9 +44,9 @@ class Pauses(Scenario):
     async def drive(self):
         client, random = self.client, self.random
         await persist(lambda: client.start("trunk", trunk))
-        for _ in range(2):
+        for key in "ab":
             await trio.sleep(random.choice([0, 0.01, 0.5, 3]))
-            await persist(lambda: client.pause("trunk"))
+            await persist(pause := partial(client.pause, "trunk", key=key))
             await persist(lambda: client.set_priority("trunk", random.randrange(11)))
             before = set(self.done)
             await trio.sleep(random.choice([0, 0.01, 10]))
@@ -54,6 +55,7 @@ class Pauses(Scenario):
             self.expect(len(late) == len(set(late)), "a paused execution starts no step", late)
             if self.simulation.writer.stored("trunk").paused:
                 await persist(self.resume)
+            await persist(pause)  # A late repeat, which must do nothing.
 
     async def resume(self):
         with contextlib.suppress(durable.Conflict):  # It has finished.
