@@ -1,73 +1,145 @@
-"""A page from a store of a million executions should cost at most twice one from a thousand.
+"""What the web page costs as a store grows, and what the counting behind its charts costs a worker.
 
-Run ``python -m tests.benchmarks.listing [SIZE [POSTGRESQL_URL]]``.
+Run ``python -m tests.benchmarks.listing [SIZE [POSTGRESQL_URL]]``. A page from a million executions
+should cost at most twice one from a thousand, and counting at most 3% of a worker's CPU time.
 """
 
+import secrets
 import sys
 import tempfile
 import time
-import timeit
 import uuid
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
+from unittest.mock import patch
 
-from tests.transitions.support import start
-from trio_durable._records.execution import Parent, Status
+import httpx
+import trio
+from msgspec.structs import replace
+
+import trio_durable as durable
+from tests.transitions.support import drafted
+from trio_durable._records.execution import Status
+from trio_durable._records.journal import Finished, OutcomeKind, Started
 from trio_durable._stores.location import open_store
-from trio_durable._transitions import lifecycle
-from trio_durable._transitions.find import Filter, find
+from trio_durable._transitions import activity, basics, lifecycle
+from trio_durable._values import Codec
+from trio_durable.web import create_app
 
-PAGE = 50
+from .support import chain, each
+
+SMALL, BATCH = 1000, 5000
+ERRORS = [(it.__name__, Codec().encode_error(it("no"))) for it in (KeyError, OSError, ValueError)]
+PAGES = [
+    "/",
+    "/?period=week",
+    "/failures",
+    "/executions",
+    "/executions?status=rejected",
+    "/executions?function=common",
+    "/executions?function=rare",
+    "/executions?tag=customer=rare&status=resolved",
+    "/executions?error=KeyError&finished_since=1d",
+    "/executions?target=default&order=oldest",
+    "/executions?prefix=n&tag=customer=rare",
+    "/execution?id=n500",
+    "/workers",
+]
 
 
 def fill(txn, numbers, size):
-    """Whatever the size, one page of executions has each rare thing."""
+    """Of any store 15% is rejected, 2% queued and 1% blocked. It has 50 of each rare thing.
+
+    Each is written as it would end up, which is several times quicker than taking it there.
+    """
+    template, started = drafted(txn, "", "common"), Started(txn.now, b"{}")
     for n in numbers:
-        place = n % (size // PAGE)
-        tags = {"region": "eu"} | ({"customer": "rare"} if place == 0 else {})
-        parent = None if place == 3 else Parent("n3", b"", b"")
-        start(txn, f"n{n}", "rare" if place == 1 else "common", tags=tags, parent=parent)
-        if place == 2:
-            lifecycle.cancel(txn, f"n{n}")
+        rare, share = n % (size // 50), n % 100
+        it = replace(template, id=f"n{n}", serial=lifecycle.new_serial(txn), ticket=n)
+        it.function = "rare" if rare == 1 else "common"
+        it.tags = {"customer": "rare"} if rare == 0 else {}
+        entries = [started]
+        if share < 82:
+            it.status = Status.RESOLVED
+            entries.append(Finished(txn.now, OutcomeKind.VALUE, b"null"))
+        elif share < 97:
+            it.status, (it.error, data) = Status.REJECTED, ERRORS[n % 3]
+            entries.append(Finished(txn.now, OutcomeKind.ERROR, data))
+        elif share < 98:
+            it.status, it.blocked_reason = Status.BLOCKED, "the code no longer matches its history"
+        basics.write_entries(txn, it, entries)
+        txn.save(it)
+        basics.add_to_lists(txn, it)
+        if share < 97:
+            index.register_ending(txn, it)
 
 
-@contextmanager
-def page_readers(size, url):
-    """Fill a store, and give a function for each filter that reads its first page."""
-    with tempfile.TemporaryDirectory() as directory:
-        location = f"{url}?schema=listing_{uuid.uuid4().hex}" if url else directory
-        with closing(open_store(location, create=True)) as store:
-            step = min(size // 2, 5000)
-            for first in range(0, size, step):
-                numbers = range(first, first + step)
-                store.write(partial(fill, numbers=numbers, size=size), [f"n{n}" for n in numbers])
-                if first < size // 2:
-                    middle = time.time()
-            filters = {
-                "rare tag, common status": Filter(tags={"customer": "rare"}, status=Status.QUEUED),
-                "common tag, rare status": Filter(tags={"region": "eu"}, status=Status.CANCELLED),
-                "common tag, common status": Filter(tags={"region": "eu"}, status=Status.QUEUED),
-                "rare function": Filter(function="rare"),
-                "rare roots": Filter(roots=True),
-                "until half-way": Filter(until=middle),
-                "common prefix, rare tag": Filter(prefix="n", tags={"customer": "rare"}),
-            }
-            yield {
-                name: partial(store.read, partial(find, filter=each, limit=PAGE, newest_first=True))
-                for name, each in filters.items()
-            }
+def filled(location, size):
+    with closing(open_store(location, create=True)) as store:
+        for first in range(0, size, BATCH):
+            numbers = range(first, min(first + BATCH, size))
+            store.write(partial(fill, numbers=numbers, size=size), [f"n{n}" for n in numbers])
+    return location
+
+
+def browser(engine):
+    app = create_app(engine, token=(token := secrets.token_urlsafe()))
+    return httpx.AsyncClient(
+        transport=httpx.ASGITransport(app),
+        base_url="http://localhost",
+        headers={"authorization": token},
+    )
+
+
+async def compare_pages(small, large, clock):
+    async def cost(http, page):
+        began = clock()
+        (await http.get(page)).raise_for_status()
+        return clock() - began
+
+    async with durable.open_engine(small) as one, durable.open_engine(large) as other:
+        both = browser(one), browser(other)
+        for page in PAGES:
+            # By turns, as the machine's speed drifts.
+            rounds = [[await cost(http, page) for http in both] for _ in range(10)]
+            base, seconds = map(min, zip(*rounds, strict=True))
+            print(f"  {page}: {seconds * 1000:.1f} ms, {seconds / base:.1f}")
+
+
+async def share_of_counting(location, steps):
+    """Timed call by call, since two whole runs differ by more than counting takes."""
+    spent = 0
+
+    def timed(function):
+        def call(*arguments, **keywords):
+            nonlocal spent
+            began = time.thread_time()
+            function(*arguments, **keywords)
+            spent += time.thread_time() - began
+
+        return call
+
+    async with durable.open_engine(location, [chain]) as engine:
+        with patch.object(activity, "count", timed(activity.count)):
+            began = time.process_time()
+            await each(2000, lambda n: engine.run(f"run-{n}", chain, steps), at_once=200)
+            return spent / (time.process_time() - began)
 
 
 def main(size="1000000", url=None):
-    with page_readers(1000, url) as small, page_readers(int(size), url) as large:
-        print(f"A page of {PAGE} from {int(size):,} executions, and its ratio to one from 1,000")
-        for name in large:
-            reads = small[name], large[name]
-            assert all(len(read()) == PAGE for read in reads)
-            # By turns, as the machine's speed drifts.
-            rounds = [[timeit.timeit(read, number=1) for read in reads] for _ in range(30)]
-            base, seconds = map(min, zip(*rounds, strict=True))
-            print(f"  {name}: {seconds * 1000:.2f} ms, {seconds / base:.1f}")
+    def fresh():
+        if url:
+            return f"{url}?schema=listing_{uuid.uuid4().hex}"
+        return stack.enter_context(tempfile.TemporaryDirectory())
+
+    with ExitStack() as stack:
+        for steps in (1, 5):
+            share = trio.run(share_of_counting, fresh(), steps)
+            print(f"Counting, in the CPU time of workflows of {steps} steps: {share:.1%}")
+        stores = filled(fresh(), SMALL), filled(fresh(), int(size))
+        print(f"A page from {int(size):,} executions, and its ratio to one from {SMALL:,}")
+        # With PostgreSQL much of the work is another process's.
+        trio.run(compare_pages, *stores, time.perf_counter if url else time.process_time)
 
 
 if __name__ == "__main__":

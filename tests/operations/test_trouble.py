@@ -87,13 +87,17 @@ async def test_work_with_no_worker_leads_to_itself_and_not_to_all_that_is_queued
 
 
 async def test_attention_says_when_it_stops_early(world, monkeypatch):
-    monkeypatch.setattr("trio_durable._inspect.listing.GROUPED", 2)
+    monkeypatch.setattr("trio_durable._inspect.listing.EXAMINED", 2)
     async with world.engine(shop.functions) as engine, browser_of(engine) as http:
         for id in "abc":
             await engine.start(id, shop.careless)
         await trio.sleep(10)
         page = await words(http, "/failures")
         assert "Blocked 2+" in page and "There may be others" in page and "use ctx.sleep" in page
+        for id in "def":
+            await engine.start(id, shop.careless).target("nowhere")
+        counts = await words(http, "/executions?function=careless")
+        assert "2+ queued" in counts and "2+ blocked" in counts and "0 resolved" in counts
 
 
 async def test_an_agents_run_is_drawn_to_scale_and_its_text_reads_as_text(world):
@@ -288,3 +292,21 @@ async def test_a_secret_is_masked_wherever_it_is_shown(secrets_store):
         assert "hunter2" not in f"{page} {await handle.describe()} {await handle.history()}"
         for query in ("argument=login", "state=login", "call=0.1", "entry=1", "topic=unread"):
             assert "*****" in await words(http, f"/value?id=it&{query}")
+
+
+async def test_a_number_with_a_comma_is_refused_for_a_pydantic_int(secrets_store):
+    async with visit(secrets_store) as (http, engine):
+        form = {"value": '{"cents": "1,500", "token": ""}'}
+        refused = await http.post("/execution?id=it&action=resolve&name=again", data=form)
+        assert refused.status_code == 400 and "$.cents" in refused.text
+        assert await (await engine.get("it")).status() == "suspended"
+
+
+async def test_a_retry_with_no_worker_says_so(world):
+    async with world.engine(desk.functions, linger=0) as engine:
+        await engine.start("caller", desk.caller)
+        await trio.sleep(5)
+    async with world.engine() as engine, browser_of(engine) as http:
+        for _ in ("before it is due", "after"):
+            assert "no worker is up" in await words(http, "/executions?retrying=on")
+            await trio.sleep(100)

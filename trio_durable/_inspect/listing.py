@@ -28,14 +28,13 @@ from .views import has_arrived
 
 __all__ = ["Filter"]
 
-# A search is counted exactly up to the first of these, and past it each status up to the second.
-_COUNTED = 1000
-_COUNTED_BY_STATUS = 100
-# Of the blocked, the retrying and the queued, the oldest so many are put into groups. Work that
-# nobody serves soon becomes the oldest in the queue.
-GROUPED = 1000
+# A search is counted up to this. Of the blocked, the retrying and the queued, the oldest so many
+# are put into groups: work that nobody serves soon becomes the oldest in the queue.
+EXAMINED = 250
+# So many are quick to count where that takes no records, or to search.
+_FEW = 1000
 _GROUPS = 50
-_RUNNING_EXAMINED = 5000
+_MOST_RUNNING = 5000
 # A row tells of the most telling of the first few open calls. These kinds tell less, in order.
 _CALLS_EXAMINED = 4
 _VAGUE = {Kind.REQUEST: 1, Kind.DEADLINE: 2, Kind.SERVE: 3, Kind.HANDLER: 3, Kind.WORKFLOW: 3}
@@ -79,7 +78,7 @@ class Count(NamedTuple):
     exact: bool = True
 
     def __str__(self) -> str:
-        return f"{self.number:,}{'' if self.exact else '+'}"
+        return f"{self.number:,}" if self.exact else f"{self.number:,}+" if self.number else "?"
 
     @staticmethod
     def sum(parts: Collection["Count"], whole: bool = True) -> "Count":
@@ -128,17 +127,18 @@ def row_of(reader: Reader, execution: Execution) -> Row:
 
 def counts(reader: Reader, wanted: Filter) -> dict[Status, Count]:
     """How many executions of each status meet a filter's other conditions, at a bounded cost."""
-    wanted = attrs.evolve(wanted, status=None)
-    if wanted == Filter():
-        totals = reader.counts()
-        return {status: Count(totals.get(status, 0)) for status in Status}
-    seen = Counter(each.status for each in find(reader, wanted, limit=_COUNTED + 1))
-    if seen.total() <= _COUNTED:
-        return {status: Count(seen[status]) for status in Status}
+    others, totals = attrs.evolve(wanted, status=None), Counter(reader.counts())
+    if others == Filter():
+        return {status: Count(totals[status]) for status in Status}
+    seen = Counter(it.status for it in find(reader, others, None, EXAMINED + 1, newest_first=True))
+    whole = seen.total() <= EXAMINED
+    # Two long lists with little in common are slow to join, so only the chosen status risks it.
     return {
-        status: Count(seen[status], exact=False)
-        if seen[status] > _COUNTED_BY_STATUS
-        else count_up_to(reader, attrs.evolve(wanted, status=status), _COUNTED_BY_STATUS)
+        status: count_up_to(reader, attrs.evolve(wanted, status=status), EXAMINED)
+        if not whole
+        and seen[status] < EXAMINED
+        and (status is wanted.status or totals[status] <= _FEW)
+        else Count(min(seen[status], EXAMINED), whole)
         for status in Status
     }
 
@@ -178,7 +178,7 @@ def _member_of(reader: Reader, prefix: bytes) -> Execution | None:
 
 def _rejected(reader: Reader, since: float) -> Groups:
     """Those that were rejected since a time, by function and error."""
-    found = failures(reader, Filter(finished_since=since), 10 * GROUPED)
+    found = failures(reader, Filter(finished_since=since), _FEW)
     groups = [
         Group(it, size, row_of(reader, latest), moment(find(reader, it, limit=1)[0].updated_at))
         for it, size, latest in found[:_GROUPS]
@@ -190,7 +190,7 @@ def trouble(reader: Reader, workers: Workers, seconds: float | None) -> dict[str
     """What was rejected in the last seconds or ever, and what is blocked, retrying or unserved."""
 
     def oldest(wanted: Filter) -> list[Execution]:
-        return find(reader, wanted, limit=GROUPED)
+        return find(reader, wanted, limit=EXAMINED)
 
     def by_reason(it: Execution) -> Filter:
         reason = _END_OF_CLAUSE.split(it.blocked_reason or "", 1)[0][:100].strip()
@@ -211,7 +211,7 @@ def trouble(reader: Reader, workers: Workers, seconds: float | None) -> dict[str
             reader,
             [each for each in ready if not served[each.route]],
             lambda it: Filter(status=it.status, function=it.function, target=it.target),
-            whole=len(queued) < GROUPED,
+            whole=len(queued) < EXAMINED,
         ),
     }
 
@@ -223,7 +223,7 @@ def _grouped(
     for each in found:
         wanted = like(each)
         members[wanted.status, wanted.function, wanted.target, wanted.reason].append(each)
-    whole = whole and len(found) < GROUPED
+    whole = whole and len(found) < EXAMINED
     groups = [
         Group(
             like(all[0]),
@@ -257,8 +257,8 @@ def dead(reader: Reader, workers: Workers) -> list[Standing]:
 
 def roster(reader: Reader, workers: Workers) -> list[Standing]:
     """Every worker that is alive, and then those that died in the last day."""
-    running = reader.executions(limit=_RUNNING_EXAMINED, status=Status.RUNNING)
-    holds, exact = Counter(each.owner for each in running), len(running) < _RUNNING_EXAMINED
+    running = reader.executions(limit=_MOST_RUNNING, status=Status.RUNNING)
+    holds, exact = Counter(each.owner for each in running), len(running) < _MOST_RUNNING
     alive = sorted(workers.profiles, key=lambda each: (each.host, each.started_at))
     everyone = [*(Standing(each, True) for each in alive), *dead(reader, workers)]
     return [each._replace(holds=Count(holds[each.profile.name], exact)) for each in everyone]

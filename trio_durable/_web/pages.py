@@ -67,7 +67,7 @@ async def failures(visit: Visit) -> Response:
     up, found = await visit.inspector.read_with_workers(
         lambda reader, up: (up, listing.trouble(reader, up, span and span.seconds))
     )
-    return visit.render("failures", **period, workers=up, trouble=found, examined=listing.GROUPED)
+    return visit.render("failures", **period, workers=up, trouble=found, examined=listing.EXAMINED)
 
 
 async def executions(visit: Visit) -> Response:
@@ -94,7 +94,9 @@ async def executions(visit: Visit) -> Response:
             "workers": workers,
             "counts": counts,
             "total": Count.sum(counts.values()),
-            "shown": [it for it in Status if counts[it].number and wanted.status in (None, it)],
+            "shown": [
+                it for it in Status if counts[it] != Count(0) and wanted.status in (None, it)
+            ],
             "rows": [listing.row_of(reader, each) for each in found[:_PAGE]],
             "next": listed.place_of(found[_PAGE - 1]) if len(found) > _PAGE else None,
         }
