@@ -12,13 +12,15 @@ import inspect
 import math
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import trio
 
 from .._core.recorder import Unwind
 from .._errors import ExecutionCancelled, leaves
-from . import guards
+from .._records.journal import Called, Kind
+from .._values import plain
+from . import checks, guards
 from .asyncio_loop import FROM_OUTSIDE, ReplayLoop, ReplayTask, Stoppable
 from .calls import Call, body_of
 from .context import Context
@@ -49,15 +51,13 @@ _abandoned: list[object] = []
 
 def current_body() -> "AsyncioBody | None":
     """The asyncio workflow whose code is calling, if there is one."""
-    loop = asyncio._get_running_loop()  # noqa: SLF001
-    owner = loop.owner if isinstance(loop, ReplayLoop) else None
-    return owner if isinstance(owner, AsyncioBody) else None
+    return None if (workflow := checks.running()) is None else workflow.asyncio_loop
 
 
 class AsyncioBody:
     """Joins a loop to a run. `run` and what it calls are trio code; the rest is for the tasks."""
 
-    _main: ReplayTask[Any] | None = None
+    _main: ReplayTask[Any]
 
     def __init__(self, workflow: Workflow, nursery: BranchNursery, name: str) -> None:
         self.workflow = workflow
@@ -68,7 +68,7 @@ class AsyncioBody:
         if self.branch.id == ROOT_BRANCH:
             # The time of the start won't do, as the execution may have waited in the queue since.
             began = float(workflow.recorder.first(_BEGAN, repr(workflow.calls.now()).encode()))
-        self.loop = ReplayLoop(self, self.branch.id, began)  # type: ignore[abstract]
+        self.loop = ReplayLoop(workflow, self.branch.id, began, self._start_timer)  # type: ignore[abstract]
         self._name = name
         self._nursery = nursery
         # Those of the child branches that have not ended.
@@ -80,11 +80,6 @@ class AsyncioBody:
     def closed(self) -> bool:
         """Whether the run is closed, so that the code must leave."""
         return self.workflow.turns.closed
-
-    @property
-    def silent(self) -> bool:
-        """Whether the code has been here before, or is only unwinding."""
-        return self.workflow.silent
 
     # The workflow's own branch.
 
@@ -100,7 +95,6 @@ class AsyncioBody:
             raise Unwind from None
         for scope in list(self._scopes):
             scope.cancel()
-        assert self._main is not None
         try:
             return self._main.result()
         except BaseException as error:
@@ -113,18 +107,14 @@ class AsyncioBody:
     def _begin(self, code: Callable[[], Any]) -> None:
         self._main = self.loop.start(self._whole(code), self.branch.id)
 
-    def _cancel(self) -> None:
-        assert self._main is not None
-        self._main.cancel()
-
     async def _run_loop(self) -> None:
         turns, busy_runs, pauses = self.workflow.turns, 0, 0
         while True:
             if not self._cancelled and trio.current_effective_deadline() == -math.inf:
                 self._cancelled = True
-                self.deliver(self._cancel)
+                self.deliver(lambda: self._main.cancel())
             busy = await self._run_tasks()
-            if self._main is not None and self._main.done():
+            if self._main.done():
                 return
             busy_runs = busy_runs + 1 if busy and self._scopes else 0
             if not busy:
@@ -171,7 +161,7 @@ class AsyncioBody:
             self.workflow.asyncio_loop = None
         if (stray := self.loop.stray) is not None:
             self.loop.stray = None
-            self.workflow.run.block(_foreign_wait(stray[0]))
+            self.workflow.run.block(guards.foreign_wait(stray[0]))
             # Only trio can undo its own wait, which the guard of this branch has it do.
             with contextlib.suppress(Exception, Unwind, BaseExceptionGroup):
                 await _go_on_with(*stray)
@@ -257,7 +247,7 @@ class AsyncioBody:
         self.check_caller()
         task = self.loop.current_task()
         # A task that is nothing but the call gives it its own id, as a branch would.
-        id = task.ids.prefix if task and task.get_coro() is call else self.loop.next_id()
+        id = task.id if task and task.get_coro() is call else self.loop.next_id()
         value: T = await self.start(body_of(call), id).outcome()
         return value
 
@@ -267,10 +257,9 @@ class AsyncioBody:
         self._spawned.append(spawned := Spawned(self.loop.create_task(call)))
         return spawned
 
-    def start_timer(
-        self, seconds: float, fire: Callable[[], None], *, is_sleep: bool
+    def _start_timer(
+        self, seconds: float, fire: Callable[[], None], is_sleep: bool
     ) -> Callable[[], object]:
-        """Set a durable timer, and give what stops it."""
         self.check_caller()
 
         async def timer(branch: Branch) -> None:
@@ -278,21 +267,15 @@ class AsyncioBody:
                 await body_of(self.context.sleep(seconds))(branch)
             else:
                 await self.workflow.turns.enter()
-                with DeadlineScope(self.workflow, seconds, fail=False, id=branch.id):
+                length, recorded = seconds, self.workflow.run.journal.upcoming
+                if isinstance(recorded, Called) and recorded.kind is Kind.DEADLINE:
+                    # A library may have worked the length out from the real clock.
+                    length = plain(recorded.arguments)["seconds"]
+                with DeadlineScope(self.workflow, length, fail=False, id=branch.id):
                     await ParkingLot(self.workflow.turns).park(branch)
             self.deliver(fire)
 
         return self._start(timer, self.loop.next_id()).cancel
-
-    def refuse(self, what: str, remedy: str) -> NoReturn:
-        """Block the execution for what the calling code does."""
-        if not self.loop.is_running():
-            raise guards.misplaced_context()
-        self.workflow.run.block(
-            f"workflow code at {guards.here()} {what}, which an asyncio workflow can't replay; "
-            f"{remedy}"
-        )
-        raise Unwind
 
     async def finish(self, tasks: Iterable[asyncio.Future[Any]]) -> None:
         """Wait until these have ended. A cancel that comes meanwhile goes to the next await."""
@@ -354,19 +337,6 @@ def set_unless_done(future: asyncio.Future[Any], value: object) -> None:
     """Give a future its result, unless it has been cancelled or has one."""
     if not future.done():
         future.set_result(value)
-
-
-def _foreign_wait(code: Any) -> str:
-    where, what = "an unknown line", "a future of another loop"
-    while frame := getattr(code, "cr_frame", None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] == "trio":
-            what = f"trio.{frame.f_code.co_qualname}"
-            break
-        where, code = f"{frame.f_code.co_filename}:{frame.f_lineno}", code.cr_await
-    return (
-        f"workflow code at {where} awaits {what}, which an asyncio workflow can't replay; use "
-        "asyncio's own sleep, timeout and TaskGroup, or move it into a step"
-    )
 
 
 @types.coroutine

@@ -8,23 +8,32 @@ garbage collector would finalize.
 It uses the underscored hooks that asyncio gives to every third-party loop.
 """
 
+# Mypy can't match an override to the variadic signatures of asyncio's loop.
+# mypy: disable-error-code="override"
+
 import asyncio
-import contextvars
+import itertools
 import logging
 import sys
 import types
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import sniffio
 
 from .._core.recorder import Unwind
+from . import guards
+from .workflow import Workflow
 
 logger = logging.getLogger("trio_durable.workflow")
 
 T = TypeVar("T")
+
+#: The loop calls this executor's functions itself, as part of the workflow's code.
+INLINE = Executor()
 
 _A_STEP = "move that into a @durable.function, and call it with ctx.run"
 FROM_OUTSIDE = (
@@ -33,48 +42,16 @@ FROM_OUTSIDE = (
 )
 
 
-class LoopOwner(Protocol):
-    """What the loop needs of the workflow that it runs in."""
-
-    @property
-    def closed(self) -> bool:
-        """Whether the run is closed, so that the code must leave."""
-
-    @property
-    def silent(self) -> bool:
-        """Whether the code has been here before, or is only unwinding."""
-
-    def refuse(self, what: str, remedy: str) -> NoReturn:
-        """Block the execution for what the calling code does."""
-
-    def start_timer(
-        self, seconds: float, fire: Callable[[], None], *, is_sleep: bool
-    ) -> Callable[[], object]:
-        """Set a durable timer, and give what stops it."""
-
-
-class InlineExecutor:
-    """Marks an executor whose functions the loop calls itself, as part of the workflow's code."""
-
-
-class CallIds:
-    """Numbers the calls and the tasks that one task makes, as a branch does."""
-
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-        self._taken = 0
-
-    def next(self) -> str:
-        """Take the next id."""
-        self._taken += 1
-        return f"{self.prefix}.{self._taken}"
+def _ids_under(id: str) -> Iterator[str]:
+    """The ids of the calls and the tasks that one task makes, numbered as a branch's are."""
+    return (f"{id}.{number}" for number in itertools.count(1))
 
 
 class ReplayFuture(asyncio.Future[T]):
     """It is hashed by a number and not by its address, so a set of them has one order."""
 
     def __init__(self, loop: "ReplayLoop") -> None:
-        self._number = loop.next_number()
+        self._number = next(loop.numbers)
         super().__init__(loop=loop)
 
     def __hash__(self) -> int:
@@ -97,7 +74,7 @@ class Stoppable(ReplayFuture[T]):
 
     def cancel(self, msg: object = None) -> bool:
         """Ask the work to stop. The waiting task sleeps on."""
-        if self.done() or self._replay_loop.owner.closed:
+        if self.done() or self._replay_loop.is_closed():
             return super().cancel(msg)
         self.cancels += 1
         # anyio swallows a cancellation that has its message, so a plain one must not be given it.
@@ -152,7 +129,7 @@ class _Watched(Coroutine[Any, Any, T]):
     def throw(self, error: Any, /, *_: Any) -> Any:
         self._loop.stepped = True
         # Suspension is no cancellation, so the code's handlers of that must not run.
-        return self._checked(self._code.throw(Unwind() if self._loop.owner.closed else error))
+        return self._checked(self._code.throw(Unwind() if self._loop.is_closed() else error))
 
     def _checked(self, message: object) -> object:
         if message is None or (asyncio.isfuture(message) and message.get_loop() is self._loop):
@@ -170,8 +147,8 @@ class ReplayTask(asyncio.Task[T]):
     def __init__(
         self, code: Coroutine[Any, Any, T], loop: "ReplayLoop", id: str, **options: Any
     ) -> None:
-        self.number = loop.next_number()
-        self.ids = CallIds(id)
+        self.number = next(loop.numbers)
+        self.id, self.ids = id, _ids_under(id)
         parent = loop.current_task()
         # The compensation blocks that it was started in, and the undoing that it is part of.
         self.blocks: tuple[object, ...] = parent.blocks if parent else ()
@@ -212,10 +189,19 @@ class ReplayLoop(asyncio.AbstractEventLoop):
 
     :param id: The id of the workflow's branch, under which its tasks number their calls.
     :param now: The recorded time at which it begins.
+    :param start_timer: Given seconds, what to call then, and whether it is a sleep, it sets a
+        durable timer and gives what stops that.
     """
 
-    def __init__(self, owner: LoopOwner, id: str, now: float) -> None:
-        self.owner = owner
+    def __init__(
+        self,
+        workflow: Workflow,
+        id: str,
+        now: float,
+        start_timer: Callable[[float, Callable[[], None], bool], Callable[[], object]],
+    ) -> None:
+        self._workflow = workflow
+        self._start_timer = start_timer
         self.now = now
         # Unfinished tasks, and generators, are held so that the collector never ends one.
         self.tasks: dict[ReplayTask[Any], None] = {}
@@ -225,11 +211,10 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         self.stray: tuple[Coroutine[Any, Any, Any], object] | None = None
         self.reached_from_outside = False
         self._ready: deque[asyncio.Handle] = deque()
-        self._callback_ids = CallIds(f"{id}.0")
+        self._callback_ids = _ids_under(f"{id}.0")
         # The high bits keep apart the tasks of different loops, which asyncio has in one set.
-        self._number = (hash(now) % 65_521) << 44
+        self.numbers = itertools.count((hash(now) % 65_521) << 44)
         self._ordered: dict[object, ReplayTask[Any]] = {}
-        self._exception_handler: Any = None
         # What the callback that is running has done.
         self.cancelling: ReplayTask[Any] | None = None
         self._woken_by_cancel: list[tuple[int, int]] = []
@@ -287,7 +272,8 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         hooks = sys.get_asyncgen_hooks()
         asyncio._set_running_loop(self)  # noqa: SLF001
         sniffio.thread_local.name = "asyncio"
-        sys.set_asyncgen_hooks(self._hold, _let_go)
+        # Only a generator that would not unwind is ever finalized, and it is left as it is.
+        sys.set_asyncgen_hooks(self._hold, lambda generator: None)
         try:
             yield
         finally:
@@ -306,11 +292,6 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         held, self._generators = self._generators, []
         return [each for each in held if getattr(each, "ag_frame", None) is not None]
 
-    def next_number(self) -> int:
-        """A number for a task or a future."""
-        self._number += 1
-        return self._number
-
     def current_task(self) -> ReplayTask[Any] | None:
         """The task whose code is running, unless that is a plain callback's."""
         task = asyncio.current_task(self) if self.is_running() else None
@@ -319,7 +300,7 @@ class ReplayLoop(asyncio.AbstractEventLoop):
     def next_id(self) -> str:
         """The next call id of the code that is running."""
         task = self.current_task()
-        return (task.ids if task else self._callback_ids).next()
+        return next(task.ids if task else self._callback_ids)
 
     def start(self, code: Coroutine[Any, Any, T], id: str, **options: Any) -> ReplayTask[T]:
         """Make a task that numbers its calls under this id."""
@@ -327,6 +308,16 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         self.tasks[task] = None
         task.add_done_callback(self.tasks.pop)
         return task
+
+    def refuse(self, what: str, remedy: str = _A_STEP) -> NoReturn:
+        """Block the execution for what the calling code does."""
+        if not self.is_running():
+            raise guards.misplaced_context()
+        self._workflow.run.block(
+            f"workflow code at {guards.here()} {what}, which an asyncio workflow can't replay; "
+            f"{remedy}"
+        )
+        raise Unwind
 
     # Asyncio's interface.
 
@@ -336,7 +327,7 @@ class ReplayLoop(asyncio.AbstractEventLoop):
 
     def is_closed(self) -> bool:
         """Whether the run is closed."""
-        return self.owner.closed
+        return self._workflow.turns.closed
 
     def get_debug(self) -> bool:
         """Never."""
@@ -368,23 +359,18 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         """`asyncio.as_completed` starts coroutines in the order of their addresses."""
         if not isinstance(given, list | tuple | dict) or first not in given:
             first.close()
-            self.owner.refuse(
+            self.refuse(
                 "gives asyncio.as_completed what it would start in no fixed order",
                 "give it a list of coroutines, or tasks",
             )
         for each in dict.fromkeys(filter(asyncio.iscoroutine, given)):
             self._ordered[each] = self.start(each, self.next_id())
 
-    def call_soon(  # type: ignore[override]
-        self,
-        callback: Callable[..., object],
-        *args: Any,
-        context: contextvars.Context | None = None,
-    ) -> asyncio.Handle:
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
         """Have a callback run in the next round."""
         handle = asyncio.Handle(callback, args, self, context)
         if not self.is_running():
-            if self.owner.closed:
+            if self.is_closed():
                 return handle
             self.reached_from_outside = True
             raise RuntimeError(FROM_OUTSIDE)
@@ -397,25 +383,13 @@ class ReplayLoop(asyncio.AbstractEventLoop):
 
     call_soon_threadsafe = call_soon  # type: ignore[assignment]
 
-    def call_later(  # type: ignore[override]
-        self,
-        delay: float,
-        callback: Callable[..., object],
-        *args: Any,
-        context: contextvars.Context | None = None,
-    ) -> asyncio.TimerHandle:
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> _Timer:
         """Set a durable timer."""
         # Any other timer is a deadline, which starts over when the execution is retried.
         is_sleep = sys._getframe(1).f_code is asyncio.sleep.__code__  # noqa: SLF001
         return self._set(_Timer(self.now + delay, callback, args, self, context), delay, is_sleep)
 
-    def call_at(  # type: ignore[override]
-        self,
-        when: float,
-        callback: Callable[..., object],
-        *args: Any,
-        context: contextvars.Context | None = None,
-    ) -> asyncio.TimerHandle:
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> _Timer:
         """Set a durable timer, for a time on `time`'s clock."""
         # Rounding takes out what was lost in adding a delay to so large a number.
         delay = round(when - self.now, 5)
@@ -428,49 +402,26 @@ class ReplayLoop(asyncio.AbstractEventLoop):
                 self.now = max(self.now, timer.when())
                 timer._run()  # noqa: SLF001
 
-        if delay <= 0:
-            self.call_soon(fire)
-        else:
-            timer.stop = self.owner.start_timer(float(delay), fire, is_sleep=is_sleep)
+        # Even one that is due waits until the tasks are idle. Libraries work out delays from the
+        # real clock, and how long the code took to get here must not change what it does next.
+        timer.stop = self._start_timer(max(float(delay), 0.0), fire, is_sleep)
         return timer
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         pass
 
-    def run_in_executor(  # type: ignore[override]
-        self, executor: object, func: Callable[..., T], *args: Any
-    ) -> asyncio.Future[T]:
+    def run_in_executor(self, executor: object, func: Any, *args: Any) -> asyncio.Future[Any]:
         """Refuse, as a thread's work isn't recorded."""
-        if not isinstance(executor, InlineExecutor):
-            self.owner.refuse("uses a thread", _A_STEP)
+        if executor is not INLINE:
+            self.refuse("uses a thread")
         future = self.create_future()
         future.set_result(func(*args))
         return future
 
-    def get_exception_handler(self) -> Any:
-        """What `set_exception_handler` was given."""
-        return self._exception_handler
-
-    def set_exception_handler(self, handler: Any) -> None:
-        """Have this told of the errors that nobody takes."""
-        self._exception_handler = handler
-
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        """Report an error that nobody takes, unless an earlier run has."""
-        if self.owner.silent:
-            return
-        if self._exception_handler is None:
-            self.default_exception_handler(context)
-        else:
-            self._exception_handler(self, context)
-
-    def default_exception_handler(self, context: dict[str, Any]) -> None:
-        """Log the error."""
-        logger.error("%s", context.get("message"), exc_info=context.get("exception"))
-
-
-def _let_go(generator: AsyncGenerator[Any, Any]) -> None:
-    """Only a generator that would not unwind comes here, and it is left as it is."""
+        """Log an error that nobody takes, unless an earlier run has."""
+        if not self._workflow.silent:
+            logger.error("%s", context.get("message"), exc_info=context.get("exception"))
 
 
 def _given_to_as_completed() -> object:
@@ -483,11 +434,8 @@ def _given_to_as_completed() -> object:
     return None
 
 
-def _refusing(what: str) -> Callable[..., NoReturn]:
-    def refuse(self: ReplayLoop, *args: object, **kwargs: object) -> NoReturn:
-        self.owner.refuse(f"uses {what}", _A_STEP)
-
-    return refuse
+def _refusing(what: str) -> Callable[..., object]:
+    return lambda loop, *args, **kwargs: loop.refuse(f"uses {what}")
 
 
 _REFUSED = {
@@ -500,7 +448,7 @@ _REFUSED = {
     "a subprocess": "subprocess_exec subprocess_shell",
     "a pipe": "connect_read_pipe connect_write_pipe",
     "a signal": "add_signal_handler",
-    "a loop of its own": "run_forever run_until_complete set_task_factory",
+    "a loop of its own": "run_forever run_until_complete set_task_factory set_exception_handler",
 }
 for _what, _methods in _REFUSED.items():
     for _method in _methods.split():

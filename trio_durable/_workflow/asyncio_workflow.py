@@ -151,19 +151,19 @@ class AsyncioContext(Context):
         self._body = body
 
     def open_nursery(self) -> NoReturn:
-        self._body.refuse("calls ctx.open_nursery", "use asyncio.TaskGroup")
+        self._body.loop.refuse("calls ctx.open_nursery", "use asyncio.TaskGroup")
 
     def move_on_after(self, *args: object, **kwargs: object) -> NoReturn:
-        self._body.refuse("calls ctx.move_on_after", "use asyncio.timeout")
+        self._body.loop.refuse("calls ctx.move_on_after", "use asyncio.timeout")
 
     def fail_after(self, *args: object, **kwargs: object) -> NoReturn:
-        self._body.refuse("calls ctx.fail_after", "use asyncio.timeout")
+        self._body.loop.refuse("calls ctx.fail_after", "use asyncio.timeout")
 
     def open_channel(self, *args: object, **kwargs: object) -> NoReturn:
-        self._body.refuse("calls ctx.open_channel", "use asyncio.Queue")
+        self._body.loop.refuse("calls ctx.open_channel", "use asyncio.Queue")
 
     def semaphore(self, *args: object) -> NoReturn:
-        self._body.refuse("calls ctx.semaphore", "use asyncio.Semaphore")
+        self._body.loop.refuse("calls ctx.semaphore", "use asyncio.Semaphore")
 
     def compensation(self) -> AbstractAsyncContextManager[Compensation, None]:
         return _AsyncioCompensation(self._body)
