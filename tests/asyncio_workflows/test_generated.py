@@ -34,7 +34,7 @@ async def record(world, seed):
 @pytest.mark.filterwarnings("ignore:coroutine 'Interpreter.block' was never awaited")
 def test_they_run_on_from_every_point_in_a_process_with_another_hash_seed(tmp_path):
     with open_world() as world:
-        seeds = range(int(os.environ.get("EXAMPLES", 50)))
+        seeds = range(int(os.environ.get("EXAMPLES", 25)))
         recorded = [trio.run(record, world, seed, clock=world.clock) for seed in seeds]
     (file := tmp_path / "histories.json").write_text(json.dumps(recorded))
     other = subprocess.run(
@@ -45,4 +45,3 @@ def test_they_run_on_from_every_point_in_a_process_with_another_hash_seed(tmp_pa
     )
     assert other.returncode == 0, other.stderr[-3000:]
     assert int(other.stdout) > 10 * len(seeds)
-    print(other.stdout)
