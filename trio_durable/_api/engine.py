@@ -115,7 +115,8 @@ class Engine(ScheduleCalls):
 
     A call that writes returns once that is on the disk. Each raises :exc:`NotFound` for an
     unknown id, and :exc:`StoreError` if the store fails. An action such as `retry` that is
-    repeated with the same ``key`` does nothing, whatever has happened since.
+    repeated with the same ``key`` does nothing, whatever has happened since; with other arguments
+    it raises :exc:`Conflict`. Ids, names and keys have at most 256 bytes.
     """
 
     __slots__ = ("_batcher", "_registry", "_runtime")
@@ -162,8 +163,11 @@ class Engine(ScheduleCalls):
     ) -> None:
         """Give a value to a `Context.promise`, whether or not the wait has begun.
 
+        Every wait on the name gets it. If the workflow continues as new without having read it,
+        it is set aside.
+
         :param hold: If no execution has the id yet, keep the value this long, at most 365 days,
-            for the one that starts.
+            for the one that starts. An id holds up to 1,000 inputs. One that expires is logged.
         :raises SerializationError: If the wait is known to refuse the value. Nothing is stored.
         :raises Conflict: If it is settled differently, or the execution has finished without it.
         """
@@ -211,13 +215,17 @@ class Engine(ScheduleCalls):
         """Run an execution's handler of this name, and give its result or raise its exception.
 
         The request waits until a `Context.serve` block has the name. Giving up the wait doesn't
-        withdraw it, so chain `Ask.key` on a request that you might repeat.
+        withdraw it, so chain `Ask.key` on a request that you might repeat. The answer comes once
+        it is on the disk, with all that the handler did. If the handler raises, the variables
+        that it changed stay changed.
 
         :raises SerializationError: If the arguments don't fit the handler, which then doesn't run.
-        :raises Conflict: If the execution ends first, the handler is cancelled, or the key was used
-            with other arguments.
-        :raises Blocked: If the execution is or becomes blocked.
-        :raises LimitExceeded: If 10,000 requests are waiting already.
+        :raises Conflict: If the key was used with other arguments. If the execution ends first,
+            and then no `retry` applies the request. Or if the handler is cancelled part of the way;
+            should a `retry` finish it, the same key gives its answer.
+        :raises Blocked: If the execution is or becomes blocked. Only a request that was waiting
+            already is kept.
+        :raises LimitExceeded: If 10,000 requests are waiting, 100 of them for this handler.
         """
         return Ask(self._runtime, id, name, args, kwargs)
 
@@ -226,7 +234,7 @@ class Engine(ScheduleCalls):
         await self._stop(id, "cancel", key, lifecycle.cancel)
 
     async def terminate(self, id: str, /, *, key: str | None = None) -> None:
-        """End an execution as cancelled, with no cleanup. The children it awaits are cancelled."""
+        """End an execution with no cleanup, free its permits, and cancel the children it awaits."""
         await self._stop(id, "terminate", key, lifecycle.terminate)
 
     async def _stop(
@@ -274,13 +282,17 @@ class Engine(ScheduleCalls):
 
         :param trust_history: Where the code calls the recorded function with other arguments, let
             the recorded call stand. That covers the history up to now, in every later replay too.
-        :raises Conflict: If it has finished.
+        :raises Conflict: If it has finished, or its record is damaged.
         """
         options = {"trust_history": True} if trust_history else {}
         await self._steer_the_rest(await self._act(id, "resume", key, lifecycle.resume, **options))
 
     async def fork(self, id: str, new_id: str, /, *, before: str) -> Handle[Any]:
         """Start a new execution with this one's history up to a call, which it makes afresh.
+
+        The fork has the state that the copied calls set, and that from before the last
+        `Context.continue_as_new` unless it has been changed since. It has no waiting requests, keys
+        or answers. Inside `Context.limit` it first waits for its own permits, even if cancelled.
 
         :param before: The `HistoryEntry.id` of the first call that is not kept.
         :raises Conflict: If ``new_id`` is taken, other than by the same fork.
@@ -296,10 +308,13 @@ class Engine(ScheduleCalls):
         """Run a rejected execution again from the call that failed, and give its handle.
 
         It keeps its id and its idempotency keys, and what succeeded isn't done again. A failed
-        `Context.rpc` child is retried too.
+        `Context.rpc` child is retried too; a parent keeps the failure of a child that is retried
+        alone. Checkpoints are gone, a rejected promise stays rejected, and earlier errors stay in
+        the history. Inside `Context.limit` it first waits for its permits. While it is under way,
+        a repeat does nothing.
 
-        :raises Conflict: If it wasn't rejected, or it made calls after the failure, such as
-            compensation. Use `fork` then.
+        :raises Conflict: If it wasn't rejected, a failed child has been purged, or either made
+            calls after the failure, such as compensation. Use `fork` then.
         """
         await self._act(id, "retry", key, retry)
         return await self.get(id)
@@ -439,7 +454,7 @@ async def open_engine(
     :param functions: Those to run as executions. Steps and sub-workflows that `Context.run`
         reaches need no listing. With none, the engine is only a client.
     :param dependencies: Objects for `Info.dependency`, or a mapping from types to them.
-    :param targets: The targets whose executions it takes.
+    :param targets: The targets whose executions it takes. One that names none has ``"default"``.
     :param concurrency: How many executions do work at once. One that waits doesn't count.
     :param linger: How long an idle execution stays in memory before it suspends.
     :param grace: How long running steps get to finish, and be recorded, when the block ends.

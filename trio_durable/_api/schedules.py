@@ -182,17 +182,29 @@ class Scheduling(Lazy[None]):
         self._forgettable = False
 
     def timezone(self, name: str | zoneinfo.ZoneInfo, /) -> Self:
-        """Read the expression in this zone, such as ``"Europe/Paris"``, and not in UTC."""
+        """Read the expression in this zone, such as ``"Europe/Paris"``, and not in UTC.
+
+        A time of day that a clock change skips fires right after it. One that comes twice fires
+        the first time.
+        """
         self._schedule.timezone = self._option(lambda: _check_zone(name))
         return self
 
     def overlap(self, policy: Overlap, /) -> Self:
-        """While the last tick's execution is unfinished, ``"skip"`` a tick or ``"allow"`` it."""
+        """While the last execution is neither finished nor blocked, ``"skip"`` or ``"allow"``.
+
+        Under ``"skip"``, missed ticks start one after another, and a tick counts as missed while
+        the last execution has yet to begin, or is a backfill's. Once any other has begun, every
+        tick is dropped until it ends, even if the workers are down.
+        """
         self._schedule.overlap = self._option(lambda: check_choice(policy, "overlap", Overlap))
         return self
 
     def catch_up(self, policy: CatchUp, /) -> Self:
-        """Of the ticks missed while no worker ran, start ``"latest"``, ``"all"`` or ``"none"``."""
+        """Of the ticks missed while no worker ran, start ``"latest"``, ``"all"`` or ``"none"``.
+
+        A tick that is at most a minute late starts under any of them.
+        """
         self._schedule.catch_up = self._option(lambda: check_choice(policy, "catch_up", CatchUp))
         return self
 

@@ -172,7 +172,7 @@ class Start(Lazy[T_co]):
         return self._set("delay", duration)
 
     def tags(self, /, **tags: str) -> Self:
-        """Label it with up to 20 short strings, for `Engine.executions`. Children inherit them."""
+        """Label it with up to 20 strings of 256 bytes, which its children and forks inherit."""
         return self._set("tags", self._options.tags | tags)
 
     def with_message(self, topic: str, value: object, /, key: str | None = None) -> Self:
@@ -185,10 +185,13 @@ class Start(Lazy[T_co]):
         """If the id has finished, start it afresh, with the messages that were left unread.
 
         Such an execution loses no message. If it returns with some unread, having read at least
-        one, it begins again with its first arguments, and its result is that of its last pass.
-        Send keys and keyed answers last across reuses, so a repeated message starts nothing.
-        One that is replaced without having resolved stays listed, as ``id~suffix``, and can be
-        retried under that id.
+        one, it begins again with its first arguments, a fresh timeout and open mailboxes, and its
+        result is that of its last pass.
+
+        A fresh start may have another function or other arguments. It gets no state or promises,
+        but send keys and keyed answers last, so a repeated message starts nothing. The execution
+        that it replaces leaves the listings if it resolved. Any other stays, as ``id~suffix``, and
+        can be retried or forked under that id, with `Context.id` as it was.
         """
         return self._set("reuse", True)
 
