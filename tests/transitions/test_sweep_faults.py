@@ -14,7 +14,7 @@ from trio_durable._records import keys
 from trio_durable._records.execution import encode_record
 from trio_durable._stores.lmdb import layout
 from trio_durable._stores.postgres.address import parse_address
-from trio_durable._transitions import lifecycle, limiters, purge, schedules, workers
+from trio_durable._transitions import lifecycle, limiters, purge, schedules, sweep, workers
 
 HOUR = 3600
 
@@ -210,6 +210,16 @@ async def test_an_alarm_that_belongs_to_nothing_is_dropped(world, name):
     async with world.engine([job]) as engine:
         await engine.run("unrelated", job, 10)
     assert under(world, keys.ALARM) == []
+
+
+async def test_an_alarm_outlasts_a_chore_that_the_clock_has_made_early(world):
+    async with world.engine([job], linger=0) as engine:
+        await engine.start("it", job, HOUR)
+        await trio.sleep(1)
+    [alarm] = under(world, keys.ALARM)
+    chore = sweep._alarm_chore(alarm.removeprefix(keys.ALARM))
+    world.store.write(lambda txn: sweep.do_chore(txn, chore))
+    assert under(world, keys.ALARM) == [alarm]
 
 
 async def test_a_throttle_that_raises_stops_only_itself(world, monkeypatch, caplog):

@@ -226,6 +226,8 @@ def _alarm_chore(alarm: bytes) -> Chore:
 
 
 def _fire_alone(alarm: bytes, txn: Transaction, swept: Swept) -> None:
+    if keys.time_at_start_of(alarm) > txn.now:
+        return  # The clock has gone back since the sweep. Fired early, the alarm would be lost.
     txn.lock(keys.ALARM)
     # Not `get`, as a damaged alarm is due all the same.
     if any(not rest for rest, _ in txn.salvage(keys.ALARM + alarm, limit=1)):
