@@ -310,3 +310,19 @@ async def test_a_retry_with_no_worker_says_so(world):
         for _ in ("before it is due", "after"):
             assert "no worker is up" in await words(http, "/executions?retrying=on")
             await trio.sleep(100)
+
+
+async def test_input_for_a_type_that_a_deploy_has_changed_is_taken(world):
+    @durable.function(name="approve")
+    async def approve(ctx: durable.Context) -> str:
+        return await ctx.promise("approval", str)
+
+    url, form = "/execution?id=it&action=resolve&name=approval", {"value": '"yes"'}
+    async with world.engine([shop.approve]) as engine, browser_of(engine) as http:
+        await engine.start("it", shop.approve)
+        await trio.sleep(60)
+        assert (await http.post(url, data=form)).status_code == 400
+    async with world.engine([approve]) as engine, browser_of(engine) as http:
+        await trio.sleep(60)
+        assert "unchecked" in (await http.post(url, data=form)).headers["location"]
+        assert await (await engine.get("it")).result() == "yes"

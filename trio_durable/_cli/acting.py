@@ -116,7 +116,8 @@ async def _check(engine: Engine, id: str, kind: Kind, name: str, value: object) 
         checked = await check_input(engine, id, kind, name, value)
     except SerializationError as misfit:
         raise click.ClickException(f"{misfit}; nothing was stored, and --force overrides") from None
-    return "" if checked else f"The value wasn't checked: it hasn't waited on {quoted(name)}."
+    why = f"the workflow hasn't waited on {quoted(name)} since its code could last have changed"
+    return "" if checked else f"The value wasn't checked: {why}."
 
 
 async def _report_input(engine: Engine, id: str, news: str, warning: str = "") -> None:
@@ -177,7 +178,7 @@ async def ask(engine: Engine, id: str, name: str, timeout: float | None, **call:
     """Run one of an execution's handlers, and print its answer as JSON."""
     asking, inspector = _call(engine.ask, id, name, **call), inspector_of(engine)
     if (await inspector.record(id)).status not in FINAL:
-        if name not in (names := await served(engine, id)):
+        if name not in (names := (await served(engine, id))[0]):
             others = f", only {', '.join(map(quoted, names))}" if names else ""
             click.echo(f"It doesn't serve {quoted(name)} just now{others}; waiting.", err=True)
         elif not await inspector.read_with_workers(lambda _, workers: workers.names):

@@ -150,11 +150,6 @@ def _situation(reader: Reader, root: Execution) -> Situation:
 # What it takes.
 
 
-def expectation_of(call: Called) -> Expectation:
-    """What a wait accepts. One that doesn't say accepts anything."""
-    return Expectation(call.expects or b'[["any"]]')
-
-
 def _given_early(reader: Reader, execution: Execution) -> dict[str, Answer]:
     # In a long journal, the wait may be out of reach.
     settled = signals.settled_promises(reader, execution) if is_short(execution) else {}
@@ -183,7 +178,9 @@ def inputs(reader: Reader, execution: Execution, recent: RecentCalls) -> list[In
             mark = keys.of(execution.serial, keys.closed(call.name))
             closed = call.kind is Kind.RECEIVE and execution.mail.has_closed
             closed = closed and reader.get(mark) is not None
-            chosen.append(Input(call.kind, call.name, expectation_of(call), awaited, closed))
+            # A wait that doesn't say what it accepts is shown as taking anything.
+            expects = signals.expected_by(reader, execution, call) or b'[["any"]]'
+            chosen.append(Input(call.kind, call.name, Expectation(expects), awaited, closed))
             if len(chosen) == _INPUTS:
                 break
     return sorted(chosen, key=lambda each: (each.name, each.kind))

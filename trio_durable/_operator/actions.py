@@ -9,18 +9,20 @@ import trio
 from .._api.engine import Engine, codec_of, inspector_of, runtime_of
 from .._checks import check_name
 from .._errors import Conflict, DurableError, NotFound, SerializationError, StoreError
-from .._inspect.overview import Argument, expectation_of, handlers, recent_calls, wait_on
+from .._inspect.overview import Argument, handlers, recent_calls, wait_on
 from .._portal import call_in_trio
 from .._records import keys
 from .._records.execution import FINAL, Execution, Status
-from .._records.journal import Called, Kind
+from .._records.journal import Kind
 from .._records.requests import Question
 from .._stores.damage import UNREADABLE
 from .._stores.interface import Damaged, Reader, Transaction
-from .._transitions import asks, lifecycle
+from .._transitions import asks, lifecycle, signals
 from .._transitions.basics import existing, find_listed
 from .._transitions.find import Filter, find
 from .._transitions.rerun import retry
+from .._transitions.workers import any_started_since
+from .._values import Expectation
 from .text import quoted
 
 # Small enough that workers' own commits never wait long behind one.
@@ -30,41 +32,55 @@ _UNFINISHED = frozenset(Status) - FINAL
 
 
 async def check_input(engine: Engine, id: str, kind: Kind, name: str, value: object) -> bool:
-    """Check a value against the wait of that name, and say whether there was a type to go by.
+    """Check a value against the wait of that name, and say whether its type could be known.
 
     It spares a person a slip. What gets past it and doesn't fit is set aside by the workflow.
 
     :raises SerializationError: If the value doesn't fit.
     """
-    id = check_name(id, "an execution's id")
+    id, data = check_name(id, "an execution's id"), codec_of(engine).encode_untyped(value)
 
-    def look(reader: Reader) -> Called | None:
-        if (execution := reader.execution(id)) is None or execution.status in FINAL:
-            return None
-        return wait_on(reader, execution, kind, name)
+    def look(reader: Reader) -> tuple[bytes, bool]:
+        it = reader.execution(id)
+        if it is None or it.status in FINAL or not (wait := wait_on(reader, it, kind, name)):
+            return b"", False
+        return signals.expected_by(reader, it, wait), any_started_since(reader, it.route, wait.at)
 
-    if (wait := await inspector_of(engine).read(look)) is None or not wait.expects:
-        return False
+    expects, may_have_changed = await inspector_of(engine).read(look)
     subject = f"{'promise' if kind is Kind.PROMISE else 'topic'} {quoted(name)}"
-    expectation_of(wait).check(codec_of(engine).encode_untyped(value), subject)
-    return True
+    try:
+        if expects:
+            Expectation(expects).check(data, subject)
+    except SerializationError:
+        # Only the new code can tell whether it has another type.
+        if may_have_changed:
+            return False
+        raise
+    return bool(expects)
 
 
-async def served(engine: Engine, id: str) -> dict[str, list[Argument]]:
-    """What each of the handlers that an execution serves just now takes."""
-    return await inspector_of(engine).read(lambda it: handlers(recent_calls(it, existing(it, id))))
+async def served(engine: Engine, id: str) -> tuple[dict[str, list[Argument]], bool]:
+    """What the handlers that an execution serves take, and whether a deploy may have changed it."""
+
+    def look(reader: Reader) -> tuple[dict[str, list[Argument]], bool]:
+        recent = recent_calls(reader, it := existing(reader, id))
+        began = [call.at for call, is_open in recent if is_open and call.kind is Kind.SERVE]
+        return handlers(recent), any_started_since(reader, it.route, min(began, default=0))
+
+    return await inspector_of(engine).read(look)
 
 
 async def put_request(engine: Engine, id: str, name: str, arguments: object, key: str) -> None:
     """Store a request without waiting for its answer, which `answer_to` gives by its key.
 
-    :raises SerializationError: If the arguments don't fit a handler that is served just now.
+    :raises SerializationError: If the arguments are known not to fit the handler.
     """
     name = check_name(name, "a handler's name")
     if not isinstance(arguments, dict):
         raise SerializationError("the arguments must be a JSON object, by parameter name")
     codec, batcher = codec_of(engine), runtime_of(engine).batcher
-    for each in (await served(engine, id)).get(name, ()):
+    parameters, may_have_changed = await served(engine, id)
+    for each in () if may_have_changed else parameters.get(name, ()):
         subject = f"argument {quoted(each.name)} of {quoted(name)}"
         if each.name in arguments:
             each.expectation.check(codec.encode_untyped(arguments[each.name]), subject)
