@@ -12,10 +12,6 @@ def test_the_guarantees_hold(first):
         assert simulate(seed)[0] == [], f"python -m tests.simulation --first {seed} --seeds 1"
 
 
-def test_a_crash_stops_a_suspect_that_was_claimed_again_before_its_trial():
-    assert simulate(4323)[0] == []
-
-
 def test_a_seed_replays_commit_for_commit():
     for seed in range(5):
         assert simulate(seed) == simulate(seed)

@@ -6,7 +6,10 @@ import random
 import trio
 
 import trio_durable as durable
+from tests.internals import claims, runtime_of, take_from_owner
+from tests.support import work
 from tests.world import crash
+from trio_durable._records.execution import Crashes
 
 from .support import items
 
@@ -91,3 +94,28 @@ async def test_a_killed_step_resumes_from_its_checkpoint_in_a_new_run(world):
         await (await engine.get("it")).result()
         stream = [(each.value, each.attempt, each.run) async for each in engine.subscribe("it")]
     assert stream == [(0, 1, 1), (1, 1, 1), (2, 1, 2), (3, 1, 2)]
+
+
+async def test_a_crash_stops_a_suspect_that_was_claimed_again_before_its_trial(world, log):
+    def suspect(txn, id):
+        (execution := txn.execution(id)).crashes = Crashes(count=3)
+        txn.save(execution)
+
+    async with world.engine([work], dependencies=[log], grace=0) as engine:
+        for id in ("first", "second"):
+            await engine.start(id, work, id, 3600)
+            await trio.sleep(1)
+    for id in ("first", "second"):
+        world.store.write(lambda txn, id=id: suspect(txn, id))
+    log.begun.clear()
+    with trio.fail_after(600):
+        async with world.engine([work], dependencies=[log]) as engine:
+            await trio.sleep(1)
+            [waiting] = {"first", "second"} - {*log.begun}
+            earlier = claims(engine)[waiting]
+            take_from_owner(world.store, waiting)
+            runtime_of(engine).worker.sweeper.force()
+            await trio.sleep(1)
+            assert claims(engine)[waiting] is not earlier and earlier.done.is_set()
+            crash(engine)
+    assert waiting not in log.begun

@@ -32,6 +32,23 @@ async def signup(ctx: durable.Context) -> int:
     return sum([await ctx.receive("points", int) for _ in range(2)])
 
 
+async def pay(ctx, currency):
+    for _ in range(2):
+        await ctx.run(note, f"{currency} {dict(ctx.tags)}")
+        await ctx.tag(currency=currency)
+        await ctx.sleep(10)
+
+
+@durable.function(name="priced")
+async def old_priced(ctx: durable.Context, currency: str = "USD") -> None:
+    await pay(ctx, currency)
+
+
+@durable.function
+async def priced(ctx: durable.Context, currency: str = "EUR") -> None:
+    await pay(ctx, currency)
+
+
 @durable.function
 async def fickle(ctx: durable.Context) -> None:
     await ctx.run(note, f"ticket {next(Deploys.tickets)}")
@@ -39,8 +56,8 @@ async def fickle(ctx: durable.Context) -> None:
 
 
 class Deploys(Scenario):
-    functions = (signup, fickle)
-    older = (old_signup, fickle)
+    functions = (signup, priced, fickle)
+    older = (old_signup, old_priced, fickle)
 
     def __init__(self, simulation):
         super().__init__(simulation)
@@ -52,6 +69,9 @@ class Deploys(Scenario):
         for id in SIGNUPS:
             tenant.set(id)
             await persist(lambda id=id: client.start(id, signup))
+        # By name, so whichever code runs it first gives the default, which every replay must keep.
+        tenant.set("priced")
+        await persist(lambda: client.start("priced", "priced"))
         tenant.set("fickle")
         handle = await persist(lambda: client.start("fickle", fickle))
         for points, id in itertools.product((1, 2), SIGNUPS):
