@@ -29,8 +29,6 @@ OWN_PREFIX = len(keys.of(bytes(keys.SERIAL_BYTES)))
 
 _MOST_EXECUTIONS = 50_000
 _MOST_SHARED_PAGES = 32
-# Checking a guess at a list reads all that has been added since the last real look.
-_GUESS_SECONDS = 5.0
 # A server that has crashed may give out a transaction's id again, which a floor would then hide.
 _FLOOR_SECONDS = 10.0
 
@@ -118,10 +116,12 @@ class Cache:
         self.lanes: dict[frozenset[Route], Lanes] = {}
         # The routes on which nothing seems to have been queued since the last look.
         self.idle: set[frozenset[Route]] = set()
+        # The workers that were alive when a search last found no orphan.
+        self.searched_beside: set[str] | None = None
         # Locks that a write has waited for in vain. Until they are seen free, no other waits.
         self.stuck: set[Lock] = set()
         self.heard_news = False
-        self._guesses_expire = self._floors_expire = 0.0
+        self._floors_expire = 0.0
 
     def expire(self) -> None:
         """Before a write, drop what is likely to be out of date."""
@@ -129,8 +129,8 @@ class Cache:
         if now >= self._floors_expire:
             self.forget_floors()
             self._floors_expire = now + _FLOOR_SECONDS
-        if self.heard_news or now >= self._guesses_expire:
-            self.heard_news, self._guesses_expire = False, now + _GUESS_SECONDS
+        if self.heard_news:
+            self.heard_news = False
             self.idle.clear()
             self.shared = {n: it for n, it in self.shared.items() if not it.low.startswith(LISTS)}
 
@@ -139,6 +139,7 @@ class Cache:
         self.floors.clear()
         self.lanes.clear()
         self.idle.clear()
+        self.searched_beside = None
 
     def forget(self, ids: Collection[str]) -> None:
         """Drop these executions and all that is shared, as some of it was wrong."""
@@ -171,8 +172,8 @@ class Cache:
         while len(self.rows) > _MOST_EXECUTIONS:
             self._drop(next(iter(self.rows)))
         for name, page in pages.items():
+            self.shared.pop(name, None)
             if not page.low.startswith(FORGETTABLE) and _is_small(page) and name[1:] == (0, 1):
-                self.shared.pop(name, None)
                 self.shared[name] = page
                 if len(self.shared) > _MOST_SHARED_PAGES:
                     del self.shared[next(iter(self.shared))]
@@ -188,6 +189,7 @@ class Cache:
 def _is_small(page: Page) -> bool:
     return (
         page.low[:1] == page.high[:1]
-        and len(page.items) <= MOST_ITEMS
+        # Peers change their loads all the time, and don't announce it.
+        and len(page.items) <= (1 if page.low.startswith(keys.WORKER) else MOST_ITEMS)
         and all(len(value) <= LARGEST_VALUE for _, value in page.items)
     )

@@ -52,7 +52,7 @@ _columns = attrgetter(
 _ENROL = """
 WITH silent AS (
     DELETE FROM writers WHERE (name, number) IN (
-        SELECT name, number FROM writers WHERE written_at < now() - interval '1 day'
+        SELECT name, number FROM writers WHERE written_at < now() - interval '1 hour'
         FOR UPDATE SKIP LOCKED)
     RETURNING counts
 ), totals AS (SELECT key, sum(value::int8) FROM silent, json_each_text(counts) GROUP BY key)
@@ -77,7 +77,7 @@ class Premises:
 
     def check(self, session: Session) -> Statement:
         """The query that takes their locks, and says whether they stand."""
-        rows = {id: row for id, row in self.rows.items() if row}
+        rows = {id: row for id, row in self.rows.items() if row and row is not session.rows.get(id)}
         free = [id for id, row in self.rows.items() if row is None]
         pages, idle = self.ranges.values(), self.idle_routes
         floors = [Floor() if scan.backwards else session.floor(scan) for scan in self.ranges]

@@ -57,20 +57,7 @@ DELETE FROM workers WHERE name IN (
 _END_LEASE = "DELETE FROM workers WHERE name = $1::text"
 # It compares with now(), the transaction's start. By the present time, a lease could look expired
 # whose renewal committed in time, but after this statement's snapshot was taken.
-_HAS_LEASE = f"""
-EXISTS (SELECT FROM workers WHERE name = owner AND {_EXPIRY} > date_part('epoch', now()))
-"""
-_LIVING = f"SELECT owner FROM (SELECT name AS owner FROM workers) everyone WHERE {_HAS_LEASE}"
-_DEAD_AMONG = f"""
-SELECT owner FROM unnest($2::text[]) owner WHERE owner <> ALL($3::text[]) AND NOT {_HAS_LEASE}
-"""
-# It reads only the gaps between the names of the living, so their executions cost it nothing.
-_ORPHANS = f"""
-SELECT id FROM (
-    SELECT owner AS low, lead(owner, 1, '~') OVER (ORDER BY owner) AS high
-    FROM ({_LIVING} UNION SELECT unnest($2::text[]) UNION SELECT '') living
-) gap, LATERAL (SELECT id FROM executions WHERE owner > low AND owner < high OFFSET 0) owned
-"""
+_LIVING = f"SELECT name FROM workers WHERE {_EXPIRY} > date_part('epoch', now())"
 
 
 def lease_clock() -> float:
@@ -185,14 +172,6 @@ class Heartbeat:
             " ".join([self.name, *words[start : start + _TOPICS_PER_PAYLOAD]])
             for start in range(0, len(words), _TOPICS_PER_PAYLOAD)
         ]
-
-    def orphans(self) -> Statement:
-        """The query for the ids of the executions whose owner has no lease."""
-        return _ORPHANS, self._in_contact_since(), texts(self.leases.workers())
-
-    def dead_among(self, workers: Collection[str]) -> Statement:
-        """The query for the dead among these workers."""
-        return _DEAD_AMONG, self._in_contact_since(), texts(workers), texts(self.leases.workers())
 
     def living(self) -> Statement:
         """The query for the workers that have a lease."""

@@ -38,8 +38,8 @@ SELECT id, record, serial, status FROM unnest($1::text[]) wanted, LATERAL (
 ) page ORDER BY place {direction} LIMIT $5::int8
 """
 _QUEUES = """
-SELECT target, function, version, count(*), min(ticket) FROM executions WHERE status = 'queued'
-GROUP BY target, function, version
+SELECT target, function, version, count(*), min(ticket) FROM executions
+WHERE status || '' = 'queued' GROUP BY target, function, version
 """
 _COUNTS = "SELECT key, sum(value::int8)::int8 FROM writers, json_each_text(counts) GROUP BY key"
 

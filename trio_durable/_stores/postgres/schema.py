@@ -6,7 +6,7 @@ from importlib import resources
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
 from ..format3 import regrouped
-from .connection import Connection, Fault, Rows, Statement, texts
+from .connection import Connection, Fault, Rows, Statement
 from .reader import Row
 from .session import CREATION_LOCK, lock_space
 from .transaction import PostgresTransaction
@@ -44,13 +44,6 @@ SELECT key, value FROM (
 """
 _OLD_EXECUTIONS = """
 SELECT id, record, serial, status FROM old_executions WHERE id > $1::bytea ORDER BY id LIMIT 500
-"""
-_COPY_DAMAGED = """
-INSERT INTO executions (id, function, version, status, target, priority, created_at, updated_at,
-    owner, serial, ticket, record)
-SELECT wanted, convert_from(function, 'SQL_ASCII'), version, status,
-    convert_from(target, 'SQL_ASCII'), priority, now(), now(), owner, serial, ticket, record
-FROM unnest($1::text[]) wanted JOIN old_executions ON id = convert_to(wanted, 'SQL_ASCII')
 """
 # The leases stay, as a worker of the old release may be in a step until its own runs out. Every
 # transaction of format 2 begins by reading `items`, and so learns why it can do nothing.
@@ -142,12 +135,7 @@ def replace_old_tables(txn: PostgresTransaction, found: int) -> None:
     for items in _pages(txn, _OLD_ITEMS):
         txn.load(items=items)
     for page in _pages(txn, _OLD_EXECUTIONS):
-        rows = {id.decode(): Row(regrouped(record), *rest) for id, record, *rest in page}
-        decoded = {id: row.decode(id) for id, row in rows.items()}
-        txn.load(executions=[each for each in decoded.values() if each])
-        if damaged := [id for id, each in decoded.items() if each is None]:
-            txn.run((_COPY_DAMAGED, texts(damaged)))
-            txn.count_copied([rows[id].status for id in damaged])
+        txn.load_rows({id.decode(): Row(regrouped(record), *rest) for id, record, *rest in page})
     txn.run(_script(_FINISH_UPGRADE))
 
 

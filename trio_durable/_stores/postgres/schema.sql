@@ -25,10 +25,11 @@ CREATE TABLE executions (
     record bytea NOT NULL
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02);
 CREATE INDEX executions_by_serial ON executions (status, serial);
--- An expression, or a plan made while the table is small may read all of this to find one id.
+-- These two have an expression, so that the queries that spell it so can use no other index, and
+-- no other query can use them. A plan that was made while the table was small could choose wrongly.
 CREATE INDEX executions_by_id ON executions (status, (id || ''));
 CREATE INDEX executions_queued ON executions (target, function, version, priority, ticket, serial)
-    WHERE status = 'queued';
+    WHERE status || '' = 'queued';
 CREATE INDEX executions_newly_queued ON executions (queued_in) WHERE queued_in IS NOT NULL;
 CREATE INDEX executions_owned ON executions (owner) WHERE owner IS NOT NULL;
 
@@ -107,6 +108,28 @@ RETURNS TABLE (priority int8, ticket int8) LANGUAGE sql STABLE AS $$
         SELECT target COLLATE "C", function COLLATE "C", version
         FROM unnest(targets, functions, versions) route (target, function, version))
 $$;
+
+-- The first few queued executions of each priority, from its floor or from what has come in since.
+CREATE FUNCTION queue_heads(
+    targets text[], functions text[], versions int8[], priorities int8[], floors int8[],
+    since text, most int8
+) RETURNS TABLE (lane int8, place int8, execution_id text) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT priority, ticket, id FROM (
+        SELECT priority, min(ticket) AS floor FROM (
+            SELECT * FROM unnest(priorities, floors) known (priority, ticket)
+            UNION ALL SELECT * FROM newly_queued(targets, functions, versions, since)
+        ) starts GROUP BY priority
+    ) start, LATERAL (
+        SELECT queue.*
+        FROM unnest(targets, functions, versions) route (target, function, version), LATERAL (
+            SELECT ticket, serial, id FROM executions WHERE status || '' = 'queued'
+                AND target = route.target AND function = route.function
+                AND version = route.version AND priority = start.priority AND ticket >= floor
+            ORDER BY ticket, serial LIMIT most
+        ) queue ORDER BY ticket, serial LIMIT most
+    ) head ORDER BY priority, ticket, serial;
+END $$;
 
 -- Takes a write's locks, and says whether all that it read still stands. It waits for no row and
 -- no name: one that is taken gives false. An id that is free has no row, so it gets a name of its

@@ -81,22 +81,7 @@ SELECT key, value FROM (
 ) found
 """
 _GROUP_PARTS = byteas([low for low, _ in GROUPS]), byteas([high for _, high in GROUPS])
-_QUEUES = """
-SELECT priority, ticket, serial, id FROM (
-    SELECT priority, min(ticket) AS floor FROM (
-        SELECT * FROM unnest($4::int8[], $5::int8[]) known (priority, ticket)
-        UNION ALL SELECT * FROM newly_queued($1::text[], $2::text[], $3::int8[], $6::text)
-    ) lanes GROUP BY priority
-) lane, LATERAL (
-    SELECT queue.*
-    FROM unnest($1::text[], $2::text[], $3::int8[]) route (target, function, version), LATERAL (
-        SELECT ticket, serial, id FROM executions WHERE status = 'queued'
-            AND target = route.target AND function = route.function AND version = route.version
-            AND priority = lane.priority AND ticket >= floor
-        ORDER BY ticket, serial LIMIT $7::int8
-    ) queue ORDER BY ticket, serial LIMIT $7::int8
-) head ORDER BY priority, ticket, serial
-"""
+_QUEUES = "SELECT * FROM queue_heads($1, $2, $3, $4, $5, $6, $7)"
 
 
 def lock_space(schema: str) -> int:
@@ -145,6 +130,9 @@ class Session:
         self.pages: dict[PageName, list[Page]] = {}
         self.names: set[int] = set()
         self.refused: set[Lock] = set()
+        self.guarded: set[bytes] = set()
+        """The prefixes of the executions that were locked before any of their items was loaded."""
+        self._scanned: set[bytes] = set()
         self.spilled: Counter[str] | None = None
         """If edits have been sent ahead of the commit, what they add to the counts."""
         self._queues: dict[tuple[frozenset[Route], int], dict[int, list[str]]] = {}
@@ -219,6 +207,8 @@ class Session:
             else:
                 rows[id] = Row(record, serial, status)
                 prefixes.add(keys.of(serial))
+        self.guarded |= {keys.of(row.serial) for row in rows.values() if row} - self._scanned
+        self._scanned.update(scan.low[:OWN_PREFIX] for scan in scans)
         self.rows |= rows
         self.names |= set(names) - refused
         self.refused |= refused
@@ -228,9 +218,7 @@ class Session:
         for direction, asked in ("forwards", forwards), ("backwards", backwards):
             for scan, items in zip(asked, scanned(asked, found[direction]), strict=True):
                 self._keep(scan, Page.found_by(scan, items))
-                if direction == "forwards" and scan.low.startswith(LISTS) and not self.alone:
-                    lowest = items[0][0] if items else scan.high
-                    self.cache.floors[scan[:2]] = Floor(lowest, self.connection.snapshot)
+                self.raise_floor(scan, items)
 
     def _widened(self, scans: Collection[Scan]) -> tuple[list[Scan], list[Scan]]:
         """Ask for more each time that a range is asked for again, as it is being walked."""
@@ -264,6 +252,12 @@ class Session:
         """Where a scan of a list may begin."""
         return Floor() if self.alone else self.cache.floors.get(scan[:2], Floor())
 
+    def raise_floor(self, scan: Scan, items: Items) -> None:
+        """This transaction has seen that a scan finds these items."""
+        if scan.low.startswith(LISTS) and not (scan.backwards or self.alone or self.fault):
+            lowest = items[0][0] if items else scan.high
+            self.cache.floors[scan[:2]] = Floor(lowest, self.connection.snapshot)
+
     def queues(self, routes: frozenset[Route], limit: int) -> dict[int, list[str]]:
         """For each priority, the first ids in the queue. They aren't locked."""
         if (routes, limit) not in self._queues:
@@ -273,7 +267,7 @@ class Session:
             [rows] = self.run((_QUEUES, *route_columns(routes), *lanes, limit))
             queues = self._queues[routes, limit] = defaultdict(list)
             tickets: dict[int, int] = {}
-            for priority, ticket, _, id in rows:
+            for priority, ticket, id in rows:
                 queues[priority].append(id)
                 tickets.setdefault(priority, ticket)
             if not self.alone:
@@ -288,4 +282,6 @@ class Session:
     def forget_executions(self) -> None:
         """Drop the executions that were loaded, as their edits have been sent."""
         self.rows.clear()
+        self.guarded.clear()
+        self._scanned.clear()
         self._queues.clear()

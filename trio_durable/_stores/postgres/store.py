@@ -14,7 +14,7 @@ from ..._records.execution import FORMAT
 from .. import upgrades
 from ..cipher import Cipher
 from ..encryption import reveal
-from ..interface import Busy, CommitInDoubt, Reader, Store, Tickets, Transaction
+from ..interface import ORPHANS, Busy, CommitInDoubt, Reader, Store, Tickets, Transaction
 from .address import parse_address
 from .cache import Cache, Lock
 from .commit import NO_STAMP, Receipts, send
@@ -294,6 +294,8 @@ class PostgresStore(Store):
 
     def _hear(self, topics: set[int]) -> None:
         self._cache.heard_news = True
+        if ORPHANS in topics:
+            self._cache.searched_beside = None
         if self._listener:
             self._listener(topics)
 

@@ -22,14 +22,31 @@ from ..._records import keys
 from ..._records.execution import Execution, Route, Status
 from ..damage import ORIGINAL
 from ..interface import MAX_KEY_BYTES, Busy, Selection, Tickets, Transaction
-from .cache import FORGETTABLE, LISTS, OWN_PREFIX, Lock, Page, group_with, groups_of, page_name
+from .cache import (
+    FORGETTABLE,
+    LISTS,
+    OWN_PREFIX,
+    Lanes,
+    Lock,
+    Page,
+    group_with,
+    groups_of,
+    page_name,
+)
 from .commit import NO_STAMP, Edits, Premises, Reveal
-from .connection import Rows, Statement
+from .connection import Rows, Statement, texts
 from .heartbeat import Heartbeat
 from .reader import NO_LIMIT, Items, PostgresView, Row, Scan, page_range
 from .session import Session, name_lock
 
 _OWNED = "SELECT id FROM executions WHERE owner = $1::text"
+# It reads only the gaps between the names of the living, so their executions cost it nothing.
+_OWNED_BY_OTHERS = """
+SELECT id FROM (
+    SELECT name AS low, lead(name, 1, '~') OVER (ORDER BY name COLLATE "C") AS high
+    FROM unnest($1::text[] || ''::text) name
+) gap, LATERAL (SELECT id FROM executions WHERE owner > low AND owner < high OFFSET 0) owned
+"""
 _HOLDS_ANYTHING = "SELECT EXISTS (SELECT FROM executions) OR EXISTS (SELECT FROM contents)"
 
 # Past this, a session that is alone sends its items before a scan, so its memory stays bounded.
@@ -89,7 +106,7 @@ class PostgresTransaction(PostgresView, Transaction):
         self._given: dict[str, Execution | None] = {}
 
     def run(self, *statements: Statement) -> list[Rows]:
-        return self._session.run(*statements)
+        return [[] for _ in statements] if self._only_looking else self._session.run(*statements)
 
     # Misses.
 
@@ -160,8 +177,11 @@ class PostgresTransaction(PostgresView, Transaction):
         if execution:
             self.edits.note_stored(execution)
         elif row:
-            self._given[id] = self.edits.executions[id] = self._stand_in(id, row)
-            self.put(keys.of(row.serial, ORIGINAL), row.record)
+            self._given[id] = self.edits.executions[id] = self._replace(id, row)
+
+    def _replace(self, id: str, damaged: Row) -> Execution:
+        self.put(keys.of(damaged.serial, ORIGINAL), damaged.record)
+        return self._stand_in(id, damaged)
 
     def save(self, execution: Execution) -> None:
         self.execution(execution.id)
@@ -265,8 +285,6 @@ class PostgresTransaction(PostgresView, Transaction):
             window *= 4
 
     def owned_by(self, worker: str) -> list[Execution]:
-        if self._only_looking:
-            return []
         ids = {id for (id,) in self.run((_OWNED, worker))[0]}
         self._lock_all(ids)
         candidates = map(self.execution, ids | self.edits.executions.keys())
@@ -274,9 +292,11 @@ class PostgresTransaction(PostgresView, Transaction):
         return sorted(owned, key=attrgetter("serial"))
 
     def orphans(self) -> list[Execution]:
-        if self._only_looking:
-            return []
-        ids = {id for (id,) in self.run(self._means.heartbeat.orphans())[0]}
+        ids: set[str] = set()
+        # The search passes the dead rows of every worker that has left, so it isn't repeated idly.
+        if (living := self._living()) != self._cache.searched_beside and not self._only_looking:
+            ids = {id for (id,) in self.run((_OWNED_BY_OTHERS, texts(living)))[0]}
+            self._cache.searched_beside = None if ids else living
         candidates = [*self._unless_locked(ids - self.edits.executions.keys()), *self.edits.saved()]
         # Before the rows were locked, an owner may have renewed its lease and had a write accepted,
         # and it then trusts that it owns the execution. From now on its writes wait for our commit.
@@ -285,10 +305,12 @@ class PostgresTransaction(PostgresView, Transaction):
         return sorted(owned.values(), key=attrgetter("serial"))
 
     def dead_workers(self, workers: Collection[str]) -> set[str]:
+        others = set(workers).difference(self._means.heartbeat.leases.workers())
+        return others and others - self._living()
+
+    def _living(self) -> set[str]:
         heartbeat = self._means.heartbeat
-        if not (others := set(workers).difference(heartbeat.leases.workers())):
-            return set()
-        return {name for (name,) in self.run(heartbeat.dead_among(others))[0]}
+        return {*heartbeat.leases.workers(), *(name for (name,) in self.run(heartbeat.living())[0])}
 
     # Names.
 
@@ -355,11 +377,15 @@ class PostgresTransaction(PostgresView, Transaction):
         """What is stored in a range, if that needs no round trip. It becomes a premise."""
         if scan.limit <= 0 or (self._is_new(scan) and not self._session.alone):
             return []
+        # A second answer could differ, and only one would be checked.
+        if premise := self.premises.ranges.get(scan):
+            return premise.items[::-1] if scan.backwards else premise.items
         cache, name, group = self._cache, page_name(scan), group_with(scan.low)
         loaded: Mapping[Any, list[Page]] = self._session.pages
         items = _answer(scan, *loaded.get(name, ())[::-1], *loaded.get(group, ())[::-1])
-        # No lock keeps a list still, so a look during the session is enough.
-        if self._session.alone or (items is not None and scan.low.startswith(LISTS)):
+        # Its lock keeps an execution's items still. None keeps a list so: a fresh look must do.
+        is_settled = scan.low[:OWN_PREFIX] in self._session.guarded or scan.low.startswith(LISTS)
+        if self._session.alone or (items is not None and is_settled):
             return items
         if items is None and self._guessing:
             items = _answer(scan, group and cache.groups.get(group), cache.shared.get(name))
@@ -403,6 +429,7 @@ class PostgresTransaction(PostgresView, Transaction):
         ours = self._means.heartbeat.leases.workers()
         pages = {name: loaded[-1] for name, loaded in self._session.pages.items()}
         for scan, page in self.premises.ranges.items():
+            self._session.raise_floor(scan, page.items)
             if self._is_own(scan.low):
                 pages[page_name(scan)] = page
         rows: dict[str, Row | None] = {}
@@ -417,8 +444,13 @@ class PostgresTransaction(PostgresView, Transaction):
             else:
                 rows[id] = self.premises.rows[id]
         self._cache.remember(rows, pages, self.edits.items)
-        if any(each.status == Status.QUEUED for each in self.edits.saved()):
+        if (idle := self.premises.idle_routes) and not self._session.fault:
+            self._cache.lanes[idle] = Lanes({}, self._session.connection.snapshot)
+        saved = self.edits.saved()
+        if any(each.status == Status.QUEUED for each in saved):
             self._cache.idle.clear()
+        if not {each.owner for each in saved} <= {None, *(self._cache.searched_beside or ())}:
+            self._cache.searched_beside = None
 
     # Work on the whole store, by a session that is alone.
 
@@ -450,10 +482,9 @@ class PostgresTransaction(PostgresView, Transaction):
         self.edits.items.update(items)
         self.spill()
 
-    def count_copied(self, statuses: Collection[str]) -> None:
-        """After a `load`, count executions that were copied by other means."""
-        assert self._session.spilled is not None
-        self._session.spilled.update(statuses)
+    def load_rows(self, rows: Mapping[str, Row]) -> None:
+        """Like `load`, for records that may be damaged."""
+        self.load(executions=[row.decode(id) or self._replace(id, row) for id, row in rows.items()])
 
 
 def _answer(scan: Scan, *pages: Page | None) -> Items | None:
