@@ -14,10 +14,23 @@ import trio_durable as durable
 from trio_durable._workflow import checks
 
 from . import orders
-from .support import amendments, each
-from .values import make_order
+from .support import amend_model, amend_order, each
+from .support import amendments as building
+from .values import Order, OrderModel, make_order
 
-ROUNDS, WORKFLOWS = 40, 20
+ROUNDS, WORKFLOWS = 30, 10
+
+
+@durable.function(name="given")
+async def amendments(ctx: durable.Context, order: Order) -> None:
+    for _ in range(orders.STEPS):
+        order = await ctx.run(amend_order, order)
+
+
+@durable.function
+async def model_amendments(ctx: durable.Context, order: OrderModel) -> None:
+    for _ in range(orders.STEPS):
+        order = await ctx.run(amend_model, order)
 
 
 def cost_of(line):
@@ -33,9 +46,10 @@ async def computing(ctx: durable.Context) -> None:
 
 
 WORKLOADS = {
-    "orders of 10 lines": (amendments, "order", "10", orders.STEPS),
-    "orders of 100 lines": (amendments, "order", "100", orders.STEPS),
-    "models of 10 lines": (amendments, "model", "10", orders.STEPS),
+    "orders of 10 lines": (amendments, orders.first("order", 10)),
+    "orders of 100 lines": (amendments, orders.first("order", 100)),
+    "models of 10 lines": (model_amendments, orders.first("model", 10)),
+    "orders of 10 lines, built in the workflow": (building, "order", "10", orders.STEPS),
     "a workflow that only computes": (computing,),
 }
 
@@ -44,9 +58,10 @@ async def serve(checked):
     """For each workload that is named on standard input, print the CPU seconds that it took."""
     if not checked:
         checks._BY_PROFILE, checks._install = False, lambda: None
-        checks.pause, checks.resume = tuple, id  # Builtins that do nothing.
     with tempfile.TemporaryDirectory() as store:
-        async with durable.open_engine(store, [amendments, computing]) as engine:
+        async with durable.open_engine(
+            store, [amendments, model_amendments, building, computing]
+        ) as engine:
             while name := (await trio.to_thread.run_sync(sys.stdin.readline)).strip():
                 began = time.process_time()
                 await each(WORKFLOWS, lambda _: engine.run(uuid4().hex, *WORKLOADS[name]))

@@ -33,6 +33,7 @@ from pathlib import Path
 from time import monotonic as ticks
 
 import attrs
+import numpy as np
 import pydantic
 import pytest
 import trio
@@ -83,6 +84,10 @@ class Model(pydantic.BaseModel):
     at: datetime = pydantic.Field(default_factory=datetime.now)
 
 
+class Parcel(pydantic.BaseModel):
+    label: Model
+
+
 class Clerk:
     @property
     def today(self):
@@ -118,6 +123,8 @@ READS = {
     "attrs": (lambda: Timed(), "time.time"),
     "pydantic's id": (lambda: Model(at=THEN), "uuid4.*Model.id"),
     "pydantic's time": (lambda: Model(ID=ID), "datetime.now.*Model.at"),
+    "validation": (lambda: Model.model_validate({"ID": ID}), "datetime.now.*Model.at"),
+    "a nested model": (lambda: Parcel(label={"at": THEN}), "ctx.uuid"),
     "environ": (lambda: os.environ.get("HOME"), "environ"),
     "getenv": (lambda: os.getenv("HOME"), "os.getenv"),
     "sleep": (lambda: time.sleep(30), "ctx.sleep"),
@@ -144,6 +151,7 @@ def touch(path):
 EFFECTS = {
     "open": touch,
     "pathlib": lambda path: path.write_text("x"),
+    "numpy": lambda path: np.save(path, [1]),
     "mkdir": lambda path: os.makedirs(path),
     "tempfile": lambda path: tempfile.mkdtemp(dir=path.parent),
     "sqlite": lambda path: sqlite3.connect(path).execute("create table t (x)"),
@@ -236,6 +244,8 @@ HARMLESS = {
     "paths": lambda: (Path("a") / "b.txt").with_suffix(".csv").name,
     "text in memory": lambda: (json.dump({}, io.StringIO()), io.TextIOWrapper(io.BytesIO()).read()),
     "given defaults": lambda: (Stamped(ID, THEN), Timed(0), Model(ID=ID, at=THEN)),
+    "a new model": lambda: pydantic.create_model("New", size=int)(size=1).model_json_schema(),
+    "arrays": lambda: np.random.default_rng(7).random(3).mean(),
     "print": lambda: (print("hello"), sys.stderr.write("hello\n")),
     "logging": lambda: logging.getLogger("mine").error("hello", stack_info=True),
     "warnings": warn,
@@ -261,6 +271,14 @@ async def test_a_logging_handler_and_a_signal_handler_may_do_anything(tmp_path):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert {each.name for each in tmp_path.iterdir()} == {"logged", "signalled"}
+
+
+async def test_a_callback_of_the_collector_may_read_the_clock():
+    gc.callbacks.insert(0, callback := lambda *_: time.perf_counter())
+    try:
+        await run(flow_of(lambda: gc.collect(0)))
+    finally:
+        gc.callbacks.remove(callback)
 
 
 @pytest.fixture

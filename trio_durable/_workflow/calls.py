@@ -32,7 +32,7 @@ from .._records.requests import Question
 from .._steps.step import Step
 from .._values import Shape, Signature, plain
 from ..scheduling._policy import check_priority
-from . import checks
+from . import checks, hazards
 from .nurseries import BranchNursery, Future
 from .scopes import DeadlineScope
 from .turns import Body, Branch
@@ -132,9 +132,7 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
         if (loop := self._workflow.asyncio_loop) is not None:
             waiting: Generator[Any, None, T_co] = loop.call(self).__await__()
             return waiting
-        paused = None if self._used else checks.pause()
-        self._use()
-        return self._perform(None, paused).__await__()
+        return self._perform(None).__await__()
 
     # It is a coroutine, so that asyncio's task groups take it.
 
@@ -180,15 +178,15 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
             )
         self._used = self._forgettable = True
 
-    async def _perform(self, id: str | None, paused: Branch | None) -> T_co:
-        """Make the call, under this id or its branch's next. `checks.pause` gave ``paused``."""
-        try:
+    async def _perform(self, id: str | None) -> T_co:
+        """Make the call, under its branch's next id or, as `body_of` has it, under this one."""
+        with checks.in_engine:
+            if id is None:
+                self._use()
             branch = await self._workflow.turns.enter()
             if (value := self._stand_in(branch, id)) is not None:
                 return value
             return await self._make(id or branch.next_id(), branch)
-        finally:
-            checks.resume(paused)
 
     def _stand_in(self, branch: Branch, id: str | None) -> T_co | None:
         """A value that is the same in every replay, for a call that trusted history lacks."""
@@ -219,7 +217,7 @@ def _check_retry(policy: object) -> Retry:
 def body_of(call: Call[Any]) -> Body:
     """Use a call up as the whole of a new branch, whose id it takes."""
     call._use()  # noqa: SLF001
-    return lambda branch: call._perform(branch.id, checks.pause())  # noqa: SLF001
+    return lambda branch: call._perform(branch.id)  # noqa: SLF001
 
 
 def forgive(call: Call[Any]) -> Call[Any]:
@@ -329,6 +327,7 @@ class WorkflowCall(_LocalCall):
     async def _in_own_nursery(self, id: str, parent: Branch, arguments: Arguments) -> Any:
         workflow = self._workflow
         priority = parent.priority if self._priority is None else self._priority
+        hazards.adopt(self._fn.plain)
         async with BranchNursery(workflow, "bare") as nursery:
             branch = nursery.start(
                 lambda _: call_workflow(workflow, self._fn, *arguments), id, priority
@@ -340,7 +339,6 @@ def call_workflow(
     workflow: Workflow, fn: Definition, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """An awaitable of a workflow's result. A plain wrapper may answer without calling the code."""
-    checks.adopt(fn.plain)
     if fn.loop == "asyncio":
         return workflow.run_asyncio(fn, args, kwargs)
     result = fn.plain(workflow.context, *args, **kwargs)

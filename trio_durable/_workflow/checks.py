@@ -14,7 +14,6 @@ import contextlib
 import dis
 import functools
 import gc
-import inspect
 import logging
 import random
 import signal
@@ -22,10 +21,10 @@ import sys
 import threading
 import types
 from collections import Counter
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import outcome
 import trio
@@ -39,12 +38,12 @@ from .workflow import Workflow
 
 logger = logging.getLogger("trio_durable")
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _BY_PROFILE = sys.version_info < (3, 12)
-_MOST_REMEMBERED = 4096
 _CALL = dis.opmap["CALL"]
+_STARTS = NAMES | {"model_validate"}
+_SEED = random.Random.seed.__code__
 # The engine's own work, which may run the user's validators, hooks and default factories.
 _ENGINE = ("trio_durable._core", "trio_durable._steps", "trio_durable._values")
 
@@ -54,7 +53,7 @@ _abandoned: list[object] = []
 
 
 class _ThisThread(threading.local):
-    # Whose code is running, and whether that has been paused for the engine's own.
+    # Whose code is running.
     workflow: Workflow | None = None
     branch: Branch | None = None
     collecting = False
@@ -79,8 +78,8 @@ def drive(
         sys.set_asyncgen_hooks(*branch.generators.hooks(hooks.finalizer))
         _thread.workflow, _thread.branch = workflow, branch
         try:
-            if _BY_PROFILE and not branch.in_engine and (hook := _take_hook()):
-                sys.setprofile(hook)
+            if _BY_PROFILE and not branch.in_engine:
+                _hook()
             message = resume(value)
         except StopIteration as stop:
             result: T = stop.value
@@ -115,37 +114,27 @@ def drive(
     raise Unwind
 
 
-def pause() -> Branch | None:
-    """The running branch enters the engine. Give the result to `resume` when it comes out."""
-    if _thread.hooked:
-        _unhook()
-    if (branch := _thread.branch) is None or branch.in_engine:
-        return None
-    branch.in_engine = True
-    return branch
+class _InEngine:
+    """Around the engine's own work within a branch, which the profile hook would only slow."""
+
+    def __enter__(self, *_: object) -> None:
+        if (branch := _thread.branch) is not None:
+            branch.in_engine += 1
+
+    def __exit__(self, *_: object) -> None:
+        if (branch := _thread.branch) is not None:
+            branch.in_engine -= 1
+            if _BY_PROFILE and not branch.in_engine:
+                _hook()
 
 
-def resume(branch: Branch | None) -> None:
-    """Undo `pause`."""
-    if branch is not None:
-        branch.in_engine = False
-        # Once the hook is on, even a return costs a call of it. So it goes on here, and last.
-        if _BY_PROFILE and branch is _thread.branch and (hook := _take_hook()):
-            sys.setprofile(hook)
+class _InWorkflow(_InEngine):
+    """The reverse: around the user's code, within the engine's."""
+
+    __enter__, __exit__ = _InEngine.__exit__, _InEngine.__enter__
 
 
-def in_engine(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorate what encodes the code's values, so that the profile hook doesn't slow it."""
-
-    @functools.wraps(function)
-    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
-        branch = pause()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            resume(branch)
-
-    return paused
+in_engine, in_workflow = _InEngine(), _InWorkflow()
 
 
 def running() -> Workflow | None:
@@ -155,8 +144,8 @@ def running() -> Workflow | None:
 
 def caught_up() -> None:
     """Replay has reached the end of the history, perhaps in the middle of a turn."""
-    if _BY_PROFILE and (hook := _take_hook()):
-        sys.setprofile(hook)
+    if _BY_PROFILE:
+        _hook()
 
 
 @contextlib.contextmanager
@@ -173,14 +162,6 @@ def unchecked() -> Iterator[None]:
         caught_up()
 
 
-def adopt(plain: Callable[..., object]) -> None:
-    """A workflow is about to run, so its package is the user's."""
-    if hazards.adopt(plain) and sys.version_info >= (3, 12):
-        module = sys.modules.get(plain.__module__)
-        if module is not None and hazards.is_installed(vars(module)):
-            sys.monitoring.restart_events()  # Its call sites have been passed over as a library's.
-
-
 def _checked() -> Workflow | None:
     """The workflow whose code is running now, if that is to be checked."""
     workflow, branch = _thread.workflow, _thread.branch
@@ -192,29 +173,36 @@ def _checked() -> Workflow | None:
 # Judging a call.
 
 
-def _see_start(frame: FrameType) -> None:
-    """A Python function with a suspect name begins."""
+def _see_start(frame: FrameType) -> bool:
+    """A Python function with a suspect name begins. Say whether it may ever be a mistake."""
     code = frame.f_code
-    hazard, hides_factories = _suspicion(code, frame.f_globals)
-    if hazard is not None:
+    if (hazard := hazards.of_code(code, frame.f_globals)) is not None:
         if code is not _SEED or frame.f_locals["a"] is None:
             _judge(hazard, frame.f_back)
-    elif hides_factories:
-        _see_constructor(frame)
+        return True
+    # No hook sees pydantic call a default factory that is compiled, such as `datetime.now`.
+    if code.co_qualname in ("BaseModel.__init__", "BaseModel.model_validate"):
+        if _checked() is not None and package_of(frame.f_globals) == "pydantic":
+            names = frame.f_locals
+            given = names.get("data", names.get("obj"))
+            if isinstance(given, dict):
+                _see_defaults(names.get("cls") or type(names["self"]), given, frame)
+        return True
+    # Nor does the profile hook see into a `functools.partial`, which a dataclass's closure holds.
+    if _BY_PROFILE and code.co_name == "__init__" and code.co_filename.startswith("<"):
+        names = frame.f_locals
+        shared = {id(names[name]) for name in code.co_freevars}
+        if any(type(names[name]) is functools.partial for name in code.co_freevars):
+            given = [name for name in code.co_varnames if id(names.get(name)) not in shared]
+            _see_defaults(type(names[code.co_varnames[0]]), given, frame)
+            return True
+    return False
 
 
-# By the id of a code object, which the entry keeps alive.
-_suspicions: dict[int, tuple[CodeType, tuple[Hazard | None, bool]]] = {}
-
-
-def _suspicion(code: CodeType, globals: dict[str, Any]) -> tuple[Hazard | None, bool]:
-    """The hazard that a function is, and whether it is a constructor that may hide one."""
-    if (known := _suspicions.get(id(code))) is None:
-        if len(_suspicions) > _MOST_REMEMBERED:
-            _suspicions.clear()
-        hides = code.co_name == "__init__" and _may_hide_factories(code, globals)
-        known = _suspicions[id(code)] = code, (hazards.of_code(code, globals), hides)
-    return known[1]
+def _see_defaults(cls: type, given: Iterable[str], frame: FrameType) -> None:
+    for default in hazards.defaults_of(cls):
+        if default.hazard is not None and default.names.isdisjoint(given):
+            _judge(default.hazard, frame.f_back)
 
 
 def _see_builtin(hazard: Hazard, owner: object, caller: FrameType) -> None:
@@ -227,36 +215,12 @@ def _see_builtin(hazard: Hazard, owner: object, caller: FrameType) -> None:
         _judge(hazard, caller)
 
 
-_SEED = random.Random.seed.__code__
-
-
 def _is_shared(generator: random.Random, caller: FrameType | None) -> bool:
     """Whether a generator belongs to a module, so that other executions draw from it too."""
     while caller is not None and caller.f_globals is vars(random):
         caller = caller.f_back
     modules = [vars(random), *([] if caller is None else [caller.f_globals])]
     return any(value is generator for module in modules for value in module.values())
-
-
-def _may_hide_factories(code: CodeType, globals: dict[str, Any]) -> bool:
-    """Whether a constructor may call a default factory where no hook sees it."""
-    if code.co_qualname == "BaseModel.__init__":
-        return package_of(globals) == "pydantic"
-    # A dataclass's is generated, and the profile hook doesn't see into a `functools.partial`.
-    return _BY_PROFILE and code.co_filename.startswith("<") and bool(code.co_freevars)
-
-
-def _see_constructor(frame: FrameType) -> None:
-    given = frame.f_locals
-    cls: Any = type(given.get(frame.f_code.co_varnames[0]))
-    for field, hazard in hazards.in_default_factories(cls).items():
-        parameter = inspect.signature(cls.__init__).parameters.get(field)
-        if frame.f_code.co_qualname == "BaseModel.__init__":
-            missing = hazards.names_of_field(cls, field).isdisjoint(given["data"])
-        else:
-            missing = parameter is None or given[field] is parameter.default
-        if missing and is_users(vars(sys.modules.get(cls.__module__, cls))):
-            _judge(hazard, frame.f_back)
 
 
 def _judge(hazard: Hazard, caller: FrameType | None) -> None:
@@ -294,17 +258,18 @@ def _asked_for(hazard: Hazard, frames: list[FrameType]) -> bool:
         package = package_of(frame.f_globals)
         if package == "trio_durable":
             return False
-        if package not in hazards.HELPERS:
-            if not hazard.in_libraries:
-                return False
+        if hazard.through is None:
             if package != "trio" and package not in sys.stdlib_module_names:
                 return True
+        elif package not in hazard.through:
+            return False
     return False
 
 
 def _is_aside(frames: list[FrameType]) -> bool:
     """Whether the call comes from something that only happens to run within the workflow."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    handlers: list[Any] = [*gc.callbacks, *map(signal.getsignal, signal.valid_signals())]
+    handlers += [type(each).__call__ for each in handlers if callable(each)]
     interrupts = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
     return any(
         package_of(frame.f_globals) in hazards.BYSTANDERS
@@ -337,64 +302,54 @@ def _install() -> None:
 
 if sys.version_info >= (3, 12):
     _DISABLE = sys.monitoring.DISABLE
-    # The places that have called a hazard, and how often those that might have been looked at.
+    # The places that have called a hazard, and how often the user's others have been looked at.
     _suspect_sites: dict[tuple[int, int], CodeType] = {}
     _looks: Counter[tuple[int, int]] = Counter()
     _MOST_LOOKS = 100
 
     def _monitor_start(code: CodeType, offset: int) -> object:
-        if code.co_name not in NAMES:
+        if code.co_name not in _STARTS:
             return _DISABLE
-        frame = sys._getframe(1)  # noqa: SLF001
-        if not any(_suspicion(code, frame.f_globals)):
+        if _thread.workflow is None and (id(code), offset) in _suspect_sites:
+            return None
+        if not _see_start(sys._getframe(1)):  # noqa: SLF001
             return _DISABLE
-        if _thread.workflow is not None and _checked() is not None:
-            _see_start(frame)
+        _suspect_sites[id(code), offset] = code
         return None
 
     def _monitor_call(code: CodeType, offset: int, function: Any, first: object) -> object:
-        if _thread.workflow is None and (id(code), offset) in _suspect_sites:
+        site = id(code), offset
+        if _thread.workflow is None and site in _suspect_sites:
             return None
         while type(function) is functools.partial:
             function = function.func
         hazard = owner = None
-        if (
-            type(function) in (BuiltinFunctionType, MethodDescriptorType)
-            and function.__name__ in NAMES
-        ):
+        is_builtin = type(function) in (BuiltinFunctionType, MethodDescriptorType)
+        if is_builtin and function.__name__ in NAMES:
             owner = first if type(function) is MethodDescriptorType else function.__self__
             hazard = hazards.of_builtin(function, owner)
         caller = sys._getframe(1)  # noqa: SLF001
         if hazard is None:
-            return None if _may_vary(code, offset, function, caller) else _DISABLE
-        globals = caller.f_globals
-        if not (hazard.in_libraries or package_of(globals) in hazards.HELPERS or is_users(globals)):
+            if _thread.workflow is None or not is_users(caller.f_globals):
+                return _DISABLE
+            _looks[site] += 1  # A call of a parameter, say, may be of something else next time.
+            return None if _looks[site] < _MOST_LOOKS else _DISABLE
+        counts = hazard.through is None or package_of(caller.f_globals) in hazard.through
+        if not (counts or is_users(caller.f_globals)):
             return _DISABLE
-        _suspect_sites[id(code), offset] = code
+        _suspect_sites[site] = code
         if _checked() is not None:
             _see_builtin(hazard, owner, caller)
         return None
 
-    def _may_vary(code: CodeType, offset: int, function: Any, caller: FrameType) -> bool:
-        """A call of a parameter, say, may be of something else next time, so look a few more."""
-        if _thread.workflow is None or not is_users(caller.f_globals):
-            return False
-        named = inspect.isroutine(function) or inspect.isclass(function)
-        if named and getattr(function, "__name__", None) in code.co_names:
-            return False
-        _looks[id(code), offset] += 1
-        return _looks[id(code), offset] < _MOST_LOOKS
 
-
-def _take_hook() -> Callable[..., None] | None:
-    """The profile hook to put on now, if any."""
-    if _thread.hooked or _checked() is None:
-        return None
-    profiler = sys.getprofile()
-    if not (profiler is None or callable(profiler)):
-        return None  # cProfile can't share the hook, so it keeps it.
-    _thread.hooked, _thread.profiler = True, profiler
-    return _profile if profiler is None else _profile_too
+def _hook() -> None:
+    """Put the profile hook on, if the running code is to be checked."""
+    if not _thread.hooked and _checked() is not None:
+        profiler = sys.getprofile()
+        if profiler is None or callable(profiler):  # cProfile can't share it, and so keeps it.
+            _thread.hooked, _thread.profiler = True, profiler
+            sys.setprofile(_profile if profiler is None else _profile_too)
 
 
 def _unhook() -> None:
@@ -405,7 +360,10 @@ def _unhook() -> None:
 
 
 # The hook takes itself off as this is called, which spares it the calls that `_unhook` makes.
-_PAUSE = pause.__code__
+_PAUSE = _InEngine.__enter__.__code__
+# By id, the harmless functions that have a suspect name.
+_cleared: dict[int, CodeType] = {}
+_MOST_CLEARED = 4096
 
 
 def _profile(frame: FrameType, event: str, function: Any) -> None:
@@ -414,11 +372,13 @@ def _profile(frame: FrameType, event: str, function: Any) -> None:
         if code is _PAUSE:
             _thread.hooked = False
             sys.setprofile(_thread.profiler)
-        elif code.co_name in NAMES:
-            _see_start(frame)
+        elif code.co_name in _STARTS and id(code) not in _cleared and not _see_start(frame):
+            if len(_cleared) > _MOST_CLEARED:  # Code that makes classes would fill it.
+                _cleared.clear()
+            _cleared[id(code)] = code
     elif event == "c_call" and function.__name__ in NAMES:
         owner = function.__self__
-        if (hazard := hazards.of_builtin(function, owner)) is not None:
+        if type(owner) is not dict and (hazard := hazards.of_builtin(function, owner)):
             _see_builtin(hazard, owner, frame)
 
 

@@ -100,17 +100,13 @@ class Context:
 
         :raises SerializationError: If an argument doesn't fit its annotation.
         """
-        paused = checks.pause()  # As `checks.in_engine` does, at less cost.
-        try:
+        with checks.in_engine:
             return local_call(self._workflow, fn, args, kwargs)
-        finally:
-            checks.resume(paused)
 
     @overload
     def rpc(self, fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]: ...
     @overload
     def rpc(self, fn: str, /, *args: Any, **kwargs: Any) -> Call[Any]: ...
-    @checks.in_engine
     def rpc(self, fn: object, /, *args: Any, **kwargs: Any) -> Call[Any]:
         """Run a child execution on any worker that lists the function, and give its result.
 
@@ -118,16 +114,17 @@ class Context:
 
         :raises ExecutionCancelled: If someone else cancels the child.
         """
-        return ChildCall(self._workflow, Kind.RPC, fn, args, kwargs)
+        with checks.in_engine:
+            return ChildCall(self._workflow, Kind.RPC, fn, args, kwargs)
 
     @overload
     def detach(self, fn: Function[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Call[str]: ...
     @overload
     def detach(self, fn: str, /, *args: Any, **kwargs: Any) -> Call[str]: ...
-    @checks.in_engine
     def detach(self, fn: object, /, *args: Any, **kwargs: Any) -> Call[str]:
         """Start an independent execution, and give its id."""
-        return ChildCall(self._workflow, Kind.DETACH, fn, args, kwargs)
+        with checks.in_engine:
+            return ChildCall(self._workflow, Kind.DETACH, fn, args, kwargs)
 
     def sleep(self, duration: Duration, /) -> Call[None]:
         """Wait, across any number of restarts."""
@@ -195,19 +192,19 @@ class Context:
         # The block swallows no exception, which tells type checkers that a `return` in it returns.
         return Serving(self._workflow, handlers)  # type: ignore[return-value]
 
-    @checks.in_engine
     def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> AskCall[Any]:
         """Put a request to an execution exactly once, and wait for its answer. See `Engine.ask`.
 
         A cancel or timeout ends only the wait. If that execution is blocked, the wait goes on.
         """
-        return AskCall(self._workflow, id, name, args, kwargs)
+        with checks.in_engine:
+            return AskCall(self._workflow, id, name, args, kwargs)
 
-    @checks.in_engine
     def set_state(self, name: str, value: object, /) -> Call[None]:
         """Set a named value for `Handle.state`, which outlasts `continue_as_new` and the end."""
         workflow, name = self._workflow, check_name(name, "a state's name")
-        data = workflow.codec.encode_untyped(value)
+        with checks.in_engine:
+            data = workflow.codec.encode_untyped(value)
 
         def open(call: Called) -> Pending:
             command = requests.SetState(name, field_of(call, "value"))
@@ -216,7 +213,6 @@ class Context:
         arguments = b'{"value":%b}' % data
         return SimpleCall(workflow, Kind.STATE, name, open, _nothing, arguments=arguments)
 
-    @checks.in_engine
     def send(self, id: str, topic: str, value: object, /) -> Call[None]:
         """Put a message in an execution's mailbox, exactly once.
 
@@ -225,7 +221,8 @@ class Context:
         """
         workflow = self._workflow
         id, topic = check_name(id, "an execution's id"), check_name(topic, "a topic")
-        data = workflow.codec.encode_untyped(value)
+        with checks.in_engine:
+            data = workflow.codec.encode_untyped(value)
         arguments = b'{"id":%b,"value":%b}' % (workflow.codec.encode_untyped(id), data)
 
         def open(call: Called) -> Pending:
@@ -235,11 +232,11 @@ class Context:
 
         return SimpleCall(workflow, Kind.SEND, topic, open, _nothing, arguments=arguments)
 
-    @checks.in_engine
     def publish(self, value: object, /) -> Call[None]:
         """Add a value to the execution's progress stream, exactly once."""
         workflow = self._workflow
-        data = workflow.codec.encode_untyped(value)
+        with checks.in_engine:
+            data = workflow.codec.encode_untyped(value)
 
         def open(call: Called) -> Pending:
             command = requests.Publish(field_of(call, "value"), call.id, 1, once=True)

@@ -12,7 +12,7 @@ from .._records import requests
 from .._records.execution import new_token
 from .._records.journal import OutcomeKind, Started
 from .._values import describe_error
-from . import checks, guards
+from . import checks, guards, hazards
 from .asyncio_workflow import run_asyncio
 from .calls import StepCall, call_workflow
 from .context import Context
@@ -37,6 +37,7 @@ async def execute(workflow: Workflow, fn: Definition, started: Started | None) -
     try:
         await turns.first_turn(turns.root)
         assert started is not None, "without it the run is closed"
+        turns.root.in_engine = 1
         exit_reason = await checks.drive(
             workflow, turns.root, _run_code(workflow, fn, started.arguments)
         )
@@ -92,7 +93,9 @@ async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> req
         nursery.cancel_scope.shield = True
         try:
             if fn.role == "workflow":
-                value = await call_workflow(workflow, fn, args, kwargs)
+                hazards.adopt(fn.plain)
+                with checks.in_workflow:
+                    value = await call_workflow(workflow, fn, args, kwargs)
             else:
                 encoded = signature.encode_input(tuple(args), kwargs)
                 value = await StepCall(workflow, fn, signature, encoded)

@@ -60,11 +60,11 @@ class Nursery:
         return await self._branches.__aexit__(kind, error, traceback)
 
 
-@checks.in_engine
 def bind(workflow: Workflow, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:
     """The body of a branch that runs a durable function, or any async function."""
     if isinstance(fn, Function):
-        return body_of(local_call(workflow, fn, args, kwargs))
+        with checks.in_engine:
+            return body_of(local_call(workflow, fn, args, kwargs))
     if isinstance(fn, Call):
         forgive(fn)
         raise TypeError("pass the function and its arguments here, or call .spawn() on the call")

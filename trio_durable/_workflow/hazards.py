@@ -17,23 +17,41 @@ from types import BuiltinFunctionType, CodeType, MethodDescriptorType, ModuleTyp
 from typing import Any, NamedTuple
 
 import attrs
-import trio  # noqa: F401
+import msgspec
+import trio
 
 A_STEP = "a step: move it into a @durable.function and call that with ctx.run"
+_WAITS = "isn't durable"
+_NOT_DURABLE = "a replay can't repeat"
+
+# What these packages do, they do for their caller. Any other has ends of its own.
+_PLUMBING = """bz2 codecs collections configparser contextlib dataclasses datetime dbm email filecmp
+    fileinput functools genericpath getpass glob gzip lzma os pathlib posixpath random secrets
+    shelve shutil socket tarfile tempfile uuid xml zipfile"""
+# So do these, apart from reading their settings from the environment.
+_DATA_LIBRARIES = " numpy pandas PIL pydantic"
+
+# Nothing is stopped that happens under these: imports, logging, debuggers, tracing and metrics.
+BYSTANDERS = frozenset(
+    """_frozen_importlib _frozen_importlib_external importlib zipimport warnings _py_warnings
+    traceback weakref platform ctypes logging structlog loguru rich tqdm bdb pdb ipdb pudb
+    IPython debugpy pydevd coverage opentelemetry sentry_sdk ddtrace logfire newrelic datadog
+    statsd prometheus_client""".split()  # noqa: SIM905
+)
 
 
 class Hazard(NamedTuple):
     """A function that workflow code must not call."""
 
-    name: str
     does: str
     remedy: str = A_STEP
     # If it only reads, it does no harm in code that is being unwound.
     only_reads: bool = False
-    # A library may read the clock, or a file, for its own ends. It may not do this.
-    in_libraries: bool = False
+    # The packages in which it counts, besides the user's own. None stands for all.
+    through: frozenset[str] | None = frozenset((_PLUMBING + _DATA_LIBRARIES).split())
     # It is harmless when it is given more arguments than this, such as a time.
     most_arguments: int | None = None
+    name: str = ""
 
     @property
     def is_asyncios(self) -> bool:
@@ -42,210 +60,129 @@ class Hazard(NamedTuple):
 
     def explain(self, where: str, name: str | None = None, on_asyncio: bool = False) -> str:
         """The reason to block the code that calls it, perhaps through the function ``name``."""
-        verb = "awaits" if self.does is _WAITS else "calls"
-        remedy = self.remedy
-        if on_asyncio and self.does in (_WAITS, _NOT_DURABLE):
+        verb, remedy = "awaits" if self.does is _WAITS else "calls", self.remedy
+        if self.does not in (_WAITS, _NOT_DURABLE):
+            remedy += ". If it is safe to repeat, put it inside `with ctx.unchecked():`"
+        elif on_asyncio:
             remedy = "asyncio's own sleep, timeout, TaskGroup, Queue and Semaphore"
-        reason = (
-            f"workflow code at {where} {verb} {name or self.name}, which {self.does}; use {remedy}"
-        )
-        if self.does in (_WAITS, _NOT_DURABLE):
-            return reason
-        return reason + ". If it is safe to repeat, put it inside `with ctx.unchecked():`"
+        what = name or self.name
+        return f"workflow code at {where} {verb} {what}, which {self.does}; use {remedy}"
 
 
-_WAITS = "isn't durable"
-_NOT_DURABLE = "a replay can't repeat"
-
-_CLOCK = Hazard("", "reads the clock", "await ctx.now()", only_reads=True)
-_CHANCE = Hazard(
-    "",
-    "is random",
-    "await ctx.random(), or a random.Random that is seeded with it",
-    only_reads=True,
-)
-_UUID = _CHANCE._replace(remedy="await ctx.uuid()")
+_CLOCK = Hazard("reads the clock", "await ctx.now()", True)
+_CHANCE = Hazard("is random", "await ctx.random(), or a random.Random that is seeded with it", True)
 _ENVIRONMENT = Hazard(
-    "", "depends on the process that runs it", "an argument, or " + A_STEP, only_reads=True
+    "depends on the process that runs it",
+    "an argument, or " + A_STEP,
+    only_reads=True,
+    through=frozenset(_PLUMBING.split()),
 )
-_FILE = Hazard("", "touches a file")
-_NETWORK = Hazard("", "uses the network", in_libraries=True)
-_DATABASE = Hazard("", "uses a database", in_libraries=True)
-_PROCESS = Hazard("", "acts on a process", in_libraries=True)
-_THREAD = Hazard("", "uses a thread", in_libraries=True)
-_LOOP = Hazard("", _NOT_DURABLE, 'ctx.open_nursery, or loop="asyncio" on the workflow')
+_FILE = Hazard("touches a file")
+_LOOP = Hazard(_NOT_DURABLE, 'ctx.open_nursery, or loop="asyncio" on the workflow')
 
-
-def _wait(remedy: str) -> Hazard:
-    return Hazard("", _WAITS, remedy)
-
-
-_HTTP = "get post put patch delete head request"
-
-# By hazard, and then by the module or class that has the functions. Most of the standard library
-# needs no row, as `HELPERS` leads to these. One that has a row can also be found by `review`.
-_TABLE: list[tuple[Hazard, dict[str, str]]] = [
-    (
-        _CLOCK,
-        {
-            "time": "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time"
-            " process_time_ns thread_time thread_time_ns clock_gettime clock_gettime_ns",
-            "datetime.datetime": "now utcnow",
-            "datetime.date": "today",
-            "os": "times",
-            "trio": "current_time",
-            "django.utils.timezone": "now",
-            "pendulum": "now today",
-            "arrow": "now utcnow",
-        },
-    ),
-    (_CLOCK._replace(most_arguments=0), {"time": "gmtime localtime ctime asctime"}),
-    (_CLOCK._replace(most_arguments=1), {"time": "strftime"}),
-    (
-        _CHANCE,
-        {
-            "os": "urandom getrandom",
-            "random.Random": "random getrandbits seed",
-            "secrets": "token_bytes token_hex token_urlsafe randbelow",
-        },
-    ),
-    (_UUID, {"uuid": "uuid1 uuid4 uuid6 uuid7"}),
-    (
-        _ENVIRONMENT,
-        {
-            "os": "getenv getcwd getpid getppid getlogin uname",
-            "os.environ": "__getitem__ __iter__",
-            "socket": "gethostname",
-        },
-    ),
-    (
-        _ENVIRONMENT._replace(only_reads=False),
-        {"os": "putenv unsetenv chdir", "builtins": "input"},
-    ),
-    (Hazard("", "holds up the whole worker", "await ctx.sleep"), {"time": "sleep"}),
-    (
-        _FILE,
-        {
-            "io": "open",
-            "os": "open read write stat lstat access listdir scandir readlink remove unlink rename"
-            " replace mkdir makedirs rmdir chmod chown link symlink truncate utime",
-            "os.path": "exists isfile isdir getsize getmtime",
-            "pathlib.Path": "open read_text read_bytes write_text write_bytes exists touch unlink",
-            "shutil": "copy copyfile copytree move rmtree",
-            "io.IOBase": "read readline readlines write writelines",
-        },
-    ),
-    (
-        _NETWORK,
-        {
-            "socket": "getaddrinfo gethostbyname create_connection",
-            "socket.socket": "bind connect connect_ex send sendall sendto sendmsg recv recv_into"
-            " recvfrom",
-            "ssl.SSLSocket": "send read",
-            "trio.SocketStream": "send_all",
-            "urllib.request": "urlopen",
-            "requests": _HTTP,
-            "httpx": _HTTP,
-        },
-    ),
-    (_NETWORK._replace(in_libraries=False), {"socket.socket": "__init__"}),
-    (
-        _DATABASE,
-        {
-            "sqlite3": "connect",
-            "sqlite3.Connection": "execute executemany executescript commit",
-            "sqlite3.Cursor": "execute executemany executescript",
-            "psycopg.Connection": "connect",
-            "psycopg.Cursor": "execute executemany",
-            "psycopg2": "connect",
-            "psycopg2.extensions.cursor": "execute executemany",
-        },
-    ),
-    (
-        _PROCESS,
-        {
-            "os": "system fork posix_spawn posix_spawnp execv execve kill killpg",
-            "subprocess": "run call check_call check_output",
-            "subprocess.Popen": "__init__",
-            "multiprocessing.BaseProcess": "start",
-            "concurrent.futures.ProcessPoolExecutor": "submit",
-            "trio": "run_process",
-        },
-    ),
-    (
-        _THREAD,
-        {
-            "threading.Thread": "start",
-            "thread": "start_new_thread",
-            "concurrent.futures.ThreadPoolExecutor": "submit",
-            "trio.to_thread": "run_sync",
-            "trio.lowlevel": "start_thread_soon",
-            "anyio.to_thread": "run_sync",
-            "asyncio": "to_thread",
-        },
-    ),
-    (
-        _LOOP,
-        {
-            "asyncio": "run create_task ensure_future run_coroutine_threadsafe get_event_loop"
-            " get_running_loop new_event_loop",
-            "asyncio.TaskGroup": "__init__",
-        },
-    ),
-    (
-        _LOOP._replace(in_libraries=True),
-        {
-            "asyncio.BaseEventLoop": "call_soon call_soon_threadsafe call_at create_task"
-            " run_in_executor run_until_complete"
-        },
-    ),
-    (
-        Hazard("", _NOT_DURABLE, "ctx.open_nursery"),
-        {
-            "trio": "open_nursery run",
-            "trio.Nursery": "start_soon start",
-            "trio.lowlevel": "spawn_system_task",
-        },
-    ),
-    (
-        Hazard("", _NOT_DURABLE, "ctx.move_on_after or ctx.fail_after"),
-        {"trio": "move_on_after move_on_at fail_after fail_at", "asyncio": "timeout timeout_at"},
-    ),
-    (_wait("ctx.sleep"), {"trio": "sleep sleep_until sleep_forever", "asyncio": "sleep"}),
-    (_wait("ctx.gather"), {"asyncio": "gather wait"}),
-    (_wait("ctx.fail_after"), {"asyncio": "wait_for"}),
-    (
-        _wait("ctx.semaphore"),
-        dict.fromkeys(
-            ("trio.Semaphore", "trio.Lock", "asyncio.Semaphore", "asyncio.Lock"), "acquire"
-        ),
-    ),
-    (_wait("ctx.semaphore or ctx.limit"), {"trio.CapacityLimiter": "acquire"}),
-    (_wait("ctx.promise or ctx.open_channel"), {"trio.Event": "wait", "asyncio.Event": "wait"}),
-    (
-        _wait("ctx.open_channel"),
-        {
-            "trio.MemorySendChannel": "send",
-            "trio.MemoryReceiveChannel": "receive",
-            "asyncio.Queue": "get put",
-        },
-    ),
-]
-
-# What these do, they do for their caller. Any other library has ends of its own.
-HELPERS = frozenset(
-    "bz2 codecs collections configparser contextlib dataclasses datetime dbm email filecmp"  # noqa: SIM905
-    " fileinput functools genericpath getpass glob gzip lzma os pathlib posixpath random secrets"
-    " shelve shutil socket tarfile tempfile uuid zipfile".split()
-)
-
-# Nothing is stopped that happens under these: imports, logging, debuggers, tracing and metrics.
-BYSTANDERS = frozenset(
-    "_frozen_importlib _frozen_importlib_external importlib zipimport warnings _py_warnings"  # noqa: SIM905
-    " traceback weakref platform ctypes logging structlog loguru rich tqdm bdb pdb ipdb pudb"
-    " IPython debugpy pydevd coverage opentelemetry sentry_sdk ddtrace logfire newrelic datadog"
-    " statsd prometheus_client".split()
-)
+# Each row is a module or a class, and its functions. One that only leads to these needs no row to
+# be stopped, but does for `review` to find it.
+_TABLE = {
+    _CLOCK: """
+        time: time time_ns monotonic monotonic_ns perf_counter perf_counter_ns clock_gettime
+        time: clock_gettime_ns process_time process_time_ns thread_time thread_time_ns
+        datetime.datetime: now utcnow
+        datetime.date: today
+        os: times
+        trio: current_time
+        django.utils.timezone: now
+        pendulum: now today
+        arrow: now utcnow""",
+    _CLOCK._replace(most_arguments=0): "time: gmtime localtime ctime asctime",
+    _CLOCK._replace(most_arguments=1): "time: strftime",
+    _CHANCE: """
+        os: urandom getrandom
+        random.Random: random getrandbits seed
+        secrets: token_bytes token_hex token_urlsafe randbelow""",
+    _CHANCE._replace(remedy="await ctx.uuid()"): "uuid: uuid1 uuid4 uuid6 uuid7",
+    _ENVIRONMENT: """
+        os: getenv getcwd getpid getppid getlogin uname cpu_count
+        os.environ: __getitem__ __iter__
+        platform: node
+        socket: gethostname""",
+    _ENVIRONMENT._replace(only_reads=False): """
+        os: putenv unsetenv chdir
+        builtins: input""",
+    Hazard("holds up the whole worker", "await ctx.sleep"): """
+        time: sleep
+        threading.Event: wait""",
+    _FILE: """
+        io: open
+        io.IOBase: read readline readlines write writelines
+        os: open read write stat lstat access listdir scandir readlink remove unlink rename replace
+        os: mkdir makedirs rmdir chmod chown link symlink truncate utime
+        os.path: exists isfile isdir getsize getmtime
+        pathlib.Path: open read_text read_bytes write_text write_bytes exists touch unlink
+        shutil: copy copyfile copytree move rmtree""",
+    Hazard("uses the network"): "socket.socket: __init__",
+    Hazard("uses the network", through=None): """
+        socket: getaddrinfo gethostbyname create_connection
+        socket.socket: bind connect connect_ex send sendall sendto sendmsg recv recv_into recvfrom
+        ssl.SSLSocket: send read
+        trio.SocketStream: send_all
+        urllib.request: urlopen
+        requests: get post put patch delete head request
+        httpx: get post put patch delete head request""",
+    Hazard("uses a database", through=None): """
+        sqlite3: connect
+        sqlite3.Connection: execute executemany executescript commit
+        sqlite3.Cursor: execute executemany executescript
+        psycopg.Connection: connect
+        psycopg.Cursor: execute executemany
+        psycopg2: connect
+        psycopg2.extensions.cursor: execute executemany""",
+    Hazard("acts on a process", through=None): """
+        os: system fork posix_spawn posix_spawnp execv execve kill killpg
+        subprocess: run call check_call check_output
+        subprocess.Popen: __init__
+        multiprocessing.BaseProcess: start
+        concurrent.futures.ProcessPoolExecutor: submit
+        trio: run_process""",
+    Hazard("uses a thread", through=None): """
+        threading.Thread: start
+        thread: start_new_thread
+        concurrent.futures.ThreadPoolExecutor: submit
+        trio.to_thread: run_sync
+        trio.lowlevel: start_thread_soon
+        anyio.to_thread: run_sync
+        asyncio: to_thread""",
+    _LOOP: """
+        asyncio: run create_task ensure_future run_coroutine_threadsafe
+        asyncio: get_event_loop get_running_loop new_event_loop
+        asyncio.TaskGroup: __init__""",
+    _LOOP._replace(through=None): """
+        asyncio.BaseEventLoop: call_soon call_soon_threadsafe call_at
+        asyncio.BaseEventLoop: create_task run_in_executor run_until_complete""",
+    Hazard(_NOT_DURABLE, "ctx.open_nursery"): """
+        trio: open_nursery run
+        trio.Nursery: start_soon start
+        trio.lowlevel: spawn_system_task""",
+    Hazard(_NOT_DURABLE, "ctx.move_on_after or ctx.fail_after"): """
+        trio: move_on_after move_on_at fail_after fail_at
+        asyncio: timeout timeout_at""",
+    Hazard(_WAITS, "ctx.sleep"): """
+        trio: sleep sleep_until sleep_forever
+        asyncio: sleep""",
+    Hazard(_WAITS, "ctx.gather"): "asyncio: gather wait",
+    Hazard(_WAITS, "ctx.fail_after"): "asyncio: wait_for",
+    Hazard(_WAITS, "ctx.semaphore or ctx.limit"): """
+        trio.Semaphore: acquire
+        trio.Lock: acquire
+        trio.CapacityLimiter: acquire
+        asyncio.Semaphore: acquire
+        asyncio.Lock: acquire""",
+    Hazard(_WAITS, "ctx.promise or ctx.open_channel"): """
+        trio.Event: wait
+        asyncio.Event: wait
+        trio.MemorySendChannel: send
+        trio.MemoryReceiveChannel: receive
+        asyncio.Queue: get put""",
+}
 
 
 def _key(package: str, qualname: str) -> str:
@@ -267,7 +204,7 @@ def _keys(owner: str, name: str) -> Iterator[str | None]:
     yield f"{owner}.{name}"
     yield _key(package, ".".join(path[-2:] if path[-2:][0][0].isupper() else path[-1:]))
     if package in ("os", "trio"):  # Their functions go by other names inside.
-        found: object = sys.modules[package]
+        found: object = os if package == "os" else trio
         for part in path:
             found = getattr(found, part, None)
         yield _key_of(found)
@@ -275,14 +212,13 @@ def _keys(owner: str, name: str) -> Iterator[str | None]:
 
 _BY_KEY = {
     key: hazard._replace(name=owner if name.startswith("__") else f"{owner}.{name}")
-    for hazard, rows in _TABLE
-    for owner, names in rows.items()
+    for hazard, rows in _TABLE.items()
+    for owner, names in (row.strip().split(":") for row in rows.strip().splitlines())
     for name in names.split()
     for key in _keys(owner, name)
     if key is not None
 }
 _BY_KEY["io.open"] = _FILE._replace(name="open")
-_SHARED_RANDOM = _CHANCE._replace(name="the random module")
 
 # Only a function with one of these names can be a hazard, which spares most calls a look-up.
 NAMES = frozenset(key.rpartition(".")[2] for key in _BY_KEY)
@@ -331,8 +267,9 @@ def of_callable(function: Any, arguments: int | None) -> Hazard | None:
         arguments = None if arguments is None else arguments + len(function.args)
         function = function.func
     owner = getattr(function, "__self__", None)
-    if isinstance(owner, random.Random):
-        return _SHARED_RANDOM  # It was made outside the workflow, so executions share its state.
+    if isinstance(owner, random.Random) or type(owner).__module__.startswith("numpy.random"):
+        # It was made outside the workflow, so executions share its state.
+        return _CHANCE._replace(name="a shared generator")
     if owner is os.environ:
         return _BY_KEY["os.environ.__getitem__"]
     if function is random.Random:
@@ -347,35 +284,41 @@ def of_callable(function: Any, arguments: int | None) -> Hazard | None:
     return hazard if hazard and applies(hazard, owner, arguments) else None
 
 
-def default_factories(cls: Any) -> dict[str, Any]:
-    """By field, the default factories of a pydantic model, a dataclass or an attrs class."""
-    if (pydantic := sys.modules.get("pydantic")) and issubclass(cls, pydantic.BaseModel):
-        found = {name: field.default_factory for name, field in cls.model_fields.items()}
-    elif dataclasses.is_dataclass(cls):
-        found = {field.name: field.default_factory for field in dataclasses.fields(cls)}
-    else:
-        fields = attrs.fields(cls) if attrs.has(cls) else ()
-        found = {field.alias: getattr(field.default, "factory", None) for field in fields}
-    return {name: factory for name, factory in found.items() if callable(factory)}
+class Default(NamedTuple):
+    """A field that has a default factory."""
+
+    # The keywords by which a constructor may be given it.
+    names: frozenset[str]
+    factory: Any
+    # If the factory is itself one. Compiled code, such as pydantic's, calls that unseen.
+    hazard: Hazard | None
 
 
 @functools.lru_cache(maxsize=1024)
-def in_default_factories(cls: type) -> dict[str, Hazard]:
-    """By field, the hazards that are themselves the default factory of a class."""
-    found = {name: of_callable(factory, 0) for name, factory in default_factories(cls).items()}
-    return {
-        name: hazard._replace(name=f"{hazard.name} for the default of {cls.__name__}.{name}")
-        for name, hazard in found.items()
-        if hazard is not None
-    }
-
-
-def names_of_field(cls: type, field: str) -> set[str]:
-    """The keywords by which a constructor may be given a field."""
-    info = getattr(cls, "model_fields", {}).get(field)
-    aliases = [] if info is None else [info.validation_alias or info.alias]
-    aliases += getattr(aliases and aliases[0], "choices", [])
-    return {field, *(str(getattr(each, "path", [each])[0]) for each in aliases)}
+def defaults_of(cls: type) -> list[Default]:
+    """The default factories of a model, a struct, a dataclass or an attrs class of the user's."""
+    if not is_users(vars(sys.modules.get(cls.__module__, sys))):
+        return []
+    fields: dict[str, Any] = {}
+    if (pydantic := sys.modules.get("pydantic")) and issubclass(cls, pydantic.BaseModel):
+        fields = cls.model_fields  # type: ignore[attr-defined]
+    elif dataclasses.is_dataclass(cls):
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+    elif issubclass(cls, msgspec.Struct):
+        fields = {field.name: field for field in msgspec.structs.fields(cls)}
+    elif attrs.has(cls):
+        fields = {field.alias: field.default for field in attrs.fields(cls)}
+    found = []
+    for name, field in fields.items():
+        if callable(factory := getattr(field, "default_factory", getattr(field, "factory", None))):
+            alias = getattr(field, "validation_alias", None) or name
+            choices = getattr(alias, "choices", [alias])
+            aliases = [getattr(each, "path", [each])[0] for each in choices]
+            if hazard := of_callable(factory, 0):
+                what = f"{hazard.name} for the default of {cls.__name__}.{name}"
+                hazard = hazard._replace(name=what)
+            found.append(Default(frozenset([name, *aliases]), factory, hazard))
+    return found
 
 
 # Whose code is whose.
@@ -390,32 +333,31 @@ def package_of(globals: Mapping[str, Any]) -> str:
     return str(globals.get("__name__")).partition(".")[0]
 
 
-def adopt(workflow: Any) -> bool:
-    """Count a workflow's package as the user's, and say whether that is news."""
-    package = str(getattr(workflow, "__module__", None)).partition(".")[0]
-    if package in _workflow_packages or package == "trio_durable":
-        return False
-    _workflow_packages.add(package)
-    return True
+def adopt(workflow: Any) -> None:
+    """Count a workflow's package as the user's."""
+    module = str(getattr(workflow, "__module__", None))
+    if (package := module.partition(".")[0]) not in _workflow_packages:
+        _workflow_packages.add(package)
+        if sys.version_info >= (3, 12) and _is_installed(vars(sys.modules.get(module, sys))):
+            sys.monitoring.restart_events()  # Its call sites have been passed over as a library's.
 
 
 def is_users(globals: Mapping[str, Any]) -> bool:
     """Whether a module is the user's own, and not a library."""
-    package = package_of(globals)
-    if package in _workflow_packages:
-        return True
-    return package not in ("trio", "trio_durable") and not is_installed(globals)
+    if (package := package_of(globals)) in ("trio", "trio_durable"):
+        return False
+    return package in _workflow_packages or not _is_installed(globals)
 
 
-def is_installed(globals: Mapping[str, Any]) -> bool:
+def _is_installed(globals: Mapping[str, Any]) -> bool:
     """Whether a module came with Python, or was put in place by an installer."""
     if not isinstance(file := globals.get("__file__"), str):
         return package_of(globals) in sys.stdlib_module_names
-    return _is_installed(str(globals.get("__name__")), file)
+    return _is_installed_file(str(globals.get("__name__")), file)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_installed(module: str, file: str) -> bool:
+def _is_installed_file(module: str, file: str) -> bool:
     path = Path(file)
     if file.startswith(_STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & {*path.parts}:
         return True

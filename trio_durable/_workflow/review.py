@@ -2,32 +2,27 @@
 
 It finds calls of the `hazards` on paths that no test takes, and code that depends on the order of a
 set, which no one process can see. It follows names, annotations and calls of the user's own
-functions, and knows nothing of any other value. What it doesn't know, it doesn't report.
+functions, and knows nothing of any other value.
 """
 
 import ast
 import builtins
+import contextlib
 import functools
 import inspect
-import linecache
 import os
-import sys
+import textwrap
 import types
 import typing
 from collections import ChainMap, abc, deque
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
-
-import attrs
 
 from .._functions.function import AnyFunction, Definition, Function, definition_of
 from . import hazards
 from .context import Context
-
-_Def = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 _DEEPEST_CALL = 20
 # Their hashes are the same in every process, and so is the order of a set of them.
@@ -36,54 +31,39 @@ _KEEP_ORDER = (list, tuple, deque, iter, next, enumerate, zip, map, filter, reve
 _SAME_MEMBERS = ("copy", "keys", "values", "items", "union", "intersection", "difference")
 _OPTIONS = ("timeout", "retry", "priority", "target", "throttle", "spawn")
 _STARTS = ("start_soon", "spawn", "push", "create_task")
+_BY_ORDER = (
+    "workflow code at {} depends on the order of a set, which differs between processes, so a "
+    "replay could mix its results up; use sorted(...)"
+)
 
 
-# What is known of a value. None stands for nothing.
+class _Fact(NamedTuple):
+    """What is known of a value."""
+
+    hint: Any = Any
+    # The very object, if it is a module, a function or a constant.
+    object: Any = None
+    # The place where it took in the order of a set.
+    shuffled_at: str | None = None
+
+    @property
+    def type(self) -> Any:
+        return typing.get_origin(self.hint) or self.hint
+
+    @property
+    def member(self) -> "_Fact":
+        return _instance_of((*typing.get_args(self.hint), Any)[0])
+
+    @property
+    def is_unordered(self) -> bool:
+        """Such a set is a sound value, until its order is used."""
+        is_set = self.type in (set, frozenset, abc.Set, abc.MutableSet)
+        return is_set and not all(map(_is_stable, typing.get_args(self.hint)))
 
 
-@attrs.frozen(eq=False)
-class _Known:
-    """The very object: a module, a function or a constant."""
-
-    object: Any
-
-
-@attrs.frozen(eq=False)
-class _Typed:
-    """An instance of an annotation."""
-
-    hint: Any
-
-
-@attrs.frozen(eq=False)
-class _Method:
-    """A function, and the value that it is bound to."""
-
-    function: Any
-    receiver: "_Fact"
-
-
-@attrs.frozen(eq=False)
-class _Closure:
-    """A function that is defined inside the code being read."""
-
-    node: _Def
-    reader: "_Reader"
-
-
-@attrs.frozen(eq=False)
-class _Unordered:
-    """A set, or a dict made from one. It is a sound value, until its order is used."""
-
-
-@attrs.frozen(eq=False)
-class _Shuffled:
-    """A value that has taken in the order of a set, at this place."""
-
-    where: str
-
-
-_Fact = _Known | _Typed | _Method | _Closure | _Unordered | _Shuffled | None
+_NOTHING = _Fact()
+# It also stands for a dict that was made from a set.
+_UNORDERED = _Fact(set[str])
 
 
 def review(functions: Iterable[AnyFunction], *, everything: bool = False) -> list[str]:
@@ -100,498 +80,356 @@ def review(functions: Iterable[AnyFunction], *, everything: bool = False) -> lis
 
 @functools.lru_cache(maxsize=256)
 def _findings(fn: Definition) -> dict[str, bool]:
-    tour = _Tour()
-    tour.workflow(fn, [], {}, 0)
-    return tour.found
+    reader = _Reader()
+    reader.workflow(fn, [], {})
+    return reader.found
 
 
-class _Tour:
-    """The reading of one workflow, with all that it leads to."""
+class _Scope(NamedTuple):
+    """The function that is being read."""
+
+    code: types.CodeType
+    globals: abc.Mapping[str, Any]
+    locals: dict[str, _Fact]
+    results: list[_Fact]
+    # The place of each enclosing loop over a set.
+    loops: list[str]
+
+
+class _Reader(ast.NodeVisitor):
+    """Goes through a workflow, and all that it leads to. Visiting a node gives its `_Fact`."""
 
     def __init__(self) -> None:
         # Each reason, and whether it is about the order of a set.
         self.found: dict[str, bool] = {}
-        self.on_asyncio = False
+        self._on_asyncio = False
         self._results: dict[object, _Fact] = {}
+        self._scopes: list[_Scope] = []
 
-    def workflow(
-        self, fn: Definition, args: Sequence[_Fact], kwargs: dict[str, _Fact], depth: int
-    ) -> _Fact:
+    def workflow(self, fn: Definition, args: Sequence[_Fact], kwargs: dict[str, _Fact]) -> _Fact:
         hazards.adopt(fn.plain)
-        outer, self.on_asyncio = self.on_asyncio, fn.loop == "asyncio"
-        result = self.follow(fn.plain, [_Typed(Context), *args], kwargs, depth)
-        self.on_asyncio = outer
+        outer, self._on_asyncio = self._on_asyncio, fn.loop == "asyncio"
+        result = self._follow(fn.plain, [_Fact(Context), *args], kwargs)
+        self._on_asyncio = outer
         return result
 
-    def follow(
-        self, function: Any, args: Sequence[_Fact], kwargs: dict[str, _Fact], depth: int
-    ) -> _Fact:
-        """Read a function of the user's, or a closure, and give what is known of its result."""
-        key = id(function), *map(_summary, args), *map(_summary, kwargs.values()), *kwargs
-        if key in self._results or depth > _DEEPEST_CALL:
-            return self._results.get(key)
-        if isinstance(function, _Closure):
-            node, reader = function.node, function.reader.inner(function.node, depth + 1)
-            hints = reader.hints_of(node)
-        else:
-            function = inspect.unwrap(function)
-            hints = _hints(function)
-            mine = inspect.isfunction(function) and hazards.is_users(function.__globals__)
-            if not mine or (found := _source_of(function)) is None:
-                return _typed(hints.get("return"))
-            node, reader = found, _Reader(self, function, depth + 1)
-        self._results[key] = None
-        result = reader.read(node, hints, args, kwargs) or _typed(hints.get("return"))
-        self._results[key] = result
-        self._results[key, "kept alive for its id"] = _Known(function)
-        return result
+    def _follow(self, function: Any, args: Sequence[_Fact], kwargs: dict[str, _Fact]) -> _Fact:
+        """Read a function if it is the user's, and give what is known of its result."""
+        if not (inspect.isfunction(function) or hasattr(type(function), "cache_info")):
+            return _NOTHING
+        function = inspect.unwrap(function)
+        hints = _hints(function)
+        declared = _instance_of(hints.get("return", Any))
+        if len(self._scopes) > _DEEPEST_CALL or (body := _body_of(function)) is None:
+            return declared
+        code = function.__code__
+        given = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)) | kwargs
+        key = function, *((name, repr(each.hint), each.shuffled_at) for name, each in given.items())
+        if key not in self._results:
+            self._results[key] = declared
+            names = {
+                name: _first([given.get(name, _NOTHING), _instance_of(hints.get(name, Any))])
+                for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+            }
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # It has yet to be assigned.
+                    names[name] = _known(cell.cell_contents)
+            globals = ChainMap(function.__globals__, vars(builtins))
+            self._scopes.append(_Scope(code, globals, names, [], []))
+            self._each(body)
+            self._results[key] = _first([*self._scopes.pop().results, declared])
+        return self._results[key]
 
-
-class _Reader(ast.NodeVisitor):
-    """Goes through one function in order. Visiting an expression gives its `_Fact`."""
-
-    def __init__(self, tour: _Tour, function: types.FunctionType, depth: int) -> None:
-        self._tour, self._function, self._depth = tour, function, depth
-        self._name = function.__code__.co_name
-        self._names: dict[str, _Fact] = {}
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            try:
-                self._names[name] = _Known(cell.cell_contents)
-            except ValueError:  # It has yet to be assigned.
-                self._names[name] = None
-        self._result: _Fact = None
-        # The place of the enclosing loop over a set, if there is one.
-        self._in_loop: str | None = None
-
-    def inner(self, node: _Def, depth: int) -> "_Reader":
-        reader = _Reader(self._tour, self._function, depth)
-        reader._names, reader._name = dict(self._names), getattr(node, "name", "<lambda>")
-        return reader
-
-    def hints_of(self, node: _Def) -> dict[str, Any]:
-        return {each.arg: self._hint(each.annotation) for each in _parameters(node)}
-
-    def read(
-        self, node: _Def, hints: dict[str, Any], args: Sequence[_Fact], kwargs: dict[str, _Fact]
-    ) -> _Fact:
-        self._forget(node)
-        positional = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
-        given = dict(zip(positional, args, strict=False)) | kwargs
-        for each in _parameters(node):
-            self._names[each.arg] = given.get(each.arg) or _typed(hints.get(each.arg))
-        if isinstance(node, ast.Lambda):
-            return self._of(node.body)
-        self._block(node.body)
-        return self._result
+    def _each(self, nodes: Iterable[ast.AST | None]) -> list[_Fact]:
+        return [_NOTHING if node is None else self.visit(node) or _NOTHING for node in nodes]
 
     def _of(self, node: ast.AST | None) -> _Fact:
-        fact: _Fact = None if node is None else self.visit(node)
-        return fact
-
-    def _block(self, nodes: Iterable[ast.AST]) -> None:
-        for node in nodes:
-            self.visit(node)
-
-    def _forget(self, node: ast.AST) -> None:
-        """Nothing is known of the names that this code assigns."""
-        for each in ast.walk(node):
-            if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
-                self._names[each.id] = None
-            elif isinstance(each, ast.arg):
-                self._names[each.arg] = None
+        return self._each([node])[0]
 
     def _where(self, node: ast.expr) -> str:
-        return f"{self._function.__code__.co_filename}:{node.lineno} (in {self._name})"
-
-    def _depends_on_order(self, where: str) -> None:
-        reason = (
-            f"workflow code at {where} depends on the order of a set, which differs between "
-            "processes, so a replay could mix its results up; use sorted(...)"
-        )
-        self._tour.found[reason] = True
+        code = self._scopes[-1].code
+        return f"{code.co_filename}:{code.co_firstlineno + node.lineno - 1} (in {code.co_name})"
 
     def _report(self, hazard: hazards.Hazard | None, node: ast.expr) -> None:
-        if hazard is not None and not (self._tour.on_asyncio and hazard.is_asyncios):
-            self._tour.found[hazard.explain(self._where(node), None, self._tour.on_asyncio)] = False
+        if hazard is not None and not (self._on_asyncio and hazard.is_asyncios):
+            self.found[hazard.explain(self._where(node), None, self._on_asyncio)] = False
 
-    def _order_in(self, fact: _Fact, node: ast.expr) -> str | None:
-        """If going through a value meets the order of a set, where that came in."""
-        if isinstance(fact, _Shuffled):
-            return fact.where
-        return self._where(node) if _is_unordered(fact) else None
+    def _in_order(self, fact: _Fact, node: ast.expr) -> _Fact:
+        """What comes of going through a value."""
+        return _Fact(list, None, self._where(node) if fact.is_unordered else fact.shuffled_at)
 
-    def _hint(self, node: ast.expr | None) -> Any:
-        fact = self._of(node)
-        return fact.object if isinstance(fact, _Known) else None
+    def _assign(self, target: ast.expr, fact: _Fact) -> None:
+        if isinstance(target, ast.Name):
+            self._scopes[-1].locals[target.id] = fact
+        else:
+            self.visit(target)
+
+    def generic_visit(self, node: ast.AST) -> _Fact:
+        """Whatever is made of a shuffled value is shuffled."""
+        return _shuffled(self._each(ast.iter_child_nodes(node)))
 
     # Statements.
 
-    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
-        # A decorator may make a step of it.
-        self._names[node.name] = None if node.decorator_list else _Closure(node, self)
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> None:
+        # An inner function is read where it is defined, unless a decorator may make a step of it.
+        if not getattr(node, "decorator_list", None):
+            outer = self._scopes[-1]
+            self._scopes.append(outer._replace(locals=dict(outer.locals), results=[]))
+            self.generic_visit(node)
+            self._scopes.pop()
 
-    visit_AsyncFunctionDef = visit_FunctionDef
+    visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
 
-    def visit_ClassDef(self, node: ast.ClassDef) -> None:
-        self._names[node.name] = None
-
-    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
-        # Only what is loaded already: reading code imports nothing.
-        for each in node.names:
-            if isinstance(node, ast.Import):
-                name = each.name if each.asname else each.name.partition(".")[0]
-                found = sys.modules.get(name)
-            else:
-                module = None if node.level else sys.modules.get(node.module or "")
-                name, found = each.name, getattr(module, each.name, None)
-            self._names[each.asname or name] = None if found is None else _Known(found)
-
-    visit_ImportFrom = visit_Import
-
-    def _assign(self, target: ast.expr | None, fact: _Fact) -> None:
-        if isinstance(target, ast.Name):
-            self._names[target.id] = fact
-        elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
-            fills_dict = _origin(self._of(target.value)) is dict
-            if self._in_loop is not None and fills_dict:
-                self._names[target.value.id] = _Unordered()
-        elif target is not None:
-            self._forget(target)
+    def visit_arg(self, node: ast.arg) -> None:
+        self._scopes[-1].locals[node.arg] = _instance_of(self._of(node.annotation).object)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         fact = self._of(node.value)
         for target in node.targets:
+            self._assign(target, fact)
             if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
-                facts = [self._of(each) for each in node.value.elts]
-                for each, part in zip(target.elts, facts, strict=False):
+                for each, part in zip(target.elts, self._each(node.value.elts), strict=False):
                     self._assign(each, part)
-            else:
-                self._assign(target, fact)
+            fills = isinstance(target, ast.Subscript) and self._of(target.value).type is dict
+            if fills and self._scopes[-1].loops:
+                self._assign(typing.cast(ast.Subscript, target).value, _UNORDERED)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
-        fact, declared = self._of(node.value), _typed(self._hint(node.annotation))
-        self._assign(node.target, fact if isinstance(fact, _Shuffled) else declared or fact)
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> _Fact:
-        self._assign(node.target, fact := self._of(node.value))
-        return fact
+        declared = _instance_of(self._of(node.annotation).object)
+        self._assign(node.target, _first([declared, self._of(node.value)]))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        before, added = self._of(node.target), self._of(node.value)
-        if _origin(before) in (str, list, tuple):
-            if where := self._in_loop or self._order_in(added, node.value):
-                self._assign(node.target, _Shuffled(where))
-        elif _origin(before) is set and _is_unordered(added):
-            self._assign(node.target, added)
+        before = self._scopes[-1].locals.get(getattr(node.target, "id", ""), _NOTHING)
+        self._add(node.target, before, self._in_order(self._of(node.value), node.value))
+
+    def _add(self, target: ast.expr, sequence: _Fact, added: _Fact) -> None:
+        where = next(reversed(self._scopes[-1].loops), added.shuffled_at)
+        if where and sequence.type in (str, list, tuple, deque):
+            self._assign(target, _Fact(sequence.hint, None, where))
 
     def visit_Return(self, node: ast.Return) -> None:
-        fact = self._of(node.value)
-        if not isinstance(self._result, _Shuffled):
-            self._result = fact or self._result
+        self._scopes[-1].results.append(self._of(node.value))
 
     def visit_If(self, node: ast.If | ast.IfExp) -> _Fact:
         test, paths = node.test, [node.body, node.orelse]
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             test, paths = test.operand, paths[::-1]
-        if isinstance(test, ast.Await) and self._is_call_of(test.value, "patched"):
+        if isinstance(test, ast.Await) and _method_of(test.value) == "patched":
             paths.pop()  # The old path is kept for recorded history, which is not judged.
-        self._of(test)
-        facts = [
-            self._of(ast.Module(each, []) if isinstance(each, list) else each) for each in paths
-        ]
-        return facts[0] if len({*map(_summary, facts)}) == 1 else None
+        self.visit(test)
+        return _shuffled(self._each(ast.Module(x, []) if isinstance(x, list) else x for x in paths))
 
     visit_IfExp = visit_If
 
-    def visit_With(self, node: ast.With | ast.AsyncWith) -> None:
-        for item in node.items:
-            if self._is_call_of(item.context_expr, "unchecked"):
-                self._forget(node)
-                return
-            self._of(item.context_expr)
-            self._assign(item.optional_vars, None)
-        self._block(node.body)
+    def visit_With(self, node: ast.With) -> None:
+        if not any(_method_of(item.context_expr) == "unchecked" for item in node.items):
+            self.generic_visit(node)
 
-    visit_AsyncWith = visit_With
-
-    def _is_call_of(self, node: ast.expr, method: str) -> bool:
-        return isinstance(node, ast.Call) and getattr(node.func, "attr", None) == method
-
-    def _loop(self, target: ast.expr, over: ast.expr, body: Sequence[ast.AST]) -> str | None:
-        """Begin a loop. If its order is a set's, say where that came in."""
-        fact = self._of(over)
-        self._assign(target, _member_of(fact))
-        if (where := self._order_in(fact, over)) is None:
-            return None
+    def _loop(self, loop: ast.For | ast.comprehension, body: Sequence[ast.AST]) -> str | None:
+        """Begin a loop. If it uses its items in a set's order, say where that came in."""
+        over = self._of(loop.iter)
+        self._assign(loop.target, over.member)
         inside = [each for node in body for each in ast.walk(node)]
-        variables = {each.id for each in ast.walk(target) if isinstance(each, ast.Name)}
-        if not any(isinstance(each, ast.Name) and each.id in variables for each in inside):
+        variables = {each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)}
+        where = self._in_order(over, loop.iter).shuffled_at
+        if where is None or variables.isdisjoint(getattr(each, "id", None) for each in inside):
             return None
         for each in inside:
-            waits = isinstance(each, ast.Await | ast.AsyncWith | ast.AsyncFor)
-            if waits or getattr(each, "attr", None) in _STARTS:
-                self._depends_on_order(where)
-            elif isinstance(each, ast.Yield) or (
-                isinstance(each, ast.Return) and getattr(each.value, "id", None) in variables
-            ):
-                self._result = _Shuffled(where)
+            if isinstance(each, ast.Await | ast.AsyncWith) or _method_of(each) in _STARTS:
+                self.found[_BY_ORDER.format(where)] = True
+            elif isinstance(each, ast.Yield):
+                self._scopes[-1].results.append(_Fact(shuffled_at=where))
         return where
 
-    def visit_For(self, node: ast.For | ast.AsyncFor) -> None:
-        outer = self._in_loop
-        self._in_loop = self._loop(node.target, node.iter, node.body) or outer
-        self._block(node.body)
-        self._in_loop = outer
-        self._block(node.orelse)
-
-    visit_AsyncFor = visit_For
+    def visit_For(self, node: ast.For) -> None:
+        loops, where = self._scopes[-1].loops, self._loop(node, node.body)
+        depth = len(loops)
+        loops += [where] if where else []
+        self._each([*node.body, *node.orelse])
+        del loops[depth:]
 
     # Expressions.
 
-    def visit_ListComp(self, node: _Comprehension) -> _Fact:
-        outside = dict(self._names)
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> _Fact:
         parts = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
         parts += [test for each in node.generators for test in each.ifs]
-        orders = [self._loop(each.target, each.iter, parts) for each in node.generators]
-        member = [self._of(part) for part in parts][0]  # noqa: RUF015
-        self._names, where = outside, next(filter(None, orders), None)
-        if isinstance(node, ast.SetComp):
-            return _set_of(member)
+        where = next(filter(None, [self._loop(each, parts) for each in node.generators]), None)
+        member = self._each(parts)[0]
         if isinstance(node, ast.DictComp):
-            return _Unordered() if where else _Typed(dict)
-        return _Shuffled(where) if where else _Typed(list[_hint_of(member)])  # type: ignore[misc]
+            return _UNORDERED if where else _Fact(dict)
+        if isinstance(node, ast.SetComp):
+            return _container(set, [member])
+        return _container(list, [member])._replace(shuffled_at=where or member.shuffled_at)
 
-    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp  # type: ignore[assignment]
 
     def visit_Constant(self, node: ast.Constant) -> _Fact:
-        return _Known(node.value)
-
-    def visit_Lambda(self, node: ast.Lambda) -> _Fact:
-        return _Closure(node, self)
+        return _known(node.value)
 
     def visit_Await(self, node: ast.Await) -> _Fact:
         return self._of(node.value)
 
+    def visit_Compare(self, node: ast.Compare) -> None:
+        self.generic_visit(node)  # Whether a list has an item doesn't depend on its order.
+
     def visit_Name(self, node: ast.Name) -> _Fact:
-        if node.id in self._names:
-            return self._names[node.id]
-        scope = ChainMap(self._function.__globals__, vars(builtins))
-        return _Known(scope[node.id]) if node.id in scope else None
+        scope = self._scopes[-1]
+        if isinstance(node.ctx, ast.Store):
+            scope.locals[node.id] = _NOTHING
+        return scope.locals.get(node.id) or _known(scope.globals.get(node.id))
 
     def visit_Set(self, node: ast.Set) -> _Fact:
-        sets = [_set_of(self._of(each)) for each in node.elts]
-        if len(sets) == 1 and not isinstance(node.elts[0], ast.Starred):
-            return _Typed(set)
-        return next(filter(_is_unordered, sets), sets[0])
+        members = self._each(node.elts)
+        is_single = len(members) == 1 and not isinstance(node.elts[0], ast.Starred)
+        return _container(set, [] if is_single else members)
 
-    def visit_List(self, node: ast.List | ast.Tuple) -> _Fact:
-        facts = [self._of(each) for each in node.elts]
-        if isinstance(node, ast.Tuple) and all(isinstance(each, _Known) for each in facts):
-            return _Known(tuple(each.object for each in facts if isinstance(each, _Known)))
-        return _shuffled(facts) or _Typed(list[_hint_of(next(iter(facts), None))])  # type: ignore[misc]
-
-    visit_Tuple = visit_List
+    def visit_List(self, node: ast.List) -> _Fact:
+        members = self._each(node.elts)
+        return _first([_container(list, members[:1]), _shuffled(members)])
 
     def visit_Dict(self, node: ast.Dict) -> _Fact:
-        return _shuffled(map(self._of, [*node.keys, *node.values])) or _Typed(dict)
-
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> _Fact:
-        return _shuffled(map(self._of, node.values)) or _Typed(str)
+        return _first([_Fact(dict), self.generic_visit(node)])
 
     def visit_Starred(self, node: ast.Starred | ast.FormattedValue) -> _Fact:
-        where = self._order_in(self._of(node.value), node.value)
-        return None if where is None else _Shuffled(where)
+        whole = self._of(node.value)
+        return whole.member._replace(shuffled_at=self._in_order(whole, node).shuffled_at)
 
     visit_FormattedValue = visit_Starred
 
     def visit_BinOp(self, node: ast.BinOp) -> _Fact:
-        sides = self._of(node.left), self._of(node.right)
-        if isinstance(node.op, ast.BitOr | ast.BitAnd | ast.BitXor | ast.Sub):
-            keys = any(self._is_call_of(each, "keys") for each in (node.left, node.right))
-            if keys or any(map(_is_unordered, sides)):
-                return _Unordered()
-        is_path = isinstance(node.op, ast.Div) and hasattr(_origin(sides[0]), "read_text")
-        return _Typed(_origin(sides[0])) if is_path else _shuffled(sides)
+        left, right = sides = self._each([node.left, node.right])
+        of_keys = "keys" in map(_method_of, [node.left, node.right])
+        if of_keys or left.is_unordered or right.is_unordered:
+            return _UNORDERED
+        return _first([_Fact(left.hint), _shuffled(sides)])
 
     def visit_Subscript(self, node: ast.Subscript) -> _Fact:
-        whole, index = self._of(node.value), self._of(node.slice)
-        if _is_one_of(whole, [os.environ]):
+        whole, index = self._each([node.value, node.slice])
+        if whole.object is os.environ:
             self._report(hazards.of_callable(os.environ.get, None), node)
-        elif _is_one_of(whole, (set, frozenset, list, tuple, dict)) and isinstance(index, _Known):
-            assert isinstance(whole, _Known)
-            return _Known(types.GenericAlias(whole.object, index.object))
-        elif isinstance(whole, _Shuffled) or isinstance(node.slice, ast.Slice):
+        elif whole.type is type and isinstance(index.object, type | types.GenericAlias):
+            return _known(types.GenericAlias(whole.object, index.object))
+        elif whole.shuffled_at or isinstance(node.slice, ast.Slice):
             return whole
-        elif isinstance(whole, _Typed) and _origin(whole) in (list, dict):
-            return _typed((None, *typing.get_args(whole.hint))[-1])
-        return None
+        elif whole.type in (list, dict):
+            return _instance_of((Any, *typing.get_args(whole.hint))[-1])
+        return _NOTHING
 
     def visit_Attribute(self, node: ast.Attribute) -> _Fact:
         return self._attribute(self._of(node.value), node.attr)
 
     def _attribute(self, owner: _Fact, name: str) -> _Fact:
-        if isinstance(owner, _Known) and isinstance(owner.object, types.ModuleType):
-            scope = vars(owner.object)
-            return _Known(scope[name]) if name in scope else None
-        if not isinstance(owner, _Known | _Typed):
-            return None
         # Statically, so that reading runs none of the user's code.
-        holder = owner.object if isinstance(owner, _Known) else _origin(owner)
+        holder = owner.type if owner.object is None else owner.object
         found = inspect.getattr_static(holder, name, None)
-        on_class = isinstance(owner, _Known) and isinstance(holder, type)
-        if isinstance(found, property) and not on_class:
-            return self._tour.follow(found.fget, [owner], {}, self._depth)
-        if inspect.isfunction(found) and not on_class:
-            bound = isinstance(owner, _Known) and not hazards.is_users(found.__globals__)
-            return _Known(getattr(holder, name)) if bound else _Method(found, owner)
-        if (
-            isinstance(owner, _Known)
-            and inspect.isroutine(found)
-            and callable(getattr(found, "__func__", found))
-        ):
-            return _Known(getattr(holder, name))
-        if isinstance(owner, _Typed):
-            return _typed(_hints(holder).get(name))
-        return None if found is None or hasattr(type(found), "__get__") else _Known(found)
+        if isinstance(found, property):
+            return self._follow(found.fget, [owner], {})
+        if owner.object is None:
+            method = inspect.isfunction(found)
+            return _known(found) if method else _instance_of(_hints(holder).get(name, Any))
+        is_method = isinstance(found, classmethod | staticmethod) or callable(found)
+        return _known(getattr(holder, name) if is_method else found)
 
     def visit_Call(self, node: ast.Call) -> _Fact:
-        owner = method = None
+        owner, method = _NOTHING, _method_of(node)
         if isinstance(node.func, ast.Attribute):
-            owner, method = self._of(node.func.value), node.func.attr
-            callee = self._attribute(owner, method)
+            owner = self._of(node.func.value)
+            function = self._attribute(owner, node.func.attr).object
         else:
-            callee = self._of(node.func)
-        args = [self._of(each) for each in node.args]
+            function = self._of(node.func).object
+        args = self._each(node.args)
         kwargs = {each.arg or "**": self._of(each.value) for each in node.keywords}
         for each in (*args, *kwargs.values()):
-            self._handed_over(each)
-        if _origin(owner) is Context or method in _STARTS:
+            self._follow(each.object, [], {})  # It will be called, as a branch or a key.
+        if owner.type is Context or method in _STARTS:
             return self._durable_call(method, args, kwargs)
-        if method in _OPTIONS and callee is None:
+        if method in _OPTIONS and function is None:
             return owner
-        if isinstance(callee, _Closure):
-            return self._tour.follow(callee, args, kwargs, self._depth)
-        if isinstance(callee, _Method):
-            self._report(hazards.of_callable(callee.function, None), node)
-            return self._tour.follow(callee.function, [callee.receiver, *args], kwargs, self._depth)
-        if method is not None and (result := self._on_container(node, owner, method, args)):
-            return result
-        return self._call(node, callee.object, args, kwargs) if isinstance(callee, _Known) else None
-
-    def _handed_over(self, fact: _Fact) -> None:
-        """A function that is passed on will be called, most likely as a branch or a key."""
-        if isinstance(fact, _Closure):
-            self._tour.follow(fact, [], {}, self._depth)
-        elif isinstance(fact, _Method):
-            self._tour.follow(fact.function, [fact.receiver], {}, self._depth)
-        elif _hint_of(fact) is types.FunctionType and isinstance(fact, _Known):
-            self._tour.follow(fact.object, [], {}, self._depth)
+        spread = "**" in kwargs or any(isinstance(each, ast.Starred) for each in node.args)
+        self._report(hazards.of_callable(function, None if spread else len(args)), node)
+        if any(function is each for each in _KEEP_ORDER):
+            return _shuffled([self._in_order(each, node) for each in args])._replace(hint=function)
+        if function is set or function is frozenset or function is sorted:
+            return _container(list if function is sorted else set, [x.member for x in args])
+        if function is range:
+            return _Fact(list[int])
+        if isinstance(function, type):
+            return self._construct(node, function, args, kwargs, spread)
+        if inspect.ismethod(function):
+            args, function = [_known(function.__self__), *args], function.__func__
+        elif isinstance(node.func, ast.Attribute) and not inspect.isfunction(function):
+            return self._on_container(node.func, owner, (*args, _NOTHING)[0])
+        elif method and owner.object is None:
+            args = [owner, *args]
+        return self._follow(function, args, kwargs)
 
     def _durable_call(
         self, method: str | None, args: list[_Fact], kwargs: dict[str, _Fact]
     ) -> _Fact:
-        if shuffled := _shuffled([*args, *kwargs.values()]):
-            self._depends_on_order(shuffled.where)
-        first, second, *_ = (*(getattr(each, "object", None) for each in args), None, None)
-        if isinstance(first, Function):
-            fn = definition_of(first)
-            if fn.role == "workflow":
-                return self._tour.workflow(fn, args[1:], kwargs, self._depth)
-            return _typed(_hints(inspect.unwrap(fn.plain)).get("return"))
-        return _typed(second) if method in ("promise", "receive") else None
+        if where := _shuffled([*args, *kwargs.values()]).shuffled_at:
+            self.found[_BY_ORDER.format(where)] = True
+        first, second, *_ = *args, _NOTHING, _NOTHING
+        if not isinstance(first.object, Function):
+            return _instance_of(second.object if method in ("promise", "receive") else Any)
+        fn = definition_of(first.object)
+        if fn.role == "workflow":
+            return self.workflow(fn, args[1:], kwargs)
+        return _instance_of(_hints(inspect.unwrap(fn.plain)).get("return", Any))
 
-    def _on_container(self, node: ast.Call, owner: _Fact, method: str, args: list[_Fact]) -> _Fact:
-        assert isinstance(node.func, ast.Attribute)
-        target, given = node.func.value, next(iter(args), None)
-        order = self._order_in(given, node)
-        if method == "sort":
-            self._assign(target, _Typed(list))
-        elif method in ("append", "extend") and _origin(owner) in (list, deque):
-            if where := self._in_loop or (order if method == "extend" else None):
-                self._assign(target, _Shuffled(where))
-        elif method in ("add", "update") and isinstance(owner, _Typed) and owner.hint is set:
-            added = _set_of(given if method == "add" else _member_of(given))
-            self._assign(target, added if _is_unordered(added) else owner)
-        elif method in ("join", "fromkeys") and order:
-            return _Shuffled(order) if method == "join" else _Unordered()
-        elif method == "pop" and not args and _is_unordered(owner):
-            return _Shuffled(self._where(node))
-        elif method in _SAME_MEMBERS and _is_unordered(owner):
-            return _Unordered()
-        return None
-
-    def _call(
-        self, node: ast.Call, function: Any, args: list[_Fact], kwargs: dict[str, _Fact]
-    ) -> _Fact:
-        spread = "**" in kwargs or any(isinstance(each, ast.Starred) for each in node.args)
-        count = None if spread else len(args) + len(kwargs)
-        self._report(hazards.of_callable(function, count), node)
-        if function is set or function is frozenset:
-            return _set_of(_member_of(args[0])) if args else _Typed(set)
-        if function is range:
-            return _Typed(list[int])
-        if function is sorted and args:
-            return _Typed(list[_hint_of(_member_of(args[0]))])  # type: ignore[misc]
-        if any(function is each for each in _KEEP_ORDER):
-            where = next(filter(None, (self._order_in(each, node) for each in args)), None)
-            return _Shuffled(where) if where else _typed(function if function is list else None)
-        if isinstance(function, type):
-            return self._construct(node, function, args, kwargs, spread)
-        if inspect.ismethod(function):
-            function, args = function.__func__, [_Known(function.__self__), *args]
-        if not inspect.isfunction(function) and not hasattr(type(function), "cache_info"):
-            return None
-        return self._tour.follow(function, args, kwargs, self._depth)
+    def _on_container(self, node: ast.Attribute, owner: _Fact, given: _Fact) -> _Fact:
+        match node.attr:
+            case "sort":
+                self._assign(node.value, _Fact(owner.hint))
+            case "append":
+                self._add(node.value, owner, given)
+            case "extend":
+                self._add(node.value, owner, self._in_order(given, node))
+            case "add" | "update" if owner.hint is set:
+                member = given if node.attr == "add" else given.member
+                self._assign(node.value, _container(set, [member]))
+            case "join":
+                return self._in_order(given, node)._replace(hint=str)
+            case "pop" if given is _NOTHING:
+                return self._in_order(owner, node)._replace(hint=Any)
+            case name if name in _SAME_MEMBERS and owner.is_unordered:
+                return owner
+        return _NOTHING
 
     def _construct(
         self, node: ast.Call, cls: Any, args: list[_Fact], kwargs: dict[str, _Fact], spread: bool
     ) -> _Fact:
-        made = _Typed(cls)
-        if not hazards.is_users(vars(sys.modules.get(cls.__module__, builtins))):
-            return made
-        self._tour.follow(cls.__init__, [made, *args], kwargs, self._depth)
+        self._follow(cls.__init__, [_Fact(cls), *args], kwargs)
         for hook in ("__post_init__", "__attrs_post_init__", "model_post_init"):
-            self._tour.follow(getattr(cls, hook, None), [made], {}, self._depth)
-        for field, factory in hazards.default_factories(cls).items() if not spread else ():
+            self._follow(getattr(cls, hook, None), [_Fact(cls)], {})
+        for default in () if spread else hazards.defaults_of(cls):
             by_position = list(inspect.signature(cls).parameters)[: len(args)]
-            if hazards.names_of_field(cls, field).isdisjoint([*kwargs, *by_position]):
-                self._report(hazards.in_default_factories(cls).get(field), node)
-                self._tour.follow(factory, [], {}, self._depth)
-        return _shuffled([*args, *kwargs.values()]) or made
+            if default.names.isdisjoint([*kwargs, *by_position]):
+                self._report(default.hazard, node)
+                self._follow(default.factory, [], {})
+        return _shuffled([*args, *kwargs.values()])._replace(hint=cls)
 
 
-def _is_one_of(fact: _Fact, objects: Iterable[object]) -> bool:
-    return isinstance(fact, _Known) and any(fact.object is each for each in objects)
+def _method_of(node: ast.AST) -> str | None:
+    return getattr(node.func, "attr", None) if isinstance(node, ast.Call) else None
 
 
-def _typed(hint: Any) -> _Fact:
-    while typing.get_origin(hint) in (typing.Annotated, typing.Union, types.UnionType):
+def _known(value: object) -> _Fact:
+    if isinstance(value, set | frozenset | list | tuple) and len(value) > 1:
+        kind = set if isinstance(value, set | frozenset) else list
+        return _container(kind, [_Fact(each) for each in set(map(type, value))])
+    return _NOTHING if value is None else _Fact(type(value), value)
+
+
+def _instance_of(hint: Any) -> _Fact:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
         options = [each for each in typing.get_args(hint) if each is not type(None)]
-        if typing.get_origin(hint) is not typing.Annotated and len(options) > 1:
-            return None
-        hint = options[0]
-    return None if hint is None or hint is Any else _Typed(hint)
+        hint = options[0] if len(options) == 1 else Any
+    return _Fact(Any if hint is None else hint)
 
 
-def _hint_of(fact: _Fact) -> Any:
-    if isinstance(fact, _Known):
-        return type(fact.object)
-    return fact.hint if isinstance(fact, _Typed) else Any
-
-
-def _origin(fact: _Fact) -> Any:
-    return typing.get_origin(_hint_of(fact)) or _hint_of(fact)
-
-
-def _member_of(fact: _Fact) -> _Fact:
-    if isinstance(fact, _Known) and type(fact.object) in (list, tuple, set, frozenset):
-        kinds = {type(each) for each in fact.object}
-        return _Typed(kinds.pop()) if len(kinds) == 1 else None
-    if isinstance(fact, _Typed):
-        return _typed((*typing.get_args(fact.hint), None)[0])
-    return None
+def _container(kind: type, members: Sequence[_Fact]) -> _Fact:
+    hints = tuple(each.hint for each in members)
+    return _Fact(types.GenericAlias(kind, hints) if hints else kind)
 
 
 def _is_stable(hint: Any) -> bool:
@@ -601,30 +439,14 @@ def _is_stable(hint: Any) -> bool:
     return isinstance(hint, type) and issubclass(hint, _STABLE)
 
 
-def _set_of(member: _Fact) -> _Fact:
-    hint = _hint_of(member)
-    return _Typed(set[hint]) if _is_stable(hint) else _Unordered()  # type: ignore[valid-type]
+def _shuffled(facts: Sequence[_Fact]) -> _Fact:
+    return _Fact(shuffled_at=next((each.shuffled_at for each in facts if each.shuffled_at), None))
 
 
-def _is_unordered(fact: _Fact) -> bool:
-    if _origin(fact) not in (set, frozenset, abc.Set, abc.MutableSet):
-        return isinstance(fact, _Unordered)
-    if isinstance(fact, _Known):
-        return len(fact.object) > 1 and not all(isinstance(each, _STABLE) for each in fact.object)
-    return bool(typing.get_args(_hint_of(fact))) and not _is_stable(_hint_of(_member_of(fact)))
-
-
-def _shuffled(facts: Iterable[_Fact]) -> _Shuffled | None:
-    return next((each for each in list(facts) if isinstance(each, _Shuffled)), None)
-
-
-def _summary(fact: _Fact) -> object:
-    """Equal for facts that are alike."""
-    if isinstance(fact, _Known):
-        return type(fact.object) if isinstance(fact.object, str | int | float) else id(fact.object)
-    if isinstance(fact, _Shuffled):
-        return fact.where
-    return repr(fact.hint) if isinstance(fact, _Typed) else type(fact)
+def _first(facts: Sequence[_Fact]) -> _Fact:
+    """The first that has a type, shuffled if any of them is."""
+    typed = next((each for each in facts if each.hint is not Any), _NOTHING)
+    return typed._replace(shuffled_at=_shuffled(facts).shuffled_at)
 
 
 def _hints(annotated: Any) -> dict[str, Any]:
@@ -634,27 +456,19 @@ def _hints(annotated: Any) -> dict[str, Any]:
         return {}
 
 
-def _parameters(node: _Def) -> list[ast.arg]:
-    return [*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs]
-
-
-def _source_of(function: types.FunctionType) -> _Def | None:
-    code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    found = _definitions(text).get((code.co_firstlineno, code.co_name), [])
-    return found[0] if len(found) == 1 else None
-
-
-@functools.lru_cache(maxsize=64)
-def _definitions(text: str) -> dict[tuple[int, str], list[_Def]]:
-    """A file's functions, by their first line and their name."""
-    found: dict[tuple[int, str], list[_Def]] = {}
+@functools.lru_cache(maxsize=1024)
+def _body_of(function: Any) -> Sequence[ast.AST] | None:
+    """The statements of a function that the user wrote, with lines counted from its first."""
+    if not (inspect.isfunction(function) and hazards.is_users(function.__globals__)):
+        return None
     try:
-        tree = ast.parse(text)
-    except SyntaxError:  # It has been edited since it was imported.
-        return {}
-    for node in ast.walk(tree):
-        if isinstance(node, _Def):
-            first = (*getattr(node, "decorator_list", ()), node)[0]
-            found.setdefault((first.lineno, getattr(node, "name", "<lambda>")), []).append(node)
-    return found
+        # Under an `if`, as a method's source is indented. That comes to be line 0.
+        tree = ast.parse("if 1:\n" + textwrap.indent(inspect.getsource(function), " "))
+    except (OSError, SyntaxError):  # It is generated, or a lambda amid a longer statement.
+        return None
+    nodes = list(ast.walk(ast.increment_lineno(tree, -1)))
+    if function.__code__.co_name != "<lambda>":
+        defs = (each for each in nodes if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef))
+        return next((each.body for each in defs), None)
+    lambdas = [each.body for each in nodes if isinstance(each, ast.Lambda)]
+    return lambdas if len(lambdas) == 1 else None

@@ -96,8 +96,8 @@ class Branch:
     trusted = False
     # Times that it has been told to unwind.
     refusals = 0
-    # Whether it is inside a durable call, where nothing is checked; and times that a check raised.
-    in_engine = False
+    # How deep it is in `checks.in_engine`; and times that a check has raised in it.
+    in_engine = 0
     stopped = 0
     # Values that it was given which trusted history lacks. See `Recorder.lacks_value`.
     stand_ins = 0
