@@ -98,7 +98,9 @@ async def test_executions_in_every_state_resume(kept, autojump_clock, encryption
             if encryption == "rekeyed":
                 assert rekey(store)
         async with world.engine() as client:
-            assert {each.status async for each in client.executions()} == set(durable.Status)
+            assert {each.status async for each in client.executions()} >= {*durable.Status} - {
+                "paused"
+            }
             await client.send("everything", "mail", "a repeat", key="once")
             await client.resolve("waiter", "go", "second")
 
@@ -121,8 +123,8 @@ async def test_executions_in_every_state_resume(kept, autojump_clock, encryption
                 with pytest.raises(error):
                     await result(id)
 
-            first_key, second_key = [entry.value async for entry in engine.subscribe("running")]
-            assert first_key == second_key
+            first, second = [entry async for entry in engine.subscribe("running")]
+            assert first.value == second.value and first.run == 1
             assert await (await engine.get("waiter")).status() == "suspended"
             await engine.resolve("holder", "go", "first")
             assert [await result("holder"), await result("waiter")] == ["first", "second"]

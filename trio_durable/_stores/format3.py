@@ -12,7 +12,13 @@ from msgspec.structs import replace
 
 from .._records import indexes, keys
 from .._records.execution import Execution, Status, decode_execution, encode_record, error_name
-from .._records.items import decode_cleanup, decode_limiter, decode_limiter_waiter, decode_signal
+from .._records.items import (
+    decode_cleanup,
+    decode_limiter,
+    decode_limiter_waiter,
+    decode_signal,
+    decode_stream_item,
+)
 from .._records.journal import Called, Finished, Kind, decode_entries
 from .cipher import key_id_of
 from .damage import load, pages, passed_over
@@ -78,6 +84,7 @@ def upgrade(txn: Transaction) -> Iterator[None]:
 
 def _upgrade(txn: Transaction, execution: Execution) -> None:
     _name_topics(txn, execution)
+    _number_runs(txn, execution)
     if execution.status is Status.REJECTED:
         _name_error(txn, execution)
     for key in indexes.keys_of(execution):
@@ -156,6 +163,16 @@ def _name_topics(txn: Transaction, execution: Execution) -> None:
     for key, message in nameless:
         if key[16:] not in named:
             txn.put(prefix + key, encode_record(replace(message, topic=f"#{key[:16].hex()}")))
+
+
+def _number_runs(txn: Transaction, execution: Execution) -> None:
+    """Format 1 didn't count a step's runs in its stream, so its attempts stand for them."""
+    prefix = keys.of(execution.serial, keys.STREAM)
+    for key, item in pages(txn, prefix, decode_stream_item) if execution.progress.published else ():
+        if item and item.run:
+            return
+        if item:
+            txn.put(prefix + key, encode_record(replace(item, run=item.attempt)))
 
 
 def _upgrade_replaced(txn: Transaction, serial: bytes) -> None:
