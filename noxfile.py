@@ -17,7 +17,18 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[postgres,web,otel,encryption,sql,django,prometheus,pydantic-ai,examples]"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--ignore=tests/browser")
 # The tests of what leans on the interpreter: annotations, coroutines, contexts and event loops.
-VERSION_SENSITIVE = ["aio", "api", "core", "scheduling", "steps", "testing", "values", "workflows"]
+VERSION_SENSITIVE = [
+    "agents",
+    "aio",
+    "api",
+    "asyncio_workflows",
+    "core",
+    "scheduling",
+    "steps",
+    "testing",
+    "values",
+    "workflows",
+]
 
 
 def group(*names: str) -> list[str]:

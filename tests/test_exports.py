@@ -37,7 +37,8 @@ def test_windows_gets_one_message_that_points_to_wsl():
 
 
 @pytest.mark.parametrize(
-    "package", ["", ".testing", ".scheduling", ".web", ".otel", ".aio", ".sql", ".django"]
+    "package",
+    ["", ".testing", ".scheduling", ".web", ".otel", ".aio", ".sql", ".django", ".pydantic_ai"],
 )
 def test_public_names_are_listed_and_documented(package):
     module = importlib.import_module(f"trio_durable{package}")

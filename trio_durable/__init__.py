@@ -28,7 +28,14 @@ from ._functions.function import Function
 from ._functions.retry import Retry
 from ._inspect.history import History, HistoryEntry
 from ._inspect.schedules import ScheduleInfo
-from ._inspect.views import Description, ExecutionInfo, StreamEntry
+from ._inspect.views import (
+    Activity,
+    Description,
+    ExecutionInfo,
+    FailureGroup,
+    SetAsideInput,
+    StreamEntry,
+)
 from ._pool.supervisor import WorkerPool, open_worker_pool
 from ._records.execution import Status
 from ._steps.info import Info
@@ -40,6 +47,7 @@ from ._workflow.nurseries import Future
 from ._workflow.sync import ReceiveChannel, Semaphore, SendChannel
 
 __all__ = [
+    "Activity",
     "Ask",
     "AskCall",
     "Blocked",
@@ -54,6 +62,7 @@ __all__ = [
     "ErrorSummary",
     "ExecutionCancelled",
     "ExecutionInfo",
+    "FailureGroup",
     "Function",
     "Future",
     "Handle",
@@ -73,6 +82,7 @@ __all__ = [
     "Semaphore",
     "SendChannel",
     "SerializationError",
+    "SetAsideInput",
     "Start",
     "Status",
     "StoreError",
