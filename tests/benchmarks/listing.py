@@ -71,7 +71,7 @@ def fill(txn, numbers, size):
         txn.save(it)
         basics.add_to_lists(txn, it)
         if share < 97:
-            index.register_ending(txn, it)
+            basics.list_ending(txn, it)
 
 
 def filled(location, size):
