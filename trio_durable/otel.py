@@ -5,11 +5,11 @@ The ids of spans follow from the store, so that any process can add to an execut
 
 import contextlib
 import contextvars
+import functools
 import logging
 import os
 import struct
 from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
-from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
@@ -34,75 +34,6 @@ __all__ = ["instrument", "scheduler_tracer", "uninstrument"]
 logger = logging.getLogger("trio_durable")
 
 
-class _Telemetry:
-    """One engine's `Observer`."""
-
-    def __init__(
-        self, store: Store, provider: trace.TracerProvider | None, instruments: "_Instruments"
-    ) -> None:
-        self._store = store
-        self._instruments = instruments
-        self._latest_spans = _Spans(provider or trace.get_tracer_provider())
-        self._counts = Gauge(store, lambda reader: reader.counts())
-        _counts.append(self._counts)
-
-    @property
-    def _spans(self) -> "_Spans":
-        # Until the application sets the global provider, which it may do late, this is a stand-in.
-        waiting = isinstance(self._latest_spans.provider, trace.ProxyTracerProvider)
-        if waiting and (provider := trace.get_tracer_provider()) is not self._latest_spans.provider:
-            self._latest_spans = _Spans(provider)
-        return self._latest_spans
-
-    def committed(self, operations: int, seconds: float) -> None:
-        self._instruments.commit_size.record(operations)
-        self._instruments.commit_time.record(seconds)
-
-    def flushed(
-        self,
-        execution: Execution,
-        began_at: float,
-        settled: Sequence[tuple[Called, Settled]],
-        exit_reason: ExitReason | None,
-        workflows: Container[str],
-    ) -> None:
-        try:
-            for call, end in settled:
-                if call.kind is not Kind.STEP:
-                    self._spans.call(execution, call, end, workflows)
-            if isinstance(exit_reason, Finish | Continue):
-                self._spans.execution(execution, (began_at, self._store.now()), exit_reason)
-        except Exception:
-            logger.exception("a span could not be recorded")  # It must not stop the engine.
-
-    async def attempt(
-        self,
-        execution: Execution,
-        call: Called,
-        number: int,
-        code: Callable[[], Awaitable[Any]],
-        workflows: Container[str],
-    ) -> Any:
-        began, outcome = perf_counter(), "cancelled"
-        try:
-            with self._spans.attempt(execution, call, number, workflows):
-                try:
-                    value = await code()
-                except Exception:
-                    outcome = "error"
-                    raise
-                outcome = "value"
-                return value
-        finally:
-            labels = {"durable.function": call.name, "durable.outcome": outcome}
-            self._instruments.step_time.record(perf_counter() - began, labels)
-
-    def close(self) -> None:
-        with contextlib.suppress(ValueError):  # A forked child has forgotten it already.
-            _counts.remove(self._counts)
-            self._counts.close()
-
-
 def instrument(
     *,
     tracer_provider: trace.TracerProvider | None = None,
@@ -112,8 +43,16 @@ def instrument(
 
     By default that is to the global providers, which may be set before or after.
     """
-    instruments = _Instruments(meter_provider)
-    observing.make_observer = lambda store: _Telemetry(store, tracer_provider, instruments)
+    meter = metrics.get_meter("trio_durable", meter_provider=meter_provider)
+    histograms = (
+        _timer(meter, "durable.step.duration", "One attempt of a step"),
+        _timer(meter, "durable.commit.duration", "One batch, until it is flushed"),
+        meter.create_histogram("durable.commit.size", "{write}", "One batch"),
+    )
+    meter.create_observable_gauge(
+        "durable.executions", [_count_executions], "{execution}", "Those stored, by status"
+    )
+    observing.make_observer = lambda store: _Telemetry(store, tracer_provider, histograms)
     observing.find_trace = _current_origin
 
 
@@ -141,6 +80,15 @@ class _Ids(RandomIdGenerator):
 
     def generate_span_id(self) -> int:
         return super().generate_span_id() if (ids := _chosen.get()) is None else ids[1]
+
+
+@functools.lru_cache(maxsize=8)
+def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
+    tracer = provider.get_tracer("trio_durable")
+    # The API has no way to choose a span's id, or to ask the sampler, but the SDK's tracer has.
+    if hasattr(tracer, "id_generator"):
+        tracer.id_generator = _Ids()
+    return tracer
 
 
 def _current_origin() -> bytes:
@@ -184,48 +132,90 @@ def _enclosing(execution: Execution, call_id: str, workflows: Container[str]) ->
     return _span_id("execution", execution.token)
 
 
-class _Spans:
-    """A step's attempt is a live span. Any other is made once, when its end reaches the disk."""
+class _Telemetry:
+    """One engine's `Observer`.
 
-    def __init__(self, provider: trace.TracerProvider) -> None:
-        self.provider = provider
-        self._tracer = provider.get_tracer("trio_durable")
-        # The API has no way to choose a span's id, or to ask the sampler, but the SDK's tracer has.
-        if hasattr(self._tracer, "id_generator"):
-            self._tracer.id_generator = _Ids()
-        self._sampler = getattr(self._tracer, "sampler", None)
+    A step's attempt is a live span. Any other is made once, when its end reaches the disk.
+    """
 
-    def attempt(
-        self, execution: Execution, call: Called, number: int, workflows: Container[str]
-    ) -> AbstractContextManager[trace.Span]:
-        """The current span while a step runs, so that the step's own spans nest in it."""
-        return self._tracer.start_as_current_span(
-            f"step {call.name}",
-            self._under(execution, _enclosing(execution, call.id, workflows)),
-            attributes={
-                "durable.execution_id": execution.id,
-                "durable.call_id": call.id,
-                "durable.attempt": number,
-            },
-        )
-
-    def call(
-        self, execution: Execution, call: Called, settled: Settled, workflows: Container[str]
+    def __init__(
+        self,
+        store: Store,
+        provider: trace.TracerProvider | None,
+        histograms: Sequence[metrics.Histogram],
     ) -> None:
-        """Make the span of a call that isn't a step."""
+        self._store, self._provider = store, provider
+        self._step_time, self._commit_time, self._commit_size = histograms
+        self._counts = Gauge(store, lambda reader: reader.counts())
+        _counts.append(self._counts)
+
+    @property
+    def _tracer(self) -> trace.Tracer:
+        # The application may set the global provider late.
+        return _tracer_of(self._provider or trace.get_tracer_provider())
+
+    def committed(self, operations: int, seconds: float) -> None:
+        self._commit_size.record(operations)
+        self._commit_time.record(seconds)
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):  # A forked child has forgotten it already.
+            _counts.remove(self._counts)
+            self._counts.close()
+
+    async def attempt(
+        self,
+        execution: Execution,
+        call: Called,
+        number: int,
+        code: Callable[[], Awaitable[Any]],
+        workflows: Container[str],
+    ) -> Any:
+        began, outcome = perf_counter(), "cancelled"
+        context = self._under(execution, _enclosing(execution, call.id, workflows))
+        ids = {"durable.execution_id": execution.id, "durable.call_id": call.id}
+        attributes: dict[str, Any] = {**ids, "durable.attempt": number}
+        try:
+            with self._tracer.start_as_current_span(
+                f"step {call.name}", context, attributes=attributes
+            ):
+                value = await code()
+            outcome = "value"
+            return value
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            labels = {"durable.function": call.name, "durable.outcome": outcome}
+            self._step_time.record(perf_counter() - began, labels)
+
+    def flushed(
+        self,
+        execution: Execution,
+        began_at: float,
+        settled: Sequence[tuple[Called, Settled]],
+        exit_reason: ExitReason | None,
+        workflows: Container[str],
+    ) -> None:
+        try:
+            for call, end in settled:
+                if call.kind is not Kind.STEP:
+                    self._call(execution, call, end, workflows)
+            if isinstance(exit_reason, Finish | Continue):
+                self._execution(execution, (began_at, self._store.now()), exit_reason)
+        except Exception:
+            logger.exception("a span could not be recorded")  # It must not stop the engine.
+
+    def _call(
+        self, execution: Execution, call: Called, end: Settled, workflows: Container[str]
+    ) -> None:
         # A child knows its own id, and not the call that started it.
         own = f"start of {call.child}" if call.kind is Kind.RPC else call.id
-        self._record(
-            execution,
-            f"{call.kind} {call.name}",
-            _span_id(own, execution.token),
-            self._under(execution, _enclosing(execution, call.id, workflows)),
-            (call.at, settled.at),
-            settled,
-            {"durable.call_id": call.id},
-        )
+        context = self._under(execution, _enclosing(execution, call.id, workflows))
+        name, attributes = f"{call.kind} {call.name}", {"durable.call_id": call.id}
+        self._record(execution, name, own, context, (call.at, end.at), end, attributes)
 
-    def execution(
+    def _execution(
         self, execution: Execution, times: tuple[float, float], exit_reason: Finish | Continue
     ) -> None:
         """Make the span of a whole execution, or of its run up to ``continue_as_new``."""
@@ -233,21 +223,16 @@ class _Spans:
             context = _origin(execution)
         else:
             context = self._under(execution, _span_id(f"start of {execution.id}", parent.token))
-        self._record(
-            execution,
-            f"execution {execution.function}",
-            _span_id("execution", execution.token),
-            context,
-            times,
-            exit_reason if isinstance(exit_reason, Finish) else None,
-            {"durable.version": execution.version, "durable.target": execution.target},
-        )
+        end = exit_reason if isinstance(exit_reason, Finish) else None
+        name = f"execution {execution.function}"
+        attributes = {"durable.version": execution.version, "durable.target": execution.target}
+        self._record(execution, name, "execution", context, times, end, attributes)
 
     def _record(
         self,
         execution: Execution,
         name: str,
-        id: int,
+        own: str,
         context: Context,
         times: tuple[float, float],
         end: Settled | Finish | None,
@@ -255,7 +240,7 @@ class _Spans:
     ) -> None:
         outcome = "continued" if end is None else end.ending.name.lower()
         attributes |= {"durable.execution_id": execution.id, "durable.outcome": outcome}
-        reset = _chosen.set((_trace_id(execution), id))
+        reset = _chosen.set((_trace_id(execution), _span_id(own, execution.token)))
         try:
             span = self._tracer.start_span(
                 name, context, attributes=attributes, start_time=int(times[0] * 1e9)
@@ -272,10 +257,10 @@ class _Spans:
     def _under(self, execution: Execution, parent: int) -> Context:
         """The context for a child of one of our spans, which may not have been made yet."""
         trace_id = _trace_id(execution)
-        if self._sampler is None:
+        if (sampler := getattr(self._tracer, "sampler", None)) is None:
             return _context_of(trace.SpanContext(trace_id, parent, False))
         # The execution's own span comes last, so ask now what the sampler will say of it.
-        verdict = self._sampler.should_sample(_origin(execution), trace_id, "execution")
+        verdict = sampler.should_sample(_origin(execution), trace_id, "execution")
         flags = trace.TraceFlags(int(verdict.decision.is_sampled()))
         return _context_of(trace.SpanContext(trace_id, parent, False, flags, verdict.trace_state))
 
@@ -314,21 +299,6 @@ def _timer(meter: metrics.Meter, name: str, description: str) -> metrics.Histogr
     return meter.create_histogram(
         name, "s", description, explicit_bucket_boundaries_advisory=_SECONDS
     )
-
-
-class _Instruments:
-    """The metrics that every engine records to."""
-
-    def __init__(self, provider: metrics.MeterProvider | None) -> None:
-        meter = metrics.get_meter("trio_durable", meter_provider=provider)
-        self.step_time = _timer(meter, "durable.step.duration", "One attempt of a step")
-        self.commit_time = _timer(
-            meter, "durable.commit.duration", "One batch, until it is flushed"
-        )
-        self.commit_size = meter.create_histogram("durable.commit.size", "{write}", "One batch")
-        meter.create_observable_gauge(
-            "durable.executions", [_count_executions], "{execution}", "Those stored, by status"
-        )
 
 
 def scheduler_tracer(
