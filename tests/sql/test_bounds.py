@@ -6,7 +6,6 @@ from sqlalchemy.orm import Session
 import trio_durable as durable
 from tests.internals import runtime_of
 from trio_durable._appdb import outbox, receipts
-from trio_durable._appdb.database import keys_for
 from trio_durable.testing import open_test_engine
 
 from .support import KEY, OTHER_KEY, collect, eventually, result_of
@@ -16,21 +15,9 @@ HOUR, DAY = 3600, 86400
 
 async def sweep_after(seconds, engine, db):
     runtime = runtime_of(engine)
-    store = runtime.batcher.store
-
-    class Later:
-        def __getattr__(self, name):
-            return getattr(runtime.batcher, name)
-
-        def now(self):
-            return store.now() + seconds
-
-        store = property(lambda self: self)
-
-    relay = outbox.Relay(db._relay_connector(), keys_for(db, store), runtime)
-    relay._batcher = Later()
-    while relay._sweep_at <= Later().now():
-        await relay._turn()
+    relay, later = db._relay(runtime), runtime.batcher.store.now() + seconds
+    while relay._sweep_at <= later:
+        await trio.to_thread.run_sync(relay._turn, later)
 
 
 def executions_with_receipts(app):

@@ -74,6 +74,8 @@ async def test_a_connection_that_was_set_to_autocommit_stays_so(postgres_app, tm
     assert app.ledger() == ["paid", "the application's own"]
 
 
+# SQLAlchemy 2.0 says this of the application's own session.
+@pytest.mark.filterwarnings("ignore:The engine provided as bind produced a connection")
 @pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
 @pytest.mark.parametrize("event", ["engine_connect", "begin"])
 async def test_listeners_set_up_every_transaction(postgres_app, tmp_path, event, level):

@@ -22,8 +22,9 @@ from trio_durable._api.starts import StartKeywords
 from trio_durable._appdb import outbox
 from trio_durable._lazy import Lazy
 from trio_durable._stores.interface import Damaged
+from trio_durable.testing import advance, open_test_engine, run
 
-from .support import OTHER_KEY, collect, eventually, in_session, make_engine, note, result_of
+from .support import OTHER_KEY, App, collect, eventually, in_session, make_engine, note, result_of
 
 
 @durable.function
@@ -253,6 +254,49 @@ async def test_the_rows_of_the_last_release_are_carried_out(sqlite_app, tmp_path
     async with durable.open_engine(tmp_path / "s", [collect], dependencies=[sqlite_app.db]) as it:
         assert await result_of(it, "one") == [4, 5]
         assert [(e.priority, e.tags) async for e in it.executions()] == [(7, {"shop": "north"})]
+
+
+@durable.function
+async def approval_within_a_day(ctx: durable.Context) -> bool:
+    with ctx.move_on_after(86400):
+        return await ctx.promise("approved", bool)
+    return False
+
+
+@pytest.mark.parametrize("driver", ["sqlite", "sqlite+aiosqlite"])
+@pytest.mark.parametrize("how", ["advance on trio", "result on asyncio", "from a step"])
+def test_virtual_time_waits_for_the_outbox(tmp_path, monkeypatch, driver, how):
+    monkeypatch.setattr(outbox, "_POLL_SECONDS", 3600)
+    app = App(f"{driver}:///{tmp_path}/app.db")
+    options = {"dependencies": [app.db]}
+
+    @app.step
+    def approve(session: Session, id: str) -> None:
+        app.db.resolve(session, id, "approved", True)
+
+    @durable.function
+    async def approves_itself(ctx: durable.Context) -> bool:
+        await ctx.sleep(60)
+        await ctx.run(approve, ctx.id)
+        return await ctx.run(approval_within_a_day)
+
+    async def main():
+        async with open_test_engine([approval_within_a_day], **options) as engine:
+            handle = await engine.start("one", approval_within_a_day)
+            await advance(engine, 3600)
+            app.commit((app.db.resolve, "one", "approved", True))
+            if how == "advance on trio":
+                await advance(engine, 86400)
+            answer = await handle.result()
+        if app.is_async and how == "result on asyncio":
+            await app.engine.dispose()
+        return answer
+
+    with contextlib.closing(app):
+        if how == "advance on trio":
+            assert trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+        else:
+            assert run(approves_itself, **options) if how == "from a step" else asyncio.run(main())
 
 
 def test_bad_arguments_are_refused_at_the_call(sqlite_app):

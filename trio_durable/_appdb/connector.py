@@ -7,18 +7,14 @@ anything that outlasts a transaction.
 import contextlib
 import re
 import sqlite3
-import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
-import trio
-
 T = TypeVar("T")
 
-# How long a cancel waits for a query of the engine's own.
+# How long an engine that opens or leaves, or a cancel, waits for a query.
 QUERY_SECONDS = 1
 
 _ENDS_TRANSACTION = re.compile(r"\s*(COMMIT|END|ABORT|ROLLBACK(?!(\s+\w+)?\s+TO\b))\b", re.I)
@@ -32,16 +28,13 @@ class AppTransaction(ABC):
     """A transaction in the application's database. Its methods block, or seem to."""
 
     is_sqlite: bool
+    # The driver's own connection.
+    driver: Any
     _refusal: Exception | None = None
 
     @abstractmethod
     def _send(self, statement: str, values: dict[str, Any]) -> tuple[Sequence[Any], int]:
         """Run a statement as `query` describes, and give its rows and how many it changed."""
-
-    @property
-    @abstractmethod
-    def driver(self) -> Any:
-        """The driver's own connection."""
 
     @abstractmethod
     def commit(self) -> None:
@@ -103,10 +96,7 @@ class AppConnector(ABC):
     # For messages: which database this is, and what makes its tables.
     name: str
     how_to_create: str
-
-    def __init__(self) -> None:
-        self._may_set_isolation = True
-        self._threads = trio.CapacityLimiter(2)
+    _may_set_isolation = True
 
     @abstractmethod
     def begin(self, *, write: bool) -> contextlib.AbstractContextManager[AppTransaction]:
@@ -147,48 +137,6 @@ class AppConnector(ABC):
                     self._may_set_isolation = False  # A listener queries first, and always will.
                 elif _code_of(error) not in _LOST_A_RACE:
                     raise
-
-    async def run(self, work: Callable[[], T], *, after: float = 0) -> T:
-        """Do database work from trio, apart from the threads of steps.
-
-        A cancel waits briefly, so that the connection is given back.
-
-        :param after: A pause before it, which is in real time even under a test's clock.
-        """
-        await trio.lowlevel.checkpoint_if_cancelled()
-        ended = threading.Event()
-
-        def tracked() -> T:
-            try:
-                time.sleep(after)
-                return work()
-            finally:
-                ended.set()
-
-        try:
-            return await trio.to_thread.run_sync(
-                tracked, abandon_on_cancel=True, limiter=self._threads
-            )
-        except trio.Cancelled:
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(ended.wait, QUERY_SECONDS, limiter=self._threads)
-            raise
-
-    async def briefly(self, work: Callable[[], object]) -> None:
-        """Try some work, even if cancelled, for at most `QUERY_SECONDS`. It may fail."""
-
-        def quietly() -> None:
-            with contextlib.suppress(Exception):
-                work()
-
-        thread = threading.Thread(target=quietly, name="trio-durable database", daemon=True)
-        thread.start()
-        with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(thread.join, QUERY_SECONDS, limiter=self._threads)
-
-
-class WorkCancelled(Exception):
-    """The application cancelled the work's asyncio task, as one that cancels every task does."""
 
 
 def _code_of(error: BaseException | None) -> str | None:

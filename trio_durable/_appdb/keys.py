@@ -1,11 +1,11 @@
 """Which encryption keys the two tables use, and how their rows move to another."""
 
 import logging
-from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from .._stores.cipher import Cipher, key_id_of
-from .._stores.interface import Damaged
+from .._stores.cipher import KEYS_VARIABLE, Cipher, key_id_of
+from .._stores.encryption import cipher_of
+from .._stores.interface import Damaged, Store
 from .connector import AppConnector, AppTransaction
 
 logger = logging.getLogger("trio_durable")
@@ -25,6 +25,11 @@ class TableKeys:
 
     def __init__(self, *ciphers: Cipher) -> None:
         self._ciphers = [cipher for cipher in ciphers if cipher] or [Cipher()]
+
+    @classmethod
+    def of(cls, given: Cipher, store: Store) -> Self:
+        """Those with which an engine on this store reads and writes the tables."""
+        return cls(given, cipher_of(store))
 
     def __bool__(self) -> bool:
         return bool(self._ciphers[0])
@@ -79,13 +84,15 @@ def ask_about_keys(txn: AppTransaction) -> tuple[bool, bool]:
 
 def rekey(connector: AppConnector, keys: TableKeys) -> int:
     """Bring both tables under the key that writes, and say how many rows that changed."""
+    if not keys:
+        raise ValueError(
+            f"there is no key to encrypt with; set {KEYS_VARIABLE}, or the option keys, to the "
+            "new key followed by any old ones"
+        )
     connector.write(_drop_messages)
     announce(connector, has_keys=True)
-    tables = [
-        _Encrypted("{outbox}", "payload", order=("id", "key"), place=("key", "execution_id")),
-        _Encrypted("{receipts}", "result", order=("call", "step"), place=("call", "step")),
-    ]
-    return sum(table.rekey(connector, keys) for table in tables)
+    rows = _rekey(connector, keys, "{outbox}", "payload", "id, key", "key, execution_id")
+    return rows + _rekey(connector, keys, "{receipts}", "result", "call, step", "call, step")
 
 
 def _drop_messages(txn: AppTransaction) -> None:
@@ -96,42 +103,39 @@ def _drop_messages(txn: AppTransaction) -> None:
     )
 
 
-class _Encrypted:
-    """A table's encrypted column. Two columns name and order a row, and two give its place."""
+def _rekey(
+    connector: AppConnector, keys: TableKeys, table: str, column: str, order: str, place: str
+) -> int:
+    """Rewrite a column. The two of ``order`` name a row, and those of ``place`` bind its value."""
+    page: list[tuple[Any, ...]] = []
+    heads = f"SELECT substr({column}, 1, {HEAD_BYTES}), {order} FROM {table}"
+    limit, this_row = f"ORDER BY {order} LIMIT {_PAGE}", f"WHERE ({order}) = (:a, :b)"
 
-    def __init__(
-        self, table: str, column: str, *, order: tuple[str, str], place: tuple[str, str]
-    ) -> None:
-        self._table, self._column = table, column
-        self._order, self._place = ", ".join(order), ", ".join(place)
+    def next_page(txn: AppTransaction) -> list[tuple[Any, ...]]:
+        if not page:
+            return txn.query(f"{heads} {limit}")
+        _, a, b = page[-1]
+        return txn.query(f"{heads} WHERE ({order}) > (:a, :b) {limit}", a=a, b=b)
 
-    def rekey(self, connector: AppConnector, keys: TableKeys) -> int:
-        rewritten, last = 0, None
-        while page := connector.read(partial(self._page, last)):
-            last = page[-1][1:]
-            if stale := [row[1:] for row in page if row[0] and keys.is_stale(row[0])]:
-                rewritten += connector.write(partial(self._rewrite, keys, stale))
-        return rewritten
-
-    def _page(self, last: tuple[Any, ...] | None, txn: AppTransaction) -> list[tuple[Any, ...]]:
-        heads = f"SELECT substr({self._column}, 1, {HEAD_BYTES}), {self._order} FROM {self._table}"
-        page = f"ORDER BY {self._order} LIMIT {_PAGE}"
-        if last is None:
-            return txn.query(f"{heads} {page}")
-        return txn.query(f"{heads} WHERE ({self._order}) > (:a, :b) {page}", a=last[0], b=last[1])
-
-    def _rewrite(self, keys: TableKeys, rows: list[tuple[Any, ...]], txn: AppTransaction) -> int:
-        where = f"WHERE ({self._order}) = (:a, :b)"
-        select = f"SELECT {self._column}, {self._place} FROM {self._table} {where}"
-        update = f"UPDATE {self._table} SET {self._column} = :data {where}"
-        rewritten = 0
-        for a, b in rows:
-            for data, *place in txn.query(select, a=a, b=b):
+    def rewrite(txn: AppTransaction) -> int:
+        # On SQLite, a transaction that has only read would fail rather than wait for the lock.
+        changed = txn.change(f"DELETE FROM {table} WHERE 1 = 0")
+        select = f"SELECT {column}, {place} FROM {table} {this_row}"
+        update = f"UPDATE {table} SET {column} = :data {this_row}"
+        for a, b in stale:
+            for data, *at in txn.query(select, a=a, b=b):
                 try:
-                    data = keys.encrypt(keys.decrypt(data, *place), *place)
+                    data = keys.encrypt(keys.decrypt(data, *at), *at)
                 except Damaged:
-                    table = self._table.strip("{}")
-                    logger.error("row %r of durable_%s is damaged, and is left as is", place, table)
+                    logger.error(
+                        "row %r of durable_%s is damaged, and is left as is", at, table.strip("{}")
+                    )
                 else:
-                    rewritten += txn.change(update, data=data, a=a, b=b)
-        return rewritten
+                    changed += txn.change(update, data=data, a=a, b=b)
+        return changed
+
+    rewritten = 0
+    while page := connector.read(next_page):
+        if stale := [row[1:] for row in page if row[0] and keys.is_stale(row[0])]:
+            rewritten += connector.write(rewrite)
+    return rewritten

@@ -1,4 +1,4 @@
-"""The outbox: what a row asks for, and the task of each engine that carries the rows out.
+"""The outbox: what a row asks for, and the thread of each engine that carries the rows out.
 
 No transaction spans the store and the application's database. So a row's effect commits in the
 store together with a *mark*, and only then does the row leave the outbox. Whoever reads the row in
@@ -10,15 +10,18 @@ stalled, would carry it out again. So forgetting raises the *generation*, and ro
 only from an engine that read the present generation before it read them.
 """
 
+import asyncio
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from itertools import accumulate, takewhile
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import msgspec
+import trio
 
 from .._api.runtime import Runtime
 from .._api.starts import StartOptions, check_repeat
@@ -33,7 +36,7 @@ from .._stores.damage import UNREADABLE, load_all
 from .._stores.interface import Reader, Transaction
 from .._transitions import held, reuse
 from . import receipts
-from .connector import AppConnector, AppTransaction, WorkCancelled, brief
+from .connector import AppConnector, AppTransaction, brief
 from .keys import HEAD_BYTES, TableKeys, announce
 
 T = TypeVar("T")
@@ -230,11 +233,11 @@ def _marks_before(time: float, reader: Reader) -> list[bytes]:
 
 
 class Relay:
-    """An engine's task for one database. It carries out the outbox, and keeps both tables small."""
+    """Carries out one database's outbox for an engine, and keeps both tables small. It blocks."""
 
     def __init__(self, connector: AppConnector, keys: TableKeys, runtime: Runtime) -> None:
+        self.keys = keys
         self._connector = connector
-        self._keys = keys
         self._runtime = runtime
         self._batcher = runtime.batcher
         self._store_name: str | None = None
@@ -242,93 +245,105 @@ class Relay:
         self._spent: list[bytes] = []
         self._sweep_at = 0.0
 
-    async def serve(self) -> None:
-        """Work until cancelled. Whatever fails is tried again, and logged when it first does."""
+    def announce_keys(self) -> None:
+        """Have processes without keys refused from now on. If this fails, a sweep sees to it."""
+        with suppress(Exception), closing(self._connector):
+            announce(self._connector, has_keys=True)
+
+    def serve(self, stop: threading.Event) -> None:
+        """Work until stopped. Whatever fails is tried again, and logged when it first does."""
         connector, backoff = self._connector, Backoff(_POLL_SECONDS, 0.5)
         problem, pause = None, 0.0
-        while True:
+        while not stop.wait(pause):
             try:
-                pause = 0 if await self._turn(pause) else _POLL_SECONDS
-            except WorkCancelled:
-                pass
+                pause = 0 if self._turn(self._batcher.store.now()) else _POLL_SECONDS
+            except (asyncio.CancelledError, trio.Cancelled):
+                pause = _POLL_SECONDS  # Somebody has cancelled every task of an event loop.
             except Exception as error:
-                if problem != (problem := brief(error)):
+                if problem != (problem := brief(error)) and not stop.is_set():
                     logger.error(
                         "the outbox of %s has to wait: %s. It is tried until that is put right; if "
                         "a table is missing, %s",
                         *(connector.name, problem, connector.how_to_create),
                     )
-                with suppress(WorkCancelled):
-                    await connector.run(connector.close, after=backoff.next())
+                pause = backoff.next()
+                self._disconnect()
             else:
                 if problem is not None:
                     logger.warning("the outbox of %s works again", connector.name)
                 problem = None
                 backoff.reset()
+        self._disconnect()
 
-    async def _turn(self, pause: float = 0) -> bool:
-        """Do what is to be done after a pause, and say whether there may be more."""
-        had_rows = await self.relay_batch(pause)
-        now = self._batcher.store.now()
+    def _disconnect(self) -> None:
+        with suppress(Exception, asyncio.CancelledError, trio.Cancelled):
+            self._connector.close()
+
+    def catch_up(self) -> None:
+        """Carry out all the rows that wait."""
+        with closing(self._connector):
+            while self._relay_batch():
+                pass
+
+    def _ask(self, method: Callable[[Any], Awaitable[Any]], work: Callable[[Any], T]) -> T:
+        """Call a method of the batcher, on the engine's loop."""
+        answer: T = trio.from_thread.run(method, work, trio_token=self._batcher.token)
+        return answer
+
+    def _turn(self, now: float) -> bool:
+        """Do what is to be done, and say whether there may be more."""
+        while self._store_name is None:
+            self._store_name = self._ask(self._batcher.peek, receipts.store_name)
+            if self._store_name is None:
+                self._ask(self._batcher.write, receipts.name_store)
+        had_rows = self._relay_batch()
         if sweep_is_due := now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
-            await self._sweep(now, outbox_is_empty=not had_rows)
+            self._sweep(now, outbox_is_empty=not had_rows)
         if self._spent and (sweep_is_due or len(self._spent) >= _MOST_SPENT_MARKS):
-            await self._batcher.write(partial(_forget, tuple(self._spent)))
+            self._ask(self._batcher.write, partial(_forget, tuple(self._spent)))
             self._spent.clear()
         return had_rows or self._sweep_at <= now
 
-    async def relay_batch(self, pause: float = 0) -> bool:
+    def _relay_batch(self) -> bool:
         """Carry out the first of the rows that wait, and say whether there were any."""
-        while self._store_name is None:
-            self._store_name = await self._batcher.peek(receipts.store_name)
-            if self._store_name is None:
-                await self._batcher.write(receipts.name_store)
-        if not await self._read(lambda txn: txn.query(f"SELECT id {_WAITING} LIMIT 1"), pause):
+        if not self._connector.read(lambda txn: txn.query(f"SELECT id {_WAITING} LIMIT 1")):
             return False
-        generation = await self._batcher.peek(_generation)
-        rows = await self._read(_read_batch)
+        generation = self._ask(self._batcher.peek, _generation)
+        rows = self._connector.read(_read_batch)
         deliveries = [self._delivery(row) for row in rows]
-        if rows and (marks := await self._deliver(generation, deliveries)):
-            for row, error in await self._write(partial(self._settle, rows[: len(marks)], marks)):
+        if rows and (marks := self._deliver(generation, deliveries)):
+            taken = list(zip(rows, marks, strict=False))
+            for row, error in self._connector.write(partial(self._settle, taken)):
                 _log_failure(row, *error)
             self._spent += [each.mark for each in deliveries[: len(marks)]]
         return True
-
-    async def _read(self, work: Callable[[AppTransaction], T], pause: float = 0) -> T:
-        return await self._connector.run(partial(self._connector.read, work), after=pause)
-
-    async def _write(self, work: Callable[[AppTransaction], T]) -> T:
-        return await self._connector.run(partial(self._connector.write, work))
 
     def _delivery(self, row: _WaitingRow) -> _Delivery:
         delivery = partial(_Delivery, digest(f"{row.key} {row.failures}"), row.execution_id)
         # The store decides even a refusal, as another engine may have been able to read the row.
         try:
             id = check_name(row.execution_id, "an execution's id")
-            payload = _decode_payload(self._keys.decrypt(row.payload, row.key, id))
+            payload = _decode_payload(self.keys.decrypt(row.payload, row.key, id))
             return delivery(payload.effect(id, self._runtime))
         except msgspec.DecodeError as error:
             return delivery(SerializationError(f"the payload can't be read ({error})"))
         except Exception as error:
             return delivery(error)
 
-    async def _deliver(
-        self, generation: bytes | None, deliveries: list[_Delivery]
-    ) -> list[_RowMark]:
+    def _deliver(self, generation: bytes | None, deliveries: list[_Delivery]) -> list[_RowMark]:
         while True:
             before = [each.effect for each in deliveries]
             try:
-                return await self._batcher.write(partial(_carry_out, generation, deliveries))
+                return self._ask(self._batcher.write, partial(_carry_out, generation, deliveries))
             except StoreError:
                 if before == [each.effect for each in deliveries]:
                     raise
 
     def _settle(
-        self, rows: Sequence[_WaitingRow], marks: Sequence[_RowMark], txn: AppTransaction
+        self, taken: Sequence[tuple[_WaitingRow, _RowMark]], txn: AppTransaction
     ) -> list[tuple[_WaitingRow, tuple[str, str]]]:
         """Delete the rows that were carried out. Set aside the others, and give those."""
-        taken = list(zip(rows, marks, strict=True))
         if done := [row for row, mark in taken if mark.error is None]:
             txn.change(
                 "DELETE FROM {outbox} WHERE id IN :ids AND key IN :keys",
@@ -344,28 +359,27 @@ class Relay:
                 "WHERE id = :id AND key = :key AND failures = :failures",
                 at=txn.timestamp(mark.at),
                 # A message may quote the arguments, which keys are there to hide.
-                error=mark.error[0] if self._keys else ": ".join(mark.error),
+                error=mark.error[0] if self.keys else ": ".join(mark.error),
                 id=row.id,
                 key=row.key,
                 failures=row.failures,
             )
         ]
 
-    async def _sweep(self, now: float, *, outbox_is_empty: bool) -> None:
+    def _sweep(self, now: float, *, outbox_is_empty: bool) -> None:
         """Do a bounded part of the cleaning, so that the outbox isn't kept waiting."""
-        assert self._store_name is not None
-        if due := await self._read(partial(receipts.due, self._store_name, now)):
-            needed = await self._batcher.read(partial(receipts.still_needed, due))
-            await self._write(partial(receipts.sweep, due, needed, now))
+        if due := self._connector.read(partial(receipts.due, self._store_name, now)):
+            needed = self._ask(self._batcher.read, partial(receipts.still_needed, due))
+            self._connector.write(partial(receipts.sweep, due, needed, now))
         if len(due) == receipts.PAGE:
             self._sweep_at = now
             return
-        await self._connector.run(partial(self._sweep_failed, now - _FAILED_ROWS_DAYS * _DAY))
-        await self._connector.run(partial(announce, self._connector, has_keys=bool(self._keys)))
+        self._sweep_failed(now - _FAILED_ROWS_DAYS * _DAY)
+        announce(self._connector, has_keys=bool(self.keys))
         # A row that still waits needs its mark, however long the engines were down.
         if outbox_is_empty:
             before = now - _STRAY_MARKS_DAYS * _DAY
-            self._spent += await self._batcher.read(partial(_marks_before, before))
+            self._spent += self._ask(self._batcher.read, partial(_marks_before, before))
 
     def _sweep_failed(self, before: float) -> None:
         """Delete the rows that failed before then, and try those again whose key is at hand."""
@@ -375,7 +389,7 @@ class Relay:
         if read(lambda txn: txn.query(f"SELECT 1 {expired} LIMIT 1", before=txn.timestamp(before))):
             write(lambda txn: txn.change(f"DELETE {expired}", before=txn.timestamp(before)))
         heads = read(lambda txn: txn.query(f"SELECT DISTINCT {_HEAD} FROM {{outbox}} {_LOCKED}"))
-        if readable := [head for (head,) in heads if self._keys.holder(head)]:
+        if readable := [head for (head,) in heads if self.keys.holder(head)]:
             unlock = f"UPDATE {{outbox}} SET failed_at = NULL {_LOCKED} AND {_HEAD} IN :heads"
             write(lambda txn: txn.change(unlock, heads=readable))
 

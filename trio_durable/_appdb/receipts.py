@@ -10,13 +10,13 @@ resolved, continued as new or been purged. A rejected or cancelled one may yet b
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import dropwhile
 from typing import Any, TypeVar
 
 import trio
@@ -27,6 +27,7 @@ from .._functions.function import Definition
 from .._records.execution import FINAL, Execution, Status
 from .._records.keys import digest
 from .._steps.info import Info, attempt_of
+from .._stores.cipher import Cipher
 from .._stores.damage import is_stand_in
 from .._stores.interface import Reader, Transaction
 from .connector import AppConnector, AppTransaction, brief
@@ -89,14 +90,14 @@ class TransactionAttempt:
         info: Info,
         step: Definition,
         connector: AppConnector,
-        keys: TableKeys,
+        given_keys: Cipher,
         code: Callable[[Any], Any],
     ) -> None:
         attempt = attempt_of(info)
-        self._connector, self._keys, self._code = connector, keys, code
-        self._check_cancelled = info.check_cancelled
+        self._connector, self._code, self._check_cancelled = connector, code, info.check_cancelled
         assert attempt.steps.host.store is not None
-        self._steps, self.store = attempt.steps, attempt.steps.host.store
+        self._steps, self._store = attempt.steps, attempt.steps.host.store
+        self._keys = TableKeys.of(given_keys, self._store)
         self._execution = execution = attempt.steps.run.execution
         self._shape = step.signature(attempt.steps.codec).result
         self._call, self._step = info.id, attempt.call.name
@@ -108,7 +109,6 @@ class TransactionAttempt:
         self._failed_commit: Exception | None = None
         self._committed = False
         self._result: Any = None
-        self._store_name: str | None = None
         self._backoff = Backoff(0.01, 0.5)
         self._warn_at = time.monotonic() + _LONG_WAIT_SECONDS
 
@@ -118,7 +118,6 @@ class TransactionAttempt:
             while not admission.acquire(timeout=_CANCEL_SECONDS):
                 self._check_cancelled()
             try:
-                self.prepare()
                 return self.try_once()
             except NotYet as obstacle:
                 pause = self.pause_after(obstacle)
@@ -126,12 +125,6 @@ class TransactionAttempt:
                 admission.release()
             time.sleep(pause)
             self._check_cancelled()
-
-    def prepare(self) -> None:
-        """Ask the store what can be asked before any lock is held."""
-        self._store_name = self._store_name or self._ask_store(store_name)
-        if self._store_name is None:
-            raise NotYet("the engine has yet to name its store")
 
     def pause_after(self, obstacle: NotYet) -> float:
         """How long to wait before the next try."""
@@ -148,15 +141,16 @@ class TransactionAttempt:
         claimed = self.committing = False
         try:
             with self._connector.begin(write=True) as txn:
-                settings = self._claim(txn)
+                receipt = self._receipt(txn)
+                settings = self._claim(txn, receipt)
                 if claimed := settings is not None:
-                    self._perform(txn, settings)
+                    self._perform(txn, receipt, settings)
                     return self._result
             stored = self._connector.read(self._stored)
         except (Exception, asyncio.CancelledError) as error:
             if self._committed:  # It came while the connection went back to its pool.
                 return self._result
-            if claimed or not isinstance(error, Exception):
+            if claimed or isinstance(error, NotYet) or not isinstance(error, Exception):
                 raise
             if self._may_have_committed or self._connector.is_passing(error):
                 raise NotYet(brief(error)) from error
@@ -166,18 +160,20 @@ class TransactionAttempt:
         return self._result_in(stored[0][0], txn)
 
     def _receipt(self, txn: AppTransaction) -> dict[str, Any]:
+        if (store := self._ask_store(txn, store_name)) is None:
+            raise NotYet("the engine has yet to name its store")
         return {
             "call": self._call,
             "step": self._step,
-            "store": self._store_name,
+            "store": store,
             "execution_id": self._execution.id,
             "run": _run_of(self._execution),
-            "check_at": txn.timestamp(self.store.now() + _FIRST_CHECK_SECONDS),
+            "check_at": txn.timestamp(self._store.now() + _FIRST_CHECK_SECONDS),
         }
 
-    def _claim(self, txn: AppTransaction) -> Sequence[str] | None:
+    def _claim(self, txn: AppTransaction, receipt: dict[str, Any]) -> Sequence[str] | None:
         """Insert the receipt, and give the settings that did it. None means that it was there."""
-        claim, receipt = f"{_INSERT} DO NOTHING", self._receipt(txn)
+        claim = f"{_INSERT} DO NOTHING"
         try:
             if txn.is_sqlite:
                 return () if txn.change(claim, **receipt) else None
@@ -186,11 +182,10 @@ class TransactionAttempt:
             error.add_note(f"If durable_receipts is missing, {self._connector.how_to_create}.")
             raise
 
-    def _perform(self, txn: AppTransaction, settings: Any) -> None:
+    def _perform(self, txn: AppTransaction, receipt: dict[str, Any], settings: Any) -> None:
         if self._failed_commit is not None:
             raise self._failed_commit  # There was no receipt, so it didn't happen.
-        ask = partial(self._ask_store, self._is_still_ours)
-        if not (ask() if self.store.local else txn.blocking(ask)):
+        if not self._ask_store(txn, self._is_still_ours):
             # The store takes nothing more from this run, so the error is never recorded.
             raise Conflict(f"execution {self._execution.id!r} has ended, or has another worker")
         self._check_cancelled()
@@ -198,7 +193,8 @@ class TransactionAttempt:
             value = self._code(txn)
         data = self._shape.encode(value)
         self._result = self._shape.decode(data)
-        if not self._complete(txn, settings, self._keys.encrypt(data, self._call, self._step)):
+        receipt["result"] = self._keys.encrypt(data, self._call, self._step)
+        if not _complete(txn, receipt, settings):
             raise RuntimeError(
                 f"step {self._step!r} lost its receipt, so nothing was committed; it must not "
                 "roll back through the driver, or change durable_receipts"
@@ -211,20 +207,6 @@ class TransactionAttempt:
             self._failed_commit, self._may_have_committed = error, True
             raise NotYet(brief(error)) from error
         self._committed = True
-
-    def _complete(self, txn: AppTransaction, settings: Sequence[str], result: bytes) -> bool:
-        """Put the result in the receipt, if that is still as it was inserted."""
-        if txn.is_sqlite:
-            update = f"UPDATE {{receipts}} SET result = :result WHERE {_IS_THIS} AND result IS NULL"
-            return txn.change(update, call=self._call, step=self._step, result=result) == 1
-        # An UPDATE would search the table, and at SERIALIZABLE that conflicts with other steps.
-        with _under(txn, settings):
-            return txn.query(
-                f"{_INSERT} DO UPDATE SET result = :result WHERE receipt.result IS NULL "
-                "RETURNING result IS NOT NULL",
-                result=result,
-                **self._receipt(txn),
-            ) == [(True,)]
 
     def _stored(self, txn: AppTransaction) -> list[tuple[Any, ...]]:
         select = f"SELECT result FROM {{receipts}} WHERE {_IS_THIS}"
@@ -254,32 +236,36 @@ class TransactionAttempt:
             return False
         return (stored.token, stored.epoch) == (ours.token, ours.epoch)
 
-    def _ask_store(self, query: Callable[[Reader], T]) -> T:
+    def _ask_store(self, txn: AppTransaction, query: Callable[[Reader], T]) -> T:
+        ask = partial(self._store.read, query)
         try:
-            return self.store.read(query)
+            return ask() if self._store.local else txn.blocking(ask)
         except StoreError as error:
             raise NotYet(brief(error)) from error
 
 
-@contextlib.contextmanager
-def _under(txn: AppTransaction, settings: Sequence[str]) -> Iterator[None]:
-    """Undo a step's ``SET LOCAL`` for one block. Its deferred triggers need it back afterwards."""
+def _complete(txn: AppTransaction, receipt: dict[str, Any], settings: Sequence[str]) -> bool:
+    """Put the result in a receipt, if that is still as it was inserted under these settings."""
+    fill = "SET result = :result WHERE receipt.result IS NULL"
+    if txn.is_sqlite:
+        return txn.change(f"UPDATE {{receipts}} AS receipt {fill} AND {_IS_THIS}", **receipt) == 1
+    # Undo the step's SET LOCAL for this one statement. Its deferred triggers need it back.
     [steps_own] = txn.query(f"SELECT {_CURRENT_SETTINGS}")
-    if steps_own == settings:
-        yield
-        return
-    first = next(n for n, value in enumerate(settings) if value != steps_own[n])
-
-    def apply(values: Sequence[str]) -> None:
-        for name, value in zip(_SETTINGS[first:], values[first:], strict=True):
-            txn.query("SELECT set_config(:name, :value, true)", name=name, value=value)
-
-    apply(settings)
-    yield
-    apply(steps_own)
+    _change_settings(txn, steps_own, settings)
+    # An UPDATE would search the table, and at SERIALIZABLE that conflicts with other steps.
+    rows = txn.query(f"{_INSERT} DO UPDATE {fill} RETURNING result IS NOT NULL", **receipt)
+    _change_settings(txn, settings, steps_own)
+    return rows == [(True,)]
 
 
-def due(store: str, now: float, txn: AppTransaction) -> list[tuple[Any, ...]]:
+def _change_settings(txn: AppTransaction, old: Sequence[str], new: Sequence[str]) -> None:
+    for name, _, value in dropwhile(
+        lambda it: it[1] == it[2], zip(_SETTINGS, old, new, strict=True)
+    ):
+        txn.query("SELECT set_config(:name, :value, true)", name=name, value=value)
+
+
+def due(store: str | None, now: float, txn: AppTransaction) -> list[tuple[Any, ...]]:
     """A page of the store's receipts that it is time to look at."""
     return txn.query(
         "SELECT call, execution_id, run FROM {receipts} WHERE store = :store AND check_at <= :now "

@@ -11,13 +11,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import trio
 
 from .._api.engine import Engine, runtime_of
 from .._api.health import Gauge, health_of
-from .._checks import check_name, shown
 from .._records.execution import Status
 from .._steps.loops import STUCK_SECONDS, stuck_seconds
 from .._stores.interface import Reader
@@ -53,6 +52,24 @@ class Probes:
         # The latest pulse of each process that is at work, and when it came.
         self._pulses: dict[int, tuple[Pulse, float]] = {}
         self._gauge: Gauge[_Measures] | None = None
+
+    @contextlib.contextmanager
+    def serving(self, host: str | None, port: int) -> Iterator[Self]:
+        """Serve the three paths for the length of the block, by default on loopback."""
+        try:
+            server = _ProbeServer(host := host or "127.0.0.1", port, self)
+        except OSError as error:
+            raise ValueError(
+                f"the health port can't listen on {host}, port {port}: {error.strerror}; give "
+                "another --health-port or --health-host"
+            ) from None
+        self.address = f"{host}, port {server.server_address[1]}"
+        with server:
+            threading.Thread(target=server.serve_forever, name="health port", daemon=True).start()
+            try:
+                yield self
+            finally:
+                server.shutdown()
 
     async def follow(self, pid: int, ask: Callable[[], Awaitable[Pulse | None]]) -> None:
         """Count a process as working until this is cancelled, or the process gives None."""
@@ -132,35 +149,10 @@ _Measures = tuple[dict[Status, int], dict[tuple[str, str], tuple[int, float]]]
 def _measure(reader: Reader) -> _Measures:
     """The counts by status, and the depth and age of each function's queue at each target."""
     queues: dict[tuple[str, str], tuple[int, float]] = {}
-    after = None
-    while page := reader.executions(limit=1000, status=Status.QUEUED, after=after):
-        for each in page:
-            count, seconds = queues.get(key := (each.function, each.target), (0, 0))
-            queues[key] = count + 1, max(seconds, reader.now - each.ticket / 1e9)
-        after = page[-1].id, page[-1].serial
+    for route, (waiting, since) in reader.queues().items():
+        count, seconds = queues.get(key := (route.function, route.target), (0, 0))
+        queues[key] = count + waiting, max(seconds, reader.now - since)
     return reader.counts(), queues
-
-
-@contextlib.contextmanager
-def open_health_port(host: str, port: int) -> Iterator[Probes]:
-    """Serve the three paths for the length of the block."""
-    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port <= 65535:
-        raise ValueError(f"health_port must be a number from 0 to 65535, got {shown(port)}")
-    probes, host = Probes(), check_name(host, "health_host").strip().strip("[]")
-    try:
-        server = _ProbeServer(host, port, probes)
-    except OSError as error:
-        raise ValueError(
-            f"the health port can't listen on {host}, port {port}: {error.strerror}; give another "
-            "--health-port or --health-host"
-        ) from None
-    with server:
-        threading.Thread(target=server.serve_forever, name="health port", daemon=True).start()
-        try:
-            probes.address = f"{host}, port {server.server_address[1]}"
-            yield probes
-        finally:
-            server.shutdown()
 
 
 class _ProbeServer(ThreadingTCPServer):

@@ -7,23 +7,14 @@ import difflib
 import inspect
 import logging
 import os
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Collection,
-    Iterable,
-    Mapping,
-    Sequence,
-)
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import attrs
 import trio
 
 from .._api.engine import Engine, open_engine, runtime_of
+from .._checks import check_count, check_name, shown
 from .._functions.function import AnyFunction, Function, Loop
 from .._processes.loading import (
     LoadError,
@@ -34,70 +25,82 @@ from .._processes.loading import (
     users_traceback,
 )
 from .._processes.stopping import Stop, run_until_signalled
-from .._steps.contexts import Contexts
 from .._steps.loops import run_on_asyncio
-from .._steps.steps import Hook, check_around_step
 from .._stores.cipher import Cipher
-from .._stores.location import Location, is_url
-from .._worker.options import Options
+from .._stores.location import is_url
+from .._worker.options import Options, check_targets
 from ..scheduling._nursery import QuietNursery
 
 logger = logging.getLogger("trio_durable")
 
-# The options of `open_engine` that are plain data. The others are given as references.
+# The options of `open_engine` that are plain data, and those that are "module:name" references.
 _PLAIN = ("targets", "concurrency", "linger", "grace", "retention", "threads", "loop")
+REFERENCES = ("functions", "dependencies", "converter", "propagate", "around_step")
+_OTHERS = ("store", "keys", "processes", "health_port", "health_host")
 
 
-@attrs.frozen(kw_only=True)
-class WorkerSettings:
-    """What `open_engine` takes, in a form that can be handed to another process."""
+class WorkerSettings(dict[str, Any]):
+    """A worker's options, checked, in a form that can be handed to another process."""
 
-    store: str = attrs.field(repr=False)
-    keys: list[str] = attrs.field(repr=False)
-    options: dict[str, Any]
-    # The rest are "module:name" references.
-    functions: str
-    dependencies: str | None
-    converter: str | None
-    propagate: list[str]
-    around_step: list[str]
-    # For a framework: a function that each process calls before it imports anything else. It gives
-    # dependencies and `around_step` hooks, which go before the user's.
-    prepare: str | None
+    def __repr__(self) -> str:
+        return "<a worker's settings>"  # They hold keys, and perhaps a password.
+
+    def load(self, option: str) -> Any:
+        """Import what an option refers to, in the form that `open_engine` takes."""
+        given: Any = self.get(option)
+        match option:
+            case "functions":
+                return load_functions(given)
+            case "propagate" | "around_step":
+                return _load_each(given, option)
+            case "converter" if given:
+                return load_converter(given)
+        return given and load(given, option)
+
+    def for_engine(self) -> dict[str, Any]:
+        """The options of `Options`, but for the dependencies, which have to be opened."""
+        loaded = {name: self.load(name) for name in REFERENCES if name != "dependencies"}
+        return {name: self[name] for name in _PLAIN} | loaded
 
 
-def check_settings(
-    store: Location,
-    functions: str,
-    *,
-    dependencies: str | None = None,
-    converter: str | None = None,
-    propagate: Iterable[str] = (),
-    around_step: Iterable[str] = (),
-    prepare: str | None = None,
-    keys: Sequence[str] | None = None,
-    **options: Any,
-) -> WorkerSettings:
+def check_settings(store: object, functions: object, **options: Any) -> WorkerSettings:
     """Check the options here, where a mistake is reported once. Nothing is imported yet."""
-    known = [*_PLAIN, "dependencies", "converter", "propagate", "around_step", "keys"]
-    refuse_unknown_options("a worker", options, known)
-    checked = Options(**options)
-    if not checked.targets:
-        raise ValueError(
-            "targets is empty, so the workers would run nothing; name a target, or leave the "
-            'option out for "default"'
-        )
-    return WorkerSettings(
-        store=os.fspath(store if is_url(store) else Path(store).expanduser().absolute()),
-        keys=Cipher.from_keys(keys).to_keys(),
-        options={name: getattr(checked, name) for name in _PLAIN},
-        functions=importable(functions, "functions"),
-        dependencies=None if dependencies is None else importable(dependencies, "dependencies"),
-        converter=None if converter is None else importable(converter, "converter"),
-        propagate=_references(propagate, "propagate"),
-        around_step=_references(around_step, "around_step"),
-        prepare=prepare,
-    )
+    defaults = {name: getattr(Options(), name) for name in _PLAIN}
+    given = dict.fromkeys(REFERENCES + _OTHERS) | options | {"store": store, "functions": functions}
+    return WorkerSettings(defaults | {name: check_setting(name, given[name]) for name in given})
+
+
+def check_setting(name: str, value: Any) -> Any:
+    """One option, as `WorkerSettings` holds it."""
+    refuse_unknown_options("a worker", [name], _PLAIN + REFERENCES + _OTHERS)
+    match name:
+        case "store":
+            return os.fspath(value if is_url(value) else Path(value).expanduser().absolute())
+        case "keys":
+            return Cipher.from_keys(value).to_keys()
+        case "propagate" | "around_step":
+            several = isinstance(value, Iterable) and not isinstance(value, str)
+            return [importable(it, name) for it in (value if several else filter(None, [value]))]
+        case "targets":
+            if targets := check_targets(value):
+                return targets
+            raise ValueError(
+                "targets is empty, so the workers would run nothing; name a target, or leave the "
+                'option out for "default"'
+            )
+        case _ if name in _PLAIN:
+            return getattr(Options(**{name: value}), name)
+        case _ if value is None and name != "functions":
+            return None
+        case "processes":
+            return check_count(value, name)
+        case "health_host":
+            return check_name(value, name).strip().strip("[]")
+        case "health_port":
+            if type(value) is not int or not 0 <= value <= 65535:
+                raise ValueError(f"{name} must be a number from 0 to 65535, got {shown(value)}")
+            return value
+    return importable(value, name)
 
 
 def refuse_unknown_options(taker: str, given: Iterable[str], known: Collection[str]) -> None:
@@ -106,11 +109,6 @@ def refuse_unknown_options(taker: str, given: Iterable[str], known: Collection[s
         likely = difflib.get_close_matches(unknown[0], known, 1)
         remedy = f"did you mean {likely[0]!r}?" if likely else f"there are {', '.join(known)}"
         raise TypeError(f"{taker} has no option {unknown[0]!r}; {remedy}")
-
-
-def _references(given: Any, what: str) -> list[str]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    return [importable(each, what) for each in (given if several else [given])]
 
 
 # Loading what the settings name.
@@ -125,37 +123,32 @@ def load_functions(reference: str) -> list[AnyFunction]:
     )
 
 
-def load_variables(references: Sequence[str]) -> list[ContextVar[Any]]:
-    """The variables for ``propagate``. Each reference names one, or a list of them."""
-    return _load_each(references, "propagate", Contexts)
-
-
-def load_hooks(references: Sequence[str]) -> list[Hook]:
-    """The hooks for ``around_step``. Each reference names one, or a list of them."""
-    return _load_each(references, "around_step", check_around_step)
-
-
-def _load_each(references: Sequence[str], what: str, check: Callable[[Any], object]) -> list[Any]:
+def _load_each(references: list[str], what: str) -> list[Any]:
+    """Each reference names a context variable or a hook, or a list of them."""
     loaded: list[Any] = []
     for reference in references:
         found = load(reference, what)
         loaded += found if isinstance(found, list | tuple) else [found]
         try:
-            check(loaded)
+            Options(**{what: loaded})  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:
             raise LoadError(f"{reference} won't do: {error}") from None
     return loaded
 
 
 def open_dependencies(
-    reference: str | None, loop: Loop
+    reference: str | None, loop: Loop, first: Iterable[object] = ()
 ) -> contextlib.AbstractAsyncContextManager[Any]:
-    """A list of them, or a function that gives one, or a context manager that does."""
-    return _open(reference) if loop == "trio" or reference is None else _open_on_asyncio(reference)
+    """A list of them, or a function that gives one, or a context manager that does.
+
+    :param first: A framework's own, which go before those.
+    """
+    opening = _open(reference, first)
+    return opening if loop == "trio" or reference is None else _open_on_asyncio(opening)
 
 
 @contextlib.asynccontextmanager
-async def _open(reference: str | None) -> AsyncIterator[Any]:
+async def _open(reference: str | None, first: Iterable[object]) -> AsyncIterator[Any]:
     found: Any = () if reference is None else load(reference, "dependencies")
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -174,7 +167,10 @@ async def _open(reference: str | None) -> AsyncIterator[Any]:
                 "return the list, or yield it under @contextlib.asynccontextmanager"
             )
         try:
-            found = found if isinstance(found, Collection) else list(found)
+            if isinstance(found, Mapping):
+                found = {**{type(it): it for it in first}, **found}
+            elif first or not isinstance(found, Collection):
+                found = [*first, *found]
             Options(dependencies=found)
         except (TypeError, ValueError) as error:
             raise LoadError(f"{reference} won't do: {error}") from None
@@ -182,7 +178,9 @@ async def _open(reference: str | None) -> AsyncIterator[Any]:
 
 
 @contextlib.asynccontextmanager
-async def _open_on_asyncio(reference: str) -> AsyncIterator[Any]:
+async def _open_on_asyncio(
+    opening: contextlib.AbstractAsyncContextManager[Any],
+) -> AsyncIterator[Any]:
     """A client or pool belongs to the loop that made it, and some to the very task."""
     token = trio.lowlevel.current_trio_token()
     block_ended: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -190,7 +188,7 @@ async def _open_on_asyncio(reference: str) -> AsyncIterator[Any]:
     ready = trio.Event()
 
     async def hold() -> None:
-        async with _open(reference) as dependencies:
+        async with opening as dependencies:
             made.append(dependencies)
             token.run_sync_soon(ready.set)
             await asyncio.wrap_future(block_ended)
@@ -225,33 +223,22 @@ def log_to_stderr() -> None:
 def serve(settings: WorkerSettings, beside: Callable[[Engine], Awaitable[object]]) -> None:
     """Run an engine until SIGTERM or SIGINT, then drain it. ``beside`` runs until that signal."""
     # Before trio starts, as in any script, and so that Ctrl-C stops a slow import.
-    prepare: Any = None if settings.prepare is None else load(settings.prepare, "prepare")
-    first_dependencies, first_hooks = ((), ()) if prepare is None else prepare()
-    functions = load_functions(settings.functions)
-    converter = None if settings.converter is None else load_converter(settings.converter)
-    propagate, hooks = load_variables(settings.propagate), load_hooks(settings.around_step)
+    prepare = settings.load("prepare")
+    dependencies, hooks = prepare() if prepare else ((), ())
+    options = settings.for_engine()
+    options["around_step"][:0] = hooks
     log_to_stderr()
 
     async def work(stop: Stop) -> None:
-        async with open_dependencies(settings.dependencies, settings.options["loop"]) as found:
+        reference, keys = settings["dependencies"], settings["keys"]
+        async with open_dependencies(reference, settings["loop"], dependencies) as found:
             logger.disabled = False  # Making them may have set logging up.
-            if isinstance(found, Mapping):
-                dependencies: Any = {**{type(it): it for it in first_dependencies}, **found}
-            else:
-                dependencies = [*first_dependencies, *found]
             async with open_engine(
-                settings.store,
-                functions,
-                dependencies=dependencies,
-                converter=converter,
-                propagate=propagate,
-                around_step=[*first_hooks, *hooks],
-                keys=settings.keys,
-                **settings.options,
+                settings["store"], dependencies=found, keys=keys, **options
             ) as engine:
                 runtime_of(engine).options.signalled = lambda: stop.requested
                 stop.work_began = True
                 await stop.cancels(beside, engine)
                 await stop.event.wait()
 
-    run_until_signalled(work, settings.options["grace"])
+    run_until_signalled(work, settings["grace"])

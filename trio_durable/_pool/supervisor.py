@@ -9,7 +9,6 @@ import socket
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
-import attrs
 import trio
 
 from .._api.engine import Engine, open_engine
@@ -19,7 +18,7 @@ from .._processes.child import ParentLink, refuse_during_import
 from .._processes.stopping import EXIT_SECONDS, run_until_signalled
 from .._processes.supervisor import Supervisor
 from .._stores.location import Location
-from .probes import Probes, Pulse, open_health_port, pulse_of
+from .probes import Probes, Pulse, pulse_of
 from .serving import WorkerSettings, check_settings, log_to_stderr, serve
 
 logger = logging.getLogger("trio_durable")
@@ -96,35 +95,30 @@ async def open_worker_pool(
 
 
 def _supervisor(settings: WorkerSettings, **options: Any) -> Supervisor:
-    grace = settings.options["grace"]
-    return Supervisor(serve_in_pool, attrs.asdict(settings), grace=grace, **options)
+    return Supervisor(serve_in_pool, settings, grace=settings["grace"], **options)
 
 
-def run_worker(
-    store: Location,
-    functions: str,
-    *,
-    processes: int | None = None,
-    health_port: int | None = None,
-    health_host: str = "127.0.0.1",
-    **options: Any,
-) -> None:
-    """Be ``trio-durable worker`` until a signal. The options are those of `check_settings`."""
+def run_worker(store: Location, functions: str, prepare: str | None = None, **options: Any) -> None:
+    """Be ``trio-durable worker`` until a signal. The options are those of `check_settings`.
+
+    :param prepare: For a framework: a function that each process calls before it imports anything
+        else. It gives dependencies and ``around_step`` hooks, which go before the user's.
+    """
     settings = check_settings(store, functions, **options)
-    size = None if processes is None else check_count(processes, "processes")
+    settings["prepare"] = prepare
     with contextlib.ExitStack() as stack:
         probes, ready = None, f"ready: running {functions}"
-        if health_port is not None:
-            probes = stack.enter_context(open_health_port(health_host, health_port))
+        if (port := settings["health_port"]) is not None:
+            probes = stack.enter_context(Probes().serving(settings["health_host"], port))
             ready += f"; health on {probes.address}"
-        if size is None:
+        if settings["processes"] is None:
             serve(settings, functools.partial(_work_alone, probes, ready))
         else:
             log_to_stderr()
             # The workers have their own deadline, and this process must be there to enforce it.
             run_until_signalled(
-                lambda stop: stop.cancels(_keep_pool, settings, size, probes, ready),
-                settings.options["grace"] + EXIT_SECONDS,
+                lambda stop: stop.cancels(_keep_pool, settings, probes, ready),
+                settings["grace"] + EXIT_SECONDS,
             )
 
 
@@ -135,17 +129,15 @@ async def _work_alone(probes: Probes | None, ready: str, engine: Engine) -> None
             await probes.follow(os.getpid(), functools.partial(pulse_of, engine))
 
 
-async def _keep_pool(
-    settings: WorkerSettings, size: int, probes: Probes | None, ready: str
-) -> None:
+async def _keep_pool(settings: WorkerSettings, probes: Probes | None, ready: str) -> None:
     attend = {} if probes is None else {"attend": functools.partial(_take_pulses, probes)}
     async with contextlib.AsyncExitStack() as stack:
-        await stack.enter_async_context(_supervisor(settings, **attend).running(size))
+        await stack.enter_async_context(
+            _supervisor(settings, **attend).running(settings["processes"])
+        )
         if probes is not None:
-            client = await stack.enter_async_context(
-                open_engine(settings.store, keys=settings.keys)
-            )
-            stack.enter_context(probes.measuring(client))
+            client = open_engine(settings["store"], keys=settings["keys"])
+            stack.enter_context(probes.measuring(await stack.enter_async_context(client)))
         logger.info("%s", ready)
         await trio.sleep_forever()
 
@@ -183,4 +175,4 @@ def serve_in_pool(settings: dict[str, Any], parent: ParentLink) -> None:
                     with contextlib.suppress(OSError):
                         parent.socket.shutdown(socket.SHUT_WR)  # Its silence is no stuck loop.
 
-    serve(WorkerSettings(**settings), give_pulses)
+    serve(WorkerSettings(settings), give_pulses)

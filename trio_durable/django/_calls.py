@@ -1,12 +1,19 @@
-"""What a project's views and tests call."""
+"""What a project's views, steps and tests call."""
 
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, Unpack, overload
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, overload
 
-from .._api.starts import StartKeywords, StartOptions
+from django.db.transaction import atomic
+
+from .._api.decorator import function
+from .._appdb.database import StartsWithOptions
 from .._checks import Duration
 from .._client import Client
-from .._functions.function import Function
-from ._project import is_under_test, project
+from .._functions.function import AnyFunction, Function, definition_of, is_async
+from .._steps.info import Info
+from ._project import DJANGO, is_under_test, project
 
 if TYPE_CHECKING:
     from ..testing._engine import Replacements
@@ -14,21 +21,43 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 
-class Starter:
+def transaction(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a ``def`` step whose changes through Django's ORM take effect exactly once.
+
+    It runs in an atomic block. Its changes commit with its result when it returns, and a call that
+    runs again gives that result. If it raises, or its result can't be stored, they are rolled back.
+    Called directly, it is the plain function in an atomic block.
+
+    :param options: Those of :func:`~trio_durable.function`.
+    """
+    make_step = function(**options)
+
+    def decorate(written: Callable[..., Any]) -> AnyFunction:
+        if not inspect.isroutine(written) or isinstance(written, Function) or is_async(written):
+            raise TypeError(
+                "@transaction takes a plain def, in place of @function, as Django has no async "
+                f"transactions; got {written!r}"
+            )
+
+        @wraps(written)
+        def directly(*args: Any, **kwargs: Any) -> Any:
+            with atomic(project().alias):
+                return written(*args, **kwargs)
+
+        def by_engine(info: Info, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+            code = partial(written if plain is directly else plain, *args, **kwargs)
+            return DJANGO.attempt(definition, info, plain, lambda _: code())
+
+        step: AnyFunction = make_step(written)
+        definition = definition_of(step)
+        definition.plain, definition.caller = directly, by_engine
+        return step
+
+    return decorate if fn is None else decorate(fn)
+
+
+class Starter(StartsWithOptions):
     """What `with_options` gives. It can be made as a module is imported, and kept."""
-
-    def __init__(self, *options: StartKeywords) -> None:
-        self._options = options
-
-    def with_options(self, **options: Unpack[StartKeywords]) -> Self:
-        """Have `start` apply what the engine chains on `Engine.start`.
-
-        The options are ``priority``, ``timeout``, ``target``, ``delay``, ``tags``, ``reuse`` and
-        ``with_message``, which is a topic, a value and, optionally, a key. ``timeout`` and
-        ``delay`` count from when a worker carries the start out.
-        """
-        StartOptions().changed(**options)
-        return type(self)(*self._options, options)
 
     @overload
     def start(
@@ -42,33 +71,24 @@ class Starter:
         :raises SerializationError: If an argument doesn't fit. Nothing is written.
         :raises StoreError: If the workers have keys, and this process has none.
         """
-        database = project().database
-        for options in self._options:
-            database = database.with_options(**options)
-        database.start(id, fn, args, kwargs)
-
-    def send(
-        self,
-        id: str,
-        topic: str,
-        value: object,
-        /,
-        *,
-        key: str | None = None,
-        hold: Duration | None = None,
-    ) -> None:
-        """`Engine.send`, once, if and only if Django's current transaction commits."""
-        project().database.send(id, topic, value, key, hold)
-
-    def resolve(
-        self, id: str, name: str, value: object, /, *, hold: Duration | None = None
-    ) -> None:
-        """`Engine.resolve`, if and only if Django's current transaction commits."""
-        project().database.resolve(id, name, value, hold)
+        project().database.add(
+            lambda rows: rows.start(id, fn, args, kwargs, self._options, self._message)
+        )
 
 
-_plain = Starter()
-start, send, resolve, with_options = _plain.start, _plain.send, _plain.resolve, _plain.with_options
+def send(
+    id: str, topic: str, value: object, /, *, key: str | None = None, hold: Duration | None = None
+) -> None:
+    """`Engine.send`, once, if and only if Django's current transaction commits."""
+    project().database.add(lambda rows: rows.send(id, topic, value, key, hold))
+
+
+def resolve(id: str, name: str, value: object, /, *, hold: Duration | None = None) -> None:
+    """`Engine.resolve`, if and only if Django's current transaction commits."""
+    project().database.add(lambda rows: rows.resolve(id, name, value, hold))
+
+
+start, with_options = Starter().start, Starter().with_options
 
 
 def client() -> Client:

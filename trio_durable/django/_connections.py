@@ -1,7 +1,7 @@
 """Django's connections in a worker: who has which, and transactions on them.
 
 Django ties a connection to the thread that made it, and a worker's threads come and go. So the
-connections are kept here, and lent to a thread for the length of a step or of a query of our own.
+connections are kept here, and lent to a thread for the length of a step.
 """
 
 import asyncio
@@ -105,16 +105,11 @@ class OrmTransaction(AppTransaction):
     """The transaction that a connection is in: the project's own, or one of ours after `start`."""
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
-        self.is_sqlite = connection.vendor == "sqlite"
+        connection.ensure_connection()
+        self.is_sqlite, self.driver = connection.vendor == "sqlite", connection.connection
         self._connection = connection
         self._atomic: transaction.Atomic | None = None
         self._committed = False
-
-    @property
-    def driver(self) -> Any:
-        """The driver's own connection."""
-        self._connection.ensure_connection()
-        return self._connection.connection
 
     def _send(self, statement: str, values: dict[str, Any]) -> tuple[Sequence[Any], int]:
         parameters: list[Any] = []
@@ -167,51 +162,43 @@ class OrmTransaction(AppTransaction):
 
 
 class OrmConnector(AppConnector):
-    """Transactions on one of Django's connections, from any thread.
+    """Transactions on the calling thread's connection.
 
-    :param is_own: Whether nobody else uses the connection, or closes it.
+    :param is_own: Whether nobody else uses that connection, or closes it.
     """
 
     how_to_create = "run manage.py migrate"
 
-    def __init__(self, connection: BaseDatabaseWrapper, *, is_own: bool = False) -> None:
-        super().__init__()
-        self.name = f"database {connection.alias!r}"
-        self._connection, self._is_own = connection, is_own
-        self._in_use = False
-        self._kept: object = connection.connection
+    def __init__(self, alias: str, *, is_own: bool = False) -> None:
+        self.name = f"database {alias!r}"
+        self._alias, self._is_own = alias, is_own
+        # The driver's connection, if the latest transaction found one open.
+        self._kept: object = None
 
     @contextlib.contextmanager
     def begin(self, *, write: bool) -> Iterator[OrmTransaction]:
         """A transaction that is rolled back unless the block commits it."""
-        txn, self._in_use = OrmTransaction(self._connection), True
-        try:
-            with lent([self._connection]), contextlib.ExitStack() as stack:
-                stack.callback(txn.discard)
-                # With ``transaction_mode``, even a block that only reads would take SQLite's lock.
-                if write or not txn.is_sqlite:
-                    txn.start()
-                yield txn
-        finally:
-            self._in_use = False
-            if getattr(self._connection, "pool", None):
-                self.close()
+        connection = connections[self._alias]
+        self._kept, txn = connection.connection, OrmTransaction(connection)
+        with contextlib.ExitStack() as stack:
+            if getattr(connection, "pool", None):
+                stack.callback(self.close)
+            stack.callback(txn.discard)
+            # With ``transaction_mode``, even a block that only reads would take SQLite's lock.
+            if write or not txn.is_sqlite:
+                txn.start()
+            yield txn
 
     def is_passing(self, error: Exception) -> bool:
         """Also if a connection that had been kept open turns out to be lost."""
-        # Django drops such a connection as it leaves the atomic block, or here.
-        kept, self._kept = self._kept, None
-        if (
-            kept is not None
-            and self._connection.connection is kept
-            and not self._connection.is_usable()
-        ):
-            self._connection.close()
-        was_lost = kept is not None and self._connection.connection is not kept
-        return was_lost or super().is_passing(error)
+        connection = connections[self._alias]
+        # Django may have replaced it already, as it left the atomic block.
+        if self._kept and (connection.connection is not self._kept or not connection.is_usable()):
+            connection.close()
+            return True
+        return super().is_passing(error)
 
     def close(self) -> None:
         """Close the connection, if it is this connector's own."""
-        if self._is_own and not self._in_use:
-            with lent([self._connection]):
-                self._connection.close()
+        if self._is_own:
+            connections[self._alias].close()

@@ -8,10 +8,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any
 
-import cattrs
 import django
 from django.apps import apps
 from django.conf import settings
@@ -23,36 +21,24 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.dispatch import receiver
 
 from .._appdb.connector import AppConnector
-from .._appdb.database import AppDatabase
-from .._checks import check_count, shown
+from .._appdb.database import AppDatabase, DatabaseKind, OutboxRows
+from .._appdb.keys import rekey
+from .._appdb.receipts import TransactionAttempt
 from .._client import Client, connect
 from .._errors import DurableError
-from .._functions.function import AnyFunction
-from .._pool.serving import check_settings, load_functions, load_hooks, load_variables
-from .._processes.loading import load, load_converter, split_reference
+from .._functions.function import Definition
+from .._pool.serving import REFERENCES, check_setting, check_settings
+from .._processes.loading import load, split_reference
+from .._steps.info import Info
 from .._steps.steps import Hook
 from .._worker.options import Options
 from ._connections import OrmConnector, OrmTransaction, StepConnections
 
+DJANGO = DatabaseKind(
+    "ProjectDatabase, which manage.py durable_worker and run_pending() supply", (), {}
+)
+
 _EXAMPLE = 'TRIO_DURABLE = {"store": BASE_DIR / "state", "functions": "shop.workflows:functions"}'
-
-
-def _check_port(port: object) -> None:
-    if type(port) is not int or not 0 <= port < 2**16:
-        raise ValueError(f"a port is a number up to 65535, got {shown(port)}")
-
-
-def _check_host(host: object) -> None:
-    if not isinstance(host, str):
-        raise TypeError(f"a host is a name or an address, got {shown(host)}")
-
-
-# The worker's options that are for its first process alone.
-_OF_THE_COMMAND: dict[str, Callable[[Any], object]] = {
-    "processes": functools.partial(check_count, what="processes"),
-    "health_port": _check_port,
-    "health_host": _check_host,
-}
 
 
 @contextlib.contextmanager
@@ -71,57 +57,46 @@ def _checked(given: object) -> dict[str, Any]:
             raise ImproperlyConfigured(f"TRIO_DURABLE[{key!r}] is missing; write {_EXAMPLE}")
     # Django's async ORM, and what else its projects use, is for asyncio.
     options = {"loop": "asyncio"} | {k: v for k, v in given.items() if v is not None}
-    # One at a time, so that the error can name it.
     for key, value in options.items():
         with _naming(key):
-            if key in _OF_THE_COMMAND:
-                _OF_THE_COMMAND[key](value)
-            elif key == "prepare":
-                raise TypeError("a worker has no such option")
-            else:
-                check_settings(**{"store": "store", "functions": "module:name", key: value})
+            options[key] = check_setting(key, value)
     return options
 
 
 class ProjectDatabase(AppDatabase):
     """The database to which the project's routers send the two tables."""
 
-    # Whether a step may find itself inside a transaction that it doesn't commit.
+    # In a test, the steps and the outbox share its connection and its transaction.
     in_test = False
 
     def __init__(self, project: "Project") -> None:
-        self.alias = project.alias
-        super().__init__(
-            keys=project.worker.keys,
-            converter=project.converter,
-            propagate=project.propagate,
-            # On SQLite each holds the write lock.
-            steps_at_once=1 if connections[self.alias].vendor == "sqlite" else sys.maxsize,
-        )
+        self._alias = project.alias
+        rows = OutboxRows(project.settings["keys"], **project.load("converter", "propagate"))
+        is_sqlite = connections[self._alias].vendor == "sqlite"  # Each step holds its write lock.
+        super().__init__(DJANGO, rows, 1 if is_sqlite else sys.maxsize)
 
-    def start(self, id: str, fn: object, args: Any, kwargs: Any) -> None:
-        """Add a start to the current transaction."""
-        self._add(self._start_row(id, fn, args, kwargs))
-
-    def send(self, *arguments: Any) -> None:
-        """Add a message to the current transaction."""
-        self._add(self._send_row(*arguments))
-
-    def resolve(self, *arguments: Any) -> None:
-        """Add a promise's value to the current transaction."""
-        self._add(self._resolve_row(*arguments))
-
-    def _add(self, columns: dict[str, Any]) -> None:
-        if self._may_lack_keys():
-            self._refuse_if_engines_have_keys(OrmTransaction(connections[self.alias]))
-        model("OutboxRow").objects.using(self.alias).create(**columns)
+    def add(self, make_row: Callable[[OutboxRows], dict[str, Any]]) -> None:
+        """Add a row of the outbox to the current transaction."""
+        columns = make_row(self._rows)
+        if self._rows.may_lack_keys():
+            self._rows.refuse_if_engines_have_keys(OrmTransaction(connections[self._alias]))
+        model("OutboxRow").objects.using(self._alias).create(**columns)
 
     def rekey(self) -> int:
         """Rewrite both tables under the first key, and say how many rows that changed."""
-        return self._rekey(OrmConnector(connections[self.alias]))
+        return rekey(OrmConnector(self._alias), self._rows.keys)
 
     def _relay_connector(self) -> AppConnector:
-        return OrmConnector(connections.create_connection(self.alias), is_own=True)
+        return OrmConnector(self._alias, is_own=not self.in_test)
+
+    def _attempt(self, step: Definition, info: Info, code: Any) -> Any:
+        if connections[self._alias].in_atomic_block and not self.in_test:
+            raise RuntimeError(
+                f"step {step.name!r} must commit by itself, but an around_step hook has opened an "
+                "atomic block; take that out"
+            )
+        connector, keys = OrmConnector(self._alias), self._rows.given_keys
+        return TransactionAttempt(info, step, connector, keys, code).run(self._admission)
 
 
 def model(name: str) -> Any:
@@ -132,69 +107,45 @@ def model(name: str) -> Any:
 class Project:
     """The setting, checked. What it refers to is imported when it is first needed."""
 
-    _client: Client | None
-    _opened: contextlib.ExitStack
-    _lock: threading.Lock
-
     def __init__(self, given: object) -> None:
-        self.options = _checked(given)
-        """What `run_worker` takes."""
-        self.worker = check_settings(
-            **{key: value for key, value in self.options.items() if key not in _OF_THE_COMMAND}
-        )
+        self.settings = check_settings(**_checked(given))
         self.alias: str = router.db_for_write(model("OutboxRow"))
         _check_database(connections[self.alias])
+        self._loaded: dict[str, Any] = {}
         self._will_close = False
         self._forget_client()
         os.register_at_fork(after_in_child=self._forget_client)
 
-    def _references(self) -> Iterator[tuple[str, str]]:
-        for key in "functions", "dependencies", "converter", "propagate", "around_step":
-            given = getattr(self.worker, key) or []
-            yield from ((key, each) for each in ([given] if isinstance(given, str) else given))
+    def _forget_client(self) -> None:
+        self._client: Client | None = None
+        self._opened = contextlib.ExitStack()
+        self._lock = threading.Lock()
+
+    def load(self, *keys: str) -> dict[str, Any]:
+        """What these options refer to."""
+        for key in keys:
+            if key not in self._loaded:
+                with _naming(key):
+                    self._loaded[key] = self.settings.load(key)
+        return {key: self._loaded[key] for key in keys}
 
     def find_modules(self) -> None:
         """Refuse a reference to a module that doesn't exist, without running any that does."""
-        for key, reference in self._references():
-            module = split_reference(reference)[0]
-            with contextlib.suppress(ModuleNotFoundError):
-                if module in sys.modules or importlib.util.find_spec(module) is not None:
-                    continue
-            with _naming(key):
-                load(reference, key)
+        for key in REFERENCES:
+            given = self.settings[key] or []
+            for reference in [given] if isinstance(given, str) else given:
+                module = split_reference(reference)[0]
+                with contextlib.suppress(ModuleNotFoundError):
+                    if module in sys.modules or importlib.util.find_spec(module) is not None:
+                        continue
+                with _naming(key):
+                    load(reference, key)
 
     def load_references(self) -> None:
         """Refuse a reference to what isn't there, or is of the wrong kind."""
-        _ = self.converter, self.propagate, self.around_step
+        loaded = self.load(*REFERENCES)
         with _naming("functions"):
-            Options(self.functions, converter=self.converter)
-        if self.worker.dependencies is not None:
-            with _naming("dependencies"):
-                load(self.worker.dependencies, "dependencies")
-
-    @functools.cached_property
-    def functions(self) -> list[AnyFunction]:
-        """Those that a worker runs."""
-        with _naming("functions"):
-            return load_functions(self.worker.functions)
-
-    @functools.cached_property
-    def converter(self) -> cattrs.Converter | None:
-        """The project's own, if it has one."""
-        with _naming("converter"):
-            return None if self.worker.converter is None else load_converter(self.worker.converter)
-
-    @functools.cached_property
-    def propagate(self) -> list[ContextVar[Any]]:
-        """The variables that starts carry."""
-        with _naming("propagate"):
-            return load_variables(self.worker.propagate)
-
-    @functools.cached_property
-    def around_step(self) -> list[Hook]:
-        """The project's own hooks."""
-        with _naming("around_step"):
-            return load_hooks(self.worker.around_step)
+            Options(loaded["functions"], converter=loaded["converter"])
 
     @functools.cached_property
     def database(self) -> ProjectDatabase:
@@ -205,39 +156,23 @@ class Project:
         """This process's client of the store, which is opened on first use."""
         with self._lock:
             if self._client is None:
-                opening = connect(
-                    self.worker.store,
-                    self.functions,
-                    converter=self.converter,
-                    keys=self.worker.keys,
-                    propagate=self.propagate,
-                )
+                loaded = self.load("functions", "converter", "propagate")
+                opening = connect(self.settings["store"], keys=self.settings["keys"], **loaded)
                 self._client = self._opened.enter_context(opening)
-                self._arrange_closing()
+            # Only now that the store's own handlers are registered, as the latest runs first.
+            if not self._will_close:
+                self._will_close = True
+                os.register_at_fork(before=self._close_client)
+                atexit.register(self._close_client)
             return self._client
 
-    def _arrange_closing(self) -> None:
-        # Only now that the store's own handlers are registered, as the latest runs first.
-        if not self._will_close:
-            self._will_close = True
-            os.register_at_fork(before=self._close_before_fork)
-            atexit.register(self._close_client)
-
-    def _close_before_fork(self) -> None:
+    def _close_client(self) -> None:
         """A child can't use an LMDB store that its parent had open, as under ``--preload``."""
         # A server forks on its main thread. Another thread's fork must disturb nobody's call.
         if threading.current_thread() is threading.main_thread():
-            self._close_client()
-
-    def _close_client(self) -> None:
-        with self._lock:
-            self._client = None
-            self._opened.close()
-
-    def _forget_client(self) -> None:
-        self._client = None
-        self._opened = contextlib.ExitStack()
-        self._lock = threading.Lock()
+            with self._lock:
+                self._client = None
+                self._opened.close()
 
 
 def _check_database(connection: BaseDatabaseWrapper) -> None:

@@ -16,8 +16,10 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import trio
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
@@ -27,9 +29,7 @@ from django.utils import timezone
 
 from .._api.engine import Engine
 from .._api.runtime import Runtime, open_runtime
-from .._appdb.connector import AppConnector
-from .._appdb.database import keys_for
-from .._appdb.outbox import Relay
+from .._appdb.receipts import name_store
 from .._checks import Duration, check_duration
 from .._client import Client, client_of
 from .._commit.writer import Writer
@@ -38,12 +38,13 @@ from .._inspect.views import Description
 from .._pool.serving import open_dependencies
 from .._records.execution import FINAL, Status
 from .._steps.info import Info
+from .._steps.loops import run_on_asyncio
 from .._stores.lmdb import LmdbStore
 from .._stores.lmdb.files import DATA, MARKER
 from .._worker.options import Options
 from ..testing._engine import Replacements, advance, options_for_tests
 from ..testing._time import VirtualTime
-from ._connections import OrmConnector, OrmTransaction, is_in_thread, lent
+from ._connections import is_in_thread, lent
 from ._project import ProjectDatabase, model, project
 
 # Nothing runs while a test waits for its client, so such a wait would never end.
@@ -55,26 +56,19 @@ _ROUNDING = 0.005
 _STAMP = {"call": "", "step": "test"}
 
 
-class _SharingConnector(OrmConnector):
-    @contextlib.contextmanager
-    def begin(self, *, write: bool) -> Iterator[OrmTransaction]:
-        with _sole_use(), super().begin(write=write) as txn:
-            yield txn
-
-
 class _TestDatabase(ProjectDatabase):
-    """It is on the test's connection, and its outbox is read only when `_PendingWork` says."""
+    """Its outbox is read only as the test's clock asks, on the thread of the async ORM."""
 
     in_test = True
 
-    def _relay_connector(self) -> AppConnector:
-        return _SharingConnector(connections[self.alias])
-
     async def _attach(self, runtime: Runtime) -> None:
-        self.relay = Relay(self._relay_connector(), keys_for(self, runtime.batcher.store), runtime)
+        pass
 
     async def _serve(self, runtime: Runtime) -> None:
-        pass
+        await runtime.batcher.write(name_store)
+
+    async def _catch_up(self, runtime: Runtime) -> None:
+        await run_on_asyncio(sync_to_async(self._relay(runtime).catch_up))
 
 
 class Sandbox:
@@ -89,7 +83,6 @@ class Sandbox:
         self._client: Client | None = None
         self._stamp: str | None = None
         self._time_at: dict[str, float] = {}
-        self._now: Callable[[], float] = time.time
         atexit.register(self._delete)
 
     def client(self) -> Client:
@@ -98,13 +91,14 @@ class Sandbox:
             if not self._is_running:
                 self._catch_up()
             if self._client is None:
-                client = self._open.enter_context(client_of(self._open_client, project().functions))
+                opening = client_of(self._open_client, **project().load("functions"))
+                client = self._open.enter_context(opening)
                 self._client = client.with_options(wait=_CLIENT_WAIT_SECONDS)
             return self._client
 
     @contextlib.asynccontextmanager
     async def _open_client(self) -> AsyncIterator[Engine]:
-        options = Options(converter=project().converter, propagate=project().propagate)
+        options = Options(**project().load("converter", "propagate"))
         async with open_runtime(Writer(self._store), options) as runtime:
             yield Engine(runtime)
 
@@ -117,18 +111,29 @@ class Sandbox:
             self._catch_up()
             self._is_running = True
         try:
-            end = None if seconds is None else self._now() + seconds + _ROUNDING
-            work = _PendingWork(self._store, replace, end, project().worker.options["targets"])
-            with _workers_context(work.connections) as context:
-                while not context.run(trio.run, self._run, work):
-                    pass
+            end = None if seconds is None else self._time.now() + seconds + _ROUNDING
+            targets, wrappers = set(project().settings["targets"]), connections.all()
+            work = partial(self._work, replace, end, targets, wrappers)
+            with _workers_context(wrappers) as context:
+                while more := context.run(trio.run, work):
+                    targets |= more
         finally:
             self._is_running = False
 
-    async def _run(self, work: "_PendingWork") -> bool:
-        virtual = _StoppedTime(self._now())
-        self._now = virtual.now
-        return await work.run(virtual)
+    async def _work(
+        self, replace: Replacements | None, end: float | None, targets: set[str], wrappers: Any
+    ) -> set[str]:
+        """Run an engine, and give the targets that another would have to serve."""
+        settings, database = project().settings, _TestDatabase(project())
+        options = project().load("converter", "propagate", "around_step", "functions")
+        options["around_step"] = [partial(_sole_use, wrappers), *options["around_step"]]
+        # One thread, as the steps share one connection.
+        options |= {"loop": settings["loop"], "targets": targets, "threads": 1, "linger": 0}
+        async with open_dependencies(settings["dependencies"], settings["loop"], [database]) as it:
+            options["dependencies"] = it
+            checked = options_for_tests(options.pop("functions"), replace, options, self._time)
+            async with open_runtime(Writer(self._store), checked) as runtime:
+                return await _pass_time(runtime, end)
 
     def _catch_up(self) -> None:
         """Bring the store to where the test's transaction is, and leave a new stamp."""
@@ -136,7 +141,7 @@ class Sandbox:
         found = receipts.filter(**_STAMP).values_list("run", flat=True).first()
         if found is not None and found == self._stamp:
             self._copy("store", found)
-            self._time_at[found] = self._now()
+            self._time_at[found] = self._time.now()
         else:
             self._go_back_to(found if found in self._time_at else None)
         self._stamp = uuid.uuid4().hex
@@ -151,11 +156,9 @@ class Sandbox:
             self._open.close()
             self._copy(stamp, "store")
         assert self._directory is not None
-        then = self._time_at.get(stamp or "", math.floor(time.time()))
-        self._now, self._client = (lambda: then), None
-        self._store = LmdbStore(
-            self._directory / "store", clock=lambda: self._now(), throwaway=True
-        )
+        self._time = _StoppedTime(self._time_at.get(stamp or "", math.floor(time.time())))
+        self._store = LmdbStore(self._directory / "store", clock=self._time.now, throwaway=True)
+        self._client = None
         self._open.callback(self._store.close)
 
     def _copy(self, source: str, destination: str) -> None:
@@ -194,8 +197,11 @@ def _workers_context(wrappers: Sequence[BaseDatabaseWrapper]) -> Iterator[contex
 
 
 @contextlib.contextmanager
-def _sole_use() -> Iterator[None]:
-    """Have the test's connections alone, by queuing for the async ORM's thread and holding it."""
+def _sole_use(wrappers: Sequence[BaseDatabaseWrapper], info: Info) -> Iterator[None]:
+    """Give a ``def`` step the test's connections, and hold the async ORM's thread meanwhile."""
+    if not is_in_thread():
+        yield
+        return
     paused, ended = threading.Event(), threading.Event()
 
     def pause() -> None:
@@ -207,7 +213,8 @@ def _sole_use() -> Iterator[None]:
     thread.start()
     try:
         paused.wait()
-        yield
+        with lent(wrappers):
+            yield
     finally:
         ended.set()
         thread.join()
@@ -224,75 +231,28 @@ class _StoppedTime(VirtualTime):
         return self._start + self._skipped
 
 
-class _PendingWork:
-    """One call of `run_pending`. Time goes on to ``end`` or, with none, while work waits for it."""
-
-    def __init__(
-        self, store: LmdbStore, replace: Replacements | None, end: float | None, targets: list[str]
-    ) -> None:
-        self.connections = connections.all()
-        self._store, self._replace, self._end = store, replace, end
-        self._targets = set(targets)
-        self._database = _TestDatabase(project())
-
-    @contextlib.contextmanager
-    def _around_step(self, info: Info) -> Iterator[None]:
-        if not is_in_thread():
-            yield
-            return
-        with _sole_use(), lent(self.connections):
-            yield
-
-    async def run(self, virtual: VirtualTime) -> bool:
-        """Say whether it is done. If not, it needs an engine that serves more targets."""
-        settings = project().worker
-        async with open_dependencies(settings.dependencies, settings.options["loop"]) as found:
-            pairs = found.items() if isinstance(found, Mapping) else [(type(x), x) for x in found]
-            options = {
-                "dependencies": {ProjectDatabase: self._database, **dict(pairs)},
-                "converter": project().converter,
-                "propagate": project().propagate,
-                "around_step": [self._around_step, *project().around_step],
-                "loop": settings.options["loop"],
-                "targets": self._targets,
-                # The steps share one connection.
-                "threads": 1,
-                "linger": 0,
-            }
-            checked = options_for_tests(project().functions, self._replace, options, virtual)
-            async with open_runtime(Writer(self._store), checked) as runtime:
-                return await self._drive(runtime)
-
-    async def _drive(self, runtime: Runtime) -> bool:
-        engine, now, end = Engine(runtime), self._store.now, self._end
-        for count in itertools.count():
-            await advance(engine, 0)
-            while await self._database.relay.relay_batch():
-                await advance(engine, 0)
-            unfinished = await _unfinished(engine)
-            if more := {each.target for each in unfinished} - self._targets:
-                self._targets |= more
-                return False
-            for each in unfinished:
-                if each.status is Status.BLOCKED:
-                    raise Blocked(f"execution {each.id!r} is blocked: {each.blocked_reason}")
-            if end is not None and now() >= end:
-                break
-            due = min(runtime.timers.next_due, math.inf if end is None else end)
-            if end is None and (due == math.inf or not _waits_for_time(unfinished, now())):
-                break
-            if end is None and count == _MOST_TIMERS:
-                raise RuntimeError(
-                    f"after {count:,} timers there is no end; to test a workflow that goes on "
-                    "for ever, give run_pending(advance=...) a duration"
-                )
-            await advance(engine, max(0, due - now()))
-        return True
-
-
-async def _unfinished(engine: Engine) -> list[Description]:
-    ids = [each.id async for each in engine.executions() if each.status not in FINAL]
-    return [await (await engine.get(id)).describe() for id in ids]
+async def _pass_time(runtime: Runtime, end: float | None) -> set[str]:
+    """Go on to ``end`` or, with none, while work waits for time. Give the targets that lack."""
+    engine, now = Engine(runtime), runtime.batcher.store.now
+    await advance(engine, 0)
+    for count in itertools.count():
+        ids = [each.id async for each in engine.executions() if each.status not in FINAL]
+        unfinished = [await (await engine.get(id)).describe() for id in ids]
+        if more := {each.target for each in unfinished}.difference(runtime.options.targets):
+            return more
+        for each in unfinished:
+            if each.status is Status.BLOCKED:
+                raise Blocked(f"execution {each.id!r} is blocked: {each.blocked_reason}")
+        due = min(runtime.timers.next_due, end or math.inf)
+        if due == math.inf or not (now() < end if end else _waits_for_time(unfinished, now())):
+            break
+        if end is None and count == _MOST_TIMERS:
+            raise RuntimeError(
+                f"after {count:,} timers there is no end; to test a workflow that goes on for "
+                "ever, give run_pending(advance=...) a duration"
+            )
+        await advance(engine, max(0, due - now()))
+    return set()
 
 
 def _waits_for_time(executions: Sequence[Description], now: float) -> bool:

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 import trio
 from sqlalchemy.util import greenlet_spawn
 
-from .._appdb.connector import QUERY_SECONDS, AppConnector, AppTransaction, WorkCancelled
+from .._appdb.connector import QUERY_SECONDS, AppConnector, AppTransaction
 from .._steps.loops import run_on_asyncio
 
 T = TypeVar("T")
@@ -64,14 +64,9 @@ class AlchemyTransaction(AppTransaction):
         self.is_sqlite = connection.dialect.name == "sqlite"
         self.in_statement = False
         self._dbapi: Any = connection.connection.dbapi_connection
-        self._driver = connection.connection.driver_connection
+        self.driver = connection.connection.driver_connection
         # With a driver that is set to autocommit, only statements begin and end a transaction.
         self._sent_begin = False
-
-    @property
-    def driver(self) -> Any:
-        """The driver's own connection."""
-        return self._driver
 
     def _send(self, statement: str, values: dict[str, Any]) -> tuple[Sequence[Any], int]:
         text = sa.text(statement.format(outbox=self._name(outbox), receipts=self._name(receipts)))
@@ -179,8 +174,7 @@ class AlchemyConnector(AppConnector):
 
     how_to_create = "call create_tables() on the sql.Database"
 
-    def __init__(self, engine: sa.Engine, *, keep_from: sa.Pool | None = None) -> None:
-        super().__init__()
+    def __init__(self, engine: sa.Engine, keep_from: sa.Pool | None = None) -> None:
         self.name = repr(engine.url)
         self._engine = engine
         self._keep_from = keep_from
@@ -224,26 +218,24 @@ class AlchemyConnector(AppConnector):
         was_lost = isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated
         return was_lost or isinstance(error, sa.exc.TimeoutError) or super().is_passing(error)
 
-    async def run(self, work: Callable[[], T], *, after: float = 0) -> T:
-        """On asyncio, if the engine is async."""
-        if not self._engine.dialect.is_async:
-            return await super().run(work, after=after)
 
-        async def on_asyncio() -> T:
-            await asyncio.sleep(after)
-            return await in_greenlet(work, grace=lambda: QUERY_SECONDS)
+class AsyncRelayConnector(AlchemyConnector):
+    """For a relay's thread. An async connection belongs to the loop of the engine's async steps."""
 
-        try:
-            return await run_on_asyncio(on_asyncio)
-        except asyncio.CancelledError:
-            raise WorkCancelled from None
+    def __init__(self, engine: sa.Engine, keep_from: sa.Pool | None) -> None:
+        super().__init__(engine, keep_from)
+        self._token = trio.lowlevel.current_trio_token()
 
-    async def briefly(self, work: Callable[[], object]) -> None:
-        """On asyncio, if the engine is async."""
-        if not self._engine.dialect.is_async:
-            return await super().briefly(work)
-        with trio.CancelScope(shield=True), contextlib.suppress(Exception, asyncio.CancelledError):
-            await run_on_asyncio(lambda: asyncio.wait_for(in_greenlet(work), QUERY_SECONDS))
+    def _transact(self, work: Callable[[AppTransaction], T], *, write: bool) -> T:
+        return self._on_asyncio(partial(super()._transact, work, write=write))
+
+    def close(self) -> None:
+        """Give up the connection that was kept."""
+        self._on_asyncio(super().close)
+
+    def _on_asyncio(self, work: Callable[[], T]) -> T:
+        call = partial(in_greenlet, work)
+        return trio.from_thread.run(run_on_asyncio, call, trio_token=self._token)
 
 
 async def in_greenlet(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import sys
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +18,20 @@ from sqlalchemy.util import greenlet_spawn
 
 from .._api.runtime import Runtime
 from .._appdb.connector import AppConnector
-from .._appdb.database import AppDatabase
+from .._appdb.database import AppDatabase, DatabaseKind, OutboxRows, StartsWithOptions
+from .._appdb.keys import rekey
+from .._appdb.receipts import NotYet, TransactionAttempt
 from .._checks import Duration, shown
-from .._functions.function import Function
-from ._connections import AlchemyConnector, AlchemyTransaction, metadata, outbox
+from .._functions.function import Definition, Function
+from .._steps.info import Info
+from ._connections import (
+    AlchemyConnector,
+    AlchemyTransaction,
+    AsyncRelayConnector,
+    in_greenlet,
+    metadata,
+    outbox,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,6 +40,11 @@ _AnySession = orm.Session | AsyncSession | orm.scoped_session[Any] | async_scope
 
 # Any number will do, as long as every process that creates the tables takes the same lock.
 _CREATION_LOCK = 0x7472696F5F73716C
+# How long a cancel waits for a step's commit.
+_COMMIT_SECONDS = 5
+
+SYNC = DatabaseKind("sql.Database(create_engine(...))", (), {})
+ASYNC = DatabaseKind("sql.Database(create_async_engine(...))", (), {})
 
 
 class _NewRow(orm.registry(metadata=metadata).generate_base()):  # type: ignore[misc]
@@ -46,7 +62,7 @@ def _check_row(mapper: object, connection: sa.Connection, row: _NewRow) -> None:
         row.check(AlchemyTransaction(connection))
 
 
-class Database(AppDatabase):
+class Database(AppDatabase, StartsWithOptions):
     """The application's own database. Give it to an engine in ``dependencies``.
 
     That engine then runs :func:`transaction` steps on it, and carries out its outbox: the calls
@@ -72,12 +88,8 @@ class Database(AppDatabase):
     ) -> None:
         self._engine = _check_engine(engine)
         self._async_engine = engine if isinstance(engine, AsyncEngine) else None
-        super().__init__(
-            keys=keys,
-            converter=converter,
-            propagate=propagate,
-            steps_at_once=_steps_at_once(self._engine),
-        )
+        kind, rows = ASYNC if self._async_engine else SYNC, OutboxRows(keys, converter, propagate)
+        super().__init__(kind, rows, _steps_at_once(self._engine))
 
     def __repr__(self) -> str:
         return f"<durable database {self._engine.url!r}>"
@@ -97,7 +109,7 @@ class Database(AppDatabase):
 
         :raises StoreError: If a row needs a key that isn't among this database's.
         """
-        return _block_on(self._engine, self._rekey)
+        return _block_on(self._engine, lambda connector: rekey(connector, self._rows.keys))
 
     @overload
     def start(
@@ -122,7 +134,7 @@ class Database(AppDatabase):
         :raises StoreError: If the engines have keys, and this process has none. On an async
             engine, the session's flush raises it.
         """
-        self._add(session, self._start_row(id, fn, args, kwargs))
+        self._add(session, self._rows.start(id, fn, args, kwargs, self._options, self._message))
 
     def send(
         self,
@@ -136,7 +148,7 @@ class Database(AppDatabase):
         hold: Duration | None = None,
     ) -> None:
         """`Engine.send`, once, if and only if the session's transaction commits."""
-        self._add(session, self._send_row(id, topic, value, key, hold))
+        self._add(session, self._rows.send(id, topic, value, key, hold))
 
     def resolve(
         self,
@@ -149,7 +161,7 @@ class Database(AppDatabase):
         hold: Duration | None = None,
     ) -> None:
         """`Engine.resolve`, if and only if the session's transaction commits."""
-        self._add(session, self._resolve_row(id, name, value, hold))
+        self._add(session, self._rows.resolve(id, name, value, hold))
 
     def _add(self, session: Any, columns: dict[str, Any]) -> None:
         kinds = orm.Session, AsyncSession, orm.scoped_session, async_scoped_session
@@ -165,38 +177,82 @@ class Database(AppDatabase):
                 "this session doesn't know which database has the outbox; give it bind=engine"
             ) from None
         row = _NewRow(**columns, created_at=datetime.now(UTC))
-        if self._may_lack_keys() and bind.dialect.is_async:
-            row.check = self._refuse_if_engines_have_keys
-        elif self._may_lack_keys():
+        if self._rows.may_lack_keys() and bind.dialect.is_async:
+            row.check = self._rows.refuse_if_engines_have_keys
+        elif self._rows.may_lack_keys():
             connection: Any = session.connection(bind_arguments={"mapper": _NewRow})
-            self._refuse_if_engines_have_keys(AlchemyTransaction(connection))
+            self._rows.refuse_if_engines_have_keys(AlchemyTransaction(connection))
         session.add(row)
 
     def _relay_connector(self) -> AppConnector:
-        pool = self._engine.pool
+        pool, make = (
+            self._engine.pool,
+            AsyncRelayConnector if self._async_engine else AlchemyConnector,
+        )
         # Without a pool, each look at the outbox would make a connection.
-        return AlchemyConnector(self._engine, keep_from=pool if type(pool) is sa.NullPool else None)
+        return make(self._engine, pool if type(pool) is sa.NullPool else None)
 
     async def _attach(self, runtime: Runtime) -> None:
         # Made anew, as each engine may have another event loop.
         self._async_admission = asyncio.Semaphore(_steps_at_once(self._engine))
         await super()._attach(runtime)
 
+    def _attempt(self, step: Definition, info: Info, code: Any, session_class: type[Any]) -> Any:
+        session = _StepSession(self._async_engine, session_class, code)
+        connector, keys = AlchemyConnector(self._engine), self._rows.given_keys
+        attempt = TransactionAttempt(info, step, connector, keys, session.run)
+        return (
+            self._on_asyncio(attempt, session)
+            if self._async_engine
+            else attempt.run(self._admission)
+        )
 
-def engine_of(database: Database) -> sa.Engine:
-    """The engine, or the sync engine inside an async one."""
-    return database._engine  # noqa: SLF001
+    async def _on_asyncio(self, attempt: TransactionAttempt, session: "_StepSession") -> Any:
+        while True:
+            try:
+                async with self._async_admission:
+                    return await in_greenlet(
+                        attempt.try_once,
+                        grace=lambda: _COMMIT_SECONDS * attempt.committing,
+                        waits_for_database=lambda: (
+                            session.lent is None or session.lent.in_statement
+                        ),
+                    )
+            except NotYet as obstacle:
+                await asyncio.sleep(attempt.pause_after(obstacle))
 
 
-def async_admission_of(database: Database) -> asyncio.Semaphore:
-    """What an ``async def`` step holds while it uses the database."""
-    return database._async_admission  # noqa: SLF001
+class _StepSession:
+    """Gives a step's code a session on its attempt's transaction."""
 
+    # Set while the user's own code runs.
+    lent: AlchemyTransaction | None = None
 
-def bind_for(database: Database, connection: sa.Connection) -> sa.Connection | AsyncConnection:
-    """A connection, in the form that a session on this database's engine takes."""
-    engine = database._async_engine  # noqa: SLF001
-    return connection if engine is None else AsyncConnection(engine, connection)
+    def __init__(self, engine: AsyncEngine | None, session_class: type[Any], code: Any) -> None:
+        self._engine, self._class, self._code = engine, session_class, code
+
+    def run(self, txn: AlchemyTransaction) -> Any:
+        engine = self._engine
+        given = self._class(
+            bind=txn.connection if engine is None else AsyncConnection(engine, txn.connection),
+            # The session's own commits and rollbacks stay inside the step's transaction.
+            join_transaction_mode="create_savepoint",
+            expire_on_commit=False,
+        )
+        session: orm.Session = given if engine is None else given.sync_session
+        try:
+            self.lent = txn
+            result = self._code(given)
+            if engine is not None and inspect.isawaitable(result):
+                result = txn.wait(result)
+            self.lent = None
+            session.commit()
+            return result
+        finally:
+            self.lent = None
+            # A commit or a rollback of the whole follows, which reports whatever is wrong.
+            with contextlib.suppress(Exception):
+                session.close()
 
 
 class _Created:

@@ -16,10 +16,11 @@ from typing_extensions import TypeForm
 
 from .._api.engine import Engine, runtime_of
 from .._api.runtime import open_runtime
+from .._appdb.database import AppDatabase
 from .._checks import Duration, check_count, check_timeout, shown
 from .._commit.writer import Writer
 from .._errors import NotFound
-from .._functions.function import AnyFunction, Definition, Function, definition_of
+from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
 from .._pool.serving import refuse_unknown_options
 from .._portal import call_in_trio
 from .._steps.info import Info
@@ -66,12 +67,17 @@ def options_for_tests(
     """Settings that swap some steps, and have virtual time wait for those that take real time."""
     refuse_unknown_options("a test engine", options, inspect.signature(Options).parameters)
     settings = _VirtualOptions(functions, **options)
-    settings.time = time or VirtualTime()
+    settings.time = time = time or VirtualTime()
 
-    def intercept(attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
+    async def intercept(attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Any:
         in_trio = attempt.fn.on_loop and (attempt.fn.loop or settings.loop) == "trio"
-        return settings.time.run_step(attempt, code, in_trio=in_trio)
+        try:
+            return await time.wait_for(f"step {attempt.call.name!r}", code, in_trio=in_trio)
+        finally:
+            time.look_at_outbox()
 
+    if any(isinstance(each, AppDatabase) for each in settings.dependencies.all):
+        settings.dependencies.all.append(time)
     steps = {definition_of(step): code for step, code in (replace or {}).items()}
     settings.replacements = {step: _stand_in(step, code) for step, code in steps.items()}
     settings.intercept = intercept
@@ -88,8 +94,12 @@ def _stand_in(step: Definition, code: Callable[..., Any]) -> Definition:
         )
     if isinstance(code, Function):
         other = definition_of(code)
-        return attrs.evolve(step, plain=other.plain, role=other.role, loop=other.loop)
-    return attrs.evolve(step, plain=code if step.adapt is None else step.adapt(code))
+        return attrs.evolve(
+            step, plain=other.plain, role=other.role, loop=other.loop, caller=other.caller
+        )
+    if step.caller is not None and is_async(code) and not is_async(step.plain):
+        raise TypeError(f"{step.name} is a `def` transaction, so its replacement must be one too")
+    return attrs.evolve(step, plain=code)
 
 
 @asynccontextmanager

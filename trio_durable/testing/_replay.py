@@ -18,8 +18,8 @@ from .._records.requests import Block
 from .._steps.contexts import Contexts
 from .._values import Codec
 from .._workflow.dry_replay import dry_replay
+from ._crash import WouldBlock
 from ._engine import refuse_set_order
-from ._round import WouldBlock
 from ._time import call_from_either
 
 

@@ -1,4 +1,4 @@
-"""Virtual time: when a test's clock moves, and when it waits for steps.
+"""Virtual time: when a test's clock moves, and when it waits for steps and for the outbox.
 
 On trio the test chooses the clock, which the store's time follows. On asyncio the tools start a
 trio run of their own, whose clock skips ahead while the test awaits the engine and no step runs.
@@ -18,10 +18,10 @@ import trio
 from trio.lowlevel import RunVar, current_clock, in_trio_task
 from trio.testing import MockClock, wait_all_tasks_blocked
 
-from .._api.runtime import Runtime
+from .._api.runtime import Attachment, Runtime
+from .._appdb.database import catch_up
 from .._checks import check_time
 from .._portal import around_outside_call, hosted
-from .._steps.steps import AttemptView
 
 T = TypeVar("T")
 
@@ -36,15 +36,16 @@ _PAUSE_SECONDS = 0.001
 _MARGIN = 1e-6
 
 
-class VirtualTime:
-    """The time of one store, and the steps that it waits for."""
+class VirtualTime(Attachment):
+    """The time of one store, and the work that it waits for."""
 
     def __init__(self) -> None:
         # The engine whose timers count, if it isn't the one that the test holds.
         self.worker: Runtime | None = None
         self._skipped = 0.0
-        # The attempts that take real time, each with the real time at which it began.
-        self._at_work: dict[AttemptView, float] = {}
+        # The work that takes real time: what each is, and the real time at which it began.
+        self._at_work: list[tuple[str, float]] = []
+        self._may_have_rows = trio.Event()
 
     def clock(self, start: datetime | None = None) -> Callable[[], float]:
         """Unix time that begins at ``start``, or now, and then follows trio's clock."""
@@ -53,20 +54,38 @@ class VirtualTime:
         origin = first - trios.current_time()
         return lambda: origin + trios.current_time() + self._skipped
 
-    async def run_step(
-        self, attempt: AttemptView, code: Callable[[], Awaitable[T]], *, in_trio: bool
-    ) -> T:
-        """Run an attempt, and keep the clock from leaping to its timeout meanwhile."""
-        clock, skipper = current_clock(), _skipper.get()
-        tests_own = skipper is None and isinstance(clock, MockClock)
+    async def wait_for(self, what: str, work: Callable[[], Awaitable[T]], *, in_trio: bool) -> T:
+        """Do work, and keep the clock from leaping meanwhile, as to the timeout of a step."""
+        skipper = _skipper.get()
+        tests_own = skipper is None and isinstance(current_clock(), MockClock)
         if tests_own and in_trio:
-            return await code()  # Its waits are in virtual time.
-        self._at_work[attempt] = time.monotonic()
+            return await work()  # Its waits are in virtual time.
+        self._at_work.append(entry := (what, time.monotonic()))
         try:
             with contextlib.nullcontext() if skipper is None else skipper.count("steps"):
-                return await (_without_jumps(code) if tests_own else code())
+                return await (_without_jumps(work) if tests_own else work())
         finally:
-            del self._at_work[attempt]
+            self._at_work.remove(entry)
+
+    def look_at_outbox(self) -> None:
+        """Have the rows that wait carried out before time moves."""
+        self._may_have_rows.set()
+
+    async def read_outbox(self, runtime: Runtime) -> None:
+        """Carry out the rows that wait. The engine's own relay reports a fault of the database."""
+        if runtime.attachments:
+            with contextlib.suppress(Exception):
+                await self.wait_for("the outbox", lambda: catch_up(runtime), in_trio=False)
+
+    async def _attach(self, runtime: Runtime) -> None:
+        if (skipper := _skipper.get()) is not None:
+            skipper.on_call = self.look_at_outbox
+
+    async def _serve(self, runtime: Runtime) -> None:
+        while True:
+            await self._may_have_rows.wait()
+            self._may_have_rows = trio.Event()
+            await self.read_outbox(runtime)
 
     def skip_to_next_timer(self, runtime: Runtime) -> bool:
         """Move the store's time, and not trio's, to the next timer. Say whether there is one."""
@@ -79,7 +98,8 @@ class VirtualTime:
         """Move time on from one timer to the next, and let all run that falls due at each."""
         now, clock = runtime.batcher.store.now, current_clock()
         end = now() + seconds
-        hanging: set[AttemptView] = set()
+        hanging: set[tuple[str, float]] = set()
+        self.look_at_outbox()
         while True:
             await self._wait_idle(hanging, patient=now() >= end)
             timers = (self.worker or runtime).timers
@@ -94,13 +114,13 @@ class VirtualTime:
                 self._skipped += leap + _MARGIN
             timers.clock_jumped()
 
-    async def _wait_idle(self, hanging: set[AttemptView], *, patient: bool) -> None:
+    async def _wait_idle(self, hanging: set[tuple[str, float]], *, patient: bool) -> None:
         await wait_all_tasks_blocked()
-        while waited_for := self._at_work.keys() - hanging:
-            for attempt in waited_for:
-                if not patient and time.monotonic() - self._at_work[attempt] > PATIENCE_SECONDS:
-                    hanging.add(attempt)
-                    logger.warning("time goes on, though step %r hasn't ended", attempt.call.name)
+        while waited_for := set(self._at_work) - hanging:
+            for what, began in waited_for:
+                if not patient and time.monotonic() - began > PATIENCE_SECONDS:
+                    hanging.add((what, began))
+                    logger.warning("time goes on, though %s hasn't ended", what)
             await wait_all_tasks_blocked(_PAUSE_SECONDS)
 
 
@@ -130,10 +150,13 @@ class _Skipper:
 
     def __init__(self) -> None:
         self.clock = MockClock(rate=1)
+        self.on_call: Callable[[], None] = lambda: None
         self._counts = {"calls": 0, "steps": 0}
 
     @contextlib.contextmanager
     def count(self, kind: str) -> Iterator[None]:
+        if kind == "calls":
+            self.on_call()
         self._add(kind, 1)
         try:
             yield

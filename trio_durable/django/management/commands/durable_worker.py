@@ -48,7 +48,7 @@ class Command(BaseCommand):
             if flag.name and given[flag.name] is not None
         }
         try:
-            run_worker(**project().options | flags, prepare=f"{prepare.__module__}:prepare")
+            run_worker(**project().settings | flags, prepare=f"{prepare.__module__}:prepare")
         except (DurableError, ValueError) as error:
             raise CommandError(str(error)) from None
 
