@@ -123,7 +123,12 @@ def load_functions(reference: str) -> list[AnyFunction]:
     )
 
 
-def _load_each(references: list[str], what: str) -> list[Any]:
+def load_variables(references: Iterable[str]) -> list[Any]:
+    """The variables for ``propagate``."""
+    return _load_each(references, "propagate")
+
+
+def _load_each(references: Iterable[str], what: str) -> list[Any]:
     """Each reference names a context variable or a hook, or a list of them."""
     loaded: list[Any] = []
     for reference in references:
