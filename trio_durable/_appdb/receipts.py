@@ -96,8 +96,8 @@ class TransactionAttempt:
         attempt = attempt_of(info)
         self._connector, self._code, self._check_cancelled = connector, code, info.check_cancelled
         assert attempt.steps.host.store is not None
-        self._steps, self._store = attempt.steps, attempt.steps.host.store
-        self._keys = TableKeys.of(given_keys, self._store)
+        self._steps, self.store = attempt.steps, attempt.steps.host.store
+        self._keys = TableKeys.of(given_keys, self.store)
         self._execution = execution = attempt.steps.run.execution
         self._shape = step.signature(attempt.steps.codec).result
         self._call, self._step = info.id, attempt.call.name
@@ -118,13 +118,19 @@ class TransactionAttempt:
             while not admission.acquire(timeout=_CANCEL_SECONDS):
                 self._check_cancelled()
             try:
-                return self.try_once()
+                return self.try_once(self.ask_store_name())
             except NotYet as obstacle:
                 pause = self.pause_after(obstacle)
             finally:
                 admission.release()
             time.sleep(pause)
             self._check_cancelled()
+
+    def ask_store_name(self) -> str:
+        """Before each try, so that no lock is taken while the store is out of reach. It blocks."""
+        if (name := self._ask_store(store_name)) is None:
+            raise NotYet("the engine has yet to name its store")
+        return name
 
     def pause_after(self, obstacle: NotYet) -> float:
         """How long to wait before the next try."""
@@ -136,12 +142,12 @@ class TransactionAttempt:
             )
         return self._backoff.next()
 
-    def try_once(self) -> Any:
+    def try_once(self, store: str) -> Any:
         """Run the code and commit, or give the result in the receipt."""
         claimed = self.committing = False
         try:
             with self._connector.begin(write=True) as txn:
-                receipt = self._receipt(txn)
+                receipt = self._receipt(txn, store)
                 settings = self._claim(txn, receipt)
                 if claimed := settings is not None:
                     self._perform(txn, receipt, settings)
@@ -150,7 +156,7 @@ class TransactionAttempt:
         except (Exception, asyncio.CancelledError) as error:
             if self._committed:  # It came while the connection went back to its pool.
                 return self._result
-            if claimed or isinstance(error, NotYet) or not isinstance(error, Exception):
+            if claimed or not isinstance(error, Exception):
                 raise
             if self._may_have_committed or self._connector.is_passing(error):
                 raise NotYet(brief(error)) from error
@@ -159,16 +165,14 @@ class TransactionAttempt:
             raise NotYet("its receipt was swept")
         return self._result_in(stored[0][0], txn)
 
-    def _receipt(self, txn: AppTransaction) -> dict[str, Any]:
-        if (store := self._ask_store(txn, store_name)) is None:
-            raise NotYet("the engine has yet to name its store")
+    def _receipt(self, txn: AppTransaction, store: str) -> dict[str, Any]:
         return {
             "call": self._call,
             "step": self._step,
             "store": store,
             "execution_id": self._execution.id,
             "run": _run_of(self._execution),
-            "check_at": txn.timestamp(self._store.now() + _FIRST_CHECK_SECONDS),
+            "check_at": txn.timestamp(self.store.now() + _FIRST_CHECK_SECONDS),
         }
 
     def _claim(self, txn: AppTransaction, receipt: dict[str, Any]) -> Sequence[str] | None:
@@ -185,7 +189,8 @@ class TransactionAttempt:
     def _perform(self, txn: AppTransaction, receipt: dict[str, Any], settings: Any) -> None:
         if self._failed_commit is not None:
             raise self._failed_commit  # There was no receipt, so it didn't happen.
-        if not self._ask_store(txn, self._is_still_ours):
+        ask = partial(self._ask_store, self._is_still_ours)
+        if not (ask() if self.store.local else txn.blocking(ask)):
             # The store takes nothing more from this run, so the error is never recorded.
             raise Conflict(f"execution {self._execution.id!r} has ended, or has another worker")
         self._check_cancelled()
@@ -236,10 +241,9 @@ class TransactionAttempt:
             return False
         return (stored.token, stored.epoch) == (ours.token, ours.epoch)
 
-    def _ask_store(self, txn: AppTransaction, query: Callable[[Reader], T]) -> T:
-        ask = partial(self._store.read, query)
+    def _ask_store(self, query: Callable[[Reader], T]) -> T:
         try:
-            return ask() if self._store.local else txn.blocking(ask)
+            return self.store.read(query)
         except StoreError as error:
             raise NotYet(brief(error)) from error
 

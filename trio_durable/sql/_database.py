@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
 import cattrs
@@ -66,9 +67,12 @@ class Database(AppDatabase, StartsWithOptions):
     """The application's own database. Give it to an engine in ``dependencies``.
 
     That engine then runs :func:`transaction` steps on it, and carries out its outbox: the calls
-    of `start`, `send` and `resolve`.
+    of `start`, `send` and `resolve`. A row is set aside if the engine's own call would have raised,
+    or if it can't be read. One whose key no engine has never expires, and the later rows of its
+    execution wait behind it. The rows of transactions that overlap may interleave.
 
-    :param engine: SQLAlchemy's, sync or async, for a SQLite file or PostgreSQL.
+    :param engine: SQLAlchemy's, sync or async, for a SQLite file or PostgreSQL. With ``NullPool``,
+        the outbox keeps one connection open.
     :param keys: Encryption keys, for a process that opens no engine with this database. By default
         they are that engine's, or else those in ``TRIO_DURABLE_KEYS``.
     :param converter: Likewise, the converter that the engines have.
@@ -105,7 +109,8 @@ class Database(AppDatabase, StartsWithOptions):
     def rekey(self) -> int:
         """Rewrite both tables under the first key, and say how many rows that changed.
 
-        It blocks, on either kind of engine. Workers may go on, and it is safe to repeat.
+        It blocks, on either kind of engine. Workers may go on, and it is safe to repeat. Rows that
+        were plain are encrypted too.
 
         :raises StoreError: If a row needs a key that isn't among this database's.
         """
@@ -185,10 +190,8 @@ class Database(AppDatabase, StartsWithOptions):
         session.add(row)
 
     def _relay_connector(self) -> AppConnector:
-        pool, make = (
-            self._engine.pool,
-            AsyncRelayConnector if self._async_engine else AlchemyConnector,
-        )
+        make = AsyncRelayConnector if self._async_engine else AlchemyConnector
+        pool = self._engine.pool
         # Without a pool, each look at the outbox would make a connection.
         return make(self._engine, pool if type(pool) is sa.NullPool else None)
 
@@ -201,22 +204,20 @@ class Database(AppDatabase, StartsWithOptions):
         session = _StepSession(self._async_engine, session_class, code)
         connector, keys = AlchemyConnector(self._engine), self._rows.given_keys
         attempt = TransactionAttempt(info, step, connector, keys, session.run)
-        return (
-            self._on_asyncio(attempt, session)
-            if self._async_engine
-            else attempt.run(self._admission)
-        )
+        if self._async_engine is None:
+            return attempt.run(self._admission)
+        return self._on_asyncio(attempt, session)
 
     async def _on_asyncio(self, attempt: TransactionAttempt, session: "_StepSession") -> Any:
+        ask = attempt.ask_store_name
         while True:
             try:
                 async with self._async_admission:
+                    store = ask() if attempt.store.local else await asyncio.to_thread(ask)
                     return await in_greenlet(
-                        attempt.try_once,
+                        partial(attempt.try_once, store),
                         grace=lambda: _COMMIT_SECONDS * attempt.committing,
-                        waits_for_database=lambda: (
-                            session.lent is None or session.lent.in_statement
-                        ),
+                        waits_for_database=lambda: not session.lent or session.lent.in_statement,
                     )
             except NotYet as obstacle:
                 await asyncio.sleep(attempt.pause_after(obstacle))
