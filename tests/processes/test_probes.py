@@ -47,7 +47,12 @@ def leave() -> None:
 async def flags() -> str:
     return f"{{sys.flags.optimize}} {{sys.flags.utf8_mode}} {{sys.warnoptions}}"
 
-functions = [freeze, linger, leave, flags]
+@durable.function
+async def departure(ctx: durable.Context) -> None:
+    ctx.logger.warning("about to go")
+    await ctx.run(leave)
+
+functions = [freeze, linger, departure, flags]
 """
 
 # The worker's command, with half a minute made short.
@@ -166,11 +171,12 @@ def test_each_line_is_logged_once_however_logging_is_set_up(folder, set_up):
         durable.connect(folder / "state", propagate=[tenant]) as client,
         running(*COMMAND, *WORKER, *options, cwd=folder) as process,
     ):
-        client.start("it", "leave")
+        client.start("it", "departure")
         until(lambda: client.status("it") == "blocked")
         process.terminate()
         log = process.stdout.read()
-    assert [log.count(words) for words in ("ready", "leave for acme", "is blocked")] == [1] * 3, log
+    lines = "ready", "about to go", "leave for acme", "is blocked"
+    assert [log.count(words) for words in lines] == [1] * 4, log
 
 
 def test_a_pool_has_its_parents_interpreter_flags(folder):

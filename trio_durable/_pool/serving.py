@@ -222,7 +222,8 @@ def log_to_stderr() -> None:
     if not logger.hasHandlers() and logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     # `dictConfig` disables the loggers that exist already, as ours always do in a worker.
-    logger.disabled = False
+    for name in "trio_durable", "trio_durable.workflow", "trio_durable.scheduling":
+        logging.getLogger(name).disabled = False
 
 
 def serve(settings: WorkerSettings, beside: Callable[[Engine], Awaitable[object]]) -> None:
@@ -237,7 +238,7 @@ def serve(settings: WorkerSettings, beside: Callable[[Engine], Awaitable[object]
     async def work(stop: Stop) -> None:
         reference, keys = settings["dependencies"], settings["keys"]
         async with open_dependencies(reference, settings["loop"], dependencies) as found:
-            logger.disabled = False  # Making them may have set logging up.
+            log_to_stderr()  # Making them may have set logging up.
             async with open_engine(
                 settings["store"], dependencies=found, keys=keys, **options
             ) as engine:
