@@ -26,7 +26,8 @@ def transaction(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     It runs in an atomic block. Its changes commit with its result when it returns, and a call that
     runs again gives that result. If it raises, or its result can't be stored, they are rolled back.
-    Called directly, it is the plain function in an atomic block.
+    It may take an :class:`~trio_durable.Info` first. Called directly, it is the plain function in
+    an atomic block.
 
     :param options: Those of :func:`~trio_durable.function`.
     """
@@ -107,12 +108,15 @@ def client() -> Client:
 def run_pending(*, advance: Duration | None = None, replace: "Replacements | None" = None) -> None:
     """In a test, run what was started until it finishes or waits for input.
 
-    Time is virtual: sleeps, delays and the pauses between retries take none. Steps run inside the
-    test's own transaction. Each test has a store of its own, which lasts from call to call.
+    Time is virtual: sleeps, delays, throttles and the pauses between retries take none. It isn't
+    skipped for a workflow that waits for a promise or a message, but all of a test's executions
+    share one clock. Steps run inside the test's own transaction, ``def`` steps one at a time. Each
+    test has a store of its own, which lasts from call to call.
 
     :param advance: Instead, let exactly so much time pass, as when a wait for input is to time out.
     :param replace: For each step to replace, a function with the same parameters.
     :raises Blocked: If an execution is blocked.
+    :raises NotFound: If one is on the worker's target, and its function isn't listed.
     :raises RuntimeError: Outside a test, where it would use up the rows of the real outbox.
     """
     if not is_under_test():

@@ -33,7 +33,7 @@ from .._appdb.receipts import name_store
 from .._checks import Duration, check_duration
 from .._client import Client, client_of
 from .._commit.writer import Writer
-from .._errors import Blocked
+from .._errors import Blocked, NotFound
 from .._inspect.views import Description
 from .._pool.serving import open_dependencies
 from .._records.execution import FINAL, Status
@@ -234,6 +234,7 @@ class _StoppedTime(VirtualTime):
 async def _pass_time(runtime: Runtime, end: float | None) -> set[str]:
     """Go on to ``end`` or, with none, while work waits for time. Give the targets that lack."""
     engine, now = Engine(runtime), runtime.batcher.store.now
+    listed = {route.function for route in runtime.options.routes}
     await advance(engine, 0)
     for count in itertools.count():
         ids = [each.id async for each in engine.executions() if each.status not in FINAL]
@@ -243,6 +244,11 @@ async def _pass_time(runtime: Runtime, end: float | None) -> set[str]:
         for each in unfinished:
             if each.status is Status.BLOCKED:
                 raise Blocked(f"execution {each.id!r} is blocked: {each.blocked_reason}")
+            if each.function not in listed and each.target in project().settings["targets"]:
+                raise NotFound(
+                    f"no worker would run execution {each.id!r}; add {each.function} to the list "
+                    "in TRIO_DURABLE['functions']"
+                )
         due = min(runtime.timers.next_due, end or math.inf)
         if due == math.inf or not (now() < end if end else _waits_for_time(unfinished, now())):
             break

@@ -120,6 +120,14 @@ def test_a_workflow_without_end_is_pointed_out(monkeypatch):
         run_pending()
 
 
+def test_a_function_that_no_worker_lists_is_pointed_out():
+    with_options(target="another service").start("theirs", "unlisted")
+    run_pending()
+    start("ours", "unlisted")
+    with pytest.raises(durable.NotFound, match="'ours'; add unlisted to"):
+        run_pending()
+
+
 def test_a_query_in_workflow_code_blocks_it():
     start("one", flows.queries_by_itself)
     with pytest.raises(durable.Blocked, match=r"flows\.py"):
