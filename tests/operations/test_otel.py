@@ -257,16 +257,16 @@ async def test_a_stalled_database_holds_up_neither_engines_nor_collection(postgr
     async with durable.open_engine(postgres_url) as engine:
         await engine.start("one", shop.count, 1)
         with psycopg.connect(server) as admin:
-            admin.execute(f"LOCK {schema}.counts")
+            admin.execute(f"LOCK {schema}.writers")
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(trio.to_thread.run_sync, stored_counts, reader)
-                while not admin.execute(waiters, [f"{schema}.counts"]).fetchone()[0]:
+                while not admin.execute(waiters, [f"{schema}.writers"]).fetchone()[0]:
                     await trio.sleep(0.01)
                 async with durable.open_engine(tmp_path):
                     pass
             assert stored_counts(reader) == {}
             # The one query is still stalled, so nothing above waited for it to end.
-            assert admin.execute(waiters, [f"{schema}.counts"]).fetchone() == (1,)
+            assert admin.execute(waiters, [f"{schema}.writers"]).fetchone() == (1,)
         while not (counts := await trio.to_thread.run_sync(stored_counts, reader)):
             await trio.sleep(0.01)
         assert counts["queued"] == 1
