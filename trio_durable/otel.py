@@ -42,6 +42,13 @@ def instrument(
     """Trace and measure each engine and client that opens from now on.
 
     By default that is to the global providers, which may be set before or after.
+
+    An execution follows the sampling decision of the span that started it. Any other, such as a
+    detached or scheduled one, has a trace of its own. An execution, and each call but a step, gets
+    its span when its outcome reaches the disk, so a terminated one has no root span.
+
+    ``durable.executions`` is left out if the store doesn't answer in 2 s, or in 0.25 s when you
+    collect on an event loop's thread. Engines never wait for a collection.
     """
     meter = metrics.get_meter("trio_durable", meter_provider=meter_provider)
     histograms = (

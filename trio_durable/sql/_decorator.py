@@ -49,7 +49,21 @@ def transaction(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     A ``def`` takes a ``Session`` first, and an ``async def``, which runs on asyncio, an
     ``AsyncSession``. Its changes commit with its result when it returns, and a call that runs
     again gives that result. If it raises, or its result can't be stored, they are rolled back.
-    Inside it, ``session.commit()`` and ``session.rollback()`` act on a savepoint.
+    So each retry starts clean. A fork makes a new call, which takes effect again.
+
+    Inside it, ``session.commit()`` and ``session.rollback()`` act on a savepoint. Ending the
+    connection's own transaction raises :exc:`RuntimeError`, and nothing is committed. It is a real
+    transaction even on an engine that autocommits, and ``SET LOCAL`` doesn't affect its receipt.
+    If it annotates a subclass of the session it gets that class, without the settings and listeners
+    of your ``sessionmaker``.
+
+    It uses the first :class:`Database` of its kind, sync or async, among the dependencies; to give
+    both, make one a subclass. Its execution is blocked if there is none, or if its receipt can't be
+    read, as after a change of its return type. A test's replacement needs no database, and without
+    one its session is None.
+
+    An engine runs one at a time on SQLite, where it holds the write lock, and up to ``pool_size``
+    on PostgreSQL. The rest wait, which counts towards their ``timeout``.
 
     :param options: Those of :func:`~trio_durable.function`.
     """

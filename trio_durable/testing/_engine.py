@@ -113,8 +113,9 @@ async def open_test_engine(
     """Open an engine on a throwaway store, in virtual time.
 
     On trio its time is trio's, so under pytest-trio's ``autojump_clock`` a sleep of 30 days takes
-    milliseconds. On asyncio, time skips while the test awaits a result and no step is running, and
-    async steps run on the test's loop.
+    milliseconds, and a ``def`` or asyncio step holds the clock for up to two seconds. On asyncio,
+    time skips while the test awaits a result and no step is running, and async steps run on the
+    test's loop.
 
     :param replace: For each step to replace, a function with the same parameters. The step's
         own types, retry policy and timeout still apply.
