@@ -18,6 +18,7 @@ import trio_durable as durable
 from tests.internals import run_of
 
 TOPICS = ("a", "b")
+LOSSY = ("slide", "drop")
 
 # Few and small, so that ties are common.
 seconds = st.integers(0, 3)
@@ -51,6 +52,8 @@ _leaves = st.one_of(
     node("random"),
     node("put", seconds),
     node("take", seconds),
+    node("spill", st.sampled_from(LOSSY), st.integers(1, 3)),
+    node("scoop", st.sampled_from(LOSSY), seconds),
     node("receive", topics, seconds),
     node("post", topics),
     node("promise", seconds),
@@ -184,6 +187,7 @@ class Interpreter:
         self.digest = 0
         self.futures = []
         self.sender, self.receiver = ctx.open_channel(1)
+        self.lossy = {policy: ctx.open_channel(1, overflow=policy) for policy in LOSSY}
         self.semaphore = ctx.semaphore(1)
 
     def log(self, path, what, value=None):
@@ -251,6 +255,16 @@ class Interpreter:
     async def do_take(self, path, scopes, patience):
         with self.ctx.move_on_after(patience):
             self.log(path, "channel gave", await self.receiver.receive())
+
+    async def do_spill(self, path, scopes, policy, count):
+        sender, _ = self.lossy[policy]
+        for number in range(count):
+            await sender.send(f"{path} {number}")
+        return sender.statistics().dropped
+
+    async def do_scoop(self, path, scopes, policy, patience):
+        with self.ctx.move_on_after(patience):
+            return await self.lossy[policy][1].receive()
 
     async def do_receive(self, path, scopes, topic, patience):
         try:

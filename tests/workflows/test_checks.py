@@ -184,6 +184,19 @@ async def test_a_library_is_stopped_at_the_network_and_an_open_file_at_the_write
     assert (tmp_path / "log").read_text() == ""
 
 
+@pytest.fixture(params=["plain", "traced"])
+def _perhaps_traced(request):
+    def tracer(*_):
+        return tracer
+
+    before = sys.gettrace()
+    sys.settrace(wanted := tracer if request.param == "traced" else before)
+    yield
+    assert sys.gettrace() is wanted
+    sys.settrace(before)
+
+
+@pytest.mark.usefixtures("_perhaps_traced")
 async def test_code_that_catches_everything_gets_no_further(tmp_path):
     def stubborn():
         with contextlib.suppress(BaseException):

@@ -1,5 +1,7 @@
 import asyncio
 import contextvars
+import functools
+import random
 from collections import Counter
 from functools import partial
 
@@ -9,7 +11,7 @@ import trio
 import trio_durable as durable
 from tests.support import assert_blocked, finish, start_and_crash, status, work
 from tests.world import crash
-from trio_durable.testing import crash_test
+from trio_durable.testing import crash_test, open_test_engine
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -227,6 +229,52 @@ async def test_a_full_channel_loses_the_same_values_at_every_crash(overflow, kep
         return [n async for n in receive], receive.statistics().dropped
 
     await crash_test(flow, check=lambda result: result == (kept, 3))
+
+
+async def converse(open_channel, size, script):
+    """What each action gives. Sends and receives that wait are left to finish later."""
+    ends, log = list(open_channel(size)), []
+
+    async def act(number, action, end):
+        try:
+            if action == "clone":
+                ends.append(end.clone())
+            elif action == "close":
+                end.close()
+            else:
+                log.append(
+                    (number, await (end.send(number) if action == "send" else end.receive()))
+                )
+        except (trio.ClosedResourceError, trio.BrokenResourceError, trio.EndOfChannel) as error:
+            log.append((number, type(error).__name__))
+
+    for number, (action, pick) in enumerate(script):
+        able = [end for end in ends if hasattr(end, action)]
+        yield functools.partial(act, number, action, able[pick % len(able)])
+    yield sorted(log, key=str)
+
+
+@pytest.mark.parametrize("size", [0, 1, 2])
+async def test_a_channel_between_branches_does_what_trios_does(size, autojump_clock):
+    async def play(open_nursery, open_channel, sleep, script):
+        async with open_nursery() as nursery:
+            async for each in converse(open_channel, size, script):
+                if callable(each):
+                    nursery.start_soon(each)
+                    await sleep(1)
+            nursery.cancel_scope.cancel()
+        return str(each)
+
+    @durable.function
+    async def flow(ctx: durable.Context, script: list[tuple[str, int]]) -> str:
+        return await play(ctx.open_nursery, ctx.open_channel, ctx.sleep, script)
+
+    chance, actions = random.Random(size), ["send", "receive"] * 3 + ["clone", "close"]
+    async with open_test_engine([flow]) as engine:
+        for number in range(20):
+            script = [(chance.choice(actions), chance.randrange(6)) for _ in range(12)]
+            expected = await play(trio.open_nursery, trio.open_memory_channel, trio.sleep, script)
+            assert await engine.run(str(number), flow, script) == expected
 
 
 async def test_a_semaphore_admits_its_branches_in_turn(world):

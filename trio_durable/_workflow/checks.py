@@ -392,11 +392,13 @@ def _hook_again_in(frame: FrameType) -> None:
     that the code's ``except`` and ``finally`` blocks are checked too.
     """
 
-    def trace(*_: object) -> None:
-        sys.settrace(None)
-        frame.f_trace = None
-        sys.setprofile(_profile if _thread.profiler is None else _profile_too)
+    tracer, local = sys.gettrace(), frame.f_trace
 
-    if sys.gettrace() is None:
-        frame.f_trace = trace
-        sys.settrace(trace)
+    def trace(frame: FrameType, event: str, arg: object) -> Any:
+        sys.settrace(tracer)
+        frame.f_trace = local
+        sys.setprofile(_profile if _thread.profiler is None else _profile_too)
+        return local and local(frame, event, arg)
+
+    frame.f_trace = trace
+    sys.settrace(trace)

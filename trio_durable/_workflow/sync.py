@@ -4,15 +4,16 @@ They record nothing. Their state follows from the order of turns, which replay r
 """
 
 import contextlib
-from collections import deque
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
+import attrs
 import trio
 
-from ..scheduling._channel import ChannelStatistics, Overflow, OverflowPolicy
+from ..scheduling import _channel
 from .turns import Branch, ParkingLot, Turns
 
 T = TypeVar("T")
+Inner = TypeVar("Inner", bound=_channel.SendChannel[Any] | _channel.ReceiveChannel[Any])
 
 
 class Semaphore:
@@ -58,61 +59,58 @@ class Semaphore:
         self.release()
 
 
-class _Buffer:
-    def __init__(self, turns: Turns, size: float, overflow: Overflow) -> None:
+class _Waiting:
+    """The branches that wait on one channel. The scheduler's channel has the rest of its state."""
+
+    def __init__(self, turns: Turns) -> None:
         self.turns = turns
-        self.size = size
-        self.policy = OverflowPolicy(size, overflow)
-        self.peak = 0
-        self.buffer: deque[Any] = deque()
         self.senders, self.receivers = ParkingLot(turns), ParkingLot(turns)
-        # What each parked sender offers and, once woken, what each receiver was given.
-        self.in_hand: dict[Branch, Any] = {}
-        self.open_senders = self.open_receivers = 0
+        # What each parked sender offers, and on which end.
+        self.offers: dict[Branch, tuple[Any, _channel.SendChannel[Any]]] = {}
+        # What each receiver that has been woken was given.
+        self.given: dict[Branch, Any] = {}
 
 
-class _BranchEnd:
-    def __init__(self, channel: _Buffer, lot: ParkingLot) -> None:
-        self._channel = channel
-        self._lot = lot
+class _BranchEnd(Generic[Inner]):
+    def __init__(self, waiting: _Waiting, inner: Inner) -> None:
+        self._waiting = waiting
+        self._inner: Inner = inner
+        self._lot = waiting.senders if isinstance(self, SendChannel) else waiting.receivers
         self._closed = False
         self._parked: dict[Branch, None] = {}
 
-    def statistics(self) -> ChannelStatistics:
+    def clone(self) -> Self:
+        """Another such end, to be closed separately."""
+        self._waiting.turns.holder()
+        return type(self)(self._waiting, cast(Inner, self._inner.clone()))
+
+    def statistics(self) -> _channel.ChannelStatistics:
         """A trio memory channel's figures, and how many values a full buffer has dropped."""
-        channel = self._channel
-        return ChannelStatistics(
-            current_buffer_used=len(channel.buffer),
-            max_buffer_size=channel.size,
-            open_send_channels=channel.open_senders,
-            open_receive_channels=channel.open_receivers,
-            tasks_waiting_send=len(channel.senders),
-            tasks_waiting_receive=len(channel.receivers),
-            dropped=channel.policy.dropped,
-            peak_buffer_used=channel.peak,
+        return attrs.evolve(
+            self._inner.statistics(),
+            tasks_waiting_send=len(self._waiting.senders),
+            tasks_waiting_receive=len(self._waiting.receivers),
         )
 
     def close(self) -> None:
         """Close this end. The channel's side is closed once all its clones are."""
-        if self._closed or self._channel.turns.closed:
+        waiting = self._waiting
+        if self._closed or waiting.turns.closed:
             return
-        self._channel.turns.holder()
+        waiting.turns.holder()
         self._closed = True
+        self._inner.close()
         for branch in self._parked:
             self._lot.wake(branch)
-        self._on_close()
-
-    def _on_close(self) -> None:
-        raise NotImplementedError
+        figures = self._inner.statistics()
+        if not figures.open_send_channels:
+            waiting.receivers.wake_all()
+        if not figures.open_receive_channels:
+            waiting.senders.wake_all()
 
     async def aclose(self) -> None:
         """The same as `close`."""
         self.close()
-
-    def _check_open(self) -> None:
-        self._channel.turns.holder()
-        if self._closed:
-            raise trio.ClosedResourceError
 
     async def _park(self, branch: Branch) -> None:
         self._parked[branch] = None
@@ -134,89 +132,62 @@ class _BranchEnd:
         self.close()
 
 
-class SendChannel(_BranchEnd, Generic[T]):
+class SendChannel(_BranchEnd[_channel.SendChannel[T]]):
     """Like :class:`trio.MemorySendChannel`, between branches. See `Context.open_channel`."""
-
-    def __init__(self, channel: _Buffer) -> None:
-        super().__init__(channel, channel.senders)
-        channel.open_senders += 1
-
-    def clone(self) -> "SendChannel[T]":
-        """Another send end, to be closed separately."""
-        self._check_open()
-        return SendChannel(self._channel)
 
     def send_nowait(self, value: T) -> None:
         """Send, or raise :exc:`trio.WouldBlock`."""
-        channel = self._channel
-        self._check_open()
-        if not channel.open_receivers:
-            raise trio.BrokenResourceError
-        if receiver := channel.receivers.wake_one():
-            channel.in_hand[receiver] = value
-        elif len(channel.buffer) < channel.size or channel.policy.make_room(channel.buffer.popleft):
-            channel.buffer.append(value)
-            channel.peak = max(channel.peak, len(channel.buffer))
+        waiting = self._waiting
+        waiting.turns.holder()
+        if not self._closed and (receiver := waiting.receivers.wake_one()):
+            waiting.given[receiver] = value
+        else:
+            self._inner.send_nowait(value)
 
     async def send(self, value: T) -> None:
         """Send, waiting for room."""
-        channel = self._channel
-        branch = await channel.turns.enter()
-        try:
+        waiting = self._waiting
+        branch = await waiting.turns.enter()
+        with contextlib.suppress(trio.WouldBlock):
             self.send_nowait(value)
-        except trio.WouldBlock:
-            channel.in_hand[branch] = value
-        else:
-            await channel.turns.maybe_yield(branch)
-            return
+            return await waiting.turns.maybe_yield(branch)
+        waiting.offers[branch] = value, self._inner
         try:
             await self._park(branch)
-            if branch in channel.in_hand:
+            if branch in waiting.offers:
                 raise trio.ClosedResourceError if self._closed else trio.BrokenResourceError
         finally:
-            channel.in_hand.pop(branch, None)
-
-    def _on_close(self) -> None:
-        self._channel.open_senders -= 1
-        if not self._channel.open_senders:
-            self._channel.receivers.wake_all()
+            waiting.offers.pop(branch, None)
 
 
-class ReceiveChannel(_BranchEnd, Generic[T]):
+class ReceiveChannel(_BranchEnd[_channel.ReceiveChannel[T]]):
     """Like :class:`trio.MemoryReceiveChannel`, between branches. ``async for`` works on it."""
-
-    def __init__(self, channel: _Buffer) -> None:
-        super().__init__(channel, channel.receivers)
-        channel.open_receivers += 1
-
-    def clone(self) -> "ReceiveChannel[T]":
-        """Another receive end, to be closed separately."""
-        self._check_open()
-        return ReceiveChannel(self._channel)
 
     def receive_nowait(self) -> T:
         """Receive, or raise :exc:`trio.WouldBlock`."""
-        channel = self._channel
-        self._check_open()
-        if sender := channel.senders.wake_one():
-            channel.buffer.append(channel.in_hand.pop(sender))
-        if not channel.buffer:
-            raise trio.WouldBlock if channel.open_senders else trio.EndOfChannel
-        value: T = channel.buffer.popleft()
+        waiting = self._waiting
+        waiting.turns.holder()
+        if self._closed or (sender := waiting.senders.wake_one()) is None:
+            return self._inner.receive_nowait()
+        offered, end = waiting.offers.pop(sender)
+        try:
+            value = self._inner.receive_nowait()
+        except trio.WouldBlock:  # It has no buffer.
+            return cast(T, offered)
+        end.send_nowait(offered)
         return value
 
     async def receive(self) -> T:
         """Receive, or raise :exc:`trio.EndOfChannel` once every send end is closed."""
-        channel = self._channel
-        branch = await channel.turns.enter()
-        await channel.turns.maybe_yield(branch)
+        waiting = self._waiting
+        branch = await waiting.turns.enter()
+        await waiting.turns.maybe_yield(branch)
         with contextlib.suppress(trio.WouldBlock):
             return self.receive_nowait()
         await self._park(branch)
-        if branch not in channel.in_hand:
+        if branch not in waiting.given:
             raise trio.ClosedResourceError if self._closed else trio.EndOfChannel
-        value: T = channel.in_hand.pop(branch)
-        return value
+        return cast(T, waiting.given.pop(branch))
 
     def __aiter__(self) -> Self:
         return self
@@ -227,16 +198,10 @@ class ReceiveChannel(_BranchEnd, Generic[T]):
         except trio.EndOfChannel:
             raise StopAsyncIteration from None
 
-    def _on_close(self) -> None:
-        self._channel.open_receivers -= 1
-        if not self._channel.open_receivers:
-            self._channel.buffer.clear()
-            self._channel.senders.wake_all()
-
 
 def open_channel(
-    turns: Turns, size: float, overflow: Overflow
+    turns: Turns, size: float, overflow: _channel.Overflow
 ) -> tuple[SendChannel[Any], ReceiveChannel[Any]]:
     """Both ends of a new channel."""
-    channel = _Buffer(turns, size, overflow)
-    return SendChannel(channel), ReceiveChannel(channel)
+    waiting, (send, receive) = _Waiting(turns), _channel.open_channel[Any](size, overflow)
+    return SendChannel(waiting, send), ReceiveChannel(waiting, receive)
