@@ -99,6 +99,7 @@ class Context:
         """Call a step or sub-workflow in this process. On replay a step gives what it gave.
 
         :raises SerializationError: If an argument doesn't fit its annotation.
+        :raises LimitExceeded: If sub-workflows nest past Python's recursion limit, about 900 deep.
         """
         with checks.in_engine:
             return local_call(self._workflow, fn, args, kwargs)
@@ -304,7 +305,7 @@ class Context:
         return await groups.gather(self._workflow, calls, limit, return_exceptions)
 
     async def race(self, *calls: _Item[T]) -> T:
-        """Give or raise the first outcome. The others are cancelled, and have settled by then."""
+        """Give or raise the first outcome. The others, futures too, are cancelled and awaited."""
         winner: T = await groups.race(self._workflow, calls)
         return winner
 
@@ -326,9 +327,10 @@ class Context:
     def compensation(self) -> AbstractAsyncContextManager[groups.Compensation, None]:
         """Open a block whose pushed actions run if it fails or is cancelled: last first, shielded.
 
-        Calls that the block spawned are cancelled first, and waited for. Suspension and shutdown
-        run no action. If some fail the rest still run, and their errors are raised in a group
-        with the original one.
+        Calls that the block spawned are cancelled first, and waited for. Children of a nursery from
+        outside the block are not, so open nurseries inside it. Suspension and shutdown run no
+        action. If some fail the rest still run, and their errors are raised in a group with the
+        original one.
         """
         return groups.Compensation(self._workflow)
 
@@ -377,8 +379,10 @@ class Context:
     async def continue_as_new(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         """Leave the workflow, and run it again under the same id with a fresh history.
 
-        Unread messages, waiting requests, keys, state and the progress stream carry over; promises
-        don't.
+        Like a ``return``, it first waits for spawned calls. Tags, unread messages, waiting
+        requests, keys, state and the progress stream carry over; promises don't.
+
+        :raises RuntimeError: In a branch or a sub-workflow.
         """
         workflow = self._workflow
         branch = await workflow.turns.enter()
