@@ -96,7 +96,7 @@ def test_a_closed_arenas_name_does_not_reach_its_successor():
         Arena.attach(arena.name)
 
 
-async def test_a_jobs_arena_is_rolled_back_and_reused():
+async def test_a_jobs_arena_ends_with_it_and_the_next_job_starts_afresh():
     async def job():
         return current_arena(), current_arena().mark(), current_arena().alloc(64)
 
@@ -104,7 +104,8 @@ async def test_a_jobs_arena_is_rolled_back_and_reused():
         first, _, view = await scheduler.run(job)
         with pytest.raises(ValueError, match="released"):
             view[0]
-        assert (await scheduler.run(job))[:2] == (first, 0)
+        assert first.closed
+        assert (await scheduler.run(job))[1] == 0
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -4,12 +4,11 @@ from ._channel import ChannelStatistics, ReceiveChannel, SendChannel, open_chann
 from ._distributed.dispatch import WorkerDied
 from ._distributed.scheduler import ProcessScheduler, open_process_scheduler
 from ._effects import current_arena, current_job, gather, race, yield_every, yield_now
-from ._job import Job, JobCancelled, JobStatus
+from ._job import Job, JobCancelled, JobEvent, JobStatus, PriorityStatistics, SchedulerStatistics
 from ._limiter import PriorityLimiter
 from ._memory import Arena, ArenaFull, Pool, PoolStatistics
 from ._scheduler import Scheduler, open_scheduler
 from ._slot import Slot, open_slot
-from ._tracing import JobEvent, PriorityStatistics, SchedulerStatistics
 
 __all__ = [
     "Arena",

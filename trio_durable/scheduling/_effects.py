@@ -38,7 +38,7 @@ def current_arena() -> Arena:
     """
     job = _require_job("current_arena")
     if job.arena is None:
-        job.arena = job.runtime.lease_arena()
+        job.arena = job.runtime.new_arena()
     return job.arena
 
 

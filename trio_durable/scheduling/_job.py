@@ -1,6 +1,7 @@
 """What every kind of job has: a status, an outcome, and a place in a tree of parents and children.
 
-Pauses and priorities flow down the tree. How a job's code is run is up to a subclass.
+Pauses and priorities flow down the tree. How a job's code is run is up to a subclass. Here too is
+what schedulers report of their jobs: events as they happen, and totals on request.
 """
 
 import enum
@@ -8,21 +9,87 @@ import inspect
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, TypeVarTuple
 
 import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ._policy import DEFAULT_PRIORITY, check_priority
-from ._tracing import EventKind, JobEvent
+from ._policy import DEFAULT_PRIORITY, PRIORITIES, check_priority
 
 T = TypeVar("T")
 U = TypeVar("U")
 Args = TypeVarTuple("Args")
 logger = logging.getLogger("trio_durable.scheduling")
+
+
+EventKind: TypeAlias = Literal[
+    "spawned", "step", "paused", "resumed", "reprioritized", "completed", "failed", "cancelled"
+]
+
+
+@attrs.frozen
+class JobEvent:
+    """What a scheduler's ``tracer`` is called with.
+
+    A ``"step"`` is the code between two awaits. It ``waited`` for its turn and then ``ran``, both
+    in real seconds; for other kinds both are 0. ``parent_id`` is the id of the job's parent, if it
+    has one. ``time`` is on trio's clock, so under a mock clock it shows how long a job slept.
+    """
+
+    kind: EventKind
+    job_id: int
+    job_name: str
+    priority: int
+    waited: float = 0.0
+    ran: float = 0.0
+    parent_id: int | None = attrs.field(default=None, eq=False)
+    time: float = attrs.field(default=0.0, eq=False)
+
+
+@attrs.frozen
+class PriorityStatistics:
+    """The jobs ``queued`` for a turn at one priority, and totals over the steps taken at it.
+
+    Times are real seconds, even under a mock clock.
+    """
+
+    queued: int
+    steps: int
+    total_wait: float
+    max_wait: float
+    run_time: float
+
+
+@attrs.frozen
+class SchedulerStatistics:
+    """The number of unfinished ``jobs``, how many are ``paused``, and figures for each priority."""
+
+    jobs: int
+    paused: int
+    priorities: Mapping[int, PriorityStatistics]
+
+
+def add_statistics(parts: list[SchedulerStatistics]) -> SchedulerStatistics:
+    """The figures of several schedulers as one."""
+
+    def level(priority: int) -> PriorityStatistics:
+        levels = [part.priorities[priority] for part in parts if priority in part.priorities]
+        return PriorityStatistics(
+            queued=sum(it.queued for it in levels),
+            steps=sum(it.steps for it in levels),
+            total_wait=sum((it.total_wait for it in levels), 0.0),
+            max_wait=max((it.max_wait for it in levels), default=0.0),
+            run_time=sum((it.run_time for it in levels), 0.0),
+        )
+
+    return SchedulerStatistics(
+        sum(part.jobs for part in parts),
+        sum(part.paused for part in parts),
+        {priority: level(priority) for priority in PRIORITIES},
+    )
 
 
 class JobStatus(enum.StrEnum):
@@ -125,6 +192,8 @@ class Job(ABC, Generic[T]):
     """A call that takes its turns by priority. :meth:`Scheduler.spawn` makes one.
 
     Its methods are for the trio thread. Those that change it do nothing once it has finished.
+    It doesn't inherit the priority of jobs that wait for a lock that it holds. Trio's
+    ``Task.iter_await_frames`` doesn't show its frames, though tracebacks do.
     """
 
     def __init__(
@@ -217,7 +286,11 @@ class Job(ABC, Generic[T]):
 
     @enable_ki_protection
     def pause(self) -> None:
-        """Stop it and its children at their next await. They keep any locks that they hold."""
+        """Stop it and its children at their next await. They keep any locks that they hold.
+
+        Their timeouts run on, and take effect when they resume. One that is in an HTTP/2 request
+        may be the one that reads for the whole connection, so give such jobs their own client.
+        """
         self._pause_requested = True
         self.refresh()
 

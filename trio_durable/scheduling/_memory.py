@@ -34,6 +34,9 @@ class Arena:
 
     Pages take up memory only once they are touched. With ``shared=True``, other processes of the
     same user can :meth:`attach` to it, and all can allocate at once. A ``with`` block closes it.
+
+    A shared arena is a mapped file in the temporary directory: set ``TMPDIR`` to a file system in
+    memory to keep it off the disk. One small helper process removes the files when this one ends.
     """
 
     def __init__(self, size: int, *, shared: bool = False) -> None:
@@ -219,12 +222,6 @@ class Arena:
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this arena is closed")
-
-
-def renew(arena: Arena) -> None:
-    """Give a private arena fresh memory. Whoever kept a slice of the old keeps that to itself."""
-    arena.close()
-    Arena.__init__(arena, arena.size)
 
 
 def name_to_send(arena: Arena) -> str:

@@ -1,29 +1,33 @@
 """The scheduler of one trio thread: its block, and its jobs, whose steps go through the gate."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
-from types import TracebackType
 from typing import Any, TypeVar, TypeVarTuple, cast
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ._gate import Gate, Seat
-from ._job import Job, JobStatus, JobTable, running_job
-from ._memory import Arena, check_size, renew
+from ._job import (
+    Job,
+    JobEvent,
+    JobStatus,
+    JobTable,
+    PriorityStatistics,
+    SchedulerStatistics,
+    running_job,
+)
+from ._memory import Arena, check_size
 from ._nursery import QuietNursery, is_cancellation
 from ._policy import Policy
-from ._tracing import JobEvent, PriorityStatistics, SchedulerStatistics
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
 U = TypeVar("U")
 
 DEFAULT_ARENA_SIZE = 1 << 20
-_IDLE_ARENAS = 16
 
 
 class LocalJobs(JobTable):
@@ -38,44 +42,16 @@ class LocalJobs(JobTable):
     ) -> None:
         super().__init__(tracer)
         self.gate = Gate(policy)
-        self._new_arena = partial(Arena, check_size(arena_size), shared=shared_arenas)
-        self._idle_arenas: list[Arena] = []
-
-    def lease_arena(self) -> Arena:
-        try:
-            return self._idle_arenas.pop()
-        except IndexError:
-            return self._new_arena()
-
-    def return_arena(self, arena: Arena) -> None:
-        # No job sees another's bytes. An arena whose buffer something holds is left to that holder.
-        with suppress(BufferError):
-            if self.closed or arena.closed or arena.name or len(self._idle_arenas) >= _IDLE_ARENAS:
-                arena.close()
-            else:
-                renew(arena)
-                self._idle_arenas.append(arena)
-
-    def close(self) -> None:
-        self.closed = True
-        while self._idle_arenas:
-            self._idle_arenas.pop().close()
+        self.new_arena = partial(Arena, check_size(arena_size), shared=shared_arenas)
 
     def statistics(self) -> SchedulerStatistics:
-        return SchedulerStatistics(
-            jobs=len(self.jobs),
-            paused=self.paused,
-            priorities={
-                priority: PriorityStatistics(
-                    queued=self.gate.queued(priority),
-                    steps=totals.steps,
-                    total_wait=totals.total_wait,
-                    max_wait=totals.max_wait,
-                    run_time=totals.run_time,
-                )
-                for priority, totals in enumerate(self.gate.totals)
-            },
-        )
+        levels = {
+            priority: PriorityStatistics(
+                self.gate.queued(priority), it.steps, it.total_wait, it.max_wait, it.run_time
+            )
+            for priority, it in enumerate(self.gate.totals)
+        }
+        return SchedulerStatistics(len(self.jobs), self.paused, levels)
 
 
 def enclosing_job() -> "LocalJob[Any] | None":
@@ -209,7 +185,8 @@ class LocalJob(Job[T]):
         del self.seat.task
         self._nursery = self.seat.on_step = None
         if self.arena is not None:
-            self.runtime.return_arena(self.arena)
+            with suppress(BufferError):  # Something holds its buffer, and may keep it.
+                self.arena.close()
             self.arena = None
         super().finish(status)
         if self._on_finish is not None:
@@ -280,7 +257,7 @@ def enclosing_runtime() -> LocalJobs | None:
     return None if job is None else job.runtime
 
 
-class Scheduler(ABC):
+class Scheduler:
     """Runs jobs by priority. :func:`open_scheduler` makes one."""
 
     def __init__(self, table: JobTable, nursery: trio.Nursery) -> None:
@@ -292,7 +269,7 @@ class Scheduler(ABC):
         """The scope around the block's body and every job from :meth:`spawn`."""
         return self._nursery.cancel_scope
 
-    @abstractmethod
+    @enable_ki_protection
     def spawn(
         self,
         fn: Callable[[*Args], Awaitable[T]],
@@ -307,8 +284,12 @@ class Scheduler(ABC):
 
         :raises RuntimeError: if the scheduler's block has ended.
         """
+        self._table.check_open()
+        job: LocalJob[T] = LocalJob(cast(LocalJobs, self._table), name or fn, priority, None)
+        job.start(self._nursery, fn, args)
+        return job
 
-    @abstractmethod
+    @enable_ki_protection
     async def run(
         self,
         fn: Callable[[*Args], Awaitable[T]],
@@ -325,10 +306,24 @@ class Scheduler(ABC):
         :raises JobCancelled: if :meth:`Job.cancel` stopped it.
         :raises RuntimeError: if the scheduler's block has ended.
         """
+        self._table.check_open()
+        job: LocalJob[T] = LocalJob(
+            cast(LocalJobs, self._table), name or fn, priority, enclosing_job(), keeps=BaseException
+        )
+        try:
+            async with QuietNursery() as nursery:
+                job.start(nursery, fn, args)
+        except BaseExceptionGroup as group:
+            # The job keeps its errors, so this is a Ctrl-C that trio delivered to the nursery.
+            for error in group.exceptions:
+                if isinstance(error, KeyboardInterrupt):
+                    raise error from None
+            raise
+        return job.unwrap()
 
-    @abstractmethod
     def statistics(self) -> SchedulerStatistics:
         """Return the queue depth, waits and run time at each priority."""
+        return cast(LocalJobs, self._table).statistics()
 
     def job(self, id: int) -> Job[Any]:
         """Return the unfinished job of this scheduler that has this :attr:`Job.id`.
@@ -344,79 +339,6 @@ class Scheduler(ABC):
                 f"this scheduler has no unfinished job with the id {id}: "
                 "keep the Job itself to read its result afterwards"
             ) from None
-
-
-class _LocalScheduler(Scheduler):
-    def __init__(self, runtime: LocalJobs, nursery: trio.Nursery) -> None:
-        super().__init__(runtime, nursery)
-        self._runtime = runtime
-
-    @enable_ki_protection
-    def spawn(
-        self,
-        fn: Callable[[*Args], Awaitable[T]],
-        /,
-        *args: *Args,
-        priority: int | None = None,
-        name: str | None = None,
-    ) -> Job[T]:
-        self._runtime.check_open()
-        job: LocalJob[T] = LocalJob(self._runtime, name or fn, priority, None)
-        job.start(self._nursery, fn, args)
-        return job
-
-    @enable_ki_protection
-    async def run(
-        self,
-        fn: Callable[[*Args], Awaitable[T]],
-        /,
-        *args: *Args,
-        priority: int | None = None,
-        name: str | None = None,
-    ) -> T:
-        self._runtime.check_open()
-        job: LocalJob[T] = LocalJob(
-            self._runtime, name or fn, priority, enclosing_job(), keeps=BaseException
-        )
-        try:
-            async with QuietNursery() as nursery:
-                job.start(nursery, fn, args)
-        except BaseExceptionGroup as group:
-            # The job keeps its errors, so this is a Ctrl-C that trio delivered to the nursery.
-            for error in group.exceptions:
-                if isinstance(error, KeyboardInterrupt):
-                    raise error from None
-            raise
-        return job.unwrap()
-
-    def statistics(self) -> SchedulerStatistics:
-        return self._runtime.statistics()
-
-
-class _SchedulerBlock:
-    def __init__(self, runtime: LocalJobs) -> None:
-        self._runtime = runtime
-        self._nursery = QuietNursery()
-
-    @enable_ki_protection
-    async def __aenter__(self) -> Scheduler:
-        scheduler = _LocalScheduler(self._runtime, await self._nursery.__aenter__())
-        self._outer = _innermost.get()
-        _innermost.set(self._runtime)
-        return scheduler
-
-    @enable_ki_protection
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool | None:
-        try:
-            return await self._nursery.__aexit__(kind, error, traceback)
-        finally:
-            _innermost.set(self._outer)
-            self._runtime.close()
 
 
 def open_scheduler(
@@ -440,4 +362,17 @@ def open_scheduler(
     :param arena_size: The size in bytes of each job's :func:`current_arena`.
     :param shared_arenas: Whether other processes can attach to those arenas.
     """
-    return _SchedulerBlock(LocalJobs(Policy(boost, rate), tracer, arena_size, shared_arenas))
+    return _block(LocalJobs(Policy(boost, rate), tracer, arena_size, shared_arenas))
+
+
+@asynccontextmanager
+@enable_ki_protection
+async def _block(runtime: LocalJobs) -> AsyncIterator[Scheduler]:
+    outer = _innermost.get()
+    _innermost.set(runtime)
+    try:
+        async with QuietNursery() as nursery:
+            yield Scheduler(runtime, nursery)
+    finally:
+        _innermost.set(outer)
+        runtime.closed = True

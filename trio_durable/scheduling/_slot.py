@@ -24,14 +24,13 @@ class Slot(Generic[T]):
         priority: int | None,
         runtime: LocalJobs,
         nursery: trio.Nursery,
-        is_open: Callable[[], bool],
     ) -> None:
         self._fn = fn
         self._priority = priority
         self._runtime = runtime
         self._nursery = nursery
         self._owner = enclosing_job()
-        self._is_open = is_open
+        self._closed = False
         self._latest: LocalJob[T] | None = None
         self._last_to_begin: LocalJob[T] | None = None
 
@@ -58,7 +57,7 @@ class Slot(Generic[T]):
 
         :raises RuntimeError: if the slot's block has ended.
         """
-        if not self._is_open():
+        if self._closed:
             raise RuntimeError("this slot is closed: start it inside its 'async with' block")
         self.cancel()
         job: LocalJob[T] = LocalJob(
@@ -103,19 +102,12 @@ async def open_slot(
     check_function(fn)
     if priority is not None:
         check_priority(priority)
-    enclosing = enclosing_runtime()
-    runtime = enclosing or LocalJobs(Policy())
-    try:
-        async with QuietNursery() as nursery:
-            is_open = True
-            slot = Slot(fn, priority, runtime, nursery, lambda: is_open)
-            try:
-                if autostart:
-                    slot.start()
-                yield slot
-            finally:
-                is_open = False
-                slot.cancel()
-    finally:
-        if enclosing is None:
-            runtime.close()
+    async with QuietNursery() as nursery:
+        slot = Slot(fn, priority, enclosing_runtime() or LocalJobs(Policy()), nursery)
+        try:
+            if autostart:
+                slot.start()
+            yield slot
+        finally:
+            slot._closed = True  # noqa: SLF001
+            slot.cancel()

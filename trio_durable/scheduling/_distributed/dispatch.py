@@ -18,24 +18,10 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..._errors import DurableError, SerializationError
-from .._job import Job, JobStatus, JobTable
+from .._job import Job, JobEvent, JobStatus, JobTable, SchedulerStatistics, add_statistics
 from .._policy import PRIORITIES, Policy, WaitQueue
-from .._tracing import JobEvent, SchedulerStatistics, add_statistics
 from . import protocol
-from .protocol import (
-    Cancel,
-    Changed,
-    Control,
-    EncodedCall,
-    Ended,
-    Functions,
-    HandedBack,
-    Listed,
-    Recall,
-    Report,
-    StartJob,
-    Wakeup,
-)
+from .protocol import Changed, EncodedCall, Ended, Functions, Listed, Report, StartJob, Wakeup
 
 T = TypeVar("T")
 logger = logging.getLogger("trio_durable.scheduling")
@@ -48,8 +34,18 @@ class WorkerDied(DurableError):
 class RemoteJob(Job[T]):
     """It has no task of its own, and finishes when its call and its children have ended.
 
+    Until its call ends, that is with a worker, in the backlog, or (if paused) in neither.
+
     :param on_finish: Called when it has finished.
     """
+
+    worker: "ProcessLoad | None" = None
+    queued = False
+    # As the backlog or the worker has them. They are the job's, except while it is being updated.
+    placed_priority = 0
+    placed_held = False
+    cost = 0  # What it adds to the worker's plain_costs.
+    controls = 0  # How many Control messages the worker has been sent for it.
 
     def __init__(
         self,
@@ -62,6 +58,7 @@ class RemoteJob(Job[T]):
     ) -> None:
         super().__init__(dispatcher.table, str(name or call.function.name), priority, parent)
         self.call: EncodedCall | None = call  # None once the call has ended.
+        self.function = call.function
         self.queued_at = perf_counter()
         self._dispatcher = dispatcher
         self._on_finish = on_finish
@@ -70,7 +67,7 @@ class RemoteJob(Job[T]):
 
     def start(self) -> None:
         """Join the scheduler, and queue the call."""
-        self._dispatcher.submit(self)
+        self._dispatcher.enqueue(self)
         self.register()
 
     @enable_ki_protection
@@ -117,6 +114,8 @@ class RemoteJob(Job[T]):
 
     def call_ended(self, status: JobStatus, outcome: Any = None) -> None:
         """Take the value or the error of its own call."""
+        if self.call is None:
+            return  # It was ended without waiting for its worker.
         self.call = None
         if status is JobStatus.COMPLETED:
             self.value = outcome
@@ -158,28 +157,12 @@ _ASYNC_WINDOW = 128
 UNSENT_BYTES = 1 << 18
 
 
-@attrs.define(eq=False)
-class Placement:
-    """Where an unfinished call is: with a worker, in the backlog, or (if paused) in neither."""
-
-    job: RemoteJob[Any]
-    function: Listed
-    worker: "ProcessLoad | None" = None
-    queued: bool = False
-    # As the backlog or the worker has them. They are the job's, except while it is being updated.
-    priority: int = 0
-    held: bool = False
-    cost: int = 0  # What it adds to the worker's plain_costs.
-    controls: int = 0  # How many Control messages the worker has been sent for it.
-    abandoned: bool = False  # Its job has been ended without waiting for the worker.
-
-
 class ProcessLoad:
     """The parent's record of one process."""
 
     def __init__(self, process: trio.Process) -> None:
         self.process = process
-        self.placements: dict[int, Placement] = {}
+        self.jobs: dict[int, RemoteJob[Any]] = {}
         self.outbox: list[protocol.Command] = []
         self.unsent_bytes = 0
         self.wakeup = Wakeup()
@@ -190,7 +173,7 @@ class ProcessLoad:
         self.async_jobs_begun = [0 for _ in PRIORITIES]
         self.recalling = False
         # Cancelled jobs that have not ended, oldest first, and when their grace runs out.
-        self.unwinding: OrderedDict[Placement, float] = OrderedDict()
+        self.unwinding: OrderedDict[RemoteJob[Any], float] = OrderedDict()
         self.unwinding_began = Wakeup()
         self.statistics: SchedulerStatistics | None = None
 
@@ -199,37 +182,37 @@ class ProcessLoad:
         self.outbox.append(command)
         self.wakeup.set()
 
-    def has_room(self, placement: Placement) -> bool:
+    def has_room(self, job: RemoteJob[Any]) -> bool:
         """Whether the job would begin there soon."""
         if self.unsent_bytes >= UNSENT_BYTES:
             return False
-        if placement.function.is_async:
-            level = placement.priority
+        if job.function.is_async:
+            level = job.placed_priority
             return self.async_jobs_sent[level] - self.async_jobs_begun[level] < _ASYNC_WINDOW
         # Less urgent jobs will be overtaken there, unless the only one is already running.
-        ahead = self.plain_costs[placement.priority if self.plain_jobs > 1 else 0 :]
+        ahead = self.plain_costs[job.placed_priority if self.plain_jobs > 1 else 0 :]
         return sum(ahead) < PLAIN_BUDGET
 
-    def release(self, id: int) -> Placement:
+    def release(self, id: int) -> RemoteJob[Any]:
         """Take a job off its account."""
-        placement = self.placements.pop(id)
-        placement.worker = None
+        job = self.jobs.pop(id)
+        job.worker = None
         if self.unwinding:
-            self.unwinding.pop(placement, None)
-        if not placement.function.is_async:
+            self.unwinding.pop(job, None)
+        if not job.function.is_async:
             self.plain_jobs -= 1
-            self.plain_costs[placement.priority] -= placement.cost
-        return placement
+            self.plain_costs[job.placed_priority] -= job.cost
+        return job
 
 
 def async_load(worker: ProcessLoad) -> int:
     """What to keep even among processes, as async jobs are placed."""
-    return len(worker.placements)
+    return len(worker.jobs)
 
 
 def plain_load(worker: ProcessLoad) -> tuple[int, int]:
     """The same for plain jobs, which wait for each other and not for async ones."""
-    return worker.plain_jobs, len(worker.placements)
+    return worker.plain_jobs, len(worker.jobs)
 
 
 # Between a process's exit and the end of its socket, which a fork of it can hold open.
@@ -250,10 +233,9 @@ class Dispatcher:
         self.table = JobTable(tracer)
         self._grace = grace
         self._workers: list[ProcessLoad] = []
-        self._placements: dict[int, Placement] = {}
         # Apart, so that async jobs don't wait behind a plain one for which no process has room.
-        self._async_backlog: WaitQueue[Placement] = WaitQueue(policy)
-        self._plain_backlog: WaitQueue[Placement] = WaitQueue(policy)
+        self._async_backlog: WaitQueue[RemoteJob[Any]] = WaitQueue(policy)
+        self._plain_backlog: WaitQueue[RemoteJob[Any]] = WaitQueue(policy)
         self._dispatch_due = False
         self._costs: dict[Listed, int] = {}  # A moving average, in microseconds.
         self._past_statistics = add_statistics([])  # Of processes that have ended.
@@ -263,34 +245,26 @@ class Dispatcher:
         """The processes that can be sent work."""
         return [worker.process.pid for worker in self._workers]
 
-    def submit(self, job: RemoteJob[Any]) -> None:
-        """Put a job's call in the backlog."""
-        assert job.call is not None
-        placement = self._placements[job.id] = Placement(job, job.call.function)
-        self._enqueue(placement)
-
     def update(self, job: RemoteJob[Any]) -> None:
         """Act on a job's new priority or pause."""
-        placement = self._placements[job.id]
-        if (worker := placement.worker) is None:
-            self._dequeue(placement)
-            self._enqueue(placement)
-        elif (job.priority, job.held) != (placement.priority, placement.held):
-            worker.plain_costs[placement.priority] -= placement.cost
-            worker.plain_costs[job.priority] += placement.cost
-            placement.priority, placement.held = job.priority, job.held
-            placement.controls += 1
-            worker.post(Control(job.id, job.priority, job.held))
+        if (worker := job.worker) is None:
+            self._dequeue(job)
+            self.enqueue(job)
+        elif (job.priority, job.held) != (job.placed_priority, job.placed_held):
+            worker.plain_costs[job.placed_priority] -= job.cost
+            worker.plain_costs[job.priority] += job.cost
+            job.placed_priority, job.placed_held = job.priority, job.held
+            job.controls += 1
+            worker.post(protocol.Control(job.id, job.priority, job.held))
 
     def cancel(self, job: RemoteJob[Any]) -> None:
         """End a call that has not been sent, or ask its worker to."""
-        placement = self._placements[job.id]
-        if (worker := placement.worker) is None:
-            self._dequeue(placement)
-            self._end(placement, JobStatus.CANCELLED)
+        if (worker := job.worker) is None:
+            self._dequeue(job)
+            job.call_ended(JobStatus.CANCELLED)
         else:
-            worker.post(Cancel(job.id))
-            worker.unwinding[placement] = time.monotonic() + self._grace
+            worker.post(protocol.Cancel(job.id))
+            worker.unwinding[job] = time.monotonic() + self._grace
             worker.unwinding_began.set()
 
     def statistics(self) -> SchedulerStatistics:
@@ -311,11 +285,11 @@ class Dispatcher:
 
     def fail_backlog(self, problem: DurableError) -> None:
         """A replacement can't start. If no process is left either, don't keep jobs waiting."""
-        for placement in [] if self._workers else list(self._placements.values()):
-            if placement.queued:
-                self._dequeue(placement)
-                error = WorkerDied(f"no process is left to run {placement.job.name!r}: {problem}")
-                self._end(placement, JobStatus.FAILED, error)
+        for job in [] if self._workers else list(self.table.jobs.values()):
+            if isinstance(job, RemoteJob) and job.queued:
+                self._dequeue(job)
+                error = WorkerDied(f"no process is left to run {job.name!r}: {problem}")
+                job.call_ended(JobStatus.FAILED, error)
 
     async def attend(self, process: trio.Process, stream: trio.SocketStream) -> None:
         """Give work to a process until it ends, and then fail the jobs that it had."""
@@ -338,25 +312,21 @@ class Dispatcher:
             self._unregister(worker)
             self._fail_jobs_of(worker)
 
-    def _backlog_of(self, placement: Placement) -> WaitQueue[Placement]:
-        return self._async_backlog if placement.function.is_async else self._plain_backlog
+    def _backlog_of(self, job: RemoteJob[Any]) -> WaitQueue[RemoteJob[Any]]:
+        return self._async_backlog if job.function.is_async else self._plain_backlog
 
-    def _enqueue(self, placement: Placement) -> None:
-        placement.priority, placement.held = placement.job.priority, placement.job.held
-        if not placement.held:
-            self._backlog_of(placement).add(placement, placement.priority, time.monotonic())
-            placement.queued = True
+    def enqueue(self, job: RemoteJob[Any]) -> None:
+        """Put a job's call in the backlog, unless it is paused."""
+        job.placed_priority, job.placed_held = job.priority, job.held
+        if not job.placed_held:
+            self._backlog_of(job).add(job, job.placed_priority, time.monotonic())
+            job.queued = True
             self._dispatch_soon()
 
-    def _dequeue(self, placement: Placement) -> None:
-        if placement.queued:
-            self._backlog_of(placement).remove(placement, placement.priority)
-            placement.queued = False
-
-    def _end(self, placement: Placement, status: JobStatus, outcome: object = None) -> None:
-        if not placement.abandoned:
-            del self._placements[placement.job.id]
-            placement.job.call_ended(status, outcome)
+    def _dequeue(self, job: RemoteJob[Any]) -> None:
+        if job.queued:
+            self._backlog_of(job).remove(job, job.placed_priority)
+            job.queued = False
 
     def _dispatch_soon(self) -> None:
         """Have the first sender that runs dispatch, so that the jobs of one tick go together."""
@@ -370,29 +340,29 @@ class Dispatcher:
         now = time.monotonic()
         for backlog, load in (self._async_backlog, async_load), (self._plain_backlog, plain_load):
             while backlog.levels:
-                placement, passed_over = backlog.peek(now)
-                if not (free := [it for it in self._workers if it.has_room(placement)]):
+                job, passed_over = backlog.peek(now)
+                if not (free := [it for it in self._workers if it.has_room(job)]):
                     break
                 backlog.passed_over = passed_over
-                self._dequeue(placement)
-                self._place(placement, min(free, key=load))
+                self._dequeue(job)
+                self._place(job, min(free, key=load))
         # Jobs can take far longer than their function's last did, and leave one process with all.
         if any(not worker.plain_jobs for worker in self._workers):
             busiest = max(self._workers, key=plain_load)
             if busiest.plain_jobs > 1 and not busiest.recalling:
                 busiest.recalling = True
-                busiest.post(Recall())
+                busiest.post(protocol.Recall())
 
-    def _place(self, placement: Placement, worker: ProcessLoad) -> None:
-        job, function = placement.job, placement.function
+    def _place(self, job: RemoteJob[Any], worker: ProcessLoad) -> None:
+        function = job.function
         assert job.call is not None
-        placement.worker = worker
-        worker.placements[job.id] = placement
+        job.worker = worker
+        worker.jobs[job.id] = job
         if function.is_async:
-            worker.async_jobs_sent[placement.priority] += 1
+            worker.async_jobs_sent[job.placed_priority] += 1
         else:
-            placement.cost = self._costs.get(function, PLAIN_BUDGET)
-            worker.plain_costs[placement.priority] += placement.cost
+            job.cost = self._costs.get(function, PLAIN_BUDGET)
+            worker.plain_costs[job.placed_priority] += job.cost
             worker.plain_jobs += 1
         arguments, name = job.call.arguments, protocol.sendable(job.name)
         worker.unsent_bytes += len(arguments)
@@ -418,21 +388,21 @@ class Dispatcher:
         for news in report.news:
             if isinstance(news, Ended):
                 self._read_outcome(worker.release(news.id), news)
-            elif isinstance(news, HandedBack):
+            elif isinstance(news, protocol.HandedBack):
                 worker.recalling = False
-                for placement in map(worker.release, news.ids):
-                    if placement.job.unwinding:
-                        self._end(placement, JobStatus.CANCELLED)
+                for job in map(worker.release, news.ids):
+                    if job.unwinding:
+                        job.call_ended(JobStatus.CANCELLED)
                     else:
-                        self._enqueue(placement)
+                        self.enqueue(job)
             elif isinstance(news, Changed):
-                self._read_change(worker.placements[news.id], news)
+                self._read_change(worker.jobs[news.id], news)
             else:
                 self._read_event(news.event)
         self._dispatch_soon()
 
-    def _read_outcome(self, placement: Placement, ended: Ended) -> None:
-        function, status, outcome = placement.function, ended.status, None
+    def _read_outcome(self, job: RemoteJob[Any], ended: Ended) -> None:
+        function, status, outcome = job.function, ended.status, None
         if ended.ran is not None:
             cost = min(LEAST_COST + int(ended.ran * 1e6), 2 * PLAIN_BUDGET)
             self._costs[function] = (3 * self._costs.get(function, cost) + cost) // 4
@@ -443,14 +413,13 @@ class Dispatcher:
                 outcome = self.functions.codec.decode_error(ended.data)
         except SerializationError as error:
             status, outcome = JobStatus.FAILED, error
-        self._end(placement, status, outcome)
+        job.call_ended(status, outcome)
 
-    def _read_change(self, placement: Placement, changed: Changed) -> None:
+    def _read_change(self, job: RemoteJob[Any], changed: Changed) -> None:
         # A Control that crossed with this on the way has since overridden it in the worker.
-        if changed.controls != placement.controls or placement.abandoned:
+        if changed.controls != job.controls or job.call is None:
             return
-        job = placement.job
-        placement.priority, placement.held = changed.priority, changed.held
+        job.placed_priority, job.placed_held = changed.priority, changed.held
         if changed.priority != job.priority:
             job.set_priority(changed.priority)
         if changed.held != job.held:
@@ -469,18 +438,17 @@ class Dispatcher:
         while True:
             await worker.unwinding_began.wait()
             while worker.unwinding:
-                placement, deadline = next(iter(worker.unwinding.items()))
+                job, deadline = next(iter(worker.unwinding.items()))
                 if (left := deadline - time.monotonic()) > 0:
                     await trio.sleep(left)
                     continue
                 logger.warning(
                     "job %r has not ended %g s after it was cancelled; it counts as cancelled, and "
                     "is left running in process %d",
-                    *(placement.job.name, self._grace, worker.process.pid),
+                    *(job.name, self._grace, worker.process.pid),
                 )
-                del worker.unwinding[placement]
-                self._end(placement, JobStatus.CANCELLED)
-                placement.abandoned = True
+                del worker.unwinding[job]
+                job.call_ended(JobStatus.CANCELLED)
 
     @enable_ki_protection
     async def _watch_exit(self, worker: ProcessLoad, attending: trio.CancelScope) -> None:
@@ -501,9 +469,9 @@ class Dispatcher:
             self._past_statistics = SchedulerStatistics(0, 0, idle)
         how = f"process {worker.process.pid} {_describe_exit(worker.process.returncode)}"
         # Jobs that the first failure goes on to cancel have died all the same.
-        for placement in list(worker.placements.values()):
-            error = WorkerDied(f"{how} while it had the job {placement.job.name!r}")
-            self._end(placement, JobStatus.FAILED, error)
+        for job in list(worker.jobs.values()):
+            error = WorkerDied(f"{how} while it had the job {job.name!r}")
+            job.call_ended(JobStatus.FAILED, error)
 
 
 def _describe_exit(status: int | None) -> str:

@@ -11,10 +11,9 @@ import trio
 
 from ..._processes.loading import LoadError, load_converter, load_list
 from ..._values import Codec, Signature, make_converter
-from .._job import JobStatus
+from .._job import JobEvent, JobStatus, SchedulerStatistics
 from .._memory import Arena, name_to_send
 from .._scheduler import check_function, name_of
-from .._tracing import JobEvent, SchedulerStatistics
 
 T = TypeVar("T")
 

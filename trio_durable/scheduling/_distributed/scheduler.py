@@ -13,12 +13,11 @@ from ..._checks import Duration, check_count, check_duration
 from ..._processes.child import refuse_during_import
 from ..._processes.loading import importable
 from ..._processes.supervisor import Supervisor
-from .._job import Job
+from .._job import Job, JobEvent, SchedulerStatistics
 from .._memory import check_size
 from .._nursery import QuietNursery
 from .._policy import Policy
 from .._scheduler import DEFAULT_ARENA_SIZE, Scheduler, enclosing_job
-from .._tracing import JobEvent, SchedulerStatistics
 from . import worker
 from .dispatch import Dispatcher, RemoteJob
 from .protocol import Functions, Settings
@@ -188,8 +187,14 @@ async def open_process_scheduler(
     The block begins when every process is ready. One that dies is replaced, and if this one is
     killed they follow within three seconds. Other options are as for :func:`open_scheduler`.
 
+    The backlog stays in this process and gains priority as it waits, so a job that must always
+    overtake it needs more than ``boost`` levels more. If no process is left and none can start
+    within ten minutes, the backlog raises :exc:`WorkerDied`. Programs that jobs have started are
+    killed with their process, unless they have a process group of their own. At the end, abandoned
+    jobs have a second, and a process that hasn't exited after six is killed.
+
     :param functions: ``"package.module:name"`` of a list of functions, async or plain. This
-        process and each of the others import it.
+        process and each of the others import it. A script that names ``__main__`` needs a guard.
     :param size: The number of processes; by default, one for each core.
     :param converter: Such a reference to a converter from ``make_converter()``, or to a function
         that gives one.

@@ -21,25 +21,12 @@ import trio
 
 from ..._processes.child import ParentLink
 from ..._processes.stopping import Stop, exit_now, run_until_signalled
-from .._job import JobStatus, number_jobs_from
+from .._job import JobEvent, JobStatus, SchedulerStatistics, number_jobs_from
 from .._nursery import is_cancellation
 from .._policy import PRIORITIES, Policy, WaitQueue
 from .._scheduler import LocalJob, LocalJobs
-from .._tracing import JobEvent, SchedulerStatistics
 from . import protocol
-from .protocol import (
-    Cancel,
-    Changed,
-    Control,
-    Ended,
-    Functions,
-    HandedBack,
-    Report,
-    Settings,
-    StartJob,
-    Traced,
-    Wakeup,
-)
+from .protocol import Changed, Control, Ended, Functions, HandedBack, Settings, StartJob, Wakeup
 
 # While async jobs are running, the parent's statistics are refreshed this often.
 _REPORT_SECONDS = 0.1
@@ -66,7 +53,6 @@ def serve(given: dict[str, Any], parent: ParentLink) -> None:
                 nursery.cancel_scope.cancel()
                 timer.start_soon(exit_when_overdue)
             timer.cancel_scope.cancel()
-        worker.close()
 
     async def exit_when_overdue() -> None:
         await trio.sleep(_UNWIND_SECONDS)
@@ -109,9 +95,6 @@ class _JobServer:
         self._wakeup = Wakeup()
         nursery.start_soon(self._threaded.run)
 
-    def close(self) -> None:
-        self._runtime.close()
-
     async def converse(self, stream: trio.SocketStream) -> None:
         """Carry out commands and send reports, until the parent has gone.
 
@@ -140,7 +123,7 @@ class _JobServer:
                 else:
                     waiting.priority = command.priority
                     self._threaded.add(waiting)
-        elif isinstance(command, Cancel):
+        elif isinstance(command, protocol.Cancel):
             if job := self._served.get(command.id):
                 job.cancel()
             elif self._threaded.take(command.id):
@@ -202,7 +185,9 @@ class _JobServer:
 
     def _trace(self, event: JobEvent) -> None:
         if event.kind == "step" or event.job_id not in self._served:
-            self._tell(Traced(attrs.evolve(event, job_name=protocol.sendable(event.job_name))))
+            self._tell(
+                protocol.Traced(attrs.evolve(event, job_name=protocol.sendable(event.job_name)))
+            )
 
     def _tell(self, news: protocol.News) -> None:
         self._news.append(news)
@@ -217,7 +202,7 @@ class _JobServer:
                 totals = self._async_jobs_begun.copy(), self._statistics()
                 if self._news or totals != last:
                     news, self._news, last = self._news, [], totals
-                    await protocol.send(stream, Report(news, *totals))
+                    await protocol.send(stream, protocol.Report(news, *totals))
 
     def _statistics(self) -> SchedulerStatistics:
         local = self._runtime.statistics()
