@@ -7,15 +7,19 @@ one run. Costs are CPU time; wake-up delays are wall time, and need a free core.
 import gc
 import random
 import statistics
+import tempfile
 import time
 import timeit
 
 import trio
 
+import trio_durable as durable
 from trio_durable.scheduling import Arena, Pool, open_scheduler, yield_now
 
 BACKGROUND_JOBS = 1000
 WORK = 0.0002
+BUSY_STEPS = 200
+STEP_WORK = 0.0007
 
 
 def verdict(met):
@@ -86,6 +90,48 @@ def report_wake_up():
     print(f"  {ratio:.0f}x lower (target: at least 50x, {verdict(ratio >= 50)})")
     print(f"  fewest steps of a background job: {min(steps)}", end=" ")
     print(f"(target: every job advances, {verdict(min(steps) > 1)})")
+
+
+async def time_urgent_step(path, priority):
+    """Return the CPU seconds of an urgent step's ten yields, once every busy step advances."""
+    turns, done = [0] * BUSY_STEPS, False
+
+    @durable.function
+    async def busy(number: int) -> None:
+        while not done:
+            until = time.thread_time() + STEP_WORK
+            while time.thread_time() < until:
+                pass
+            turns[number] += 1
+            await trio.lowlevel.checkpoint()
+
+    @durable.function
+    async def crowd(ctx: durable.Context) -> None:
+        await ctx.gather(*(ctx.run(busy, number) for number in range(BUSY_STEPS)))
+
+    @durable.function
+    async def urgent() -> float:
+        began = time.thread_time()
+        for _ in range(10):
+            await trio.lowlevel.checkpoint()
+        return time.thread_time() - began
+
+    async with durable.open_engine(path, [crowd, urgent]) as engine:
+        await engine.start("crowd", crowd).priority(priority)
+        while min(turns) < 2:
+            await trio.sleep(0.01)
+        handle = await engine.start("urgent", urgent).priority(10)
+        seconds, done = await handle.result(), True
+    return seconds
+
+
+def report_urgent_step():
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        plain, gated = trio.run(time_urgent_step, one, 5), trio.run(time_urgent_step, other, 0)
+    ratio = plain / gated
+    print(f"Ten yields of a durable step of priority 10, beside {BUSY_STEPS} busy steps")
+    print(f"  {plain * 1e3:.0f} ms with those at priority 5, and {gated * 1e3:.1f} ms at 0")
+    print(f"  {ratio:.0f}x quicker (target: at least 20x, {verdict(ratio >= 20)})")
 
 
 def switch_cost(gated, jobs, switches, *, priorities=(5,), switch=trio.lowlevel.checkpoint):
@@ -171,6 +217,7 @@ def report_memory():
 
 def main():
     report_wake_up()
+    report_urgent_step()
     report_switches()
     report_memory()
 
