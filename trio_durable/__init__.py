@@ -38,7 +38,7 @@ from ._inspect.views import (
 )
 from ._pool.supervisor import WorkerPool, open_worker_pool
 from ._records.execution import Status
-from ._steps.info import Info
+from ._steps.attempt import Info
 from ._values import ErrorSummary, Lenient, make_converter
 from ._workflow.calls import AskCall, Call
 from ._workflow.context import Context

@@ -322,7 +322,9 @@ class _HostedRun(Generic[T]):
 
     async def _main(self) -> None:
         application_loop.set(self._application)
-        soon_in_asyncio(self._loop, functools.partial(self._on_start, current_trio_token()))
+        self._token = current_trio_token()
+        if self._stopping:  # `_stop` found no token.
+            return
         with self._scope:
             async with self._opening as opened:
                 soon_in_asyncio(self._loop, functools.partial(self._on_open, opened))
@@ -333,11 +335,6 @@ class _HostedRun(Generic[T]):
         if self._token is not None:
             with contextlib.suppress(trio.RunFinishedError):
                 soon_in_trio(self._token, self._scope.cancel)
-
-    def _on_start(self, token: TrioToken) -> None:
-        self._token = token
-        if self._stopping:
-            self._stop()
 
     def _on_open(self, opened: T) -> None:
         self._opened.append(opened)

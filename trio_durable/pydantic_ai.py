@@ -23,7 +23,7 @@ from ._checks import Duration, check_timeout, shown
 from ._core.recorder import Unwind
 from ._functions.function import definition_of
 from ._functions.retry import Retry
-from ._steps.info import Info
+from ._steps.attempt import Info
 from ._workflow import checks, guards
 from ._workflow.asyncio_body import AsyncioBody, current_body
 from ._workflow.asyncio_loop import INLINE

@@ -171,7 +171,7 @@ async def test_a_task_of_the_engine_that_fails_ends_the_block_with_its_error(wor
     ):
         async with world.engine([make]) as engine:
             await engine.run("before", make, 1)
-            patch.setattr("trio_durable._worker.claim.Claim._write_exit", lambda *_: 1 / 0)
+            patch.setattr("trio_durable._worker.worker.Claim._write_exit", lambda *_: 1 / 0)
             await engine.run("it", make, 2)
     async with world.engine([make]) as engine:
         assert await engine.run("it", make, 2) == "xx"

@@ -14,7 +14,7 @@ from trio_durable._transitions.append import append
 from trio_durable._transitions.basics import existing
 from trio_durable._transitions.sweep import sweep
 from trio_durable._worker import appends, sweeper
-from trio_durable._worker.claim import Claim
+from trio_durable._worker.worker import Claim
 
 # By name: the function that plants it, and the guarantee that it breaks.
 BUGS = {}

@@ -8,8 +8,7 @@ import trio
 
 from tests.world import Retimed
 from trio_durable import StoreError
-from trio_durable._commit.batch import commit
-from trio_durable._commit.writer import Writer
+from trio_durable._commit.writer import Writer, commit
 from trio_durable._records.requests import Ack
 from trio_durable._stores.interface import ORPHANS, CommitInDoubt
 from trio_durable._transitions import queries

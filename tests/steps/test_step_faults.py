@@ -1,12 +1,14 @@
 """A step that misbehaves, or whose store does, harms nothing else and gets no false outcome."""
 
+import queue
 import sys
+import threading
 
 import pytest
 import trio
 
 import trio_durable as durable
-from tests.internals import Step
+from tests.internals import Step, runtime_of
 
 
 @pytest.fixture
@@ -110,3 +112,24 @@ async def test_waiting_for_a_checkpoints_flush_is_no_missed_heartbeat(world, out
         assert await steady.result() == "done"
         with pytest.raises(trio.TooSlowError, match="heartbeat"):
             await hanging.result()
+
+
+async def test_a_thread_is_told_that_its_checkpoint_was_never_stored(tmp_path, monkeypatch):
+    sent, raised = threading.Event(), queue.SimpleQueue()
+
+    def refuse(change, ids=()):
+        sent.set()
+        raise durable.StoreError("the disk is full")
+
+    @durable.function
+    def step(info: durable.Info) -> None:
+        monkeypatch.setattr(runtime_of(engine).batcher.store, "write", refuse)
+        try:
+            raised.put(info.checkpoint_sync(1))
+        except trio.ClosedResourceError as error:
+            raised.put(error)
+
+    async with durable.open_engine(tmp_path, [step], grace=0) as engine:
+        await engine.start("it", step)
+        await trio.to_thread.run_sync(sent.wait)
+    assert "let this execution go" in str(await trio.to_thread.run_sync(raised.get, True, 60))

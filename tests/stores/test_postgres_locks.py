@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import trio_durable as durable
-from trio_durable._commit.batch import Batch, commit
+from trio_durable._commit.writer import Batch, commit
 from trio_durable._records import keys
 from trio_durable._records.execution import Status
 from trio_durable._stores.cipher import MissingKey

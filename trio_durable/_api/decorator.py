@@ -19,7 +19,7 @@ from typing import (
 from .._checks import Duration, check_count, check_name, check_timeout, shown
 from .._functions.function import AnyFunction, Function, Loop, Role, definition_of, is_async
 from .._functions.retry import Retry
-from .._steps.info import Info
+from .._steps.attempt import Info
 from .._values import declare_renames, signature_of, underlying
 from .._workflow.context import Context
 

@@ -22,7 +22,7 @@ from .._portal import portable
 from .._records.execution import FINAL, Status, new_token
 from .._records.indexes import check_tags
 from .._records.journal import OutcomeKind
-from .._steps.info import Info
+from .._steps.attempt import Info
 from .._stores.cipher import Cipher
 from .._stores.interface import Transaction
 from .._stores.location import Location

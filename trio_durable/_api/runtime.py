@@ -15,8 +15,8 @@ from .._errors import StoreError
 from .._inspect import observing
 from .._inspect.inspector import Inspector
 from .._records.execution import Status
-from .._steps.exits import stops_process
 from .._steps.loops import watch_loops
+from .._steps.steps import stops_process
 from .._stores.interface import CommitInDoubt, Unavailable
 from .._transitions import lifecycle, sweep
 from .._transitions.find import Filter

@@ -22,8 +22,8 @@ from .._errors import StoreError
 from .._functions.function import Definition
 from .._functions.registry import Registry
 from .._inspect import observing
+from .._steps.attempt import Info, attempt_of
 from .._steps.contexts import Contexts
-from .._steps.info import Info, attempt_of
 from .._stores.cipher import KEYS_VARIABLE, Cipher
 from .._values import Codec
 from .connector import QUERY_SECONDS, AppConnector, AppTransaction

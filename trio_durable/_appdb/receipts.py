@@ -26,7 +26,7 @@ from .._errors import Conflict, StoreError
 from .._functions.function import Definition
 from .._records.execution import FINAL, Execution, Status
 from .._records.keys import digest
-from .._steps.info import Info, attempt_of
+from .._steps.attempt import Info, attempt_of
 from .._stores.cipher import Cipher
 from .._stores.damage import is_stand_in
 from .._stores.interface import Reader, Transaction

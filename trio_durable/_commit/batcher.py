@@ -28,9 +28,8 @@ from .._stores.interface import (
     Transaction,
     Unavailable,
 )
-from .batch import Batch, Operation, as_store_error
 from .watches import Watches
-from .writer import Writer
+from .writer import Batch, Operation, Writer, as_store_error
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""One attempt of a step: the wait for a thread, the last check, and the call of the user's code."""
+"""One attempt of a step: where it runs, the call of the user's code, and the `Info` that gets."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,28 @@ import contextvars
 import inspect
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
 
 import outcome
 import trio
+from typing_extensions import TypeForm
 
 from .._core.states import RUN_OVER
 from .._functions.function import Definition, is_async
+from .._portal import block_on_trio, portable, running_asyncio_loop
+from .._records import keys
 from .._records.journal import Called
-from .._records.requests import Checkpoint, Command
-from .._values import Signature
+from .._records.requests import Checkpoint, Command, Publish
 from ..scheduling._gate import Seat
 from ..scheduling._policy import DEFAULT_PRIORITY
-from .exits import program_was_stopped
-from .info import Info
 from .loops import AsyncioCall, note_other_loop, run_on_asyncio
-from .steps import Steps
+from .steps import Steps, program_was_stopped
 from .threads import Thread
+
+T = TypeVar("T")
 
 logger = logging.getLogger("trio_durable")
 
@@ -33,6 +36,8 @@ _UNSENT_VALUES = 1000
 _SIGNAL_SECONDS = 0.25
 
 _NO_HOOKS = contextlib.nullcontext()
+_ENDED = "this step has ended; use its Info while it runs"
+_LET_GO = "the engine has let this execution go"
 _LEFT_OPEN = (
     "a step left a cancel scope or a nursery open, which has been cancelled; if the step leaves an "
     "async generator early, wrap that in contextlib.aclosing"
@@ -61,33 +66,31 @@ class Attempt:
     _thread: Thread | None = None
     _cancelled = False
     _over = False
-    # How many of its reports wait for the disk. A slow store is no sign of a hung step, so the
-    # heartbeat doesn't run while any does.
-    _flushing = 0
+    # Its reports that wait for the disk. A slow store is no sign of a hung step, so the heartbeat
+    # doesn't run while any does.
+    _flushing: frozenset[trio.Event] = frozenset()
 
     def __init__(
         self,
         steps: Steps,
         fn: Definition,
-        signature: Signature,
         call: Called,
-        arguments: bytes,
         number: int,
         priority: int,
+        decode: Callable[[bytes], tuple[Any, dict[str, Any]]],
         on_end: Callable[["Attempt"], None],
     ) -> None:
         self.steps = steps
         self.execution = steps.run.execution
-        self.fn = steps.host.replacements.get(fn, fn)
+        self.fn = fn = steps.host.replacements.get(fn, fn)
         self.call = call
         self.number = number
-        self._loop = self.fn.loop or steps.host.loop
+        self._loop = fn.loop or steps.host.loop
         # A `def` wrapper around async code may block, as one that calls `asyncio.run` does. Only
         # one whose step names a loop is known to belong there.
-        self._on_loop = self.fn.on_loop or (self.fn.loop is not None and is_async(self.fn.plain))
-        self._signature = signature
-        self._arguments = arguments
+        self._on_loop = fn.on_loop or (fn.loop is not None and is_async(fn.plain))
         self._priority = priority
+        self._decode = decode
         self._on_end = on_end
 
     def start(self) -> None:
@@ -108,6 +111,7 @@ class Attempt:
     def abandon(self) -> None:
         """Cancel it, and don't wait for a thread, since its result can't be recorded."""
         self.cancel()
+        self._wake_reports()
         if self._thread is not None:
             self._thread.abandon()
 
@@ -137,7 +141,7 @@ class Attempt:
 
     async def _perform(self) -> None:
         fn, intercept = self.fn, self.steps.intercept
-        args, kwargs = self._signature.decode(self._arguments)
+        args, kwargs = self._decode(self.call.arguments)
         if self._cancelled or not self.steps.may_start():
             return
         if fn.timeout is not None:
@@ -165,6 +169,8 @@ class Attempt:
 
     def _end(self) -> None:
         self._scope, self._over = None, True
+        if self._flushing:
+            self._wake_reports()
         if self._thread is not None:
             self._thread.give_back()
         try:
@@ -289,41 +295,39 @@ class Attempt:
         """Send the store a sign of life."""
         run = self.steps.run
         if self._over:
-            raise RuntimeError("this step has ended; use its Info while it runs")
+            raise RuntimeError(_ENDED)
         if run.state in RUN_OVER:
             if flush:
-                raise trio.ClosedResourceError("the engine has let this execution go")
+                raise trio.ClosedResourceError(_LET_GO)
             return
-        self._beat()
+        self._reset_deadline()
         if isinstance(command, Checkpoint):
             self.steps.checkpoints[command.call_id] = command.data
         run.report(command)
         if flush or len(run.journal.commands) >= _UNSENT_VALUES:
             await self._wait_flushed()
 
-    def _beat(self) -> None:
-        if self.fn.heartbeat is not None:
-            self._reset_deadline()
-
     async def _wait_flushed(self) -> None:
-        # A thread's call runs in a task that no cancel reaches, so `abandon` must end this too.
         flushed = trio.Event()
-        waiter = _FlushWaiter(flushed)
-        effects = self.steps.run.effects
-        effects.after_flush(flushed.set)
-        effects.running[waiter] = None
-        self._flushing += 1
-        self._beat()
+        self.steps.run.effects.after_flush(flushed.set)
+        self._flushing |= {flushed}
+        self._reset_deadline()
         try:
             await flushed.wait()
         finally:
-            self._flushing -= 1
-            self._beat()
-            del effects.running[waiter]
-            self.steps.stopped()
-        if waiter.abandoned:
+            in_vain = flushed not in self._flushing
+            self._flushing -= {flushed}
+            self._reset_deadline()
+        if in_vain:
             await trio.lowlevel.checkpoint()
-            raise trio.ClosedResourceError("the engine has let this execution go")
+            raise trio.ClosedResourceError(_LET_GO) if self._cancelled else RuntimeError(_ENDED)
+
+    def _wake_reports(self) -> None:
+        """A report from a thread waits in a task that no cancel reaches."""
+        unflushed = {each for each in self._flushing if not each.is_set()}
+        self._flushing -= unflushed
+        for each in unflushed:
+            each.set()
 
 
 def _leave_hook(manager: contextlib.AbstractContextManager[object], *raised: Any) -> None:
@@ -335,13 +339,100 @@ def _leave_hook(manager: contextlib.AbstractContextManager[object], *raised: Any
             logger.exception("an around_step hook failed after its step")
 
 
-class _FlushWaiter:
-    """Stands in `Effects.running` for a report that waits, so that closing the run wakes it."""
+@portable(lambda self: attempt_of(self).steps.token)
+class Info:
+    """Given to a step whose first parameter is annotated with it, and to ``around_step``."""
 
-    def __init__(self, flushed: trio.Event) -> None:
-        self._flushed = flushed
-        self.abandoned = False
+    __slots__ = ("_attempt",)
 
-    def abandon(self) -> None:
-        self.abandoned = not self._flushed.is_set()
-        self._flushed.set()
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def id(self) -> str:
+        """The idempotency key: the same across retries and crashes, and unique to this call."""
+        return keys.call_key(self._attempt.call.id, self._attempt.steps.run.execution.token)
+
+    @property
+    def function(self) -> str:
+        """The step's name."""
+        return self._attempt.call.name
+
+    @property
+    def execution_id(self) -> str:
+        """The id of the execution that made the call."""
+        return self._attempt.steps.run.execution.own_id
+
+    @property
+    def attempt(self) -> int:
+        """Which attempt this is, from 1. One that a crash cut short keeps its number."""
+        return self._attempt.number
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        """The execution's tags."""
+        return MappingProxyType(self._attempt.steps.run.execution.tags)
+
+    def dependency(self, kind: TypeForm[T], /) -> T:
+        """The object of this type among the engine's ``dependencies``.
+
+        If there is none the execution is blocked, and goes on when an engine has one.
+        """
+        return cast(T, self._attempt.dependency(kind))
+
+    async def publish(self, value: object, /) -> None:
+        """Add a value to the execution's progress stream, without waiting for the disk.
+
+        An attempt that runs again publishes again.
+        """
+        attempt = self._attempt
+        await trio.lowlevel.checkpoint()
+        data = attempt.steps.codec.encode_untyped(value)
+        await attempt.report(Publish(data, attempt.call.id, attempt.number), flush=False)
+
+    async def checkpoint(self, value: object, /) -> None:
+        """Store this call's progress for `last_checkpoint`, and return once it is on the disk.
+
+        Only the latest is kept, and only until the call ends.
+        """
+        attempt = self._attempt
+        await trio.lowlevel.checkpoint()
+        data = attempt.steps.codec.encode_untyped(value)
+        await attempt.report(Checkpoint(attempt.call.id, data), flush=True)
+
+    def publish_sync(self, value: object, /) -> None:
+        """`publish`, for a plain ``def`` step."""
+        self._from_thread(self.publish, value)
+
+    def checkpoint_sync(self, value: object, /) -> None:
+        """`checkpoint`, for a plain ``def`` step."""
+        self._from_thread(self.checkpoint, value)
+
+    def _from_thread(self, method: Callable[[object], Awaitable[None]], value: object) -> None:
+        if trio.lowlevel.in_trio_run() or running_asyncio_loop() is not None:
+            raise RuntimeError(
+                f"{method.__name__}_sync would block the event loop; in async code, use "
+                f"`await info.{method.__name__}(...)`"
+            )
+        block_on_trio(self._attempt.steps.token, lambda: method(value))
+
+    def check_cancelled(self) -> None:
+        """Stop a plain ``def`` step here, if it has been cancelled or has timed out.
+
+        What it raises then is no `Exception`: let that pass. Any thread may call it.
+        """
+        self._attempt.check_cancelled()
+
+    def last_checkpoint(self, type: TypeForm[T], /) -> T | None:
+        """What this call last gave `checkpoint`, in an earlier attempt or before a crash, or None.
+
+        :raises SerializationError: If it doesn't fit the type.
+        """
+        steps = self._attempt.steps
+        data = steps.checkpoints.get(self._attempt.call.id)
+        return None if data is None else cast(T, steps.codec.shape(type).decode(data))
+
+
+def attempt_of(info: Info) -> Attempt:
+    """The attempt that an `Info` describes."""
+    return info._attempt  # noqa: SLF001

@@ -20,7 +20,7 @@ import trio
 
 from .._errors import leaves
 from .._functions.function import Loop
-from .._portal import application_loop, soon_in_asyncio, soon_in_trio
+from .._portal import application_loop, host_loop, soon_in_asyncio, soon_in_trio
 
 T = TypeVar("T")
 
@@ -108,6 +108,8 @@ class AsyncioCall(Generic[T]):
 
     @deadline.setter
     def deadline(self, at: float) -> None:
+        if at == self._deadline:
+            return
         if self._timer is not None:
             self._timer.cancel()
         self._deadline, delay = at, at - trio.current_time()
@@ -247,56 +249,40 @@ class _WatchedLoop:
                 )
 
 
-class _LoopWatch:
-    """A thread that watches one trio run, and the loop of its asyncio steps, for its engines."""
-
-    def __init__(self) -> None:
-        call_soon = trio.lowlevel.current_trio_token().run_sync_soon
-        self.loops = [_WatchedLoop("the engine's event loop", threading.get_ident(), call_soon)]
-        self.engines = 0
-        self.done = threading.Event()
-        application = application_loop.get()
-        self._expects_shared = application is None
-        if application is not None and application.thread != threading.get_ident():
-            call_there = application.loop.call_soon_threadsafe
-            self.loops.append(
-                _WatchedLoop("the application's loop", application.thread, call_there)
-            )
-        threading.Thread(target=self._watch, name="trio-durable loop watch", daemon=True).start()
-
-    def _watch(self) -> None:
-        while not self.done.wait(_LOOK_SECONDS):
-            if self._expects_shared and _shared_loop is not None:
-                self._expects_shared, call_soon = False, _shared_loop.call_soon_threadsafe
-                self.loops.append(
-                    _WatchedLoop("the asyncio steps' loop", _shared_thread, call_soon)
-                )
-            for loop in self.loops:
-                loop.look()
-
-
-_loop_watch = trio.lowlevel.RunVar[_LoopWatch | None]("loop_watch", None)
+# The loops that each of this trio run's engines watches.
+_watched = trio.lowlevel.RunVar[tuple[list[_WatchedLoop], ...]]("watched", ())
 
 
 @contextlib.contextmanager
 def watch_loops() -> Iterator[None]:
-    """Log, with the stack that holds it, a loop of this trio run's that is stuck."""
-    watch = _loop_watch.get() or _LoopWatch()
-    _loop_watch.set(watch)
-    watch.engines += 1
+    """Log, with the stack that holds it, this trio run or its steps' loop if that is stuck."""
+    application, done = application_loop.get(), threading.Event()
+    call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+    loops = [_WatchedLoop("the engine's event loop", threading.get_ident(), call_soon)]
+    if application is not None and host_loop() is None:
+        call_there = application.loop.call_soon_threadsafe
+        loops.append(_WatchedLoop("the application's loop", application.thread, call_there))
+
+    def watch() -> None:
+        while not done.wait(_LOOK_SECONDS):
+            if application is None and _shared_loop is not None and len(loops) == 1:
+                call_there = _shared_loop.call_soon_threadsafe
+                loops.append(_WatchedLoop("the asyncio steps' loop", _shared_thread, call_there))
+            for loop in loops:
+                loop.look()
+
+    threading.Thread(target=watch, name="trio-durable loop watch", daemon=True).start()
+    _watched.set((*_watched.get(), loops))
     try:
         yield
     finally:
-        watch.engines -= 1
-        if not watch.engines:
-            _loop_watch.set(None)
-            watch.done.set()
+        _watched.set(tuple(each for each in _watched.get() if each is not loops))
+        done.set()
 
 
 def stuck_seconds() -> float:
     """The longest that one of the loops under `watch_loops` has now been stuck."""
-    watch = _loop_watch.get()
-    return 0 if watch is None else max(loop.silent_seconds for loop in watch.loops)
+    return max((loop.silent_seconds for loops in _watched.get() for loop in loops), default=0)
 
 
 def keep_debugger_out_of_trio() -> None:

@@ -16,10 +16,9 @@ from .._functions.retry import Retry, delay_after
 from .._records.journal import Called, OutcomeKind, Retried, Settled
 from .._records.requests import Block, Release
 from .._values import Signature
-from . import exits
 from .attempt import Attempt
 from .loops import LoopEnding
-from .steps import Steps
+from .steps import Steps, program_was_stopped, stops_process
 
 logger = logging.getLogger("trio_durable")
 
@@ -43,7 +42,6 @@ class Step(Pending):
         call: Called,
         fn: Definition,
         signature: Signature,
-        arguments: bytes,
         retry: Retry | None,
         throttles: Sequence[Throttle],
         priority: int,
@@ -53,8 +51,6 @@ class Step(Pending):
         self._steps = steps
         self._fn = fn
         self._signature = signature
-        # As the code gave them in this run. Those on record are equal, but may be spelt otherwise.
-        self._arguments = arguments
         self._retry = retry
         self._throttles = throttles
         self._priority = priority
@@ -64,6 +60,9 @@ class Step(Pending):
         """Whether an attempt is due, so that the execution can't suspend."""
         return self.state is AttemptState.AWAITING_FLUSH
 
+    def _enter(self, state: AttemptState) -> None:
+        self.state = move(ATTEMPT_MOVES, self.state, state)
+
     # On the way to an attempt.
 
     def begin(self) -> None:
@@ -72,17 +71,16 @@ class Step(Pending):
             at, self._retry_at = self._retry_at, None
             self._backoff = self.calls.events.timers.add(at, self.begin)
         elif self._throttles:
-            self.state = move(ATTEMPT_MOVES, self.state, AttemptState.THROTTLED)
+            self._enter(AttemptState.THROTTLED)
             self._throttled = Throttles(self, self._throttles, self._priority, self._passed)
             self._throttled.begin()
         else:
-            self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
-            self._steps.run.effects.after_flush(self._launch, self.deferred)
+            self._passed()
 
     def _passed(self) -> None:
         # The grants go before the attempt starts, so one that a crash cuts short pays again.
         self._leave_throttles()
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
+        self._enter(AttemptState.AWAITING_FLUSH)
         self._steps.run.effects.after_flush(self._launch, self.deferred)
 
     def _leave_throttles(self) -> None:
@@ -95,16 +93,10 @@ class Step(Pending):
         steps = self._steps
         if self.stopping is not None or steps.run.state is RunState.DRAINING:
             return
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.RUNNING)
+        self._enter(AttemptState.RUNNING)
+        decode = self._signature.decode
         self._running = attempt = Attempt(
-            steps,
-            self._fn,
-            self._signature,
-            self.call,
-            self._arguments,
-            self.attempt,
-            self._priority,
-            self._ended,
+            steps, self._fn, self.call, self.attempt, self._priority, decode, self._ended
         )
         steps.run.effects.running[attempt] = None
         attempt.start()
@@ -156,18 +148,18 @@ class Step(Pending):
         elif run.state is RunState.DRAINING:
             self._put_back()
         else:
-            self.state = move(ATTEMPT_MOVES, self.state, AttemptState.BACKOFF)
+            self._enter(AttemptState.BACKOFF)
             at = self.calls.now() + _CONFIRM_SECONDS
             self._backoff = self.calls.events.timers.add(at, self._confirm_ownership)
         steps.stopped()
 
     def _put_back(self) -> None:
         """Record nothing of the attempt, and leave the step to the execution's next run."""
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
+        self._enter(AttemptState.AWAITING_FLUSH)
 
     def _confirm_ownership(self) -> None:
         """The lease may have lapsed. If the store accepts a write, the execution is still ours."""
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.AWAITING_FLUSH)
+        self._enter(AttemptState.AWAITING_FLUSH)
         self._steps.run.effects.after_new_write(self._launch)
 
     def _timeout_error(self, attempt: Attempt) -> Exception:
@@ -181,7 +173,7 @@ class Step(Pending):
         )
 
     def _finish(self, at: float, ending: OutcomeKind, data: bytes = b"") -> None:
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.FINISHED)
+        self._enter(AttemptState.FINISHED)
         self.arrive(at, ending, data)
 
     def _succeeded(self, value: object) -> None:
@@ -191,13 +183,12 @@ class Step(Pending):
             # The effect has happened, so it must not be tried again.
             unstorable = type(error)(f"the result of step {self.call.name!r}: {error}")
             ending, data = OutcomeKind.ERROR, self._steps.codec.encode_error(unstorable)
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.FINISHED)
-        self.arrive(self.calls.now(), ending, data)
+        self._finish(self.calls.now(), ending, data)
 
     def _failed(self, failure: Exception) -> None:
         steps, now = self._steps, self.calls.now()
         draining = steps.run.state is RunState.DRAINING
-        if steps.host.signalled() or (draining and exits.program_was_stopped(failure)):
+        if steps.host.signalled() or (draining and program_was_stopped(failure)):
             # A signal to the process group also ends the programs that steps run. That is the
             # worker's shutdown, which is never an outcome.
             self._put_back()
@@ -212,7 +203,7 @@ class Step(Pending):
             "execution %r: attempt %d of step %r failed with %.200r; the next is in %.3g s",
             *(steps.run.execution.id, self.attempt, self.call.name, failure, delay),
         )
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.FINISHED)
+        self._enter(AttemptState.FINISHED)
         entry = Retried(now, self.call.id, self.position, self.attempt, data, now + delay)
         self.calls.events.arrivals.add(now, lambda: self._record_retry(entry))
 
@@ -222,7 +213,7 @@ class Step(Pending):
         try:
             return delay_after(self._retry, self.attempt, failure)
         except BaseException as error:
-            if not isinstance(error, Exception) and exits.stops_process(error):
+            if not isinstance(error, Exception) and stops_process(error):
                 raise
             failure.add_note(f"It was not retried, because the retry rule raised {error!r}")
             return None
@@ -230,7 +221,7 @@ class Step(Pending):
     def _record_retry(self, entry: Retried) -> None:
         self.replay(entry)
         self.calls.journal.record(entry, self.deferred)
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.BACKOFF)
+        self._enter(AttemptState.BACKOFF)
         if self.stopping is None:
             self.begin()
         else:
@@ -246,6 +237,6 @@ class Step(Pending):
 
     def settle(self, entry: Settled) -> None:
         """Its checkpoint ends with it."""
-        self.state = move(ATTEMPT_MOVES, self.state, AttemptState.SETTLED)
+        self._enter(AttemptState.SETTLED)
         self._steps.checkpoints.pop(self.call.id, None)
         Pending.settle(self, entry)

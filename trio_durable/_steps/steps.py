@@ -3,6 +3,9 @@
 import contextlib
 import inspect
 import logging
+import signal
+import subprocess
+import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -12,6 +15,7 @@ import trio
 from .._checks import shown
 from .._core.run import Run
 from .._core.states import RunState
+from .._errors import leaves
 from .._functions.function import Definition, Loop
 from .._records.execution import Execution
 from .._records.journal import Called
@@ -20,7 +24,6 @@ from .._stores.interface import Store
 from .._values import Codec
 from ..scheduling._gate import Gate
 from ..scheduling._policy import Policy
-from . import exits
 from .contexts import Contexts
 from .threads import Threads
 
@@ -145,12 +148,12 @@ class Steps:
 
     def exited(self, who: str, error: BaseException) -> None:
         """User code raised what is neither an outcome nor a cancel, such as `SystemExit`."""
-        if exits.stops_process(error):
+        if stops_process(error):
             self.run.close(Release())
             self.host.stop_process(error)
         else:
             logger.error("execution %r: %s exited", self.run.execution.id, who, exc_info=error)
-            self.run.drain(Block(exits.exit_reason(who, error)))
+            self.run.drain(Block(exit_reason(who, error)))
 
     def could_not_record(self, error: BaseException) -> None:
         """Judging or encoding an attempt's end raised. It must not reach the attempt's task."""
@@ -174,3 +177,42 @@ class Steps:
                 self.run.execution.id,
             )
             await self._all_stopped.wait()
+
+
+# Telling a process that is being stopped from code that merely raised a `BaseException`.
+
+
+def stops_process(error: BaseException) -> bool:
+    """Whether it is Ctrl-C, or came from a signal handler that interrupted the user's code."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {_code_of(each) for each in handlers if callable(each)}
+    return any(
+        isinstance(leaf, KeyboardInterrupt)
+        or any(frame.f_code in codes for frame, _ in traceback.walk_tb(leaf.__traceback__))
+        for leaf in leaves(error)
+    )
+
+
+def _code_of(handler: Any) -> object:
+    called = getattr(handler, "func", handler)
+    return getattr(called, "__code__", None) or getattr(called.__call__, "__code__", None)
+
+
+def program_was_stopped(error: BaseException) -> bool:
+    """Whether it says that a program got a signal by which a whole process group is stopped."""
+    # A shell reports its command's signal as 128 plus the number.
+    statuses = [status for n in (signal.SIGINT, signal.SIGTERM) for status in (-n, 128 + n)]
+    return any(
+        isinstance(leaf, subprocess.CalledProcessError) and leaf.returncode in statuses
+        for leaf in leaves(error)
+    )
+
+
+def exit_reason(who: str, error: BaseException) -> str:
+    """The reason to block code that raised something like `SystemExit`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return (
+        f"{who} raised {type(error).__name__}({error!s:.200}){where}, which is neither a "
+        "result nor an ordinary exception. Catch it there, then resume the execution"
+    )

@@ -9,8 +9,8 @@ from typing import Protocol
 import attrs
 
 from .._backoff import Backoff
-from .._commit.batch import Batch
 from .._commit.batcher import BATCH_LIMIT, Batcher
+from .._commit.writer import Batch
 from .._core.events import Action
 from .._errors import StoreError
 from .._records.requests import Ack, Append, StartChild

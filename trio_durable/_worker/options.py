@@ -18,7 +18,7 @@ from .._workflow.calls import DEFAULT_TARGET
 
 
 class Options:
-    """See `open_engine`."""
+    """The options of `open_engine`, which documents them."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Options:
         self.loop: Loop = check_choice(loop, "loop", Loop)
         self.contexts = Contexts(propagate)
         self.around_step = check_around_step(around_step)
-        # See `StepHost` for these three, which users don't set.
+        # The test tools and the worker command set these.
         self.replacements: Mapping[Definition, Definition] = {}
         self.intercept: Intercept | None = None
         self.signalled: Callable[[], bool] = lambda: False

@@ -1,13 +1,17 @@
-"""Room in a worker: slots for the runs that do work, and a while in memory for the idle ones."""
+"""Room in a worker: slots for runs at work, a while in memory for idle ones, and quarantine."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 from operator import itemgetter
 from typing import Protocol
 
+import trio
+
 from .._core.run import Run
 from .._records.execution import Execution
+from .._transitions.lifecycle import BLOCK_AFTER, SUSPECT_AFTER
 from .timers import Timers
 
 
@@ -148,3 +152,71 @@ class Lingering:
                 return
             del self._until[run]
             run.suspend()
+
+
+# A crash makes a suspect of every long step, and they mustn't all be run one after another. So
+# first trials share this time, second ones each have it, and only the last is alone to its end.
+_ALONE_SECONDS = 10
+
+
+class Trial:
+    """The quarantine sets ``begun``, and the suspect's claim sets ``over``."""
+
+    def __init__(self) -> None:
+        self.begun = trio.Event()
+        self.over = trio.Event()
+
+
+class Quarantine:
+    """Runs executions that may be killing their process so that the right one gets the blame.
+
+    A suspect has made no progress through several deaths of its process. Its trial is a run with
+    as little else going on as can be, and lasts until it makes progress or leaves.
+    """
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._turn = trio.StrictFIFOLock()
+        self._open: set[Trial] = set()
+        # Those that wait for their trial, or are alone in it.
+        self._suspects = 0
+        self._calm = trio.Event()
+
+    @property
+    def calm(self) -> bool:
+        """Whether any execution may begin at once."""
+        return not self._suspects
+
+    def admit(self, execution: Execution) -> Trial | None:
+        """The trial of a claimed execution, if it is a suspect."""
+        if execution.crashes.count < SUSPECT_AFTER:
+            return None
+        if not self._suspects:
+            self._calm = trio.Event()
+        self._suspects += 1
+        self._nursery.start_soon(self._hold, execution.crashes.count, trial := Trial())
+        return trial
+
+    async def _hold(self, crashes: int, trial: Trial) -> None:
+        async with self._turn:
+            seconds: float = _ALONE_SECONDS
+            if crashes == SUSPECT_AFTER:
+                seconds = min(1, seconds / self._suspects)
+            elif crashes >= BLOCK_AFTER - 1:
+                seconds = math.inf
+                for other in list(self._open):
+                    await other.over.wait()
+            self._open.add(trial)
+            trial.begun.set()
+            with trio.move_on_after(seconds):
+                await trial.over.wait()
+        self._suspects -= 1
+        if not self._suspects:
+            self._calm.set()
+        await trial.over.wait()
+        self._open.discard(trial)
+
+    async def wait_calm(self) -> None:
+        """Keep an execution that is not a suspect out of the trials, though not for long."""
+        with trio.move_on_after(_ALONE_SECONDS):
+            await self._calm.wait()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._backoff import Backoff
-from .._commit.batch import Batch
 from .._commit.batcher import Batcher
+from .._commit.writer import Batch
 from .._records import keys
 from .._records.execution import Execution
 from .._records.items import WorkerLoad

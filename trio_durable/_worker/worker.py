@@ -1,29 +1,40 @@
 """The part of an engine that runs executions: it takes them on, and lets them go."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import trio
 from msgspec.structs import replace
 
-from .._commit.batch import Batch
 from .._commit.batcher import Batcher, Reply
-from .._core.states import CLAIM_OVER
+from .._commit.writer import Batch
+from .._core.journal import Recorded, Unreadable, checked
+from .._core.run import Run
+from .._core.states import CLAIM_MOVES, CLAIM_OVER, ClaimState, RunState, move
+from .._errors import StoreError
 from .._inspect.observing import Observer
 from .._portal import host_loop
+from .._records import requests
+from .._records.deltas import Deltas
 from .._records.execution import Execution, Status
-from .._steps.steps import StepHost
+from .._records.journal import Started
+from .._steps.steps import StepHost, Steps
 from .._steps.threads import Threads
+from .._stores.interface import Busy, Damaged, Reader, Unavailable
+from .._transitions import queries
 from .._transitions.sweep import Swept
+from .._workflow.execute import execute
+from .._workflow.workflow import Workflow
 from .appends import Appends
-from .claim import Claim, Services
 from .options import Options
-from .quarantine import Quarantine
-from .reporting import Reporter
-from .slots import Lingering, Slots
+from .reporting import Reporter, RunTelemetry
+from .slots import Lingering, Quarantine, Slots, Trial
 from .sweeper import Sweeper
 from .timers import Timers
+
+# A longer journal is read on a thread.
+_SHORT_JOURNAL = 32
 
 
 class Worker:
@@ -43,45 +54,36 @@ class Worker:
         # The newest claim on each execution in memory. An older one on the same id has been
         # dropped, and the newer waits for it to end, so two runs of one execution never overlap.
         self.claims: dict[str, Claim] = {}
+        self.batcher = batcher
+        self.options = options
+        self.timers = timers
+        self.observer = observer
         self.slots = Slots(options.concurrency)
+        self.lingering = Lingering(options.linger, options.concurrency, batcher.store.now, timers)
+        self.quarantine = Quarantine(nursery)
+        self.appends = Appends(batcher, timers)
         self.sweeper = Sweeper(name, batcher, options, self.slots, timers)
         self.reporter = Reporter(batcher.watches, options)
+        self.steps = StepHost(
+            store=batcher.store,
+            is_guest=host_loop() is not None and options.intercept is None,
+            contexts=options.contexts,
+            around_step=options.around_step,
+            threads=Threads(options.threads),
+            loop=options.loop,
+            find_dependency=options.dependencies.find,
+            replacements=options.replacements,
+            intercept=options.intercept,
+            signalled=lambda: options.signalled(),
+            stop_process=stop_process,
+        )
         self.hear = self.sweeper.hear
-        self._routes = options.routes
-        self._contexts = options.contexts
+        self.tenure = functools.partial(batcher.store.tenure, name)
         self._nursery = nursery
         self._draining = False
         # The tenure in which the batch that is on its way was made.
         self._tenure: int | None = None
-        self._services = Services(
-            registry=options.registry,
-            batcher=batcher,
-            steps=StepHost(
-                store=batcher.store,
-                is_guest=host_loop() is not None and options.intercept is None,
-                contexts=options.contexts,
-                around_step=options.around_step,
-                threads=Threads(options.threads),
-                loop=options.loop,
-                find_dependency=options.dependencies.find,
-                replacements=options.replacements,
-                intercept=options.intercept,
-                signalled=lambda: options.signalled(),
-                stop_process=stop_process,
-            ),
-            slots=self.slots,
-            lingering=Lingering(options.linger, options.concurrency, batcher.store.now, timers),
-            appends=Appends(batcher, timers),
-            timers=timers,
-            quarantine=Quarantine(nursery),
-            reporter=self.reporter,
-            observer=observer,
-            tenure=functools.partial(batcher.store.tenure, name),
-            lost_track=self.sweeper.failed,
-            on_done=self._forget,
-            notice=self._notice,
-        )
-        nursery.start_soon(self._services.steps.serve)
+        nursery.start_soon(self.steps.serve)
 
     # Taking executions on.
 
@@ -92,8 +94,8 @@ class Worker:
         """
         if not (
             self.slots.uncontested
-            and self._routes.get(draft.route) == draft.version
-            and self._services.quarantine.calm
+            and self.options.routes.get(draft.route) == draft.version
+            and self.quarantine.calm
             and not (self._draining or self.sweeper.has_peers or draft.id in self.claims)
         ):
             return None
@@ -104,15 +106,15 @@ class Worker:
 
     def _take_on(
         self, execution: Execution, journal: list[bytes] | None, tenure: int | None
-    ) -> Claim:
+    ) -> "Claim":
         previous = self.claims.get(execution.id)
-        claim = self.claims[execution.id] = Claim(self._services, execution, tenure)
+        claim = self.claims[execution.id] = Claim(self, execution, tenure)
         if previous is not None:
             # Its run may not have learned yet that another worker took over, or started the id.
             previous.drop()
         if self._draining:
             claim.drop()
-        context = self._contexts.fresh(execution.context)
+        context = self.options.contexts.fresh(execution.context)
         context.run(self._nursery.start_soon, claim.carry, journal, previous)
         return claim
 
@@ -120,29 +122,31 @@ class Worker:
         """Whether it runs the execution, and so will see its end at first hand."""
         return id in self.claims and self.claims[id].state not in CLAIM_OVER
 
-    def _notice(self, id: str, key: bytes) -> None:
+    def notice(self, id: str, key: bytes) -> None:
+        """Tell the claim on this id, if there is one, of news under a key."""
         if id in self.claims:
             self.claims[id].notice(key)
 
-    def _forget(self, id: str, claim: object) -> None:
-        if self.claims[id] is claim:
-            del self.claims[id]
+    def forget(self, claim: "Claim") -> None:
+        """A claim has ended."""
+        if self.claims[claim.execution.id] is claim:
+            del self.claims[claim.execution.id]
 
     # Batches.
 
     def fill(self, batch: Batch) -> None:
-        """See `Contributor.fill`."""
+        """Add the claims' appends and a sweep to a batch that is about to go."""
         # Read before the batch goes. If the store then shows an execution as ours, it stays ours
         # for as long as this tenure lasts.
-        self._tenure = self._services.tenure()
-        self._services.appends.fill(batch)
+        self._tenure = self.tenure()
+        self.appends.fill(batch)
         if not self._draining:
             held = (each.execution for each in self.claims.values() if each.state not in CLAIM_OVER)
             self.sweeper.fill(batch, held)
 
     def absorb(self, results: Sequence[Any], swept: Swept | Exception | None) -> None:
-        """See `Contributor.absorb`."""
-        self._services.appends.absorb(self.sweeper.absorb_chores(results), self._tenure)
+        """Take the results of what `fill` added."""
+        self.appends.absorb(self.sweeper.absorb_chores(results), self._tenure)
         self.slots.offered = 0
         if isinstance(swept, Exception):
             self.sweeper.sweep_failed(swept)
@@ -153,7 +157,7 @@ class Worker:
                 if id in self.claims:
                     self.claims[id].grant_slot()
             for id, key in swept.notices:
-                self._notice(id, key)
+                self.notice(id, key)
             self.sweeper.absorb(swept)
 
     # Stopping.
@@ -170,9 +174,9 @@ class Worker:
         """Stop every run where it is, and write nothing more."""
         self._each_claim(Claim.drop)
 
-    def _each_claim(self, stop: Callable[[Claim], None]) -> None:
+    def _each_claim(self, stop: Callable[["Claim"], None]) -> None:
         self._draining = True
-        self._services.appends.stop_retrying()
+        self.appends.stop_retrying()
         for claim in list(self.claims.values()):
             stop(claim)
 
@@ -183,4 +187,324 @@ class Worker:
 
     def close(self) -> None:
         """Let its last tasks end."""
-        self._services.steps.close()
+        self.steps.close()
+
+
+class Claim:
+    """A worker's hold on one execution, until its code has unwound and its last write is answered.
+
+    The worker calls `carry` once, in a task of the claim's own.
+    """
+
+    _run: Run | None = None
+    _telemetry: RunTelemetry | None = None
+    _trial: Trial | None = None
+    # Covers every wait before the code begins.
+    _waiting: trio.CancelScope | None = None
+    # Whether news came before there was a run to tell.
+    _noticed = False
+    # Whether it gave up its slot while the store had no room for its append.
+    _lent_slot = False
+    # The execution's serial once its first write is stored; else None or the `StoreError`. It
+    # exists only if someone waits for that.
+    first_write: Reply | None = None
+
+    def __init__(self, worker: Worker, execution: Execution, tenure: int | None) -> None:
+        self.state = ClaimState.WAITING
+        self.execution = execution
+        self.now = worker.batcher.store.now
+        self._worker = worker
+        # The tenure in which the store last showed the execution as ours. If the worker's has
+        # changed since, others may have taken it for dead, and the execution with it.
+        self._tenure = tenure
+        self._deltas = Deltas()
+        self._dropped = trio.Event()
+        self.done = trio.Event()
+        self._trial = worker.quarantine.admit(execution)
+        worker.slots.holders.add(self)
+
+    def _enter(self, state: ClaimState) -> None:
+        self.state = move(CLAIM_MOVES, self.state, state)
+
+    def is_owner(self) -> bool:
+        """Whether no other worker can have the execution now. It asks nobody, on any thread."""
+        return self._tenure is not None and self._tenure == self._worker.tenure()
+
+    @property
+    def _on_trial(self) -> bool:
+        return self._trial is not None and not self._trial.over.is_set()
+
+    @property
+    def has_running_steps(self) -> bool:
+        """Whether any of its steps is at work."""
+        return self._run is not None and bool(self._run.effects.running)
+
+    # From the claim to the end of the code.
+
+    def begin_new(self, arguments: bytes) -> None:
+        """Run an execution whose start will be stored by its own first write."""
+        self.first_write = Reply()
+        self._begin(iter(()), arguments)
+
+    async def carry(self, journal: list[bytes] | None, previous: "Claim | None") -> None:
+        """Run the execution. ``journal`` is its chunks, if the sweep brought those along."""
+        if previous is not None:
+            await previous.done.wait()
+        if self.state is ClaimState.WAITING:
+            await self._load(journal)
+        if (run := self._run) is not None:
+            if self._trial is not None:
+                await self._begin_trial(run)
+            fn = self._workflow.registry.functions[self.execution.function, self.execution.version]
+            await execute(self._workflow, fn, self._started)
+            await self._write_exit(run)
+        self._end()
+
+    async def _load(self, journal: list[bytes] | None) -> None:
+        execution, worker = self.execution, self._worker
+        calm = self._trial is None and worker.quarantine.calm
+        if calm and journal is not None and not execution.progress.has_saved:
+            self._begin(self._entries(journal))
+            return
+        with trio.CancelScope() as self._waiting:
+            if not calm:
+                self._enter(ClaimState.QUARANTINED)
+                await (self._trial.begun.wait() if self._trial else worker.quarantine.wait_calm())
+                await trio.lowlevel.checkpoint_if_cancelled()
+            self._enter(ClaimState.LOADING)
+            short = execution.position < _SHORT_JOURNAL
+            try:
+                chunks, saved = await (worker.batcher.peek if short else worker.batcher.read)(
+                    self._read
+                )
+            except StoreError as error:
+                if not isinstance(error, Damaged):
+                    self.refused(error)
+                elif self.state is ClaimState.LOADING:
+                    self._begin(iter([Unreadable(str(error))]))
+            else:
+                if self.state is ClaimState.LOADING:
+                    self._begin(self._entries(chunks), saved=saved)
+
+    def _read(self, reader: Reader) -> tuple[list[bytes], queries.Saved | None]:
+        execution = self.execution
+        saved = queries.saved(reader, execution) if execution.progress.has_saved else None
+        return queries.chunks(reader, execution), saved
+
+    def _entries(self, chunks: Sequence[bytes]) -> Iterator[Recorded]:
+        return checked(self._deltas.replay(chunks), self.execution.position)
+
+    def _begin(
+        self,
+        recorded: Iterator[Recorded],
+        arguments: bytes | None = None,
+        saved: queries.Saved | None = None,
+    ) -> None:
+        worker, codec = self._worker, self._worker.options.registry.codec
+        self._enter(ClaimState.RUNNING)
+        if self.execution.sealed:
+            recorded = iter([Unreadable("its tags and context can't be decrypted")])
+        self._run = run = Run(self, codec, self.execution, recorded)
+        steps = Steps(worker.steps, run, codec, self.is_owner)
+        self._workflow = Workflow(run, worker.options.registry, steps)
+        self._started: Started | None = run.begin(self._workflow.turns, arguments)
+        if saved is not None:
+            steps.checkpoints, run.calls.kept = saved.checkpoints, saved.results
+        if worker.observer is not None and self._started is not None:
+            self._telemetry = RunTelemetry(worker.observer, self._workflow, self._started.at)
+        if self._noticed:
+            run.notice(b"")
+
+    async def _begin_trial(self, run: Run) -> None:
+        # The workflow's own code may be what kills, and it runs ahead of the disk.
+        if self.state is ClaimState.RUNNING:
+            self.first_write = Reply()
+            run.report(requests.BeginTrial())
+            await self.first_write.wait()
+
+    async def _write_exit(self, run: Run) -> None:
+        if self.state is ClaimState.RUNNING and run.exit_reason is not None:
+            self._enter(ClaimState.FINAL_WRITE)
+            self._give_up_slot()
+            if self._lent_slot:
+                self._send_held()  # A closed run starts no step, so it needs no slot for that.
+            self._worker.appends.add(self)
+            if (parent := self.execution.origin.parent) is not None:
+                # If the parent is here, it then looks for the result in the commit that stores it.
+                self._worker.notice(parent.id, parent.key)
+            await self._dropped.wait()
+
+    def _end(self) -> None:
+        self.drop()
+        self._enter(ClaimState.DONE)
+        if self._run is not None:
+            # They point back here, and cycles would keep their memory until a full collection.
+            self._run = self._telemetry = None
+            del self._workflow
+        if self._trial is not None:
+            self._trial.over.set()
+        self._worker.forget(self)
+        self.done.set()
+
+    # What the run asks for. It is the `RunHost`.
+
+    def write_soon(self) -> None:
+        """Have the run's next append go in the next batch."""
+        self._worker.appends.add(self)
+
+    def wake_at(self, at: float) -> None:
+        """Set the run's one alarm."""
+        assert self._run is not None
+        self._worker.timers.set(self._run.on_alarm, at)
+
+    def idle(self) -> None:
+        """Give up the slot, and linger."""
+        assert self._run is not None
+        self._worker.slots.release(self)
+        if self._on_trial:
+            self._run.suspend()  # Which shows the store that it didn't kill the process.
+        else:
+            self._worker.lingering.add(self._run)
+
+    def take_slot(self) -> bool:
+        """Take a slot now, or else queue for one."""
+        assert self._run is not None
+        self._worker.lingering.discard(self._run)
+        return self._worker.slots.take(self, self.now())
+
+    def _give_up_slot(self) -> None:
+        self._worker.slots.release(self)
+        if self._run is not None:
+            self._worker.lingering.discard(self._run)
+
+    # Writing, as an `Appender`.
+
+    def take_append(self) -> requests.Append | None:
+        """What the run has for the store, if it may still write."""
+        run = self._run
+        if run is None or self.state in CLAIM_OVER:
+            return None
+        return run.take_append(self._deltas.shrink)
+
+    def accepted(self, request: requests.Append, ack: requests.Ack, tenure: int | None) -> None:
+        """The append is on the disk."""
+        run, worker = self._run, self._worker
+        if run is None:
+            return
+        if self.first_write is not None:
+            self.first_write.give(ack.serial)
+            self.first_write = None
+        if self._telemetry is not None:
+            self._telemetry.flushed(request, ack)
+        if request.commands or request.exit_reason is not None:
+            worker.reporter.written(self.execution, request, ack)
+        if self._trial is not None and (request.entries or _has_checkpoint(request)):
+            self._trial.over.set()
+        if not ack.still_owned:
+            self.drop()
+        elif self.state not in CLAIM_OVER:
+            self._tenure = tenure
+            self._follow(run, ack)
+            run.acknowledge(request, ack)
+
+    def _follow(self, run: Run, ack: requests.Ack) -> None:
+        """Take up a new priority or a pause, before the write's steps start."""
+        if ack.priority is not None and ack.priority != self.execution.priority:
+            self._workflow.turns.reprioritize(self.execution.priority, ack.priority)
+            self._worker.slots.set_priority(self, ack.priority)
+        if ack.paused:
+            self._worker.lingering.discard(run)
+            run.drain(requests.Release())
+
+    def held_up(self, error: StoreError) -> None:
+        """The append was not stored, and will be sent again. Others may have its slot meanwhile."""
+        worker, run = self._worker, self._run
+        if self.state in CLAIM_OVER or run is None:
+            worker.appends.discard(self)
+            return
+        if worker.appends.held > worker.slots.capacity:
+            # The store is full for many. More work would only add results that a stop would lose.
+            if self.state is ClaimState.FINAL_WRITE:
+                worker.slots.holders.add(self)
+        elif run.state is RunState.LIVE and not (
+            run.effects.running
+            or self._on_trial  # Whoever got the slot might wait for the end of the trial.
+            or isinstance(error, Unavailable)  # An outage holds up all alike.
+        ):
+            # Without a tenure it starts no step, and only an accepted write gives it one again.
+            self._lent_slot, self._tenure = True, None
+            self._give_up_slot()
+        if not isinstance(error, Busy):  # Those who wait for it need only wait longer.
+            worker.reporter.held_up(self.execution, error)
+
+    def try_again(self) -> None:
+        """Send the held append once it has a slot, since storing it starts steps."""
+        if not self._lent_slot or self._worker.slots.take(self, self.now()):
+            self._send_held()
+
+    def _send_held(self) -> None:
+        self._lent_slot = False
+        self._worker.appends.send_again(self)
+
+    def refused(self, error: Exception) -> None:
+        """The append won't be stored, so the execution is lost to this claim."""
+        if isinstance(error, StoreError):
+            if self.first_write is not None:
+                self.first_write.give(error)
+            self._worker.reporter.held_up(self.execution, error)
+            # The store may show the execution as this worker's, though no claim holds it.
+            self._worker.sweeper.failed(error)
+        self.drop()
+
+    # What the worker does.
+
+    def grant_slot(self) -> None:
+        """A sweep has chosen this claim from those that wait for a slot."""
+        if self._run is None or not self._worker.slots.grant(self):
+            return
+        if self._lent_slot:
+            self._send_held()
+        else:
+            self._run.grant_slot()
+
+    def notice(self, key: bytes) -> None:
+        """The store has news for the execution."""
+        if self._run is None:
+            self._noticed = True
+        else:
+            self._run.notice(key)
+
+    def drain(self) -> None:
+        """Start nothing more, and hand the execution back once its running steps are recorded."""
+        if self._run is None:
+            self.drop()
+            return
+        self._give_up_slot()
+        self._run.drain(requests.Release())
+
+    def stop(self) -> None:
+        """Cancel its running steps, and hand the execution back."""
+        if self._run is None:
+            self.drop()
+        else:
+            self._run.close(requests.Release())
+
+    def drop(self) -> None:
+        """Write nothing more, not even an exit, and stop the code wherever it is."""
+        if self.state in CLAIM_OVER:
+            return
+        self._enter(ClaimState.DROPPED)
+        self._give_up_slot()
+        self._worker.appends.discard(self)
+        if self._run is not None:
+            self._run.close(None)
+            self._worker.timers.drop(self._run.on_alarm)
+        elif self._waiting is not None:
+            self._waiting.cancel()
+        if self.first_write is not None:
+            self.first_write.give(None)
+        self._dropped.set()
+
+
+def _has_checkpoint(request: requests.Append) -> bool:
+    return any(isinstance(command, requests.Checkpoint) for command in request.commands)

@@ -275,7 +275,6 @@ class StepCall(_LocalCall):
             call,
             fn,
             signature,
-            call.arguments,
             self._retry or fn.retry,
             self._throttles,
             branch.priority if self._priority is None else self._priority,

@@ -14,8 +14,7 @@ from .._functions.function import Definition
 from .._functions.registry import Registry
 from .._records.journal import OutcomeKind
 from .._records.requests import Finish, Release
-from .._steps import exits
-from .._steps.steps import Steps
+from .._steps.steps import Steps, exit_reason, stops_process
 from .._values import Signature
 from .turns import Branch, Turns
 
@@ -94,9 +93,9 @@ class Workflow:
 
     def exited(self, error: BaseException) -> None:
         """The code raised what is neither an outcome nor a cancel, such as `SystemExit`."""
-        if exits.stops_process(error):
+        if stops_process(error):
             self.run.close(Release())
             self.steps.host.stop_process(error)
         else:
             logger.error("execution %r: its code exited", self.run.execution.id, exc_info=error)
-            self.run.block(exits.exit_reason("its code", error))
+            self.run.block(exit_reason("its code", error))

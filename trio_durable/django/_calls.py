@@ -12,7 +12,7 @@ from .._appdb.database import StartsWithOptions
 from .._checks import Duration
 from .._client import Client
 from .._functions.function import AnyFunction, Function, definition_of, is_async
-from .._steps.info import Info
+from .._steps.attempt import Info
 from ._project import DJANGO, is_under_test, project
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from django.db import close_old_connections, connections, reset_queries, transac
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .._appdb.connector import AppConnector, AppTransaction
-from .._steps.info import Info
+from .._steps.attempt import Info
 
 logger = logging.getLogger("trio_durable")
 

@@ -29,7 +29,7 @@ from .._errors import DurableError
 from .._functions.function import Definition
 from .._pool.serving import REFERENCES, check_setting, check_settings
 from .._processes.loading import load, split_reference
-from .._steps.info import Info
+from .._steps.attempt import Info
 from .._steps.steps import Hook
 from .._worker.options import Options
 from ._connections import OrmConnector, OrmTransaction, StepConnections

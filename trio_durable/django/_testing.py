@@ -37,7 +37,7 @@ from .._errors import Blocked, NotFound
 from .._inspect.views import Description
 from .._pool.serving import open_dependencies
 from .._records.execution import FINAL, Status
-from .._steps.info import Info
+from .._steps.attempt import Info
 from .._steps.loops import run_on_asyncio
 from .._stores.lmdb import LmdbStore
 from .._stores.lmdb.files import DATA, MARKER

@@ -24,7 +24,7 @@ from .._appdb.keys import rekey
 from .._appdb.receipts import NotYet, TransactionAttempt
 from .._checks import Duration, shown
 from .._functions.function import Definition, Function
-from .._steps.info import Info
+from .._steps.attempt import Info
 from ._connections import (
     AlchemyConnector,
     AlchemyTransaction,

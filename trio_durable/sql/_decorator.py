@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from .._api.decorator import function
 from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
-from .._steps.info import Info
+from .._steps.attempt import Info
 from .._values import signature_of, underlying
 from ._database import ASYNC, SYNC
 

@@ -16,9 +16,8 @@ import trio.testing
 
 from .._api.engine import Engine
 from .._api.runtime import Runtime, open_runtime
-from .._commit.batch import Batch
 from .._commit.batcher import Batcher
-from .._commit.writer import Member, Writer
+from .._commit.writer import Batch, Member, Writer
 from .._errors import Blocked
 from .._functions.function import AnyFunction, Function, check_function, definition_of
 from .._inspect.history import History, records_of

@@ -23,7 +23,7 @@ from .._errors import NotFound
 from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
 from .._pool.serving import refuse_unknown_options
 from .._portal import call_in_trio
-from .._steps.info import Info
+from .._steps.attempt import Info
 from .._steps.steps import AttemptView
 from .._stores.interface import Store
 from .._stores.lmdb import LmdbStore

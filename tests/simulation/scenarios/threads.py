@@ -1,7 +1,7 @@
 """More plain steps than there are threads, so some are still queued when a lease lapses."""
 
 import trio_durable as durable
-from trio_durable._steps.info import attempt_of
+from trio_durable._steps.attempt import attempt_of
 
 from ..scenario import Scenario, persist
 
