@@ -23,7 +23,12 @@ def _for_asyncio(open_on_trio: _Opener[P]) -> _Opener[P]:
         """`trio_durable.open_engine` for asyncio, with the same options, calls and errors.
 
         ``loop`` is ``"asyncio"`` by default, and such steps run on the application's own loop.
-        Leaving the block gives running steps their ``grace``, even if its task is cancelled.
+        Leaving the block gives running steps their ``grace``, even if its task is cancelled. A
+        step that ignores its cancellation holds that up, and one that raises `SystemExit`, or a
+        ``CancelledError`` that the engine didn't cause, blocks its execution.
+
+        Trio runs as a guest of the loop, and leaves signal handlers alone. A thread holds one such
+        run, so a second open engine gets a thread of its own; its steps still run on the loop.
         """
         kwargs.setdefault("loop", "asyncio")
         return hosted(open_on_trio(*args, **kwargs))

@@ -350,7 +350,10 @@ class Info:
 
     @property
     def id(self) -> str:
-        """The idempotency key: the same across retries and crashes, and unique to this call."""
+        """The idempotency key: the same across retries and crashes, and unique to this call.
+
+        It differs in a fork, and after ``continue_as_new``.
+        """
         return keys.call_key(self._attempt.call.id, self._attempt.steps.run.execution.token)
 
     @property
@@ -393,7 +396,8 @@ class Info:
     async def checkpoint(self, value: object, /) -> None:
         """Store this call's progress for `last_checkpoint`, and return once it is on the disk.
 
-        Only the latest is kept, and only until the call ends.
+        Only the latest is kept, and only until the call ends. The wait for the disk counts against
+        the step's ``timeout``, but not against its ``heartbeat``.
         """
         attempt = self._attempt
         await trio.lowlevel.checkpoint()
