@@ -41,6 +41,15 @@ class Shop:
         self.chance.shuffle(self.owed)
         await self.deliver(len(self.owed) // 2)
 
+    async def blocked(self):
+        """Those that are blocked, once the workers have nothing left to do."""
+        with trio.fail_after(60):
+            while True:
+                listed = [each async for each in self.engine.executions()]
+                if not {"queued", "running"} & {each.status for each in listed}:
+                    return [each.id for each in listed if each.status == "blocked"]
+                await trio.sleep(0.05)
+
     async def deliver(self, count):
         for _ in range(count):
             await self.engine.resolve(*self.owed.pop(), None)
@@ -80,13 +89,15 @@ async def test_nothing_stays_blocked_and_no_recorded_step_repeats(location, tmp_
                 await kill_one_at_work(new)
                 await shop.trade(before, release)
                 new.append(await hire(release))
-                await shop.trade(before, release)
+                for _ in range(3):
+                    await shop.trade(before, release)
+                    # Asked now, as the next worker to start would try them again.
+                    assert await shop.blocked() == []
                 old[0].send_signal(signal.SIGTERM)
                 await trio.to_thread.run_sync(old[0].communicate)
                 old = new
             await shop.deliver(len(shop.owed))
             with trio.fail_after(60):
-                # An execution that blocked, even for a moment, would raise here or stay so.
                 results = {id: await (await engine.get(id)).result() for id in shop.expected}
         events = log.events()
 
