@@ -13,7 +13,6 @@ from tests.world import crash
 from trio_durable._records import keys
 from trio_durable._records.execution import encode_record
 from trio_durable._stores.lmdb import layout
-from trio_durable._stores.postgres.address import parse_address
 from trio_durable._transitions import lifecycle, limiters, purge, schedules, sweep, workers
 
 HOUR = 3600
@@ -139,11 +138,11 @@ def small_map(monkeypatch):
 def leave_little_room(world, location):
     """Have the store refuse a megabyte, and give a function that makes room again."""
     if not world.store.local:
-        address = parse_address(location)
+        schema = location.rpartition("schema=")[2].partition("&")[0]
 
         def alter(how):
             with psycopg.connect(location.partition("?")[0]) as connection:
-                connection.execute(f'ALTER TABLE "{address.schema}".items {how}')
+                connection.execute(f'ALTER TABLE "{schema}".contents {how}')
 
         alter("ADD CONSTRAINT room CHECK (length(value) < 500000) NOT VALID")
         return lambda: alter("DROP CONSTRAINT room")

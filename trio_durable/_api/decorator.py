@@ -16,7 +16,7 @@ from typing import (
     overload,
 )
 
-from .._checks import Duration, check_count, check_name, check_timeout, shown
+from .._checks import Duration, check_choice, check_count, check_name, check_timeout, shown
 from .._functions.function import AnyFunction, Function, Loop, Role, definition_of, is_async
 from .._functions.retry import Retry
 from .._steps.attempt import Info
@@ -146,24 +146,18 @@ def function(
     silence = check_timeout(heartbeat, "heartbeat")
     if silence == 0:
         raise ValueError("heartbeat must be more than 0 seconds, or None for no heartbeat")
-    if loop not in (None, "trio", "asyncio"):
-        raise ValueError(f"loop must be 'trio' or 'asyncio', got {shown(loop)}")
-    if durability not in ("strict", "deferred"):
-        raise ValueError(f"durability must be 'strict' or 'deferred', got {shown(durability)}")
+    if loop is not None:
+        check_choice(loop, "loop", Loop)
+    check_choice(durability, "durability", Literal["strict", "deferred"])
     if retry is not None and not isinstance(retry, Retry):
         raise TypeError(f"retry must be a durable.Retry(on=...), got {shown(retry)}")
 
     def decorate(plain: Callable[..., Any]) -> AnyFunction:
         role = _role_of(plain)
-        if role == "workflow" and (retry is not None or durability == "deferred"):
+        if role == "workflow" and (retry or heartbeat or durability == "deferred"):
             raise TypeError(
-                f"{plain.__qualname__} is a workflow, and retry= and durability= are for steps; "
-                "put them on the steps that it runs"
-            )
-        if role == "workflow" and heartbeat is not None:
-            raise TypeError(
-                f"{plain.__qualname__} is a workflow, and heartbeat= is for steps; "
-                "put it on the steps that it runs"
+                f"{plain.__qualname__} is a workflow, and retry=, durability= and heartbeat= are "
+                "for steps; put them on the steps that it runs"
             )
         if loop is not None and not is_async(plain):
             raise TypeError(

@@ -135,7 +135,7 @@ class Reference:
         return None if finished is None else Finish(finished.ending, finished.data)
 
 
-@portable(lambda self: reference_of(self).runtime.batcher.token)
+@portable(lambda self: self._reference.runtime.batcher.token)
 class Handle(Generic[T_co]):
     """An execution, from `Engine.start` or `Engine.get`.
 
@@ -188,8 +188,3 @@ class Handle(Generic[T_co]):
     async def describe(self) -> views.Description:
         """What it waits for, why it is blocked, what it last published and how it ended."""
         return await self._reference.read(views.describe)
-
-
-def reference_of(handle: Handle[Any]) -> Reference:
-    """What a handle refers to."""
-    return handle._reference  # noqa: SLF001

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import zoneinfo
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from datetime import datetime
 from typing import Any, ParamSpec, Self, TypeVar, overload
@@ -28,7 +27,7 @@ from .._transitions.schedules import UnusableTiming, cron_ticks
 from .._values import as_written
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
-from .handle import Handle
+from .handle import Handle, Reference
 from .runtime import Runtime
 from .starts import Invocation
 
@@ -54,7 +53,7 @@ _NICKNAMES = {
 
 
 @portable(lambda self: self._batcher.token)
-class ScheduleCalls(ABC):
+class ScheduleCalls:
     """The part of `Engine` that deals with schedules.
 
     A call that takes the name of a schedule raises :exc:`NotFound` if there is none.
@@ -65,10 +64,6 @@ class ScheduleCalls(ABC):
     _batcher: Batcher
     _registry: Registry
     _runtime: Runtime
-
-    @abstractmethod
-    async def get(self, id: str, /) -> Handle[Any]:
-        """An execution's handle."""
 
     @overload
     def schedule(
@@ -133,7 +128,7 @@ class ScheduleCalls(ABC):
         key = None if key is None else check_name(key, "a key")
         context = self._runtime.options.contexts.capture()
         start = functools.partial(schedules.trigger, key=key, context=context)
-        return await self.get(await self._change_schedule(name, start))
+        return Handle(Reference(self._runtime, *await self._change_schedule(name, start)))
 
     async def backfill(self, name: str, start: datetime, end: datetime, /) -> int:
         """Run a schedule's ticks from ``start`` up to but not including ``end``, even in a pause.

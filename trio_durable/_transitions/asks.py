@@ -69,7 +69,7 @@ def ask(txn: Transaction, question: Question, told: str | None = None) -> Asked 
     found = _earlier(txn, asked, question) if question.keyed else None
     if isinstance(found, Signal):
         return found
-    refuse_if_blocked(execution)
+    _refuse_if_blocked(execution)
     if found is None:
         _add(txn, execution, question, (), told)
     return asked
@@ -89,7 +89,7 @@ def ask_from_workflow(txn: Transaction, question: Question, asker: Parent) -> Si
     return None
 
 
-def refuse_if_blocked(execution: Execution) -> None:
+def _refuse_if_blocked(execution: Execution) -> None:
     """Raise `Blocked`, so that an asker doesn't wait for someone to mend the code."""
     if execution.status is Status.BLOCKED:
         raise Blocked(f"execution {execution.id!r} is blocked: {execution.blocked_reason}")
@@ -171,7 +171,7 @@ def find_answer(reader: Reader, question: Question, asked: Asked) -> Signal | No
         return found
     if found is None:
         raise _never_served(question.id, question.name)
-    refuse_if_blocked(existing(reader, question.id))
+    _refuse_if_blocked(existing(reader, question.id))
     return None
 
 

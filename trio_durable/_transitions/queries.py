@@ -10,11 +10,9 @@ from .._records import keys
 from .._records.deltas import Expander
 from .._records.execution import FINAL, Execution
 from .._records.items import (
-    Schedule,
     Signal,
     StreamItem,
     decode_saved_call,
-    decode_schedule,
     decode_stream_item,
 )
 from .._records.journal import (
@@ -55,18 +53,18 @@ def stored_entries(
     while position < execution.position:
         page = reader.scan(prefix, after=keys.number(position), limit=limit)
         if not page:
-            raise missing_entry(execution, position)
+            raise _missing_entry(execution, position)
         for key, data in page:
             chunk = decode_entries(data)
             first = int.from_bytes(key) - len(chunk)
             if first > position:
-                raise missing_entry(execution, position)
+                raise _missing_entry(execution, position)
             yield from enumerate(chunk[position - first :], position)
             position = first + len(chunk)
         limit = min(limit * 8, _CHUNKS_PER_SCAN)
 
 
-def missing_entry(execution: Execution, position: int) -> StoreError:
+def _missing_entry(execution: Execution, position: int) -> StoreError:
     """The error for a journal with a hole."""
     return StoreError(
         f"the store is damaged: the journal of execution {execution.id!r} lacks entry "
@@ -164,8 +162,3 @@ def stream(
     prefix = keys.of(execution.serial, keys.STREAM)
     page = reader.scan(prefix, after=keys.number(after), limit=limit)
     return execution, [(int.from_bytes(key), decode_stream_item(data)) for key, data in page]
-
-
-def schedules(reader: Reader) -> list[Schedule]:
-    """Every schedule, by name."""
-    return [decode_schedule(data) for _, data in reader.scan(keys.SCHEDULE)]

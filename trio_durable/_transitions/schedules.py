@@ -20,7 +20,7 @@ from .._records.items import Schedule, decode_schedule
 from .._records.journal import Started
 from .._stores.damage import exists, load, passed_over
 from .._stores.interface import Damaged, Reader, Transaction
-from . import lifecycle
+from . import basics, lifecycle
 from .basics import (
     add_to_lists,
     enqueue,
@@ -91,23 +91,22 @@ def resume(txn: Transaction, name: str) -> None:
     _save_and_look(txn, schedule)
 
 
-def trigger(txn: Transaction, name: str, key: str | None = None, context: bytes = b"") -> str:
-    """Start one execution now, unless this key has started one, and give its id."""
+def trigger(
+    txn: Transaction, name: str, key: str | None = None, context: bytes = b""
+) -> tuple[str, bytes]:
+    """Start one execution now, unless this key has started one. Give its id and serial."""
     schedule = _locked(txn, name)
     if key is not None:
         id = _trigger_id(name, "run-" + keys.digest(repr((name, key)))[:10].hex())
-        if not _start(txn, schedule, id, txn.now, context):
-            return id
     else:
         # The fraction sets it apart from every tick.
         moment = datetime.fromtimestamp(txn.now, UTC)
         while txn.execution(id := _trigger_id(name, f"{moment:%Y-%m-%dT%H:%M:%S.%fZ}")):
             moment += timedelta(microseconds=1)
-        _start(txn, schedule, id, txn.now, context)
-    if _unfinished_last(txn, schedule) is None:
+    if _start(txn, schedule, id, txn.now, context) and _unfinished_last(txn, schedule) is None:
         schedule.last_id, schedule.last_is_backfill = id, False
         _save(txn, schedule, schedule.alarm_at)
-    return id
+    return id, basics.existing(txn, id).serial
 
 
 def backfill(txn: Transaction, name: str, ticks: Sequence[float]) -> tuple[int, int]:
