@@ -1,7 +1,7 @@
 """What the web page costs as a store grows, and what the counting behind its charts costs a worker.
 
-Run ``python -m tests.benchmarks.listing [SIZE [POSTGRESQL_URL]]``. A page from a million executions
-should cost at most twice one from a thousand, and counting at most 3% of a worker's CPU time.
+Run ``python -m tests.benchmarks.listing [SIZE [POSTGRESQL_URL]]``. A page reads up to fixed points,
+so its cost rises only until the store has that much to show. Counting may take 3% of CPU time.
 """
 
 import secrets

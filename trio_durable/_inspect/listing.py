@@ -7,7 +7,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from datetime import datetime
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import attrs
 import msgspec
@@ -192,46 +193,40 @@ def trouble(reader: Reader, workers: Workers, seconds: float | None) -> dict[str
     def oldest(wanted: Filter) -> list[Execution]:
         return find(reader, wanted, limit=EXAMINED)
 
-    def by_reason(it: Execution) -> Filter:
-        reason = _END_OF_CLAUSE.split(it.blocked_reason or "", 1)[0][:100].strip()
-        return Filter(status=it.status, function=it.function or None, reason=reason or None)
+    def reason(it: Execution) -> str | None:
+        return _END_OF_CLAUSE.split(it.blocked_reason or "", 1)[0][:100].strip() or None
 
     queued, running = (oldest(Filter(status=each)) for each in (Status.QUEUED, Status.RUNNING))
     ready = [*queued, *filter(workers.have_lost, running)]
     served = {route: workers.serve(route) for route in {each.route for each in ready}}
+    unserved = [each for each in ready if not served[each.route]]
+    blocked, status = oldest(Filter(status=Status.BLOCKED)), attrgetter("status")
     return {
         "rejected": _rejected(reader, reader.now - seconds if seconds else 0),
-        "blocked": _grouped(reader, oldest(Filter(status=Status.BLOCKED)), by_reason),
-        "retrying": _grouped(
-            reader,
-            oldest(Filter(retrying=True)),
-            lambda it: Filter(retrying=True, function=it.function),
-        ),
+        "blocked": _grouped(reader, blocked, status=status, reason=reason),
+        "retrying": _grouped(reader, oldest(Filter(retrying=True)), retrying=lambda it: True),
         "unserved": _grouped(
-            reader,
-            [each for each in ready if not served[each.route]],
-            lambda it: Filter(status=it.status, function=it.function, target=it.target),
-            whole=len(queued) < EXAMINED,
+            reader, unserved, len(queued) < EXAMINED, status=status, target=attrgetter("target")
         ),
     }
 
 
 def _grouped(
-    reader: Reader, found: list[Execution], like: Callable[[Execution], Filter], whole: bool = True
+    reader: Reader, found: list[Execution], whole: bool = True, **by: Callable[[Execution], Any]
 ) -> Groups:
-    members: defaultdict[object, list[Execution]] = defaultdict(list)
-    for each in found:
-        wanted = like(each)
-        members[wanted.status, wanted.function, wanted.target, wanted.reason].append(each)
+    """By function, and by the other fields of a `Filter` for which ``by`` gives the values."""
+    members: defaultdict[tuple[Any, ...], list[Execution]] = defaultdict(list)
+    for it in found:
+        members[it.function or None, *(value_of(it) for value_of in by.values())].append(it)
     whole = whole and len(found) < EXAMINED
     groups = [
         Group(
-            like(all[0]),
-            Count(len(all), whole),
-            row_of(reader, max(all, key=lambda each: each.updated_at)),
-            moment(min(each.updated_at for each in all)),
+            Filter(**dict(zip(["function", *by], values, strict=True))),
+            Count(len(alike), whole),
+            row_of(reader, max(alike, key=lambda it: it.updated_at)),
+            moment(min(it.updated_at for it in alike)),
         )
-        for all in sorted(members.values(), key=len, reverse=True)[:_GROUPS]
+        for values, alike in sorted(members.items(), key=lambda it: -len(it[1]))[:_GROUPS]
     ]
     return Groups(groups, whole and len(members) <= _GROUPS)
 
