@@ -13,7 +13,7 @@ from rich.text import Text
 
 from .._api.engine import Engine, inspector_of
 from .._checks import check_name
-from .._inspect.history import WINDOW_ENTRIES, Calls, HistoryEntry, TreeRow, moment, tree
+from .._inspect.history import WINDOW_ENTRIES, HistoryEntry, TreeRow, WantedCalls, moment, tree
 from .._inspect.listing import Workers, row_of
 from .._inspect.overview import Overview, look_at
 from .._inspect.views import execution_info
@@ -146,7 +146,9 @@ async def export(engine: Engine, id: str, output: Path | None) -> None:
 async def show(engine: Engine, id: str, before: int | None, everything: bool, failed: bool) -> None:
     """Show an execution: what it waits for, and its calls."""
     id = check_name(id, "an execution's id")
-    calls = Calls(before=before, size=None if everything else WINDOW_ENTRIES, only_failed=failed)
+    calls = WantedCalls(
+        before=before, size=None if everything else WINDOW_ENTRIES, only_failed=failed
+    )
     seen = await inspector_of(engine).read_with_workers(lambda it, up: look_at(it, id, up, calls))
     more = {
         "why": [attrs.asdict(each, filter=exclude("running")) for each in reasons(seen)],

@@ -297,7 +297,7 @@ def backwards(
 
 
 @attrs.frozen(kw_only=True)
-class Calls:
+class WantedCalls:
     """Which of an execution's calls are wanted."""
 
     # Those from ``size`` journal entries before this position. None is the end, and all.

@@ -62,7 +62,7 @@ class Workers(NamedTuple):
         return execution.status is Status.RUNNING and execution.owner not in self.names
 
 
-class Row(NamedTuple):
+class Listed(NamedTuple):
     """An execution in a list."""
 
     execution: Execution
@@ -87,12 +87,12 @@ class Count(NamedTuple):
         return Count(sum(it.number for it in parts), whole and all(it.exact for it in parts))
 
 
-class Group(NamedTuple):
+class Cause(NamedTuple):
     """Executions in the same trouble: the search that finds them, and the latest of them."""
 
     wanted: Filter
     size: Count
-    example: Row
+    example: Listed
     # When the first of them ended, or last changed.
     since: datetime
 
@@ -100,7 +100,7 @@ class Group(NamedTuple):
 class Groups(NamedTuple):
     """The largest groups of one kind of trouble, and whether every execution was looked at."""
 
-    groups: list[Group]
+    groups: list[Cause]
     whole: bool
 
     @property
@@ -109,21 +109,21 @@ class Groups(NamedTuple):
         return Count.sum([each.size for each in self.groups], self.whole)
 
 
-def row_of(reader: Reader, execution: Execution) -> Row:
+def row_of(reader: Reader, execution: Execution) -> Listed:
     """An execution, with its error or with what it waits for."""
     try:
         if execution.status is Status.REJECTED:
-            return Row(execution, error=error_of(queries.outcome(reader, execution)))
+            return Listed(execution, error=error_of(queries.outcome(reader, execution)))
         if execution.status in FINAL or not execution.calls.count:
-            return Row(execution)
+            return Listed(execution)
         calls = queries.open_calls(reader, execution, limit=_CALLS_EXAMINED, arguments=False)
         call, retried = min(calls, key=lambda each: _VAGUE.get(each[0].kind, 0))
         is_input = call.kind in (Kind.PROMISE, Kind.RECEIVE)
         answered = is_input and has_arrived(reader, execution, call.kind, call.name)
-        return Row(execution, open_call(call, retried).entry(), answered)
+        return Listed(execution, open_call(call, retried).entry(), answered)
     except (DurableError, msgspec.DecodeError) as error:
         # One damaged journal must not take the whole list with it.
-        return Row(execution, error=ErrorSummary("StoreError", str(error), ""))
+        return Listed(execution, error=ErrorSummary("StoreError", str(error), ""))
 
 
 def counts(reader: Reader, wanted: Filter) -> dict[Status, Count]:
@@ -181,7 +181,7 @@ def _rejected(reader: Reader, since: float) -> Groups:
     """Those that were rejected since a time, by function and error."""
     found = failures(reader, Filter(finished_since=since), _FEW)
     groups = [
-        Group(it, size, row_of(reader, latest), moment(find(reader, it, limit=1)[0].updated_at))
+        Cause(it, size, row_of(reader, latest), moment(find(reader, it, limit=1)[0].updated_at))
         for it, size, latest in found[:_GROUPS]
     ]
     return Groups(groups, len(found) <= _GROUPS)
@@ -220,7 +220,7 @@ def _grouped(
         members[it.function or None, *(value_of(it) for value_of in by.values())].append(it)
     whole = whole and len(found) < EXAMINED
     groups = [
-        Group(
+        Cause(
             Filter(**dict(zip(["function", *by], values, strict=True))),
             Count(len(alike), whole),
             row_of(reader, max(alike, key=lambda it: it.updated_at)),

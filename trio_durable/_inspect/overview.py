@@ -17,7 +17,7 @@ from .._transitions.basics import existing
 from .._transitions.limiters import LimitUsage, usage
 from .._values import ErrorSummary, Expectation, describe_error, masked
 from . import history
-from .history import Calls, Timing, Window, backwards, is_short, moment, timing
+from .history import Timing, WantedCalls, Window, backwards, is_short, moment, timing
 from .listing import Workers
 from .views import Description, describe, has_arrived
 
@@ -55,7 +55,7 @@ class Argument(NamedTuple):
     expectation: Expectation
 
 
-class Answer(NamedTuple):
+class ShownOutcome(NamedTuple):
     """A handler's result, or its exception."""
 
     value: Any
@@ -76,7 +76,7 @@ class Situation:
 
 
 class Overview(NamedTuple):
-    """Its cost doesn't grow with the store or, if its `Calls` are bounded, with the history."""
+    """Its cost doesn't grow with the store or, if its calls are bounded, with the history."""
 
     now: datetime
     workers: Workers
@@ -84,7 +84,7 @@ class Overview(NamedTuple):
     inputs: list[Input]
     handlers: dict[str, list[Argument]]
     # The promises that are settled, but that no recent call has waited on.
-    early: dict[str, Answer]
+    early: dict[str, ShownOutcome]
     # How many requests have no answer yet, by their handler's name.
     unanswered: dict[str, int]
     state: dict[str, Any]
@@ -99,7 +99,7 @@ class Overview(NamedTuple):
         return self.situation.description
 
 
-def look_at(reader: Reader, id: str, workers: Workers, calls: Calls) -> Overview:
+def look_at(reader: Reader, id: str, workers: Workers, calls: WantedCalls) -> Overview:
     """An execution's overview."""
     execution = existing(reader, id)
     recent = recent_calls(reader, execution)
@@ -150,7 +150,7 @@ def _situation(reader: Reader, root: Execution) -> Situation:
 # What it takes.
 
 
-def _given_early(reader: Reader, execution: Execution) -> dict[str, Answer]:
+def _given_early(reader: Reader, execution: Execution) -> dict[str, ShownOutcome]:
     # In a long journal, the wait may be out of reach.
     settled = signals.settled_promises(reader, execution) if is_short(execution) else {}
     for _, entry in queries.stored_entries(reader, execution) if settled else ():
@@ -159,10 +159,10 @@ def _given_early(reader: Reader, execution: Execution) -> dict[str, Answer]:
     return {name: _answer_in(each.ending, each.data) for name, each in settled.items()}
 
 
-def _answer_in(ending: OutcomeKind, data: bytes) -> Answer:
+def _answer_in(ending: OutcomeKind, data: bytes) -> ShownOutcome:
     if ending is OutcomeKind.VALUE:
-        return Answer(masked(data), None)
-    return Answer(None, describe_error(data))
+        return ShownOutcome(masked(data), None)
+    return ShownOutcome(None, describe_error(data))
 
 
 def inputs(reader: Reader, execution: Execution, recent: RecentCalls) -> list[Input]:
@@ -197,7 +197,7 @@ def handlers(recent: RecentCalls) -> dict[str, list[Argument]]:
     return dict(sorted(found.items()))
 
 
-def answer_to(reader: Reader, execution: Execution, name: str, key: str) -> Answer | None:
+def answer_to(reader: Reader, execution: Execution, name: str, key: str) -> ShownOutcome | None:
     """The answer to the request that was made under a key, if it has one yet."""
     data = reader.get(keys.of(execution.key_space, keys.ANSWER + keys.request_id(name, key)))
     if data is None:
@@ -278,7 +278,7 @@ def published(reader: Reader, id: str, after: int) -> Published:
     streaming: dict[tuple[str, int], Passage] = {}
     last = after
     for seq, item in _stream(reader, id, after):
-        value, run, text = masked(item.data), item.run or item.attempt, None
+        value, run, text = masked(item.data), item.run, None
         if isinstance(value, str):
             value, text = None, value
         elif isinstance(value, dict) and isinstance(value.get("text"), str):

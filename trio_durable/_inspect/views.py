@@ -180,7 +180,7 @@ def stream_entry(seq: int, item: StreamItem) -> StreamEntry:
         value=plain(item.data),
         call_id=item.call_id,
         attempt=item.attempt,
-        run=item.run or item.attempt,
+        run=item.run,
     )
 
 

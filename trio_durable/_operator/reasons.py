@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from .._inspect.history import HistoryEntry, moment
-from .._inspect.listing import Row, Workers
+from .._inspect.listing import Listed, Workers
 from .._inspect.overview import Overview, Situation
 from .._inspect.schedules import ScheduleInfo
 from .._records.execution import FINAL, Execution, Status
@@ -60,7 +60,7 @@ def reasons(seen: Overview) -> list[Reason]:
     return list(_Wording(seen.workers, seen.now, exact=True).explain(seen.situation, 0))
 
 
-def row_reason(row: Row, workers: Workers, now: datetime) -> str:
+def row_reason(row: Listed, workers: Workers, now: datetime) -> str:
     """The one thing most worth knowing about an execution in a list. It may be empty."""
     wording, execution = _Wording(workers, now, exact=False), row.execution
     if row.error is not None:

@@ -11,7 +11,7 @@ from .._errors import NotFound, StoreError
 from .._inspect import listing
 from .._inspect.history import WINDOW_ENTRIES
 from .._inspect.listing import Count, Workers
-from .._inspect.overview import Answer, answer_to, look_at, published, state_of
+from .._inspect.overview import ShownOutcome, answer_to, look_at, published, state_of
 from .._inspect.schedules import recent_ticks, schedule_infos
 from .._inspect.views import describe
 from .._operator.reasons import reasons
@@ -135,7 +135,7 @@ async def execution(
     )
 
 
-def _answer(visit: Visit, reader: Reader, execution: Execution) -> Answer | None:
+def _answer(visit: Visit, reader: Reader, execution: Execution) -> ShownOutcome | None:
     asked = visit.text("asked")
     return answer_to(reader, execution, visit.text("name"), asked) if asked else None
 

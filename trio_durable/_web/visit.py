@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from .._api.engine import Engine, inspector_of
 from .._checks import check_name
 from .._errors import Conflict, LimitExceeded, NotFound, StoreError
-from .._inspect.history import Calls, moment
+from .._inspect.history import WantedCalls, moment
 from .._operator import text
 from .._operator.reasons import is_running, row_reason, schedule_trouble
 from .._operator.typed import write_tag
@@ -103,10 +103,10 @@ class Visit:
         return self.text("after") and check_name(self.text("after"), "this link's 'after'")
 
     @property
-    def calls(self) -> Calls:
+    def calls(self) -> WantedCalls:
         """Which of an execution's calls it is about."""
         before = self.number("before") or None
-        return Calls(before=before, only_failed=bool(self.text("failed")), bounded=True)
+        return WantedCalls(before=before, only_failed=bool(self.text("failed")), bounded=True)
 
     @property
     def search(self) -> dict[str, Any]:
