@@ -27,9 +27,17 @@ import trio_durable as durable
 """
 
 
+T = TypeVar("T")
+
+
+class Root(pydantic.RootModel[T], Generic[T], frozen=True):
+    pass
+
+
 def deploy(source):
     """A module of its own, as one release of a program would have."""
     module = sys.modules["release"] = types.ModuleType("release")
+    module.Root = Root
     exec(PRELUDE + source, vars(module))
     return module
 
@@ -39,13 +47,17 @@ VALUES = {
     "int": ["1", "2", "3"],
     "float": ["1.0", "2.5"],
     "int | None": ["1", "None"],
-    "str": ["'aGk='", "'2030-06-01'", "'12'"],
+    "str": ["'aGk='", "'2030-06-01'", "'12'", "'NaN'"],
     "bytes": ["b'hi'", "b''"],
     "datetime.date": ["datetime.date(2030, 6, 1)", "datetime.date.min"],
     "datetime.date | str": ["datetime.date(2030, 6, 1)", "'2030-06-01'"],
     "decimal.Decimal": ["decimal.Decimal(12)", "decimal.Decimal(1)"],
     "tuple[int, ...]": ["(1, 1)", "()"],
     "frozenset[int]": ["frozenset({1})", "frozenset()"],
+    "tuple[bytes, str]": ["(b'hi', 'aGk=')"],
+    "tuple[str, bytes]": ["('aGk=', b'hi')"],
+    "Root[str]": ["Root[str]('aGk=')"],
+    "Root[bytes]": ["Root[bytes](b'hi')"],
     "Speed": ["Speed.SLOW", "Speed.FAST"],
 }
 HEADS = {
@@ -82,6 +94,7 @@ class Program:
     lenient: bool
     declared: dict[str, dict[str, str | None]] = attrs.Factory(dict)
     post_init: str = ""
+    suffix: str = ""
 
     def source(self):
         def declaration(target):
@@ -101,7 +114,8 @@ class Program:
             declaration("parameters"),
             f"def flow({', '.join(written + ['**more: int'] * self.takes_more)}): return locals()",
         ]
-        return "\n".join(lines).replace("Speed.SLOW", f"Speed.{self.slow}")
+        source = "\n".join(lines).replace("Speed.SLOW", f"Speed.{self.slow}")
+        return re.sub(r"\b(Order|Speed)\b", rf"\g<0>{self.suffix}", source)
 
     @property
     def slow(self):
@@ -147,6 +161,8 @@ def change(rng, program, serial):
     target = rng.choice(["fields", "parameters"])
     slots, declares = getattr(program, target), rng.random() < 0.5
     slot = rng.choice(slots)
+    if rng.random() < 0.2:  # The classes get other names too, which needs no declaration.
+        program.suffix = f"V{serial}"
     match rng.choice(["default", "add", "rename", "remove", "reorder", "type", "members", "init"]):
         case "default":
             slot.default = rng.choice(VALUES[slot.type])
@@ -467,7 +483,6 @@ async def test_a_workflow_that_calls_two_steps_of_one_name_blocks_before_the_sec
     assert sent == ["mail", "phone", "phone"]
 
 
-T = TypeVar("T")
 declared = durable.renamed(qty="quantity", coupon=None)
 
 
@@ -547,6 +562,14 @@ def test_flags_are_kept_by_their_names():
     (old, before), (new, after) = signature("READ WRITE"), signature("LIST READ ADMIN WRITE")
     stored = before.encode_input((old.READ | old.WRITE,), {})
     assert after.decode(stored) == ([new.READ | new.WRITE], {})
+
+
+def test_a_literal_of_members_that_were_numbered_again_blocks():
+    source = "Speed = enum.Enum('Speed', {!r})\ndef flow(x: typing.Literal[*Speed]): ..."
+    old, new = (deploy(source.format(names)) for names in ("SLOW FAST", "FAST SLOW"))
+    before, after = (codec.signature(m.flow, skip_first=False, name="flow") for m in (old, new))
+    with pytest.raises(SerializationError, match="stored as FAST = 2 or SLOW = 1"):
+        after.decode(before.encode_input((old.Speed.SLOW,), {}))
 
 
 UNSET = object()

@@ -215,11 +215,12 @@ def test_an_agents_pictures_come_back_equal():
         "Look.",
         pydantic_ai.BinaryContent(b"\xff\x00", media_type="image/png", identifier="mine"),
         pydantic_ai.ImageUrl("https://example.com/a", media_type="image/png"),
+        pydantic_ai.BinaryImage(b"\xff\x01", media_type="image/png"),
     ]
     history = [ModelRequest([UserPromptPart(content)])]
     copy = round_trip(list[ModelMessage], history)
     assert copy == history
-    assert [part.media_type for part in copy[0].parts[0].content[1:]] == ["image/png"] * 2
+    assert [part.media_type for part in copy[0].parts[0].content[1:]] == ["image/png"] * 3
     assert copy[0].parts[0].content[1].identifier == "mine"
 
 

@@ -21,7 +21,7 @@ from typing_extensions import (
     is_typeddict,
 )
 
-from .mismatch import Unstorable
+from .data import Unstorable
 
 ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
 

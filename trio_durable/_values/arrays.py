@@ -8,9 +8,8 @@ from typing import Any, get_args, get_origin
 import numpy
 from numpy.lib.format import descr_to_dtype
 
-from .data import bare, to_json
+from .data import Mismatch, Unstorable, bare, brief, to_json
 from .form import Form, Walk, as_builtin
-from .mismatch import Mismatch, Unstorable, brief
 from .scalars import SCALARS
 from .untyped import PLAIN
 

@@ -9,14 +9,12 @@ import cattrs
 
 from .._errors import SerializationError
 from .annotations import show
-from .comparing import same_value
 from .compiler import Compiler
 from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, class_form, make_converter
-from .data import parse, same_data, short_name, tag_of, tagged, to_json
-from .errors import parse_error, read_error, write_error
+from .data import Mismatch, Unstorable, parse, same_data, short_name, tag_of, tagged, to_json
+from .errors import ErrorReader, parse_error, write_error
 from .form import Reading, Walk, load
-from .mismatch import Mismatch, Unstorable
-from .shape import Shape, dump
+from .shape import Shape, dump, same_value
 from .signature import Signature, call_tag, check_keywords, same_untyped_arguments
 
 
@@ -112,4 +110,4 @@ class Codec:
 
         :raises SerializationError: if the bytes aren't a stored exception.
         """
-        return read_error(parse_error(data), self._compiler.form)
+        return ErrorReader(self._compiler.form).read(parse_error(data))

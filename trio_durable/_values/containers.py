@@ -10,7 +10,10 @@ from .data import (
     ESCAPES,
     PAIRS,
     TAG,
+    Mismatch,
+    Unstorable,
     bare,
+    brief,
     envelope,
     is_privileged,
     key_text,
@@ -19,7 +22,6 @@ from .data import (
     to_json,
 )
 from .form import Form, Nested, Walk, actual
-from .mismatch import Mismatch, Unstorable, brief
 from .scalars import STR
 
 

@@ -31,14 +31,13 @@ from .annotations import (
 )
 from .compiler import Build, BuiltInHook, Compiler
 from .containers import DefaultEntries, Entries, FixedTuple, Items, Members
-from .data import TAG
+from .data import TAG, Mismatch, Unstorable
 from .errors import ErrorForm
 from .form import Defaulted, Form, Walk
 from .lenient import Converting, Hidden, Lenient
-from .mismatch import Mismatch, Unstorable
 from .records import Field, Record, TypedKeys
 from .scalars import INT, NONE, SCALARS, Choice, Singleton, enum_form, is_json_scalar
-from .untyped import PLAIN
+from .untyped import PLAIN, Subclasses
 
 # The concrete classes that may be passed for an abstract one.
 _CONCRETE: dict[Any, tuple[Any, ...]] = {
@@ -65,6 +64,10 @@ def _origin(annotation: Any) -> Any:
 
 def _knows_pydantic(thing: Any) -> bool:
     return hasattr(thing, "__get_pydantic_core_schema__")
+
+
+def _is_validator(note: Any) -> bool:
+    return _knows_pydantic(note) and hasattr(note, "func")
 
 
 def class_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
@@ -198,6 +201,9 @@ def _annotated(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
         from .models import pydantic_form
 
         form = pydantic_form(compiler, annotation, scope)
+    if isinstance(base := form, Record) and any(map(_is_validator, notes)):
+        subclasses = Subclasses(base, compiler.described)
+        form = compiler.union([lambda: base, lambda: subclasses], base.label)
     is_lenient = any(note is Lenient or type(note) is Lenient for note in notes)
     form = Converting(form, compiler.untyped) if is_lenient else form
     if variable is not None:
@@ -314,8 +320,14 @@ def make_converter(*, max_value_bytes: int = DEFAULT_MAX_VALUE_BYTES) -> cattrs.
     It never coerces: a value comes back equal, with the same types, or is refused. Register
     hooks before the engine opens. A value that they don't give back equal is refused too.
 
+    Your hooks replace the built-in handling of a type. A structure hook gets its data as it is
+    after a trip through JSON, except that NaN and integers of any size stay intact. Hook factories
+    work too, as do cattrs's strategies ``include_subclasses``, ``configure_tagged_union`` and
+    ``use_class_methods``.
+
     :param max_value_bytes: The most JSON that one result, one message or the arguments of one
-        call may take. A larger value raises :exc:`LimitExceeded`.
+        call may take. A larger value raises :exc:`LimitExceeded`, but one that is already stored
+        stays readable.
     :raises ValueError: if ``max_value_bytes`` isn't a positive integer.
     """
     if type(max_value_bytes) is not int or max_value_bytes < 1:

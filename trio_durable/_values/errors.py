@@ -8,13 +8,18 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import ClassMethodDescriptorType, MemberDescriptorType
-from typing import Any, TypeGuard
+from typing import Any, Self, TypeGuard
 
 import attrs
 import msgspec
 
 from .._errors import RemoteError, SerializationError
-from .classes import (
+from .annotations import show
+from .data import TAG, Mismatch, brief, from_json, mark_of, tag_of, to_json, untagged
+from .form import Form, Walk, reading, runs_user_code
+from .scalars import SCALARS, SCALARS_BY_LABEL
+from .shape import dump
+from .untyped import (
     LINEAGE,
     MAIN,
     ClassName,
@@ -25,11 +30,6 @@ from .classes import (
     remember,
     type_name,
 )
-from .data import TAG, from_json, mark_of, tag_of, to_json, untagged
-from .form import Form, Walk, reading, runs_user_code
-from .mismatch import Mismatch, brief
-from .scalars import SCALARS
-from .shape import dump
 
 MAX_TEXT = 32_000
 #: How far causes and nested groups are followed. A group at the end adds its leaves.
@@ -65,7 +65,12 @@ class ErrorRecord(msgspec.Struct, omit_defaults=True):
 class Placeholder(str):
     """Prints as the value that couldn't be stored did, so that the message stays the same."""
 
-    shown = ""
+    shown: str
+
+    def __new__(cls, text: str, shown: str = "") -> Self:
+        self = super().__new__(cls, text)
+        self.shown = shown
+        return self
 
     def __repr__(self) -> str:
         return self.shown
@@ -99,9 +104,9 @@ def clip(text: str, limit: int = MAX_TEXT) -> str:
     return f"{text[:half]} [...] {text[-half:]}".encode(errors="replace").decode()
 
 
-def printed(value: object, show: Any = str, limit: int = MAX_TEXT) -> str:
+def printed(value: object, write: Any = str, limit: int = MAX_TEXT) -> str:
     try:
-        return clip(show(value), limit)
+        return clip(write(value), limit)
     except Exception:
         return f"<unprintable {clip(type(value).__name__, 100)}>"
 
@@ -148,13 +153,6 @@ def describe_error(data: bytes) -> ErrorSummary:
     return ErrorSummary(record.name.rpartition("<locals>.")[2], record.message, _report(record))
 
 
-def headline(record: ErrorRecord) -> str:
-    name = record.name
-    if record.module not in ("builtins", "__main__"):
-        name = f"{record.module}.{name}"
-    return f"{name}: {record.message}" if record.message else name
-
-
 def _report(record: ErrorRecord) -> str:
     lines = []
     if record.cause is not None:
@@ -163,7 +161,10 @@ def _report(record: ErrorRecord) -> str:
         lines.append(f"{_report(record.context)}\n\nWhile that was being handled:\n")
     if record.traceback:
         lines.append(f"Traceback (most recent call last):\n{record.traceback.rstrip()}")
-    lines += [headline(record), *record.notes]
+    name = record.name
+    if record.module not in ("builtins", "__main__"):
+        name = f"{record.module}.{name}"
+    lines += [f"{name}: {record.message}" if record.message else name, *record.notes]
     for number, member in enumerate(record.exceptions, 1):
         lines.append(f"+-- {number} of {len(record.exceptions)}")
         lines += [f"| {line}" for line in _report(member).splitlines()]
@@ -181,7 +182,8 @@ _COMPLETE = 3 * 1024 * 1024
 # The packages whose frames lie between the engine and the user's function.
 _CALLERS = {"trio_durable", "trio", "outcome", "asyncio", "concurrent", "contextlib"}
 
-_CONTAINERS = (list, tuple, set, frozenset)
+_IMPLIED = (name_of(Exception), name_of(BaseException))
+_CONTAINERS = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 _NOT_ATTRIBUTES = {"__notes__", "__suppress_context__", "__weakref__", "__dict__", MESSAGE}
 
 
@@ -190,20 +192,17 @@ def write_error(error: BaseException, form_of: Callable[[type], Form]) -> ErrorR
         return _ErrorWriter(form_of).record(error)
     except Exception:
         # The stack is nearly full, or the class defeats inspection.
-        return _outline(error, MAX_TEXT)
+        return _sketch(error, MAX_TEXT)
 
 
 def _lineage(cls: type) -> list[ClassName]:
     if LINEAGE in vars(cls):
         return list(vars(cls)[LINEAGE])
     names = [name_of(base) for base in cls.__mro__ if issubclass(base, BaseException)]
-    return [names[0], *(n for n in names[1:] if n[0] != "builtins" or n[1] not in _IMPLIED)]
+    return [names[0], *(name for name in names[1:] if name not in _IMPLIED)]
 
 
-_IMPLIED = ("Exception", "BaseException")
-
-
-def _outline(error: BaseException, limit: int) -> ErrorRecord:
+def _sketch(error: BaseException, limit: int) -> ErrorRecord:
     own, *bases = [(clip(module, 500), clip(name, 500)) for module, name in _lineage(type(error))]
     record = ErrorRecord(*own, printed(error, limit=limit), bases[:_MAX_ITEMS])
     record.args = [record.message]
@@ -235,9 +234,8 @@ def _needs_own_new(cls: type) -> bool:
     return False
 
 
-def _leaves(group: BaseExceptionGroup[Any]) -> Iterator[BaseException]:
-    pending: list[BaseException] = [group]
-    seen = set()
+def _leaves(group: BaseException) -> Iterator[BaseException]:
+    pending, seen = [group], set()
     while pending:
         error = pending.pop()
         if id(error) in seen:
@@ -277,7 +275,7 @@ class _ErrorWriter:
 
     def record(self, error: BaseException) -> ErrorRecord:
         detailed = self._size < _DETAILED
-        record = _outline(error, MAX_TEXT if detailed else 200)
+        record = _sketch(error, MAX_TEXT if detailed else 200)
         self._size += len(to_json(record))
         if type(error) not in self._classes and LINEAGE not in vars(type(error)):
             remember(type(error))
@@ -309,17 +307,12 @@ class _ErrorWriter:
     def _add_members(self, record: ErrorRecord, group: BaseExceptionGroup[Any]) -> None:
         nested = len(self._path) < MAX_LINKS and self._size < _COMPLETE
         for member in group.exceptions if nested else _leaves(group):
-            if (
-                self._size < _COMPLETE
-                or not record.exceptions
-                or (isinstance(member, BaseExceptionGroup) and self._has_new_class(member))
-                or (type(member) not in self._classes and self._size < 2 * _COMPLETE)
-            ):
+            if self._size < _COMPLETE or not record.exceptions or self._adds_a_class(member):
                 record.exceptions.append(self.record(member))
 
-    def _has_new_class(self, group: BaseExceptionGroup[Any]) -> bool:
-        fresh = any(type(leaf) not in self._classes for leaf in _leaves(group))
-        return fresh and self._size < 2 * _COMPLETE
+    def _adds_a_class(self, member: BaseException) -> bool:
+        is_new = any(type(each) not in self._classes for each in (member, *_leaves(member)))
+        return is_new and self._size < 2 * _COMPLETE
 
     def _add_text(self, record: ErrorRecord, error: BaseException) -> None:
         notes = vars(error).get("__notes__")
@@ -362,7 +355,7 @@ class _ErrorWriter:
 
     def _texts(self, value: Any) -> tuple[str, str]:
         limit = MAX_TEXT if self._size < _DETAILED else 200
-        if type(value) in (*_CONTAINERS, dict):
+        if type(value) in (*_CONTAINERS.values(), dict):
             texts = (printed(value, reprlib.repr, limit),) * 2
         else:
             texts = printed(value, str, limit), printed(value, repr, limit)
@@ -385,7 +378,7 @@ class _ErrorWriter:
         walk.charge(2)
         if depth > _MAX_VALUE_DEPTH:
             raise Mismatch("too deep")
-        if cls in _CONTAINERS:
+        if cls in _CONTAINERS.values():
             return [cls.__name__, [self._value(item, walk, depth + 1) for item in value]]
         if cls is dict:
             return ["dict", [[self._value(x, walk, depth + 1) for x in p] for p in value.items()]]
@@ -403,65 +396,74 @@ class _ErrorWriter:
         return ["object", [type_name(cls), data]]
 
 
-_SCALARS = {cls.__name__: form for cls, form in SCALARS.items()}
-_CONTAINERS_BY_NAME = {cls.__name__: cls for cls in _CONTAINERS}
-
-
-def read_error(
-    record: ErrorRecord, form_of: Callable[[Any], Form], within: type | None = None
-) -> Exception:
-    """With ``within``, the record is from outside. It may name only built-in exceptions, that
+@attrs.frozen
+class ErrorReader:
+    """With ``within``, records are from outside. They may name only built-in exceptions, that
     class and its subclasses, and any attribute that names another class is dropped.
     """
-    if within is not None:
-        record = _confined(record, within)
-    value = functools.partial(_value, form_of=form_of, within=within)
-    members = [read_error(member, form_of, within) for member in record.exceptions]
-    args, attributes, dropped = [], {}, dict(record.dropped)
-    for data in record.args:
+
+    _form_of: Callable[[Any], Form]
+    _within: type | None = None
+
+    def read(self, record: ErrorRecord) -> Exception:
+        if not self._allows(record):
+            raise Mismatch(f"expected {show(self._within)}, got {brief(record.name)}")
+        if not issubclass(Exception, self._within or Exception):
+            record = msgspec.structs.replace(record, bases=[])
+        args, attributes, dropped = [], {}, dict(record.dropped)
+        for data in record.args:
+            try:
+                args.append(self._value(data))
+            except Exception:
+                args.append(Placeholder(record.message, record.message))
+        for name, data in record.attributes.items():
+            try:
+                attributes[name] = self._value(data)
+            except Exception:
+                dropped[name] = ("<dropped>", "<dropped>")
+        lost = [f"args[{index}]" for index, arg in enumerate(args) if type(arg) is Placeholder]
+        if record.exceptions:
+            args = [str(args[0]) if args else "", [*map(self.read, record.exceptions)]]
         try:
-            args.append(value(data))
+            new_args = list(self._value(record.new_args)) if record.new_args else args
         except Exception:
-            args.append(_placeholder(record.message, record.message))
-    for name, data in record.attributes.items():
-        try:
-            attributes[name] = value(data)
-        except Exception:
-            dropped[name] = ("<dropped>", "<dropped>")
-    lost = [f"args[{index}]" for index, arg in enumerate(args) if type(arg) is Placeholder]
-    if members:
-        args = [str(args[0]) if args else "", members]
-    try:
-        new_args = list(value(record.new_args)) if record.new_args else args
-    except Exception:
-        new_args = args
-    error = _rebuild(record, args, new_args, attributes, dropped)
-    vars(error)["__notes__"] = [*record.notes, *_note(record, lost, dropped)]
-    if record.cause is not None:
-        _assign(error, "__cause__", read_error(record.cause, form_of, within))
-    elif record.context is not None:
-        _assign(error, "__context__", read_error(record.context, form_of, within))
-    if not vars(error)["__notes__"]:
-        del vars(error)["__notes__"]
-    return error
+            new_args = args
+        error = _rebuild(record, args, new_args, attributes, dropped)
+        vars(error).pop("__notes__", None)
+        if notes := [*record.notes, *_note(record, lost, dropped)]:
+            vars(error)["__notes__"] = notes
+        if record.cause is not None and self._allows(record.cause):
+            _assign(error, "__cause__", self.read(record.cause))
+        elif record.context is not None and self._allows(record.context):
+            _assign(error, "__context__", self.read(record.context))
+        return error
 
+    def _allows(self, record: ErrorRecord) -> bool:
+        if self._within is None:
+            return True
+        # A class that isn't loaded is read as a RemoteError, which only Exception allows.
+        if (cls := _loaded((record.module, record.name), record)) is None:
+            return issubclass(Exception, self._within)
+        return issubclass(cls, self._within) or cls.__module__ == "builtins"
 
-def _is_within(record: ErrorRecord, within: type) -> bool:
-    cls = _loaded((record.module, record.name), record)
-    if cls is None:  # It is read as a RemoteError, which only the broadest annotation allows.
-        return within is Exception or within is BaseException
-    return issubclass(cls, within) or cls.__module__ == "builtins"
-
-
-def _confined(record: ErrorRecord, within: type) -> ErrorRecord:
-    if not _is_within(record, within):
-        raise Mismatch(f"expected {within.__name__}, got {brief(record.name)}")
-    cause, context = (
-        link if link is not None and _is_within(link, within) else None
-        for link in (record.cause, record.context)
-    )
-    bases = record.bases if issubclass(Exception, within) else []
-    return msgspec.structs.replace(record, bases=bases, cause=cause, context=context)
+    def _value(self, data: Any) -> Any:
+        match data:
+            case [kind, items] if kind in _CONTAINERS:
+                return _CONTAINERS[kind](map(self._value, items))
+            case ["dict", pairs]:
+                return {self._value(key): self._value(item) for key, item in pairs}
+            case ["text", texts]:
+                return Placeholder(*map(str, texts))
+            case ["error", record]:
+                return self.read(check_depth(msgspec.convert(record, ErrorRecord)))
+            case ["scalar", [label, content]]:
+                return SCALARS_BY_LABEL[label].load(content)
+            # A type's name or, before format 3, its module, name and script.
+            case ["object", [*name, state]] if self._within is None:
+                return self._form_of(find_type(":".join([*name[2:], *name[:2]]))).load(state)
+            case list():
+                raise Mismatch("JSON from outside can't name a class")
+        return data
 
 
 def _rebuild(
@@ -472,7 +474,7 @@ def _rebuild(
     dropped: dict[str, tuple[str, str]],
 ) -> Exception:
     """The most faithful exception that can be made and that prints the stored message."""
-    placeholders = {name: _placeholder(*texts) for name, texts in dropped.items()}
+    placeholders = {name: Placeholder(*texts) for name, texts in dropped.items()}
     unfaithful = None
     for cls in _candidates(record):
         if unfaithful is not None and not issubclass(cls, type(unfaithful)):
@@ -593,33 +595,6 @@ def _note(
     return [note]
 
 
-def _placeholder(text: str, shown: str) -> Placeholder:
-    placeholder = Placeholder(text)
-    placeholder.shown = shown
-    return placeholder
-
-
-def _value(data: Any, form_of: Callable[[Any], Form], within: type | None) -> Any:
-    if type(data) is not list:
-        return data
-    kind, content = data
-    value = functools.partial(_value, form_of=form_of, within=within)
-    if kind in _CONTAINERS_BY_NAME:
-        return _CONTAINERS_BY_NAME[kind](map(value, content))
-    if kind == "dict":
-        return {value(key): value(item) for key, item in content}
-    if kind == "text":
-        return _placeholder(*map(str, content))
-    if kind == "error":
-        return read_error(check_depth(msgspec.convert(content, ErrorRecord)), form_of, within)
-    if kind == "scalar":
-        return _SCALARS[content[0]].load(content[1])
-    if within is not None:
-        raise Mismatch("JSON from outside can't name a class")
-    *name, state = content  # A type's name or, before format 3, its module, name and script.
-    return form_of(find_type(":".join([*name[2:], *name[:2]]))).load(state)
-
-
 class ErrorForm(Form):
     """An exception that is passed or returned, as ``return_exceptions`` gives them."""
 
@@ -644,7 +619,7 @@ class ErrorForm(Form):
         except (ValueError, msgspec.ValidationError):
             raise self.unexpected(data) from None
         is_ours = mark_of(data) is not None or reading.get().is_ours
-        error = read_error(record, self._form_of, None if is_ours else self._cls)
+        error = ErrorReader(self._form_of, None if is_ours else self._cls).read(record)
         if not isinstance(error, self._cls):
             raise Mismatch(f"expected {self.label}, got {record.name}")
         return error

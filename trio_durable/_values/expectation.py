@@ -13,12 +13,26 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .containers import Entries, FixedTuple, Items
-from .data import PAIRS, SECRET, TAG, bare, has_tags, is_named, parse, short_name, tag_of, to_json
+from .data import (
+    PAIRS,
+    SECRET,
+    TAG,
+    Mismatch,
+    bare,
+    brief,
+    describe,
+    has_tags,
+    is_named,
+    parse,
+    refused_by_pydantic,
+    short_name,
+    tag_of,
+    to_json,
+)
 from .form import Form, actual, once
-from .mismatch import Mismatch, brief, describe, refused_by_pydantic
 from .records import Fields, Record
 from .renames import renames_of
-from .scalars import SCALARS, Choice, Flags, Text
+from .scalars import SCALARS_BY_LABEL, Choice, Flags, Text
 from .shape import Shape
 from .unions import Union, ambiguous
 from .untyped import PLAIN
@@ -31,7 +45,6 @@ _MAX_BYTES = 4096
 _MAX_ITEMS = 10_000
 _EXAMPLE_DEPTH = 4
 
-_SCALARS = {form.label: form for form in SCALARS.values()}
 _BLANKS = {"bool": False, "int": 0, "float": 0.0, "str": ""}
 
 _described: WeakKeyDictionary[Form, bytes] = WeakKeyDictionary()
@@ -67,10 +80,11 @@ def _describe(root: Form) -> list[_Part]:
 def _part(form: Any, index: Callable[[Form], int]) -> _Part:
     """A last element "open" says that it takes more than is listed, such as earlier names."""
     label = form.label[:100]
-    if _SCALARS.get(label) is form or isinstance(form, Flags):
+    if SCALARS_BY_LABEL.get(label) is form or isinstance(form, Flags):
         return ["scalar", "int" if isinstance(form, Flags) else label]
     if isinstance(form, Choice):
-        return ["choice", label, form.options, *["open"] * bool(renames_of(form.classes[0]))]
+        is_open = bool(renames_of(form.classes[0]))
+        return ["choice", label, [data for _, data in form.pairs], *["open"] * is_open]
     if isinstance(form, Items):
         return ["list", label, index(form.item)]
     if isinstance(form, FixedTuple):
@@ -100,7 +114,7 @@ def _leaf(part: _Part) -> Form | None:
     """A form that takes the same data as a part which holds no others."""
     match part:
         case ["scalar", label]:
-            return _SCALARS[label]
+            return SCALARS_BY_LABEL[label]
         case ["choice", label, options]:
             return Choice(label, [(object(), option) for option in options])
     return None
@@ -131,7 +145,9 @@ class Expectation:
 
     def is_text(self) -> bool:
         """Whether any value can be given as a string, so that a person need type no quotes."""
-        return all(p[0] == "scalar" and _SCALARS[p[1]].kinds == {str} for p in self._alternatives)
+        return all(
+            p[0] == "scalar" and SCALARS_BY_LABEL[p[1]].kinds == {str} for p in self._alternatives
+        )
 
     def example(self, index: int = 0, within: tuple[int, ...] = ()) -> Any:
         """Data of the right shape, for a person to fill in."""
@@ -140,7 +156,7 @@ class Expectation:
         parts, within = self._parts, (*within, index)
         match parts[index]:
             case ["scalar", label]:
-                form = _SCALARS[label]
+                form = SCALARS_BY_LABEL[label]
                 return form.example if isinstance(form, Text) else _BLANKS.get(label)
             case ["choice", _, options, *_]:
                 return options[0]

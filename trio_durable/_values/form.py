@@ -1,18 +1,43 @@
-"""A form turns the values of one type into data and back, refusing whatever wouldn't survive."""
+"""A form turns the values of one type into data and back, refusing whatever wouldn't survive.
 
+A Python call costs more than checking a string or a number, so the functions that convert a class's
+fields or a container's items are generated, and check the usual values in line. Any other value,
+and so every refusal, goes to its form's own method. cattrs.gen can't do that: it calls a hook for
+each field, which takes a third longer, and it has no way to pass on the depth and size so far. Only
+names from the user's code reach the source, and never stored data.
+"""
+
+import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from decimal import Context, Decimal, InvalidOperation
 from functools import cached_property
 from itertools import chain
+from textwrap import indent
 from types import NoneType
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
+
+import msgspec
 
 from .._errors import DurableError
-from .data import SECRET, TAG, UNCHECKED, envelope, kind_of, tag_of, to_json, untagged
-from .mismatch import MAX_DEPTH, Mismatch, describe, raised_by, too_big, too_deep
-from .source import Direction, Shortcut, items_function
+from .data import (
+    MAX_DEPTH,
+    SECRET,
+    TAG,
+    UNCHECKED,
+    Mismatch,
+    describe,
+    envelope,
+    kind_of,
+    raised_by,
+    tag_of,
+    to_json,
+    too_big,
+    too_deep,
+    untagged,
+)
 
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})
 
@@ -96,20 +121,17 @@ def as_builtin(value: Any) -> Any:
     return builtin if is_equal and type(builtin) is not type(value) else value
 
 
-class Reading:
+class Reading(msgspec.Struct):
     """What the forms are told about the data of one load, and what they tell of it."""
 
-    __slots__ = ("incomplete", "is_input", "is_ours", "members")
-
-    def __init__(self, *, is_ours: bool = False, is_input: bool = False) -> None:
-        #: Whether the codec wrote the data from a value of the declared type.
-        self.is_ours = is_ours
-        #: Whether it is an execution's input as it began, of which nothing may be dropped.
-        self.is_input = is_input
-        #: By an enum's label: the data that its members had, where that may have changed.
-        self.members: dict[str, dict[str, Any]] = {}
-        #: Whether the value got something from today's code, such as a default, and not from data.
-        self.incomplete = False
+    #: Whether the codec wrote the data from a value of the declared type.
+    is_ours: bool = False
+    #: Whether it is an execution's input as it began, of which nothing may be dropped.
+    is_input: bool = False
+    #: For each enum, the data that its members had, where that may have changed.
+    members: dict[type, dict[str, Any]] = {}
+    #: Whether the value got something from today's code, such as a default, and not from data.
+    incomplete: bool = False
 
 
 # A load has no argument for this, since only the unusual paths look at it.
@@ -137,7 +159,8 @@ class Form:
     def parts(self) -> Collection["Form"]:
         return ()
 
-    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
+    def inline(self) -> Collection[type]:
+        """The scalars that it treats as their own forms do, so that generated code needn't ask."""
         return ()
 
     # Code is generated on first use, when recursive types are complete. A client library's
@@ -215,8 +238,8 @@ class Wrapper(Form):
     def parts(self) -> Collection[Form]:
         return (self.inner,)
 
-    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
-        return self.inner.shortcuts(direction)
+    def inline(self) -> Collection[type]:
+        return self.inner.inline()
 
     def dump(self, value: Any, walk: Walk) -> Any:
         try:
@@ -360,9 +383,6 @@ class Defaulted(Unchecked):
     def parts(self) -> Collection[Form]:
         return (self.inner, self._otherwise)
 
-    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
-        return ()
-
     def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
         if not walk.names_classes:  # The reader may know the type argument, and expect no tag.
             raise refusal
@@ -373,3 +393,131 @@ class Defaulted(Unchecked):
             return super().load(data)
         except Mismatch:
             return self._otherwise.load(data)
+
+
+Direction = Literal["dump", "load"]
+
+_FIELDS = {
+    "dump": """
+def dump(value, walk):
+    {check_depth}
+    if {unusual}: return slowly(value, walk)
+    try: {reads}
+    except (AttributeError, KeyError): return slowly(value, walk)
+    size = {size}
+{conversions}
+    walk.room -= size
+    if walk.room < 0: raise too_big(walk.limit)
+{ending}
+""",
+    "load": """
+def load(data):
+    if type(data) is not dict or {unusual}: return slowly(data)
+    try: {reads}
+    except KeyError: return slowly(data)
+{conversions}
+{ending}
+""",
+}
+
+_ITEMS = {
+    "dump": """
+def dump(items, walk):
+    done, size = [], 0
+    for item in items:
+{conversion}
+        done.append(item)
+        if size and size > walk.room: break
+    walk.room -= size
+    if walk.room < 0: raise too_big(walk.limit)
+    return done
+""",
+    "load": """
+def load(items):
+    done = []
+    for item in items:
+{conversion}
+        done.append(item)
+    return done
+""",
+}
+
+
+# For the classes that generated code converts itself: the test that a dump needn't call its form,
+# and what it does instead. That adds to ``size`` what the form would have charged.
+_INLINE: dict[type, tuple[str, str]] = {
+    NoneType: ("{0} is None", "pass"),
+    bool: ("type({0}) is bool", "pass"),
+    str: ("type({0}) is str and {0}.isascii()", "size += len({0})"),
+    int: ("type({0}) is int and {0}.bit_length() < 64", "pass"),
+    float: ("type({0}) is float and isfinite({0})", "pass"),
+    Decimal: ("type({0}) is Decimal", "size += len({0} := write_decimal({0}))"),
+}
+
+#: In place of the thread's context, which may write "1e3", or read bad text as NaN.
+DECIMALS = Context(capitals=1, traps=[InvalidOperation])
+
+
+def fields_function(
+    direction: Direction,
+    label: str,
+    forms: Mapping[str, Form],
+    *,
+    unusual: str,
+    read: str,
+    ending: str,
+    is_flat: bool,
+    **names: Any,
+) -> Any:
+    """A function that converts a class's fields in the variables ``v0``, ``v1`` and so on.
+
+    :param unusual: A test for what must be left to the function ``slowly``.
+    :param read: An expression for a field, with a place for its name.
+    :param ending: The lines that make the result.
+    :param is_flat: Whether a dump is called directly, and so must check the depth itself.
+    :param names: The globals that these use.
+    """
+    reads, conversions = [], []
+    for index, (name, form) in enumerate(forms.items()):
+        # The method is looked up on each call, since in a recursive type it may be this function.
+        it, method = f"v{index}", f"form{index}.{direction}"
+        names[f"form{index}"] = form
+        reads.append(f"{it} = {read.format(name)}")
+        conversions.append(_conversion(direction, it, form, method, f"at_field({name!r})"))
+    source = _FIELDS[direction].format(
+        check_depth="if walk.depth >= MAX_DEPTH: raise too_deep()" if is_flat else "",
+        unusual=unusual,
+        reads="; ".join(reads) or "pass",
+        size=sum(len(name) + 4 for name in forms),
+        conversions=indent("\n".join(conversions), " " * 4),
+        ending=indent(ending, " " * 4),
+    )
+    return _compile(direction, label, source, names)
+
+
+def items_function(direction: Direction, form: Form) -> Any:
+    """A function that converts each of a collection of one form's values, and gives a list."""
+    conversion = _conversion(direction, "item", form, "method", "at_item(len(done))")
+    source = _ITEMS[direction].format(conversion=indent(conversion, " " * 8))
+    return _compile(direction, f"each {form.label}", source, {"method": getattr(form, direction)})
+
+
+def _conversion(direction: Direction, it: str, form: Form, method: str, place: str) -> str:
+    """Source that converts a variable in place. ``place`` adds it to the path of a refusal."""
+    if direction == "dump":
+        cases = [[part.format(it) for part in _INLINE[cls]] for cls in form.inline()]
+    else:
+        own_data = (cls for cls in form.inline() if cls in JSON_KINDS)
+        cases = [[_INLINE[cls][0].partition(" and ")[0].format(it), "pass"] for cls in own_data]
+    call = f"{it} = {method}({it}, walk)" if direction == "dump" else f"{it} = {method}({it})"
+    tests = "    el".join(f"if {test}: {action}\n" for test, action in cases)
+    body = f"{tests}    else: {call}" if cases else call
+    return f"try:\n    {body}\nexcept Mismatch as mismatch: mismatch.{place}; raise"
+
+
+def _compile(direction: Direction, label: str, source: str, names: dict[str, Any]) -> Any:
+    names |= {"__name__": __name__, "Mismatch": Mismatch, "isfinite": math.isfinite}
+    names |= {"Decimal": Decimal, "write_decimal": DECIMALS.to_sci_string}
+    names |= {"MAX_DEPTH": MAX_DEPTH, "too_big": too_big, "too_deep": too_deep}
+    exec(compile(source, f"<{direction} {label[:100]}>", "exec"), names)
+    return names[direction]

@@ -9,9 +9,8 @@ import attrs
 
 from .annotations import declared_fields, has_fields
 from .containers import Entries, FixedTuple, Items
-from .data import bare, from_json, given_keys, short_name, tag_of, to_json
+from .data import Mismatch, bare, from_json, given_keys, short_name, tag_of, to_json
 from .form import Form, Walk, Wrapper, actual, once, reading, remembering
-from .mismatch import Mismatch
 from .records import Fields, Record
 from .scalars import Text
 from .unions import Union
@@ -27,6 +26,13 @@ class Lenient:
     The value is written by its own class and read as ``T``. So a subclass becomes its base, a
     pydantic model becomes the ``TypedDict``, and fields that ``T`` lacks are dropped, at every
     depth. The first run sees that copy, as replay does. What can't be read as ``T`` is refused.
+
+    An optional key of a ``TypedDict`` is dropped if its value is ``None`` and its type doesn't
+    allow that.
+
+    A dataclass field is always lenient if its name begins with an underscore and it has
+    ``compare=False``, since libraries keep their working state in such fields. Any part of that
+    state which can't be stored, and has a default, comes back as its default.
     """
 
 
@@ -124,7 +130,7 @@ class _FromData:
                 continue
             try:
                 # Only a model that exists may keep a field that isn't of its declared type.
-                part = field.form if valid or not form.validates else next(iter(field.form.parts()))
+                part = field.form if valid else form.declared_form(field.name)
                 values[field.name] = self.fit(part, item)
             except Mismatch as mismatch:
                 # A model says None where a TypedDict leaves the key out.
@@ -137,7 +143,7 @@ class _FromData:
             return assemble(valid[0] | values, valid[1] & (valid[0] | values).keys())
         built = form.build(values)
         if form.runs_user_code and isinstance(source, form.cls) and not isinstance(source, tuple):
-            # The constructor had already processed these, and may have undone their conversion.
+            # The constructor may have undone a conversion, as by wrapping a list in its subclass.
             for name, value in values.items():
                 object.__setattr__(built, name, value)
         return built

@@ -30,12 +30,15 @@ from .annotations import (
     substitute,
     written_in,
 )
-from .compiler import Compiler
+from .compiler import Compiler, alike
 from .data import (
     CONTENT,
     ESCAPES,
     SECRET,
     TAG,
+    Mismatch,
+    Unstorable,
+    brief,
     envelope,
     extra_keys,
     from_json,
@@ -43,6 +46,8 @@ from .data import (
     has_tags,
     mark_for,
     mark_of,
+    raised_by,
+    refused_by_pydantic,
     short_name,
     tag_of,
     to_json,
@@ -50,8 +55,6 @@ from .data import (
     without_tags,
 )
 from .form import JSON_KINDS, Form, Unchecked, Walk, all_parts, reading
-from .hooks import alike
-from .mismatch import Mismatch, Unstorable, brief, raised_by, refused_by_pydantic
 from .records import Field, Fields, Record
 from .renames import apply_renames, renames_of
 from .scalars import Binary, EnumChoice, is_json_scalar
@@ -238,11 +241,11 @@ class Model(Record):
         super().__init__(cls.__name__, cls, fields, runs_user_code=self._has_post_init)
         self._private = private
         self._extra = extra
-        self._is_root: bool = cls.__pydantic_root_model__
+        self.is_root = cls.__pydantic_root_model__
         self._has_own_eq = cls.__eq__ not in (pydantic.BaseModel.__eq__, pydantic.RootModel.__eq__)
         #: For a table of SQLModel's, which needs the state that its constructor gives it.
         self._mapper = getattr(cls, "__mapper__", None)
-        self._is_usual = not (self._is_root or post_init or self._has_own_eq or self._mapper)
+        self._is_usual = not (self.is_root or post_init or self._has_own_eq or self._mapper)
         keys = {name: list(_keys_of(name, info)) for name, info in cls.model_fields.items()}
         self.outside_keys = {name: options[0] for name, options in keys.items()}
         self._names = {key: name for name, options in keys.items() for key in options}
@@ -303,7 +306,7 @@ class Model(Record):
         model = self.cls.__new__(self.cls)
         _set_fields(model, state)
         _set_given(model, given.copy())
-        if not self._is_root:
+        if not self.is_root:
             _set_extra(model, self._extra and {})
             _set_private(model, None)
         return model
@@ -332,9 +335,7 @@ class Model(Record):
         lost = [name for name in private if not self._add_private(data, name, private[name], walk)]
         mark = mark_for(data, value.__pydantic_fields_set__, value.__pydantic_extra__ or ())
         data = (
-            envelope(mark, data["root"])
-            if self._is_root and len(data) == 1
-            else {TAG: mark, **data}
+            envelope(mark, data["root"]) if self.is_root and len(data) == 1 else {TAG: mark, **data}
         )
         if lost and self.load(from_json(to_json(data))) != value:
             problem = "this private attribute can't be stored, and == looks at it"
@@ -352,11 +353,11 @@ class Model(Record):
         if type(data) is not dict or TAG not in data or tag_of(data) in ESCAPES:
             return self._load_from_outside(data)
         is_marked = mark_of(data) is not None
-        if is_marked or not self._is_root:
+        if is_marked or not self.is_root:
             self.check_name(data)
         if not is_marked:
             return self._load_from_outside(untagged(data))
-        if self._is_root and CONTENT in data:
+        if self.is_root and CONTENT in data:
             data = {TAG: data[TAG], "root": untagged(data)}
         return self._load_marked(data)
 
@@ -419,7 +420,7 @@ class Model(Record):
 
     def _load_from_outside(self, data: Any) -> Any:
         """Validate as pydantic would JSON, but for the parts that only our forms can read."""
-        items = {"root": data} if self._is_root else data
+        items = {"root": data} if self.is_root else data
         if type(items) is dict and (renames := renames_of(self.cls)):
             data = items = apply_renames(items, renames, self._names)
         if type(items) is not dict or TAG in items or not self._has_our_parts(items):
@@ -443,10 +444,10 @@ class Model(Record):
 
     def describe(self, index: Callable[[Form], int]) -> list[Any]:
         """Its part of an `Expectation`, with those of its checks that need none of its code."""
-        if self._is_root:
+        if self.is_root:
             return ["any", self.label]
-        inner = {name: next(iter(field.form.parts())) for name, field in self.fields.items()}
-        part = ["model", self.label, {self.outside_keys[n]: index(f) for n, f in inner.items()}]
+        inner = {key: index(self.declared_form(name)) for name, key in self.outside_keys.items()}
+        part = ["model", self.label, inner]
         checks = _portable(self.cls.__pydantic_core_schema__, {}, ())
         if checks["type"] == "any" or renames_of(self.cls):
             return [*part, None]
@@ -496,7 +497,7 @@ class Model(Record):
         return any(isinstance(note, pydantic.EncodedBytes | pydantic.Json) for note in notes)
 
     def build(self, values: dict[str, Any]) -> Any:
-        return self._validate(self.cls.model_validate, values["root"] if self._is_root else values)
+        return self._validate(self.cls.model_validate, values["root"] if self.is_root else values)
 
     def _validate(self, validate: Any, given: Any) -> Any:
         reading.get().incomplete = True  # The validators and defaults are today's.
@@ -516,7 +517,7 @@ class Model(Record):
 
     def resembles(self, data: Any) -> bool:
         known = {TAG, *self._names, *renames_of(self.cls)}
-        knows = type(data) is dict and (self._is_root or data.keys() <= known)
+        knows = type(data) is dict and (self.is_root or data.keys() <= known)
         return knows and self.has_keys_of(data)
 
 

@@ -9,25 +9,25 @@ For each enum it has the data of those members whose names don't imply it.
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 from msgspec import Raw
 
-from .comparing import aligned
+from .compiler import Hooked
 from .containers import Entries, FixedTuple, Items
-from .data import TAG, canonical, is_named, kind_of, untagged
-from .form import Form, Wrapper, actual, all_parts
-from .hooks import Hooked
-from .mismatch import Mismatch
+from .data import TAG, Mismatch, bare, canonical, kind_of
+from .form import Form, Reading, Wrapper, actual, all_parts, load
 from .records import Fields, TypedKeys
 from .renames import Renames, renames_of
-from .scalars import STR, EnumChoice, Flags, Text
+from .scalars import STR, Choice, EnumChoice, Flags, Text
+from .shape import aligned, same_value
 from .untyped import Plain
 
 # Past this size, the classes that an input can't hold are left out of its outline.
 _SMALL = 512
-_KEYS = re.compile(rb'"(\w+)":')
-# An outline's other keys are the labels of classes.
+_KEYS = re.compile(rb'"([^"\\]+)":')
+# An outline's other keys are the names of classes.
 _DIGEST, _PARAMETERS, _ENUMS = "#", "#parameters", "#enums"
 _HOOKED = "any hook"
 
@@ -37,46 +37,84 @@ class Outline:
 
     def __init__(self, parameters: Mapping[str, Form]) -> None:
         parts = set().union(*map(all_parts, parameters.values()))
-        records = _by_label(part for part in parts if isinstance(part, Fields))
-        enums = _by_label(part for part in parts if isinstance(part, EnumChoice | Flags))
-        self._required = {
-            label: {name for name, field in record.fields.items() if field.required}
-            for label, record in records.items()
-        }
-        entries = {
-            _PARAMETERS: _places(parameters),
-            _ENUMS: {label: members for label, e in enums.items() if (members := e.members())},
-        }
+        self._records = _by_name(part for part in parts if isinstance(part, Fields))
+        self._enums = _by_name(part for part in parts if isinstance(part, EnumChoice | Flags))
+        enums = {name: form.members() for name, form in self._enums.items()}
+        entries = {_PARAMETERS: _places(parameters), _ENUMS: enums}
         self._entries: dict[str, Any] = {key: entry for key, entry in entries.items() if entry}
-        for label, record in records.items():
-            self._entries[label] = _places({n: field.form for n, field in record.fields.items()})
+        for name, record in self._records.items():
+            self._entries[name] = _places({key: field.form for key, field in record.fields.items()})
         if self._entries:
             digest = hashlib.blake2b(canonical(self._entries), digest_size=6)
             self._entries[_DIGEST] = digest.hexdigest()
         self._text = canonical(self._entries)
+
+    def is_same(self, stored: dict[str, Any]) -> bool:
+        return stored.get(_DIGEST) == self._entries.get(_DIGEST)
 
     def stored_with(self, arguments: bytes) -> Any:
         """What to store beside the JSON of some arguments."""
         if len(self._text) <= _SMALL:
             return Raw(self._text)
         keys = {key.decode() for key in _KEYS.findall(arguments)}
-        entries = sorted(self._entries.items())
-        return {key: entry for key, entry in entries if self._required.get(key, keys) <= keys}
+        absent = {name for name, record in self._records.items() if not record.required <= keys}
+        return {key: entry for key, entry in sorted(self._entries.items()) if key not in absent}
 
-    def is_same(self, stored: dict[str, Any]) -> bool:
-        return stored.get(_DIGEST) == self._entries.get(_DIGEST)
+    def members_in(self, stored: dict[str, Any]) -> dict[type, dict[str, Any]]:
+        """For each enum, the data that its members had."""
+        enums = stored.get(_ENUMS, {})
+        return {form.cls: _earlier(enums, form, self._enums) for form in self._enums.values()}
+
+    def check(
+        self, stored: dict[str, Any], name: str, renames: Renames, form: Form, data: Any, sent: Any
+    ) -> None:
+        """Raise Mismatch if a parameter has read its argument as another type than ``stored`` says.
+
+        ``sent`` is the stored argument, and ``data`` is the dump of what it was read as.
+        """
+        _check(stored.get(_PARAMETERS, {}), name, renames, form, sent, "it")
+        outlined = {record.declared_by for record in self._records.values()}
+        for record, _, before in aligned(form, data, sent):
+            if record.declared_by in outlined:
+                places = _earlier(stored, record, self._records)
+                for key in before.keys() & record.fields.keys():
+                    field, names = record.fields[key].form, renames_of(record.declared_by)
+                    _check(places, key, names, field, before[key], f"{record.label}.{key}")
 
 
-def _by_label(forms: Iterable[Any]) -> dict[str, Any]:
-    """Without those that share a label with another class, since neither could be told."""
-    groups: dict[str, list[Any]] = {}
-    for form in forms:
-        groups.setdefault(form.label, []).append(form)
-    return {
-        label: group[0]
-        for label, group in groups.items()
-        if len({getattr(form, "declared_by", form.classes) for form in group}) == 1
-    }
+def check_constructors(form: Form, limit: int, data: Any, sent: Any, context: Reading) -> None:
+    """Raise Mismatch if a constructor changed a field as ``sent`` was read, to give ``data``."""
+    for record, now, before in aligned(form, data, sent):
+        for name in record.fields if record.runs_user_code else ():
+            if name in now and name in before and now[name] != before[name]:
+                field = record.fields[name].form
+                try:
+                    values = load(field, before[name], context), field.load(now[name])
+                except Mismatch:
+                    continue  # Hooks wrote it, in a way of their own.
+                if not same_value(field, limit, *values, before[name]):
+                    raise Mismatch(
+                        f"{record.label}'s constructor now changes the stored field {name!r}; "
+                        "move that work to a factory function"
+                    )
+
+
+def _full_name(form: Any) -> str:
+    return f"{getattr(form, 'declared_by', form.cls).__module__}.{form.label}"
+
+
+def _by_name(forms: Iterable[Form]) -> dict[str, Any]:
+    """Each form by its label or, if classes of two modules share that, by its full name."""
+    named = {_full_name(form): form for form in forms}
+    labels = [form.label for form in named.values()]
+    return {name if labels.count(f.label) > 1 else f.label: f for name, f in named.items()}
+
+
+def _earlier(stored: dict[str, Any], form: Form, today: dict[str, Any]) -> dict[str, Any]:
+    """A class's stored entry. If it has none it was renamed, and answers for all that went."""
+    gone = [entry for name, entry in stored.items() if name not in today and name[0] != "#"]
+    merged = {key: item for entry in gone for key, item in entry.items()}
+    return stored.get(_full_name(form), stored.get(form.label, merged))  # type: ignore[no-any-return]
 
 
 def _places(forms: Mapping[str, Form]) -> dict[str, list[str]]:
@@ -84,34 +122,16 @@ def _places(forms: Mapping[str, Form]) -> dict[str, list[str]]:
     return {name: each for name, each in readings.items() if not all(map(_is_plain, each))}
 
 
-def members_in(stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """For each enum, the data that its members had."""
-    members: dict[str, dict[str, Any]] = stored.get(_ENUMS, {})
-    return members
+def _is_plain(reading: str) -> bool:
+    kind, _, read_as = reading.partition(" ")
+    return kind == read_as
 
 
-def check_readings(
-    stored: dict[str, Any], name: str, renames: Renames, form: Form, data: Any, earlier: Any
+def _check(
+    places: dict[str, list[str]], name: str, renames: Renames, form: Form, data: Any, subject: str
 ) -> None:
-    """Raise Mismatch if a parameter has read its argument as another type than the outline says.
-
-    ``earlier`` is the stored argument, and ``data`` is the dump of what it was read as.
-    """
-    _check(_entry(stored.get(_PARAMETERS, {}), name, renames), form, earlier, "it")
-    for record, _, before in aligned(form, data, earlier):
-        if (places := stored.get(record.label)) is None:
-            continue
-        for key in before.keys() & record.fields.keys():
-            then = _entry(places, key, renames_of(record.declared_by))
-            _check(then, record.fields[key].form, before[key], f"{record.label}.{key}")
-
-
-def _entry(places: dict[str, list[str]], name: str, renames: Renames) -> list[str]:
     names = [name, *(old for old, new in renames.items() if new == name)]
-    return next((places[each] for each in names if each in places), [])
-
-
-def _check(then: list[str], form: Form, data: Any, subject: str) -> None:
+    then = next((places[each] for each in names if each in places), [])
     if _HOOKED in (now := _readings(form)) or _HOOKED in then:
         return  # Only the hooks know what their data stands for.
     for kind in {kind.__name__ for kind in _kinds_in(data, "dict object" in then)}:
@@ -130,44 +150,46 @@ def _check(then: list[str], form: Form, data: Any, subject: str) -> None:
 
 def _kinds_in(data: Any, has_objects: bool) -> Iterator[type]:
     """The kinds of JSON in data, but not inside objects whose fields have places of their own."""
-    data = untagged(data) if is_named(data) else data
-    yield kind_of(data)
+    yield kind_of(data := bare(data))
     if type(data) is list or (type(data) is dict and not has_objects and TAG not in data):
         for item in data.values() if type(data) is dict else data:
             yield from _kinds_in(item, has_objects)
 
 
-def _is_plain(reading: str) -> bool:
-    kind, _, read_as = reading.partition(" ")
-    return kind == read_as
-
-
-def _readings(root: Form) -> set[str]:
+def _readings(form: Form, within: tuple[Form, ...] = ()) -> set[str]:
     """How a form reads each kind of JSON, down to the fields of its classes."""
-    found, pending, seen = set(), [root], set()
-    while pending:
-        if (form := actual(pending.pop())) in seen:
-            continue
-        seen.add(form)
-        if isinstance(form, Fields):
-            found.add("dict dict" if isinstance(form, TypedKeys) else "dict object")
-        elif isinstance(form, Text) or form is STR:
-            found.add(f"str {form.label}")
-        elif isinstance(form, EnumChoice):
-            for kind in (kind.__name__ for kind in form.kinds):
-                is_equal = any(issubclass(form.classes[0], each) for each in form.kinds)
-                found.add(f"{kind} {kind if is_equal else 'enum'}")
-        elif isinstance(form, Items | FixedTuple):
-            found.add(f"list {form.classes[0].__name__}")
-            pending += form.parts()
-        elif isinstance(form, Entries):
-            keys = sorted(each.partition(" ")[2] for each in _readings(form.key))
-            keys = keys or sorted(kind.__name__ for kind in actual(form.key).kinds)
-            is_plain = keys == ["str"] or isinstance(form.key, Plain)
-            found.add("dict dict" if is_plain else f"dict dict with {' or '.join(keys)} keys")
-            pending.append(form.item)
-        elif isinstance(form, Hooked):
-            found.add(_HOOKED)
-        else:
-            pending += [form.inner] if isinstance(form, Wrapper) else form.parts()
+    if (form := actual(form)) in within:
+        return set()
+    if isinstance(form, Fields) and not form.is_root:
+        return {"dict dict" if isinstance(form, TypedKeys) else "dict object"}
+    if isinstance(form, Text) or form is STR:
+        return {f"str {form.label}"}
+    if isinstance(form, Choice):
+        return {_choice_reading(form, value, data) for value, data in form.pairs}
+    if isinstance(form, Hooked):
+        return {_HOOKED}
+    parts = [form.inner] if isinstance(form, Wrapper) else form.parts()
+    inside = [_readings(part, (*within, form)) for part in parts]
+    if isinstance(form, Entries):
+        keys = sorted(each.partition(" ")[2] for each in inside[0])
+        keys = keys or sorted(kind.__name__ for kind in actual(form.key).kinds)
+        is_plain = keys == ["str"] or isinstance(form.key, Plain)
+        return {"dict dict" if is_plain else f"dict dict with {' or '.join(keys)} keys", *inside[1]}
+    found = set().union(*inside)
+    if isinstance(form, Fields):  # A RootModel has the data of its field, but doesn't equal it.
+        found |= {f"{k.__name__} JSON" for k in actual(form.declared_form("root")).kinds}
+        return {f"{each} in a RootModel" for each in found}
+    if isinstance(form, FixedTuple) and len({each for each in found if each[:4] == "str "}) > 1:
+        return {*found, f"list {form.label}"}  # Its texts could change places.
+    if isinstance(form, Items | FixedTuple):
+        found.add(f"list {form.classes[0].__name__}")
     return found
+
+
+def _choice_reading(form: Choice, value: Any, data: Any) -> str:
+    kind = type(data).__name__
+    if isinstance(value, Enum) and not isinstance(form, EnumChoice) and type(data) is not str:
+        return f"{kind} {value.name} = {data}"  # A Literal doesn't follow its members' numbers.
+    if isinstance(value, type(data)):
+        return f"{kind} {kind}"
+    return f"{kind} {'enum' if isinstance(value, Enum) else type(value).__name__}"

@@ -1,18 +1,38 @@
 """Forms of classes with fields: attrs, dataclasses, NamedTuple and TypedDict."""
 
 import copy
-import keyword
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import attrs
 
-from .data import TAG, bare, from_json, kind_of, short_name, tag_of, to_json, untagged
-from .form import Form, Nested, Walk, actual, all_parts, reading
-from .mismatch import Mismatch, brief, raised_by
+from .annotations import signature_of
+from .data import (
+    TAG,
+    Mismatch,
+    bare,
+    brief,
+    from_json,
+    kind_of,
+    raised_by,
+    short_name,
+    tag_of,
+    to_json,
+    untagged,
+)
+from .form import (
+    Direction,
+    Form,
+    Nested,
+    Unchecked,
+    Walk,
+    actual,
+    all_parts,
+    fields_function,
+    reading,
+)
 from .renames import apply_renames, remedy, renames_of
-from .source import Direction, fields_function
 
 _ABSENT = object()
 _CONSTRUCT = """\
@@ -41,6 +61,8 @@ class Fields(Nested):
     kinds = frozenset({dict})
     #: Whether pydantic, rather than the fields' forms, decides what JSON from outside fits.
     validates = False
+    #: Whether it is a pydantic RootModel, whose data is that of its one field.
+    is_root = False
     #: The form of the keys that are no fields, if it may have any.
     extra: Form | None = None
 
@@ -53,7 +75,7 @@ class Fields(Nested):
         self.declared_by = cls
         #: Each field's key in JSON from outside.
         self.outside_keys = {name: name for name in self.fields}
-        self._required = {field.name for field in fields if field.required}
+        self.required = {field.name for field in fields if field.required}
         #: Source for the items of a dict of the fields, in generated code.
         self._items = "".join(f"{name!r}: v{index}, " for index, name in enumerate(self.fields))
 
@@ -64,6 +86,11 @@ class Fields(Nested):
     def form_at(self, key: str) -> Form:
         field = self.fields.get(key)
         return self.extra if field is None else field.form  # type: ignore[return-value]
+
+    def declared_form(self, name: str) -> Form:
+        """A field's form, without a model's allowance for values that nothing validated."""
+        form = self.fields[name].form
+        return form.inner if self.validates and isinstance(form, Unchecked) else form
 
     def current(self, data: dict[str, Any]) -> dict[str, Any]:
         """Data under today's names for its fields."""
@@ -142,14 +169,14 @@ class Fields(Nested):
 
     def has_keys_of(self, data: dict[str, Any]) -> bool:
         if self.extra is None:
-            return self._required <= data.keys() <= self.fields.keys()
-        return self._required <= data.keys() and all(type(k) is str and k != TAG for k in data)
+            return self.required <= data.keys() <= self.fields.keys()
+        return self.required <= data.keys() and all(type(k) is str and k != TAG for k in data)
 
     def check_keys(self, data: dict[Any, Any]) -> None:
         if Fields.has_keys_of(self, data):
             return
         for name in self.fields:
-            if name in self._required and name not in data:
+            if name in self.required and name not in data:
                 raise Mismatch(f"this field of {self.label} is missing").at_field(name)
         unknown = [key for key in data if key not in self.fields]
         odd = next((key for key in unknown if type(key) is not str or key == TAG), unknown[0])
@@ -231,9 +258,11 @@ class Record(Fields):
     @cached_property
     def load(self) -> Any:
         keywords = [field.keyword for field in self.fields.values()]
-        if not all(map(_can_be_written, keywords)):
+        if None in keywords:
             return self.load_slowly
-        arguments = ", ".join(f"{name}=v{index}" for index, name in enumerate(keywords))
+        arguments = ", ".join(f"v{index}" for index in range(len(keywords)))
+        if self.runs_user_code or keywords != _positional(self.cls):  # Positions are quicker.
+            arguments = f"**{{{''.join(f'{key!r}: v{at}, ' for at, key in enumerate(keywords))}}}"
         return self._generate(
             "load",
             unusual=f"len(data) != {len(self.fields)}",
@@ -299,8 +328,5 @@ class Record(Fields):
         return record
 
 
-def _can_be_written(name: str | None) -> bool:
-    """Whether source can have it as a keyword argument. Python rewrites some other letters."""
-    if name is None or keyword.iskeyword(name) or name == "__debug__":
-        return False
-    return name.isascii() and name.isidentifier()
+def _positional(cls: type) -> list[str]:
+    return [p.name for p in signature_of(cls).parameters.values() if p.kind < p.KEYWORD_ONLY]

@@ -13,7 +13,7 @@ from typing import Any, get_origin
 from typing_extensions import is_typeddict
 
 from .annotations import annotations_of, declared_fields, has_fields, signature_of
-from .mismatch import Mismatch, brief
+from .data import Mismatch, brief
 
 #: Each old name's new one, or None if it is dropped.
 Renames = Mapping[str, str | None]

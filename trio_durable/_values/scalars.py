@@ -11,9 +11,10 @@ import math
 import pathlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from types import NoneType
 from typing import Any, TypeVar
 from uuid import UUID
@@ -21,11 +22,23 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from .data import BIG_INT, CONTENT, NON_FINITE, NON_FINITE_FLOATS, SECRET, envelope, tag_of, to_json
-from .form import Form, Walk, reading
-from .mismatch import Mismatch, Unstorable, brief, describe, raised_by, too_big
+from .data import (
+    BIG_INT,
+    CONTENT,
+    NON_FINITE,
+    NON_FINITE_FLOATS,
+    SECRET,
+    Mismatch,
+    Unstorable,
+    brief,
+    describe,
+    envelope,
+    raised_by,
+    tag_of,
+    to_json,
+)
+from .form import DECIMALS, Form, Walk, reading
 from .renames import remedy, renames_of
-from .source import Direction, Shortcut
 
 _Moment = TypeVar("_Moment", dt.datetime, dt.time)
 
@@ -92,17 +105,6 @@ def read_time(text: str) -> dt.time:
     return moment if zone is None else moment.replace(tzinfo=zone)
 
 
-def write_duration(duration: dt.timedelta) -> str:
-    return str(msgspec.to_builtins(duration))
-
-
-def read_duration(text: str) -> dt.timedelta:
-    try:
-        return msgspec.convert(text, dt.timedelta)
-    except msgspec.ValidationError as error:
-        raise ValueError(text) from error
-
-
 def write_offset(zone: dt.timezone) -> str:
     _check_offset(zone)
     return dt.time(tzinfo=zone).isoformat().removeprefix("00:00:00")
@@ -115,7 +117,6 @@ def read_offset(text: str) -> dt.tzinfo:
     return zone
 
 
-SMALL_INT = 2**63
 # An input's outline lists no more of one enum's members.
 _MOST_MEMBERS = 256
 
@@ -125,10 +126,6 @@ _MAX_DECIMAL_BITS = 2048
 
 class Verbatim(Form):
     """A type that JSON has too."""
-
-    #: Source for generated code: a further test that a value is its own data, and what to do then.
-    is_usual = ""
-    action = "pass"
 
     def __init__(self, cls: type) -> None:
         self.cls = cls
@@ -146,17 +143,11 @@ class Verbatim(Form):
             return data
         return self.load_other(data)
 
-    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
-        test = "{it} is None" if self.cls is NoneType else f"type({{it}}) is {self.label}"
-        return [
-            Shortcut(test + self.is_usual, self.action) if direction == "dump" else Shortcut(test)
-        ]
+    def inline(self) -> Collection[type]:
+        return self.classes
 
 
 class Str(Verbatim):
-    is_usual = " and {it}.isascii()"
-    action = "size += len({it})"
-
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not str:
             return self.dump_other(value, walk)
@@ -172,12 +163,10 @@ class Str(Verbatim):
 
 
 class Int(Verbatim):
-    is_usual = " and {it}.bit_length() < 64"
-
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not int:
             return self.dump_other(value, walk)
-        if -SMALL_INT < value < SMALL_INT:
+        if value.bit_length() < 64:
             return value
         walk.charge(value.bit_length() // 4)
         return value if value.bit_length() <= _MAX_DECIMAL_BITS else envelope(BIG_INT, hex(value))
@@ -199,8 +188,6 @@ def _widened(number: int) -> float:
 
 
 class Float(Verbatim):
-    is_usual = " and {it} - {it} == 0.0"  # Neither NaN nor infinite.
-
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is float:
             if math.isfinite(value):
@@ -217,7 +204,9 @@ class Float(Verbatim):
             return data
         if type(data) is int or tag_of(data) == BIG_INT:
             return _widened(INT.load(data))
-        name = data.get(CONTENT) if tag_of(data) == NON_FINITE else data
+        # A person may write "NaN" bare. In an input that is text, which a str has stored.
+        bare = None if reading.get().is_input else data
+        name = data.get(CONTENT) if tag_of(data) == NON_FINITE else bare
         if type(name) is str and name in NON_FINITE_FLOATS:
             return NON_FINITE_FLOATS[name]
         return self.load_other(data)
@@ -255,13 +244,15 @@ class Text(Form):
         return STR.dump(self.write(value), walk)
 
     def load(self, data: Any) -> Any:
-        if type(data) is str:
-            try:
-                return self._read(data)
-            except (ValueError, ArithmeticError, LookupError, OSError):
-                pass
-        elif tag_of(data) == SECRET:
-            return self.load_other(data)
+        try:
+            return self._read(data) if type(data) is str else self.load_other(data)
+        except (ValueError, ArithmeticError, LookupError, OSError, re.error, msgspec.MsgspecError):
+            pass
+        return self.load_other(data)
+
+    def load_other(self, data: Any) -> Any:
+        if tag_of(data) == SECRET:
+            return super().load_other(data)
         raise Mismatch(
             f'expected {self.label} as a string such as "{self.example}", got {describe(data)}'
         )
@@ -285,28 +276,11 @@ class Binary(Text):
 class Exact(Text):
     """A number that a JSON fraction would round, though a JSON integer is safe."""
 
-    def load(self, data: Any) -> Any:
-        return self.cls(data) if type(data) is int else super().load(data)
+    def inline(self) -> Collection[type]:
+        return (Decimal,) if self.cls is Decimal else ()
 
-
-class Decimals(Exact):
-    """Money is in most values, so it takes the fewest calls."""
-
-    def dump(self, value: Any, walk: Walk) -> Any:
-        if type(value) is not Decimal:
-            return self.dump_other(value, walk)
-        # The case of the exponent's letter depends on the thread's decimal context.
-        text = str(value).replace("e", "E")
-        walk.room -= len(text)
-        if walk.room < 0:
-            raise too_big(walk.limit)
-        return text
-
-    def load(self, data: Any) -> Any:
-        try:
-            return Decimal(data) if type(data) is str else super().load(data)
-        except ArithmeticError:
-            return super().load(data)
+    def load_other(self, data: Any) -> Any:
+        return self.cls(data) if type(data) is int else super().load_other(data)
 
 
 def _read_uuid(text: str) -> UUID:
@@ -320,13 +294,6 @@ def _write_pattern(pattern: re.Pattern[Any]) -> str:
     if type(pattern.pattern) is not str or re.compile(pattern.pattern) != pattern:
         raise Mismatch("only a pattern's text is stored; write its flags in it, as in (?i)")
     return pattern.pattern
-
-
-def _read_pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise ValueError(text) from error
 
 
 def _read_fraction(text: str) -> Fraction:
@@ -343,7 +310,7 @@ _FORMS: list[Form] = [
     FLOAT,
     Binary(bytes),
     Binary(bytearray),
-    Decimals(Decimal, "12.50"),
+    Exact(Decimal, "12.50", DECIMALS.to_sci_string, lambda text: Decimal(text, DECIMALS)),
     Exact(Fraction, "1/3", read=_read_fraction),
     Text(complex, "1+2j"),
     Text(UUID, "8f14e45f-ceea-467f-a0e6-1c3b5d9e7a21", msgspec.to_builtins, _read_uuid),
@@ -356,24 +323,25 @@ _FORMS: list[Form] = [
     Text(ipaddress.IPv6Interface, "2001:db8::1/32"),
     Text(ipaddress.IPv4Network, "192.0.2.0/24"),
     Text(ipaddress.IPv6Network, "2001:db8::/32"),
-    Text(re.Pattern, "[a-z]+", _write_pattern, _read_pattern),
+    Text(re.Pattern, "[a-z]+", _write_pattern, re.compile),
     Text(dt.date, "2030-06-01", read=dt.date.fromisoformat),
     Text(dt.datetime, "2030-06-01T09:30:00Z", write_moment, read_datetime),
     Text(dt.time, "09:30:00", write_moment, read_time),
-    Text(dt.timedelta, "PT90S", write_duration, read_duration),
+    Text(dt.timedelta, "PT90S", msgspec.to_builtins, partial(msgspec.convert, type=dt.timedelta)),
     Text(dt.timezone, "+02:00", write_offset, read_offset),
     Text(ZoneInfo, "Europe/Paris", write_zone),
 ]
 SCALARS: dict[type, Form] = {form.classes[0]: form for form in _FORMS}
+SCALARS_BY_LABEL = {form.label: form for form in _FORMS}
 
 
 class Choice(Form):
     """One of a fixed set of values: a Literal, or an enum."""
 
     def __init__(self, label: str, options: Iterable[tuple[Any, Any]]) -> None:
-        pairs = list(options)
         self.label = label
-        self.options = [data for _, data in pairs]
+        #: Each value, and its data.
+        self.pairs = pairs = list(options)
         # The types are in the keys because True == 1.
         self._data = {(type(value), value): data for value, data in pairs}
         self._values = {(type(data), data): value for value, data in pairs}
@@ -401,7 +369,7 @@ class Choice(Form):
             return self.load_other(data)
 
     def load_other(self, data: Any) -> Any:
-        options = ", ".join(to_json(option).decode()[:100] for option in self.options[:20])
+        options = ", ".join(to_json(each).decode()[:100] for _, each in self.pairs[:20])
         raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}") from None
 
 
@@ -418,27 +386,26 @@ class EnumChoice(Choice):
 
     def __init__(self, cls: type[enum.Enum], options: Iterable[tuple[Any, Any]]) -> None:
         super().__init__(cls.__name__, options)
-        self._cls = cls
+        self.cls = cls
 
     def members(self) -> dict[str, Any]:
         """The data of each member whose name doesn't imply it, as it doesn't a number."""
-        pairs = ((member.name, data) for (_, member), data in self._data.items())
-        found = {name: data for name, data in pairs if data not in (name, name.lower())}
+        found = {m.name: data for m, data in self.pairs if data not in (m.name, m.name.lower())}
         return found if len(found) <= _MOST_MEMBERS else {}
 
     def _renamed(self, data: Any) -> Any:
         if type(data) is not str:
             return None
-        renames = renames_of(self._cls)
+        renames = renames_of(self.cls)
         # A member's value is often its name in lower case, as auto() makes it.
         name = renames.get(data) or renames.get(data.upper())
-        return self._cls.__members__.get(name or "")
+        return self.cls.__members__.get(name or "")
 
     def _stored_name(self, data: Any) -> str | None:
         """The name of the member that an input's outline has for this data."""
-        for name, stored in reading.get().members.get(self.label, {}).items():
+        for name, stored in reading.get().members.get(self.cls, {}).items():
             # Text that is still a member's value says which is meant, whatever its name has become.
-            is_evident = type(data) is str and name not in self._cls.__members__
+            is_evident = type(data) is str and name not in self.cls.__members__
             is_same = type(stored) is type(data) and stored == data
             if is_same and not (is_evident and super().resembles(data)):
                 return name
@@ -449,7 +416,7 @@ class EnumChoice(Choice):
 
     def load(self, data: Any) -> Any:
         if reading.get().members and (name := self._stored_name(data)) is not None:
-            return _member_now(self._cls, name)
+            return _member_now(self.cls, name)
         return super().load(data)
 
     def load_other(self, data: Any) -> Any:
@@ -459,7 +426,7 @@ class EnumChoice(Choice):
             return super().load_other(data)
         except Mismatch as mismatch:
             if type(data) is str and len(data) < 100:
-                mismatch.problem += remedy(self.label, [data], list(self._cls.__members__))
+                mismatch.problem += remedy(self.label, [data], list(self.cls.__members__))
             raise
 
 
@@ -467,12 +434,10 @@ class Flags(Form):
     kinds = frozenset({int})
 
     def __init__(self, cls: type[enum.Flag]) -> None:
-        self.label = cls.__name__
-        self.classes = (cls,)
-        self._cls = cls
+        self.label, self.classes, self.cls = cls.__name__, (cls,), cls
 
     def members(self) -> dict[str, Any]:
-        return {member.name or "": member.value for member in self._cls}
+        return {member.name or "": member.value for member in self.cls}
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) not in self.classes:
@@ -482,11 +447,11 @@ class Flags(Form):
     def load(self, data: Any) -> Any:
         bits = unnamed = INT.load(data)
         named = 0
-        for name, bit in reading.get().members.get(self.label, {}).items():
+        for name, bit in reading.get().members.get(self.cls, {}).items():
             if bits & bit:
-                named, unnamed = named | _member_now(self._cls, name).value, unnamed & ~bit
+                named, unnamed = named | _member_now(self.cls, name).value, unnamed & ~bit
         try:
-            return self._cls(named | unnamed)
+            return self.cls(named | unnamed)
         except Exception as error:
             raise raised_by(self.label, error) from error
 

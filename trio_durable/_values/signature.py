@@ -24,14 +24,16 @@ from msgspec import Raw
 
 from .._errors import LimitExceeded, SerializationError
 from .annotations import Scope, function_scope, resolve, show, signature_of
-from .comparing import check_unchanged, same_json, same_value
 from .compiler import Compiler
 from .data import (
     CALL,
     CONTENT,
     DEFAULTS,
     TAG,
+    Mismatch,
+    Unstorable,
     bare,
+    describe,
     envelope,
     parse,
     same_data,
@@ -42,19 +44,18 @@ from .data import (
 )
 from .expectation import expectation_of
 from .form import Form, Reading, Unchecked, Walk, actual, load
-from .mismatch import Mismatch, Unstorable, describe, too_big
-from .outline import Outline, check_readings, members_in
+from .outline import Outline, check_constructors
 from .records import TypedKeys
 from .renames import Renames, apply_renames, remedy, renames_of
-from .scalars import SMALL_INT
-from .shape import Shape, dump
+from .shape import Shape, dump, same_json, same_value
 from .untyped import PLAIN
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_VARIADIC = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 _UNPACK = (typing.Unpack, typing_extensions.Unpack)
+_PARAM_SPEC = (typing.ParamSpecArgs, typing.ParamSpecKwargs)
 _CALL_TAG = re.compile(CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
 
 # In an input: the keys that ``**kwargs`` took, so that it can't swallow a renamed parameter.
@@ -99,12 +100,6 @@ class _StoredCall:
     #: An input's outline, if it isn't today's.
     outline: dict[str, Any] | None
 
-    def reading(self) -> Reading:
-        context = Reading(is_ours=not self.is_untyped, is_input=self.is_input)
-        if self.outline is not None:
-            context.members = members_in(self.outline)
-        return context
-
 
 class Signature:
     """Stores the arguments and the result of one function."""
@@ -130,7 +125,7 @@ class Signature:
         self._positional = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
         self._positional_only = {p.name for p in parameters if p.kind is p.POSITIONAL_ONLY}
         self._named: dict[str, _Storage] = {}
-        self._variadic: dict[object, _Storage] = {}
+        self._variadic: dict[str, _Storage] = {}
         self._unpacked: TypedKeys | None = None
         for parameter in parameters:
             self._add(parameter, compiler, scope)
@@ -138,11 +133,9 @@ class Signature:
         self.result = Shape(result, limit, f"the result of {name}", is_ours=True)
         self._optional = [key for key, p in self._named.items() if p.default is not Parameter.empty]
         # The usual call passes every positional parameter by position, and nothing else.
-        is_simple = self._unpacked is None and {*self._named} <= {
-            *self._positional,
-            *self._optional,
-        }
-        self._usual = self._positional if is_simple and not self._is_wrapped else None
+        needs_keyword = self._named.keys() - {*self._positional, *self._optional}
+        is_simple = not (needs_keyword or self._unpacked or self._is_wrapped)
+        self._usual = self._positional if is_simple else None
         self._usual_count = -1 if self._usual is None else len(self._usual)
 
     def _form(
@@ -151,9 +144,7 @@ class Signature:
         """The form of an annotation or, with True, of what it unpacks."""
         try:
             hint = annotation if annotation is Parameter.empty else resolve(annotation, scope)
-            if hint is Parameter.empty or isinstance(
-                hint, typing.ParamSpecArgs | typing.ParamSpecKwargs
-            ):
+            if hint is Parameter.empty or isinstance(hint, _PARAM_SPEC):
                 return PLAIN, False
             unpacks = typing.get_origin(hint) in _UNPACK
             form = compiler.form(typing.get_args(hint)[0] if unpacks else hint, scope)
@@ -176,7 +167,7 @@ class Signature:
             self._named |= {key: made(field.form) for key, field in keys.fields.items()}
             form = keys.extra or PLAIN
         if parameter.kind in _VARIADIC:
-            self._variadic[parameter.kind] = made(form)
+            self._variadic[_VARIADIC[parameter.kind]] = made(form)
         else:
             self._named[parameter.name] = made(form)
 
@@ -215,11 +206,11 @@ class Signature:
         if is_position(key):
             if int(key) < len(self._positional):
                 return self._named[self._positional[int(key)]]
-            return self._variadic[Parameter.VAR_POSITIONAL]
+            return self._variadic["*"]
         if key not in self._named or (
             key in self._positional and str(self._positional.index(key)) in call
         ):
-            return self._variadic[Parameter.VAR_KEYWORD]
+            return self._variadic["**"]
         return self._named[key]
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
@@ -232,13 +223,13 @@ class Signature:
         data, walk = self._dump(args, kwargs)
         if self._is_wrapped:
             data = tagged(call_tag(data, len(args), kwargs), data)
-        return self._write(data, walk)
+        return walk.write(data)
 
     def encode_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """`encode` for code that is replayed, and so must get the same defaults every time."""
         data, walk = self._dump(args, kwargs)
         tag = call_tag(data, len(args), kwargs)
-        return self._input(tag, data, self._write(data, walk), {})
+        return self._input(tag, data, walk.write(data), {})
 
     def _input(
         self, tag: str, given: dict[str, Any], content: bytes, kept: dict[str, Any]
@@ -253,8 +244,7 @@ class Signature:
 
     @cached_property
     def _outline(self) -> Outline:
-        parameters = self._named | {_variadic_name(kind): p for kind, p in self._variadic.items()}
-        return Outline({name: parameter.shape.form for name, parameter in parameters.items()})
+        return Outline({name: p.shape.form for name, p in (self._named | self._variadic).items()})
 
     def _renames(self) -> Renames:
         unpacked = renames_of(self._unpacked.declared_by) if self._unpacked else {}
@@ -263,9 +253,7 @@ class Signature:
     def _unnamed(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if key not in self._named and not is_position(key)]
 
-    def _dump(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[dict[str, Any], Walk | None]:
+    def _dump(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Walk]:
         if is_usual := not kwargs and len(args) == self._usual_count:
             data = dict(zip(self._positional, args))  # noqa: B905
         else:
@@ -274,22 +262,15 @@ class Signature:
                 data = self._bind(args, kwargs)
             except TypeError as error:
                 raise TypeError(f"{self._name}(): {error}") from None
-        walk = None
+        walk = Walk(self._limit)
         for key, value in data.items():
             shape = (self._named[key] if is_usual else self._parameter(key, data)).shape
-            if not (type(value) is shape.verbatim is int and abs(value) < SMALL_INT):
-                walk = walk or Walk(self._limit)
-                try:
-                    data[key] = dump(shape.form, value, walk, verify=shape.verify)
-                except Mismatch as mismatch:
-                    action = f"can't store argument {key!r} of {self._name}"
-                    raise mismatch.explain(action, _root(key))  # noqa: B904
+            try:
+                data[key] = dump(shape.form, value, walk, verify=shape.verify)
+            except Mismatch as mismatch:
+                action = f"can't store argument {key!r} of {self._name}"
+                raise mismatch.explain(action, _root(key))  # noqa: B904
         return data, walk
-
-    def _write(self, data: Any, walk: Walk | None) -> bytes:
-        if len(stored := to_json(data) if walk is None else walk.write(data)) > self._limit:
-            raise too_big(self._limit)
-        return stored
 
     def _read(self, stored: Any) -> _StoredCall:
         """Match stored arguments of any form to the parameters."""
@@ -324,7 +305,10 @@ class Signature:
         args, kwargs = [], dict(call.given)
         for index, name in enumerate(self._positional):
             # In an input, the only positions are those of ``*args``, wherever those began.
-            if str(index) in kwargs and (not call.is_input or self._is_shadowed(name, kwargs)):
+            is_shadowed = (
+                "**" in self._variadic and name in kwargs and name in self._positional_only
+            )
+            if str(index) in kwargs and (is_shadowed or not call.is_input):
                 args.append(kwargs.pop(str(index)))
             elif name in kwargs or name in self._optional or name in call.defaults:
                 args.append(kwargs.pop(name, _LEFT_OUT))
@@ -341,10 +325,6 @@ class Signature:
         except TypeError as error:
             raise self._unfit(f"{error}{self._remedy(call, self._unnamed(call.given))}") from None
 
-    def _is_shadowed(self, name: str, keys: Mapping[str, Any]) -> bool:
-        has_kwargs = Parameter.VAR_KEYWORD in self._variadic
-        return has_kwargs and name in keys and name in self._positional_only
-
     def _remedy(self, call: _StoredCall, unknown: list[str]) -> str:
         filled = [name for at, name in enumerate(self._positional) if str(at) in call.given]
         absent = [key for key in self._named if key not in {*call.given, *call.defaults, *filled}]
@@ -354,6 +334,10 @@ class Signature:
     def _refuse_unknown(self, call: _StoredCall, unknown: list[str]) -> None:
         if unknown:
             raise self._unfit(f"there is no parameter {unknown[0]!r}{self._remedy(call, unknown)}")
+
+    def _reading(self, call: _StoredCall) -> Reading:
+        members = {} if call.outline is None else self._outline.members_in(call.outline)
+        return Reading(not call.is_untyped, call.is_input, members)
 
     def _unfit(self, problem: str) -> SerializationError:
         return SerializationError(f"the arguments don't fit {self._name}: {problem}")
@@ -385,11 +369,10 @@ class Signature:
         except (Mismatch, LimitExceeded):
             return  # A new field's default can't be stored.
         if call.outline is not None:
-            kind = Parameter.VAR_POSITIONAL if is_position(key) else Parameter.VAR_KEYWORD
-            name = key if key in self._named else _variadic_name(kind)
-            check_readings(call.outline, name, self._renames(), form, again, item)
+            name = key if key in self._named else "*" if is_position(key) else "**"
+            self._outline.check(call.outline, name, self._renames(), form, again, item)
         if again != item:
-            check_unchanged(form, 2 * self._limit, again, item, context)
+            check_constructors(form, 2 * self._limit, again, item, context)
 
     def _items(self, call: _StoredCall) -> dict[str, tuple[Shape, Any]]:
         """What must be passed: the arguments, and each stored default that isn't today's."""
@@ -406,6 +389,8 @@ class Signature:
 
     def _arguments(self, call: _StoredCall, values: dict[str, Any]) -> Arguments:
         """The call as it was written for a wrapper, and else with all that it can by position."""
+        if tuple(values) == self._usual:
+            return list(values.values()), {}
         count = call.count if self._is_wrapped else None
         keys = [str(at) if str(at) in values else name for at, name in enumerate(self._positional)]
         rest = [key for key in values if is_position(key) and key not in keys]
@@ -429,7 +414,7 @@ class Signature:
             context, named = Reading(is_ours=True), self._named
             return [self._load(key, named[key].shape, stored[key], context) for key in stored], {}
         call = self._read(stored)
-        context, items = call.reading(), self._items(call)
+        context, items = self._reading(call), self._items(call)
         values = {key: self._load(key, *each, context, call) for key, each in items.items()}
         return self._arguments(call, values)
 
@@ -441,15 +426,13 @@ class Signature:
         call = self._read(parse(data))
         values, changes = {}, {}
         for key, (shape, item) in self._items(call).items():
-            values[key] = value = self._load(key, shape, item, context := call.reading(), call)
+            values[key] = value = self._load(key, shape, item, context := self._reading(call), call)
             if not call.is_input or call.outline is not None:
                 changes[key] = _settled(shape, value, item)
             elif (whole := shape.complete(value, item, context)) is not None:
                 changes[key] = whole
         is_whole = all(key in call.given or key in call.defaults for key in self._optional)
         if is_whole and not changes:
-            if tuple(values) == self._usual:
-                return list(values.values()), {}, None
             return *self._arguments(call, values), None
         given = {key: changes.get(key, item) for key, item in call.given.items()}
         kept = {key: changes.get(key, item) for key, item in call.defaults.items()}
@@ -477,7 +460,7 @@ class Signature:
         return True
 
     def _value_at(self, key: str, parameter: _Storage, call: _StoredCall) -> Any:
-        context = call.reading()
+        context = self._reading(call)
         context.is_input = False  # A call that is only compared may be read as other types.
         if key in call.given:
             item = call.given[key]
@@ -494,10 +477,6 @@ def _settled(shape: Shape, value: Any, sent: Any) -> Any:
         return parse(shape.encode(value))
     except (SerializationError, LimitExceeded):
         return sent if tag_of(sent) == _AS_SENT else envelope(_AS_SENT, sent)
-
-
-def _variadic_name(kind: object) -> str:
-    return "*" if kind is Parameter.VAR_POSITIONAL else "**"
 
 
 def _root(key: str) -> str:

@@ -5,12 +5,23 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from .annotations import generic_origin
-from .data import ESCAPES, SECRET, TAG, kind_of, short_name, tag_of, tagged, unnamed
+from .data import (
+    ESCAPES,
+    MAX_DEPTH,
+    SECRET,
+    TAG,
+    Mismatch,
+    Unstorable,
+    brief,
+    kind_of,
+    short_name,
+    tag_of,
+    tagged,
+    unnamed,
+)
 from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin, once
-from .mismatch import MAX_DEPTH, Mismatch, Unstorable, brief
 from .records import Fields, Record, TypedKeys
 from .scalars import FLOAT, Text, Verbatim
-from .source import Direction, Shortcut
 
 
 def _precedence(form: Form) -> tuple[int, bool, str]:
@@ -73,22 +84,16 @@ class Union(Form):
             self._by_kind[int].append(FLOAT)
             self._by_class.setdefault(int, list(self._open)).append(FLOAT)
         # The X of "X | None" may read more kinds of data than it writes, so it is always asked.
-        others = [m for m in members if m.classes != (type(None),)]
+        others = [m for m in members if m.kinds - {type(None)}]
         self._generous = others if len(others) == 1 else []
 
     def resembles(self, data: Any) -> bool:
         return tag_of(data) is not None or bool(self._by_kind[type(data)])
 
-    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
-        """Those of the members that come first for their class and data, and so need no tag."""
-        return [
-            shortcut
-            for member in self.members
-            if isinstance(member, Verbatim)
-            and self._by_class[member.cls][0] is member
-            and self._by_kind[member.cls][0] is member
-            for shortcut in member.shortcuts(direction)
-        ]
+    def inline(self) -> Collection[type]:
+        """The members that come first for their class and their data, and so need no tag."""
+        own = (member for member in self.members if isinstance(member, Verbatim))
+        return [m.cls for m in own if self._by_class[m.cls][0] is self._by_kind[m.cls][0] is m]
 
     def dump(self, value: Any, walk: Walk) -> Any:
         depth, room = walk.depth, walk.room

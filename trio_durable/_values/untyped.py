@@ -1,33 +1,45 @@
-"""Forms for values that have no annotation, or ``Any``."""
+"""Values that have no annotation, or ``Any``, and so go by their own classes.
+
+A class whose name is stored is found among those already loaded. Nothing is imported.
+"""
 
 import contextlib
+import operator
+import pathlib
+import sys
+import typing
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from enum import Enum
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property, partial, reduce
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
 
 from .annotations import declared_fields, has_fields
-from .classes import find_type, type_name
 from .containers import Entries, Items, Members
 from .data import (
     CLASS,
     TAG,
+    Mismatch,
+    Unstorable,
+    brief,
+    describe,
     drop_tag,
     envelope,
+    from_json,
     has_tags,
     is_privileged,
     replace_tagged,
     short_name,
     tag_of,
     tagged,
+    to_json,
     untagged,
 )
-from .form import JSON_KINDS, Form, Walk, as_builtin, runs_user_code
-from .mismatch import Mismatch, Unstorable, brief, describe
+from .form import JSON_KINDS, Form, Walk, as_builtin, items_function, runs_user_code
 from .records import Field, Record
 from .scalars import BOOL, FLOAT, INT, NONE, STR
-from .source import Direction, Shortcut, items_function
 
 
 class Plain(Form):
@@ -44,10 +56,8 @@ class Plain(Form):
         form = self._forms.get(type(value))
         return self.dump_other(value, walk) if form is None else form.dump(value, walk)
 
-    def shortcuts(self, direction: Direction) -> Sequence[Shortcut]:
-        return [
-            each for form in (STR, INT, FLOAT, NONE, BOOL) for each in form.shortcuts(direction)
-        ]
+    def inline(self) -> Collection[type]:
+        return str, int, float, NoneType, bool
 
     def unexpected(self, found: object) -> Mismatch:
         return Mismatch(
@@ -145,8 +155,8 @@ class Untyped(Form):
                 raise Mismatch(str(error)) from None
         if declared is not None:
             self.written.setdefault(short_name(cls.__name__), []).append(declared)
-        if declared is not None and (not isinstance(declared, Record) or declared.validates):
-            return declared.dump if dict not in declared.kinds else _naming(cls, declared.dump)
+            if not isinstance(declared, Record) or declared.validates:
+                return _naming(cls, declared.dump) if dict in declared.kinds else declared.dump
         fields = [Field(f.name, self, f.required, f.keyword) for f in declared_fields(cls)]
         observed = Record(cls.__name__, cls, fields, runs_user_code=False)
 
@@ -237,3 +247,136 @@ class Described(Plain):
         if (form := self.form_named(data)) is None:
             return drop_tag(data, self.load_tagged)
         return form.load(untagged(data))
+
+
+class Subclasses(Form):
+    """In a union with a class: its subclasses, which a pydantic validator may give instead."""
+
+    kinds = frozenset()
+
+    def __init__(self, base: Record, described: Described) -> None:
+        self.label, self._base, self._described = f"subclass of {base.label}", base, described
+
+    def dump(self, value: Any, walk: Walk) -> Any:
+        if not isinstance(value, self._base.cls) or type(value) is self._base.cls:
+            raise self._base.unexpected(value)
+        return self._described.dump(value, walk)
+
+    def load(self, data: Any) -> Any:
+        if not isinstance(value := self._described.load(data), self._base.cls):
+            raise self._base.unexpected(data)
+        return value
+
+
+#: A class's module and qualified name.
+ClassName = tuple[str, str]
+
+#: Set on a stand-in for an exception's class: the name of that class, then those of its bases.
+LINEAGE = "_stored_lineage"
+
+MAIN = ("__main__", "__mp_main__")
+
+_UNION, _ELLIPSIS, _NONE, _ANY = "Union", "...", "None", "Any"
+_SPECIAL: dict[str, Any] = {_ELLIPSIS: ..., _NONE: NoneType, _ANY: Any}
+
+# A function makes a new local class on each call, all with one name. For each such name: the
+# one that was last stored, and the newest that existed at the time.
+_last_stored: dict[ClassName, tuple[weakref.ref[type], weakref.ref[type]]] = {}
+
+
+def main_module_name() -> str:
+    """The name that the running script would have if it were imported."""
+    names = getattr(sys.modules.get("__main__"), "__dict__", {})
+    spec = names.get("__spec__")
+    return spec.name if spec else pathlib.PurePath(names.get("__file__") or "").stem
+
+
+def name_of(cls: type) -> ClassName:
+    return str(cls.__module__), cls.__qualname__
+
+
+def remember(cls: type) -> None:
+    name = name_of(cls)
+    if _look_up(name) is not cls:
+        siblings: list[type] = type.__subclasses__(cls.__bases__[0])
+        newest = [sibling for sibling in siblings if name_of(sibling) == name][-1]
+        _last_stored[name] = weakref.ref(cls), weakref.ref(newest)
+
+
+def _look_up(name: ClassName) -> type | None:
+    found: Any = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        # Not getattr(), because a module's __getattr__ may import.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _descendants(root: type, qualname: str) -> list[type]:
+    family, seen = [root], {id(root)}
+    for cls in family:
+        children: list[type] = type.__subclasses__(cls)
+        for child in children:
+            if id(child) not in seen:
+                seen.add(id(child))
+                family.append(child)
+    return [cls for cls in family if cls.__qualname__ == qualname and LINEAGE not in vars(cls)]
+
+
+def find_class(name: ClassName, root: type, script: str) -> type | None:
+    """The loaded subclass of ``root`` with this name, allowing for ``__main__`` on either side."""
+    found = _look_up(name)
+    if found is not None:
+        return found if issubclass(found, root) else None
+    module, qualname = name
+    namesakes = _descendants(root, qualname)
+    exact = [cls for cls in namesakes if cls.__module__ == module]
+    if exact:
+        stored, newest = [ref() for ref in _last_stored.get(name, ())] or (None, None)
+        # Prefer the class that was raised, unless a replay has defined it afresh since.
+        return stored if stored in exact and newest is exact[-1] else exact[-1]
+    if module in MAIN:
+        moved = [c for c in namesakes if c.__module__ in MAIN or _same_file(c.__module__, script)]
+    else:
+        is_main = _same_file(module, main_module_name())
+        moved = [cls for cls in namesakes if is_main and cls.__module__ in MAIN]
+    return moved[-1] if moved else None
+
+
+def _same_file(module: str, script: str) -> bool:
+    return str(module).rpartition(".")[2] == script.rpartition(".")[2]
+
+
+def type_name(annotation: Any) -> str:
+    """What `find_type` needs: "script:module:name", then any type arguments as a JSON list."""
+    generic = getattr(annotation, "__pydantic_generic_metadata__", {})
+    origin = generic.get("origin") or get_origin(annotation) or annotation
+    args = generic.get("args") or get_args(annotation)
+    if origin in (typing.Union, UnionType):
+        name = _UNION
+    elif annotation is ...:
+        return _ELLIPSIS
+    elif origin is typing.Annotated:
+        return type_name(args[0])
+    elif isinstance(origin, type) and origin is not Any:
+        remember(origin)
+        script = main_module_name() if origin.__module__ in MAIN else ""
+        name = _NONE if origin is NoneType else ":".join([script, *name_of(origin)])
+    else:
+        return _NONE if annotation is None else _ANY
+    return f"{name} {to_json([type_name(arg) for arg in args]).decode()}" if args else name
+
+
+def find_type(text: str) -> Any:
+    """The annotation that `type_name` wrote. Raises Mismatch if a class of it isn't loaded."""
+    name, space, listed = text.partition(' ["')
+    args = tuple(map(find_type, from_json(space + listed))) if listed else ()
+    if name == _UNION:
+        return reduce(operator.or_, args)
+    found: Any = _SPECIAL.get(name)
+    if found is None:
+        script, module, qualname = (*name.split(":", 2), "", "")[:3]
+        if (found := find_class((module, qualname), object, script)) is None:
+            raise Mismatch(
+                f"the class {brief(qualname)} isn't loaded; import {brief(module)} first"
+            )
+    return found[args if len(args) > 1 else args[0]] if args else found
