@@ -37,8 +37,6 @@ class Definition:
     heartbeat: float | None = None
     loop: Loop | None = None
     deferred: bool = False
-    # For a step whose first argument the engine doesn't make itself: wraps a test's replacement.
-    adapt: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     # For a transaction step: an attempt calls this in place of `plain`, with its `Info`, `plain`
     # and the arguments.
     caller: Callable[..., Any] | None = None
