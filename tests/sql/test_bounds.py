@@ -1,5 +1,6 @@
 """Both tables, and the store's marks, stay bounded. These sweep as if it were later."""
 
+import pytest
 import trio
 from sqlalchemy.orm import Session
 
@@ -56,6 +57,29 @@ async def test_a_receipt_stays_for_as_long_as_its_call_could_run_again(app, stor
     async with open_test_engine(dependencies=[app.db]) as another_store:
         await sweep_after(800 * DAY, another_store, app.db)
     assert executions_with_receipts(app) == ["wait"]
+
+
+async def test_a_receipt_follows_a_failed_execution_whose_id_is_reused(sqlite_app, location):
+    app = sqlite_app
+
+    @app.step
+    def pay(session: Session) -> None: ...
+
+    @durable.function
+    async def flow(ctx: durable.Context, divisor: int) -> float:
+        await ctx.run(pay)
+        return 1 / divisor
+
+    async with durable.open_engine(location, [flow], dependencies=[app.db]) as engine:
+        with pytest.raises(ZeroDivisionError):
+            await engine.run("one", flow, 0).reuse()
+        [failed] = app.query("SELECT call FROM durable_receipts")
+        await engine.run("one", flow, 1).reuse()
+        await sweep_after(2 * 60, engine, app.db)
+        assert app.query("SELECT call FROM durable_receipts") == [failed]  # It may be retried.
+        await engine.purge(older_than=0)
+        await sweep_after(2 * HOUR, engine, app.db)
+    assert app.count("receipts") == 0
 
 
 async def test_an_engine_sweeps_by_itself(sqlite_app, world):

@@ -368,6 +368,39 @@ async def test_a_receipt_that_cannot_be_read_blocks_until_it_can(app, tmp_path, 
         assert (await result_of(engine, "one"), app.ledger()) == (7, ["paid"])
 
 
+@pytest.mark.parametrize("as_execution", [False, True])
+@pytest.mark.parametrize("durability", ["strict", "deferred"])
+async def test_a_renamed_step_finds_its_receipt(sqlite_app, tmp_path, as_execution, durability):
+    app, crashed = sqlite_app, threading.Event()
+
+    @app.step(durability=durability)
+    def pay(session: Session) -> None:
+        note(session, "paid")
+        sa.event.listen(session.connection(), "commit", crash_meanwhile)
+
+    def crash_meanwhile(connection):
+        token.run_sync_soon(crash, engine)
+        crashed.wait(60)
+
+    @app.step(durability=durability, aliases=["pay"])
+    def charge(session: Session) -> None:
+        note(session, "charged")
+
+    token = trio.lowlevel.current_trio_token()
+    old, new = (step if as_execution else workflow_of(step) for step in (pay, charge))
+    async with durable.open_engine(tmp_path / "store") as client:
+        await client.start("one", old)
+    try:
+        async with durable.open_engine(tmp_path / "store", [old], dependencies=[app.db]) as engine:
+            await trio.sleep_forever()
+    finally:
+        crashed.set()
+    await eventually(app.ledger)
+    async with durable.open_engine(tmp_path / "store", [new], dependencies=[app.db]) as engine:
+        await result_of(engine, "one")
+    assert app.ledger() == ["paid"]
+
+
 async def test_a_worker_that_comes_after_the_receipt_has_gone_runs_no_code(app, store):
     @app.step
     def pay(session: Session) -> None:

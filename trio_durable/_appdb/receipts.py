@@ -14,7 +14,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import dropwhile
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from .._backoff import Backoff
 from .._errors import Conflict, StoreError
 from .._functions.function import Definition
 from .._records.execution import FINAL, Execution, Status
-from .._records.keys import digest
+from .._records.keys import digest, relisted_id
 from .._steps.attempt import Info, attempt_of
 from .._stores.cipher import Cipher
 from .._stores.damage import is_stand_in
@@ -42,6 +42,7 @@ PAGE = 200
 _STORE_NAME = b"On"
 _FIRST_CHECK_SECONDS = 60
 _RECHECK_SECONDS = 3600
+_MOST_RELISTED = 1000
 _LONG_WAIT_SECONDS = 5
 # How often a thread that waits to be admitted looks for a cancel.
 _CANCEL_SECONDS = 0.05
@@ -50,7 +51,6 @@ _INSERT = (
     "INSERT INTO {receipts} AS receipt (call, step, store, execution_id, run, check_at) "
     "VALUES (:call, :step, :store, :execution_id, :run, :check_at) ON CONFLICT (call, step)"
 )
-_IS_THIS = "call = :call AND step = :step"
 # What decides, on PostgreSQL, which table a name means and who may write to it. Setting the first
 # resets the second.
 _SETTINGS = "session_authorization", "role", "search_path"
@@ -101,6 +101,8 @@ class TransactionAttempt:
         self._execution = execution = attempt.steps.run.execution
         self._shape = step.signature(attempt.steps.codec).result
         self._call, self._step = info.id, attempt.call.name
+        # It has a receipt under each, as a call that was never recorded may have had another name.
+        self._names = sorted({self._step, step.name, *step.aliases})
         # While an earlier commit is possible, failing could have the workflow take it for undone.
         self._may_have_committed = execution.epoch > 1 and (
             step.deferred or attempt.call.at <= execution.updated_at
@@ -147,10 +149,10 @@ class TransactionAttempt:
         claimed = self.committing = False
         try:
             with self._connector.begin(write=True) as txn:
-                receipt = self._receipt(txn, store)
-                settings = self._claim(txn, receipt)
-                if claimed := settings is not None:
-                    self._perform(txn, receipt, settings)
+                receipts = [self._receipt(txn, store, name) for name in self._names]
+                claims = [self._claim(txn, each) for each in receipts]
+                if claimed := None not in claims:
+                    self._perform(txn, receipts, claims[0])
                     return self._result
             stored = self._connector.read(self._stored)
         except (Exception, asyncio.CancelledError) as error:
@@ -163,12 +165,12 @@ class TransactionAttempt:
             raise
         if not stored:
             raise NotYet("its receipt was swept")
-        return self._result_in(stored[0][0], txn)
+        return self._result_in(txn, *stored[0])
 
-    def _receipt(self, txn: AppTransaction, store: str) -> dict[str, Any]:
+    def _receipt(self, txn: AppTransaction, store: str, name: str) -> dict[str, Any]:
         return {
             "call": self._call,
-            "step": self._step,
+            "step": name,
             "store": store,
             "execution_id": self._execution.id,
             "run": _run_of(self._execution),
@@ -186,7 +188,7 @@ class TransactionAttempt:
             error.add_note(f"If durable_receipts is missing, {self._connector.how_to_create}.")
             raise
 
-    def _perform(self, txn: AppTransaction, receipt: dict[str, Any], settings: Any) -> None:
+    def _perform(self, txn: AppTransaction, receipts: list[dict[str, Any]], settings: Any) -> None:
         if self._failed_commit is not None:
             raise self._failed_commit  # There was no receipt, so it didn't happen.
         ask = partial(self._ask_store, self._is_still_ours)
@@ -198,8 +200,9 @@ class TransactionAttempt:
             value = self._code(txn)
         data = self._shape.encode(value)
         self._result = self._shape.decode(data)
-        receipt["result"] = self._keys.encrypt(data, self._call, self._step)
-        if not _complete(txn, receipt, settings):
+        for each in receipts:
+            each["result"] = self._keys.encrypt(data, self._call, each["step"])
+        if not all(_complete(txn, each, settings) for each in receipts):
             raise RuntimeError(
                 f"step {self._step!r} lost its receipt, so nothing was committed; it must not "
                 "roll back through the driver, or change durable_receipts"
@@ -214,17 +217,17 @@ class TransactionAttempt:
         self._committed = True
 
     def _stored(self, txn: AppTransaction) -> list[tuple[Any, ...]]:
-        select = f"SELECT result FROM {{receipts}} WHERE {_IS_THIS}"
-        return txn.query(select, call=self._call, step=self._step)
+        select = "SELECT step, result FROM {receipts} WHERE call = :call AND step IN :names"
+        return txn.query(select, call=self._call, names=self._names)
 
-    def _result_in(self, receipt: bytes | None, txn: AppTransaction) -> Any:
+    def _result_in(self, txn: AppTransaction, name: str, receipt: bytes | None) -> Any:
         if receipt is None:
             raise Conflict(
                 f"step {self._step!r} committed through the driver, halfway through its code, so "
                 "it has no result and isn't run again; take that commit out"
             )
         try:
-            return self._shape.decode(self._keys.decrypt(receipt, self._call, self._step))
+            return self._shape.decode(self._keys.decrypt(receipt, self._call, name))
         except Exception as error:
             # A failure would have the workflow take the step for undone. A closed run records none.
             reason = (
@@ -252,7 +255,8 @@ def _complete(txn: AppTransaction, receipt: dict[str, Any], settings: Sequence[s
     """Put the result in a receipt, if that is still as it was inserted under these settings."""
     fill = "SET result = :result WHERE receipt.result IS NULL"
     if txn.is_sqlite:
-        return txn.change(f"UPDATE {{receipts}} AS receipt {fill} AND {_IS_THIS}", **receipt) == 1
+        update = f"UPDATE {{receipts}} AS receipt {fill} AND call = :call AND step = :step"
+        return txn.change(update, **receipt) == 1
     # Undo the step's SET LOCAL for this one statement. Its deferred triggers need it back.
     [steps_own] = txn.query(f"SELECT {_CURRENT_SETTINGS}")
     _change_settings(txn, steps_own, settings)
@@ -281,14 +285,19 @@ def due(store: str | None, now: float, txn: AppTransaction) -> list[tuple[Any, .
 
 def still_needed(page: Sequence[Any], reader: Reader) -> set[str]:
     """The calls that could run again."""
-    executions = {id: reader.execution(id) for id in {id for _, id, _ in page}}
-    return {call for call, id, run in page if _may_run_again(executions[id], run)}
+    runs = {id: set(_runs_that_may_go_on(reader, id)) for id in {id for _, id, _ in page}}
+    return {call for call, id, run in page if run in runs[id] or None in runs[id]}
 
 
-def _may_run_again(execution: Execution | None, run: str) -> bool:
-    if execution is None or execution.status is Status.RESOLVED:
-        return False
-    return is_stand_in(execution) or _run_of(execution) == run
+def _runs_that_may_go_on(reader: Reader, id: str) -> Iterator[str | None]:
+    """Those under an id, or that a reuse has moved from it. None means that it can't be told."""
+    prefix = "".join(relisted_id(id, b"").rpartition("~")[:2])
+    found = [reader.execution(id), *reader.executions(limit=_MOST_RELISTED, prefix=prefix)]
+    for each in filter(None, found):
+        if is_stand_in(each) or len(found) > _MOST_RELISTED:
+            yield None
+        elif each.status is not Status.RESOLVED:
+            yield _run_of(each)
 
 
 def sweep(page: Sequence[Any], needed: set[str], now: float, txn: AppTransaction) -> None:
