@@ -8,6 +8,8 @@ import trio
 import trio_durable as durable
 from trio_durable._records import keys
 from trio_durable._records.execution import Status
+from trio_durable._transitions import activity
+from trio_durable._transitions.purge import purge
 
 from .test_conformance import add, increment, put, queues, sample
 
@@ -96,13 +98,12 @@ async def test_a_wide_cancel_is_batched_and_lets_other_work_through(
 
         await engine.start("crowd", crowd, 2000)
         await until_all_are("suspended")
-        before, began = postgres_proxy.round_trips, trio.current_time()
+        before = postgres_proxy.round_trips
         await getattr(engine, how)("crowd")
         urgent = await engine.start("urgent", chain, 1).priority(10)
         assert count("cancelled") < 2001
         assert await urgent.result() == 1
         await until_all_are("cancelled")
-        print(postgres_proxy.round_trips - before, trio.current_time() - began)
         assert postgres_proxy.round_trips - before <= 200
 
 
@@ -127,6 +128,28 @@ def test_a_wide_batch_loads_what_it_needs_together(proxied, postgres_proxy):
     before = postgres_proxy.round_trips
     assert proxied.write(change) == 99
     assert postgres_proxy.round_trips - before < 12
+
+
+def test_a_purge_loads_its_executions_together(proxied, postgres_proxy):
+    executions = [sample(str(n), n, status=Status.RESOLVED) for n in range(1, 101)]
+    add(proxied, *executions)
+    put(proxied, {keys.finished(1.5, each.serial): each.id.encode() for each in executions})
+    before = postgres_proxy.round_trips
+    assert proxied.write(lambda txn: purge(txn, 2)).deleted == 100
+    assert postgres_proxy.round_trips - before < 20
+
+
+def test_stores_count_their_activity_without_meeting(proxied, direct, postgres_proxy):
+    def start(txn):
+        attempts.append(txn)
+        activity.count(txn, started=1)
+
+    attempts = []
+    for store in [proxied, direct] * 10:
+        store.write(start)
+    assert len(attempts) == 20
+    minutes = direct.read(lambda reader: activity.read(reader, 0))
+    assert sum(counts.started for _, counts in minutes) == 20
 
 
 @pytest.fixture
@@ -164,6 +187,34 @@ def test_an_item_that_another_has_added_is_seen(direct, owned, postgres_url, ope
     direct.write(lambda txn: (txn.execution("job"), txn.scan(prefix)))
     put(opened(postgres_url), {prefix + b"new": b"value"})
     assert direct.write(look) == [(b"new", b"value")]
+
+
+def test_a_guess_is_checked_though_the_truth_is_loaded_later(direct, owned, postgres_url, opened):
+    key = keys.of(owned.serial, keys.WAITS)
+
+    def look_twice(txn):
+        first = txn.get(key)
+        txn.owned_by(owned.owner)
+        return first, txn.get(key)
+
+    direct.write(lambda txn: (txn.execution("job"), txn.get(key)))
+    put(opened(postgres_url), {key: b"new"})
+    assert direct.write(look_twice) == (b"new", b"new")
+
+
+def test_an_item_that_was_loaded_before_its_lock_is_checked(direct, postgres_url, opened):
+    add(direct, job := sample("job"))
+    key, other = keys.of(job.serial, keys.STREAM), opened(postgres_url)
+    late = [lambda: put(other, {key: b"new"})]
+
+    def look(txn):
+        txn.get(key)
+        while late:
+            late.pop()()
+        txn.execution("job")
+        return txn.get(key)
+
+    assert direct.write(look) == b"new"
 
 
 def test_what_another_has_queued_or_listed_below_a_floor_is_seen(direct, postgres_url, opened):

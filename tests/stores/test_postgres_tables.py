@@ -198,7 +198,7 @@ def test_an_open_snapshot_does_not_make_a_sweep_walk_dead_rows(
     import psycopg
 
     monkeypatch.setattr(direct._cache, "_floors_expire", float("inf"))
-    worker, schema = direct.register(), schema_of(postgres_url)
+    worker, schema, ear = direct.register(), schema_of(postgres_url), Ear(direct)
     entries = (
         "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::int8 FROM pg_class "
         f"WHERE relnamespace = '{schema}'::regnamespace AND relkind = 'i'",
@@ -229,10 +229,15 @@ def test_an_open_snapshot_does_not_make_a_sweep_walk_dead_rows(
         put(direct, listed)
         move(Status.RUNNING, worker)
         move(Status.RESOLVED, None)
+        direct.unregister(worker)
+        ear.until(ORPHANS)
         assert direct.write(entries_read) > 1000
         for _ in range(2):
             assert direct.write(entries_read) < 20
             direct._cache.heard_news = True
+        put(direct, {keys.FINISHED + id.encode(): b"" for id in ids})
+        direct.write(idle_round)
+        assert direct.write(entries_read) < 20
         add(direct, sample("next"))
         assert direct.write(queues) == {2: ["next"]}
 

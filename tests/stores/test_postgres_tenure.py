@@ -62,6 +62,15 @@ def test_a_tenure_ends_before_anyone_takes_over(postgres_url, postgres_proxy, di
     assert store.tenure(worker) is None
 
 
+def test_a_search_that_found_no_orphan_hides_no_later_one(postgres_url, direct, opened):
+    other = opened(postgres_url)
+    add(other, sample("job", status=Status.RUNNING, owner=(worker := other.register())))
+    assert orphans(direct) == orphans(direct) == []
+    direct._heartbeat._on_news = lambda topics: None
+    other.unregister(worker)
+    assert orphans(direct) == orphans(direct) == ["job"]
+
+
 def test_an_owner_that_renews_before_its_rows_are_locked_keeps_them(
     postgres_cluster, postgres_url, direct, opened, monkeypatch
 ):

@@ -20,11 +20,10 @@ from ..._records.execution import Execution, Route, encode_record
 from ..._records.journal import Called, Kind, OutcomeKind, Retried, Settled, decode_entries
 from ..damage import UNREADABLE
 from ..interface import CommitInDoubt
-from .cache import LISTS, OWN_PREFIX, Page
 from .connection import COMMIT, Connection, Parameter, Statement, byteas, int8s, texts
 from .connector import WRITING, Connector
 from .reader import Floor, Items, Row, Scan
-from .session import Session, free_id_lock, route_columns
+from .session import LISTS, OWN_PREFIX, Page, Session, free_id_lock, route_columns
 
 Reveal = Callable[[bytes, bytes], bytes]
 

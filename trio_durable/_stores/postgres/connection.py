@@ -26,7 +26,6 @@ from psycopg.abc import Buffer
 from psycopg.adapt import Loader, Transformer
 
 from ..._errors import StoreError
-from .address import Address
 
 T = TypeVar("T")
 
@@ -200,8 +199,10 @@ class _Utf8(Loader):
 class Connection:
     """A connection. Every failure is a `Fault`, chained to nothing that knows the password."""
 
-    def __init__(self, address: Address, driver: psycopg.Connection[Any], timeout: Timeout) -> None:
-        self._address = address
+    def __init__(
+        self, driver: psycopg.Connection[Any], timeout: Timeout, redact: Callable[[str], str]
+    ) -> None:
+        self._redact = redact
         self._driver = driver
         self._pgconn = driver.pgconn
         driver.adapters.register_loader("text", _Utf8)
@@ -216,6 +217,7 @@ class Connection:
         """The timeout of the call that is using the connection."""
         self.closed = False
         self.snapshot = ""
+        """The snapshot at the start of its latest transaction."""
         self.is_direct = False
         """Whether its session is its own. A pooler greets its clients with a pid of its making."""
 
@@ -256,7 +258,7 @@ class Connection:
             try:
                 results = self._exchange(encoded)
             except (psycopg.Error, OSError, StoreError) as error:
-                reason = self._address.redact(str(error))
+                reason = self._redact(str(error))
             except BaseException:
                 self.close()
                 raise
@@ -344,7 +346,7 @@ class Connection:
         sqlstate = result.error_field(pq.DiagnosticField.SQLSTATE)
         # Only the primary message: the detail can quote stored values.
         message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
-        reason = self._address.redact(message.decode(errors="replace"))
+        reason = self._redact(message.decode(errors="replace"))
         raise Fault(f"PostgreSQL refused: {reason}", sqlstate and sqlstate.decode())
 
     def notifications(self) -> list[bytes]:

@@ -1,23 +1,46 @@
-"""What all the threads of a store share: connections, the database's clock, and retries."""
+"""The way to a store's database: its URL, its connections, its clock, and retries.
+
+No error quotes the URL, as any part of it may be a misplaced password.
+"""
 
 import math
+import re
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
+import attrs
 import psycopg
-from psycopg.conninfo import conninfo_attempts
+from psycopg.conninfo import conninfo_attempts, conninfo_to_dict
 
 from ..._backoff import Backoff
 from ..._errors import StoreError
 from ..interface import TIMEOUT_SECONDS, Busy, Unavailable
-from .address import Address
 from .connection import LOCK_TIMEOUT, Connection, Fault, Rows, Statement, Timeout, closed
 
 T = TypeVar("T")
+
+_MIN_LEASE = 0.1
+_MAX_LEASE = 86_400
+
+# Stricter than libpq, which would take a piece of a mistyped password for a host or a database,
+# and quote it in an error.
+_URL = re.compile(r"(postgres(?:ql)?://)((?:[^@/?]*@)?[^@?=]*)(?:\?([^@]*))?", re.IGNORECASE)
+_OWN_OPTIONS = {"lease": "15", "schema": "trio_durable"}
+_LIBPQ_DEFAULTS = {
+    "connect_timeout": "5",
+    "fallback_application_name": "trio_durable",
+    # A server that vanishes without a word is given up after about 15 s.
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "5",
+    "tcp_user_timeout": "15000",
+}
 
 LOCK_WAIT = "5s"
 
@@ -50,8 +73,95 @@ SELECT {NOW}, pg_current_snapshot()::text,
 _READER_IDLE_SECONDS = 600
 
 
+@attrs.frozen
+class Address:
+    """Where a store is, and how to use it."""
+
+    parameters: dict[str, str] = attrs.field(repr=False)
+    schema: str
+    lease: float
+
+    @property
+    def term(self) -> float:
+        """Seconds without a renewal until a worker is dead. The lease's rest is for takeover."""
+        return self.lease * 0.9
+
+    def redact(self, message: str) -> str:
+        """A message from libpq or the server, on one line and without the passwords."""
+        for name in ("password", "sslpassword"):
+            if secret := self.parameters.get(name):
+                message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
+        return " ".join(message.split())
+
+
+def parse_address(url: str) -> Address:
+    """Separate our options from libpq's, and check both."""
+    match = _URL.fullmatch(url.strip())
+    if match is None or "\0" in url:
+        raise _malformed()
+    scheme, location, query = match.groups("")
+    own = dict(_OWN_OPTIONS)
+    others = []
+    for option in filter(None, query.split("&")):
+        name, _, value = option.partition("=")
+        if name in own:
+            own[name] = unquote(value)
+        else:
+            others.append(option)
+    parameters = _libpq_parameters(f"{scheme.lower()}{location}?{'&'.join(others)}")
+    # libpq tells a primary by the server's greeting, which a pooler may repeat from before a
+    # promotion. The connector asks the server itself instead.
+    if parameters.get("target_session_attrs") == "primary":
+        del parameters["target_session_attrs"]
+    return Address(
+        _LIBPQ_DEFAULTS | parameters | {"client_encoding": "SQL_ASCII"},
+        _schema(own["schema"]),
+        _lease(own["lease"]),
+    )
+
+
+def _libpq_parameters(url: str) -> dict[str, str]:
+    # libpq's complaints quote the URL, so they mustn't even be the context of ours.
+    with suppress(psycopg.Error, UnicodeError):
+        parameters = {name: str(value) for name, value in conninfo_to_dict(url).items()}
+        port, user = parameters.get("port", ""), parameters.get("user", "")
+        if re.fullmatch(r"[0-9,]*", port) and ":" not in user:
+            return parameters
+    raise _malformed()
+
+
+def _malformed() -> StoreError:
+    return StoreError(
+        "The PostgreSQL URL is malformed (it isn't shown, as it may hold a password). Write it as "
+        "postgresql://USER:PASSWORD@HOST:PORT/DATABASE?OPTION=VALUE, with a numeric port and no "
+        "options but lease, schema and libpq's. Within a part, percent-encode @ / ? & = % and "
+        "space as %40 %2F %3F %26 %3D %25 and %20."
+    )
+
+
+def _schema(name: str) -> str:
+    if not re.fullmatch(r"(?!pg_)[A-Za-z0-9_-]{1,63}", name):
+        raise StoreError(
+            "The URL's schema option must be 1 to 63 ASCII letters, digits, hyphens and "
+            "underscores, and not begin with pg_."
+        )
+    return name
+
+
+def _lease(text: str) -> float:
+    seconds = math.nan
+    with suppress(ValueError):
+        seconds = float(text)
+    if not _MIN_LEASE <= seconds <= _MAX_LEASE:
+        raise StoreError(
+            f"The URL's lease option must be a number of seconds from {_MIN_LEASE} to "
+            f"{_MAX_LEASE}, such as lease=15."
+        )
+    return seconds
+
+
 class Connector:
-    """The way to one store's database."""
+    """What all the threads of a store share."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -88,7 +198,7 @@ class Connector:
         driver = timeout.call(
             lambda: psycopg.connect(autocommit=True, **host), discard=psycopg.Connection.close
         )
-        connection = Connection(self.address, driver, timeout)
+        connection = Connection(driver, timeout, self.address.redact)
         try:
             with self._lock:
                 self.check_open()

@@ -1,5 +1,6 @@
 """Queries of what is committed."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -131,9 +132,9 @@ def page_range(selection: Selection) -> tuple[Any, Any]:
 class PostgresView(Reader):
     """The queries that reads and writes share."""
 
+    @abstractmethod
     def run(self, *statements: Statement) -> list[Rows]:
         """The rows of each statement, in one round trip."""
-        raise NotImplementedError
 
     def _scan_all(self, scans: Sequence[Scan]) -> list[Items]:
         return scanned(scans, self.run(scanning(scans))[0]) if scans else []

@@ -14,24 +14,14 @@ from ..._records.execution import FORMAT
 from .. import upgrades
 from ..cipher import Cipher
 from ..encryption import reveal
-from ..interface import ORPHANS, Busy, CommitInDoubt, Reader, Store, Tickets, Transaction
-from .address import parse_address
-from .cache import Cache, Lock
+from ..interface import ORPHANS, WORK, Busy, CommitInDoubt, Reader, Store, Tickets, Transaction
 from .commit import NO_STAMP, Receipts, send
-from .connection import (
-    COMMIT,
-    DEADLOCK,
-    LOCK_TIMEOUT,
-    ROLLBACK,
-    Connection,
-    Fault,
-    Timeout,
-)
-from .connector import READING, WRITING, Connector, Line
+from .connection import COMMIT, DEADLOCK, LOCK_TIMEOUT, ROLLBACK, Connection, Fault, Timeout
+from .connector import READING, WRITING, Connector, Line, parse_address
 from .heartbeat import Heartbeat
 from .reader import NO_LIMIT, PostgresReader, Scan
 from .schema import ensure_schema, replace_old_tables
-from .session import Session
+from .session import Cache, Lock, Session
 from .transaction import Means, PostgresTransaction
 
 T = TypeVar("T")
@@ -293,7 +283,8 @@ class PostgresStore(Store):
         self._listener = callback
 
     def _hear(self, topics: set[int]) -> None:
-        self._cache.heard_news = True
+        if WORK in topics:
+            self._cache.heard_news = True
         if ORPHANS in topics:
             self._cache.searched_beside = None
         if self._listener:

@@ -22,22 +22,23 @@ from ..._records import keys
 from ..._records.execution import Execution, Route, Status
 from ..damage import ORIGINAL
 from ..interface import MAX_KEY_BYTES, Busy, Selection, Tickets, Transaction
-from .cache import (
+from .commit import NO_STAMP, Edits, Premises, Reveal
+from .connection import Rows, Statement, texts
+from .heartbeat import Heartbeat
+from .reader import NO_LIMIT, Items, PostgresView, Row, Scan, page_range
+from .session import (
     FORGETTABLE,
     LISTS,
     OWN_PREFIX,
     Lanes,
     Lock,
     Page,
+    Session,
     group_with,
     groups_of,
+    name_lock,
     page_name,
 )
-from .commit import NO_STAMP, Edits, Premises, Reveal
-from .connection import Rows, Statement, texts
-from .heartbeat import Heartbeat
-from .reader import NO_LIMIT, Items, PostgresView, Row, Scan, page_range
-from .session import Session, name_lock
 
 _OWNED = "SELECT id FROM executions WHERE owner = $1::text"
 # It reads only the gaps between the names of the living, so their executions cost it nothing.
@@ -67,7 +68,7 @@ class Means:
 
 
 class PostgresTransaction(PostgresView, Transaction):
-    """See `Transaction` for what its methods promise.
+    """One pass of a write.
 
     :param likely_free: Ids to take for free without asking, which holds only if they are started.
     :param guessing: Whether to use the cache.
