@@ -20,6 +20,8 @@ from trio_durable.testing import replay
 
 from . import waiting_app
 
+FENCE = "the store now has format 3, so upgrade trio-durable"
+
 APP = """
 import sys
 
@@ -190,17 +192,30 @@ def test_on_lmdb_the_upgrade_waits_for_it_to_leave(tmp_path, old_engine):
 
 
 @pytest.mark.slow
-async def test_on_postgresql_it_is_shut_out_while_it_runs(postgres_url, old_engine, app):
+@pytest.mark.parametrize(
+    ("released", "key", "refusal"),
+    # The calls of format 1 begin with an id, and so fail on its type.
+    [(1, "", "raised"), (2, "", FENCE), (2, KEY, FENCE)],
+    ids=["1", "2", "2 encrypted"],
+    indirect=["released"],
+)
+async def test_on_postgresql_it_is_shut_out_while_it_runs(
+    postgres_url, released, old_engine, app, key, refusal, monkeypatch
+):
+    monkeypatch.setenv(KEYS_VARIABLE, key)
     url = f"{postgres_url}&lease=1"
     with old_engine(url, "worker") as worker, old_engine(url, "client") as client:
         worker("engine.start('stuck', stuck)", "in a step")
         client("engine.start('elsewhere', 'order', 1).target('far')")
         with closing(open_store(url, create=False, upgrade=True)) as store:
             before = contents(store)
-            for call in (worker, client):
-                for code in ["engine.start('new', 'order', 1)", "engine.cancel('elsewhere')"]:
-                    call(code, "raised")
+            for code in ["start('new', 'order', 1)", "cancel('elsewhere')", "get('elsewhere')"]:
+                assert refusal in client(f"engine.{code}", "raised")
+            worker("trio.sleep(0)", FENCE)
+            worker("engine.start('new', 'order', 1)", "raised")
             until(lambda: not store.workers())
             assert contents(store) == before
         async with durable.open_engine(url, app[1]["functions"]) as engine:
             assert await (await engine.get("stuck")).result() == "taken over"
+    refused = old_command(released, "list", "--store", url)
+    assert refused.returncode and "Upgrade trio-durable" in refused.stderr

@@ -189,17 +189,12 @@ def test_an_item_that_another_has_added_is_seen(direct, owned, postgres_url, ope
     assert direct.write(look) == [(b"new", b"value")]
 
 
-def test_a_guess_is_checked_though_the_truth_is_loaded_later(direct, owned, postgres_url, opened):
-    key = keys.of(owned.serial, keys.WAITS)
-
-    def look_twice(txn):
-        first = txn.get(key)
-        txn.owned_by(owned.owner)
-        return first, txn.get(key)
-
-    direct.write(lambda txn: (txn.execution("job"), txn.get(key)))
-    put(opened(postgres_url), {key: b"new"})
-    assert direct.write(look_twice) == (b"new", b"new")
+def test_a_guess_is_checked_though_the_truth_is_loaded_later(direct, postgres_url, opened):
+    put(direct, {b"p1": b"", b"p2": b""})
+    direct.write(lambda txn: txn.scan(b"p", limit=1))
+    put(opened(postgres_url), {b"p0": b""})
+    first, _, _ = direct.write(lambda txn: [txn.scan(b"p", limit=n) for n in (1, 9, 1)])
+    assert first == [(b"0", b"")]
 
 
 def test_an_item_that_was_loaded_before_its_lock_is_checked(direct, postgres_url, opened):
@@ -212,9 +207,10 @@ def test_an_item_that_was_loaded_before_its_lock_is_checked(direct, postgres_url
         while late:
             late.pop()()
         txn.execution("job")
+        txn.execution("never started")  # This brings a second pass, on what the first loaded.
         return txn.get(key)
 
-    assert direct.write(look) == b"new"
+    assert direct.write(look, ["never started"]) == b"new"
 
 
 def test_what_another_has_queued_or_listed_below_a_floor_is_seen(direct, postgres_url, opened):

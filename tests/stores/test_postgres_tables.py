@@ -235,8 +235,9 @@ def test_an_open_snapshot_does_not_make_a_sweep_walk_dead_rows(
         for _ in range(2):
             assert direct.write(entries_read) < 20
             direct._cache.heard_news = True
-        put(direct, {keys.FINISHED + id.encode(): b"" for id in ids})
-        direct.write(idle_round)
+        for finished in [], ids, []:
+            put(direct, {keys.FINISHED + id.encode(): b"" for id in finished})
+            direct.write(lambda txn: (idle_round(txn), increment(txn)))
         assert direct.write(entries_read) < 20
         add(direct, sample("next"))
         assert direct.write(queues) == {2: ["next"]}
