@@ -13,6 +13,7 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.postgres import PASSWORD, USER
 from tests.programs import ROOT
 from trio_durable._records import keys
 from trio_durable._records.execution import Status
@@ -153,6 +154,20 @@ def test_any_id_fits_a_database_that_is_not_in_utf_8(database):
     with closing(open_at(database("ENCODING 'LATIN1' TEMPLATE template0"))) as store:
         add(store, execution)
         assert store.read(lambda reader: reader.executions(limit=9, prefix="☃")) == [execution]
+
+
+def test_a_commit_is_over_before_it_notifies(database, postgres_url):
+    """Or it would keep the server's one lock for notifying while it waits for the disk."""
+    role = schema_of(postgres_url)
+    url = database(
+        "",
+        f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'",
+        f"GRANT CREATE ON DATABASE {role} TO {role}",
+        "REVOKE EXECUTE ON FUNCTION pg_notify FROM PUBLIC",
+    )
+    with closing(open_at(url.replace(USER, role, 1))) as store:
+        for expected in 1, 2:
+            assert store.write(lambda txn: txn.topics.add(42) or increment(txn)) == expected
 
 
 def test_the_databases_own_timeouts_are_lifted(database, postgres_cluster):

@@ -250,18 +250,20 @@ def _digest(items: Items) -> bytes:
     return sha256(b"".join([sha256(k).digest() + sha256(v).digest() for k, v in items])).digest()
 
 
-def send(session: Session, check: Statement, edits: list[Statement]) -> bool | None:
+def send(
+    session: Session, check: Statement, edits: list[Statement], ending: list[Statement]
+) -> bool | None:
     """Commit, and give True; or None if the check fails, or False if the stamp is refused."""
     stored: bool | None
     if len(edits) == 1 and not session.alone:
         parameters: list[Parameter] = [*check[1:], *edits[0][1:]]
         edit = f"edit({_places(len(check), len(edits[0]) - 1)})"
         sql = f"SELECT CASE WHEN {check[0].removeprefix('SELECT ')} THEN {edit} END"
-        [(stored,)], _ = session.run((sql, *parameters), COMMIT)
+        [(stored,)], _ = session.run((sql, *parameters), *ending)
     elif not (session.alone or session.run(check)[0][0][0]):
         stored = None
     elif stored := session.run(*edits)[-1][0][0]:
-        session.run(COMMIT)
+        session.run(*ending)
     return stored
 
 

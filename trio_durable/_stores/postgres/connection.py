@@ -33,6 +33,7 @@ Parameter = bytes | str | int | float | None
 # SQL, then its parameters. Casts give the types: int is int8, and float is float8.
 Statement = tuple[str, *tuple[Parameter, ...]]
 Rows = list[tuple[Any, ...]]
+_Encoded = tuple[bytes, list[bytes | None]]
 
 COMMIT: Statement = ("COMMIT",)
 ROLLBACK: Statement = ("ROLLBACK",)
@@ -250,24 +251,28 @@ class Connection:
             return not self.closed
 
     def run(self, *statements: Statement) -> list[Rows]:
-        """The rows of each statement, or the first one's refusal."""
+        """The rows of each statement, or the first one's refusal.
+
+        What follows a `COMMIT` is only a hint. It gives no rows, and its refusal is ignored.
+        """
+        needed = statements.index(COMMIT) + 1 if COMMIT in statements else len(statements)
         encoded = [(sql.encode(), list(map(_binary, values))) for sql, *values in statements]
         with self._lock:
             if self.closed:
                 raise Fault("Lost the connection to PostgreSQL.")
             try:
-                results = self._exchange(encoded)
+                results = self._exchange(encoded[:needed], encoded[needed:])
             except (psycopg.Error, OSError, StoreError) as error:
                 reason = self._redact(str(error))
             except BaseException:
                 self.close()
                 raise
             else:
-                return self._all_rows(results)
+                return self._all_rows(results[:needed])
             self.close()
         raise Fault(f"Lost the connection to PostgreSQL: {reason}")
 
-    def _exchange(self, statements: Sequence[tuple[bytes, list[bytes | None]]]) -> list[Any]:
+    def _exchange(self, statements: Sequence[_Encoded], hints: Sequence[_Encoded]) -> list[Any]:
         pgconn = self._pgconn
         unsynced = syncs = 0
         # For each result to come, whether it is only that of parsing.
@@ -289,6 +294,10 @@ class Connection:
                 pgconn.send_query_params(sql, values, None, formats, 1)
                 parsing.append(False)
             unsynced += size
+        # No lock is held by now, and a pooler could take the session away at a Sync.
+        for sql, values in hints:
+            pgconn.send_query_params(sql, values, None, [pq.Format.BINARY] * len(values), 1)
+            parsing.append(False)
         pgconn.pipeline_sync()
         results = zip(parsing, self._receive(syncs + 1), strict=True)
         return [it for parsed, it in results if not parsed or it.status != pq.ExecStatus.COMMAND_OK]

@@ -35,6 +35,7 @@ _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _TRUSTED = 0.99
 
 _ANNOUNCE = "SELECT announce($1::text[])"
+_NOTIFY = "SELECT pg_notify($1::text, payload) FROM unnest($2::text[]) payload"
 _NEWS = """
 SELECT unnest(payloads) FROM transactions_since($1::text::pg_snapshot), LATERAL (
     SELECT payloads FROM news WHERE sent_in BETWEEN low AND high OFFSET 0) sent
@@ -173,6 +174,15 @@ class Heartbeat:
             for start in range(0, len(words), _TOPICS_PER_PAYLOAD)
         ]
 
+    def commit_and_notify(self, payloads: list[str]) -> list[Statement]:
+        """The end of a transaction that has announced these.
+
+        Transactions that notify wait for the disk one at a time, throughout the server. So that is
+        left to one of its own, which has nothing to flush.
+        """
+        notify = _NOTIFY, self._connector.address.schema, texts(payloads)
+        return [COMMIT, notify] if payloads else [COMMIT]
+
     def living(self) -> Statement:
         """The query for the workers that have a lease."""
         return _LIVING, self._in_contact_since()
@@ -185,8 +195,7 @@ class Heartbeat:
             WRITING,
             (_FORGET_DEAD, self._in_contact_since()),
             (_RENEW, texts([worker]), self._connector.address.term),
-            (_ANNOUNCE, texts([_ROSTER])),
-            COMMIT,
+            *self._commit_roster(_ROSTER),
         )
         self.leases.add(worker, sent_at)
 
@@ -198,8 +207,11 @@ class Heartbeat:
 
     def end_lease(self, worker: str, connection: Connection) -> None:
         """End a lease at once, and tell everyone."""
-        news = (_ANNOUNCE, texts([f"{_ROSTER} {ORPHANS:x}"]))
-        self._connector.begin(connection, WRITING, (_END_LEASE, worker), news, COMMIT)
+        ending = self._commit_roster(f"{_ROSTER} {ORPHANS:x}")
+        self._connector.begin(connection, WRITING, (_END_LEASE, worker), *ending)
+
+    def _commit_roster(self, payload: str) -> list[Statement]:
+        return [(_ANNOUNCE, texts([payload])), *self.commit_and_notify([payload])]
 
     def _in_contact_since(self) -> float:
         """When our last outage ended. The others may have shared it, so their leases restart."""

@@ -180,7 +180,6 @@ CREATE FUNCTION announce(said text[]) RETURNS bool LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO news VALUES (pg_current_xact_id()::text::int8 % 4096, pg_current_xact_id(), said)
     ON CONFLICT (slot) DO UPDATE SET sent_in = excluded.sent_in, payloads = excluded.payloads;
-    PERFORM pg_notify(current_schema(), payload) FROM unnest(said) payload;
     RETURN true;
 END $$;
 

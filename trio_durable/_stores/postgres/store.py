@@ -218,8 +218,9 @@ class PostgresStore(Store):
         stamp = receipts.stamp(txn.count_changes()) if txn.has_edits else NO_STAMP
         payloads = self._heartbeat.payloads(txn.topics)
         edits = txn.edits.statements(stamp, payloads, patient=session.alone)
+        ending = self._heartbeat.commit_and_notify(payloads)
         try:
-            stored = send(session, txn.premises.check(session), edits)
+            stored = send(session, txn.premises.check(session), edits, ending)
         except Fault as fault:
             if not (fault.leaves_doubt and txn.has_edits):
                 receipts.settle(committed=False)
