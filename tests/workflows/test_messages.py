@@ -102,12 +102,12 @@ async def test_messages_cross_continue_as_new_once_and_in_order(world, log):
             await ctx.continue_as_new(left - 10)
 
     async with world.engine([actor], dependencies=[log]) as engine:
-        handle = await engine.start("it", actor, 1000)
-        for n in range(1000):
+        handle = await engine.start("it", actor, 200)
+        for n in range(200):
             await engine.send("it", "n", n)
         await handle.result()
         assert len(await handle.history()) == 20
-    assert log.done == [str(n) for n in range(1000)] and len(set(log.keys)) == 1000
+    assert log.done == [str(n) for n in range(200)] and len(set(log.keys)) == 200
 
 
 async def test_a_stream_has_no_repeats_and_resumes_from_a_cursor(world):

@@ -67,6 +67,11 @@ async def inner(ctx: durable.Context, names: set[str]) -> list[str]:
     return list(names)  # found: set
 
 
+@durable.function(loop="asyncio")
+async def gathering(ctx: durable.Context) -> None:
+    await asyncio.gather(*(ctx.run(step, name) for name in SHOPS))  # found: set
+
+
 @durable.function
 async def by_order(ctx: durable.Context, team: Team, names: list[str], prices: dict) -> None:
     seats = {name: await ctx.run(step) for name in {"ann", "bob"}}  # found: set
@@ -78,6 +83,16 @@ async def by_order(ctx: durable.Context, team: Team, names: list[str], prices: d
     await each(ctx, distinct(names))
     await ctx.publish(await ctx.run(inner, set(names)))
     await ctx.send("id", "topic", (await ctx.promise("p", set[str])).pop())  # found: set
+
+    async def visit(shops):
+        for shop in shops:  # found: set
+            await visit([shop])
+
+    await visit(SHOPS)
+    first, _ = SHOPS  # found: set
+    await ctx.run(step, first)
+    for _, members in (await ctx.receive("teams", dict[int, set[str]])).items():
+        await each(ctx, [*members])  # found: set
     seen, calls = set(), []
     seen.add(names[0])
     for name in seen:  # found: set
@@ -118,6 +133,9 @@ async def sound(ctx: durable.Context, team: Team, names: list[str], ids: list[in
         await ctx.run(step, name)
     for number in [*team.numbers, *SIZES, *set(ids), *{n for n in ids}, *{1, 2}, *{"one"}]:  # noqa: C416
         await ctx.run(step, number)
+    sizes: dict[int, str] = {}
+    for number in sizes.keys() - SIZES:
+        await ctx.run(step, number)
     total = 0
     for name in team.members:
         total += len(name)
@@ -147,7 +165,7 @@ def test_it_finds_each_marked_line_and_no_other():
         for number, line in enumerate(lines, 1)
         if (found := re.search(r"  # found: (\S+)$", line))
     }
-    reasons = review([by_order, by_mistake, step], everything=True)
+    reasons = review([gathering, by_order, by_mistake, step], everything=True)
     reported = {int(re.search(r"\.py:(\d+)", each)[1]): each for each in reasons}
     assert sorted(reported) == sorted(marked)
     for number, word in marked.items():

@@ -430,28 +430,24 @@ class SimpleCall(Call[T]):
     async def _make(self, id: str, branch: Branch) -> T:
         workflow = self._workflow
         call = workflow.recorder.call(
-            id,
-            self._kind,
-            self._name,
-            self._arguments,
-            timeout=self._timeout,
-            **self._recorded,
+            id, self._kind, self._name, self._arguments, timeout=self._timeout, **self._recorded
         )
         data = await workflow.wait(self._open(call), branch)
         return workflow.recorder.decode(call, self._decode, data)
 
 
-class ValueCall(Call[T]):
+class ValueCall(SimpleCall[T]):
     """The time, a random number or a UUID, which ``make`` derives from a time and 16 bytes."""
-
-    _kind = Kind.VALUE
 
     def __init__(
         self, workflow: Workflow, name: str, type: type[T], make: Callable[[float, bytes], T]
     ) -> None:
-        self._workflow, self._name, self._derive = workflow, name, make
-        self._shape = workflow.codec.shape(type)
-        self._forgettable = False
+        self._derive, shape, calls = make, workflow.codec.shape(type), workflow.calls
+
+        def open(call: Called) -> Pending:
+            return waits.Value(calls, call, shape.encode(make(calls.now(), os.urandom(16))))
+
+        super().__init__(workflow, Kind.VALUE, name, open, shape.decode_completed)
 
     def _stand_in(self, branch: Branch, id: str | None) -> T | None:
         workflow = self._workflow
@@ -461,14 +457,6 @@ class ValueCall(Call[T]):
         execution = workflow.run.execution
         seed = f"{execution.own_id} {execution.created_at} {branch.id} {branch.stand_ins}"
         return self._derive(workflow.run.journal.time, keys.digest(seed))
-
-    async def _make(self, id: str, branch: Branch) -> T:
-        workflow = self._workflow
-        call = workflow.recorder.call(id, Kind.VALUE, self._name, b"{}")
-        made = self._shape.encode(self._derive(workflow.calls.now(), os.urandom(16)))
-        data = await workflow.wait(waits.Value(workflow.calls, call, made), branch)
-        value: T = workflow.recorder.decode(call, self._shape.decode_completed, data)
-        return value
 
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

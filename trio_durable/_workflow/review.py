@@ -17,6 +17,7 @@ import typing
 from collections import ChainMap, abc, deque
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -24,13 +25,15 @@ from .._functions.function import AnyFunction, Definition, Function, definition_
 from . import hazards
 from .context import Context
 
+_Def = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
 _DEEPEST_CALL = 20
 # Their hashes are the same in every process, and so is the order of a set of them.
 _STABLE = (int, float, Decimal, UUID)
 _KEEP_ORDER = (list, tuple, deque, iter, next, enumerate, zip, map, filter, reversed, str, repr)
 _SAME_MEMBERS = ("copy", "keys", "values", "items", "union", "intersection", "difference")
 _OPTIONS = ("timeout", "retry", "priority", "target", "throttle", "spawn")
-_STARTS = ("start_soon", "spawn", "push", "create_task")
+_STARTS = ("start_soon", "spawn", "push", "create_task", "gather")
 _BY_ORDER = (
     "workflow code at {} depends on the order of a set, which differs between processes, so a "
     "replay could mix its results up; use sorted(...)"
@@ -161,6 +164,11 @@ class _Reader(ast.NodeVisitor):
     def _assign(self, target: ast.expr, fact: _Fact) -> None:
         if isinstance(target, ast.Name):
             self._scopes[-1].locals[target.id] = fact
+        elif isinstance(target, ast.Tuple):
+            hints = typing.get_args(fact.hint) if fact.type is tuple else ()
+            where = self._in_order(fact, target).shuffled_at
+            for each, hint in zip(target.elts, chain(hints, repeat(Any)), strict=False):
+                self._assign(each, _Fact(hint, None, where))
         else:
             self.visit(target)
 
@@ -170,26 +178,25 @@ class _Reader(ast.NodeVisitor):
 
     # Statements.
 
-    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> None:
-        # An inner function is read where it is defined, unless a decorator may make a step of it.
-        if not getattr(node, "decorator_list", None):
-            outer = self._scopes[-1]
-            self._scopes.append(outer._replace(locals=dict(outer.locals), results=[]))
-            self.generic_visit(node)
-            self._scopes.pop()
+    def visit_FunctionDef(self, node: _Def, args: Sequence[_Fact] = ()) -> None:
+        """An inner function is read where it is defined, and again where it is called."""
+        outer, name = self._scopes[-1], getattr(node, "name", "")
+        if getattr(node, "decorator_list", None):  # Which may make a step of it.
+            return
+        names = outer.locals | {name: _NOTHING}
+        for each, given in zip(node.args.args, chain(args, repeat(_NOTHING)), strict=False):
+            names[each.arg] = _first([given, _instance_of(self._of(each.annotation).object)])
+        self._scopes.append(outer._replace(locals=names, results=[]))
+        self._each(node.body if isinstance(node.body, list) else [node.body])
+        self._scopes.pop()
+        outer.locals[name] = _Fact(outer.code, node)
 
     visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
-
-    def visit_arg(self, node: ast.arg) -> None:
-        self._scopes[-1].locals[node.arg] = _instance_of(self._of(node.annotation).object)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         fact = self._of(node.value)
         for target in node.targets:
             self._assign(target, fact)
-            if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
-                for each, part in zip(target.elts, self._each(node.value.elts), strict=False):
-                    self._assign(each, part)
             fills = isinstance(target, ast.Subscript) and self._of(target.value).type is dict
             if fills and self._scopes[-1].loops:
                 self._assign(typing.cast(ast.Subscript, target).value, _UNORDERED)
@@ -283,9 +290,12 @@ class _Reader(ast.NodeVisitor):
         is_single = len(members) == 1 and not isinstance(node.elts[0], ast.Starred)
         return _container(set, [] if is_single else members)
 
-    def visit_List(self, node: ast.List) -> _Fact:
+    def visit_List(self, node: ast.List | ast.Tuple) -> _Fact:
         members = self._each(node.elts)
-        return _first([_container(list, members[:1]), _shuffled(members)])
+        kind = list if isinstance(node, ast.List) else tuple
+        return _first([_container(kind, members), _shuffled(members)])
+
+    visit_Tuple = visit_List
 
     def visit_Dict(self, node: ast.Dict) -> _Fact:
         return _first([_Fact(dict), self.generic_visit(node)])
@@ -298,17 +308,18 @@ class _Reader(ast.NodeVisitor):
 
     def visit_BinOp(self, node: ast.BinOp) -> _Fact:
         left, right = sides = self._each([node.left, node.right])
-        of_keys = "keys" in map(_method_of, [node.left, node.right])
-        if of_keys or left.is_unordered or right.is_unordered:
-            return _UNORDERED
+        if "keys" in map(_method_of, [node.left, node.right]) or right.is_unordered:
+            return _container(set, [left.member, right.member])
         return _first([_Fact(left.hint), _shuffled(sides)])
 
     def visit_Subscript(self, node: ast.Subscript) -> _Fact:
-        whole, index = self._each([node.value, node.slice])
+        whole, _ = self._each([node.value, node.slice])
         if whole.object is os.environ:
             self._report(hazards.of_callable(os.environ.get, None), node)
-        elif whole.type is type and isinstance(index.object, type | types.GenericAlias):
-            return _known(types.GenericAlias(whole.object, index.object))
+        elif whole.type is type:
+            parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            hints = tuple(Any if each.object is None else each.object for each in self._each(parts))
+            return _known(types.GenericAlias(whole.object, hints))
         elif whole.shuffled_at or isinstance(node.slice, ast.Slice):
             return whole
         elif whole.type in (list, dict):
@@ -341,12 +352,15 @@ class _Reader(ast.NodeVisitor):
         kwargs = {each.arg or "**": self._of(each.value) for each in node.keywords}
         for each in (*args, *kwargs.values()):
             self._follow(each.object, [], {})  # It will be called, as a branch or a key.
+        spread = "**" in kwargs or any(isinstance(each, ast.Starred) for each in node.args)
+        count = None if spread else len(args) + len(kwargs)
+        self._report(hazards.of_callable(function, count), node)
         if owner.type is Context or method in _STARTS:
             return self._durable_call(method, args, kwargs)
+        if isinstance(function, _Def) and self._of(node.func).hint is self._scopes[-1].code:
+            self.visit_FunctionDef(function, args)
         if method in _OPTIONS and function is None:
             return owner
-        spread = "**" in kwargs or any(isinstance(each, ast.Starred) for each in node.args)
-        self._report(hazards.of_callable(function, None if spread else len(args)), node)
         if any(function is each for each in _KEEP_ORDER):
             return _shuffled([self._in_order(each, node) for each in args])._replace(hint=function)
         if function is set or function is frozenset or function is sorted:
@@ -393,6 +407,12 @@ class _Reader(ast.NodeVisitor):
                 return self._in_order(owner, node)._replace(hint=Any)
             case name if name in _SAME_MEMBERS and owner.is_unordered:
                 return owner
+            case "keys" | "values" | "items" if owner.type is dict:
+                key, value, *_ = *typing.get_args(owner.hint), Any, Any
+                item = types.GenericAlias(tuple, (key, value))
+                return _container(
+                    list, [_Fact({"keys": key, "values": value}.get(node.attr, item))]
+                )
         return _NOTHING
 
     def _construct(
