@@ -16,13 +16,19 @@ from trio_durable._transitions.sweep import sweep
 from trio_durable._worker import appends, sweeper
 from trio_durable._worker.worker import Claim
 
-# By name: the function that plants it, and the guarantee that it breaks.
+from .scenarios import SCENARIOS
+from .scenarios.pauses import Pauses
+from .scenarios.threads import Threads
+
+# By name: the function that plants it, the guarantee that it breaks, and the scenarios to run.
 BUGS = {}
 
 
-def breaks(guarantee):
+def breaks(guarantee, only=None):
+    """A bug that few seeds show names the one scenario that it needs, which makes seeds quick."""
+
     def register(plant):
-        BUGS[plant.__name__] = plant, guarantee
+        BUGS[plant.__name__] = plant, guarantee, [only] if only else SCENARIOS
         return plant
 
     return register
@@ -48,12 +54,12 @@ def a_skipped_epoch_check(patch):
     patch.setattr(appends, "append", unchecked)
 
 
-@breaks("only the owner starts a step")
+@breaks("only the owner starts a step", only=Threads)
 def a_lease_that_is_never_checked(patch):
     patch.setattr(Claim, "is_owner", lambda claim: True)
 
 
-@breaks("only the owner starts a step")
+@breaks("only the owner starts a step", only=Threads)
 def a_lease_that_is_checked_before_the_queue_for_threads(patch):
     start, may_start, allowed = Attempt.start, Steps.may_start, {}
 
@@ -146,7 +152,7 @@ def a_misfit_that_is_thrown_away(patch):
     change_commands(patch, discard)
 
 
-@breaks("a paused execution starts no step")
+@breaks("a paused execution starts no step", only=Pauses)
 def a_pause_that_does_not_reach_the_children(patch):
     patch.setattr(lifecycle, "_pass_down", lambda *_: False)
 
@@ -156,7 +162,7 @@ def a_dropped_tick_that_leaves_no_sign(patch):
     patch.setattr(schedules, "_count_dropped", lambda *_: None)
 
 
-@breaks("each failure is listed once")
+@breaks("the lists hold what belongs in them")
 def a_retry_that_leaves_its_failure_listed(patch):
     patch.setattr(rerun, "unlist_ending", lambda *_: None)
 

@@ -29,11 +29,9 @@ from .scenarios import SCENARIOS
 # Virtual seconds with faults, and then without. Nothing polls, so a lost wake-up is a hang.
 STORM = 40
 CALM = 20_000
-FUNCTIONS = [fn for scenario in SCENARIOS for fn in scenario.functions]
-OLDER = [fn for scenario in SCENARIOS for fn in scenario.older or scenario.functions]
 
 
-def simulate(seed):
+def simulate(seed, scenarios=SCENARIOS):
     """Give the violations, the faults that were injected, and a log of the commits."""
     seen.traces.clear()
     seen.attempts.clear()
@@ -42,7 +40,7 @@ def simulate(seed):
         tempfile.TemporaryDirectory() as path,
         contextlib.closing(LmdbStore(path, throwaway=True)) as store,
     ):
-        simulation = Simulation(Random(seed))
+        simulation = Simulation(Random(seed), scenarios)
         trio.run(simulation.run, store, clock=trio.testing.MockClock(autojump_threshold=0))
     return simulation.referee.violations, simulation.writer.injected, simulation.writer.log
 
@@ -63,7 +61,10 @@ def seeded(seed):
 
 
 class Simulation:
-    def __init__(self, random):
+    def __init__(self, random, scenarios):
+        self.kinds = scenarios
+        self.functions = [fn for each in scenarios for fn in each.functions]
+        self.older = [fn for each in scenarios for fn in each.older or each.functions]
         self.random = random
         self.referee = Referee()
 
@@ -75,7 +76,7 @@ class Simulation:
                 trio.open_nursery() as workers,
             ):
                 self.client = durable.Engine(runtime)
-                self.scenarios = [each(self) for each in SCENARIOS]
+                self.scenarios = [each(self) for each in self.kinds]
                 for _ in range(self.random.randint(1, 3)):
                     workers.start_soon(self.work)
                 async with trio.open_nursery() as clients:
@@ -97,7 +98,7 @@ class Simulation:
         while True:
             is_old = writer.fault_rate and random.random() < 0.3
             options = Options(
-                OLDER if is_old else FUNCTIONS,
+                self.older if is_old else self.functions,
                 propagate=[tenant],
                 linger=random.choice([0, 0.5, 5]),
                 concurrency=random.choice([1, 2, 1000]),
@@ -138,7 +139,7 @@ class Simulation:
             handle = await self.client.get(each.id)
             try:
                 await handle.result()
-                code = [fn for fn in FUNCTIONS if fn.name == each.function]
+                code = [fn for fn in self.functions if fn.name == each.function]
                 await replay(code, await handle.history())
             except Exception as error:
                 expect(is_expected(error), "it ends as its code says", each.id, error)

@@ -19,6 +19,6 @@ def test_a_seed_replays_commit_for_commit():
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_it_catches_a_planted_bug(bug, monkeypatch):
-    plant, guarantee = BUGS[bug]
+    plant, guarantee, scenarios = BUGS[bug]
     plant(monkeypatch)
-    assert any(guarantee in each for seed in range(200) for each in simulate(seed)[0])
+    assert any(guarantee in each for seed in range(200) for each in simulate(seed, scenarios)[0])

@@ -76,7 +76,8 @@ class Deploys(Scenario):
         handle = await persist(lambda: client.start("fickle", fickle))
         for points, id in itertools.product((1, 2), SIGNUPS):
             await trio.sleep(self.random.choice([0, 0.5, 8]))
-            await persist(lambda id=id, n=points: client.send(id, "points", n, key=str(n)))
+            with contextlib.suppress(durable.Conflict):  # It has ended early, which `judge` shows.
+                await persist(lambda id=id, n=points: client.send(id, "points", n, key=str(n)))
         await trio.sleep(2000)  # It has suspended or blocked by now, so it must replay.
         await persist(lambda: client.resolve("fickle", "replay", None))
         with trio.move_on_after(20_000):

@@ -79,13 +79,16 @@ class Talks(Scenario):
         return start.with_message("jobs", number, key=str(number))
 
     async def ask(self, number):
+        def request():
+            return self.client.ask("ledger", "enter", number).key(str(number))
+
         await trio.sleep(self.random.choice(PAUSES))
         with trio.move_on_after(PATIENCE) as scope, contextlib.suppress(durable.Conflict):
             while number not in self.answers:
                 try:
-                    self.answers[number] = await persist(
-                        lambda: self.client.ask("ledger", "enter", number).key(str(number))
-                    )
+                    self.answers[number] = first = await persist(request)
+                    again = await persist(request)
+                    self.expect(again == first, "each request is applied once", first, again)
                 except durable.Blocked:
                     await trio.sleep(100)
                     await self.simulation.resume_suspects()

@@ -3,6 +3,8 @@
 from collections import Counter
 from datetime import UTC, datetime
 
+from trio_durable._records import indexes, keys
+
 from ..faults import EPOCH
 from ..scenario import Scenario
 
@@ -13,6 +15,13 @@ class Totals(Scenario):
     async def judge(self):
         client, expect = self.client, self.expect
         records = self.simulation.writer.store.read(lambda view: view.executions(limit=10_000))
+
+        lists = self.simulation.writer.store.read(lambda view: view.scan(keys.INDEX))
+        wanted = {key: each.id.encode() for each in records for key in indexes.keys_of(each)}
+        stored = {keys.INDEX + key: id for key, id in lists}
+        expect(
+            stored == wanted, "the lists hold what belongs in them", stored.items() ^ wanted.items()
+        )
 
         ended = sorted((each.updated_at, each.serial, each.id) for each in records)
         listed = [each.id async for each in client.executions(finished_since=BEFORE)]
