@@ -1,5 +1,7 @@
 """Durable pydantic-ai agents: each model request and each tool call is a step."""
 
+import copy
+import dataclasses
 import json
 import uuid
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
@@ -9,8 +11,16 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import attrs
 import pydantic_ai
-from pydantic import JsonValue
-from pydantic_ai import Agent, AgentRunResult, RunContext, UserError, durable_exec, messages
+from pydantic import JsonValue, TypeAdapter
+from pydantic_ai import (
+    Agent,
+    AgentRunResult,
+    RunContext,
+    RunUsage,
+    UserError,
+    durable_exec,
+    messages,
+)
 from pydantic_ai._utils import override_now_utc  # Its hook for engines, which it doesn't export.
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import WrapRunHandler
@@ -34,6 +44,9 @@ __all__ = ["Durability", "current_info"]
 Deps = TypeVar("Deps")
 
 _info: ContextVar[Info] = ContextVar("trio_durable.pydantic_ai.info")
+# Set in a model request's own step. An agent that a tool runs doesn't publish its text.
+_replying: ContextVar[Info] = ContextVar("trio_durable.pydantic_ai.replying")
+_USAGE = TypeAdapter(RunUsage)
 
 
 def current_info() -> Info:
@@ -101,7 +114,7 @@ class Durability(durable_exec.BaseDurabilityCapability[Deps]):
         event_stream_handler: EventStreamHandler[Deps] | None = None,
         name: str | None = None,
     ) -> None:
-        self._progress = _Progress(event_stream_handler) if stream else None
+        self._progress = _TextPublisher(event_stream_handler) if stream else None
         handler = event_stream_handler if self._progress is None else self._progress
         super().__init__(models=models, event_stream_handler=handler, name=name)
         self._for_models = _limits(model_retry, model_timeout, "model")
@@ -125,7 +138,7 @@ class Durability(durable_exec.BaseDurabilityCapability[Deps]):
 
     def get_durable_operation_backend(self) -> durable_exec.DurableOperationBackend[Any]:
         """:meta private:"""
-        return _Steps(self.name, self._for_models, self._for_tools, self._progress)
+        return _Backend(self.name, self._for_models, self._for_tools, self._progress)
 
     def get_default_run_id(self) -> str | None:
         """:meta private:"""
@@ -238,13 +251,13 @@ class _Transports(durable_exec.ParameterTransports):
 
 
 @attrs.frozen(slots=False)
-class _Steps(durable_exec.DurableOperationBackend[_Limits]):
+class _Backend(durable_exec.DurableOperationBackend[_Limits]):
     """Runs each of an agent's operations as a step."""
 
     agent: str
     for_models: _Limits
     for_tools: _Limits
-    progress: "_Progress | None"
+    progress: "_TextPublisher | None"
 
     parameter_transports = _Transports()
 
@@ -263,11 +276,11 @@ class _Steps(durable_exec.DurableOperationBackend[_Limits]):
 
 @attrs.frozen
 class _Operation:
-    steps: _Steps
+    backend: _Backend
     operation: DurableOperation[Any, Any, Any]
 
     async def __call__(self, params: Any, *, config: object = None) -> Any:
-        operation, progress = self.operation, self.steps.progress
+        operation, backend, progress = self.operation, self.backend, self.backend.progress
         if (body := current_body()) is None:
             return await operation.handler(params)
         if progress is not None and isinstance(params, durable_exec.EventStreamHandlerParams):
@@ -276,25 +289,39 @@ class _Operation:
             if progress.handler is None:
                 return None
 
+        agent, id = backend.agent, operation.operation_id
+        limits = backend.for_models if operation.config_role == "model" else backend.for_tools
+        if isinstance(id, durable_exec.ToolsetCallToolId):
+            return await self._call_tool(f"{agent}.tool:{params.name}", params, limits)
+        # Replay compares the name and what is given, so those have no times and no ids.
+        if is_request := isinstance(id, durable_exec.ModelRequestId):
+            name, given = f"{agent}.model:{id.model_name}", {"prompts": _new_prompts(params)}
+        else:
+            name = durable_exec.JournalOperationNamer(agent).operation_name(id).replace("__", ".")
+            given = {}
+
         async def code() -> object:
-            if progress is not None and isinstance(
-                operation.operation_id, durable_exec.ModelRequestId
-            ):
-                await current_info().publish({"event": "reply", "reply": current_info().id})
+            if is_request and progress is not None:
+                _replying.set(info := current_info())
+                await info.publish({"event": "reply", "reply": info.id})
             return operation.result_codec.dump(await operation.handler(params))
 
-        for_model = operation.config_role == "model"
-        limits = self.steps.for_models if for_model else self.steps.for_tools
-        return operation.result_codec.load(await _step(*self._described(params), limits, code))
+        return operation.result_codec.load(await _step(name, given, limits, code))
 
-    def _described(self, params: Any) -> tuple[str, dict[str, Any]]:
-        """The step's name, and what replay compares. That leaves out all times and ids."""
-        agent, id = self.steps.agent, self.operation.operation_id
-        if isinstance(id, durable_exec.ModelRequestId):
-            return f"{agent}.model:{id.model_name}", {"prompts": _new_prompts(params)}
-        if isinstance(id, durable_exec.ToolsetCallToolId):
-            return f"{agent}.tool:{params.name}", _as_the_model_sent(params.ctx)
-        return durable_exec.JournalOperationNamer(agent).operation_name(id).replace("__", "."), {}
+    async def _call_tool(self, name: str, params: Any, limits: _Limits) -> Any:
+        """A tool that runs another agent adds to the run's usage, which replay must do too."""
+        codec, usage = self.operation.result_codec, params.ctx.usage
+
+        async def code() -> object:
+            run, before = copy.copy(params.ctx), copy.copy(usage)
+            run.usage = copy.copy(before)
+            result = await self.operation.handler(dataclasses.replace(params, ctx=run))
+            added = _USAGE.dump_python(run.usage - before, mode="json", exclude_defaults=True)
+            return {"result": codec.dump(result), "usage": added}
+
+        recorded = await _step(name, _as_the_model_sent(params.ctx), limits, code)
+        usage.incr(_USAGE.validate_python(recorded["usage"]))
+        return codec.load(recorded["result"])
 
 
 def _new_prompts(params: durable_exec.ModelRequestParams) -> list[str]:
@@ -319,7 +346,7 @@ def _as_the_model_sent(run: RunContext[Any]) -> dict[str, Any]:
 
 
 @attrs.frozen
-class _Progress:
+class _TextPublisher:
     """Publishes a model's text from inside its step, on its way to the user's own handler."""
 
     handler: EventStreamHandler[Any] | None
@@ -329,7 +356,7 @@ class _Progress:
     ) -> None:
         async def passing() -> AsyncIterable[messages.AgentStreamEvent]:
             async for event in events:
-                if (text := _text_of(event)) and (info := _info.get(None)) is not None:
+                if (text := _text_of(event)) and (info := _replying.get(None)) is not None:
                     await info.publish({"event": "text", "reply": info.id, "text": text})
                 yield event
 

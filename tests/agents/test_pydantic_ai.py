@@ -413,6 +413,30 @@ def test_it_runs_as_usual_outside_a_workflow_and_inside_a_tool(tmp_path):
     assert asyncio.run(main()) == ("success (no tool calls)", 3)
 
 
+async def test_what_a_tools_own_agent_uses_is_counted_again_in_replay(tmp_path):
+    inner = Agent(TestModel(), name="inner", capabilities=[Durability(stream=True)])
+    agent = Script([("delegate", {}), ("delegate", {})]).agent()
+
+    @agent.tool
+    async def delegate(run: RunContext) -> str:
+        return (await inner.run("hello", usage=run.usage)).output
+
+    async def usage():
+        used = (await agent.run("hello")).usage
+        return [used.requests, used.tool_calls, used.input_tokens]
+
+    @workflow
+    async def flow(ctx: durable.Context) -> list[int]:
+        await ctx.set_state("usage", used := await usage())
+        return used
+
+    used, _ = await run(tmp_path, flow)
+    assert used == await trio.to_thread.run_sync(asyncio.run, usage())
+    assert used[:2] == [4, 2]
+    async with durable.open_engine(tmp_path) as engine:
+        assert [entry async for entry in engine.subscribe("it")] == []
+
+
 async def test_in_a_trio_workflow_it_names_the_remedy(tmp_path):
     agent = (script := Script()).agent()
 

@@ -9,7 +9,14 @@ from pathlib import Path
 
 import pydantic_ai
 import trio
-from pydantic_ai import Agent, ModelMessagesTypeAdapter, ModelResponse, TextPart, ToolCallPart
+from pydantic_ai import (
+    Agent,
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+)
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import UsageLimits
 
@@ -20,6 +27,7 @@ from trio_durable.testing import replay
 pydantic_ai.BANNER_ENABLED = False  # It would look for updates.
 
 TURNS = 200
+TURNS_A_HISTORY = 20
 
 
 def text(seed, words):
@@ -65,6 +73,16 @@ async def chat(ctx: durable.Context, with_tools: bool) -> int:
     return await converse(DURABLE[with_tools], with_tools)
 
 
+@durable.function(loop="asyncio")
+async def renewed_chat(ctx: durable.Context, messages: list[ModelMessage]) -> int:
+    done = len(messages) // 2
+    for prompt in PROMPTS[done : done + TURNS_A_HISTORY]:
+        messages = (await DURABLE[0].run(prompt, message_history=messages)).all_messages()
+    if len(messages) < 2 * TURNS:
+        await ctx.continue_as_new(messages)
+    return len(ModelMessagesTypeAdapter.dump_json(messages))
+
+
 @durable.function
 async def answer(messages: list[dict[str, str]]) -> dict[str, str]:
     return {"role": "assistant", "content": text(len(messages), 150)}
@@ -102,6 +120,8 @@ async def measure(label, workflow, *args):
 
 def main():
     trio.run(measure, f"{TURNS} turns with no framework", bare_chat)
+    label = f"pydantic-ai, {TURNS} runs, continued as new every {TURNS_A_HISTORY}"
+    trio.run(measure, label, renewed_chat, [])
     for with_tools, label in enumerate(["runs that share a history", "requests in one run"]):
         trio.run(measure, f"pydantic-ai, {TURNS} {label}", chat, bool(with_tools))
         began = time.process_time()
