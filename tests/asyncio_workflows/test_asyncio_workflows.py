@@ -255,6 +255,22 @@ async def test_errors_of_what_is_left_are_not_lost(world, run):
         await run(flow)
 
 
+async def test_a_late_failure_of_what_gather_has_left_stays_handled(world, run):
+    @durable.function
+    async def fail_late() -> None:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(5)
+        raise OSError("late")
+
+    @workflow
+    async def flow(ctx: durable.Context) -> str:
+        with contextlib.suppress(OSError):
+            await asyncio.gather(ctx.run(fail, 1), ctx.run(fail_late))
+        return "handled"
+
+    assert await run(flow) == "handled"
+
+
 async def test_compensation_first_stops_what_gather_has_left_running(world, run, log):
     @workflow
     async def flow(ctx: durable.Context) -> None:

@@ -286,7 +286,7 @@ class AsyncioBody:
                 await ended.outcome()
 
     async def stop(self, tasks: Iterable[asyncio.Task[Any]]) -> list[BaseException]:
-        """Cancel the unfinished among these and wait for them. Give what errors they raised."""
+        """Cancel the unfinished among these and wait for them. Give errors that nothing took."""
         me = asyncio.current_task()
         stopping = [task for task in tasks if task is not me and not task.done()]
         mine = me.undoing if isinstance(me, ReplayTask) else None
@@ -295,7 +295,8 @@ class AsyncioBody:
             if undoing is None or undoing is mine or undoing.done():
                 task.cancel()
         await self.finish(stopping)
-        errors = (task.exception() for task in stopping if not task.cancelled())
+        unseen = [task for task in stopping if not (isinstance(task, ReplayTask) and task.seen)]
+        errors = (task.exception() for task in unseen if not task.cancelled())
         return [error for error in errors if error is not None]
 
     async def _whole(self, code: Callable[[], Any]) -> Any:

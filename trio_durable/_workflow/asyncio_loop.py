@@ -144,6 +144,9 @@ class _Watched(Coroutine[Any, Any, T]):
 class ReplayTask(asyncio.Task[T]):
     """A task that is hashed by its number, and has call ids of its own."""
 
+    # Whether something has asked for its error, as `asyncio.gather` does for those that it leaves.
+    seen = False
+
     def __init__(
         self, code: Coroutine[Any, Any, T], loop: "ReplayLoop", id: str, **options: Any
     ) -> None:
@@ -159,6 +162,11 @@ class ReplayTask(asyncio.Task[T]):
 
     def __hash__(self) -> int:
         return self.number
+
+    def exception(self) -> BaseException | None:
+        """Its error, which now counts as handled."""
+        self.seen = True
+        return super().exception()
 
     def get_coro(self) -> Coroutine[Any, Any, T]:
         """The coroutine that it was given."""
