@@ -371,7 +371,7 @@ async def test_a_receipt_that_cannot_be_read_blocks_until_it_can(app, tmp_path, 
 @pytest.mark.parametrize("as_execution", [False, True])
 @pytest.mark.parametrize("durability", ["strict", "deferred"])
 async def test_a_renamed_step_finds_its_receipt(sqlite_app, tmp_path, as_execution, durability):
-    app, crashed = sqlite_app, threading.Event()
+    app, committing, crashed = sqlite_app, threading.Event(), threading.Event()
 
     @app.step(durability=durability)
     def pay(session: Session) -> None:
@@ -379,20 +379,20 @@ async def test_a_renamed_step_finds_its_receipt(sqlite_app, tmp_path, as_executi
         sa.event.listen(session.connection(), "commit", crash_meanwhile)
 
     def crash_meanwhile(connection):
-        token.run_sync_soon(crash, engine)
+        committing.set()
         crashed.wait(60)
 
     @app.step(durability=durability, aliases=["pay"])
     def charge(session: Session) -> None:
         note(session, "charged")
 
-    token = trio.lowlevel.current_trio_token()
     old, new = (step if as_execution else workflow_of(step) for step in (pay, charge))
     async with durable.open_engine(tmp_path / "store") as client:
         await client.start("one", old)
     try:
         async with durable.open_engine(tmp_path / "store", [old], dependencies=[app.db]) as engine:
-            await trio.sleep_forever()
+            await eventually(committing.is_set)
+            crash(engine)
     finally:
         crashed.set()
     await eventually(app.ledger)
