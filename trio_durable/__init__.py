@@ -43,7 +43,7 @@ from ._values import ErrorSummary, Lenient, make_converter
 from ._workflow.calls import AskCall, Call
 from ._workflow.context import Context
 from ._workflow.groups import Compensation, Nursery
-from ._workflow.nurseries import Future
+from ._workflow.scopes import Future
 from ._workflow.sync import ReceiveChannel, Semaphore, SendChannel
 
 __all__ = [

@@ -22,7 +22,7 @@ from .._records.requests import Block
 from .._steps.contexts import Contexts
 from .._stores.damage import is_stand_in
 from .._values import Codec
-from .._workflow.dry_replay import dry_replay
+from .._workflow.execute import dry_replay
 from .._workflow.review import review
 from .common import json_option, print_json, progress, with_engine
 

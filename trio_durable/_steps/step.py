@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import trio
 
-from .._core.commands import Throttle, Throttles
 from .._core.events import AT_ONCE, Timer
 from .._core.pending import Pending
 from .._core.states import ATTEMPT_MOVES, RUN_OVER, AttemptState, RunState, move
+from .._core.waits import Throttle, Throttles
 from .._errors import LimitExceeded, SerializationError
 from .._functions.function import Definition
 from .._functions.retry import Retry, delay_after

@@ -24,8 +24,7 @@ from . import checks, guards
 from .asyncio_loop import FROM_OUTSIDE, ReplayLoop, ReplayTask, Stoppable
 from .calls import Call, body_of
 from .context import Context
-from .nurseries import NO_RESULT, BranchNursery, ContinueAsNew, Future
-from .scopes import DeadlineScope
+from .scopes import NO_RESULT, BranchNursery, ContinueAsNew, DeadlineScope, Future
 from .turns import ROOT_BRANCH, Body, Branch, ParkingLot
 from .workflow import Workflow
 

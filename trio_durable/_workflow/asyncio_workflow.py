@@ -20,7 +20,7 @@ from .asyncio_loop import Stoppable
 from .calls import Call, local_call
 from .context import Context
 from .groups import Compensation
-from .nurseries import BranchNursery, is_outcome
+from .scopes import BranchNursery, is_outcome
 from .turns import Branch, ParkingLot
 from .workflow import Workflow
 

@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from typing_extensions import TypeForm
 
 from .._checks import Duration, check_duration, check_name, check_positive, check_timeout, shown
-from .._core import commands, waits
-from .._core.commands import Throttle
+from .._core import waits
 from .._core.pending import Pending
 from .._core.recorder import Decode, Unwind, unfit, whole
+from .._core.waits import Throttle
 from .._errors import LimitExceeded, SerializationError
 from .._functions.function import Definition
 from .._functions.registry import namesakes
@@ -33,8 +33,7 @@ from .._steps.step import Step
 from .._values import Shape, Signature, plain
 from ..scheduling._policy import check_priority
 from . import checks, hazards
-from .nurseries import BranchNursery, Future
-from .scopes import DeadlineScope
+from .scopes import BranchNursery, DeadlineScope, Future
 from .turns import Body, Branch
 from .workflow import Arguments, Workflow, decode_arguments
 
@@ -382,9 +381,9 @@ class ChildCall(Call[Any]):
         if unrunnable := self._unrunnable(call, signature):
             pending = unrunnable
         elif awaited:
-            pending = commands.Child(workflow.calls, call, command, self._throttles)
+            pending = waits.Child(workflow.calls, call, command, self._throttles)
         else:
-            pending = commands.Answered(workflow.calls, call, command)
+            pending = waits.Answered(workflow.calls, call, command)
         decode = signature.result.decode_completed if signature and awaited else whole(plain)
         return workflow.recorder.decode(call, decode, await workflow.wait(pending, branch))
 
@@ -506,7 +505,7 @@ class AskCall(Call[T_co]):
         to, arguments = plain(field_of(call, "id")), field_of(call, "arguments")
         question = Question(to, self._name, arguments, request_id, bool(self._key))
         data = await workflow.wait(
-            commands.Asking(workflow.calls, call, question, self._misfit), branch
+            waits.Asking(workflow.calls, call, question, self._misfit), branch
         )
         decode = whole(plain) if self._shape is None else self._shape.decode_completed
         return workflow.recorder.decode(call, decode, data)

@@ -14,7 +14,7 @@ import trio
 from typing_extensions import TypeForm
 
 from .._checks import Duration, check_count, check_duration, check_name, check_time
-from .._core import commands, waits
+from .._core import waits
 from .._core.pending import Pending
 from .._core.recorder import whole
 from .._functions.function import Definition, Function
@@ -27,8 +27,7 @@ from ..scheduling._channel import Overflow
 from . import checks, groups, sync
 from .calls import AskCall, Call, ChildCall, SimpleCall, ValueCall, field_of, local_call
 from .groups import Nursery
-from .nurseries import ContinueAsNew
-from .scopes import DeadlineScope, Limit
+from .scopes import ContinueAsNew, DeadlineScope, Limit
 from .serving import Serving
 from .turns import ROOT_BRANCH
 from .workflow import Workflow
@@ -229,7 +228,7 @@ class Context:
         def open(call: Called) -> Pending:
             to, value = plain(field_of(call, "id")), field_of(call, "value")
             command = requests.Send(keys.reply(call.id), to, topic, value)
-            return commands.Answered(workflow.calls, call, command)
+            return waits.Answered(workflow.calls, call, command)
 
         return SimpleCall(workflow, Kind.SEND, topic, open, _nothing, arguments=arguments)
 
@@ -258,7 +257,7 @@ class Context:
             nonlocal checked
             checked = plain(call.arguments)
             command = requests.Tag(keys.reply(call.id), checked)
-            return commands.Answered(workflow.calls, call, command)
+            return waits.Answered(workflow.calls, call, command)
 
         def stored(_: bytes) -> None:
             execution.tags = execution.tags | checked

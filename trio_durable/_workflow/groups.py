@@ -11,7 +11,7 @@ import trio
 from .._functions.function import Function, definition_of
 from . import checks
 from .calls import Call, body_of, forgive, local_call
-from .nurseries import BranchNursery, Future, branch_of, is_outcome, stop_branches
+from .scopes import BranchNursery, Future, branch_of, is_outcome, stop_branches
 from .turns import Body, Branch, ParkingLot
 from .workflow import Workflow
 

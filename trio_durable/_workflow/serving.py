@@ -19,7 +19,7 @@ from .._records import keys
 from .._records.items import HandlerParameter, Request, decode_request, encode_json
 from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._values import Codec, Signature
-from .nurseries import BranchNursery
+from .scopes import BranchNursery
 from .turns import Branch
 from .workflow import Arguments, Workflow, decode_arguments
 

@@ -33,7 +33,7 @@ from .._stores.interface import Store
 from .._transitions.find import Filter
 from .._values import plain, same_plain
 from .._worker.options import Options
-from .._workflow.dry_replay import dry_replay
+from .._workflow.execute import dry_replay
 from ._engine import Replacements, options_for_tests, refuse_set_order, throwaway_store
 from ._time import VirtualTime, call_from_either, default_loop
 

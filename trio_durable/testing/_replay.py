@@ -17,7 +17,7 @@ from .._records.export import read_export
 from .._records.requests import Block
 from .._steps.contexts import Contexts
 from .._values import Codec
-from .._workflow.dry_replay import dry_replay
+from .._workflow.execute import dry_replay
 from ._crash import WouldBlock
 from ._engine import refuse_set_order
 from ._time import call_from_either
