@@ -436,6 +436,9 @@ class Model:
     def execution(self, id):
         return self.records.get(id)
 
+    def execution_many(self, ids):
+        return list(map(self.execution, ids))
+
     def save(self, execution):
         self.records[execution.id] = execution
 
@@ -508,7 +511,7 @@ def random_query(rng, view):
     limit = rng.choice([1, 3, 100])
     match rng.randrange(6):
         case 0:
-            return view.execution(rng.choice(IDS))
+            return view.execution(rng.choice(IDS)), view.execution_many(rng.choices(IDS, k=3))
         case 1:
             return view.counts()
         case 2:

@@ -94,6 +94,10 @@ class Reader(ABC):
     def execution(self, id: str) -> Execution | None:
         """The execution with this id."""
 
+    def execution_many(self, ids: Sequence[str]) -> list[Execution | None]:
+        """The execution with each id, in one round trip if a read makes any."""
+        return [self.execution(id) for id in ids]
+
     def executions(
         self,
         *,

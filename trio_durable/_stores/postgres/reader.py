@@ -18,7 +18,10 @@ NO_LIMIT = 2**62
 _LAST = b"\xff" * (MAX_KEY_BYTES + 1)
 _LAST_TEXT = "\U0010ffff" * 65
 
-_ROW = "SELECT record, serial, status FROM executions WHERE id = $1::text"
+_ROWS = """
+SELECT id, record, serial, status FROM unnest($1::text[]) wanted,
+LATERAL (SELECT * FROM executions WHERE id = wanted LIMIT 1) found
+"""
 _VALUES = "SELECT (SELECT value FROM contents WHERE key = wanted) FROM unnest($1::bytea[]) wanted"
 _SCANS = """
 SELECT place, key, value
@@ -228,9 +231,13 @@ class PostgresReader(PostgresView):
         return super().select(selection)
 
     def execution(self, id: str) -> Execution | None:
-        for row in map(Row._make, self.run((_ROW, id))[0]):
-            return row.decode(id) or self._stand_in(id, row)
-        return None
+        return self.execution_many([id])[0]
+
+    def execution_many(self, ids: Sequence[str]) -> list[Execution | None]:
+        rows = self.run((_ROWS, texts(ids)))[0] if ids else []
+        stored = {id: Row(*columns) for id, *columns in rows}
+        found = {id: row.decode(id) or self._stand_in(id, row) for id, row in stored.items()}
+        return [found.get(id) for id in ids]
 
     def get(self, key: bytes) -> bytes | None:
         if key != KEYRING:
