@@ -224,7 +224,7 @@ def test_a_default_that_cannot_be_stored_is_passed_over(default):
 @pytest.mark.parametrize(
     ("fn", "options", "error", "message"),
     [
-        (erase, {"loop": "curio"}, ValueError, "'trio' or 'asyncio'"),
+        (erase, {"loop": "curio"}, ValueError, "'trio'.*'asyncio'"),
         (erase, {"heartbeat": 0}, ValueError, "more than 0"),
         (erase, {"heartbeat": "1"}, TypeError, "heartbeat must be seconds"),
         (signature, {"loop": "trio"}, TypeError, "plain def"),

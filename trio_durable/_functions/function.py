@@ -40,8 +40,7 @@ class Definition:
     # For a transaction step: an attempt calls this in place of `plain`, with its `Info`, `plain`
     # and the arguments.
     caller: Callable[..., Any] | None = None
-    # Whether it is called on the event loop, and not in a thread. A plain `def` wrapper around an
-    # `async def` may block or may only hand the coroutine on, which its first call shows.
+    # Whether it is itself an `async def`. A plain `def` that wraps one may block.
     on_loop: bool = attrs.field(init=False)
     _signatures: WeakKeyDictionary[Codec, Signature] = attrs.field(
         init=False, factory=WeakKeyDictionary

@@ -9,7 +9,7 @@ names from the user's code reach the source, and never stored data.
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from decimal import Context, Decimal, InvalidOperation
@@ -397,29 +397,6 @@ class Defaulted(Unchecked):
 
 Direction = Literal["dump", "load"]
 
-_FIELDS = {
-    "dump": """
-def dump(value, walk):
-    {check_depth}
-    if {unusual}: return slowly(value, walk)
-    try: {reads}
-    except (AttributeError, KeyError): return slowly(value, walk)
-    size = {size}
-{conversions}
-    walk.room -= size
-    if walk.room < 0: raise too_big(walk.limit)
-{ending}
-""",
-    "load": """
-def load(data):
-    if type(data) is not dict or {unusual}: return slowly(data)
-    try: {reads}
-    except KeyError: return slowly(data)
-{conversions}
-{ending}
-""",
-}
-
 _ITEMS = {
     "dump": """
 def dump(items, walk):
@@ -458,51 +435,14 @@ _INLINE: dict[type, tuple[str, str]] = {
 DECIMALS = Context(capitals=1, traps=[InvalidOperation])
 
 
-def fields_function(
-    direction: Direction,
-    label: str,
-    forms: Mapping[str, Form],
-    *,
-    unusual: str,
-    read: str,
-    ending: str,
-    is_flat: bool,
-    **names: Any,
-) -> Any:
-    """A function that converts a class's fields in the variables ``v0``, ``v1`` and so on.
-
-    :param unusual: A test for what must be left to the function ``slowly``.
-    :param read: An expression for a field, with a place for its name.
-    :param ending: The lines that make the result.
-    :param is_flat: Whether a dump is called directly, and so must check the depth itself.
-    :param names: The globals that these use.
-    """
-    reads, conversions = [], []
-    for index, (name, form) in enumerate(forms.items()):
-        # The method is looked up on each call, since in a recursive type it may be this function.
-        it, method = f"v{index}", f"form{index}.{direction}"
-        names[f"form{index}"] = form
-        reads.append(f"{it} = {read.format(name)}")
-        conversions.append(_conversion(direction, it, form, method, f"at_field({name!r})"))
-    source = _FIELDS[direction].format(
-        check_depth="if walk.depth >= MAX_DEPTH: raise too_deep()" if is_flat else "",
-        unusual=unusual,
-        reads="; ".join(reads) or "pass",
-        size=sum(len(name) + 4 for name in forms),
-        conversions=indent("\n".join(conversions), " " * 4),
-        ending=indent(ending, " " * 4),
-    )
-    return _compile(direction, label, source, names)
-
-
 def items_function(direction: Direction, form: Form) -> Any:
     """A function that converts each of a collection of one form's values, and gives a list."""
-    conversion = _conversion(direction, "item", form, "method", "at_item(len(done))")
-    source = _ITEMS[direction].format(conversion=indent(conversion, " " * 8))
-    return _compile(direction, f"each {form.label}", source, {"method": getattr(form, direction)})
+    lines = conversion(direction, "item", form, "method", "at_item(len(done))")
+    source = _ITEMS[direction].format(conversion=indent(lines, " " * 8))
+    return compiled(direction, f"each {form.label}", source, method=getattr(form, direction))
 
 
-def _conversion(direction: Direction, it: str, form: Form, method: str, place: str) -> str:
+def conversion(direction: Direction, it: str, form: Form, method: str, place: str) -> str:
     """Source that converts a variable in place. ``place`` adds it to the path of a refusal."""
     if direction == "dump":
         cases = [[part.format(it) for part in _INLINE[cls]] for cls in form.inline()]
@@ -515,7 +455,8 @@ def _conversion(direction: Direction, it: str, form: Form, method: str, place: s
     return f"try:\n    {body}\nexcept Mismatch as mismatch: mismatch.{place}; raise"
 
 
-def _compile(direction: Direction, label: str, source: str, names: dict[str, Any]) -> Any:
+def compiled(direction: Direction, label: str, source: str, /, **names: Any) -> Any:
+    """The function that source defines, with these names as its globals."""
     names |= {"__name__": __name__, "Mismatch": Mismatch, "isfinite": math.isfinite}
     names |= {"Decimal": Decimal, "write_decimal": DECIMALS.to_sci_string}
     names |= {"MAX_DEPTH": MAX_DEPTH, "too_big": too_big, "too_deep": too_deep}

@@ -55,7 +55,7 @@ from .data import (
     without_tags,
 )
 from .form import JSON_KINDS, Form, Unchecked, Walk, all_parts, reading
-from .records import Field, Fields, Record
+from .records import Field, Fields, Record, dict_source
 from .renames import apply_renames, renames_of
 from .scalars import Binary, EnumChoice, is_json_scalar
 from .unions import Union
@@ -229,6 +229,15 @@ def _keys_of(name: str, info: FieldInfo) -> Iterator[str]:
     yield name
 
 
+_mark_of_some = functools.lru_cache(maxsize=1024)(mark_for)
+
+
+@functools.lru_cache(maxsize=1024)
+def _given_by(label: str, tag: str, *keys: str) -> set[str] | None:
+    data = dict.fromkeys(keys) | {TAG: tag}
+    return given_keys(data) if short_name(tag_of(data) or "") in ("", short_name(label)) else None
+
+
 class Model(Record):
     validates = True
 
@@ -240,7 +249,7 @@ class Model(Record):
         self._has_post_init = bool(post_init) and post_init.partition(".")[0] != "pydantic"
         super().__init__(cls.__name__, cls, fields, runs_user_code=self._has_post_init)
         self._private = private
-        self._extra = extra
+        self.extra = extra
         self.is_root = cls.__pydantic_root_model__
         self._has_own_eq = cls.__eq__ not in (pydantic.BaseModel.__eq__, pydantic.RootModel.__eq__)
         #: For a table of SQLModel's, which needs the state that its constructor gives it.
@@ -252,62 +261,41 @@ class Model(Record):
         self._all = set(self.fields)
 
     def parts(self) -> Collection[Form]:
-        extra = [] if self._extra is None else [self._extra]
-        return [*super().parts(), *self._private.values(), *extra]
+        return [*super().parts(), *self._private.values()]
+
+    def form_at(self, key: str) -> Form:
+        return self._private.get(key) or super().form_at(key)
 
     @functools.cached_property
     def dump_contents(self) -> Any:
         if not self._is_usual:
             return self.dump_slowly
-        return self._generate(
-            "dump",
-            unusual="type(value) is not cls or value.__pydantic_extra__",
-            read="value.__dict__[{!r}]",
-            ending=f"return {{{TAG!r}: mark(value.__pydantic_fields_set__), {self._items}}}",
-            mark=self._mark,
-        )
+        unusual = "type(value) is not cls or value.__pydantic_extra__"
+        result = dict_source(self.fields, f"{TAG!r}: mark(value.__pydantic_fields_set__), ")
+        return self._generate("dump", unusual, "value.__dict__[{!r}]", result, mark=self._mark)
 
     def _mark(self, given: set[str]) -> str:
-        return "#0" if given == self._all else self._mark_of_some(frozenset(given))
-
-    @functools.cached_property
-    def _mark_of_some(self) -> Callable[[frozenset[str]], str]:
-        return functools.lru_cache(functools.partial(mark_for, self.fields))
+        return "#0" if given == self._all else _mark_of_some(tuple(self.fields), frozenset(given))
 
     @functools.cached_property
     def load(self) -> Any:
         if not self._is_usual:
             return self.load_slowly
-        return self._generate(
-            "load",
-            unusual="(given := given_in(data)) is None",
-            read="data[{!r}]",
-            ending=f"return new({{{self._items}}}, given)",
-            given_in=self._given_in,
-            new=self._new,
-        )
+        result = f"self._new({dict_source(self.fields)}, given)"
+        return self._generate("load", "(given := self._given(data)) is None", "data[{!r}]", result)
 
-    def _given_in(self, data: dict[str, Any]) -> set[str] | None:
+    def _given(self, data: dict[str, Any]) -> set[str] | None:
         """The fields that were set, or None unless data has this class's mark and size."""
         if len(data) != len(self._all) + 1 or type(tag := data.get(TAG)) is not str:
             return None
-        return self._all if tag == "#0" else self._given_by(tag, *data)
-
-    @functools.cached_property
-    def _given_by(self) -> Callable[..., set[str] | None]:
-        def given_by(tag: str, *keys: str) -> set[str] | None:
-            data = dict.fromkeys(keys) | {TAG: tag}
-            is_ours = short_name(tag_of(data) or "") in ("", short_name(self.label))
-            return given_keys(data) if is_ours else None
-
-        return functools.lru_cache(given_by)
+        return self._all if tag == "#0" else _given_by(self.label, tag, *data)
 
     def _new(self, state: dict[str, Any], given: set[str]) -> Any:
         model = self.cls.__new__(self.cls)
         _set_fields(model, state)
         _set_given(model, given.copy())
         if not self.is_root:
-            _set_extra(model, self._extra and {})
+            _set_extra(model, self.extra and {})
             _set_private(model, None)
         return model
 
@@ -322,18 +310,15 @@ class Model(Record):
             if state.get(name):
                 problem = "a relationship isn't stored with its row; pass the related rows apart"
                 raise Mismatch(problem).at_field(name)
-        data = self.dump_fields({name: state[name] for name in self.fields}, walk)
-        for key, item in (value.__pydantic_extra__ or {}).items():
-            try:
-                if self._extra is None or key in (TAG, CONTENT, *data, *self._private):
-                    raise Mismatch("an extra field can't be stored under this name")
-                data[PLAIN.dump(key, walk)] = self._extra.dump(item, walk)
-            except Mismatch as mismatch:
-                mismatch.at_field(key)
-                raise
+        extras = value.__pydantic_extra__ or {}
+        for key in extras:
+            if self.extra is None or key in (TAG, CONTENT, *self.fields, *self._private):
+                raise Mismatch("an extra field can't be stored under this name").at_field(key)
+        extras = {PLAIN.dump(key, walk): item for key, item in extras.items()}
+        data = self.dump_fields({name: state[name] for name in self.fields} | extras, walk)
         private = getattr(value, "__pydantic_private__", None) or {}
         lost = [name for name in private if not self._add_private(data, name, private[name], walk)]
-        mark = mark_for(data, value.__pydantic_fields_set__, value.__pydantic_extra__ or ())
+        mark = mark_for(data, value.__pydantic_fields_set__, extras)
         data = (
             envelope(mark, data["root"]) if self.is_root and len(data) == 1 else {TAG: mark, **data}
         )
@@ -367,21 +352,14 @@ class Model(Record):
         if renames := renames_of(self.cls):
             fields = apply_renames(fields, renames, self.fields)
             given = {*apply_renames(dict.fromkeys(given), renames, self.fields)}
-        others = [key for key in fields if key not in self.fields]
-        unknown = [key for key in others if key not in self._private and key not in extras]
-        if unknown and self._extra is not None and not self._all <= fields.keys():
+        public = {key: item for key, item in fields.items() if key not in self._private}
+        unknown = [key for key in public if key not in self.fields and key not in extras]
+        if unknown and self.extra is not None and not self._all <= fields.keys():
             # It would be kept as an extra, while the field that it has become took its default.
             problem = f"{self.label} has no field {brief(unknown[0])}"
             raise Mismatch(problem + self.remedy(unknown, fields))
-        values = {}
-        for key in others:
-            if (form := self._private.get(key, self._extra)) is not None:
-                try:
-                    values[key] = form.load(fields.pop(key))
-                except Mismatch as mismatch:
-                    mismatch.at_field(key)
-                    raise
-        return self.assemble(self.load_fields(fields) | values, given)
+        self.check_stored_keys(public)
+        return self.assemble(self.load_fields(fields), given)
 
     def assemble(self, values: dict[str, Any], given: set[str]) -> Any:
         """A model with these fields, extras and private attributes, which were valid once."""

@@ -1,8 +1,9 @@
 """Forms of classes with fields: attrs, dataclasses, NamedTuple and TypedDict."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, partial
+from textwrap import indent
 from typing import Any
 
 import attrs
@@ -19,7 +20,6 @@ from .data import (
     short_name,
     tag_of,
     to_json,
-    untagged,
 )
 from .form import (
     Direction,
@@ -29,15 +29,36 @@ from .form import (
     Walk,
     actual,
     all_parts,
-    fields_function,
+    compiled,
+    conversion,
     reading,
 )
 from .renames import apply_renames, remedy, renames_of
 
 _ABSENT = object()
-_CONSTRUCT = """\
-try: return cls({})
-except Exception as error: raise blame(error) from error"""
+_SOURCE = {
+    "dump": """
+def dump(value, walk):
+    if walk.depth {too_deep} MAX_DEPTH: raise too_deep()
+    if {unusual}: return self.dump_slowly(value, walk)
+    try: {reads}
+    except (AttributeError, KeyError): return self.dump_slowly(value, walk)
+    size = {size}
+{conversions}
+    walk.room -= size
+    if walk.room < 0: raise too_big(walk.limit)
+    return {result}
+""",
+    "load": """
+def load(data):
+    if type(data) is not dict or {unusual}: return self.load_slowly(data)
+    try: {reads}
+    except KeyError: return self.load_slowly(data)
+{conversions}
+    try: return {result}
+    except Exception as error: raise self.blame(error) from error
+""",
+}
 
 
 @attrs.frozen
@@ -76,8 +97,6 @@ class Fields(Nested):
         #: Each field's key in JSON from outside.
         self.outside_keys = {name: name for name in self.fields}
         self.required = {field.name for field in fields if field.required}
-        #: Source for the items of a dict of the fields, in generated code.
-        self._items = "".join(f"{name!r}: v{index}, " for index, name in enumerate(self.fields))
 
     def parts(self) -> Collection[Form]:
         extra = [] if self.extra is None else [self.extra]
@@ -102,11 +121,14 @@ class Fields(Nested):
         raise NotImplementedError
 
     def load_slowly(self, data: Any) -> Any:
-        raise NotImplementedError
+        if type(data := bare(data)) is not dict:
+            raise self.unexpected(data)
+        self.check_stored_keys(data := self.current(data))
+        return self.build(self.load_fields(data))
 
     def build(self, values: dict[str, Any]) -> Any:
         """A value with these fields."""
-        raise NotImplementedError
+        return values
 
     @cached_property
     def dump(self) -> Callable[[Any, Walk], Any]:
@@ -120,18 +142,34 @@ class Fields(Nested):
             (part.classes or part.parts()) and not isinstance(part, Nested) for part in inside
         )
 
-    def _generate(self, direction: Direction, **parts: Any) -> Any:
-        forms = {name: field.form for name, field in self.fields.items()}
-        slowly = self.dump_slowly if direction == "dump" else self.load_slowly
-        return fields_function(
-            direction,
-            self.label,
-            forms,
-            is_flat=self._is_flat,
-            cls=self.cls,
-            slowly=slowly,
-            **parts,
+    def _generate(
+        self, direction: Direction, unusual: str, read: str, result: str, **names: Any
+    ) -> Any:
+        """A function that converts the fields in the variables ``v0``, ``v1`` and so on.
+
+        :param unusual: A test for what must be left to the slow method.
+        :param read: An expression for a field, with a place for its name.
+        :param result: An expression for what is made of the variables.
+        """
+        reads, conversions = [], []
+        for index, (name, field) in enumerate(self.fields.items()):
+            # The method is looked up on each call: in a recursive type it may be this function.
+            it, method, place = f"v{index}", f"form{index}.{direction}", f"at_field({name!r})"
+            names[f"form{index}"] = field.form
+            reads.append(f"{it} = {read.format(name)}")
+            conversions.append(conversion(direction, it, field.form, method, place))
+        source = _SOURCE[direction].format(
+            too_deep=">=" if self._is_flat else ">",  # `Nested.dump` has counted this level.
+            unusual=unusual,
+            reads="; ".join(reads) or "pass",
+            size=sum(len(name) + 4 for name in self.fields),
+            conversions=indent("\n".join(conversions), " " * 4),
+            result=result,
         )
+        return compiled(direction, self.label, source, self=self, cls=self.cls, **names)
+
+    def blame(self, error: Exception) -> Mismatch:
+        return raised_by(f"{self.label}()", error)
 
     def dump_fields(self, values: dict[str, Any], walk: Walk) -> dict[str, Any]:
         walk.charge(sum(map(len, values)) + 4 * len(values))
@@ -144,15 +182,14 @@ class Fields(Nested):
                 raise
         return data
 
-    def load_fields(self, data: Any) -> dict[str, Any]:
-        if type(data) is not dict:
-            raise self.unexpected(data)
-        data = self.current(data)
+    def check_stored_keys(self, data: dict[str, Any]) -> None:
         try:
             self.check_keys(data)
         except Mismatch as mismatch:
             mismatch.problem += self.remedy([key for key in data if key not in self.fields], data)
             raise
+
+    def load_fields(self, data: dict[str, Any]) -> dict[str, Any]:
         values = {}
         for name, item in data.items():
             try:
@@ -201,35 +238,19 @@ class TypedKeys(Fields):
 
     @cached_property
     def dump_contents(self) -> Any:
-        return self._generate(
-            "dump",
-            unusual="type(value) is not dict or tuple(value) != keys",
-            read="value[{!r}]",
-            ending=f"return {{{self._items}}}",
-            keys=tuple(self.fields),
-        )
+        unusual, keys = "type(value) is not dict or tuple(value) != keys", tuple(self.fields)
+        return self._generate("dump", unusual, "value[{!r}]", dict_source(keys), keys=keys)
 
     @cached_property
     def load(self) -> Any:
-        return self._generate(
-            "load",
-            unusual="tuple(data) != keys",
-            read="data[{!r}]",
-            ending=f"return {{{self._items}}}",
-            keys=tuple(self.fields),
-        )
+        unusual, keys = "tuple(data) != keys", tuple(self.fields)
+        return self._generate("load", unusual, "data[{!r}]", dict_source(keys), keys=keys)
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         if type(value) is not dict:
             raise self.unexpected(value)
         self.check_keys(value)
         return self.dump_fields(value, walk)
-
-    def load_slowly(self, data: Any) -> Any:
-        return self.load_fields(bare(data))
-
-    def build(self, values: dict[str, Any]) -> Any:
-        return values
 
 
 class Record(Fields):
@@ -243,13 +264,8 @@ class Record(Fields):
 
     @cached_property
     def dump_contents(self) -> Any:
-        return self._generate(
-            "dump",
-            unusual="is_unusual(value)" if self.runs_user_code else "type(value) is not cls",
-            read="value.{}",
-            ending=f"return {{{self._items}}}",
-            is_unusual=self._is_unusual,
-        )
+        unusual = "self._is_unusual(value)" if self.runs_user_code else "type(value) is not cls"
+        return self._generate("dump", unusual, "value.{}", dict_source(self.fields))
 
     def _is_unusual(self, value: Any) -> bool:
         attributes = getattr(value, "__dict__", {})
@@ -262,17 +278,9 @@ class Record(Fields):
             return self.load_slowly
         arguments = ", ".join(f"v{index}" for index in range(len(keywords)))
         if self.runs_user_code or keywords != _positional(self.cls):  # Positions are quicker.
-            arguments = f"**{{{''.join(f'{key!r}: v{at}, ' for at, key in enumerate(keywords))}}}"
-        return self._generate(
-            "load",
-            unusual=f"len(data) != {len(self.fields)}",
-            read="data[{!r}]",
-            ending=_CONSTRUCT.format(arguments),
-            blame=self._blame,
-        )
-
-    def _blame(self, error: Exception) -> Mismatch:
-        return raised_by(f"{self.label}()", error)
+            arguments = f"**{dict_source(keywords)}"
+        unusual = f"len(data) != {len(keywords)}"
+        return self._generate("load", unusual, "data[{!r}]", f"cls({arguments})")
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         if type(value) is not self.cls:
@@ -309,10 +317,9 @@ class Record(Fields):
     def load_slowly(self, data: Any) -> Any:
         if type(data) is dict and TAG in data:
             self.check_name(data)
-            data = untagged(data)
         elif type(data) is list and issubclass(self.cls, tuple) and len(data) <= len(self.fields):
             data = dict(zip(self.fields, data, strict=False))
-        return self.build(self.load_fields(data))
+        return super().load_slowly(data)
 
     def build(self, values: dict[str, Any]) -> Any:
         if len(values) < len(self.fields):
@@ -324,9 +331,14 @@ class Record(Fields):
                 if key is None:
                     object.__setattr__(record, name, values[name])
         except Exception as error:
-            raise self._blame(error) from error
+            raise self.blame(error) from error
         return record
 
 
 def _positional(cls: type) -> list[str]:
     return [p.name for p in signature_of(cls).parameters.values() if p.kind < p.KEYWORD_ONLY]
+
+
+def dict_source(keys: Iterable[object], first: str = "") -> str:
+    """Source for a dict of the variables of generated code."""
+    return "{" + first + ", ".join(f"{key!r}: v{index}" for index, key in enumerate(keys)) + "}"
