@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -100,6 +101,23 @@ def lowest(session: nox.Session) -> None:
     session.install("--resolution=lowest-direct", "-e", EVERYTHING)
     session.install(*group("tests", "types"))
     session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def postgres(session: nox.Session) -> None:
+    """Run the stores' tests on conda-forge's newest PostgreSQL, or on the version after ``--``."""
+    session.install("-e", EVERYTHING, *group("tests"))
+    # Not under .nox: if we are root, the server runs as a user who may not enter that.
+    with tempfile.TemporaryDirectory() as directory:
+        os.chmod(directory, 0o755)
+        prefix, package = Path(directory, "server"), "=".join(["postgresql", *session.posargs])
+        options = ["--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge"]
+        session.run("micromamba", "create", *options, package, external=True)
+        session.run(prefix / "bin/postgres", "--version", external=True)
+        selection = ["-k", "postgres or pgbouncer or sql.gz"]
+        folders = ["tests/stores", "tests/formats", "tests/storm"]
+        env = {"TRIO_DURABLE_POSTGRES": str(prefix / "bin")}
+        session.run(*PYTEST, *selection, *folders, env=env)
 
 
 @nox.session
