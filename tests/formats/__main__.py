@@ -18,7 +18,7 @@ from trio_durable._stores.location import open_raw_store
 from trio_durable._stores.migrate import migrate
 from trio_durable._values import Codec
 
-from . import stored_app, stored_app_2
+from . import stored_app, stored_app_2, stored_app_3
 from .conftest import KEPT_KEY
 from .stored_app import HERE
 
@@ -62,7 +62,7 @@ def keep_postgres(name, path):
         cluster.destroy()
 
 
-with keep_lmdb(FORMAT, [stored_app_2, stored_app]) as directory:
+with keep_lmdb(FORMAT, [stored_app_3, stored_app_2, stored_app]) as directory:
     keep_postgres(FORMAT, directory)
-with keep_lmdb(f"encrypted-{FORMAT}", [stored_app_2], KEPT_KEY):
+with keep_lmdb(f"encrypted-{FORMAT}", [stored_app_3, stored_app_2], KEPT_KEY):
     pass

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import trio_durable as durable
 from tests.stores.test_encryption import KEY, with_keys
-from tests.world import World
+from tests.world import START, World
 from trio_durable._cli import main
 from trio_durable._records import indexes, keys
 from trio_durable._records.execution import FORMAT
@@ -22,7 +22,7 @@ from trio_durable._stores.lmdb import layout
 from trio_durable._stores.location import open_raw_store, open_store
 from trio_durable._stores.rekey import rekey
 
-from . import stored_app_2
+from . import stored_app_2, stored_app_3
 from .conftest import KEPT_KEY
 from .stored_app import DAY, INVOICE, Declined, functions
 
@@ -101,7 +101,9 @@ async def test_executions_in_every_state_resume(kept, autojump_clock, encryption
             assert {each.status async for each in client.executions()} >= {*durable.Status} - {
                 "paused"
             }
-            await client.send("everything", "mail", "a repeat", key="once")
+            await client.send("everything", "mail", "letter", key="once")
+            unread = (await (await client.get("everything")).describe()).unread
+            assert list(unread.values()) == [["letter"]]
             await client.resolve("waiter", "go", "second")
 
         options = {"dependencies": ["supplied"], "targets": ["default", "far"]}
@@ -132,7 +134,13 @@ async def test_executions_in_every_state_resume(kept, autojump_clock, encryption
             assert await result("yearly@2031-01-01T00:00:00Z") == INVOICE
 
 
-@pytest.mark.parametrize("kept", ["2.lmdb.zip", "2.sql.gz", "encrypted-2.lmdb.zip"], indirect=True)
+def of_formats(*numbers):
+    names = ("{}.lmdb.zip", "{}.sql.gz", "encrypted-{}.lmdb.zip")
+    stores = [name.format(number) for number in numbers for name in names]
+    return pytest.mark.parametrize("kept", stores, indirect=True)
+
+
+@of_formats(2, 3)
 async def test_what_format_2_added_is_whole_and_resumes(kept, autojump_clock, request):
     upgrade(kept, KEPT_KEY)
     await trio.sleep(60)
@@ -177,3 +185,39 @@ async def test_what_format_2_added_is_whole_and_resumes(kept, autojump_clock, re
                 await engine.resolve(id, "go", None)
             ended = {id: await result(id) for id in tenants}
             assert ended["small 1"] < ended["big 3"]
+
+
+@of_formats(3)
+async def test_what_format_3_added_is_whole_and_resumes(kept, autojump_clock, request):
+    upgrade(kept, KEPT_KEY)
+    await trio.sleep(600)
+    with World(kept, autojump_clock) as world:
+        if request.node.callspec.params["kept"].startswith("encrypted"):
+            with_keys(world, KEPT_KEY)
+        async with world.engine() as client:
+            [unfit] = (await (await client.get("account")).describe()).set_aside
+            assert (unfit.name, unfit.value) == ("seats", "many")
+            paused = [each async for each in client.executions(status="paused")]
+            assert [each.priority for each in paused] == [9, 9]
+            [child] = [each.id for each in paused if each.id != "household"]
+            [failures] = await client.failures(function="batch")
+            assert failures.count == 2 and failures.error.endswith("Declined")
+            [replaced] = [each.id async for each in client.executions(prefix="batch~")]
+            assert [s.dropped async for s in client.schedules() if s.name == "overlapping"] == [2]
+            assert sum(each.started for each in await client.activity(since=START)) > 8
+
+        options = {"dependencies": [True], **stored_app_3.options}
+        async with world.engine(stored_app_3.functions, **options) as engine:
+
+            async def result(id):
+                return await (await engine.get(id)).result()
+
+            await engine.resolve("account", "seats", 4)
+            assert await result("account") == ["hunter2", "north", "USD", "4 seats of acme", "3"]
+            await engine.resolve(child, "seats", 1)
+            await engine.resume("household")
+            await engine.pause("household", key="freeze")
+            assert await result("household") == ["child", "north", "USD", "1 seats of acme", "3"]
+            assert await result("ticket") == "first of acme"
+            assert await result("tasks") == ["late of acme", "early of acme"]
+            assert await (await engine.retry(replaced)).result() == "one"
