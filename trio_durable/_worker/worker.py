@@ -358,19 +358,21 @@ class Claim:
         self._worker.timers.set(self._run.on_alarm, at)
 
     def idle(self) -> None:
-        """Give up the slot, and linger."""
+        """The run has only remote waits left."""
         assert self._run is not None
-        self._worker.slots.release(self)
         if self._on_trial:
+            # It keeps the slot, as news may call this off, and whoever got the slot meanwhile might
+            # be waiting for the end of the trial.
             self._run.suspend()  # Which shows the store that it didn't kill the process.
         else:
+            self._worker.slots.release(self)
             self._worker.lingering.add(self._run)
 
     def take_slot(self) -> bool:
         """Take a slot now, or else queue for one."""
         assert self._run is not None
         self._worker.lingering.discard(self._run)
-        return self._worker.slots.take(self, self.now())
+        return self in self._worker.slots.holders or self._worker.slots.take(self, self.now())
 
     def _give_up_slot(self) -> None:
         self._worker.slots.release(self)
