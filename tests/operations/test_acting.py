@@ -1,8 +1,10 @@
 """Checked input, bulk commands, requests and schedules, from the command line and the page."""
 
 import base64
+import os
 import re
 import signal
+import subprocess
 import time
 
 import pytest
@@ -11,14 +13,14 @@ import trio
 import trio_durable as durable
 from tests import shop
 from tests.operations import desk
-from tests.programs import worker
-from trio_durable._api.engine import runtime_of
+from tests.programs import COMMAND, worker
+from trio_durable._api.engine import inspector_of, runtime_of
 from trio_durable._operator.actions import Bulk
 from trio_durable._operator.text import printable
 from trio_durable._transitions.basics import chunk_key
 from trio_durable._transitions.find import Filter
 
-from .conftest import TOKEN, browser_of, fill_queue, go_ahead, link
+from .conftest import TOKEN, browser_of, fill_queue, go_ahead, link, prepare
 from .test_cli import cli, data
 from .test_web import visit
 
@@ -272,3 +274,37 @@ def test_check_names_a_damaged_journal_and_goes_on(filled):
     report = data(filled, "check", "tests.shop:functions", code=1)
     reasons = {each["id"]: each["reason"] for each in report["failures"]}
     assert "damaged" in reasons["order-17"] and "nap" in reasons
+
+
+async def test_a_bulk_resume_trusts_no_history_that_has_stopped_being_held_up(world):
+    async with world.engine(shop.functions) as engine, browser_of(engine) as http:
+        for id in ("stays", "leaves"):
+            await engine.start(id, shop.approve)
+            await trio.sleep(60)
+            await engine.pause(id)
+        confirm = (await http.get("/bulk?action=resume&function=approve")).text
+        await engine.resume("leaves")
+        report = (await go_ahead(http, confirm, trust_history="on")).text
+        stays, leaves = [await inspector_of(engine).record(id) for id in ("stays", "leaves")]
+        assert stays.mending.trusted and not leaves.mending.trusted
+        assert "it is no longer paused or blocked" in report
+
+
+@pytest.mark.parametrize(("answer", "code", "cancelled"), [("y", 0, ["counted"]), ("n", 1, [])])
+def test_at_a_terminal_a_bulk_command_asks_about_those_it_counted(
+    tmp_path, answer, code, cancelled
+):
+    store = prepare(str(tmp_path), [], lambda engine: engine.start("counted", "unlisted"))
+    ours, theirs = os.openpty()
+    line = [*COMMAND, "cancel", "--function", "unlisted", "--store", store]
+    with subprocess.Popen(line, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        with open(ours, "r+b", buffering=0) as terminal:
+            shown = b""
+            while b"Go ahead?" not in shown:
+                shown += terminal.read(1000)
+            assert b"matches 1 unfinished execution" in shown
+            cli(store, "start", "late", "unlisted")
+            terminal.write(f"{answer}\n".encode())
+            assert process.wait() == code
+    assert ids(store, "--status", "cancelled") == cancelled

@@ -198,7 +198,7 @@ def _steering(action: str, help: str, *own: click.Parameter) -> click.Command:
     @command(action.replace("_", "-"))
     @click.argument("ids", nargs=-1, metavar="[ID]")
     @filter_options
-    @click.option("--yes", is_flag=True, help="Act on all that match. Without it, only count them.")
+    @click.option("--yes", is_flag=True, help="Act on all that match, without asking.")
     async def steering(engine: Engine, ids: list[str], yes: bool, **terms: Any) -> None:
         options = {str(each.name): terms.pop(str(each.name)) for each in own}
         # Most likely a shell variable that isn't set, and it would widen the search.
@@ -216,21 +216,28 @@ def _steering(action: str, help: str, *own: click.Parameter) -> click.Command:
             warning = "Its cleanup can't run while it is blocked. Mend it, or terminate it."
             click.echo(warning, err=True)
 
-    steering.help = f"{help}\n\nGive an ID, or filters and --yes."
+    steering.help = f"{help}\n\nGive an ID, or filters."
     steering.params += own
     return steering
+
+
+def _is_at_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
 
 
 async def _in_bulk(bulk: Bulk, yes: bool) -> None:
     await bulk.choose(sys.maxsize)
     total = len(bulk.chosen)
     matching = f"The filter matches {counted(total, f'{bulk.steering.adjective} execution')}"
-    if total and not yes:
+    if total and not yes and (wants_json() or not _is_at_terminal()):
         if wants_json():
             print_json({"matched": total, "done": 0, "skipped": [], "finished": False})
         raise click.ClickException(f"{matching}, and nothing was done; add --yes to go ahead")
     if not wants_json():
         click.echo(f"{matching}.")
+    # Running the command again with --yes would take in whatever has come to match since.
+    if total and not yes and not click.confirm("Go ahead?"):
+        raise click.ClickException("nothing was done")
     signals: list[int] = []
     with ExitStack() as stack:
         stack.callback(_report_bulk, bulk, total)

@@ -211,6 +211,8 @@ class Bulk:
             raise NotFound("it has been purged")
         if it.status not in self.steering.statuses or self.wanted.status not in (None, it.status):
             raise Conflict(f"it is {it.status} by now")
+        if not self.steering.applies(it):
+            raise Conflict(f"it is no longer {self.steering.adjective}")
         if not self.wanted.matches(it):
             raise Conflict("it no longer matches")
         if self.action == "cancel" and it.cancelled_at is not None:
