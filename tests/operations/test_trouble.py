@@ -326,3 +326,34 @@ async def test_input_for_a_type_that_a_deploy_has_changed_is_taken(world):
         await trio.sleep(60)
         assert "unchecked" in (await http.post(url, data=form)).headers["location"]
         assert await (await engine.get("it")).result() == "yes"
+
+
+async def test_the_overview_lists_the_latest_executions(world):
+    async with world.engine([shop.echo]) as engine, browser_of(engine) as http:
+        for n in range(20):
+            await engine.run(f"run-{n:02}", shop.echo, n)
+        latest = (await words(http, "/")).partition("Latest executions")[2]
+        assert re.findall(r"run-(\d+)", latest) == [str(n) for n in range(19, 11, -1)]
+
+
+@durable.function
+async def branching(ctx: durable.Context) -> None:
+    async def tools(*orders):
+        for order in orders:
+            await ctx.run(shop.echo, {"order": order})
+
+    await ctx.publish({"event": "<i>tool</i>", "<i>": "<i>" * 100})
+    async with ctx.open_nursery() as nursery:
+        nursery.start_soon(tools, 1)
+        nursery.start_soon(tools, 2, 3)
+
+
+async def test_events_read_as_fields_and_a_branch_of_one_call_takes_one_row(world):
+    async with world.engine([branching]) as engine, browser_of(engine) as http:
+        await engine.run("it", branching)
+        page = (await http.get("/execution?id=it")).text
+        assert "<i>" not in page and 'title="event">&lt;i&gt;tool' in page
+        [whole] = re.findall(r'href="([^"]*entry=1)"', page)
+        assert (await http.get(html.unescape(whole))).json()["<i>"] == "<i>" * 100
+        assert re.findall(r'class="name depth-(\d)', page) == list("00011")
+        assert page.count('id="branch-') == 1 and ">order=3<" in page

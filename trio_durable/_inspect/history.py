@@ -1,7 +1,7 @@
 """A journal as people read it: one entry for each call, all of them or a screenful, and timed."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
@@ -388,14 +388,19 @@ class TreeRow(NamedTuple):
 
 
 def tree(calls: Iterable[HistoryEntry]) -> list[TreeRow]:
-    """Each call under the sub-workflow or branch that made it."""
+    """Each call under the sub-workflow or branch that made it. A branch of one gets no row."""
     by_path: dict[tuple[int, ...], HistoryEntry | None] = {}
     for call in calls:
         path = tuple(map(int, call.id.split(".")))
         by_path[path] = call
         while len(path := path[:-1]) > 1 and path not in by_path:
             by_path[path] = None
-    return [TreeRow(".".join(map(str, at)), len(at) - 2, by_path[at]) for at in sorted(by_path)]
+    sizes = Counter(path[:-1] for path in by_path)
+    shown = {path for path, call in by_path.items() if call is not None or sizes[path] > 1}
+    return [
+        TreeRow(".".join(map(str, at)), sum(at[:n] in shown for n in range(len(at))), by_path[at])
+        for at in sorted(shown)
+    ]
 
 
 # Where the time went.

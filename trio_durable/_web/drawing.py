@@ -141,12 +141,14 @@ class Timeline(NamedTuple):
 def timeline(window: Window) -> Timeline:
     """Lay the calls out, with all work to one scale. A branch's bar covers those of its calls."""
     rows, stretches = tree(window.calls), dict(window.stretches)
-    covered: dict[str, Stretch] = {}
+    # By depth: what the rows cover that have been passed since the last one above it.
+    covered: dict[int, Stretch] = {}
     for row in reversed(rows):
-        own = stretches.setdefault(row.id, [covered[row.id]] if row.call is None else [])
+        below = covered.pop(row.depth + 1, None)
+        own = stretches.setdefault(row.id, [below] if below else [])
         start, end = own[0].start, own[-1].end
-        other = covered.get(parent := row.id.rpartition(".")[0], own[0])
-        covered[parent] = Stretch(min(other.start, start), max(other.end, end), "pending")
+        other = covered.get(row.depth, own[0])
+        covered[row.depth] = Stretch(min(other.start, start), max(other.end, end), "pending")
     times = sorted({at for each in stretches.values() for it in each for at in it[:2]})
     work = [
         each

@@ -27,6 +27,7 @@ from .drawing import PERIODS, charts, timeline
 from .visit import Visit
 
 _PAGE = 50
+_LATEST = 8
 _LIMITS = 100
 _SCHEDULES_EXAMINED = 200
 
@@ -48,12 +49,14 @@ async def overview(visit: Visit) -> Response:
 
     def read(reader: Reader, workers: Workers) -> dict[str, Any]:
         schedules = schedule_infos(reader, limit=_SCHEDULES_EXAMINED + 1)
+        latest = find(reader, Filter(), limit=_LATEST, newest_first=True)
         return {
             "workers": workers,
             "trouble": listing.trouble(reader, workers, span.seconds),
             "charts": charts(activity.read(reader, reader.now - span.seconds + 60), span),
             "counts": listing.counts(reader, Filter()),
             "dead": listing.dead(reader, workers),
+            "latest": [listing.row_of(reader, each) for each in latest],
             "schedules": schedules[:_SCHEDULES_EXAMINED],
             "more_schedules": len(schedules) > _SCHEDULES_EXAMINED,
         }

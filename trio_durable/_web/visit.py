@@ -58,6 +58,7 @@ _templates.filters |= dict(inspect.getmembers(text, inspect.isfunction)) | {
     },
     "lines": lambda block: "\n".join(map(text.printable, block.splitlines())),
 }
+_templates.tests["clipped"] = text.is_clipped
 _templates.globals |= {
     "element_id": _element_id,
     "is_running": is_running,
