@@ -1,7 +1,8 @@
 """What the web page costs as a store grows, and what the counting behind its charts costs a worker.
 
 Run ``python -m tests.benchmarks.listing [SIZE [POSTGRESQL_URL]]``. A page reads up to fixed points,
-so its cost rises only until the store has that much to show. Counting may take 3% of CPU time.
+so its cost rises only until the store has that much to show, which one of 1,000 hasn't and one of
+30,000 has. Counting may take 3% of CPU time.
 """
 
 import secrets
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing
 from functools import partial
 from unittest.mock import patch
 
@@ -28,7 +29,7 @@ from trio_durable.web import create_app
 
 from .support import chain, each
 
-SMALL, BATCH = 1000, 5000
+SMALLER, BATCH = (1000, 30_000), 5000
 ERRORS = [(it.__name__, Codec().encode_error(it("no"))) for it in (KeyError, OSError, ValueError)]
 PAGES = [
     "/",
@@ -91,19 +92,21 @@ def browser(engine):
     )
 
 
-async def compare_pages(small, large, clock):
+async def compare_pages(stores, clock):
     async def cost(http, page):
         began = clock()
         (await http.get(page)).raise_for_status()
         return clock() - began
 
-    async with durable.open_engine(small) as one, durable.open_engine(large) as other:
-        both = browser(one), browser(other)
+    async with AsyncExitStack() as stack:
+        engines = [await stack.enter_async_context(durable.open_engine(it)) for it in stores]
+        browsers = list(map(browser, engines))
         for page in PAGES:
             # By turns, as the machine's speed drifts.
-            rounds = [[await cost(http, page) for http in both] for _ in range(10)]
-            base, seconds = map(min, zip(*rounds, strict=True))
-            print(f"  {page}: {seconds * 1000:.1f} ms, {seconds / base:.1f}")
+            rounds = [[await cost(http, page) for http in browsers] for _ in range(10)]
+            *bases, seconds = map(min, zip(*rounds, strict=True))
+            ratios = ", ".join(f"{seconds / base:.1f}" for base in bases)
+            print(f"  {page}: {seconds * 1000:.1f} ms, {ratios}")
 
 
 async def share_of_counting(location, steps):
@@ -136,10 +139,10 @@ def main(size="1000000", url=None):
         for steps in (1, 5):
             share = trio.run(share_of_counting, fresh(), steps)
             print(f"Counting, in the CPU time of workflows of {steps} steps: {share:.1%}")
-        stores = filled(fresh(), SMALL), filled(fresh(), int(size))
-        print(f"A page from {int(size):,} executions, and its ratio to one from {SMALL:,}")
+        stores = [filled(fresh(), each) for each in (*SMALLER, int(size))]
+        print(f"A page from {int(size):,} executions, and its ratios to one from {SMALLER}")
         # With PostgreSQL much of the work is another process's.
-        trio.run(compare_pages, *stores, time.perf_counter if url else time.process_time)
+        trio.run(compare_pages, stores, time.perf_counter if url else time.process_time)
 
 
 if __name__ == "__main__":

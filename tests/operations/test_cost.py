@@ -8,7 +8,9 @@ import trio
 
 import trio_durable as durable
 from tests import shop
+from tests.benchmarks.listing import filled
 from trio_durable._inspect import history
+from trio_durable._stores.postgres.reader import PostgresReader
 from trio_durable._transitions import queries
 
 from .conftest import browser_of, link
@@ -114,3 +116,13 @@ async def test_schedules_come_in_pages(world, monkeypatch):
         attention = (await http.get("/")).text
         assert "Only the first 2" in attention and "No worker is up" in attention
         assert 'href="./schedules?after=every-a"><bdi>every-b' in attention
+
+
+async def test_a_search_makes_no_round_trip_for_each_record(postgres_url, monkeypatch):
+    trips, run = [], PostgresReader.run
+    monkeypatch.setattr(PostgresReader, "run", lambda *it: trips.append(it) or run(*it))
+    async with durable.open_engine(filled(postgres_url, 400)) as engine, browser_of(engine) as http:
+        for search in ("function=common", "finished_since=1d", "target=default&order=oldest"):
+            trips.clear()
+            assert "<bdi>n" in (await http.get(f"/executions?{search}")).text
+            assert len(trips) < 100

@@ -97,7 +97,7 @@ async def test_attention_says_when_it_stops_early(world, monkeypatch):
         for id in "def":
             await engine.start(id, shop.careless).target("nowhere")
         counts = await words(http, "/executions?function=careless")
-        assert "2+ queued" in counts and "2+ blocked" in counts and "0 resolved" in counts
+        assert "2+ queued" in counts and "3 blocked" in counts and "0 resolved" in counts
 
 
 async def test_an_agents_run_is_drawn_to_scale_and_its_text_reads_as_text(world):
@@ -357,3 +357,19 @@ async def test_events_read_as_fields_and_a_branch_of_one_call_takes_one_row(worl
         assert (await http.get(html.unescape(whole))).json()["<i>"] == "<i>" * 100
         assert re.findall(r'class="name depth-(\d)', page) == list("00011")
         assert page.count('id="branch-') == 1 and ">order=3<" in page
+
+
+async def test_work_that_a_deploy_left_behind_is_cancelled_without_the_new_versions(world):
+    async def body(ctx: durable.Context) -> None:
+        await ctx.run(day.search, "slow", 1000)
+
+    old, new = (durable.function(name="job", version=n)(body) for n in (1, 2))
+    async with world.engine([new], concurrency=1) as engine, browser_of(engine) as http:
+        for id, function in {"busy": new, "behind": old, "next": new}.items():
+            await engine.start(id, function)
+            await trio.sleep(1)
+        assert [each.id async for each in engine.executions(status="queued")] == ["behind", "next"]
+        confirm = (await http.get(link((await http.get("/failures")).text, r"e\w+-cancel"))).text
+        assert "1 execution asked to cancel" in (await go_ahead(http, confirm)).text
+        assert await (await engine.get("next")).status() == "queued"
+        assert "whole number" in (await http.get("/executions?version=v1")).text

@@ -106,6 +106,7 @@ def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
         click.option("--status", type=statuses),
         click.option("--function", help="Only those of the function with this name."),
+        click.option("--version", metavar="N", help="Only those on this version of it."),
         click.option("--target", help="Only those for this target."),
         click.option("--error", metavar="CLASS", help="Only those that this exception rejected."),
         click.option("--reason", metavar="TEXT", help="Only those whose block begins so."),

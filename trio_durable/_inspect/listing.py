@@ -132,16 +132,19 @@ def counts(reader: Reader, wanted: Filter) -> dict[Status, Count]:
     if others == Filter():
         return {status: Count(totals[status]) for status in Status}
     seen = Counter(it.status for it in find(reader, others, None, EXAMINED + 1, newest_first=True))
-    whole = seen.total() <= EXAMINED
-    # Two long lists with little in common are slow to join, so only the chosen status risks it.
-    return {
-        status: count_up_to(reader, attrs.evolve(wanted, status=status), EXAMINED)
-        if not whole
-        and seen[status] < EXAMINED
-        and (status is wanted.status or totals[status] <= _FEW)
-        else Count(min(seen[status], EXAMINED), whole)
-        for status in Status
-    }
+
+    def count_of(status: Status) -> Count:
+        if seen.total() <= EXAMINED or seen[status] >= EXAMINED:
+            return Count(min(seen[status], EXAMINED), exact=seen.total() <= EXAMINED)
+        if totals[status] <= _FEW:
+            few = find(reader, Filter(status=status), limit=_FEW) if totals[status] else []
+            return Count(sum(map(others.matches, few)))
+        # Two long lists with little in common are slow to join, so only the chosen status risks it.
+        if status is wanted.status:
+            return count_up_to(reader, wanted, EXAMINED)
+        return Count(seen[status], exact=False)
+
+    return {status: count_of(status) for status in Status}
 
 
 def count_up_to(reader: Reader, wanted: Filter, most: int) -> Count:
@@ -196,17 +199,22 @@ def trouble(reader: Reader, workers: Workers, seconds: float | None) -> dict[str
     def reason(it: Execution) -> str | None:
         return _END_OF_CLAUSE.split(it.blocked_reason or "", 1)[0][:100].strip() or None
 
+    def version(it: Execution) -> int | None:
+        # After a deploy, work for the new version shares the queue with what is left behind.
+        return it.version if workers.serve(it.route._replace(version=ANY_VERSION)) else None
+
     queued, running = (oldest(Filter(status=each)) for each in (Status.QUEUED, Status.RUNNING))
     ready = [*queued, *filter(workers.have_lost, running)]
     served = {route: workers.serve(route) for route in {each.route for each in ready}}
     unserved = [each for each in ready if not served[each.route]]
-    blocked, status = oldest(Filter(status=Status.BLOCKED)), attrgetter("status")
+    blocked = oldest(Filter(status=Status.BLOCKED))
+    status, target = attrgetter("status"), attrgetter("target")
     return {
         "rejected": _rejected(reader, reader.now - seconds if seconds else 0),
         "blocked": _grouped(reader, blocked, status=status, reason=reason),
         "retrying": _grouped(reader, oldest(Filter(retrying=True)), retrying=lambda it: True),
         "unserved": _grouped(
-            reader, unserved, len(queued) < EXAMINED, status=status, target=attrgetter("target")
+            reader, unserved, len(queued) < EXAMINED, status=status, target=target, version=version
         ),
     }
 

@@ -67,6 +67,12 @@ def read_filter(now: datetime, terms: Mapping[str, Any]) -> Filter:
             wanted[name] = read_time(term, now, name.replace("_", " ")).timestamp()
         elif name in ("roots", "retrying"):
             wanted[name] = True
+        elif name == "version":
+            if not re.fullmatch("[1-9][0-9]{0,17}", term):
+                raise ValueError(
+                    f"a version is a whole number from 1; got {term[:_LONGEST_TEXT]!r}"
+                )
+            wanted[name] = int(term)
         elif name == "status":
             wanted[name] = check_status(term)
         else:

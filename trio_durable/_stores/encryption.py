@@ -95,6 +95,9 @@ class DecryptingReader(Reader):
         execution = self._view.execution(id)
         return execution and self._revealed(execution)
 
+    def execution_many(self, ids: Sequence[str]) -> list[Execution | None]:
+        return [each and self._revealed(each) for each in self._view.execution_many(ids)]
+
     def select(self, selection: Selection) -> list[Execution]:
         return list(map(self._revealed, self._view.select(selection)))
 
@@ -203,6 +206,9 @@ class EncryptingTransaction(DecryptingReader, Transaction):
     def execution(self, id: str) -> Execution | None:
         execution = self.raw.execution(id)
         return execution and self._locked(execution)
+
+    def execution_many(self, ids: Sequence[str]) -> list[Execution | None]:
+        return [self.execution(id) for id in ids]
 
     def select(self, selection: Selection) -> list[Execution]:
         self.hand_down()

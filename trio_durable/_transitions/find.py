@@ -40,6 +40,7 @@ class Filter:
 
     status: Status | None = None
     function: str | None = None
+    version: int | None = None
     target: str | None = None
     # The name of the class that rejected them, and how the reason that blocks them begins.
     error: str | None = None
@@ -61,6 +62,7 @@ class Filter:
         return (
             self.status in (None, execution.status)
             and self.function in (None, execution.function)
+            and self.version in (None, execution.version)
             and self.target in (None, execution.target)
             and self.error in (None, execution.error)
             and (self.reason is None or (execution.blocked_reason or "").startswith(self.reason))
@@ -128,11 +130,11 @@ def find(
     if _is_impossible(filter):
         return []
     if filter.order == "creation":
-        joined = _join(reader, filter, after[1] if after else None, newest_first)
+        joined = _join(reader, filter, after[1] if after else None, limit, newest_first)
         return list(islice((each for each in joined if each and filter.matches(each)), limit))
     # The rival is shortest on the conditions that the walk doesn't narrow by.
     unordered = attrs.evolve(filter, finished_since=None, finished_until=None)
-    rival: _Candidates | None = _join(reader, filter, None, newest_first=False)
+    rival: _Candidates | None = _join(reader, filter, None, limit, newest_first=False)
     if filter.order == "id":
         walk = _by_id(reader, filter.prefix, after, limit, newest_first)
     else:
@@ -253,22 +255,42 @@ def _by_ending(
         at = min(at, after[1]) if backwards else max(at, after[1])
     while True:
         page = reader.scan(prefix, after=at or None, limit=size, backwards=backwards)
-        for at, id in page:
-            if not low <= at < high:
-                return
+        page = [(at, id) for at, id in page if low <= at < high]
+        records = reader.execution_many([id.decode(errors="replace") for _, id in page])
+        for (at, _), execution in zip(page, records, strict=True):
             # The id may have been reused since, or its purge put off.
-            execution = reader.execution(id.decode(errors="replace"))
             yield execution if execution and indexes.ending_of(execution) == at else None
         if len(page) < size:
             return
         size = min(size * 2, _LARGEST_FETCH)
 
 
-def _join(reader: Reader, filter: Filter, after: bytes | None, newest_first: bool) -> _Candidates:
-    """The executions that are in every list, and None for each round of seeks that found none."""
+def _join(
+    reader: Reader, filter: Filter, after: bytes | None, size: int, newest_first: bool
+) -> _Candidates:
+    """The executions that are in every list. Their records are fetched ``size`` or so at a time."""
     sign = -1 if newest_first else 1
+    members, size = _leapfrog(reader, filter, after, sign), min(size, _LARGEST_FETCH)
+    while batch := list(islice(members, size)):
+        ids = [member[1] for member in batch if member and isinstance(member[1], str)]
+        records = dict(zip(ids, reader.execution_many(ids), strict=True))
+        for member in batch:
+            if member is None:
+                yield None
+                continue
+            rank, found = member
+            it = records[found] if isinstance(found, str) else found
+            # The lists of a damaged record can't be worked out, so its entries outlive its purge.
+            yield it if it and sign * int.from_bytes(it.serial) == rank else None
+        size = min(size * 2, _LARGEST_FETCH)
+
+
+def _leapfrog(
+    reader: Reader, filter: Filter, after: bytes | None, sign: int
+) -> Iterator[_Member | None]:
+    """The members of every list, and None for each round of seeks that found none."""
     first, last = filter.serials()
-    rank, end = (-last, -first) if newest_first else (first, last)
+    rank, end = (-last, -first) if sign < 0 else (first, last)
     if after is not None:
         rank = max(rank, sign * int.from_bytes(after) + 1)
     lists = _lists(reader, filter, sign)
@@ -284,9 +306,7 @@ def _join(reader: Reader, filter: Filter, after: bytes | None, newest_first: boo
         if rank != start:
             yield None
             continue
-        execution = reader.execution(found) if isinstance(found, str) else found
-        # The lists of a damaged record can't be worked out, so its entries outlive its purge.
-        yield execution if execution and sign * int.from_bytes(execution.serial) == rank else None
+        yield rank, found
         rank += 1
 
 

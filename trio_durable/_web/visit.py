@@ -22,7 +22,7 @@ from .._operator.reasons import is_running, row_reason, schedule_trouble
 from .._operator.typed import write_tag
 from .._transitions.find import Filter
 
-_NAMES = ("status", "prefix", "function", "error", "target", "reason")
+_NAMES = ("status", "prefix", "function", "version", "error", "target", "reason")
 _TIMES = ("since", "until", "finished_since", "finished_until")
 _FLAGS = ("roots", "retrying", "finished")
 _MOST_DIGITS = 18
