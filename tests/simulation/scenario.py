@@ -35,5 +35,9 @@ class Scenario:
     async def drive(self):
         """Start its executions and give them their input, while the faults go on."""
 
+    def may_end_with(self, id, error):
+        """Whether this is one of its executions, and its code can raise that."""
+        return False
+
     async def judge(self):
         """Check what came of them. The simulation checks that each has finished and replays."""

@@ -142,6 +142,9 @@ class Simulation:
                 code = [fn for fn in self.functions if fn.name == each.function]
                 await replay(code, await handle.history())
             except Exception as error:
-                expect(is_expected(error), "it ends as its code says", each.id, error)
+                may_end_so = is_expected(error) or any(
+                    scenario.may_end_with(each.id, error) for scenario in self.scenarios
+                )
+                expect(may_end_so, "it ends as its code says", each.id, error)
         for scenario in self.scenarios:
             await scenario.judge()

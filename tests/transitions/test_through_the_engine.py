@@ -6,10 +6,11 @@ import random
 import trio
 
 import trio_durable as durable
-from tests.internals import claims, runtime_of, take_from_owner
+from tests.internals import Run, claims, runtime_of, signals, take_from_owner
 from tests.support import work
 from tests.world import crash
 from trio_durable._records.execution import Crashes
+from trio_durable._transitions.basics import enqueue
 
 from .support import items
 
@@ -96,17 +97,43 @@ async def test_a_killed_step_resumes_from_its_checkpoint_in_a_new_run(world):
     assert stream == [(0, 1, 1), (1, 1, 1), (2, 1, 2), (3, 1, 2)]
 
 
-async def test_a_crash_stops_a_suspect_that_was_claimed_again_before_its_trial(world, log):
-    def suspect(txn, id):
-        (execution := txn.execution(id)).crashes = Crashes(count=3)
+def make_suspect(world, id, crashes):
+    def change(txn):
+        (execution := txn.execution(id)).crashes = Crashes(crashes)
         txn.save(execution)
 
+    world.store.write(change)
+
+
+async def test_a_suspect_whose_suspension_is_called_off_still_has_its_slot(world, monkeypatch):
+    @durable.function
+    async def reader(ctx: durable.Context) -> int:
+        return await ctx.receive("numbers", int)
+
+    def suspend_too_late(run, suspend=Run.suspend):
+        world.store.write(lambda txn: signals.send(txn, run.execution.id, "numbers", b"1"))
+        suspend(run)
+
+    async with world.engine([reader]) as engine:
+        for id in ("first", "last"):
+            await engine.start(id, reader)
+        await trio.sleep(1)
+    for id, crashes in [("first", 3), ("last", 4)]:
+        world.store.write(lambda txn, id=id: enqueue(txn, txn.execution(id)))
+        make_suspect(world, id, crashes)
+    monkeypatch.setattr(Run, "suspend", suspend_too_late)
+    async with world.engine([reader], concurrency=1) as engine:
+        with trio.fail_after(600):
+            assert [await engine.run(id, reader) for id in ("first", "last")] == [1, 1]
+
+
+async def test_a_crash_stops_a_suspect_that_was_claimed_again_before_its_trial(world, log):
     async with world.engine([work], dependencies=[log], grace=0) as engine:
         for id in ("first", "second"):
             await engine.start(id, work, id, 3600)
             await trio.sleep(1)
     for id in ("first", "second"):
-        world.store.write(lambda txn, id=id: suspect(txn, id))
+        make_suspect(world, id, 3)
     log.begun.clear()
     with trio.fail_after(600):
         async with world.engine([work], dependencies=[log]) as engine:

@@ -21,3 +21,9 @@ class AsyncioTasks(Scenario):
             await trio.sleep(self.random.uniform(0, 3))
             with contextlib.suppress(durable.Conflict):
                 await persist(lambda: self.client.cancel("asyncio"))
+
+    def may_end_with(self, id, error):
+        """A task that is left when the body ends may fail while it is cancelled."""
+        if isinstance(error, ExceptionGroup):
+            return all(self.may_end_with(id, each) for each in error.exceptions)
+        return id == "asyncio" and isinstance(error, OSError)
