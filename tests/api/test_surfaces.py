@@ -114,6 +114,9 @@ async def day(surface, location):
         deployed["reference"] = "new"
         await calls.resume("good")
         await reaches("good", "blocked")
+        [blocked] = await calls.executions(version=1, reason="")
+        assert await calls.executions(reason=blocked.blocked_reason) == [blocked]
+        assert await calls.executions(version=2) == await calls.executions(reason="other") == []
         await calls.resume("good", trust_history=True)
         assert await calls.result("good") == "acme old x2"
 

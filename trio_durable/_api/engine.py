@@ -12,7 +12,7 @@ import cattrs
 import trio
 from msgspec.structs import replace
 
-from .._checks import Duration, check_duration, check_name, check_time, shown
+from .._checks import Duration, check_count, check_duration, check_name, check_time, shown
 from .._commit.writer import open_writer
 from .._errors import LimitExceeded
 from .._functions.function import AnyFunction, Function, Loop
@@ -53,10 +53,14 @@ class Filters(TypedDict, total=False):
     """They have this status."""
     function: AnyFunction | str | None
     """They run this function."""
+    version: int | None
+    """They run this version of their function."""
     target: str | None
     """They have this target."""
     error: type[BaseException] | str | None
     """This very class rejected them, and not a subclass. Its name, without its module, will do."""
+    reason: str | None
+    """They are blocked, for a reason that begins with this."""
     prefix: str
     """Their ids begin with this."""
     tags: Mapping[str, str] | None
@@ -99,6 +103,12 @@ def _check_filter(name: str, value: Any) -> object:
             return value.__qualname__.rpartition("<locals>.")[2]
         case "target" | "error":
             return check_name(value, name)
+        case "version":
+            return check_count(value, name)
+        case "reason":
+            if not isinstance(value, str):
+                raise TypeError(f"reason must be how a blocked_reason begins, got {shown(value)}")
+            return value
         case "prefix":
             return value and check_name(value, "a prefix")
         case "tags":
