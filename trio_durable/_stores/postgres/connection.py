@@ -5,8 +5,8 @@ named, and no setting outlasts its transaction.
 
 This drives libpq's pipeline itself, through `psycopg.pq`, to decide where the Syncs go. The
 server's idle timeout runs only after a Sync, so a process that froze halfway through sending a
-batch would keep its locks for ever unless one followed every message. But each costs both sides
-system calls, so a batch that is sent by one, and can't stop halfway, has a Sync at its end only.
+batch would keep its locks for ever unless one came before each packet's worth. But each costs both
+sides system calls, so there is none while no lock is held, or before a COMMIT.
 """
 
 import os
@@ -15,7 +15,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -33,7 +33,6 @@ Parameter = bytes | str | int | float | None
 # SQL, then its parameters. Casts give the types: int is int8, and float is float8.
 Statement = tuple[str, *tuple[Parameter, ...]]
 Rows = list[tuple[Any, ...]]
-_Encoded = tuple[bytes, list[bytes | None]]
 
 COMMIT: Statement = ("COMMIT",)
 ROLLBACK: Statement = ("ROLLBACK",)
@@ -179,13 +178,11 @@ def int8s(values: Iterable[int]) -> bytes:
 
 
 def _binary(value: Parameter) -> bytes | None:
+    if value is None or isinstance(value, bytes):
+        return value
     if isinstance(value, str):
         return value.encode()
-    if isinstance(value, int):
-        return _INT8(value)
-    if isinstance(value, float):
-        return _FLOAT8(value)
-    return value
+    return _INT8(value) if isinstance(value, int) else _FLOAT8(value)
 
 
 class _Utf8(Loader):
@@ -261,7 +258,7 @@ class Connection:
             if self.closed:
                 raise Fault("Lost the connection to PostgreSQL.")
             try:
-                results = self._exchange(encoded[:needed], encoded[needed:])
+                results = self._exchange(encoded, needed)
             except (psycopg.Error, OSError, StoreError) as error:
                 reason = self._redact(str(error))
             except BaseException:
@@ -272,16 +269,22 @@ class Connection:
             self.close()
         raise Fault(f"Lost the connection to PostgreSQL: {reason}")
 
-    def _exchange(self, statements: Sequence[_Encoded], hints: Sequence[_Encoded]) -> list[Any]:
+    def _exchange(
+        self, statements: list[tuple[bytes, list[bytes | None]]], needed: int
+    ) -> list[Any]:
         pgconn = self._pgconn
         unsynced = syncs = 0
         # For each result to come, whether it is only that of parsing.
         parsing: list[bool] = []
-        for sql, values in statements:
+        # A transaction's first statement follows BEGIN and its settings.
+        lockless = 0 if self.in_transaction else 3
+        for place, (sql, values) in enumerate(statements):
             formats = [pq.Format.BINARY] * len(values)
-            size = _STATEMENT_OVERHEAD + len(sql)
-            size += sum([_VALUE_OVERHEAD + len(value or b"") for value in values])
-            if unsynced and unsynced + size > _PACKET_BYTES:
+            size = 0
+            if lockless <= place < needed and sql != b"COMMIT":
+                size = _STATEMENT_OVERHEAD + len(sql)
+                size += sum([_VALUE_OVERHEAD + len(value or b"") for value in values])
+            if size and unsynced and unsynced + size > _PACKET_BYTES:
                 pgconn.pipeline_sync()
                 unsynced, syncs = 0, syncs + 1
             if size > _PACKET_BYTES and values:
@@ -293,11 +296,8 @@ class Connection:
             else:
                 pgconn.send_query_params(sql, values, None, formats, 1)
                 parsing.append(False)
-            unsynced += size
-        # No lock is held by now, and a pooler could take the session away at a Sync.
-        for sql, values in hints:
-            pgconn.send_query_params(sql, values, None, [pq.Format.BINARY] * len(values), 1)
-            parsing.append(False)
+            # The statements before the first lock may have filled a packet.
+            unsynced += size or _PACKET_BYTES
         pgconn.pipeline_sync()
         results = zip(parsing, self._receive(syncs + 1), strict=True)
         return [it for parsed, it in results if not parsed or it.status != pq.ExecStatus.COMMAND_OK]

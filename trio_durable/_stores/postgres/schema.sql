@@ -141,6 +141,7 @@ CREATE FUNCTION unchanged(
     targets text[], functions text[], versions int8[], empty_since text
 ) RETURNS bool LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM pg_advisory_xact_lock_shared(space::int4, -2);
     LOCK TABLE executions, contents IN ROW EXCLUSIVE MODE;
     IF names <> '{}' THEN
         PERFORM FROM unnest(names) name WHERE NOT pg_try_advisory_xact_lock(space::int4, name::int4);

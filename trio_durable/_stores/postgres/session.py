@@ -22,6 +22,7 @@ from ..._records.execution import Route
 from ...scheduling._policy import PRIORITIES
 from .connection import (
     CANCELLED,
+    COMMIT,
     LOCK_TIMEOUT,
     Connection,
     Fault,
@@ -317,6 +318,8 @@ class Session:
             if self.begun:
                 return self.connection.run(*statements)
             self.begun = True
+            if COMMIT in statements:  # Then `unchanged` joins the writers.
+                return self.connector.begin(self.connection, WRITING, *statements)
             entry = (_EXCLUDE_WRITERS if self.alone else _JOIN_WRITERS, self.space)
             return self.connector.begin(self.connection, WRITING, entry, *statements)[1:]
         except Fault as fault:
