@@ -11,7 +11,7 @@ from trio_durable._records.execution import Status
 from trio_durable._transitions import activity
 from trio_durable._transitions.purge import purge
 
-from .test_conformance import add, increment, put, queues, sample
+from .test_conformance import WAIT, add, increment, put, queues, sample
 
 PARTS = (keys.REPLY, keys.MAIL, keys.CLEANUP, keys.WAITS, keys.STREAM)
 
@@ -105,6 +105,33 @@ async def test_a_wide_cancel_is_batched_and_lets_other_work_through(
         assert await urgent.result() == 1
         await until_all_are("cancelled")
         assert postgres_proxy.round_trips - before <= 200
+
+
+async def test_one_look_serves_all_who_wait_though_news_is_lost(counted, postgres_url, monkeypatch):
+    from trio_durable._stores.postgres import PostgresStore
+    from trio_durable._stores.postgres.reader import PostgresReader
+
+    async def until_it_is_cancelled(handle):
+        with pytest.raises(durable.ExecutionCancelled):
+            await handle.result()
+
+    def counting(reader, ids, look=PostgresReader.execution_many):
+        looks.append(len(ids))
+        return look(reader, ids)
+
+    looks = []
+    monkeypatch.setattr(PostgresStore, "poll_interval", 0.05)
+    monkeypatch.setattr(PostgresStore, "listen", lambda store, callback: None)
+    monkeypatch.setattr(PostgresReader, "execution_many", counting)
+    async with durable.open_engine(counted) as engine, trio.open_nursery() as nursery:
+        for n in range(20):
+            nursery.start_soon(until_it_is_cancelled, await engine.start(str(n), "elsewhere"))
+        with trio.fail_after(WAIT):
+            while looks[-3:] != [20] * 3:
+                await trio.sleep(0.01)
+        async with durable.open_engine(postgres_url) as other:
+            for n in range(20):
+                await other.cancel(str(n))
 
 
 def test_a_read_of_one_query_is_one_round_trip(proxied, postgres_proxy):

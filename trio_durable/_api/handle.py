@@ -77,7 +77,7 @@ class Reference:
 
     async def result(self, watch: Watch, *, look_first: bool) -> Any:
         """Wait for its end. The watch must be older than any look at the store."""
-        batcher = self.runtime.batcher
+        batcher, watch.end_of = self.runtime.batcher, self._serial
         if look_first and not batcher.store.local:
             await self._wait_while_it_runs_here(watch)
         outcome = watch.finishes.get(self._serial)

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 import trio
 
 from .._commit.batcher import Batcher
+from .._commit.watches import wake_ended
 from .._commit.writer import Writer
 from .._errors import StoreError
 from .._inspect import observing
@@ -109,12 +110,14 @@ class Runtime:
     async def _do_chores(self) -> None:
         """Look for lost news and overdue waits, until the batcher has had its last answer."""
         with self._chores:
-            while True:
-                await trio.sleep(self.batcher.writer.poll_interval)
-                self.batcher.check_waits()
-                self.batcher.watches.poll(self._runs_here)
-                if self.worker is not None:
-                    self.worker.sweeper.poll()
+            async with trio.open_nursery() as looks:
+                while True:
+                    await trio.sleep(self.batcher.writer.poll_interval)
+                    self.batcher.check_waits()
+                    if awaiting := self.batcher.watches.poll(self._runs_here):
+                        looks.start_soon(wake_ended, awaiting, self.batcher.peek)
+                    if self.worker is not None:
+                        self.worker.sweeper.poll()
 
     def _runs_here(self, id: str) -> bool:
         return self.worker is not None and self.worker.holds(id)

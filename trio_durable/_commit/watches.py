@@ -1,30 +1,38 @@
 """Callers that wait for news of an execution."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 
 import trio
 
+from .._errors import StoreError
+from .._records.execution import FINAL, Execution, Status
 from .._records.requests import Finish
-from .._stores.interface import topic_of
+from .._stores.interface import Reader, topic_of
 
 # News is rarely lost, so however many wait, a poll looks at only so many.
 _TOPICS_PER_POLL = 100
+_STOPPED = FINAL | {Status.BLOCKED}
+
+_Found = list[Execution | None]
+_Query = Callable[[Reader], _Found]
 
 
 class Watch:
     """Enter it before reading the store, so that no news falls between the read and the wait."""
 
-    __slots__ = ("_news", "_topic", "_watches", "error", "finishes", "id")
+    __slots__ = ("_news", "_topic", "_watches", "end_of", "error", "finishes", "id")
 
     def __init__(self, watches: "Watches", id: str) -> None:
         self.id = id
         # The ends that this engine saw at first hand, which spare the caller a read. They are by
         # serial, as the id may pass to another execution during the wait.
         self.finishes: dict[bytes, Finish] = {}
-        # Why this engine can't record the execution's progress.
+        # Why this engine can't record the execution's progress, or look at it.
         self.error: Exception | None = None
+        # The serial of the execution, if only its end or its blocking is awaited.
+        self.end_of: bytes | None = None
         self._watches = watches
         self._topic = topic_of(id)
         self._news = trio.Event()
@@ -77,10 +85,36 @@ class Watches:
             watch.wake()
         return watchers
 
-    def poll(self, runs_here: Callable[[str], bool]) -> None:
-        """Have those look again that have gone longest without, unless they'll hear first hand."""
+    def poll(self, runs_here: Callable[[str], bool]) -> list[Watch]:
+        """Have those look again that have gone longest without, unless they'll hear first hand.
+
+        Those that await an end are given instead, so that `wake_ended` can look for them all.
+        """
+        awaiting = []
         for topic in list(islice(self.by_topic, _TOPICS_PER_POLL)):
             self.by_topic.move_to_end(topic)
             for watch in self.by_topic[topic]:
-                if not runs_here(watch.id):
+                if runs_here(watch.id):
+                    continue
+                if watch.end_of is None:
                     watch.wake()
+                else:
+                    awaiting.append(watch)
+        return awaiting
+
+
+async def wake_ended(watches: list[Watch], read: Callable[[_Query], Awaitable[_Found]]) -> None:
+    """Wake each of these, unless one read shows that its execution is still going."""
+    ids = list({watch.id for watch in watches})
+    going: set[bytes] = set()
+    try:
+        found = await read(lambda reader: reader.execution_many(ids))
+        going = {each.serial for each in found if each and each.status not in _STOPPED}
+    except trio.ClosedResourceError:
+        return  # Closing has woken them.
+    except StoreError as error:
+        for watch in watches:
+            watch.error = error  # Or its own look would wait as long again.
+    for watch in watches:
+        if watch.end_of not in going:
+            watch.wake()
