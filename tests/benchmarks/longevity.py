@@ -1,4 +1,4 @@
-"""What waiting executions and old ones cost: in memory, at opening, on the disk and on screen."""
+"""What waiting executions and old ones cost: in memory, at opening and on the disk."""
 
 import gc
 import statistics
@@ -6,37 +6,24 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
 import trio
 
 import trio_durable as durable
-from trio_durable.web import create_app
 
 from .support import anonymous_megabytes, chain, each, seconds, until_count, waiter
 
-PAGES = {
-    "the list": "/",
-    "a search by function": "/?function=waiter",
-    "a search by a rare tag and a common status": "/?tag=tenant=rare&status=suspended",
-    "a search by prefix": "/?prefix=w",
-    "what needs attention": "/attention",
-    "the page of the long execution": "/execution?id=long",
-}
-
 
 async def fill(store, count):
-    async with durable.open_engine(store, [waiter, chain], linger=0) as engine:
+    async with durable.open_engine(store, [waiter], linger=0) as engine:
         gc.collect()
         before = anonymous_megabytes()
         await each(count, lambda n: engine.start(f"w{n}", waiter), at_once=200)
-        await engine.start("tagged", waiter).tags(tenant="rare")
-        await until_count(engine, "suspended", count + 1)
+        await until_count(engine, "suspended", count)
         gc.collect()
         added, cpu = anonymous_megabytes() - before, time.process_time()
         await trio.sleep(3)
         idle = (time.process_time() - cpu) / 3
         print(f"  {count:,} suspended: {added:.1f} MB more anonymous memory, {idle:.2%} idle CPU")
-        await engine.run("long", chain, count, True)
 
 
 async def visit(store, round):
@@ -49,12 +36,6 @@ async def visit(store, round):
             await (await engine.get(id)).result()
 
         costs["waking one"] = await seconds(wake(f"w{round}"))
-        transport = httpx.ASGITransport(create_app(engine, authorize=lambda _: True))
-        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
-            for name, path in PAGES.items():
-                began = time.perf_counter()
-                (await http.get(path)).raise_for_status()
-                costs[name] = time.perf_counter() - began
     return costs
 
 
@@ -72,7 +53,7 @@ async def churn(store):
 
 
 def main():
-    print("100,000 executions, and one of 100,000 calls, beside 1,000 of each")
+    print("100,000 suspended executions, beside 1,000")
     with tempfile.TemporaryDirectory() as directory:
         stores = {count: f"{directory}/{count}" for count in (1000, 100_000)}
         for count, store in stores.items():

@@ -30,7 +30,8 @@ functions = [compute, hang, waiter]
 
 
 def pool(store, size):
-    return durable.open_worker_pool(store, f"{__name__}:functions", size=size, linger=0, grace=0)
+    options = {"size": size, "concurrency": 10, "linger": 0, "grace": 0}
+    return durable.open_worker_pool(store, f"{__name__}:functions", **options)
 
 
 def cpu_seconds(pid):

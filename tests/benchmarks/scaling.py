@@ -79,8 +79,8 @@ def growth(prepare, n, *, memory):
 
 
 def main():
-    print("The cost of ten times as much, in time (median of 5) and in Python's peak memory")
+    print("The cost of ten times as much, in time (median of 3) and in Python's peak memory")
     for prepare, n in SIZES.items():
-        time = statistics.median(growth(prepare, n, memory=False) for _ in range(5))
+        time = statistics.median(growth(prepare, n, memory=False) for _ in range(3))
         memory = growth(prepare, n, memory=True)
         print(f"  {prepare.__name__.replace('_', ' ')}, from {n:,}: {time:.1f} and {memory:.1f}")
