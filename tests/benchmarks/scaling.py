@@ -1,4 +1,7 @@
-"""Ten times the job should cost at most twelve times the time and the memory."""
+"""Ten times the job should cost at most twelve times the time and the memory.
+
+Name some of the jobs to run only those.
+"""
 
 import gc
 import statistics
@@ -78,9 +81,11 @@ def growth(prepare, n, *, memory):
     return large / small
 
 
-def main():
+def main(*jobs):
     print("The cost of ten times as much, in time (median of 3) and in Python's peak memory")
     for prepare, n in SIZES.items():
+        if jobs and prepare.__name__ not in jobs:
+            continue
         time = statistics.median(growth(prepare, n, memory=False) for _ in range(3))
         memory = growth(prepare, n, memory=True)
         print(f"  {prepare.__name__.replace('_', ' ')}, from {n:,}: {time:.1f} and {memory:.1f}")
