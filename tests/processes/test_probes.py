@@ -52,7 +52,11 @@ async def departure(ctx: durable.Context) -> None:
     ctx.logger.warning("about to go")
     await ctx.run(leave)
 
-functions = [freeze, linger, departure, flags]
+@durable.function
+def refuse(text: str) -> None:
+    raise ValueError(text)
+
+functions = [freeze, linger, departure, flags, refuse]
 """
 
 # The worker's command, with half a minute made short.
@@ -177,6 +181,19 @@ def test_each_line_is_logged_once_however_logging_is_set_up(folder, set_up):
         log = process.stdout.read()
     lines = "ready", "about to go", "leave for acme", "is blocked"
     assert [log.count(words) for words in lines] == [1] * 4, log
+
+
+def test_the_log_spells_out_what_a_terminal_would_obey(folder):
+    with (
+        durable.connect(folder / "state") as client,
+        running(*COMMAND, *WORKER, cwd=folder) as process,
+    ):
+        client.start("it", "refuse", "\x1b[31m\rvoil\xe0\x9b")
+        until(lambda: client.status("it") == "rejected")
+        process.terminate()
+        log = process.stdout.read()
+    assert "\nValueError: \\x1b[31m\\rvoil\xe0\\x9b\n" in log
+    assert "\x1b" not in log
 
 
 def test_a_pool_has_its_parents_interpreter_flags(folder):

@@ -16,6 +16,7 @@ import trio
 from .._api.engine import Engine, open_engine, runtime_of
 from .._checks import check_count, check_name, shown
 from .._functions.function import AnyFunction, Function, Loop
+from .._operator.text import printable
 from .._processes.loading import (
     LoadError,
     importable,
@@ -214,11 +215,18 @@ async def _open_on_asyncio(
 # The worker's life.
 
 
+class _PrintableFormatter(logging.Formatter):
+    """An exception's message may quote users' text, which a terminal must not obey."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
 def log_to_stderr() -> None:
     """Show the library's log, and send to stderr each line that the user's set-up doesn't take."""
     # Unlike a handler on the root, this repeats no line, and doesn't disarm a later `basicConfig`.
     logging.lastResort = handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
     if not logger.hasHandlers() and logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     # `dictConfig` disables the loggers that exist already, as ours always do in a worker.
