@@ -252,7 +252,8 @@ def serve(settings: WorkerSettings, beside: Callable[[Engine], Awaitable[object]
             ) as engine:
                 runtime_of(engine).options.signalled = lambda: stop.requested
                 stop.work_began = True
-                await stop.cancels(beside, engine)
-                await stop.event.wait()
+                with stop.scope:
+                    await beside(engine)
+                    await trio.sleep_forever()
 
     run_until_signalled(work, settings["grace"])

@@ -14,9 +14,8 @@ import trio
 from .._api.engine import Engine, open_engine
 from .._checks import Duration, check_count
 from .._functions.function import Loop
-from .._processes.child import ParentLink, refuse_during_import
-from .._processes.stopping import EXIT_SECONDS, run_until_signalled
-from .._processes.supervisor import Supervisor
+from .._processes.stopping import EXIT_SECONDS, Stop, run_until_signalled
+from .._processes.supervisor import ParentLink, Supervisor, refuse_during_import
 from .._stores.location import Location
 from .probes import Probes, Pulse, pulse_of
 from .serving import WorkerSettings, check_settings, log_to_stderr, serve
@@ -116,10 +115,8 @@ def run_worker(store: Location, functions: str, prepare: str | None = None, **op
         else:
             log_to_stderr()
             # The workers have their own deadline, and this process must be there to enforce it.
-            run_until_signalled(
-                lambda stop: stop.cancels(_keep_pool, settings, probes, ready),
-                settings["grace"] + EXIT_SECONDS,
-            )
+            keep = functools.partial(_keep_pool, settings, probes, ready)
+            run_until_signalled(keep, settings["grace"] + EXIT_SECONDS)
 
 
 async def _work_alone(probes: Probes | None, ready: str, engine: Engine) -> None:
@@ -129,9 +126,12 @@ async def _work_alone(probes: Probes | None, ready: str, engine: Engine) -> None
             await probes.follow(os.getpid(), functools.partial(pulse_of, engine))
 
 
-async def _keep_pool(settings: WorkerSettings, probes: Probes | None, ready: str) -> None:
+async def _keep_pool(
+    settings: WorkerSettings, probes: Probes | None, ready: str, stop: Stop
+) -> None:
     attend = {} if probes is None else {"attend": functools.partial(_take_pulses, probes)}
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(stop.scope)
         await stack.enter_async_context(
             _supervisor(settings, **attend).running(settings["processes"])
         )

@@ -35,26 +35,15 @@ class Stop:
     def __init__(self) -> None:
         self.requested = False
         self.event = trio.Event()
+        # For the work to enter, around whatever the request is to cancel.
+        self.scope = trio.CancelScope()
         # Set by the work once it runs the user's code, which may leave threads behind.
         self.work_began = False
 
-    async def cancels(self, fn: Callable[..., Awaitable[object]], *args: object) -> None:
-        """Await ``fn(*args)``, and cancel it at the request. Its error comes out as itself."""
-
-        async def cancel_at_request() -> None:
-            await self.event.wait()
-            nursery.cancel_scope.cancel()
-
-        failure = None
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(cancel_at_request)
-            try:
-                await fn(*args)
-            except Exception as error:
-                failure = error
-            nursery.cancel_scope.cancel()
-        if failure is not None:
-            raise failure
+    def deliver(self) -> None:
+        """Tell the tasks."""
+        self.event.set()
+        self.scope.cancel()
 
 
 def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float) -> None:
@@ -79,7 +68,7 @@ def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float)
             stop.requested = True
             deadline.begin()
             with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(stop.event.set)
+                token.run_sync_soon(stop.deliver)
 
         for number in _SIGNALS:
             signal.signal(number, on_signal)

@@ -1,10 +1,16 @@
-"""Keeping a number of child processes alive."""
+"""Keeping a number of child processes alive.
+
+Both ends of a child's start are here: the supervisor sends orders, and the child reports whether it
+could begin.
+"""
 
 import contextlib
 import json
 import logging
 import os
+import pkgutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,8 +22,8 @@ from trio.lowlevel import enable_ki_protection
 
 from .._backoff import Backoff
 from .._errors import DurableError, StoreError
-from . import child, watchdog
-from .loading import LoadError
+from . import watchdog
+from .loading import LoadError, importing, users_traceback
 from .stopping import EXIT_SECONDS
 
 logger = logging.getLogger("trio_durable")
@@ -32,6 +38,68 @@ START_LIMIT_SECONDS = 600
 # worker is stuck in the kernel.
 _SPARE_SECONDS = 1
 _KILL_SECONDS = 5
+
+
+# The child's end.
+
+# The orders come through stdin, because a command line would show passwords and keys to anyone.
+# If there are none, the supervisor died before it could send them.
+_BOOTSTRAP = (
+    "import json, sys; orders = json.loads(sys.stdin.readline() or sys.exit(1)); "
+    f"sys.path[:] = orders['path']; from {__name__} import obey; obey(orders)"
+)
+
+# True while this process is a supervised one that has yet to report.
+_starting = False
+
+
+class ParentLink:
+    """A child's connection to its supervisor, which is the child's to use after `report_ready`."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.socket = socket.socket(fileno=descriptor)
+        self.socket.set_inheritable(False)
+
+    def report_ready(self) -> None:
+        """Say that the work has begun."""
+        self._report(None)
+
+    def report_failure(self, error: Exception) -> None:
+        """Say why the work can't begin."""
+        text = str(error) if isinstance(error, DurableError) else users_traceback(error)
+        self._report({"store": isinstance(error, StoreError), "message": text})
+
+    def _report(self, problem: object) -> None:
+        global _starting
+        _starting = False
+        self.socket.sendall(json.dumps(problem).encode() + b"\n")
+
+
+def obey(orders: dict[str, Any]) -> None:
+    """Call the function that the orders name, with their settings and the `ParentLink`."""
+    global _starting
+    _starting = True
+    parent = ParentLink(int(sys.argv.pop()))
+    with parent.socket:
+        try:
+            pkgutil.resolve_name(orders["entry"])(orders["settings"], parent)
+        except Exception as error:
+            if not _starting:
+                raise
+            parent.report_failure(error)
+            sys.exit(1)
+
+
+def refuse_during_import(what: str) -> None:
+    """Stop a script with no main guard from starting processes without end."""
+    if _starting and importing:
+        raise LoadError(
+            f"the module opens {what} as it is imported, and each worker imports it; put "
+            "that under `if __name__ == '__main__':`"
+        )
+
+
+# The supervisor's end.
 
 #: Talks to a process that has started, over its socket. It returns when it has no more use for it.
 Attend: TypeAlias = Callable[[trio.Process, trio.SocketStream], Awaitable[object]]
@@ -52,7 +120,7 @@ class Supervisor:
 
     def __init__(
         self,
-        entry: Callable[[Any, child.ParentLink], None],
+        entry: Callable[[Any, ParentLink], None],
         settings: object,
         *,
         grace: float,
@@ -140,7 +208,7 @@ class Supervisor:
             await trio.sleep(backoff.next())
 
     async def _run_one(self, on_started: Callable[[], None]) -> DurableError | None:
-        """See one process through its life. Gives the reason if it couldn't start."""
+        """Take one process through its life. Gives the reason if it couldn't start."""
         try:
             process, connection = await self._spawn()
         except OSError as error:
@@ -174,7 +242,7 @@ class Supervisor:
                     sys.executable,
                     *_interpreter_flags(),
                     "-c",
-                    child.BOOTSTRAP,
+                    _BOOTSTRAP,
                     str(theirs.fileno()),
                 ],
                 stdin=subprocess.PIPE,

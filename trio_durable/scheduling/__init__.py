@@ -3,11 +3,19 @@
 from ._channel import ChannelStatistics, ReceiveChannel, SendChannel, open_channel
 from ._distributed.dispatch import WorkerDied
 from ._distributed.scheduler import ProcessScheduler, open_process_scheduler
-from ._effects import current_arena, current_job, gather, race, yield_every, yield_now
 from ._job import Job, JobCancelled, JobEvent, JobStatus, PriorityStatistics, SchedulerStatistics
 from ._limiter import PriorityLimiter
 from ._memory import Arena, ArenaFull, Pool, PoolStatistics
-from ._scheduler import Scheduler, open_scheduler
+from ._scheduler import (
+    Scheduler,
+    current_arena,
+    current_job,
+    gather,
+    open_scheduler,
+    race,
+    yield_every,
+    yield_now,
+)
 from ._slot import Slot, open_slot
 
 __all__ = [

@@ -5,6 +5,8 @@ from types import TracebackType
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._errors import leaves
+
 
 class QuietNursery:
     """Failures of children come in a group. The body's own, or a cancellation, comes as itself."""
@@ -39,13 +41,9 @@ class QuietNursery:
 
 
 def _leaf_ids(error: BaseException) -> set[int]:
-    if isinstance(error, BaseExceptionGroup):
-        return set().union(*map(_leaf_ids, error.exceptions))
-    return {id(error)}
+    return set(map(id, leaves(error)))
 
 
 def is_cancellation(error: BaseException) -> bool:
     """Whether ``error`` is :exc:`trio.Cancelled`, or a group of nothing else."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(is_cancellation, error.exceptions))
-    return isinstance(error, trio.Cancelled)
+    return all(isinstance(each, trio.Cancelled) for each in leaves(error))

@@ -18,6 +18,8 @@ import time
 import weakref
 from typing import Self
 
+from .._backoff import Backoff
+
 #: How long to wait for a process that holds the lock, which it needs for microseconds.
 LOCK_SECONDS = 10
 
@@ -109,7 +111,7 @@ class Top:
             _process.mutex.release()
 
     def _lock(self) -> None:
-        deadline, pause = time.monotonic() + LOCK_SECONDS, 1e-5
+        deadline, backoff = time.monotonic() + LOCK_SECONDS, Backoff(1e-5, 0.002)
         while True:
             try:
                 fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -119,8 +121,7 @@ class Top:
                         f"another process has had this arena locked for {LOCK_SECONDS} s, so it "
                         "must be stopped or in a debugger: resume it or end it"
                     ) from None
-                time.sleep(pause)
-                pause = min(2 * pause, 0.002)
+                time.sleep(backoff.next())
             else:
                 return
 

@@ -45,7 +45,7 @@ from .locks import (
     wait_until,
 )
 from .neighbours import PROCESSES, Presence
-from .transaction import Cache, LmdbTransaction
+from .transaction import LmdbTransaction, WriteCache
 
 _logger = logging.getLogger("trio_durable")
 
@@ -188,7 +188,9 @@ class Directory:
             with self.write_transaction() as txn:
                 _regroup_records(txn)
                 # No process has data of an older format open by now, so every worker is dead.
-                view = LmdbTransaction(txn, path, time.time(), Tickets(), Cache(), lambda _: False)
+                view = LmdbTransaction(
+                    txn, path, time.time(), Tickets(), WriteCache(), lambda _: False
+                )
                 upgrades.upgrade(
                     view, found, cipher=cipher, spill=view.spill, store=f"the store at {path}"
                 )

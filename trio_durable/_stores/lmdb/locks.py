@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..._backoff import Backoff
 from ..interface import Unavailable
 from .datafile import last_commit
 
@@ -33,8 +34,6 @@ _LINUX_FLOCK = struct.Struct("hhqqi4x")
 _HEAD = struct.Struct("=8x 32s Q 16x 32s")
 _COMMIT = struct.Struct("=Q")
 _COMMIT_OFFSET = 40
-
-_LONGEST_PAUSE = 0.05
 
 # A forked child shares each descriptor's lock, and would keep it alive after its parent's death.
 _private: set[int] = set()
@@ -82,13 +81,11 @@ def try_flock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     """Poll a condition, and say whether it came true in time."""
-    deadline = time.monotonic() + seconds
-    pause = 0.001
+    deadline, backoff = time.monotonic() + seconds, Backoff(0.001, 0.05)
     while not condition():
         if time.monotonic() >= deadline:
             return False
-        time.sleep(pause)
-        pause = min(pause * 2, _LONGEST_PAUSE)
+        time.sleep(backoff.next())
     return True
 
 

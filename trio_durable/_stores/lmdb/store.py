@@ -19,7 +19,7 @@ from .directory import Directory, back_up_older
 from .failures import displaced, explain, forked, is_lack_of_room
 from .neighbours import WORKERS, Announcer, Watcher, live_listeners
 from .reader import LmdbReader
-from .transaction import Cache, LmdbTransaction
+from .transaction import LmdbTransaction, WriteCache
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class LmdbStore(Store):
         self._pid = os.getpid()
         self._closed = False
         self._tickets = Tickets()
-        self._cache = Cache()
+        self._cache = WriteCache()
         self._commits = 0
         # The last commit of `_free_recent_pages`, which can't help again until another follows.
         self._freed_at = -1
@@ -222,7 +222,7 @@ class LmdbStore(Store):
             self._check_in_place()
             number = txn.id()
             if self._cache.commit != number - 1:
-                self._cache = Cache()
+                self._cache = WriteCache()
             # The transaction changes the cache as it goes, so only a commit makes it good again.
             self._cache.commit = -1
             transaction = LmdbTransaction(

@@ -27,7 +27,7 @@ _MAX_CACHED = 16_384
 _QUEUED = Status.QUEUED
 
 
-class Cache:
+class WriteCache:
     """What most writes read, as of one commit: good until another process commits."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class LmdbTransaction(Transaction):
         path: Path,
         now: float,
         tickets: Tickets,
-        cache: Cache,
+        cache: WriteCache,
         is_alive: Callable[[str], bool],
     ) -> None:
         super().__init__(now, tickets)

@@ -21,7 +21,16 @@ from ..._errors import DurableError, SerializationError
 from .._job import Job, JobEvent, JobStatus, JobTable, SchedulerStatistics, add_statistics
 from .._policy import PRIORITIES, Policy, WaitQueue
 from . import protocol
-from .protocol import Changed, EncodedCall, Ended, Functions, Listed, Report, StartJob, Wakeup
+from .protocol import (
+    Changed,
+    EncodedCall,
+    Ended,
+    Functions,
+    ListedFunction,
+    Report,
+    StartJob,
+    Wakeup,
+)
 
 T = TypeVar("T")
 logger = logging.getLogger("trio_durable.scheduling")
@@ -237,7 +246,7 @@ class Dispatcher:
         self._async_backlog: WaitQueue[RemoteJob[Any]] = WaitQueue(policy)
         self._plain_backlog: WaitQueue[RemoteJob[Any]] = WaitQueue(policy)
         self._dispatch_due = False
-        self._costs: dict[Listed, int] = {}  # A moving average, in microseconds.
+        self._costs: dict[ListedFunction, int] = {}  # A moving average, in microseconds.
         self._past_statistics = add_statistics([])  # Of processes that have ended.
 
     @property

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @attrs.frozen(eq=False)
-class Listed:
+class ListedFunction:
     """A function that jobs may name."""
 
     name: str
@@ -32,7 +32,7 @@ class Listed:
 class EncodedCall:
     """A call of a listed function, ready to send."""
 
-    function: Listed
+    function: ListedFunction
     arguments: bytes
     # The arguments as given. A shared arena among them must stay open until it has been attached.
     kept_alive: object
@@ -50,7 +50,7 @@ class Functions:
         hooks.register_unstructure_hook(Arena, name_to_send)
         hooks.register_structure_hook(Arena, lambda name, _: Arena.attach(name))
         self.codec = Codec(hooks)
-        self.by_name: dict[str, Listed] = {}
+        self.by_name: dict[str, ListedFunction] = {}
         self._reference = reference
         for fn in load_list(reference, _is_named_function, "name a list of functions"):
             name = fn.__name__
@@ -58,7 +58,7 @@ class Functions:
                 raise LoadError(f"{reference} holds two functions named {name!r}; rename one")
             signature = self.codec.signature(fn, skip_first=False, name=name)
             is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn))))
-            self.by_name[name] = Listed(name, fn, signature, is_async)
+            self.by_name[name] = ListedFunction(name, fn, signature, is_async)
 
     def call(self, fn: object, args: tuple[Any, ...]) -> EncodedCall:
         """Encode a call of a name, a function, or a partial of a function."""
@@ -69,7 +69,7 @@ class Functions:
         function = self._find(fn)
         return EncodedCall(function, function.signature.encode(args, kwargs), (args, kwargs))
 
-    def _find(self, fn: object) -> Listed:
+    def _find(self, fn: object) -> ListedFunction:
         if isinstance(fn, str):
             if fn in self.by_name:
                 return self.by_name[fn]

@@ -10,9 +10,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..._checks import Duration, check_count, check_duration
-from ..._processes.child import refuse_during_import
 from ..._processes.loading import importable
-from ..._processes.supervisor import Supervisor
+from ..._processes.supervisor import Supervisor, refuse_during_import
 from .._job import Job, JobEvent, SchedulerStatistics
 from .._memory import check_size
 from .._nursery import QuietNursery

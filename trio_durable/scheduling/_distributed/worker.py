@@ -19,8 +19,8 @@ import attrs
 import msgspec
 import trio
 
-from ..._processes.child import ParentLink
 from ..._processes.stopping import Stop, exit_now, run_until_signalled
+from ..._processes.supervisor import ParentLink
 from .._job import JobEvent, JobStatus, SchedulerStatistics, number_jobs_from
 from .._nursery import is_cancellation
 from .._policy import PRIORITIES, Policy, WaitQueue
@@ -49,7 +49,8 @@ def serve(given: dict[str, Any], parent: ParentLink) -> None:
         async with trio.open_nursery() as timer:
             async with trio.open_nursery() as nursery:
                 worker = _JobServer(settings, functions, nursery)
-                await stop.cancels(worker.converse, stream)
+                with stop.scope:
+                    await worker.converse(stream)
                 nursery.cancel_scope.cancel()
                 timer.start_soon(exit_when_overdue)
             timer.cancel_scope.cancel()
