@@ -1,5 +1,7 @@
 """The tables of legal moves, and the docs' copy of them."""
 
+import ast
+import re
 from itertools import product
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from trio_durable._core.states import (
     RunState,
     move,
 )
+
+ROOT = Path(__file__).parents[2]
 
 TABLES = pytest.mark.parametrize(
     ("states", "moves"),
@@ -65,9 +69,24 @@ def test_a_run_never_returns_to_replay_and_closes_only_by_unwinding():
 
 @TABLES
 def test_the_architecture_page_has_the_same_table(states, moves):
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/architecture.md").read_text()
     rows = [line.split(" | ") for line in page.splitlines() if line.startswith("| ")]
     written = {(row[0][2:], row[-1].removesuffix("|").strip()) for row in rows}
     for state in states:
         following = ", ".join(each for each in states if each in moves[state]) or "none"
         assert (state, following) in written
+
+
+def test_the_architecture_page_names_only_files_and_methods_that_exist():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "trio_durable"
+    paths = re.findall(r"`(_[\w/]+\.py)`", page)
+    methods = re.findall(r"`([A-Z]\w+)\.(\w+)`", page)
+    defined = {
+        (node.name, getattr(member, "name", None))
+        for path in {package / each for each in paths}
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+        for member in node.body
+    }
+    assert methods
+    assert set(methods) <= defined
