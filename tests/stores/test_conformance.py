@@ -117,7 +117,7 @@ def test_a_new_store_is_empty(store):
 
 
 def test_what_is_written_outlives_the_store(place):
-    execution = sample("naïve ☃ '; --", 1, deadline=2.5, calls=Calls((1, 2)))
+    execution = sample("naïve ☃ '; --", 1, error="a\0b", deadline=2.5, calls=Calls((1, 2)))
     with closing(open_at(place)) as store:
         add(store, execution)
         put(store, {b"\0\xff": b"\0", b"empty": b""})

@@ -223,6 +223,20 @@ def test_the_clock_is_the_databases(postgres_cluster, postgres_url, opened, monk
     assert later - WAIT < now <= later
 
 
+def test_a_write_has_the_right_time_though_the_hosts_clock_stood_still(
+    proxied, postgres_proxy, monkeypatch
+):
+    from trio_durable._stores.postgres import connector
+
+    before = proxied.write(lambda txn: txn.now)
+    # No heartbeat can put it right first.
+    monkeypatch.setattr(proxied._heartbeat, "_reconnect", proxied._connector.closing.wait)
+    postgres_proxy.disconnect()
+    until(lambda: not proxied._writer.connection.is_usable())
+    monkeypatch.setattr(connector, "host_clock", lambda clock=connector.host_clock: clock() - 3600)
+    assert proxied.write(lambda txn: txn.now) > before - WAIT
+
+
 def test_a_batch_longer_than_the_lease_keeps_its_locks_and_its_lease(postgres_url, direct, opened):
     slow = opened(f"{postgres_url}&lease={LEASE}")
     employ(slow)

@@ -17,7 +17,7 @@ def leases(postgres_cluster, monkeypatch):
 
     leases = module.Leases(10)
     leases.clock = 0
-    monkeypatch.setattr(module, "lease_clock", lambda: leases.clock)
+    monkeypatch.setattr(module, "host_clock", lambda: leases.clock)
     leases.add("worker", sent_at=0)
     return leases
 

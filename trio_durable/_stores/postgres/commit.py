@@ -184,7 +184,7 @@ class Edits:
             "target": execution.target,
             "priority": execution.priority,
             "parent_id": parent and parent.id,
-            "error": None if hidden else execution.error,
+            "error": None if hidden else execution.error and execution.error.replace("\0", ""),
             "tags": None if hidden else execution.tags,
             "created_at": execution.created_at,
             "updated_at": execution.updated_at,

@@ -21,7 +21,7 @@ from psycopg.conninfo import conninfo_attempts, conninfo_to_dict
 from ..._backoff import Backoff
 from ..._errors import StoreError
 from ..interface import TIMEOUT_SECONDS, Busy, Unavailable
-from .connection import LOCK_TIMEOUT, Connection, Fault, Rows, Statement, Timeout, closed
+from .connection import COMMIT, LOCK_TIMEOUT, Connection, Fault, Rows, Statement, Timeout, closed
 
 T = TypeVar("T")
 
@@ -71,6 +71,14 @@ SELECT {NOW}, pg_current_snapshot()::text,
 """
 # A reader locks no rows, so a slow one does little harm.
 _READER_IDLE_SECONDS = 600
+# The server's clock runs on while this host sleeps, so ours must too. Linux has a clock of its own
+# for that, and on macOS CLOCK_MONOTONIC does it.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+def host_clock() -> float:
+    """Seconds on a clock that never goes back, and counts system sleep."""
+    return time.clock_gettime(_CLOCK)
 
 
 @attrs.frozen
@@ -172,7 +180,7 @@ class Connector:
 
     def now(self) -> float:
         """The database's clock."""
-        return time.monotonic() + self._offset
+        return host_clock() + self._offset
 
     def timeout(self, seconds: float | None = None) -> Timeout:
         """The bound for one call."""
@@ -204,6 +212,8 @@ class Connector:
                 self.check_open()
                 self._connections.add(connection)
             connection.check_server()
+            # A write reads the time before it asks anything, and this may be another server.
+            self.begin(connection, READING, COMMIT)
         except BaseException:
             connection.close()
             raise
@@ -215,12 +225,12 @@ class Connector:
         The connection then has a ``snapshot`` from before them.
         """
         idle = self.address.term if mode == WRITING else _READER_IDLE_SECONDS
-        asked = time.monotonic()
+        asked = host_clock()
         settings = (_SETTINGS, str(int(idle * 1000)), f'"{self.address.schema}", pg_temp')
         _, [(clock, connection.snapshot, *_)], *results = connection.run(
             (mode,), settings, *statements
         )
-        answered = time.monotonic()
+        answered = host_clock()
         # The clock was read between those two moments. Moving no further than that requires
         # keeps a slow answer from shaking `now`.
         self._offset = min(max(self._offset, clock - answered), clock - asked)

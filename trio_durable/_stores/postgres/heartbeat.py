@@ -15,7 +15,7 @@ from ..._errors import StoreError
 from ..._records.execution import FORMAT
 from ..interface import ORPHANS, WORK
 from .connection import COMMIT, Connection, Statement, Timeout, texts
-from .connector import NOW, READING, WRITING, Connector
+from .connector import NOW, READING, WRITING, Connector, host_clock
 
 _log = logging.getLogger("trio_durable")
 
@@ -28,9 +28,6 @@ _SHORTEST_TIMEOUT = 7.5
 _KEEP_DEAD_SECONDS = 3600
 # Between looks for news, behind a pooler.
 _POLL_SECONDS = 0.05
-# The server's clock runs on while this host sleeps, so ours must too. Linux has a clock of its own
-# for that, and on macOS CLOCK_MONOTONIC does it.
-_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 # The part of a term that we rely on, which allows for clocks that run at different rates.
 _TRUSTED = 0.99
 
@@ -61,11 +58,6 @@ _END_LEASE = "DELETE FROM workers WHERE name = $1::text"
 _LIVING = f"SELECT name FROM workers WHERE {_EXPIRY} > date_part('epoch', now())"
 
 
-def lease_clock() -> float:
-    """Seconds on a clock that never goes back, and counts system sleep."""
-    return time.clock_gettime(_CLOCK)
-
-
 class _Lease(NamedTuple):
     tenure: int
     good_until: float
@@ -92,7 +84,7 @@ class Leases:
     def tenure(self, worker: str) -> int | None:
         """The worker's `Store.tenure`."""
         lease = self._leases.get(worker)
-        return lease.tenure if lease and lease_clock() < lease.good_until else None
+        return lease.tenure if lease and host_clock() < lease.good_until else None
 
     def add(self, worker: str, sent_at: float) -> None:
         """Note a worker's first lease."""
@@ -107,7 +99,7 @@ class Leases:
     def renewed(self, workers: Collection[str], sent_at: float) -> bool:
         """Note a renewal that has committed, and say whether it came too late for any lease."""
         with self._changing:
-            answered_at = lease_clock()
+            answered_at = host_clock()
             leases = dict(self._leases)
             any_lapsed = False
             for worker in leases.keys() & workers:
@@ -157,9 +149,7 @@ class Heartbeat:
         # Through a pooler, LISTEN would stay with a session that others then get.
         if connection.is_direct:
             connection.run((f'LISTEN "{self._connector.address.schema}"',))
-        else:
-            self._connector.begin(connection, READING, COMMIT)
-            self._heard_until = connection.snapshot
+        self._heard_until = connection.snapshot
 
     def join(self) -> None:
         """Once the connector is closed, wait for the thread, unless its listener is stuck."""
@@ -189,7 +179,7 @@ class Heartbeat:
 
     def register(self, worker: str, connection: Connection) -> None:
         """Give a worker its first lease, and renew it from then on."""
-        sent_at = lease_clock()
+        sent_at = host_clock()
         self._connector.begin(
             connection,
             WRITING,
@@ -280,7 +270,7 @@ class Heartbeat:
         started = time.monotonic()
         connection.timeout = self._timeout()
         with self._renewing:
-            own, sent_at = self.leases.workers(), lease_clock()
+            own, sent_at = self.leases.workers(), host_clock()
             renewal = [(_RENEW, texts(own), self._connector.address.term)] if own else []
             survey = (_TIME_LEFT, self._in_contact_since())
             leases = self._connector.begin(connection, WRITING, *renewal, survey, COMMIT)[-2]

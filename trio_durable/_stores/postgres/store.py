@@ -109,7 +109,7 @@ class PostgresStore(Store):
         return f"<PostgresStore in schema {self._connector.address.schema!r}>"
 
     def now(self) -> float:
-        """The database's clock, carried forward on this host's monotonic one."""
+        """The database's clock, carried forward on this host's own."""
         return self._connector.now()
 
     def read(self, query: Callable[[Reader], T]) -> T:
