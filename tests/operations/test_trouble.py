@@ -337,7 +337,7 @@ async def test_the_overview_lists_the_latest_executions(world):
 
 
 @durable.function
-async def branching(ctx: durable.Context) -> None:
+async def branching(ctx: durable.Context) -> str:
     async def tools(*orders):
         for order in orders:
             await ctx.run(shop.echo, {"order": order})
@@ -346,6 +346,8 @@ async def branching(ctx: durable.Context) -> None:
     async with ctx.open_nursery() as nursery:
         nursery.start_soon(tools, 1)
         nursery.start_soon(tools, 2, 3)
+    await ctx.publish({"text": "Refund it?", "cents": 1990})
+    return "<i>Done.\nGoodbye."
 
 
 async def test_events_read_as_fields_and_a_branch_of_one_call_takes_one_row(world):
@@ -355,8 +357,10 @@ async def test_events_read_as_fields_and_a_branch_of_one_call_takes_one_row(worl
         assert "<i>" not in page and 'title="event">&lt;i&gt;tool' in page
         [whole] = re.findall(r'href="([^"]*entry=1)"', page)
         assert (await http.get(html.unescape(whole))).json()["<i>"] == "<i>" * 100
-        assert re.findall(r'class="name depth-(\d)', page) == list("00011")
+        assert re.findall(r'class="name depth-(\d)', page) == list("000110")
         assert page.count('id="branch-') == 1 and ">order=3<" in page
+        assert "Done.\nGoodbye." in page
+        assert "Refund it? cents 1990" in await words(http, "/execution?id=it")
 
 
 async def test_work_that_a_deploy_left_behind_is_cancelled_without_the_new_versions(world):
