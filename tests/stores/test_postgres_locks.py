@@ -9,6 +9,7 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import runtime_of
 from trio_durable._commit.writer import Batch, commit
 from trio_durable._records import keys
 from trio_durable._records.execution import Status
@@ -143,6 +144,32 @@ async def test_a_locked_row_holds_up_only_its_own_execution(
             connection.rollback()
         assert await handle.result() == expected
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize("owner", ["dead", "unsure of what it owns"])
+async def test_a_locked_row_that_nobody_runs_stops_no_sweep(postgres_url, stores, by_hand, owner):
+    def strand(txn):
+        for execution in map(txn.execution, ["locked", "free"]):
+            execution.status, execution.owner = Status.RUNNING, name
+            txn.save(execution)
+            txn.put(keys.NOTICE + name.encode() + execution.serial, execution.id.encode())
+
+    async with durable.open_engine(postgres_url, [other]) as engine:
+        handles = [await engine.start(id, "wait", 1) for id in ("locked", "free")]
+        sweeper = runtime_of(engine).worker.sweeper
+        name = stores[0].register() if owner == "dead" else sweeper.name
+        stores[0].write(strand)
+        connection = by_hand("SELECT FROM executions WHERE id = 'locked' FOR UPDATE")
+        if owner == "dead":
+            stores[0].unregister(name)
+        else:
+            sweeper.failed(durable.StoreError("the outcome is unknown"))
+        with trio.fail_after(WAIT):
+            for n in range(3):
+                assert await engine.run(f"by an alarm {n}", other).delay(0.1) == 1
+            connection.rollback()
+            while {await handle.status() for handle in handles} != {"queued"}:
+                await trio.sleep(0.05)
 
 
 def test_a_plain_write_that_holds_no_lock_yet_gives_way_to_the_first_key(stores):

@@ -20,7 +20,7 @@ from .._records import keys
 from .._records.execution import Execution, Route, Status, encode_record
 from .._records.items import WorkerLoad, WorkerProfile, decode_worker_load
 from .._stores.damage import decoded
-from .._stores.interface import WORK, Transaction
+from .._stores.interface import WORK, Busy, Transaction
 from ..scheduling._policy import Policy
 from . import activity, held, lifecycle, limiters, schedules, workers
 from .basics import find_listed, set_alarm
@@ -85,6 +85,8 @@ class Swept:
     again_at: float = math.inf
     backlog: bool = True
     has_peers: bool = False
+    # Whether a lock kept it from checking what the worker owns.
+    lost_track: bool = False
     left: int = 0
     chores: list["Chore"] = attrs.Factory(list)
     # Those whose deadline passed in the queue, with no parent to hear of it.
@@ -146,7 +148,11 @@ def _sweep(txn: Transaction, request: Sweep) -> Swept:
         workers.forget_loads(txn)
         workers.take_roll(txn, request.profile)
     if (in_memory := request.in_memory) is not None:
-        for execution in txn.owned_by(request.worker):
+        try:
+            owned = txn.owned_by(request.worker)
+        except Busy:
+            owned, swept.lost_track = [], True
+        for execution in owned:
             if (execution.token, execution.epoch) not in in_memory:
                 lifecycle.release(txn, execution, crashed=False)
     inbox = keys.NOTICE + request.worker.encode()

@@ -20,7 +20,7 @@ from .._records.items import (
     decode_worker_profile,
 )
 from .._stores.damage import load, load_all
-from .._stores.interface import WORK, Reader, Transaction
+from .._stores.interface import WORK, Busy, Reader, Transaction
 from .basics import enqueue, groups_under
 
 _NAME_BYTES = 16
@@ -80,10 +80,17 @@ def take_roll(txn: Transaction, own: WorkerProfile | None) -> None:
         # still owns. So it must own nothing, and notices that come after that check must stay.
         prefix = keys.NOTICE + worker.encode()
         notices = txn.salvage(prefix)
-        if not txn.owned_by(worker):
+        if not _may_own(txn, worker):
             _record_death(txn, worker.encode())
             for key, _ in notices:
                 txn.delete(prefix + key)
+
+
+def _may_own(txn: Transaction, worker: str) -> bool:
+    try:
+        return bool(txn.owned_by(worker))
+    except Busy:
+        return True
 
 
 def _record_death(txn: Transaction, worker: bytes) -> None:

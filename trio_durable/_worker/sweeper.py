@@ -166,7 +166,7 @@ class Sweeper:
             slots=slots.offer(),
             woken=slots.heads() if slots.woken else {},
             passed_over=self._passed_over,
-            forced=self._forced,
+            forced=self._forced or self._lost_track,
             recover=self._recover,
             recount=self._recount,
             in_memory=frozenset(claims) if self._lost_track else None,
@@ -208,6 +208,7 @@ class Sweeper:
         slots, request = self._slots, self._sent
         assert request is not None
         self._passed_over, self.has_peers = swept.passed_over, swept.has_peers
+        self._lost_track |= swept.lost_track
         slots.backlog = swept.backlog
         self._timers.set(self.force, swept.again_at)
         self._report(swept)
