@@ -420,15 +420,24 @@ def load(items):
 }
 
 
-# For the classes that generated code converts itself: the test that a dump needn't call its form,
-# and what it does instead. That adds to ``size`` what the form would have charged.
-_INLINE: dict[type, tuple[str, str]] = {
-    NoneType: ("{0} is None", "pass"),
-    bool: ("type({0}) is bool", "pass"),
-    str: ("type({0}) is str and {0}.isascii()", "size += len({0})"),
-    int: ("type({0}) is int and {0}.bit_length() < 64", "pass"),
-    float: ("type({0}) is float and isfinite({0})", "pass"),
-    Decimal: ("type({0}) is Decimal", "size += len({0} := write_decimal({0}))"),
+# For the scalars that generated code converts itself: a test that it may, and what it then does. A
+# dump adds to ``size`` what the scalar's form would have charged.
+_INLINE: dict[Direction, dict[type, str]] = {
+    "dump": {
+        NoneType: "if {it} is None: pass",
+        bool: "if type({it}) is bool: pass",
+        str: "if type({it}) is str and {it}.isascii(): size += len({it})",
+        int: "if type({it}) is int and {it}.bit_length() < 64: pass",
+        float: "if type({it}) is float and isfinite({it}): pass",
+        Decimal: "if type({it}) is Decimal: size += len({it} := write_decimal({it}))",
+    },
+    "load": {
+        NoneType: "if {it} is None: pass",
+        **{c: f"if type({{it}}) is {c.__name__}: pass" for c in (bool, str, int, float)},
+        Decimal: """if type({it}) is str:
+        try: {it} = Decimal({it}, DECIMALS)
+        except ArithmeticError: {call}""",
+    },
 }
 
 #: In place of the thread's context, which may write "1e3", or read bad text as NaN.
@@ -444,21 +453,16 @@ def items_function(direction: Direction, form: Form) -> Any:
 
 def conversion(direction: Direction, it: str, form: Form, method: str, place: str) -> str:
     """Source that converts a variable in place. ``place`` adds it to the path of a refusal."""
-    if direction == "dump":
-        cases = [[part.format(it) for part in _INLINE[cls]] for cls in form.inline()]
-    else:
-        own_data = (cls for cls in form.inline() if cls in JSON_KINDS)
-        cases = [[_INLINE[cls][0].partition(" and ")[0].format(it), "pass"] for cls in own_data]
     call = f"{it} = {method}({it}, walk)" if direction == "dump" else f"{it} = {method}({it})"
-    tests = "    el".join(f"if {test}: {action}\n" for test, action in cases)
-    body = f"{tests}    else: {call}" if cases else call
+    cases = [_INLINE[direction][cls].format(it=it, call=call) for cls in form.inline()]
+    body = "\n    el".join(cases) + f"\n    else: {call}" if cases else call
     return f"try:\n    {body}\nexcept Mismatch as mismatch: mismatch.{place}; raise"
 
 
 def compiled(direction: Direction, label: str, source: str, /, **names: Any) -> Any:
     """The function that source defines, with these names as its globals."""
     names |= {"__name__": __name__, "Mismatch": Mismatch, "isfinite": math.isfinite}
-    names |= {"Decimal": Decimal, "write_decimal": DECIMALS.to_sci_string}
+    names |= {"Decimal": Decimal, "DECIMALS": DECIMALS, "write_decimal": DECIMALS.to_sci_string}
     names |= {"MAX_DEPTH": MAX_DEPTH, "too_big": too_big, "too_deep": too_deep}
     exec(compile(source, f"<{direction} {label[:100]}>", "exec"), names)
     return names[direction]

@@ -64,6 +64,8 @@ def _check_offset(zone: dt.tzinfo) -> None:
 
 
 def write_moment(moment: dt.datetime | dt.time) -> str:
+    if moment.tzinfo is dt.UTC and type(moment) is dt.datetime and not moment.fold:
+        return f"{msgspec.to_builtins(moment)[:-1]}+00:00"  # The same text, several times quicker.
     text, zone = moment.isoformat(), moment.tzinfo
     if type(zone) is ZoneInfo:
         text += f"[{write_zone(zone)}]"

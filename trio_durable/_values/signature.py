@@ -349,12 +349,14 @@ class Signature:
         if type(item) is shape.verbatim and (call is None or call.outline is None):
             return item
         try:
-            if tag_of(item) == _AS_SENT and call is not None and call.is_input:
+            if call is None or not call.is_input:
+                return load(shape.form, item, context)
+            if (tag := tag_of(item)) == _AS_SENT:
                 return load(shape.form, untagged(item), Reading())
-            if tag_of(item) == _NOT_STORED and context.is_input:
+            if tag == _NOT_STORED:
                 raise Mismatch("its default has changed, and the old one couldn't be stored")
             value = load(shape.form, item, context)
-            if call is not None and call.is_input and (shape.verify or call.outline is not None):
+            if shape.verify or call.outline is not None:
                 self._check_unchanged(call, key, shape.form, value, item, context)
             return value
         except Mismatch as mismatch:
@@ -411,8 +413,10 @@ class Signature:
         """
         stored = parse(data)
         if type(stored) is dict and tuple(stored) == self._usual:
-            context, named = Reading(is_ours=True), self._named
-            return [self._load(key, named[key].shape, stored[key], context) for key in stored], {}
+            args, context = [], Reading(is_ours=True)
+            for key, item in stored.items():
+                args.append(self._load(key, self._named[key].shape, item, context))
+            return args, {}
         call = self._read(stored)
         context, items = self._reading(call), self._items(call)
         values = {key: self._load(key, *each, context, call) for key, each in items.items()}
