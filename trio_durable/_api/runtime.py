@@ -59,7 +59,7 @@ class Runtime:
         self.leaving = trio.CancelScope(shield=True)
         self.fatal: BaseException | None = None
         self.timers = Timers(writer.store.now, writer.poll_interval)
-        self._chores = trio.CancelScope()
+        self._polling = trio.CancelScope()
         self._upkeep = trio.CancelScope()
         self.attachments = [it for it in options.dependencies.all if isinstance(it, Attachment)]
         self._attached = trio.CancelScope()
@@ -94,7 +94,7 @@ class Runtime:
                         self.observer,
                         self._stop_process,
                     )
-                nursery.start_soon(self._do_chores)
+                nursery.start_soon(self._poll)
                 nursery.start_soon(self._keep_up)
                 task_status.started()
                 try:
@@ -105,11 +105,11 @@ class Runtime:
                     self.halt()
                     self.leaving.cancel()
                     raise
-                self._chores.cancel()
+                self._polling.cancel()
 
-    async def _do_chores(self) -> None:
+    async def _poll(self) -> None:
         """Look for lost news and overdue waits, until the batcher has had its last answer."""
-        with self._chores:
+        with self._polling:
             async with trio.open_nursery() as looks:
                 while True:
                     await trio.sleep(self.batcher.writer.poll_interval)

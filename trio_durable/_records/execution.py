@@ -46,7 +46,7 @@ class Route(NamedTuple):
 
 
 class Parent(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """A run that awaits a child execution or an answer, and the key under which it does."""
+    """A history that awaits a child execution or an answer, and the key under which it does."""
 
     id: str
     token: bytes
@@ -150,7 +150,7 @@ class Execution(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     id: str
     # Unique, and ordered by creation. It prefixes the keys of the execution's other records.
     serial: bytes
-    # Random, and new for each run: the seed of idempotency keys and child ids.
+    # Random, and new for each history: the seed of idempotency keys and child ids.
     token: bytes
     function: str
     version: int
@@ -229,7 +229,7 @@ def error_name(ending: OutcomeKind, data: bytes) -> str | None:
 
 
 def new_token() -> bytes:
-    """A run's random token."""
+    """A history's random token."""
     return os.urandom(16)
 
 

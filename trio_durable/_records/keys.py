@@ -15,7 +15,7 @@ FIRST_ARGUMENTS = b"a"
 SAVED = b"c"  # + digest of the call id
 FAILURE = b"f"  # + number of the retry
 STREAM_RUN = b"p"  # + digest of the call id
-REPLY = b"r"  # + digest. A promise or the answer to a call, for this run only.
+REPLY = b"r"  # + digest. A promise or the answer to a call, for this history only.
 MAIL = b"m"  # + digest of the topic + number
 OWED = b"o"  # + number
 STREAM = b"s"  # + number
@@ -74,7 +74,7 @@ def of(serial: bytes, part: bytes = b"") -> bytes:
 
 
 def digest(text: str, token: bytes = b"") -> bytes:
-    """Sixteen bytes that stand for a text, in the run that has this token."""
+    """Sixteen bytes that stand for a text, in the history that has this token."""
     return blake2b(text.encode(), digest_size=DIGEST_BYTES, key=token).digest()
 
 

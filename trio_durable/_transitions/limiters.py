@@ -59,6 +59,7 @@ _UNKEYED = 1 + 8 + _TICKET_BYTES
 _ROUNDING = 1e-9
 
 _EXPIRIES_PER_SCAN = 32
+_IDS_SHOWN = 20
 
 
 def acquire(txn: Transaction, execution: Execution, request: Acquire) -> bool:
@@ -488,33 +489,33 @@ class LimitUsage(NamedTuple):
     waiters: list[str]
 
 
-def usage(reader: Reader, name: str, most: int = 20) -> LimitUsage | None:
-    """The limit with this name, if it is in use, with up to ``most`` holders and waiters."""
-    return _usage(reader, keys.LIMIT + keys.digest(name), most)
+def usage(reader: Reader, name: str) -> LimitUsage | None:
+    """The limit with this name, if it is in use, with its first few holders and waiters."""
+    return _usage(reader, keys.LIMIT + keys.digest(name))
 
 
-def in_use(reader: Reader, limit: int = 100, most: int = 20) -> list[LimitUsage]:
+def in_use(reader: Reader, limit: int = 100) -> list[LimitUsage]:
     """Up to ``limit`` of the limits and throttles that are in use, sorted by name."""
     found = (
         key
         for kind in (keys.LIMIT, keys.RATE)
         for key in groups_under(reader, kind, keys.DIGEST_BYTES)
     )
-    usages = (_usage(reader, key, most) for key in islice(found, limit))
+    usages = (_usage(reader, key) for key in islice(found, limit))
     return sorted(filter(None, usages), key=lambda each: each.name)
 
 
-def _usage(reader: Reader, key: bytes, most: int) -> LimitUsage | None:
+def _usage(reader: Reader, key: bytes) -> LimitUsage | None:
     limiter = load(reader, key, decode_limiter)
     if limiter is None:
         return None
     waiters: list[str] = []
     for priority in sorted(PRIORITIES, reverse=True):
-        if limiter.waiting[priority] and (room := most - len(waiters)):
+        if limiter.waiting[priority] and (room := _IDS_SHOWN - len(waiters)):
             queue = key + keys.QUEUE + bytes([priority])
             places = load_all(reader, queue, decode_limiter_waiter, limit=room)
             waiters += [waiter.id for _, waiter in places if waiter]
-    holders = [holder.id for holder in _holders(reader, key, most)]
+    holders = [holder.id for holder in _holders(reader, key, _IDS_SHOWN)]
     waiting = sum(limiter.waiting)
     return LimitUsage(
         limiter.name, limiter.capacity, limiter.per, limiter.used, waiting, holders, waiters
