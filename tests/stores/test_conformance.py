@@ -445,7 +445,7 @@ class Model:
     def remove(self, execution):
         del self.records[execution.id]
 
-    def executions(self, *, limit, status, function, prefix, after, newest_first):
+    def executions(self, *, limit, status, prefix, after, newest_first):
         def order(id, serial):
             return id.encode() if prefix else serial
 
@@ -454,7 +454,7 @@ class Model:
             found = [e for e in found if order(e.id, e.serial) < order(*after)]
         elif after:
             found = [e for e in found if order(e.id, e.serial) > order(*after)]
-        found = [e for e in found if status in (None, e.status) and function in (None, e.function)]
+        found = [e for e in found if status in (None, e.status)]
         found = [e for e in found if e.id.startswith(prefix)]
         return found[:: -1 if newest_first else 1][:limit]
 
@@ -526,7 +526,6 @@ def random_query(rng, view):
     return view.executions(
         limit=limit,
         status=rng.choice([None, None, Status.QUEUED, Status.RUNNING, Status.RESOLVED]),
-        function=rng.choice([None, None, "f"]),
         prefix=rng.choice(["", "", "a", "é", "a/"]),
         after=(mark.id, mark.serial) if mark and rng.random() < 0.5 else None,
         newest_first=rng.random() < 0.5,

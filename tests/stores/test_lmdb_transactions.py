@@ -103,21 +103,20 @@ class Model:
 
     def list(self, view):
         pick = self.random.choice
-        status, function = pick([None, pick([*Status])]), pick([None, None, "f"])
+        status = pick([None, pick([*Status])])
         prefix, backwards, limit = pick(["", "a", "é"]), pick([True, False]), pick([2, 99])
         last = pick([None, pick([None, *self.rows.values()])])
         order = (lambda row: row.id.encode()) if prefix else (lambda row: row.serial)
         expected = [
             row
             for row in sorted(self.rows.values(), key=order, reverse=backwards)
-            if status in (None, row.status) and function in (None, row.function)
+            if status in (None, row.status)
             if row.id.startswith(prefix)
             if last is None or (order(row) < order(last) if backwards else order(row) > order(last))
         ]
         assert expected[:limit] == view.executions(
             limit=limit,
             status=status,
-            function=function,
             prefix=prefix,
             after=last and (last.id, last.serial),
             newest_first=backwards,

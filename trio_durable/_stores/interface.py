@@ -78,7 +78,6 @@ class Selection(NamedTuple):
 
     limit: int
     status: Status | None
-    function: str | None
     prefix: str
     after: tuple[str, bytes] | None
     newest_first: bool
@@ -103,7 +102,6 @@ class Reader(ABC):
         *,
         limit: int,
         status: Status | None = None,
-        function: str | None = None,
         prefix: str = "",
         after: tuple[str, bytes] | None = None,
         newest_first: bool = False,
@@ -111,9 +109,9 @@ class Reader(ABC):
         """Up to ``limit`` matching executions that follow the id and serial in ``after``.
 
         They are ordered by serial or, given a prefix of ids, by the id's bytes; ``newest_first``
-        reverses either. Without ``function`` the cost follows the page, not the store.
+        reverses either. The cost follows the page, not the store.
         """
-        return self.select(Selection(limit, status, function, prefix, after, newest_first))
+        return self.select(Selection(limit, status, prefix, after, newest_first))
 
     @abstractmethod
     def select(self, selection: Selection) -> list[Execution]:

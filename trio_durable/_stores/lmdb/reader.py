@@ -38,17 +38,13 @@ class LmdbReader(Reader):
         return None if sealed is None else self._execution_in(name, sealed)
 
     def select(self, selection: Selection) -> list[Execution]:
-        limit, status, function, prefix, after, newest_first = selection
+        limit, status, prefix, after, newest_first = selection
         if prefix:
             found = self._by_id(prefix, status, after[0] if after else None, newest_first)
         else:
             listed = self._by_serial(status, after[1] if after else None, newest_first)
             found = filter(None, map(self._indexed, listed))
-        matching = (
-            execution
-            for execution in found
-            if status in (None, execution.status) and function in (None, execution.function)
-        )
+        matching = (each for each in found if status in (None, each.status))
         return list(islice(matching, limit))
 
     def counts(self) -> dict[Status, int]:

@@ -37,9 +37,8 @@ _PAGE = """
 SELECT id, record, serial, status FROM unnest($1::text[]) wanted, LATERAL (
     SELECT {key} AS place, * FROM executions
     WHERE status = wanted AND {key} >= $2::{type} AND {key} < $3::{type}
-        AND ($4::text IS NULL OR function = $4::text)
-    ORDER BY {key} {direction} LIMIT $5::int8
-) page ORDER BY place {direction} LIMIT $5::int8
+    ORDER BY {key} {direction} LIMIT $4::int8
+) page ORDER BY place {direction} LIMIT $4::int8
 """
 _QUEUES = """
 SELECT target, function, version, count(*), min(ticket) FROM executions
@@ -151,7 +150,7 @@ class PostgresView(Reader):
         sql = _PAGE.format(key=key, type=type, direction="DESC" * selection.newest_first)
         statuses = texts(Status if selection.status is None else [selection.status])
         limit = min(selection.limit, NO_LIMIT)
-        [rows] = self.run((sql, statuses, *page_range(selection), selection.function, limit))
+        [rows] = self.run((sql, statuses, *page_range(selection), limit))
         found = [(id, Row(*columns)) for id, *columns in rows]
         return [row.decode(id) or self._stand_in(id, row) for id, row in found]
 

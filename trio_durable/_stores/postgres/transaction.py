@@ -206,7 +206,7 @@ class PostgresTransaction(PostgresView, Transaction):
         return {status: count + changes[status] for status, count in super().counts().items()}
 
     def select(self, selection: Selection) -> list[Execution]:
-        limit, status, function, prefix, _, newest_first = selection
+        limit, status, prefix, _, newest_first = selection
         stored = super().select(selection._replace(limit=limit + len(self.edits.executions)))
         if self._session.alone:  # It is going through the whole store.
             self._lock_all([each.id for each in stored])
@@ -220,9 +220,7 @@ class PostgresTransaction(PostgresView, Transaction):
         page += [
             each
             for each in self.edits.saved()
-            if status in (None, each.status)
-            and function in (None, each.function)
-            and low <= order(each) < high
+            if status in (None, each.status) and low <= order(each) < high
         ]
         return sorted(page, key=order, reverse=newest_first)[:limit]
 
