@@ -73,9 +73,9 @@ def resolve(annotation: Any, scope: Scope) -> Any:
     return hints["it"]
 
 
-def signature_of(fn: Any, *, follow_wrapped: bool = True) -> inspect.Signature:
+def signature_of(fn: Any) -> inspect.Signature:
     """A function's signature, in which names that aren't defined yet are left as references."""
-    return inspect.signature(fn, follow_wrapped=follow_wrapped, **_LAZILY)
+    return inspect.signature(fn, **_LAZILY)
 
 
 @attrs.frozen
