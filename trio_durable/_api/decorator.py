@@ -121,7 +121,9 @@ def function(
     """Make a durable function: a workflow if it takes a :class:`Context` first, else a step.
 
     A workflow is ``async def``, and is run again from the top on recovery. A step does the real
-    work, may take an :class:`Info` first, and runs in a thread if it is a plain ``def``.
+    work, may take an :class:`Info` first, and runs in a thread if it is a plain ``def``. Put
+    your own decorators under this one, with `functools.wraps`. A wrapper gets the arguments as the
+    caller wrote them, by position or by keyword, and without those that were left out.
 
     :param name: What is stored; by default ``__qualname__``, without the module.
     :param aliases: Earlier names. The executions, recorded calls and schedules under those are
