@@ -47,9 +47,13 @@ class StoreError(DurableError):
 
 
 def leaves(error: E) -> Iterator[E]:
-    """An exception or, if it is a group, those in it at any depth."""
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from leaves(inner)  # type: ignore[misc]
-    else:
-        yield error
+    """An exception or, if it is a group, those in it at any depth, each once."""
+    pending, seen = [error], set()
+    while pending:
+        if id(each := pending.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, BaseExceptionGroup):
+            pending.extend(reversed(each.exceptions))  # type: ignore[arg-type]
+        else:
+            yield each

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeGuard
 import attrs
 import msgspec
 
-from .._errors import RemoteError, SerializationError
+from .._errors import RemoteError, SerializationError, leaves
 from .annotations import show
 from .data import TAG, Mismatch, brief, from_json, mark_of, tag_of, to_json, untagged
 from .form import Form, Walk, reading, runs_user_code
@@ -234,19 +234,6 @@ def _needs_own_new(cls: type) -> bool:
     return False
 
 
-def _leaves(group: BaseException) -> Iterator[BaseException]:
-    pending, seen = [group], set()
-    while pending:
-        error = pending.pop()
-        if id(error) in seen:
-            continue
-        seen.add(id(error))
-        if isinstance(error, BaseExceptionGroup):
-            pending.extend(reversed(error.exceptions))
-        else:
-            yield error
-
-
 def _user_frames(error: BaseException, *, is_copy: bool) -> str:
     """The traceback from the user's first frame on.
 
@@ -306,12 +293,12 @@ class _ErrorWriter:
 
     def _add_members(self, record: ErrorRecord, group: BaseExceptionGroup[Any]) -> None:
         nested = len(self._path) < MAX_LINKS and self._size < _COMPLETE
-        for member in group.exceptions if nested else _leaves(group):
+        for member in group.exceptions if nested else leaves(group):
             if self._size < _COMPLETE or not record.exceptions or self._adds_a_class(member):
                 record.exceptions.append(self.record(member))
 
     def _adds_a_class(self, member: BaseException) -> bool:
-        is_new = any(type(each) not in self._classes for each in (member, *_leaves(member)))
+        is_new = any(type(each) not in self._classes for each in (member, *leaves(member)))
         return is_new and self._size < 2 * _COMPLETE
 
     def _add_text(self, record: ErrorRecord, error: BaseException) -> None:
