@@ -1,5 +1,6 @@
 """Every kind of block has a way out, on which no step runs twice."""
 
+import asyncio
 import contextlib
 import dataclasses
 import sys
@@ -228,6 +229,27 @@ async def test_trusted_calls_stand_and_one_in_flight_runs_as_recorded(world, log
     for _ in range(2):
         await testing.replay([new], history.export())
     assert (seen[:2] == seen[2:]) is (mended is by_context)
+
+
+async def test_an_asyncio_workflow_is_mended_by_trust_too(world, log):
+    def version(make):
+        @durable.function(name="flow", loop="asyncio")
+        async def flow(ctx: durable.Context) -> None:
+            async def part():
+                await ctx.now()  # On record, behind another task's call.
+                await ctx.run(work, await make(ctx))
+
+            await asyncio.gather(ctx.run(work, "first"), part(), part())
+            await asyncio.sleep(100)
+            await ctx.run(work, str(await ctx.uuid()))
+
+        return flow
+
+    await start_and_crash(world, version(by_uuid4), after=1, dependencies=[log])
+    history, description = await trusting(world, [new := version(by_context), work], log)
+    assert description.status == "resolved"
+    assert len(log.begun) == 4
+    await testing.replay([new], history.export())
 
 
 async def test_trust_ends_where_the_history_then_ended(world, log):

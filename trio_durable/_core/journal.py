@@ -105,12 +105,17 @@ class Journal:
                 # A retry leaves the completions of calls that it took out, whose ids come again.
                 self._completed.pop(event.id, None)
 
+    def rest(self) -> list[Recorded]:
+        """The stored entries that come after `upcoming`."""
+        rest = list(self._recorded)
+        self._recorded = iter(rest)
+        return rest
+
     def completed(self, id: str) -> list[bytes]:
         """The `Completed` forms of a value, oldest first, from anywhere in the journal."""
         if self._ahead is None:
-            self._ahead, rest = {}, list(self._recorded)
-            self._recorded = iter(rest)
-            for each in rest:
+            self._ahead = {}
+            for each in self.rest():
                 if type(each) is Completed:
                     self._ahead.setdefault(each.id, []).append(each.data)
         return [*self._completed.get(id, ()), *self._ahead.get(id, ())]

@@ -64,6 +64,7 @@ class Recorder:
         self._close = close
         # Before this position, the history stands where the code gives other arguments.
         self._trusted = trusted
+        self._trusted_values: set[tuple[str, str]] | None = None
         self._calls = 0
 
     def call(
@@ -134,16 +135,21 @@ class Recorder:
             self._stop(mismatch(recorded, came, _TRUST))
         return recorded
 
-    def lacks_value(self, id: str, name: str) -> bool:
+    def lacks_value(self, id: str, name: str, is_next: bool) -> bool:
         """Whether trusted history has no ``ctx.now()`` or the like here, where the code has one.
 
         That is how code is mended that read the clock itself, so the call is let in unrecorded.
+        Unless it ``is_next``, other calls may be recorded ahead of it.
         """
-        recorded = self._journal.upcoming
-        if recorded is None or self._journal.position >= self._trusted:
+        journal = self._journal
+        if journal.upcoming is None or journal.position >= self._trusted:
             return False
-        wanted = id, Kind.VALUE, name
-        return type(recorded) is not Called or (recorded.id, recorded.kind, recorded.name) != wanted
+        if is_next:
+            return (id, name) not in _values_among([journal.upcoming])
+        if self._trusted_values is None:
+            entries = [journal.upcoming, *journal.rest()]
+            self._trusted_values = _values_among(entries[: self._trusted - journal.position])
+        return (id, name) not in self._trusted_values
 
     def decode(self, call: Called, decode: Decode[T], data: bytes) -> T:
         """`read` a call's stored value, or block if it no longer fits."""
@@ -197,6 +203,10 @@ class Recorder:
     def _stop(self, block: Block) -> NoReturn:
         self._close(block)
         raise Unwind from None
+
+
+def _values_among(entries: list[Recorded]) -> set[tuple[str, str]]:
+    return {(x.id, x.name) for x in entries if type(x) is Called and x.kind is Kind.VALUE}
 
 
 def _other_remedy(recorded: Recorded, id: str, kind: Kind, name: str) -> str:

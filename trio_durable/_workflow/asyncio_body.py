@@ -22,7 +22,7 @@ from .._records.journal import Called, Kind
 from .._values import plain
 from . import checks, guards
 from .asyncio_loop import FROM_OUTSIDE, ReplayLoop, ReplayTask, Stoppable
-from .calls import Call, body_of
+from .calls import Call, ValueCall, body_of, forgive
 from .context import Context
 from .scopes import NO_RESULT, BranchNursery, ContinueAsNew, DeadlineScope, Future
 from .turns import ROOT_BRANCH, Body, Branch, ParkingLot
@@ -246,7 +246,14 @@ class AsyncioBody:
         self.check_caller()
         task = self.loop.current_task()
         # A task that is nothing but the call gives it its own id, as a branch would.
-        id = task.id if task and task.get_coro() is call else self.loop.next_id()
+        is_whole = task is not None and task.get_coro() is call
+        if task and not is_whole and isinstance(call, ValueCall):
+            # Its branch would begin only after those that other tasks have started.
+            stand_in: T | None = call.stand_in(task.ids, is_next=False)
+            if stand_in is not None:
+                forgive(call)
+                return stand_in
+        id = task.id if task and is_whole else self.loop.next_id()
         value: T = await self.start(body_of(call), id).outcome()
         return value
 

@@ -42,9 +42,24 @@ FROM_OUTSIDE = (
 )
 
 
-def _ids_under(id: str) -> Iterator[str]:
+class Numbering:
     """The ids of the calls and the tasks that one task makes, numbered as a branch's are."""
-    return (f"{id}.{number}" for number in itertools.count(1))
+
+    # How many values it was given which trusted history lacks.
+    stand_ins = 0
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self._calls = 0
+
+    def peek_id(self) -> str:
+        """The id that its next call would get."""
+        return f"{self.id}.{self._calls + 1}"
+
+    def next_id(self) -> str:
+        """Take the next id."""
+        self._calls += 1
+        return f"{self.id}.{self._calls}"
 
 
 class ReplayFuture(asyncio.Future[T]):
@@ -151,7 +166,7 @@ class ReplayTask(asyncio.Task[T]):
         self, code: Coroutine[Any, Any, T], loop: "ReplayLoop", id: str, **options: Any
     ) -> None:
         self.number = next(loop.numbers)
-        self.id, self.ids = id, _ids_under(id)
+        self.id, self.ids = id, Numbering(id)
         parent = loop.current_task()
         # The compensation blocks that it was started in, and the undoing that it is part of.
         self.blocks: tuple[object, ...] = parent.blocks if parent else ()
@@ -219,7 +234,7 @@ class ReplayLoop(asyncio.AbstractEventLoop):
         self.stray: tuple[Coroutine[Any, Any, Any], object] | None = None
         self.reached_from_outside = False
         self._ready: deque[asyncio.Handle] = deque()
-        self._callback_ids = _ids_under(f"{id}.0")
+        self._callback_ids = Numbering(f"{id}.0")
         # The high bits keep apart the tasks of different loops, which asyncio has in one set.
         self.numbers = itertools.count((hash(now) % 65_521) << 44)
         self._ordered: dict[object, ReplayTask[Any]] = {}
@@ -308,7 +323,7 @@ class ReplayLoop(asyncio.AbstractEventLoop):
     def next_id(self) -> str:
         """The next call id of the code that is running."""
         task = self.current_task()
-        return next(task.ids if task else self._callback_ids)
+        return (task.ids if task else self._callback_ids).next_id()
 
     def start(self, code: Coroutine[Any, Any, T], id: str, **options: Any) -> ReplayTask[T]:
         """Make a task that numbers its calls under this id."""

@@ -33,6 +33,7 @@ from .._steps.step import Step
 from .._values import Shape, Signature, plain
 from ..scheduling._policy import check_priority
 from . import checks, hazards
+from .asyncio_loop import Numbering
 from .scopes import BranchNursery, DeadlineScope, Future
 from .turns import Body, Branch
 from .workflow import Arguments, Workflow, decode_arguments
@@ -183,11 +184,11 @@ class Call(Builder, Coroutine[Any, Any, T_co]):
             if id is None:
                 self._use()
             branch = await self._workflow.turns.enter()
-            if (value := self._stand_in(branch, id)) is not None:
+            if id is None and (value := self._stand_in(branch)) is not None:
                 return value
             return await self._make(id or branch.next_id(), branch)
 
-    def _stand_in(self, branch: Branch, id: str | None) -> T_co | None:
+    def _stand_in(self, caller: Branch) -> T_co | None:
         """A value that is the same in every replay, for a call that trusted history lacks."""
         return None
 
@@ -448,13 +449,17 @@ class ValueCall(SimpleCall[T]):
 
         super().__init__(workflow, Kind.VALUE, name, open, shape.decode_completed)
 
-    def _stand_in(self, branch: Branch, id: str | None) -> T | None:
+    def _stand_in(self, caller: Branch) -> T | None:
+        return self.stand_in(caller, is_next=True)
+
+    def stand_in(self, caller: Branch | Numbering, *, is_next: bool) -> T | None:
+        """What a branch or a task gets in place of the call, if trusted history lacks that."""
         workflow = self._workflow
-        if id is not None or not workflow.recorder.lacks_value(branch.peek_id(), self._name):
+        if not workflow.recorder.lacks_value(caller.peek_id(), self._name, is_next):
             return None
-        branch.stand_ins += 1
+        caller.stand_ins += 1
         execution = workflow.run.execution
-        seed = f"{execution.own_id} {execution.created_at} {branch.id} {branch.stand_ins}"
+        seed = f"{execution.own_id} {execution.created_at} {caller.id} {caller.stand_ins}"
         return self._derive(workflow.run.journal.time, keys.digest(seed))
 
 
