@@ -19,7 +19,7 @@ from .asyncio_body import AsyncioBody, Spawned, set_unless_done
 from .asyncio_loop import Stoppable
 from .calls import Call, local_call
 from .context import Context
-from .groups import Compensation
+from .groups import Compensation, undo_all
 from .scopes import BranchNursery, is_outcome
 from .turns import Branch, ParkingLot
 from .workflow import Workflow
@@ -127,12 +127,7 @@ class _AsyncioCompensation(Compensation):
         tasks, failures = self._body.loop.tasks, list[BaseException]()
         while started := [task for task in tasks if self in task.blocks and not task.done()]:
             failures += await self._body.stop(started)
-        for action in reversed(undo):
-            try:
-                await action()
-            except Exception as failure:
-                failures.append(failure)
-        return failures
+        return failures + await undo_all(undo)
 
 
 def _is_failure_or_cancel(error: BaseException) -> bool:

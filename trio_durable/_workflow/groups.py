@@ -214,12 +214,18 @@ class Compensation:
             return
         # First, or an effect could land after its undoing.
         await stop_branches(self._workflow.turns, spawned)
-        failures = []
         with trio.CancelScope(shield=True):
-            for action in reversed(undo):
-                try:
-                    await action()
-                except Exception as failure:
-                    failures.append(failure)
+            failures = await undo_all(undo)
         if failures:
             raise BaseExceptionGroup("compensation failed", [error, *failures]) from None
+
+
+async def undo_all(undo: Sequence[Callable[[], Awaitable[object]]]) -> list[BaseException]:
+    """Run every action, the last first, and give their failures."""
+    failures: list[BaseException] = []
+    for action in reversed(undo):
+        try:
+            await action()
+        except Exception as failure:
+            failures.append(failure)
+    return failures

@@ -83,12 +83,12 @@ def review(functions: Iterable[AnyFunction], *, everything: bool = False) -> lis
 
 @functools.lru_cache(maxsize=256)
 def _findings(fn: Definition) -> dict[str, bool]:
-    reader = _Reader()
+    reader = _SourceReader()
     reader.workflow(fn, [], {})
     return reader.found
 
 
-class _Scope(NamedTuple):
+class _NameScope(NamedTuple):
     """The function that is being read."""
 
     code: types.CodeType
@@ -99,7 +99,7 @@ class _Scope(NamedTuple):
     loops: list[str]
 
 
-class _Reader(ast.NodeVisitor):
+class _SourceReader(ast.NodeVisitor):
     """Goes through a workflow, and all that it leads to. Visiting a node gives its `_Fact`."""
 
     def __init__(self) -> None:
@@ -107,7 +107,7 @@ class _Reader(ast.NodeVisitor):
         self.found: dict[str, bool] = {}
         self._on_asyncio = False
         self._results: dict[object, _Fact] = {}
-        self._scopes: list[_Scope] = []
+        self._scopes: list[_NameScope] = []
 
     def workflow(self, fn: Definition, args: Sequence[_Fact], kwargs: dict[str, _Fact]) -> _Fact:
         hazards.adopt(fn.plain)
@@ -138,7 +138,7 @@ class _Reader(ast.NodeVisitor):
                 with contextlib.suppress(ValueError):  # It has yet to be assigned.
                     names[name] = _known(cell.cell_contents)
             globals = ChainMap(function.__globals__, vars(builtins))
-            self._scopes.append(_Scope(code, globals, names, [], []))
+            self._scopes.append(_NameScope(code, globals, names, [], []))
             self._each(body)
             self._results[key] = _first([*self._scopes.pop().results, declared])
         return self._results[key]

@@ -11,7 +11,7 @@ import trio
 
 from .._core import waits
 from .._core.recorder import Unwind
-from .._errors import ExecutionCancelled
+from .._errors import ExecutionCancelled, leaves
 from .._records import keys, requests
 from .._records.journal import Called, Kind, OutcomeKind, Released
 from . import guards
@@ -174,9 +174,7 @@ class BranchNursery:
 
 def is_outcome(error: BaseException) -> bool:
     """Whether an exception belongs to the workflow, rather than stopping the run or process."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(is_outcome, error.exceptions))
-    return isinstance(error, Exception | trio.Cancelled)
+    return all(isinstance(each, Exception | trio.Cancelled) for each in leaves(error))
 
 
 def _sort(

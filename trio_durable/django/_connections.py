@@ -17,6 +17,7 @@ from django.db import close_old_connections, connections, reset_queries, transac
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .._appdb.connector import AppConnector, AppTransaction
+from .._portal import running_asyncio_loop
 from .._steps.attempt import Info
 
 logger = logging.getLogger("trio_durable")
@@ -44,10 +45,7 @@ def lent(wrappers: Sequence[BaseDatabaseWrapper]) -> Iterator[None]:
 
 def is_in_thread() -> bool:
     """Whether the caller is on no event loop."""
-    with contextlib.suppress(RuntimeError):
-        asyncio.get_running_loop()
-        return False
-    return not trio.lowlevel.in_trio_task()
+    return running_asyncio_loop() is None and not trio.lowlevel.in_trio_task()
 
 
 class StepConnections:
