@@ -34,6 +34,7 @@ from time import monotonic as ticks
 
 import attrs
 import numpy as np
+import pandas as pd
 import pydantic
 import pytest
 import trio
@@ -88,6 +89,17 @@ class Parcel(pydantic.BaseModel):
     label: Model
 
 
+class Crate(pydantic.BaseModel):
+    parcels: list[Parcel] | None
+
+
+class Backdated(Model):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def backdate(cls, data):
+        return {"at": THEN, **data}
+
+
 class Clerk:
     @property
     def today(self):
@@ -125,6 +137,9 @@ READS = {
     "pydantic's time": (lambda: Model(ID=ID), "datetime.now.*Model.at"),
     "validation": (lambda: Model.model_validate({"ID": ID}), "datetime.now.*Model.at"),
     "a nested model": (lambda: Parcel(label={"at": THEN}), "ctx.uuid"),
+    "a nested time": (lambda: Crate(parcels=[{"label": {"ID": ID}}]), "datetime.now.*Model.at"),
+    "JSON": (lambda: Model.model_validate_json(json.dumps({"ID": ID.hex})), "Model.at"),
+    "numpy with no seed": (lambda: np.random.RandomState(), "ctx.random"),
     "environ": (lambda: os.environ.get("HOME"), "environ"),
     "getenv": (lambda: os.getenv("HOME"), "os.getenv"),
     "sleep": (lambda: time.sleep(30), "ctx.sleep"),
@@ -259,6 +274,9 @@ HARMLESS = {
     "given defaults": lambda: (Stamped(ID, THEN), Timed(0), Model(ID=ID, at=THEN)),
     "a new model": lambda: pydantic.create_model("New", size=int)(size=1).model_json_schema(),
     "arrays": lambda: np.random.default_rng(7).random(3).mean(),
+    "numpy's older generator": lambda: np.random.RandomState(seed=7).rand(),
+    "nested given defaults": lambda: Crate(parcels=[{"label": {"ID": ID, "at": THEN}}]),
+    "a default that a validator gives": lambda: Backdated(ID=ID),
     "print": lambda: (print("hello"), sys.stderr.write("hello\n")),
     "logging": lambda: logging.getLogger("mine").error("hello", stack_info=True),
     "warnings": warn,
@@ -269,6 +287,26 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HARMLESS)
 async def test_harmless_code_runs(name):
     await run(flow_of(HARMLESS[name]))
+
+
+async def test_a_table_in_memory_is_no_file():
+    await run(flow_of(lambda: pd.read_csv(io.StringIO("a\n1")).sample(1, random_state=1)))
+
+
+SHARED_LOCK = asyncio.Semaphore(5)
+
+
+async def test_an_asyncio_workflow_may_use_its_own_lock_but_not_a_modules():
+    def using(make):
+        @durable.function(name="flow", loop="asyncio")
+        async def flow(ctx: durable.Context) -> None:
+            async with make():
+                await asyncio.sleep(0)
+
+        return flow
+
+    await run(using(asyncio.Semaphore))
+    assert re.search("a module's own.*ctx.limit", await reason_for(using(lambda: SHARED_LOCK)))
 
 
 async def test_a_logging_handler_and_a_signal_handler_may_do_anything(tmp_path):

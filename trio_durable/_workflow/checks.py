@@ -14,6 +14,7 @@ import contextlib
 import dis
 import functools
 import gc
+import json
 import logging
 import random
 import signal
@@ -41,8 +42,9 @@ logger = logging.getLogger("trio_durable")
 T = TypeVar("T")
 
 _BY_PROFILE = sys.version_info < (3, 12)
-_CALL = dis.opmap["CALL"]
-_STARTS = NAMES | {"model_validate"}
+_CALLS = [dis.opmap[name] for name in ("CALL", "CALL_KW") if name in dis.opmap]
+_STARTS = NAMES | {"model_validate", "model_validate_json"}
+_VALIDATORS = ("BaseModel.__init__", "BaseModel.model_validate", "BaseModel.model_validate_json")
 _SEED = random.Random.seed.__code__
 # The engine's own work, which may run the user's validators, hooks and default factories.
 _ENGINE = ("trio_durable._core", "trio_durable._steps", "trio_durable._values")
@@ -177,18 +179,18 @@ def _see_start(frame: FrameType) -> bool:
     """A Python function with a suspect name begins. Say whether it may ever be a mistake."""
     code = frame.f_code
     if (hazard := hazards.of_code(code, frame.f_globals)) is not None:
+        if hazard.is_asyncios and _is_modules_own(frame):
+            hazard = hazards.SHARED_WAIT
         if code is not _SEED or frame.f_locals["a"] is None:
             _judge(hazard, frame.f_back)
         return True
     # No hook sees pydantic call a default factory that is compiled, such as `datetime.now`.
-    if code.co_qualname in ("BaseModel.__init__", "BaseModel.model_validate"):
+    if code.co_qualname in _VALIDATORS:
         if _checked() is not None and package_of(frame.f_globals) == "pydantic":
-            names = frame.f_locals
-            given = names.get("data", names.get("obj"))
-            if isinstance(given, dict):
-                _see_defaults(names.get("cls") or type(names["self"]), given, frame)
+            _see_validation(frame)
         return True
     # Nor does the profile hook see into a `functools.partial`, which a dataclass's closure holds.
+    # Taking another generated `__init__` for a dataclass's costs only a look at its class.
     if _BY_PROFILE and code.co_name == "__init__" and code.co_filename.startswith("<"):
         names = frame.f_locals
         shared = {id(names[name]) for name in code.co_freevars}
@@ -197,6 +199,30 @@ def _see_start(frame: FrameType) -> bool:
             _see_defaults(type(names[code.co_varnames[0]]), given, frame)
             return True
     return False
+
+
+def _is_modules_own(frame: FrameType) -> bool:
+    """Whether an asyncio workflow is calling a method of a lock or a queue that is a global."""
+    workflow, caller = _checked(), frame.f_back
+    if workflow is None or workflow.asyncio_loop is None or "self" not in frame.f_code.co_varnames:
+        return False
+    while caller is not None and package_of(caller.f_globals) in ("asyncio", "contextlib"):
+        caller = caller.f_back
+    if caller is None or not is_users(caller.f_globals):
+        return False
+    owner = frame.f_locals["self"]
+    return any(value is owner for value in caller.f_globals.values())
+
+
+def _see_validation(frame: FrameType) -> None:
+    names = frame.f_locals
+    model = names.get("cls") or type(names["self"])
+    if hazards.has_hazardous_default(model):
+        given = names.get("data", names.get("obj"))
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # Pydantic says what is wrong.
+            given = json.loads(names["json_data"])
+        if (hazard := hazards.taken_default(model, given, in_init="self" in names)) is not None:
+            _judge(hazard, frame.f_back)
 
 
 def _see_defaults(cls: type, given: Iterable[str], frame: FrameType) -> None:
@@ -208,8 +234,7 @@ def _see_defaults(cls: type, given: Iterable[str], frame: FrameType) -> None:
 def _see_builtin(hazard: Hazard, owner: object, caller: FrameType) -> None:
     if isinstance(owner, random.Random) and not _is_shared(owner, caller):
         return
-    opcode, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
-    if not hazards.applies(hazard, owner, count if opcode == _CALL else None):
+    if not hazards.applies(hazard, owner, _count_of_arguments(caller)):
         return
     if package_of(caller.f_globals) != "trio":  # Which wakes its own loop through a socket.
         _judge(hazard, caller)
@@ -235,11 +260,12 @@ def _judge(hazard: Hazard, caller: FrameType | None) -> None:
     while caller is not None and caller.f_code is not drive.__code__:
         frames.append(caller)
         caller = caller.f_back
-    if not _asked_for(hazard, frames) or _is_aside(frames):
+    if not _asked_for(hazard, frames) or _is_aside(frames) or _is_numpy_reseeding(frames):
         return
     mine = guards.users_frame(frames)
     below = frames[: frames.index(mine)] if mine is not None else []
     through = [each for each in below if not is_users(each.f_globals)]
+    through = [each for each in through if "<locals>" not in each.f_code.co_qualname]
     name = guards.name_of(through[-1]) if through and hazard.name != "os.environ" else None
     workflow.run.block(hazard.explain(guards.where(frames), name, on_asyncio))
     assert _thread.branch is not None
@@ -261,9 +287,24 @@ def _asked_for(hazard: Hazard, frames: list[FrameType]) -> bool:
         if hazard.through is None:
             if package != "trio" and package not in sys.stdlib_module_names:
                 return True
-        elif package not in hazard.through:
+        elif not hazard.counts_in(frame.f_globals):
             return False
     return False
+
+
+def _is_numpy_reseeding(frames: list[FrameType]) -> bool:
+    """Numpy's compiled `RandomState(seed)` first seeds itself at random, and then discards that."""
+    if len(frames) < 2 or frames[0].f_code is not random.SystemRandom.getrandbits.__code__:
+        return False
+    caller = frames[1]
+    is_seeded = bool(_count_of_arguments(caller))
+    return is_seeded and frames[0].f_locals["k"] == 128 and "RandomState" in caller.f_code.co_names
+
+
+def _count_of_arguments(caller: FrameType) -> int | None:
+    """How many arguments the call that a frame is making has, if that shows."""
+    opcode, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+    return count if opcode in _CALLS else None
 
 
 def _is_aside(frames: list[FrameType]) -> bool:
@@ -334,8 +375,7 @@ if sys.version_info >= (3, 12):
                 return _DISABLE
             _looks[site] += 1  # A call of a parameter, say, may be of something else next time.
             return None if _looks[site] < _MOST_LOOKS else _DISABLE
-        counts = hazard.through is None or package_of(caller.f_globals) in hazard.through
-        if not (counts or is_users(caller.f_globals)):
+        if not (hazard.counts_in(caller.f_globals) or is_users(caller.f_globals)):
             return _DISABLE
         _suspect_sites[site] = code
         if _checked() is not None:

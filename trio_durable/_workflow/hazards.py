@@ -11,9 +11,17 @@ import os
 import random
 import sys
 import sysconfig
+import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, MethodDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    MethodDescriptorType,
+    ModuleType,
+    NoneType,
+    UnionType,
+)
 from typing import Any, NamedTuple
 
 import attrs
@@ -24,12 +32,16 @@ A_STEP = "a step: move it into a @durable.function and call that with ctx.run"
 _WAITS = "isn't durable"
 _NOT_DURABLE = "a replay can't repeat"
 
-# What these packages do, they do for their caller. Any other has ends of its own.
-_PLUMBING = """bz2 codecs collections configparser contextlib dataclasses datetime dbm email filecmp
-    fileinput functools genericpath getpass glob gzip lzma os pathlib posixpath random secrets
-    shelve shutil socket tarfile tempfile uuid xml zipfile"""
+# What these packages and modules do, they do for their caller. Any other has ends of its own.
+_PLUMBING = """bz2 codecs collections configparser contextlib csv dataclasses datetime dbm email
+    filecmp fileinput functools genericpath getpass glob gzip json lzma os pathlib posixpath queue
+    random secrets shelve shutil socket statistics tarfile tempfile tomllib uuid xml zipfile
+    decouple dotenv environ environs pydantic_settings django.utils.timezone django.utils.crypto
+    django.db.models.base django.db.models.fields"""
 # So do these, apart from reading their settings from the environment.
 _DATA_LIBRARIES = " numpy pandas PIL pydantic"
+# But here one looks the machine over, as to count its processors.
+_HOUSEKEEPING = "pandas.compat"
 
 # Nothing is stopped that happens under these: imports, logging, debuggers, tracing and metrics.
 BYSTANDERS = frozenset(
@@ -53,6 +65,13 @@ class Hazard(NamedTuple):
     most_arguments: int | None = None
     name: str = ""
 
+    def counts_in(self, globals: Mapping[str, Any]) -> bool:
+        """Whether a library's module calls it only because the module's own caller asks."""
+        names = package_of(globals), str(globals.get("__name__"))
+        if names[1].startswith(_HOUSEKEEPING):
+            return self.through is None
+        return self.through is None or not self.through.isdisjoint(names)
+
     @property
     def is_asyncios(self) -> bool:
         """Whether it is sound on the private loop of an asyncio workflow."""
@@ -61,11 +80,11 @@ class Hazard(NamedTuple):
     def explain(self, where: str, name: str | None = None, on_asyncio: bool = False) -> str:
         """The reason to block the code that calls it, perhaps through the function ``name``."""
         verb, remedy = "awaits" if self.does is _WAITS else "calls", self.remedy
-        if self.does not in (_WAITS, _NOT_DURABLE):
+        if self.does not in (_WAITS, _NOT_DURABLE, SHARED_WAIT.does):
             remedy += ". If it is safe to repeat, put it inside `with ctx.unchecked():`"
-        elif on_asyncio:
+        elif on_asyncio and self is not SHARED_WAIT:
             remedy = "asyncio's own sleep, timeout, TaskGroup, Queue and Semaphore"
-        what = name or self.name
+        what = self.name if name is None or self is SHARED_WAIT else name
         return f"workflow code at {where} {verb} {what}, which {self.does}; use {remedy}"
 
 
@@ -78,6 +97,13 @@ _ENVIRONMENT = Hazard(
     through=frozenset(_PLUMBING.split()),
 )
 _FILE = Hazard("touches a file")
+_DATABASE = Hazard("uses a database", through=None)
+SHARED_WAIT = Hazard(
+    "binds itself to one run of one execution",
+    "one that the workflow makes for itself or, to bound all executions, ctx.limit",
+    through=None,
+    name="a module's own asyncio lock, semaphore, event or queue",
+)
 _LOOP = Hazard(_NOT_DURABLE, 'ctx.open_nursery, or loop="asyncio" on the workflow')
 
 # Each row is a module or a class, and its functions. One that only leads to these needs no row to
@@ -91,6 +117,7 @@ _TABLE = {
         os: times
         trio: current_time
         django.utils.timezone: now
+        pandas.Timestamp: now today utcnow
         pendulum: now today
         arrow: now utcnow""",
     _CLOCK._replace(most_arguments=0): "time: gmtime localtime ctime asctime",
@@ -101,7 +128,7 @@ _TABLE = {
         secrets: token_bytes token_hex token_urlsafe randbelow""",
     _CHANCE._replace(remedy="await ctx.uuid()"): "uuid: uuid1 uuid4 uuid6 uuid7",
     _ENVIRONMENT: """
-        os: getenv getcwd getpid getppid getlogin uname cpu_count
+        os: getenv getcwd getpid getppid getuid geteuid getlogin uname cpu_count
         os.environ: __getitem__ __iter__
         platform: node
         socket: gethostname""",
@@ -110,25 +137,26 @@ _TABLE = {
         builtins: input""",
     Hazard("holds up the whole worker", "await ctx.sleep"): """
         time: sleep
+        select: select
         threading.Event: wait""",
     _FILE: """
         io: open
         io.IOBase: read readline readlines write writelines
         os: open read write stat lstat access listdir scandir readlink remove unlink rename replace
-        os: mkdir makedirs rmdir chmod chown link symlink truncate utime
+        os: mkdir makedirs rmdir chmod chown link symlink truncate utime statvfs
         os.path: exists isfile isdir getsize getmtime
         pathlib.Path: open read_text read_bytes write_text write_bytes exists touch unlink
         shutil: copy copyfile copytree move rmtree""",
     Hazard("uses the network"): "socket.socket: __init__",
     Hazard("uses the network", through=None): """
-        socket: getaddrinfo gethostbyname create_connection
+        socket: getaddrinfo gethostbyname gethostbyaddr create_connection
         socket.socket: bind connect connect_ex send sendall sendto sendmsg recv recv_into recvfrom
         ssl.SSLSocket: send read
         trio.SocketStream: send_all
         urllib.request: urlopen
         requests: get post put patch delete head request
         httpx: get post put patch delete head request""",
-    Hazard("uses a database", through=None): """
+    _DATABASE: """
         sqlite3: connect
         sqlite3.Connection: execute executemany executescript commit
         sqlite3.Cursor: execute executemany executescript
@@ -150,6 +178,8 @@ _TABLE = {
         trio.to_thread: run_sync
         trio.lowlevel: start_thread_soon
         anyio.to_thread: run_sync
+        asgiref.SyncToAsync: __call__
+        asgiref.AsyncToSync: __call__
         asyncio: to_thread""",
     _LOOP: """
         asyncio: run create_task ensure_future run_coroutine_threadsafe
@@ -185,6 +215,11 @@ _TABLE = {
 }
 
 
+def package_of(globals: Mapping[str, Any]) -> str:
+    """The top-level package of a module."""
+    return str(globals.get("__name__")).partition(".")[0]
+
+
 def _key(package: str, qualname: str) -> str:
     # The package and not the module, which is often private, and moves between releases.
     return f"{package.partition('.')[0].lstrip('_')}.{qualname}"
@@ -192,8 +227,9 @@ def _key(package: str, qualname: str) -> str:
 
 def _key_of(function: Any) -> str | None:
     function = inspect.unwrap(getattr(function, "__func__", function))
-    if inspect.isfunction(function):
-        return _key(function.__globals__.get("__name__", ""), function.__code__.co_qualname)
+    if inspect.isroutine(function) and hasattr(function, "__globals__"):  # Python's, or Cython's.
+        name = function.__code__.co_qualname if inspect.isfunction(function) else None
+        return _key(package_of(function.__globals__), name or function.__qualname__)
     if isinstance(function, BuiltinFunctionType) and function.__module__:
         return _key(function.__module__, function.__name__)
     return None
@@ -219,6 +255,10 @@ _BY_KEY = {
     if key is not None
 }
 _BY_KEY["io.open"] = _FILE._replace(name="open")
+# Django guards its connections with this, which under asyncio raises before a driver is reached.
+_BY_KEY["django.async_unsafe.<locals>.decorator.<locals>.inner"] = _DATABASE._replace(
+    name="django.db.connection"
+)
 
 # Only a function with one of these names can be a hazard, which spares most calls a look-up.
 NAMES = frozenset(key.rpartition(".")[2] for key in _BY_KEY)
@@ -311,14 +351,68 @@ def defaults_of(cls: type) -> list[Default]:
     found = []
     for name, field in fields.items():
         if callable(factory := getattr(field, "default_factory", getattr(field, "factory", None))):
-            alias = getattr(field, "validation_alias", None) or name
-            choices = getattr(alias, "choices", [alias])
-            aliases = [getattr(each, "path", [each])[0] for each in choices]
             if hazard := of_callable(factory, 0):
                 what = f"{hazard.name} for the default of {cls.__name__}.{name}"
                 hazard = hazard._replace(name=what)
-            found.append(Default(frozenset([name, *aliases]), factory, hazard))
+            found.append(Default(_keywords(name, field), factory, hazard))
     return found
+
+
+def _keywords(name: str, field: object) -> frozenset[str]:
+    alias = getattr(field, "validation_alias", None) or name
+    choices = getattr(alias, "choices", [alias])
+    return frozenset([name, *(getattr(each, "path", [each])[0] for each in choices)])
+
+
+def taken_default(hint: Any, given: object, *, in_init: bool = False) -> Hazard | None:
+    """The hazard, if any, in a default that pydantic takes as it makes a value of plain data."""
+    if not has_hazardous_default(hint):
+        return None
+    parts: list[tuple[Any, object]] = []
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, UnionType):
+        if len(options := [each for each in arguments if each is not NoneType]) == 1:
+            parts = [(options[0], given)]
+    elif origin is list and isinstance(given, list):
+        parts = [(arguments[0], each) for each in given]
+    elif origin is dict and isinstance(given, dict):
+        parts = [(arguments[1], each) for each in given.values()]
+    elif origin is None and isinstance(given, dict):
+        # The model's own code may supply what the data lacks.
+        own = hint.__pydantic_decorators__
+        if _any_early(own.model_validators) or (hint.__pydantic_custom_init__ and not in_init):
+            return None
+        for default in defaults_of(hint):
+            if default.hazard is not None and default.names.isdisjoint(given):
+                return default.hazard
+        for name, field in hint.model_fields.items():
+            if not (field.metadata or _any_early(own.field_validators)):
+                keywords = _keywords(name, field) & given.keys()
+                parts += [(field.annotation, given[each]) for each in keywords]
+    return next(filter(None, (taken_default(*part) for part in parts)), None)
+
+
+def _any_early(validators: Mapping[str, Any]) -> bool:
+    return any(each.info.mode != "after" for each in validators.values())
+
+
+def has_hazardous_default(hint: Any) -> bool:
+    """Whether a type is, or may hold, a pydantic model with a hazard as a default factory."""
+    if typing.get_origin(hint) is not None:
+        return any(map(has_hazardous_default, typing.get_args(hint)))
+    return isinstance(hint, type) and _model_has_hazardous_default(hint)
+
+
+@functools.lru_cache(maxsize=1024)
+def _model_has_hazardous_default(cls: type) -> bool:
+    models, hints = set(), list[Any]([cls])
+    for hint in hints:
+        hints += typing.get_args(hint)
+        is_class = isinstance(hint, type) and hint not in models
+        if is_class and issubclass(hint, sys.modules["pydantic"].BaseModel):
+            models.add(hint)
+            hints += [field.annotation for field in hint.model_fields.values()]
+    return any(default.hazard for model in models for default in defaults_of(model))
 
 
 # Whose code is whose.
@@ -326,11 +420,6 @@ def defaults_of(cls: type) -> list[Default]:
 # The top-level packages that have workflows. They are the user's, wherever they are installed.
 _workflow_packages: set[str] = set()
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-
-
-def package_of(globals: Mapping[str, Any]) -> str:
-    """The top-level package of a module."""
-    return str(globals.get("__name__")).partition(".")[0]
 
 
 def adopt(workflow: Any) -> None:

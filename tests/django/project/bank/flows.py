@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from django.db import connection
 from django.db import transaction as django_transaction
+from django.utils import crypto, timezone, translation
 
 import trio_durable as durable
 from trio_durable.django import start, transaction
@@ -130,5 +131,21 @@ async def throttled(ctx: durable.Context) -> None:
 async def queries_by_itself(ctx: durable.Context) -> int:
     return Entry.objects.count()
 
+
+MISTAKES = {
+    "QuerySet.count, which uses a database": lambda: Entry.objects.count(),
+    "uses a thread": lambda: Entry.objects.acount(),
+    "django.localdate, which reads the clock": lambda: timezone.localdate(),
+    "django.get_random_string, which is random": lambda: crypto.get_random_string(8),
+}
+
+
+async def errs(ctx: durable.Context, mistake: str) -> None:
+    translation.gettext("Reading a catalogue is no mistake.")
+    await MISTAKES[mistake]()
+
+
+errs_on_trio = durable.function(errs, name="errs_on_trio")
+errs_on_asyncio = durable.function(errs, name="errs_on_asyncio", loop="asyncio")
 
 functions = [each for each in list(globals().values()) if isinstance(each, durable.Function)]

@@ -128,9 +128,11 @@ def test_a_function_that_no_worker_lists_is_pointed_out():
         run_pending()
 
 
-def test_a_query_in_workflow_code_blocks_it():
-    start("one", flows.queries_by_itself)
-    with pytest.raises(durable.Blocked, match=r"flows\.py"):
+@pytest.mark.parametrize("mistake", flows.MISTAKES)
+@pytest.mark.parametrize("flow", [flows.errs_on_trio, flows.errs_on_asyncio])
+def test_a_mistake_in_workflow_code_blocks_it(flow, mistake):
+    start("one", flow, mistake)
+    with pytest.raises(durable.Blocked, match=rf"flows\.py.*{mistake}"):
         run_pending()
 
 
