@@ -107,6 +107,9 @@ async def by_order(ctx: durable.Context, team: Team, names: list[str], prices: d
 async def by_mistake(ctx: durable.Context, team: Team, rare: bool) -> None:
     if rare:
         datetime.now()  # found: clock
+        ctx.run(step, 1).timeout(5)  # found: await
+        ctx.sleep(1)  # found: await
+        ctx.run(step, 2).timeout(5).spawn()
     os.environ["HOME"]  # found: process
     os.environ.get("HOME")  # found: process
     random.choice("ab")  # found: random

@@ -23,6 +23,7 @@ from uuid import UUID
 
 from .._functions.function import AnyFunction, Definition, Function, definition_of
 from . import hazards
+from .calls import Call
 from .context import Context
 
 _Def = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -34,6 +35,7 @@ _KEEP_ORDER = (list, tuple, deque, iter, next, enumerate, zip, map, filter, reve
 _SAME_MEMBERS = ("copy", "keys", "values", "items", "union", "intersection", "difference")
 _OPTIONS = ("timeout", "retry", "priority", "target", "throttle", "spawn")
 _STARTS = ("start_soon", "spawn", "push", "create_task", "gather")
+_NOT_AWAITED = "workflow code at {} never awaits ctx.{}, so that does nothing; put await before it"
 _BY_ORDER = (
     "workflow code at {} depends on the order of a set, which differs between processes, so a "
     "replay could mix its results up; use sorted(...)"
@@ -72,7 +74,7 @@ _UNORDERED = _Fact(set[str])
 def review(functions: Iterable[AnyFunction], *, everything: bool = False) -> list[str]:
     """Where these workflows, and the code that they name, depend on the order of a set.
 
-    With ``everything``, also where they make a call that would block them.
+    With ``everything``, also where they make a call that would block them, or forget to await one.
     """
     found: dict[str, bool] = {}
     for fn in map(definition_of, functions):
@@ -213,6 +215,15 @@ class _SourceReader(ast.NodeVisitor):
         where = next(reversed(self._scopes[-1].loops), added.shuffled_at)
         if where and sequence.type in (str, list, tuple, deque):
             self._assign(target, _Fact(sequence.hint, None, where))
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        self.visit(call := node.value)
+        while isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+            name, call = call.func.attr, call.func.value
+            if name == "spawn" or name not in _OPTIONS:
+                if _gives_a_call(name) and self._of(call).type is Context:
+                    self.found[_NOT_AWAITED.format(self._where(node.value), name)] = False
+                break
 
     def visit_Return(self, node: ast.Return) -> None:
         self._scopes[-1].results.append(self._of(node.value))
@@ -427,6 +438,12 @@ class _SourceReader(ast.NodeVisitor):
                 self._report(default.hazard, node)
                 self._follow(default.factory, [], {})
         return _shuffled([*args, *kwargs.values()])._replace(hint=cls)
+
+
+def _gives_a_call(method: str) -> bool:
+    """Whether this method of `Context` makes a durable call that does nothing until awaited."""
+    given = typing.get_origin(_hints(getattr(Context, method, None)).get("return"))
+    return isinstance(given, type) and issubclass(given, Call)
 
 
 def _method_of(node: ast.AST) -> str | None:
