@@ -59,6 +59,7 @@ VALUES = {
     "Root[str]": ["Root[str]('aGk=')"],
     "Root[bytes]": ["Root[bytes](b'hi')"],
     "Speed": ["Speed.SLOW", "Speed.FAST"],
+    "typing.Literal[Speed.SLOW, Speed.FAST]": ["Speed.SLOW", "Speed.FAST"],
 }
 HEADS = {
     "dataclass": "@dataclasses.dataclass(frozen=True, kw_only=True)\nclass Order:",
@@ -562,14 +563,6 @@ def test_flags_are_kept_by_their_names():
     (old, before), (new, after) = signature("READ WRITE"), signature("LIST READ ADMIN WRITE")
     stored = before.encode_input((old.READ | old.WRITE,), {})
     assert after.decode(stored) == ([new.READ | new.WRITE], {})
-
-
-def test_a_literal_of_members_that_were_numbered_again_blocks():
-    source = "Speed = enum.Enum('Speed', {!r})\ndef flow(x: typing.Literal[*Speed]): ..."
-    old, new = (deploy(source.format(names)) for names in ("SLOW FAST", "FAST SLOW"))
-    before, after = (codec.signature(m.flow, skip_first=False, name="flow") for m in (old, new))
-    with pytest.raises(SerializationError, match="stored as FAST = 2 or SLOW = 1"):
-        after.decode(before.encode_input((old.Speed.SLOW,), {}))
 
 
 UNSET = object()

@@ -28,7 +28,7 @@ from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
 from .._stores.damage import load, load_all, pages
 from .._stores.interface import Reader, Transaction, topic_of
-from .._values import Codec, digest_of, plain, same_untyped_arguments
+from .._values import Codec, digest_of, plain, same_digest, same_untyped_arguments
 from .basics import existing, linked
 from .signals import post, refuse_if_finished
 
@@ -115,13 +115,17 @@ def _earlier(reader: Reader, asked: Asked, question: Question) -> Signal | Recei
     if (
         found
         and found.arguments
-        and not same_untyped_arguments(found.arguments, _digests(question))
+        and not same_untyped_arguments(found.arguments, _digests(question), _same_digest)
     ):
         raise Conflict(
             f"execution {question.id!r} was asked {question.name!r} under this key with other "
             "arguments, so this request was not stored; repeat those, or use another key"
         )
     return found
+
+
+def _same_digest(a: str, b: str) -> bool:
+    return same_digest(bytes.fromhex(a), bytes.fromhex(b))
 
 
 def _digests(question: Question) -> bytes:

@@ -14,7 +14,7 @@ from .._records import keys
 from .._records.execution import FINAL, Execution, Status, decode_execution, encode_record
 from .._stores.damage import load, pages
 from .._stores.interface import Reader, Transaction
-from .._values import digest_of
+from .._values import digest_of, same_digest
 from . import held, lifecycle, signals
 from .basics import add_to_lists, existing, remove_from_lists
 from .queries import first_arguments
@@ -71,7 +71,7 @@ def _new_messages(
     for topic, data, key in messages:
         if key is not None:
             first = firsts.setdefault((topic, key), data)
-            if first != data and digest_of(first) != digest_of(data):
+            if first != data and not same_digest(digest_of(first), digest_of(data)):
                 raise signals.key_is_taken(id, topic, key)
         if taken is None:
             held.refuse_if_key_is_taken(txn, id, topic, data, key)

@@ -21,7 +21,7 @@ from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._records.requests import Expect, SetAside
 from .._stores.damage import decoded, is_stand_in, load, pages
 from .._stores.interface import WORK, Reader, Transaction
-from .._values import Expectation, describe_error, digest_of, same_plain
+from .._values import Expectation, describe_error, digest_of, same_digest, same_plain
 from . import queries
 from .basics import enqueue, existing, groups_under, never_ran
 
@@ -244,7 +244,7 @@ def was_sent(
         return False
     first = reader.get(keys.of(execution.key_space, keys.send_key(topic, key)))
     # Earlier formats kept no digest.
-    if first and first != digest_of(data):
+    if first and not same_digest(first, digest_of(data)):
         raise key_is_taken(execution.id, topic, key)
     return first is not None
 

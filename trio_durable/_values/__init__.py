@@ -9,7 +9,7 @@ parsed JSON (`data`), and back. A `Shape` wraps one form to store a result as by
 from .annotations import signature_of, underlying
 from .codec import Codec
 from .converter import make_converter
-from .data import digest_of, masked, masked_text, plain, same_plain
+from .data import digest_of, masked, masked_text, plain, same_digest, same_plain
 from .errors import ErrorRecord, ErrorSummary, describe_error, parse_error
 from .expectation import Expectation, expectation_of
 from .lenient import Lenient
@@ -37,6 +37,7 @@ __all__ = [
     "masked_text",
     "parse_error",
     "plain",
+    "same_digest",
     "same_plain",
     "same_untyped_arguments",
     "signature_of",

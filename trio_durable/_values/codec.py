@@ -11,7 +11,17 @@ from .._errors import SerializationError
 from .annotations import show
 from .compiler import Compiler
 from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, class_form, make_converter
-from .data import Mismatch, Unstorable, parse, same_data, short_name, tag_of, tagged, to_json
+from .data import (
+    Mismatch,
+    Unstorable,
+    member_of,
+    parse,
+    same_data,
+    short_name,
+    tag_of,
+    tagged,
+    to_json,
+)
 from .errors import ErrorReader, parse_error, write_error
 from .form import Reading, Walk, load
 from .shape import Shape, dump, same_value
@@ -91,9 +101,12 @@ class Codec:
 
     def same_untyped_arguments(self, stored: bytes, current: bytes) -> bool:
         """The same for two starts of a function that isn't known here."""
-        return same_untyped_arguments(stored, current, functools.partial(self._same_object, False))
+        same = functools.partial(same_data, same_object=functools.partial(self._same_object, False))
+        return same_untyped_arguments(stored, current, same)
 
     def _same_object(self, replay: bool, old: Any, new: Any) -> bool:
+        if member_of(new) and not member_of(old):
+            return False  # Any of the enums might read a bare value as a member of that name.
         for form in self._untyped.written.get(short_name(tag_of(new) or ""), ()):
             with contextlib.suppress(Mismatch):
                 a, b = (load(form, data, Reading(is_ours=replay)) for data in (old, new))

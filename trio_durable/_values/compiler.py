@@ -15,8 +15,10 @@ from .annotations import Scope, has_fields, hashable, is_relative, show
 from .data import (
     Mismatch,
     Unstorable,
+    by_value,
     describe,
     from_json,
+    has_members,
     is_named,
     raised_by,
     short_name,
@@ -66,7 +68,14 @@ class Hooked(Form):
             raise raised_by(f"the unstructure hook for {self.label}", error) from error
         if output is value and type(value) not in JSON_KINDS:
             raise Mismatch(f"the unstructure hook for {self.label} returned its argument")
-        data = self._output.dump(output, walk)
+        if has_members(data := self._output.dump(output, walk)):
+            # A hook that leaves its members to the converter can take their names. Others can't.
+            with contextlib.suppress(Mismatch):
+                return self._checked(value, data, walk)
+            data = by_value(data)
+        return self._checked(value, data, walk)
+
+    def _checked(self, value: Any, data: Any, walk: Walk) -> Any:
         copy = self.load(from_json(walk.write(data)))
         try:
             survives = alike(value, copy)

@@ -14,7 +14,9 @@ from .data import (
     Unstorable,
     bare,
     brief,
+    by_value,
     envelope,
+    has_members,
     is_privileged,
     key_text,
     parse,
@@ -54,17 +56,26 @@ class Items(Nested):
         return items if self.cls is list else self.cls(items)
 
 
+def _hold_members(items: list[Any], kinds: set[type]) -> bool:
+    return (dict in kinds or list in kinds) and has_members(items)
+
+
 class Members(Items):
     """A set or frozenset, stored in an order that doesn't depend on hashes."""
 
     def dump_contents(self, value: Any, walk: Walk) -> Any:
         items = super().dump_contents(value, walk)
-        if set(map(type, items)) in ({int}, {str}):
+        if (kinds := set(map(type, items))) in ({int}, {str}):
             return sorted(items)
         by_text = dict(zip(map(to_json, items), items, strict=True))
         if len(by_text) < len(items):
             raise Mismatch("two different members would be stored alike")
-        return [by_text[text] for text in sorted(by_text)]
+        items = [by_text[text] for text in sorted(by_text)]
+        if not _hold_members(items, kinds):
+            return items
+        # In the order of the bare values, so that it still equals data that has no names.
+        is_ordered = set(map(type, by_value(items))) in ({int}, {str})
+        return sorted(items, key=by_value if is_ordered else lambda item: to_json(by_value(item)))
 
     def load(self, data: Any) -> Any:
         try:
@@ -155,7 +166,7 @@ class Entries(Nested):
         kinds = set(map(type, keys))
         if kinds <= {str}:
             data = dict(zip(keys, items, strict=True))
-        elif self.can_quote_keys(kinds) and not is_privileged(keys):
+        elif self.can_quote_keys(kinds) and not (is_privileged(keys) or _hold_members(keys, kinds)):
             data = dict(zip(map(key_text, keys), items, strict=True))
         else:
             data = {}

@@ -31,7 +31,7 @@ from .annotations import (
 )
 from .compiler import Build, BuiltInHook, Compiler
 from .containers import DefaultEntries, Entries, FixedTuple, Items, Members
-from .data import TAG, Mismatch, Unstorable
+from .data import TAG, Mismatch, Unstorable, by_value
 from .errors import ErrorForm
 from .form import Defaulted, Form, Walk
 from .lenient import Converting, Hidden, Lenient
@@ -182,7 +182,7 @@ def _literal(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
             data = _concrete(compiler, type(value), (), scope).dump(value, Walk(2**20))
         except Mismatch as mismatch:
             raise Unstorable(mismatch.problem) from None
-        if not is_json_scalar(data):
+        if not is_json_scalar(by_value(data)):
             raise Unstorable(f"this {type(value).__name__} can't be stored in a Literal")
         options.append((value, data))
     return Choice(f"Literal[{', '.join(sorted(map(repr, values)))}]", options)

@@ -1,7 +1,7 @@
 """Stored JSON, what can be done with it without knowing any type, and the words that refuse it.
 
 "Data" in this package means parsed JSON. One key is reserved in it: an object with TAG either
-names the type that it holds, or is one of three escapes for what JSON can't say. A pydantic
+names the type that it holds, or is one of four escapes for what JSON can't say. A pydantic
 model's or an exception's tag ends in a mark, which begins with "#", and may have no name before it.
 """
 
@@ -23,6 +23,8 @@ CONTENT = "$value"
 NON_FINITE = "non-finite"
 BIG_INT = "big-int"
 PAIRS = "key-value"
+#: Holds an enum member's value and then its name, or the names of a flag's bits.
+MEMBER = "enum-member"
 #: Begins the tag of a value whose class no annotation names: "class:script:module:name".
 CLASS = "class:"
 #: Begins the tag of a call's arguments, which says how they were passed.
@@ -33,12 +35,14 @@ DEFAULTS = "$defaults"
 SECRET = "secret-value"
 #: The tag of a value that is stored though its annotation doesn't allow it.
 UNCHECKED = "not-as-declared"
-ESCAPES: dict[str, type] = {NON_FINITE: float, BIG_INT: int, PAIRS: dict}
+ESCAPES: dict[str, type] = {NON_FINITE: float, BIG_INT: int, PAIRS: dict, MEMBER: dict}
 NON_FINITE_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 _TAG_BYTES = TAG.encode()
+_MEMBER_BYTES = f'"{TAG}":"{MEMBER}"'.encode()
+_NAMES = slice(1, None)
 _MARKED = re.compile(r"(.*)#([0-9a-f]+)(?:\+([0-9a-f]+))?")
 # Format 2 had no tag for a secret, but named its class in a union.
 _SECRETS = (SECRET, "SecretStr", "SecretBytes")
@@ -146,8 +150,45 @@ def bare(data: Any) -> Any:
 
 def kind_of(data: Any) -> type:
     """The JSON type that data stands for, seeing through escapes."""
-    tag = tag_of(data)
-    return type(data) if tag is None else ESCAPES.get(tag, dict)
+    if (tag := tag_of(data)) is None:
+        return type(data)
+    return kind_of(member[0]) if (member := member_of(data)) else ESCAPES.get(tag, dict)
+
+
+def member_of(data: Any) -> list[Any] | None:
+    """The value and the names, if data is an enum's member with its name."""
+    content = data.get(CONTENT) if type(data) is dict and data.get(TAG) == MEMBER else None
+    return content if type(content) is list and len(content) > 1 else None
+
+
+def has_members(data: Any) -> bool:
+    return type(data) in (list, dict) and _MEMBER_BYTES in to_json(data)
+
+
+def by_value(data: Any) -> Any:
+    """Data with members as their bare values, as earlier formats and people write it."""
+    return _members_as(data, 0) if has_members(data) else data
+
+
+def _members_as(data: Any, part: int | slice) -> Any:
+    if member := member_of(data):
+        return member[part]
+    if type(data := as_object(data, part)) is dict:
+        return {key: _members_as(item, part) for key, item in data.items()}
+    return [_members_as(item, part) for item in data] if type(data) is list else data
+
+
+def as_object(data: Any, part: int | slice = 0) -> Any:
+    """The object for pairs that are pairs only to name the members in their keys, else data."""
+    if tag_of(data) != PAIRS or type(pairs := data.get(CONTENT)) is not list:
+        return data
+    keys = [pair[0] for pair in pairs if type(pair) is list and len(pair) == 2]
+    if len(keys) < len(pairs) or not has_members(keys) or is_privileged(keys):
+        return data
+    keys = _members_as(keys, part)
+    entries = {key_text(key): pair[1] for key, pair in zip(keys, pairs, strict=True)}
+    is_mixed = len({type(key) is str for key in keys}) > 1
+    return data if is_mixed or len(entries) < len(pairs) or TAG in entries else entries
 
 
 def key_text(data: Any) -> str:
@@ -175,7 +216,8 @@ def replace_tagged(data: Any, replace: Callable[[dict[str, Any]], Any]) -> Any:
 def drop_tag(data: dict[str, Any], replace: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     """The content of a tagged object as plain JSON, but for what ``replace`` makes of its parts."""
     if tag_of(data) != PAIRS:
-        return replace_tagged(untagged(data), replace or drop_tag)
+        content = member[0] if (member := member_of(data)) else untagged(data)
+        return replace_tagged(content, replace or drop_tag)
     for_keys = _mask if replace is _mask else drop_tag
     return {
         key_text(replace_tagged(key, for_keys)): replace_tagged(item, replace or drop_tag)
@@ -241,8 +283,18 @@ def _without_tags(data: bytes, replace: Callable[[dict[str, Any]], Any]) -> Any:
 
 
 def digest_of(data: bytes) -> bytes:
-    """16 bytes that are equal for any two values that `same_plain` finds equal. They are stored."""
-    return hashlib.blake2b(canonical(_normal(parse(data))), digest_size=16).digest()
+    """16 bytes that stand for a value, then 16 that go by its members' names if it has any.
+
+    They are stored. `same_digest` finds them equal for two values that `same_plain` does.
+    """
+    parsed = parse(data)
+    has_names = _MEMBER_BYTES in data
+    views = [_members_as(parsed, part) for part in (0, _NAMES)] if has_names else [parsed]
+    return b"".join(hashlib.blake2b(canonical(_normal(v)), digest_size=16).digest() for v in views)
+
+
+def same_digest(a: bytes, b: bytes) -> bool:
+    return a[16:] == b[16:] if len(a) == len(b) > 16 else a[:16] == b[:16]
 
 
 def _normal(data: Any) -> Any:
@@ -274,6 +326,8 @@ def same_data(a: Any, b: Any, same_object: Callable[[Any, Any], bool] | None = N
             if is_named(a) and is_named(b) and len(names) > 1:
                 return False
             pending.append((bare(a), bare(b)))
+        elif (tag_a or tag_b) and (comparable := _comparable(a, b)):
+            pending.append(comparable)
         elif type(a) is dict and type(b) is dict:
             if a.keys() != b.keys():
                 return False
@@ -285,6 +339,19 @@ def same_data(a: Any, b: Any, same_object: Callable[[Any, Any], bool] | None = N
         elif (type(a) is bool) != (type(b) is bool) or a != b:
             return False
     return True
+
+
+def _comparable(a: Any, b: Any) -> tuple[Any, Any] | None:
+    """What to compare for members, or dicts keyed by them: names if both have them, else values."""
+    x, y = member_of(a), member_of(b)
+    if x or y:
+        return (x[1:], y[1:]) if x and y else (x[0] if x else a, y[0] if y else b)
+    if tag_of(a) != tag_of(b):
+        x, y = as_object(a), as_object(b)
+        return None if x is a and y is b else (x, y)
+    named_a, named_b = as_object(a, _NAMES), as_object(b, _NAMES)
+    # If a member was renamed, only the pairs can show that.
+    return (named_a, named_b) if named_a is not a and named_a.keys() == named_b.keys() else None
 
 
 MAX_DEPTH = 100

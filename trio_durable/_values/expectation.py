@@ -23,6 +23,7 @@ from .data import (
     describe,
     has_tags,
     is_named,
+    member_of,
     parse,
     refused_by_pydantic,
     short_name,
@@ -189,6 +190,9 @@ class Expectation:
         tag, data = tag_of(given), bare(given)
         if tag in (PAIRS, SECRET) or is_named(data) or part[0] == "any":
             return
+        if (member := member_of(data)) and part[0] != "union":
+            # The wait reads a member by its name, which the description lacks.
+            return None if part[0] == "choice" else self._check(part, member[0])
         if _is_class(part) and tag and short_name(tag) != short_name(part[1]):
             raise Mismatch(f"expected {part[1]}, got a value of class {brief(tag)}")
         match part, data:

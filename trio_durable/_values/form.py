@@ -31,6 +31,7 @@ from .data import (
     describe,
     envelope,
     kind_of,
+    member_of,
     raised_by,
     tag_of,
     to_json,
@@ -128,8 +129,6 @@ class Reading(msgspec.Struct):
     is_ours: bool = False
     #: Whether it is an execution's input as it began, of which nothing may be dropped.
     is_input: bool = False
-    #: For each enum, the data that its members had, where that may have changed.
-    members: dict[type, dict[str, Any]] = {}
     #: Whether the value got something from today's code, such as a default, and not from data.
     incomplete: bool = False
 
@@ -149,6 +148,8 @@ class Form:
     runs_user_code = False
     #: Whether its data has the tag SECRET.
     is_secret = False
+    #: Whether it reads an enum's member by its name.
+    has_names = False
 
     def dump(self, value: Any, walk: Walk) -> Any:
         raise NotImplementedError
@@ -185,7 +186,9 @@ class Form:
         return self.dump(builtin, walk)
 
     def load_other(self, data: Any) -> Any:
-        """Load data that isn't of the form's kinds, if it is a secret that holds such data."""
+        """Load data that isn't of the form's kinds, if it is a member or secret that holds such."""
+        if member := member_of(data):
+            return self.load(member[0])
         if tag_of(data) != SECRET:
             raise self.unexpected(data)
         try:

@@ -9,7 +9,17 @@ import attrs
 
 from .annotations import declared_fields, has_fields
 from .containers import Entries, FixedTuple, Items
-from .data import Mismatch, bare, from_json, given_keys, short_name, tag_of, to_json
+from .data import (
+    Mismatch,
+    as_object,
+    bare,
+    by_value,
+    from_json,
+    given_keys,
+    short_name,
+    tag_of,
+    to_json,
+)
 from .form import Form, Walk, Wrapper, actual, once, reading, remembering
 from .records import Fields, Record
 from .scalars import Text
@@ -96,7 +106,7 @@ class _FromData:
         return form.load(source)
 
     def _named_parts(self, source: Any) -> Mapping[Any, Any] | None:
-        return content if type(content := bare(source)) is dict else None
+        return content if type(content := as_object(bare(source))) is dict else None
 
     def _items(self, source: Any) -> list[Any] | None:
         return content if type(content := bare(source)) is list else None
@@ -216,7 +226,7 @@ class _FromValue(_FromData):
     def _written(self, source: Any) -> Any:
         walk = Walk(self._limit)
         try:
-            return from_json(walk.write(self._untyped.dump(source, walk)))
+            return by_value(from_json(walk.write(self._untyped.dump(source, walk))))
         except Mismatch:
             for base, exact in _EXACT.items():
                 if isinstance(source, base) and type(source) is not base:

@@ -38,11 +38,14 @@ from .data import (
     TAG,
     Mismatch,
     Unstorable,
+    as_object,
     brief,
+    by_value,
     envelope,
     extra_keys,
     from_json,
     given_keys,
+    has_members,
     has_tags,
     mark_for,
     mark_of,
@@ -133,7 +136,7 @@ def _by_pydantic(compiler: Compiler, annotation: Any) -> Form:
         if tag_of(data) == _EMPTY_PATH:
             config = pydantic.ConfigDict(url_preserve_empty_path=True)
             return pydantic.TypeAdapter(annotation, config=config).validate_python(untagged(data))
-        return adapter.validate_json(json.dumps(data))
+        return adapter.validate_json(json.dumps(by_value(data)))
 
     return compiler.hooked(annotation, write, read)
 
@@ -398,7 +401,7 @@ class Model(Record):
 
     def _load_from_outside(self, data: Any) -> Any:
         """Validate as pydantic would JSON, but for the parts that only our forms can read."""
-        items = {"root": data} if self.is_root else data
+        items = {"root": data} if self.is_root else as_object(data)
         if type(items) is dict and (renames := renames_of(self.cls)):
             data = items = apply_renames(items, renames, self._names)
         if type(items) is not dict or TAG in items or not self._has_our_parts(items):
@@ -409,11 +412,16 @@ class Model(Record):
                 is_ours = key in self._names and not self._decodes_itself(self._names[key])
                 values[key] = (self.fields[self._names[key]].form if is_ours else PLAIN).load(item)
             except Mismatch as mismatch:
-                if self._names.get(key) in self._overlapping:
+                if self._names.get(key) in self._overlapping or self._goes_by_name(key, item):
                     mismatch.at_field(key)
                     raise
                 values[key] = PLAIN.load(item)
         return self.build(values)
+
+    def _goes_by_name(self, key: str, item: Any) -> bool:
+        """Whether pydantic, which knows only their values, could take members for others."""
+        field = self.fields.get(self._names.get(key, ""))
+        return bool(field and has_members(item) and any(p.has_names for p in all_parts(field.form)))
 
     def _has_our_parts(self, items: dict[str, Any]) -> bool:
         if self._holds_bytes or self._overlapping or has_tags(items):

@@ -1,9 +1,8 @@
 """What an input's JSON stood for when it was stored, so that other code can't read it otherwise.
 
-``"aGk="`` fits both ``bytes`` and ``str``, and ``2`` still fits an enum after a member is put in
-front. So an input has an *outline* of its types. For each parameter or field that is more than
-plain JSON, it lists the *readings*, such as "str date": a kind of JSON, and what that is read as.
-For each enum it has the data of those members whose names don't imply it.
+``"aGk="`` fits both ``bytes`` and ``str``. So an input has an *outline* of its types. For each
+parameter or field that is more than plain JSON, it lists the *readings*, such as "str date": a kind
+of JSON, and what that is read as.
 """
 
 import hashlib
@@ -16,11 +15,11 @@ from msgspec import Raw
 
 from .compiler import Hooked
 from .containers import Entries, FixedTuple, Items
-from .data import TAG, Mismatch, bare, canonical, kind_of
+from .data import TAG, Mismatch, bare, by_value, canonical, kind_of
 from .form import Form, Reading, Wrapper, actual, all_parts, load
 from .records import Fields, TypedKeys
 from .renames import Renames, renames_of
-from .scalars import STR, Choice, EnumChoice, Flags, Text
+from .scalars import STR, Choice, Text
 from .shape import aligned, same_value
 from .untyped import Plain
 
@@ -28,7 +27,7 @@ from .untyped import Plain
 _SMALL = 512
 _KEYS = re.compile(rb'"([^"\\]+)":')
 # An outline's other keys are the names of classes.
-_DIGEST, _PARAMETERS, _ENUMS = "#", "#parameters", "#enums"
+_DIGEST, _PARAMETERS = "#", "#parameters"
 _HOOKED = "any hook"
 
 
@@ -38,10 +37,8 @@ class Outline:
     def __init__(self, parameters: Mapping[str, Form]) -> None:
         parts = set().union(*map(all_parts, parameters.values()))
         self._records = _by_name(part for part in parts if isinstance(part, Fields))
-        self._enums = _by_name(part for part in parts if isinstance(part, EnumChoice | Flags))
-        enums = {name: form.members() for name, form in self._enums.items()}
-        entries = {_PARAMETERS: _places(parameters), _ENUMS: enums}
-        self._entries: dict[str, Any] = {key: entry for key, entry in entries.items() if entry}
+        places = _places(parameters)
+        self._entries: dict[str, Any] = {_PARAMETERS: places} if places else {}
         for name, record in self._records.items():
             self._entries[name] = _places({key: field.form for key, field in record.fields.items()})
         if self._entries:
@@ -59,11 +56,6 @@ class Outline:
         keys = {key.decode() for key in _KEYS.findall(arguments)}
         absent = {name for name, record in self._records.items() if not record.required <= keys}
         return {key: entry for key, entry in sorted(self._entries.items()) if key not in absent}
-
-    def members_in(self, stored: dict[str, Any]) -> dict[type, dict[str, Any]]:
-        """For each enum, the data that its members had."""
-        enums = stored.get(_ENUMS, {})
-        return {form.cls: _earlier(enums, form, self._enums) for form in self._enums.values()}
 
     def check(
         self, stored: dict[str, Any], name: str, renames: Renames, form: Form, data: Any, sent: Any
@@ -100,7 +92,7 @@ def check_constructors(form: Form, limit: int, data: Any, sent: Any, context: Re
 
 
 def _full_name(form: Any) -> str:
-    return f"{getattr(form, 'declared_by', form.cls).__module__}.{form.label}"
+    return f"{form.declared_by.__module__}.{form.label}"
 
 
 def _by_name(forms: Iterable[Form]) -> dict[str, Any]:
@@ -134,7 +126,7 @@ def _check(
     then = next((places[each] for each in names if each in places), [])
     if _HOOKED in (now := _readings(form)) or _HOOKED in then:
         return  # Only the hooks know what their data stands for.
-    for kind in {kind.__name__ for kind in _kinds_in(data, "dict object" in then)}:
+    for kind in {kind.__name__ for kind in _kinds_in(by_value(data), "dict object" in then)}:
         plain = f"{kind} {kind}"
         old, new = (
             {r for r in side if r.startswith(f"{kind} ")} or {plain} for side in (then, now)
@@ -165,7 +157,7 @@ def _readings(form: Form, within: tuple[Form, ...] = ()) -> set[str]:
     if isinstance(form, Text) or form is STR:
         return {f"str {form.label}"}
     if isinstance(form, Choice):
-        return {_choice_reading(form, value, data) for value, data in form.pairs}
+        return {_choice_reading(value, data) for value, data in form.pairs}
     if isinstance(form, Hooked):
         return {_HOOKED}
     parts = [form.inner] if isinstance(form, Wrapper) else form.parts()
@@ -186,10 +178,8 @@ def _readings(form: Form, within: tuple[Form, ...] = ()) -> set[str]:
     return found
 
 
-def _choice_reading(form: Choice, value: Any, data: Any) -> str:
+def _choice_reading(value: Any, data: Any) -> str:
     kind = type(data).__name__
-    if isinstance(value, Enum) and not isinstance(form, EnumChoice) and type(data) is not str:
-        return f"{kind} {value.name} = {data}"  # A Literal doesn't follow its members' numbers.
     if isinstance(value, type(data)):
         return f"{kind} {kind}"
     return f"{kind} {'enum' if isinstance(value, Enum) else type(value).__name__}"

@@ -12,6 +12,7 @@ from .annotations import signature_of
 from .data import (
     TAG,
     Mismatch,
+    as_object,
     bare,
     brief,
     from_json,
@@ -121,7 +122,7 @@ class Fields(Nested):
         raise NotImplementedError
 
     def load_slowly(self, data: Any) -> Any:
-        if type(data := bare(data)) is not dict:
+        if type(data := as_object(bare(data))) is not dict:
             raise self.unexpected(data)
         self.check_stored_keys(data := self.current(data))
         return self.build(self.load_fields(data))
@@ -315,7 +316,7 @@ class Record(Fields):
             raise Mismatch(f"expected {self.label}, got a value of class {brief(tag or data[TAG])}")
 
     def load_slowly(self, data: Any) -> Any:
-        if type(data) is dict and TAG in data:
+        if type(data := as_object(data)) is dict and TAG in data:
             self.check_name(data)
         elif type(data) is list and issubclass(self.cls, tuple) and len(data) <= len(self.fields):
             data = dict(zip(self.fields, data, strict=False))

@@ -4,17 +4,20 @@ Dates and times are ISO 8601 text, with a zone's name in brackets after the offs
 """
 
 import base64
+import contextlib
 import datetime as dt
+import difflib
 import enum
 import ipaddress
 import math
+import operator
 import pathlib
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
 from types import NoneType
 from typing import Any, TypeVar
 from uuid import UUID
@@ -25,14 +28,18 @@ import msgspec
 from .data import (
     BIG_INT,
     CONTENT,
+    MEMBER,
     NON_FINITE,
     NON_FINITE_FLOATS,
     SECRET,
     Mismatch,
     Unstorable,
     brief,
+    by_value,
     describe,
     envelope,
+    kind_of,
+    member_of,
     raised_by,
     tag_of,
     to_json,
@@ -43,6 +50,7 @@ from .renames import remedy, renames_of
 _Moment = TypeVar("_Moment", dt.datetime, dt.time)
 
 _FOLD = "[fold=1]"
+_MEMBER_SIZE = len(to_json(envelope(MEMBER, [])))
 _LONGEST_DATE = len("2030-06-01")
 
 
@@ -118,9 +126,6 @@ def read_offset(text: str) -> dt.tzinfo:
         raise ValueError(text)
     return zone
 
-
-# An input's outline lists no more of one enum's members.
-_MOST_MEMBERS = 256
 
 # Python may be set to refuse decimal text of more than 640 digits, which is slow to convert.
 _MAX_DECIMAL_BITS = 2048
@@ -253,7 +258,7 @@ class Text(Form):
         return self.load_other(data)
 
     def load_other(self, data: Any) -> Any:
-        if tag_of(data) == SECRET:
+        if tag_of(data) in (SECRET, MEMBER):
             return super().load_other(data)
         raise Mismatch(
             f'expected {self.label} as a string such as "{self.example}", got {describe(data)}'
@@ -342,58 +347,118 @@ class Choice(Form):
 
     def __init__(self, label: str, options: Iterable[tuple[Any, Any]]) -> None:
         self.label = label
-        #: Each value, and its data.
-        self.pairs = pairs = list(options)
         # The types are in the keys because True == 1.
-        self._data = {(type(value), value): data for value, data in pairs}
-        self._values = {(type(data), data): value for value, data in pairs}
+        self._data = {(type(value), value): data for value, data in options}
+        #: Each value, and its data without any name.
+        self.pairs = [(value, by_value(data)) for (_, value), data in self._data.items()]
+        self._values = {(type(data), data): value for value, data in self.pairs}
         if len(self._values) < len(self._data):
             raise Unstorable(f"two of the values of {label} would be stored alike")
         self.classes = tuple({cls for cls, _ in self._data})
         self.kinds = frozenset(kind for kind, _ in self._values)
+        self._enums = [cls for cls in self.classes if issubclass(cls, enum.Enum)]
+        self.has_names = bool(self._enums)
+        self._writes_names = any(map(member_of, self._data.values()))
 
     def dump(self, value: Any, walk: Walk) -> Any:
         try:
-            return self._data[type(value), value]
+            data = self._data[type(value), value]
         except (KeyError, TypeError):
             return self.dump_other(value, walk)
+        if self._writes_names and type(data) is dict:
+            walk.charge(_MEMBER_SIZE)
+        return data
 
     def unexpected(self, found: object) -> Mismatch:
         return Mismatch(f"expected {self.label}, got {describe(found)}")
 
     def resembles(self, data: Any) -> bool:
+        if member_of(data):
+            with contextlib.suppress(Mismatch):
+                self.load(data)
+                return True
         return type(data) in self.kinds and (type(data), data) in self._values
 
     def load(self, data: Any) -> Any:
+        if type(data) is dict and (member := member_of(data)):
+            return self._load_member(member) if self.has_names else self.load(member[0])
         try:
-            return self._values[type(data), data]
+            value = self._values[type(data), data]
         except (KeyError, TypeError):
             return self.load_other(data)
+        if self._writes_names and type(self._data[type(value), value]) is dict:
+            reading.get().incomplete = True  # Today's code said which member this is.
+        return value
+
+    def _load_member(self, member: list[Any]) -> Any:
+        found, refusal = [], None
+        for cls in self._enums:
+            try:
+                if (cls, value := _member_now(cls, member[1:])) in self._data:
+                    found.append(value)
+            except Mismatch as mismatch:
+                refusal = mismatch
+        if len(found) == 1:
+            return found[0]
+        # Text that is still an option says which is meant, whatever its name has become. So does
+        # any value, between the namesakes of a Literal that has several enums.
+        if (found or (refusal and type(member[0]) is str)) and self.resembles(member[0]):
+            return self.load(member[0])
+        raise refusal or Mismatch(f"expected {self.label}, got the member {brief(member[1])}")
 
     def load_other(self, data: Any) -> Any:
         options = ", ".join(to_json(each).decode()[:100] for _, each in self.pairs[:20])
         raise Mismatch(f"expected {self.label} (one of {options}), got {describe(data)}") from None
 
 
-def _member_now(cls: Any, name: str) -> Any:
-    """The member that had this name."""
-    if (member := cls.__members__.get(renames_of(cls).get(name) or name)) is None:
-        problem = f"{cls.__name__} has no member {brief(name)}"
-        raise Mismatch(problem + remedy(cls.__name__, [name], list(cls.__members__)))
-    return member
+def _member_now(cls: Any, names: list[Any]) -> Any:
+    """The member that had this name, or the flag of these. A number is bits that had no name."""
+    is_flag, found = issubclass(cls, enum.Flag), []
+    for name in names:
+        if type(name) is not str:
+            if not is_flag:
+                raise Mismatch(f"expected the name of a member, got {describe(name)}")
+            found.append(INT.load(name))
+            continue
+        if (member := cls.__members__.get(name)) is None or member.name != name:
+            member = cls.__members__.get(renames_of(cls).get(name) or name)
+        if member is None:
+            problem = f"{cls.__name__} has no member {brief(name)}"
+            # Any of the others would be accepted, so only one that looks alike is suggested.
+            likely = difflib.get_close_matches(name, cls.__members__, 1) or ["ITS_NEW_NAME"]
+            raise Mismatch(problem + remedy(cls.__name__, [name], likely))
+        found.append(member.value if is_flag else member)
+    if is_flag:
+        return _flag(cls, reduce(operator.or_, found))
+    if len(found) > 1:
+        raise Mismatch(f"expected one member of {cls.__name__}, got {len(found)}")
+    return found[0]
+
+
+def _flag(cls: type[enum.Flag], bits: int) -> enum.Flag:
+    try:
+        return cls(bits)
+    except Exception as error:
+        raise raised_by(cls.__name__, error) from error
 
 
 class EnumChoice(Choice):
-    """An enum. A member is stored as its value if JSON can hold them all, and else as its name."""
+    """An enum. A member is stored as its value if JSON can hold them all, and else as its name.
 
-    def __init__(self, cls: type[enum.Enum], options: Iterable[tuple[Any, Any]]) -> None:
-        super().__init__(cls.__name__, options)
+    A value that doesn't imply the name has the name with it, since ``auto()`` gives that value to
+    another member as soon as one is put in front.
+    """
+
+    def __init__(self, cls: type[enum.Enum]) -> None:
+        has_json_values = all(is_json_scalar(member.value) for member in cls)
+
+        def data(name: str, value: Any) -> Any:
+            if not has_json_values:
+                return name
+            return value if value in (name, name.lower()) else envelope(MEMBER, [value, name])
+
+        super().__init__(cls.__name__, ((m, data(m.name, m.value)) for m in cls))
         self.cls = cls
-
-    def members(self) -> dict[str, Any]:
-        """The data of each member whose name doesn't imply it, as it doesn't a number."""
-        found = {m.name: data for m, data in self.pairs if data not in (m.name, m.name.lower())}
-        return found if len(found) <= _MOST_MEMBERS else {}
 
     def _renamed(self, data: Any) -> Any:
         if type(data) is not str:
@@ -403,23 +468,8 @@ class EnumChoice(Choice):
         name = renames.get(data) or renames.get(data.upper())
         return self.cls.__members__.get(name or "")
 
-    def _stored_name(self, data: Any) -> str | None:
-        """The name of the member that an input's outline has for this data."""
-        for name, stored in reading.get().members.get(self.cls, {}).items():
-            # Text that is still a member's value says which is meant, whatever its name has become.
-            is_evident = type(data) is str and name not in self.cls.__members__
-            is_same = type(stored) is type(data) and stored == data
-            if is_same and not (is_evident and super().resembles(data)):
-                return name
-        return None
-
     def resembles(self, data: Any) -> bool:
         return super().resembles(data) or self._renamed(data) is not None
-
-    def load(self, data: Any) -> Any:
-        if reading.get().members and (name := self._stored_name(data)) is not None:
-            return _member_now(self.cls, name)
-        return super().load(data)
 
     def load_other(self, data: Any) -> Any:
         if (member := self._renamed(data)) is not None:
@@ -434,28 +484,29 @@ class EnumChoice(Choice):
 
 class Flags(Form):
     kinds = frozenset({int})
+    has_names = True
 
     def __init__(self, cls: type[enum.Flag]) -> None:
         self.label, self.classes, self.cls = cls.__name__, (cls,), cls
-
-    def members(self) -> dict[str, Any]:
-        return {member.name or "": member.value for member in self.cls}
+        self._bits = sorted((member.name, member.value) for member in cls)
+        self._named = sum(bit for _, bit in self._bits)
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) not in self.classes:
             raise self.unexpected(value)
-        return INT.dump(value.value, walk)
+        data = INT.dump(bits := value.value, walk)
+        if not (names := [name for name, bit in self._bits if bits & bit]):
+            return data
+        walk.charge(_MEMBER_SIZE)
+        unnamed = [INT.dump(rest, walk)] if (rest := bits & ~self._named) else []
+        return envelope(MEMBER, [data, *names, *unnamed])
 
     def load(self, data: Any) -> Any:
-        bits = unnamed = INT.load(data)
-        named = 0
-        for name, bit in reading.get().members.get(self.cls, {}).items():
-            if bits & bit:
-                named, unnamed = named | _member_now(self.cls, name).value, unnamed & ~bit
-        try:
-            return self.cls(named | unnamed)
-        except Exception as error:
-            raise raised_by(self.label, error) from error
+        if (member := member_of(data)) and kind_of(member[0]) is int:
+            return _member_now(self.cls, member[1:])
+        if (bits := INT.load(data)) & self._named:
+            reading.get().incomplete = True  # Today's code said which members these are.
+        return _flag(self.cls, bits)
 
 
 def is_json_scalar(value: object) -> bool:
@@ -472,8 +523,7 @@ def enum_form(cls: type[enum.Enum]) -> Form:
         return Flags(cls)
     if not cls.__members__:
         raise Unstorable(f"the enum {cls.__name__} has no members; declare one that has")
-    by_value = all(is_json_scalar(member.value) for member in cls)
-    return EnumChoice(cls, ((m, m.value if by_value else m.name) for m in cls))
+    return EnumChoice(cls)
 
 
 class Singleton(Form):

@@ -13,6 +13,7 @@ from .data import (
     TAG,
     UNCHECKED,
     Mismatch,
+    as_object,
     brief,
     canonical,
     from_json,
@@ -215,6 +216,8 @@ def aligned(form: Form, data: Any, earlier: Any) -> Iterator[_Aligned]:
         yield from aligned(inner, data[CONTENT] if is_outermost else data, earlier)
         return
     data, earlier = _content(data), _content(earlier)
+    if tag_of(earlier) != PAIRS:
+        data = as_object(data)
     if type(data) is not type(earlier):
         return
     parts: list[tuple[Form, Any, Any]] = []

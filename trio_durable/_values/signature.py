@@ -100,6 +100,9 @@ class _StoredCall:
     #: An input's outline, if it isn't today's.
     outline: dict[str, Any] | None
 
+    def reading(self) -> Reading:
+        return Reading(not self.is_untyped, self.is_input)
+
 
 class Signature:
     """Stores the arguments and the result of one function."""
@@ -335,10 +338,6 @@ class Signature:
         if unknown:
             raise self._unfit(f"there is no parameter {unknown[0]!r}{self._remedy(call, unknown)}")
 
-    def _reading(self, call: _StoredCall) -> Reading:
-        members = {} if call.outline is None else self._outline.members_in(call.outline)
-        return Reading(not call.is_untyped, call.is_input, members)
-
     def _unfit(self, problem: str) -> SerializationError:
         return SerializationError(f"the arguments don't fit {self._name}: {problem}")
 
@@ -418,7 +417,7 @@ class Signature:
                 args.append(self._load(key, self._named[key].shape, item, context))
             return args, {}
         call = self._read(stored)
-        context, items = self._reading(call), self._items(call)
+        context, items = call.reading(), self._items(call)
         values = {key: self._load(key, *each, context, call) for key, each in items.items()}
         return self._arguments(call, values)
 
@@ -430,7 +429,7 @@ class Signature:
         call = self._read(parse(data))
         values, changes = {}, {}
         for key, (shape, item) in self._items(call).items():
-            values[key] = value = self._load(key, shape, item, context := self._reading(call), call)
+            values[key] = value = self._load(key, shape, item, context := call.reading(), call)
             if not call.is_input or call.outline is not None:
                 changes[key] = _settled(shape, value, item)
             elif (whole := shape.complete(value, item, context)) is not None:
@@ -464,7 +463,7 @@ class Signature:
         return True
 
     def _value_at(self, key: str, parameter: _Storage, call: _StoredCall) -> Any:
-        context = self._reading(call)
+        context = call.reading()
         context.is_input = False  # A call that is only compared may be read as other types.
         if key in call.given:
             item = call.given[key]
@@ -525,7 +524,7 @@ def with_defaults_of(arguments: bytes, recorded: bytes) -> bytes:
 
 
 def same_untyped_arguments(
-    a: bytes, b: bytes, same_object: Callable[[Any, Any], bool] | None = None
+    a: bytes, b: bytes, same: Callable[[Any, Any], bool] = same_data
 ) -> bool:
     """Whether two stored calls pass the same data. A position matches the name in its place."""
     ours, theirs = bare(parse(a)), bare(parse(b))
@@ -538,6 +537,6 @@ def same_untyped_arguments(
             if other in ours or str(index) not in (key, other):
                 return False
             key = other
-        if not same_data(item, theirs[key], same_object):
+        if not same(item, theirs[key]):
             return False
     return True

@@ -8,6 +8,7 @@ from .annotations import generic_origin
 from .data import (
     ESCAPES,
     MAX_DEPTH,
+    MEMBER,
     SECRET,
     TAG,
     Mismatch,
@@ -137,7 +138,7 @@ class Union(Form):
         rivals = self._by_kind[kind]
         if len(rivals) == 1:
             return rivals[0] is member
-        if isinstance(member, Fields) or not member.classes:
+        if isinstance(member, Fields) or not member.classes or tag_of(data) == MEMBER:
             return False
         if type(data) in (list, dict):
             return rivals[0] is member
@@ -161,6 +162,8 @@ class Union(Form):
     def _load_first(self, data: Any) -> Any:
         if not (tag := tag_of(data)) or tag in ESCAPES:
             members = self._by_kind[kind_of(data)] or self._generous
+            if tag == MEMBER:
+                members = [member for member in members if member.has_names] or members
         elif tag == SECRET:
             if not (members := [member for member in self.members if member.is_secret]):
                 return self.load_other(data)

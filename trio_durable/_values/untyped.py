@@ -20,6 +20,7 @@ from .annotations import declared_fields, has_fields
 from .containers import Entries, Items, Members
 from .data import (
     CLASS,
+    MEMBER,
     TAG,
     Mismatch,
     Unstorable,
@@ -154,7 +155,8 @@ class Untyped(Form):
             if not has_fields(cls):
                 raise Mismatch(str(error)) from None
         if declared is not None:
-            self.written.setdefault(short_name(cls.__name__), []).append(declared)
+            tag = MEMBER if declared.has_names else short_name(cls.__name__)
+            self.written.setdefault(tag, []).append(declared)
             if not isinstance(declared, Record) or declared.validates:
                 return _naming(cls, declared.dump) if dict in declared.kinds else declared.dump
         fields = [Field(f.name, self, f.required, f.keyword) for f in declared_fields(cls)]
