@@ -73,7 +73,7 @@ class Shorthand(pydantic.BaseModel):
         return {"cents": data} if isinstance(data, int) else data
 
 
-def expectation(annotation):
+def expectation(annotation, codec=codec):
     return Expectation(expectation_of(codec.shape(annotation)))
 
 
@@ -140,7 +140,8 @@ def test_nothing_that_the_type_accepts_is_refused(declared, other, odd, data):
 def test_a_misfit_is_refused_with_its_place(annotation, text, message):
     assert not passes(codec.shape(annotation).decode, text.encode())
     with pytest.raises(SerializationError) as refusal:
-        expectation(annotation).check(text.encode(), "it")
+        # A codec names a union's members in the order in which it first met them.
+        expectation(annotation, Codec()).check(text.encode(), "it")
     assert message in str(refusal.value)
 
 
