@@ -74,3 +74,66 @@ async def test_a_worker_finishes_what_an_interrupted_terminate_began(world, canc
     async with world.engine([parent]) as engine:
         await trio.sleep(1)
         assert await statuses(engine) == {"cancelled"}
+
+
+@durable.function
+async def instant() -> None:
+    pass
+
+
+@durable.function
+async def urgent(ctx: durable.Context, steps: int) -> None:
+    for _ in range(steps):
+        await ctx.run(instant)
+
+
+@pytest.fixture
+def long_writes(world, monkeypatch):
+    """The commits that moved a child on, each of which takes a second on the store's clock."""
+    monkeypatch.setattr(lifecycle, "CHILDREN_AT_ONCE", 1)
+    monkeypatch.setattr("trio_durable._transitions.sweep._ALARMS_PER_SWEEP", 1)
+    seen, write = [], world.store.write
+
+    def slowly(*args):
+        result = write(*args)
+        everything = world.store.read(lambda view: view.executions(limit=100))
+        children = [each for each in everything if each.origin.parent]
+        progress = sum((each.cancelled_at is not None) + each.position for each in children)
+        if [progress] != seen[-1:]:
+            seen.append(progress)
+            world.clock.jump(1)
+        return result
+
+    world.store.write = slowly
+    return seen
+
+
+async def test_urgent_work_goes_between_long_writes(world, long_writes):
+    async with world.engine([parent, child, urgent]) as engine:
+        await engine.start("it", parent, "default")
+        await trio.sleep(60)
+        before = len(long_writes)
+        await engine.cancel("it")
+        while len(long_writes) == before:
+            await trio.lowlevel.checkpoint()
+        before = len(long_writes)
+        await engine.run("urgent", urgent, 5).priority(10)
+        assert len(long_writes) - before <= 1
+        await trio.sleep(60)
+        assert len(long_writes) - before > 5
+        assert await statuses(engine) == {"cancelled", "resolved"}
+
+
+async def test_urgent_work_holds_the_rest_back_only_so_long(world, long_writes):
+    @durable.function
+    async def restless(ctx: durable.Context) -> None:
+        for _ in range(10_000):
+            await ctx.sleep(0.04)
+
+    async with world.engine([parent, child, restless]) as engine:
+        await engine.start("it", parent, "default")
+        await trio.sleep(60)
+        await engine.start("restless", restless).priority(10)
+        await engine.cancel("it")
+        await trio.sleep(60)
+        assert [each.status async for each in engine.executions()].count("cancelled") > CHILDREN

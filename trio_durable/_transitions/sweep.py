@@ -71,6 +71,8 @@ class Sweep:
     # How many queued executions its last sweep left to workers with other code.
     left: int = 0
     profile: WorkerProfile | None = None
+    # Whether to leave the alarms that are due, as urgent work shares the commit.
+    brief: bool = False
 
 
 @attrs.define
@@ -160,7 +162,7 @@ def _sweep(txn: Transaction, request: Sweep) -> Swept:
         [(keys.ALARM, len(request.set_aside) + 1), (inbox, _NOTICES_PER_SWEEP), (keys.WORKER, None)]
     )
     swept.again_at = _next_due(request, earliest)
-    if swept.again_at <= txn.now:
+    if swept.again_at <= txn.now and not request.brief:
         swept.again_at = _fire_alarms(txn, request, swept)
         notices = txn.salvage(inbox, limit=_NOTICES_PER_SWEEP)  # The alarms may have left more.
     if notices:

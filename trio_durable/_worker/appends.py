@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import islice
 from typing import Protocol
 
 import attrs
@@ -13,9 +14,11 @@ from .._commit.batcher import BATCH_LIMIT, Batcher
 from .._commit.writer import Batch
 from .._core.events import Action
 from .._errors import StoreError
+from .._records.execution import Execution
 from .._records.requests import Ack, Append, StartChild
 from .._stores.interface import Busy, CommitInDoubt
 from .._transitions.append import append
+from .precedence import Precedence
 from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
@@ -27,6 +30,8 @@ _BUSY_PAUSE = 0.05
 
 class Appender(Protocol):
     """A claim."""
+
+    execution: Execution
 
     def take_append(self) -> Append | None:
         """What it has for the store, if it may still write."""
@@ -58,10 +63,10 @@ class _Held:
 class Appends:
     """Each claim has at most one append unanswered, so its journal reaches the store in order."""
 
-    def __init__(self, batcher: Batcher, timers: Timers) -> None:
+    def __init__(self, batcher: Batcher, timers: Timers, precedence: Precedence) -> None:
         self._batcher = batcher
         self._timers = timers
-        # While this isn't empty, a batch has been asked for.
+        self._precedence = precedence
         self._waiting: OrderedDict[Appender, None] = OrderedDict()
         self._sent: dict[Appender, Append] = {}
         # Appends that the store couldn't take, as for lack of room. Dropping one would run its
@@ -76,8 +81,8 @@ class Appends:
 
     def add(self, claim: Appender) -> None:
         """Have a claim's next append go in the next batch."""
-        if not self._waiting:
-            self._batcher.wake()
+        self._batcher.wake()
+        self._precedence.note(claim.execution.priority)
         self._waiting[claim] = None
 
     def discard(self, claim: Appender) -> None:
@@ -92,11 +97,17 @@ class Appends:
         for claim in self._held:
             self.send_again(claim)
 
-    def fill(self, batch: Batch) -> None:
-        """Add to a batch that is about to go."""
+    def fill(self, batch: Batch, held_back: int | None) -> None:
+        """Add to a batch that is about to go. See `Precedence.held_back`."""
         self._sent = {}
-        while self._waiting and len(self._sent) < BATCH_LIMIT:
-            claim = self._waiting.popitem(last=False)[0]
+        ready = (
+            each
+            for each in self._waiting
+            if held_back is None or each.execution.priority > held_back
+        )
+        taken = list(islice(ready, BATCH_LIMIT))
+        for claim in taken:
+            del self._waiting[claim]
             if (held := self._held.get(claim)) is None:
                 request = claim.take_append()
             else:
@@ -108,11 +119,11 @@ class Appends:
                 for command in request.commands:
                     if type(command) is StartChild:
                         batch.ids.append(command.child.id)
-        if self._waiting:
+        if self._waiting and len(taken) == BATCH_LIMIT:
             self._batcher.wake()
 
-    def absorb(self, results: Sequence[Ack | Exception], tenure: int | None) -> None:
-        """Take the results of what `fill` added."""
+    def absorb(self, results: Sequence[Ack | Exception], tenure: int | None) -> set[int]:
+        """Take the results of what `fill` added, and give the priorities that it had."""
         sent, self._sent = self._sent, {}
         for (claim, request), result in zip(sent.items(), results, strict=True):
             if isinstance(result, Ack):
@@ -126,6 +137,7 @@ class Appends:
                 # If an earlier try was stored after all, this one is refused as a stranger's.
                 doubt = self._held[claim].doubt if claim in self._held else None
                 claim.refused(doubt or result)
+        return {claim.execution.priority for claim in sent}
 
     def _may_resend(self, request: Append, error: StoreError) -> bool:
         if isinstance(error, Busy):

@@ -95,10 +95,10 @@ class Slots:
             del self.woken[holder.execution.priority]
         return True
 
-    def offer(self) -> int:
+    def offer(self, most: int) -> int:
         """Promise slots to a sweep, keeping some back unless they are known to be wanted."""
         free = max(self.free, 0)
-        self.offered = free if self.wanted else (free + 1) // 2
+        self.offered = min(most, free if self.wanted else (free + 1) // 2)
         return self.offered
 
     def heads(self) -> dict[int, list[tuple[int, str]]]:

@@ -18,6 +18,7 @@ from .._transitions.schedules import UnusableTiming
 from .._transitions.sweep import Chore, Sweep, Swept, do_chore, sweep
 from .._transitions.workers import own_profile
 from .options import Options
+from .precedence import FEW
 from .slots import Slots
 from .timers import Timers
 
@@ -148,9 +149,12 @@ class Sweeper:
         if self._slots.backlog or self._slots.woken or self.has_peers:
             self.force()
 
-    def fill(self, batch: Batch, held: Iterable[Execution]) -> None:
-        """Add a sweep, or the last one's chores, to a batch. ``held`` are the worker's claims."""
-        if self._resting or not (batch.operations or self._forced):
+    def fill(self, batch: Batch, held: Iterable[Execution], *, brief: bool) -> None:
+        """Add a sweep, or the last one's chores, to a batch. ``held`` are the worker's claims.
+
+        A ``brief`` sweep only rides along, claims a few, and leaves the alarms to the next.
+        """
+        if self._resting or not (batch.operations or (self._forced and not brief)):
             return
         self._chores += self._setbacks.due(self._batcher.store.now())
         self._chores_sent, self._chores = self._chores, []
@@ -163,7 +167,7 @@ class Sweeper:
             worker=self.name,
             routes=self._routes,
             load=WorkerLoad(self._group, len(slots.holders), slots.capacity),
-            slots=slots.offer(),
+            slots=slots.offer(FEW if brief else slots.capacity),
             woken=slots.heads() if slots.woken else {},
             passed_over=self._passed_over,
             forced=self._forced or self._lost_track,
@@ -174,6 +178,7 @@ class Sweeper:
             set_aside=self._setbacks.until,
             left=self._left,
             profile=self._profile,
+            brief=brief,
         )
         self._forced = self._recover = self._recount = self._lost_track = False
         batch.sweep = functools.partial(sweep, request=self._sent)

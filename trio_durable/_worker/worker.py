@@ -28,6 +28,7 @@ from .._workflow.execute import execute
 from .._workflow.workflow import Workflow
 from .appends import Appends
 from .options import Options
+from .precedence import Precedence
 from .reporting import Reporter, RunTelemetry
 from .slots import Lingering, Quarantine, Slots, Trial
 from .sweeper import Sweeper
@@ -61,7 +62,8 @@ class Worker:
         self.slots = Slots(options.concurrency)
         self.lingering = Lingering(options.linger, options.concurrency, batcher.store.now, timers)
         self.quarantine = Quarantine(nursery)
-        self.appends = Appends(batcher, timers)
+        self._precedence = Precedence(batcher.store.now, timers, batcher.wake)
+        self.appends = Appends(batcher, timers, self._precedence)
         self.sweeper = Sweeper(name, batcher, options, self.slots, timers)
         self.reporter = Reporter(batcher.watches, options)
         self.steps = StepHost(
@@ -139,26 +141,30 @@ class Worker:
         # Read before the batch goes. If the store then shows an execution as ours, it stays ours
         # for as long as this tenure lasts.
         self._tenure = self.tenure()
-        self.appends.fill(batch)
+        held_back = None if self._draining else self._precedence.held_back(self.slots.arriving)
+        self.appends.fill(batch, held_back)
         if not self._draining:
             held = (each.execution for each in self.claims.values() if each.state not in CLAIM_OVER)
-            self.sweeper.fill(batch, held)
+            self.sweeper.fill(batch, held, brief=held_back is not None)
 
     def absorb(self, results: Sequence[Any], swept: Swept | Exception | None) -> None:
         """Take the results of what `fill` added."""
-        self.appends.absorb(self.sweeper.absorb_chores(results), self._tenure)
+        priorities = self.appends.absorb(self.sweeper.absorb_chores(results), self._tenure)
         self.slots.offered = 0
         if isinstance(swept, Exception):
             self.sweeper.sweep_failed(swept)
         elif swept is not None:
             for execution, journal in swept.claims:
                 self._take_on(execution, journal, self._tenure)
+                priorities.add(execution.priority)
             for id in swept.granted:
                 if id in self.claims:
+                    priorities.add(self.claims[id].execution.priority)
                     self.claims[id].grant_slot()
             for id, key in swept.notices:
                 self.notice(id, key)
             self.sweeper.absorb(swept)
+        self._precedence.answered(priorities)
 
     # Stopping.
 
