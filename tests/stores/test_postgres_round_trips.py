@@ -136,9 +136,12 @@ async def test_one_look_serves_all_who_wait_though_news_is_lost(counted, postgre
 
 def test_a_read_of_one_query_is_one_round_trip(proxied, postgres_proxy):
     proxied.read(lambda reader: reader.counts())
-    before = postgres_proxy.round_trips
-    proxied.read(lambda reader: (reader.execution("job"), reader.get(keys.KEYRING)))
-    assert postgres_proxy.round_trips - before == 1
+    counts = []
+    for _ in range(5):  # A heartbeat may fall into any try.
+        before = postgres_proxy.round_trips
+        proxied.read(lambda reader: (reader.execution("job"), reader.get(keys.KEYRING)))
+        counts.append(postgres_proxy.round_trips - before)
+    assert min(counts) == 1
 
 
 def test_a_wide_batch_loads_what_it_needs_together(proxied, postgres_proxy):

@@ -89,7 +89,7 @@ async def urgent(ctx: durable.Context, steps: int) -> None:
 
 @pytest.fixture
 def long_writes(world, monkeypatch):
-    """The commits that moved a child on, each of which takes a second on the store's clock."""
+    """The commits that moved a child on, each of which takes 0.125 s on the store's clock."""
     monkeypatch.setattr(lifecycle, "CHILDREN_AT_ONCE", 1)
     monkeypatch.setattr("trio_durable._transitions.sweep._ALARMS_PER_SWEEP", 1)
     seen, write = [], world.store.write
@@ -101,7 +101,7 @@ def long_writes(world, monkeypatch):
         progress = sum((each.cancelled_at is not None) + each.position for each in children)
         if [progress] != seen[-1:]:
             seen.append(progress)
-            world.clock.jump(1)
+            world.clock.jump(0.125)
         return result
 
     world.store.write = slowly
@@ -127,13 +127,14 @@ async def test_urgent_work_goes_between_long_writes(world, long_writes):
 async def test_urgent_work_holds_the_rest_back_only_so_long(world, long_writes):
     @durable.function
     async def restless(ctx: durable.Context) -> None:
-        for _ in range(10_000):
+        for _ in range(1000):
             await ctx.sleep(0.04)
 
     async with world.engine([parent, child, restless]) as engine:
-        await engine.start("it", parent, "default")
+        handle = await engine.start("it", parent, "default")
         await trio.sleep(60)
         await engine.start("restless", restless).priority(10)
         await engine.cancel("it")
-        await trio.sleep(60)
-        assert [each.status async for each in engine.executions()].count("cancelled") > CHILDREN
+        with pytest.raises(durable.ExecutionCancelled):
+            await handle.result()
+        assert "resolved" not in await statuses(engine)
