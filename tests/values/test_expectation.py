@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.shop import Cat, Dog
 from tests.values.test_generated import json_values, kinds, places, seeded
-from trio_durable import SerializationError
+from trio_durable import SerializationError, make_converter
 from trio_durable._values import Codec, Expectation, expectation_of
 from trio_durable._values.data import from_json, to_json
 
@@ -140,8 +140,8 @@ def test_nothing_that_the_type_accepts_is_refused(declared, other, odd, data):
 def test_a_misfit_is_refused_with_its_place(annotation, text, message):
     assert not passes(codec.shape(annotation).decode, text.encode())
     with pytest.raises(SerializationError) as refusal:
-        # A codec names a union's members in the order in which it first met them.
-        expectation(annotation, Codec()).check(text.encode(), "it")
+        # A converter names a union's members in the order in which it first met them.
+        expectation(annotation, Codec(make_converter())).check(text.encode(), "it")
     assert message in str(refusal.value)
 
 
