@@ -72,7 +72,11 @@ def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float)
 
         for number in _SIGNALS:
             signal.signal(number, on_signal)
-        await work(stop)
+        try:
+            await work(stop)
+        finally:
+            # Trio closes its socket before it unsets this, and a signal in between prints an error.
+            signal.set_wakeup_fd(-1)
 
     status = 1
     try:
