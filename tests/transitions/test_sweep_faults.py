@@ -256,7 +256,7 @@ async def test_a_damaged_notice_still_reaches_its_execution(world):
         handle = await engine.start("it", waiter)
         await trio.sleep(1)
         sweeper = engine._runtime.worker.sweeper
-        sweeper.fill, request = lambda *_: None, sweeper.fill
+        sweeper.fill, request = lambda *_, **__: None, sweeper.fill
         await client.resolve("it", "go", 7)
         [notice] = under(world, keys.NOTICE)
         damage(world, notice)
