@@ -26,6 +26,7 @@ import sniffio
 
 from .._core.recorder import Unwind
 from . import guards
+from .turns import Numbering
 from .workflow import Workflow
 
 logger = logging.getLogger("trio_durable.workflow")
@@ -40,26 +41,6 @@ FROM_OUTSIDE = (
     "a workflow's tasks, futures, queues and events are for its own code alone, as a replay "
     "couldn't repeat anything else; have the step return a value, or use engine.send"
 )
-
-
-class Numbering:
-    """The ids of the calls and the tasks that one task makes, numbered as a branch's are."""
-
-    # How many values it was given which trusted history lacks.
-    stand_ins = 0
-
-    def __init__(self, id: str) -> None:
-        self.id = id
-        self._calls = 0
-
-    def peek_id(self) -> str:
-        """The id that its next call would get."""
-        return f"{self.id}.{self._calls + 1}"
-
-    def next_id(self) -> str:
-        """Take the next id."""
-        self._calls += 1
-        return f"{self.id}.{self._calls}"
 
 
 class ReplayFuture(asyncio.Future[T]):

@@ -33,9 +33,8 @@ from .._steps.step import Step
 from .._values import Shape, Signature, plain
 from ..scheduling._policy import check_priority
 from . import checks, hazards
-from .asyncio_loop import Numbering
 from .scopes import BranchNursery, DeadlineScope, Future
-from .turns import Body, Branch
+from .turns import Body, Branch, Numbering
 from .workflow import Arguments, Workflow, decode_arguments
 
 T = TypeVar("T")
@@ -452,7 +451,7 @@ class ValueCall(SimpleCall[T]):
     def _stand_in(self, caller: Branch) -> T | None:
         return self.stand_in(caller, is_next=True)
 
-    def stand_in(self, caller: Branch | Numbering, *, is_next: bool) -> T | None:
+    def stand_in(self, caller: Numbering, *, is_next: bool) -> T | None:
         """What a branch or a task gets in place of the call, if trusted history lacks that."""
         workflow = self._workflow
         if not workflow.recorder.lacks_value(caller.peek_id(), self._name, is_next):

@@ -76,7 +76,27 @@ class Generators:
             self._trios_finalizer(generator)
 
 
-class Branch:
+class Numbering:
+    """The ids of the calls that one branch, or one task of an asyncio workflow, makes."""
+
+    # Values that it was given which trusted history lacks. See `Recorder.lacks_value`.
+    stand_ins = 0
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self._calls = 0
+
+    def peek_id(self) -> str:
+        """The id that its next call would get."""
+        return f"{self.id}.{self._calls + 1}"
+
+    def next_id(self) -> str:
+        """Take the next id."""
+        self._calls += 1
+        return f"{self.id}.{self._calls}"
+
+
+class Branch(Numbering):
     """It is carried by a trio task of its own, and runs only while it has the turn."""
 
     task: Task | None = None
@@ -99,8 +119,6 @@ class Branch:
     # How deep it is in `checks.in_engine`; and times that a check has raised in it.
     in_engine = 0
     stopped = 0
-    # Values that it was given which trusted history lacks. See `Recorder.lacks_value`.
-    stand_ins = 0
 
     # How it ended, and whether the workflow has awaited that.
     done = False
@@ -118,7 +136,7 @@ class Branch:
         ready: deque["Branch"],
         marked: list["Branch"],
     ) -> None:
-        self.id = id
+        super().__init__(id)
         self.order = order
         self.priority = priority
         # The nursery that it runs in, and those that it has open, the innermost last.
@@ -127,16 +145,6 @@ class Branch:
         self.generators = Generators()
         self._ready = ready
         self._marked = marked
-        self._calls = 0
-
-    def peek_id(self) -> str:
-        """The id that its next call would get."""
-        return f"{self.id}.{self._calls + 1}"
-
-    def next_id(self) -> str:
-        """Take this branch's next call number."""
-        self._calls += 1
-        return f"{self.id}.{self._calls}"
 
     def wake(self) -> None:
         """End its wait, and put it at the back of the queue for the turn."""
