@@ -27,7 +27,7 @@ _DIGESTS = re.compile(
       e.{12} (?: [gikmqruvxy] | tr | z.{8} ) (.{16})     # An execution's own
     | N.{28} [mqrx] (.{16})                             # A notice
     | I[tef] (.{16})                                    # The list of a tag or an error
-    | A.{8}R (.{16})                                    # A throttle's alarm
+    | A.{8}[LR] (.{16})                                 # A limiter's alarm
     | [LR] (.{16}) (?: (?: f. | q.{21} ) (.{16}) )?     # A limiter, and its fair_by keys
     | Om (.{16})                                        # A row of the outbox
     """,
