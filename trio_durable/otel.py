@@ -18,8 +18,7 @@ from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-from ._api.health import Gauge
-from ._inspect import observing
+from ._inspect import inspector
 from ._portal import running_asyncio_loop
 from ._records import keys
 from ._records.execution import Execution, Status
@@ -59,13 +58,13 @@ def instrument(
     meter.create_observable_gauge(
         "durable.executions", [_count_executions], "{execution}", "Those stored, by status"
     )
-    observing.make_observer = lambda store: _Telemetry(store, tracer_provider, histograms)
-    observing.find_trace = _current_origin
+    inspector.make_observer = lambda store: _Telemetry(store, tracer_provider, histograms)
+    inspector.find_trace = _current_origin
 
 
 def uninstrument() -> None:
     """Undo `instrument`, for the engines that open from now on."""
-    observing.make_observer = observing.find_trace = None
+    inspector.make_observer = inspector.find_trace = None
 
 
 # Spans.
@@ -153,7 +152,7 @@ class _Telemetry:
     ) -> None:
         self._store, self._provider = store, provider
         self._step_time, self._commit_time, self._commit_size = histograms
-        self._counts = Gauge(store, lambda reader: reader.counts())
+        self._counts = inspector.Gauge(store, lambda reader: reader.counts())
         _counts.append(self._counts)
 
     @property
@@ -283,7 +282,7 @@ _WAIT_SECONDS = 2.0
 _WAIT_SECONDS_ON_A_LOOP = 0.25
 
 # One for each open engine.
-_counts: list[Gauge[dict[Status, int]]] = []
+_counts: list[inspector.Gauge[dict[Status, int]]] = []
 os.register_at_fork(after_in_child=_counts.clear)
 
 

@@ -34,9 +34,9 @@ from ._core.recorder import Unwind
 from ._functions.function import definition_of
 from ._functions.retry import Retry
 from ._steps.attempt import Info
-from ._workflow import checks, guards
-from ._workflow.asyncio_body import AsyncioBody, current_body
+from ._workflow import checks, hazards
 from ._workflow.asyncio_loop import INLINE
+from ._workflow.asyncio_workflow import AsyncioBody, current_body
 from ._workflow.calls import Call, StepCall
 
 __all__ = ["Durability", "current_info"]
@@ -130,7 +130,7 @@ class Durability(durable_exec.BaseDurabilityCapability[Deps]):
             return True
         if (workflow := checks.running()) is not None:
             workflow.run.block(
-                f"workflow code at {guards.here()} runs agent {self.name!r}, which is asyncio "
+                f"workflow code at {hazards.here()} runs agent {self.name!r}, which is asyncio "
                 'code; declare the workflow with @durable.function(loop="asyncio")'
             )
             raise Unwind

@@ -23,7 +23,7 @@ from trio_durable._records.execution import draft, new_token
 from trio_durable._records.export import read_export
 from trio_durable._transitions.basics import enqueue, write_entries
 from trio_durable._transitions.lifecycle import insert
-from trio_durable._workflow.asyncio_body import current_body
+from trio_durable._workflow.asyncio_workflow import current_body
 
 LEAVES = ["step", "step", "fail", "sleep", "yield", "put", "get", "set", "wait", "clock"]
 BLOCKS = ["timeout", "wait_for", "anyio scope", "lock", "limit", "undo", "finally", "left", "sub"]

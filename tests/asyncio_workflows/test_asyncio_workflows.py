@@ -116,7 +116,7 @@ def test_it_runs_on_an_engine_that_shares_a_thread_with_asyncio(location):
 
 
 async def test_time_is_recorded_and_sleeping_for_no_time_records_nothing(world, run, monkeypatch):
-    monkeypatch.setattr("trio_durable._workflow.asyncio_body._BUSY_RUNS", 2)
+    monkeypatch.setattr("trio_durable._workflow.asyncio_workflow._BUSY_RUNS", 2)
 
     @workflow
     async def flow(ctx: durable.Context) -> float:

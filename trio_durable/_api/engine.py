@@ -17,25 +17,25 @@ from .._commit.writer import open_writer
 from .._errors import LimitExceeded
 from .._functions.function import AnyFunction, Function, Loop
 from .._inspect import views
+from .._inspect.history import moment
 from .._inspect.inspector import Inspector
 from .._portal import portable
 from .._records.execution import FINAL, Status, new_token
 from .._records.indexes import check_tags
 from .._records.journal import OutcomeKind
 from .._steps.attempt import Info
+from .._steps.loops import STUCK_SECONDS, stuck_seconds
 from .._stores.cipher import Cipher
 from .._stores.interface import Transaction
 from .._stores.location import Location
-from .._transitions import held, lifecycle, signals
+from .._transitions import activity, held, lifecycle, signals
 from .._transitions.basics import existing
 from .._transitions.find import Filter
 from .._transitions.rerun import fork, retry
 from .._values import Codec
 from .._worker.options import Options
 from ..scheduling._policy import check_priority
-from .asks import Ask
-from .handle import Handle, Reference
-from .health import Health, health_of
+from .handle import Ask, Handle
 from .runtime import Runtime, open_runtime, purge_older_than
 from .schedules import ScheduleCalls
 from .starts import Invocation, Start, message
@@ -144,7 +144,7 @@ class Engine(ScheduleCalls):
     def run(self, id: str, fn: str, /, *args: Any, **kwargs: Any) -> Start[Any]: ...
     def run(self, id: str, fn: object, /, *args: Any, **kwargs: Any) -> Start[Any]:
         """`start` an execution, then wait as `Handle.result` does."""
-        return Start(self._runtime, id, Invocation(self._registry, fn, args, kwargs), wait=True)
+        return Start(self._runtime, id, Invocation.of(self._registry, fn, args, kwargs), wait=True)
 
     @overload
     def start(
@@ -160,13 +160,13 @@ class Engine(ScheduleCalls):
         :raises SerializationError: If an argument doesn't fit. Nothing is stored.
         :raises Conflict: If the id was used with another function or other arguments.
         """
-        return Start(self._runtime, id, Invocation(self._registry, fn, args, kwargs), wait=False)
+        return Start(self._runtime, id, Invocation.of(self._registry, fn, args, kwargs), wait=False)
 
     async def get(self, id: str, /) -> Handle[Any]:
         """An execution's handle. Its result is plain data unless this engine lists the function."""
         id = _check_id(id)
         execution = await self._batcher.peek(lambda reader: existing(reader, id))
-        return Handle(Reference(self._runtime, id, execution.serial))
+        return Handle(self._runtime, id, execution.serial)
 
     async def resolve(
         self, id: str, name: str, value: object, /, *, hold: Duration | None = None
@@ -358,14 +358,15 @@ class Engine(ScheduleCalls):
         Given a ``prefix`` they come in order of id, and given ``finished_since`` or
         ``finished_until``, in order of ending. ``newest_first`` reverses any of these.
         """
-        return inspector_of(self).executions(_wanted(filters), newest_first=bool(newest_first))
+        wanted = _wanted(filters)
+        return self._runtime.inspector.executions(wanted, views.execution_info, bool(newest_first))
 
     async def failures(self, **filters: Unpack[Filters]) -> list[views.FailureGroup]:
         """The rejected executions that match the `Filters`, by function and error, most first."""
         wanted = _wanted(filters)
         if wanted.status not in (None, Status.REJECTED):
             raise ValueError(f"failures are rejected, not {wanted.status}; leave status out")
-        return await inspector_of(self).failures(wanted)
+        return await self._runtime.inspector.failures(wanted)
 
     async def activity(self, *, since: datetime | Duration = 3600) -> list[views.Activity]:
         """How many executions started, ended and were queued in each minute, for up to a week.
@@ -376,18 +377,24 @@ class Engine(ScheduleCalls):
             at = check_time(since, "since")
         else:
             at = self._batcher.store.now() - check_duration(since, "since")
-        return await inspector_of(self).activity(at)
+        minutes = await self._batcher.read(lambda reader: activity.read(reader, at))
+        return [views.Activity(at=moment(start), **counts._asdict()) for start, counts in minutes]
 
     def subscribe(self, id: str, /, *, after: int = 0) -> AsyncIterator[views.StreamEntry]:
         """What an execution publishes after entry number ``after``, until it ends."""
         id = _check_id(id)
         if isinstance(after, bool) or not isinstance(after, int) or not 0 <= after < 2**63:
             raise ValueError(f"after must be 0 or the seq of an entry, got {shown(after)}")
-        return inspector_of(self).subscribe(id, after)
+        return self._runtime.inspector.subscribe(id, after)
 
-    async def health(self) -> Health:
+    async def health(self) -> views.Health:
         """Whether the store answers, and the event loops run. It answers within two seconds."""
-        return await health_of(self._runtime)
+        problems = await self._runtime.store_problems()
+        if (seconds := stuck_seconds()) >= STUCK_SECONDS:
+            problems.append(
+                f"An event loop has been stuck for {seconds:.0f} s; the log has its stack."
+            )
+        return views.Health(not problems, problems)
 
     async def purge(self, *, older_than: Duration) -> int:
         """Delete the executions that finished at least so long ago, and say how many.
@@ -405,7 +412,7 @@ def runtime_of(engine: Engine) -> Runtime:
 
 def inspector_of(engine: Engine) -> Inspector:
     """The door through which everything outside the engine reads its store."""
-    return Inspector(runtime_of(engine).batcher)
+    return runtime_of(engine).inspector
 
 
 def codec_of(engine: Engine) -> Codec:

@@ -1,59 +1,95 @@
-"""A reference to one execution."""
+"""Waiting on one execution from outside: for its end, or for its answer to a request."""
 
+import functools
+import os
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar
 
 import trio
+from typing_extensions import TypeForm
 
+from .._checks import check_name
 from .._commit.batcher import fresh
-from .._commit.watches import Watch
+from .._commit.watches import Watch, Watches
 from .._errors import Blocked, ExecutionCancelled, NotFound
 from .._inspect import views
 from .._inspect.history import History
+from .._lazy import Lazy
 from .._portal import portable
+from .._records import keys
 from .._records.execution import Execution, Status
+from .._records.items import Signal
 from .._records.journal import OutcomeKind
-from .._records.requests import Finish
+from .._records.requests import Finish, Question
 from .._stores.interface import Reader
-from .._transitions import progress, queries, reuse
+from .._transitions import asks, progress, queries, reuse
 from .._transitions.basics import existing
-from .._values import plain
+from .._values import Shape, plain
 from .runtime import Runtime
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Pinned:
-    """A reader in which an id stands for a given execution, whichever has the id now."""
+@portable(lambda self: self._batcher.token)
+class Handle(Generic[T_co]):
+    """An execution, from `Engine.start` or `Engine.get`.
 
-    def __init__(self, reader: Reader, execution: Execution) -> None:
-        self._reader = reader
-        self._execution = execution
+    It stays with that execution if `Start.reuse` gives the id to another. Every method raises
+    :exc:`NotFound` once the execution has been purged.
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._reader, name)
-
-    def execution(self, id: str) -> Execution | None:
-        return self._execution if id == self._execution.id else self._reader.execution(id)
-
-
-class Reference:
-    """One execution, as distinct from any later one that has the same id."""
-
-    __slots__ = ("_decode", "_listed_as", "_serial", "id", "runtime")
+    __slots__ = ("_batcher", "_decode", "_id", "_listed_as", "_runtime", "_serial")
 
     def __init__(
         self, runtime: Runtime, id: str, serial: bytes, decode: Callable[[bytes], Any] | None = None
     ) -> None:
-        """Without ``decode``, the result is read as its function declares, if that is known."""
-        self.runtime = runtime
-        self.id = self._listed_as = id
+        self._runtime, self._batcher = runtime, runtime.batcher
+        self._id = self._listed_as = id
         self._serial = serial
+        # Without it, the result is read as its function declares, if that is known.
         self._decode = decode
 
-    def record(self, reader: Reader) -> Execution:
-        """Its record, or `NotFound` if it is gone."""
+    def __repr__(self) -> str:
+        return f"<durable handle of {self.id!r}>"
+
+    @property
+    def id(self) -> str:
+        """The execution's id."""
+        return self._id
+
+    async def result(self) -> T_co:
+        """Wait for the end, and give the result or raise the execution's own exception.
+
+        Giving up the wait doesn't affect the execution.
+
+        :raises Blocked: If it is or becomes blocked.
+        :raises ExecutionCancelled: If it was cancelled or terminated.
+        :raises trio.TooSlowError: If its deadline passed.
+        :raises StoreError: If this engine can't record its progress. It resumes when it can.
+        """
+        with Watch(self._batcher.watches, self.id) as watch:
+            value: T_co = await self._result(watch, look_first=True)
+        return value
+
+    async def status(self) -> Status:
+        """Its status now. One that waits in memory, as ``linger`` allows, is still running."""
+        return (await self._batcher.peek(self._record)).status
+
+    async def state(self) -> dict[str, Any]:
+        """What `Context.set_state` has set, as plain data. It needs no worker."""
+        stored = await self._read(progress.read_state)
+        return {name: plain(data) for name, data in stored.items()}
+
+    async def history(self) -> History:
+        """Its recorded calls, since it last continued as new."""
+        return await self._read(views.history)
+
+    async def describe(self) -> views.Description:
+        """What it waits for, why it is blocked, what it last published and how it ended."""
+        return await self._read(views.describe)
+
+    def _record(self, reader: Reader) -> Execution:
         execution = reader.execution(self.id)
         if execution is None or execution.serial != self._serial:
             execution = reuse.replaced(reader, self._serial)
@@ -66,18 +102,12 @@ class Reference:
         self._listed_as = execution.id
         return execution
 
-    async def read(self, query: Callable[[Reader, str], T]) -> T:
-        """Run a query of its id, on a view in which the id is still its own."""
+    async def _read(self, query: Callable[[Reader, Execution], T]) -> T:
+        return await self._batcher.read(lambda reader: query(reader, self._record(reader)))
 
-        def run(reader: Reader) -> T:
-            execution = self.record(reader)
-            return query(cast(Reader, _Pinned(reader, execution)), execution.id)
-
-        return await self.runtime.batcher.read(run)
-
-    async def result(self, watch: Watch, *, look_first: bool) -> Any:
+    async def _result(self, watch: Watch, *, look_first: bool) -> Any:
         """Wait for its end. The watch must be older than any look at the store."""
-        batcher, watch.end_of = self.runtime.batcher, self._serial
+        batcher, watch.end_of = self._batcher, self._serial
         if look_first and not batcher.store.local:
             await self._wait_while_it_runs_here(watch)
         outcome = watch.finishes.get(self._serial)
@@ -86,7 +116,7 @@ class Reference:
         while outcome is None:
             if self._listed_as != watch.id:  # A reuse has relisted it, and it is being retried.
                 with Watch(batcher.watches, self._listed_as) as moved:
-                    return await self.result(moved, look_first=True)
+                    return await self._result(moved, look_first=True)
             await watch.wait()
             outcome = watch.finishes.get(self._serial)
             if outcome is None and watch.error is not None:
@@ -95,14 +125,14 @@ class Reference:
         if outcome.ending is OutcomeKind.VALUE:
             return (self._decode or await self._decoder())(outcome.data)
         if outcome.ending is OutcomeKind.ERROR:
-            raise self.runtime.options.registry.codec.decode_error(outcome.data)
+            raise self._runtime.options.registry.codec.decode_error(outcome.data)
         if outcome.ending is OutcomeKind.TIMED_OUT:
             raise trio.TooSlowError(f"the deadline of execution {self.id!r} passed")
         raise ExecutionCancelled(f"execution {self.id!r} was cancelled, so it has no result")
 
     async def _wait_while_it_runs_here(self, watch: Watch) -> None:
         """An end that this engine sees at first hand saves a round trip."""
-        worker = self.runtime.worker
+        worker = self._runtime.worker
         if worker is None or not worker.holds(self.id):
             return
         claim = worker.claims[self.id]
@@ -122,69 +152,110 @@ class Reference:
 
     async def _decoder(self) -> Callable[[bytes], Any]:
         # It is looked up after the end, since a start by name has no version until it is claimed.
-        registry = self.runtime.options.registry
-        execution = await self.runtime.batcher.peek(self.record)
+        registry = self._runtime.options.registry
+        execution = await self._batcher.peek(self._record)
         fn = registry.functions.get((execution.function, execution.version))
         return plain if fn is None else fn.signature(registry.codec).result.decode
 
     def _outcome(self, reader: Reader) -> Finish | None:
-        execution = self.record(reader)
+        execution = self._record(reader)
         if execution.status is Status.BLOCKED:
             raise Blocked(f"execution {self.id!r} is blocked: {execution.blocked_reason}")
         finished = queries.outcome(reader, execution)
         return None if finished is None else Finish(finished.ending, finished.data)
 
 
-@portable(lambda self: self._reference.runtime.batcher.token)
-class Handle(Generic[T_co]):
-    """An execution, from `Engine.start` or `Engine.get`.
+async def result_of(handle: Handle[Any], watch: Watch, *, look_first: bool) -> Any:
+    """`Handle.result`, for a caller whose watch is older than the execution."""
+    return await handle._result(watch, look_first=look_first)  # noqa: SLF001
 
-    It stays with that execution if `Start.reuse` gives the id to another. Every method raises
-    :exc:`NotFound` once the execution has been purged.
-    """
 
-    __slots__ = ("_reference",)
+class _PassedOn(Watch):
+    """A watch that wakes another, so that one task can wait for news of two kinds."""
 
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+    def __init__(self, watches: Watches, id: str, other: Watch) -> None:
+        super().__init__(watches, id)
+        self._other = other
 
-    def __repr__(self) -> str:
-        return f"<durable handle of {self.id!r}>"
+    def wake(self) -> None:
+        self._other.wake()
 
-    @property
-    def id(self) -> str:
-        """The execution's id."""
-        return self._reference.id
 
-    async def result(self) -> T_co:
-        """Wait for the end, and give the result or raise the execution's own exception.
+class Ask(Lazy[T_co]):
+    """What `Engine.ask` gives: chain options on it, then await it."""
 
-        Giving up the wait doesn't affect the execution.
+    _shape: Shape | None = None
+    _key: str | None = None
 
-        :raises Blocked: If it is or becomes blocked.
-        :raises ExecutionCancelled: If it was cancelled or terminated.
-        :raises trio.TooSlowError: If its deadline passed.
-        :raises StoreError: If this engine can't record its progress. It resumes when it can.
+    def __init__(
+        self, runtime: Runtime, id: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._runtime = runtime
+        self._codec = runtime.options.registry.codec
+        self._id = check_name(id, "an execution's id")
+        self._name = check_name(name, "a handler's name")
+        self._arguments = self._codec.encode_untyped_arguments(args, kwargs)
+        self._what = f"the request {self._name!r} to {self._id!r}"
+        self._forgettable = False
+
+    def returns(self, type: TypeForm[T], /) -> "Ask[T]":
+        """Read the answer as this type, and not as plain data."""
+        self._shape = self._option(lambda: self._codec.shape(type))
+        retyped: Ask[Any] = self
+        return retyped
+
+    def key(self, key: str, /) -> Self:
+        """Make it safe to repeat: asking this name under this key again gives the same answer.
+
+        The answer is kept for at least 30 days, or until the execution is purged. Meanwhile the
+        same key with other arguments raises :exc:`Conflict`.
         """
-        with Watch(self._reference.runtime.batcher.watches, self.id) as watch:
-            value: T_co = await self._reference.result(watch, look_first=True)
-        return value
+        self._key = self._option(lambda: check_name(key, "a request's key"))
+        return self
 
-    async def status(self) -> Status:
-        """Its status now. One that waits in memory, as ``linger`` allows, is still running."""
-        return (await self._reference.runtime.batcher.peek(self._reference.record)).status
-
-    async def state(self) -> dict[str, Any]:
-        """What `Context.set_state` has set, as plain data. It needs no worker."""
-        stored = await self._reference.read(
-            lambda view, id: progress.read_state(view, existing(view, id))
+    async def _perform(self) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._runtime.batcher.check_open()
+        key = self._key
+        request_id = os.urandom(16) if key is None else keys.request_id(self._name, key)
+        answer = await self._answer(
+            Question(self._id, self._name, self._arguments, request_id, key is not None)
         )
-        return {name: plain(data) for name, data in stored.items()}
+        if answer.ending is not OutcomeKind.VALUE:
+            raise self._codec.decode_error(answer.data)
+        return plain(answer.data) if self._shape is None else self._shape.decode(answer.data)
 
-    async def history(self) -> History:
-        """Its recorded calls, since it last continued as new."""
-        return await self._reference.read(views.history)
+    async def _answer(self, question: Question) -> Signal:
+        batcher, id = self._runtime.batcher, question.id
+        with (
+            Watch(batcher.watches, asks.news_of(id, question.request_id)) as watch,
+            _PassedOn(batcher.watches, id, watch) as of_execution,
+        ):
+            asked = await self._store(question)
+            if isinstance(asked, Signal):
+                return asked
+            while True:
+                await watch.wait()
+                answer = await batcher.peek(lambda view: asks.find_answer(view, question, asked))
+                if answer is not None:
+                    return answer
+                if of_execution.error is not None:
+                    raise fresh(of_execution.error)
 
-    async def describe(self) -> views.Description:
-        """What it waits for, why it is blocked, what it last published and how it ended."""
-        return await self._reference.read(views.describe)
+    async def _store(self, question: Question) -> asks.Asked | Signal:
+        """If this engine has the execution in memory, its run is told directly, and twice."""
+        worker, queue = self._runtime.worker, keys.request_queue(question.name)
+
+        def tell_run() -> None:
+            if worker is not None and (claim := worker.claims.get(question.id)) is not None:
+                claim.notice(queue)
+
+        ask = functools.partial(asks.ask, question=question, told=worker.name if worker else None)
+        # The run's look at its queue then nearly always rides in the commit that stores the
+        # request, which saves a commit.
+        tell_run()
+        try:
+            return await self._runtime.batcher.write(ask, question.id)
+        finally:
+            # In case it didn't. Even if the asker has given up, this look follows the write.
+            tell_run()

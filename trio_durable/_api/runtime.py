@@ -1,11 +1,11 @@
 """An engine's life: its tasks, recovery on the way in, purging, and the drain on the way out."""
 
 import contextlib
-import functools
 import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
+from functools import partial
 
 import trio
 
@@ -13,8 +13,7 @@ from .._commit.batcher import Batcher
 from .._commit.watches import wake_ended
 from .._commit.writer import Writer
 from .._errors import StoreError
-from .._inspect import observing
-from .._inspect.inspector import Inspector
+from .._inspect import inspector
 from .._records.execution import Status
 from .._steps.loops import watch_loops
 from .._steps.steps import stops_process
@@ -31,6 +30,7 @@ logger = logging.getLogger("trio_durable")
 # So that retention deletes in batches, not once for each execution.
 _PURGE_SPACING = 0.5
 _LINES_PER_PURGE = 10
+_HEALTH_SECONDS = 1.5
 
 
 class Attachment(ABC):
@@ -51,8 +51,9 @@ class Runtime:
     def __init__(self, writer: Writer, options: Options) -> None:
         self.options = options
         self.batcher = Batcher(writer, self._stop_process)
+        self.inspector = inspector.Inspector(self.batcher)
         self.worker: Worker | None = None
-        self.observer: observing.Observer | None = None
+        self.observer: inspector.Observer | None = None
         # Covers the user's block, which ends early only if the process is being stopped.
         self.body = trio.CancelScope()
         # Covers the drain, which the caller's cancellation doesn't reach.
@@ -155,14 +156,33 @@ class Runtime:
         routes = self.options.routes
         blocked = [
             execution.id
-            async for execution in Inspector(self.batcher).records(Filter(status=Status.BLOCKED))
+            async for execution in self.inspector.records(Filter(status=Status.BLOCKED))
             if execution.route in routes
         ]
         # Even with none this waits for a batch, on which the sweep rides.
         for start in range(0, len(blocked) or 1, 200):
             ids = blocked[start : start + 200]
-            retry = functools.partial(lifecycle.retry_blocked, ids=ids)
-            await self.batcher.write(retry)
+            await self.batcher.write(partial(lifecycle.retry_blocked, ids=ids))
+
+    async def store_problems(self) -> list[str]:
+        """What keeps it from working on its store, told quickly even if that doesn't answer."""
+        if self.stopping:
+            return ["The engine is stopping."]
+        batcher, worker = self.batcher, self.worker
+        try:
+            with trio.fail_after(_HEALTH_SECONDS):
+                await batcher.peek(lambda reader: reader.counts())
+                # It stores nothing, but waits behind whatever holds real writes up.
+                await batcher.write(lambda txn: None)
+        except trio.TooSlowError:
+            return [f"The store gave no answer within {_HEALTH_SECONDS} s."]
+        except StoreError as error:
+            return [f"The store failed: {str(error).rstrip('.')}."]
+        except trio.ClosedResourceError:
+            return ["The engine is stopping."]
+        if worker is not None and batcher.store.tenure(worker.name) is None:
+            return ["The worker's lease may have lapsed, so it starts no steps."]
+        return []
 
     async def stop(self) -> None:
         """Give running steps their grace, then hand everything back."""
@@ -205,8 +225,8 @@ async def open_runtime(writer: Writer, options: Options) -> AsyncIterator[Runtim
         if options.routes:
             with trio.CancelScope(shield=True):
                 name = await batcher.call(store.register)
-        if observing.make_observer is not None:
-            runtime.observer = observing.make_observer(store)
+        if inspector.make_observer is not None:
+            runtime.observer = inspector.make_observer(store)
             batcher.on_commit = runtime.observer.committed
         for attachment in runtime.attachments:
             await attachment._attach(runtime)  # noqa: SLF001
@@ -242,9 +262,7 @@ async def purge_older_than(batcher: Batcher, seconds: float) -> Purged:
     size, deleted, problems = FULL_BATCH, 0, 0
     while True:
         try:
-            purged = await batcher.write(
-                functools.partial(purge, finished_by=finished_by, size=size)
-            )
+            purged = await batcher.write(partial(purge, finished_by=finished_by, size=size))
         except (Unavailable, CommitInDoubt):
             raise
         except StoreError as error:

@@ -15,11 +15,10 @@ from .._commit.batcher import Batcher
 from .._errors import LimitExceeded
 from .._functions.function import Function
 from .._functions.registry import Registry
-from .._inspect.inspector import Paged
-from .._inspect.schedules import ScheduleInfo, schedule_infos
+from .._inspect.views import ScheduleInfo
 from .._lazy import Lazy
 from .._portal import portable
-from .._records.execution import Execution, Status
+from .._records.execution import ANY_VERSION, Execution, Status
 from .._records.items import CatchUp, Overlap, Schedule
 from .._stores.interface import Reader, Transaction
 from .._transitions import schedules
@@ -27,7 +26,7 @@ from .._transitions.schedules import UnusableTiming, cron_ticks
 from .._values import as_written
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
-from .handle import Handle, Reference
+from .handle import Handle
 from .runtime import Runtime
 from .starts import Invocation
 
@@ -84,20 +83,12 @@ class ScheduleCalls:
 
         :raises ValueError: If the expression or time zone is bad.
         """
-        return Scheduling(self._batcher, name, cron, Invocation(self._registry, fn, args, kwargs))
+        call = Invocation.of(self._registry, fn, args, kwargs)
+        return Scheduling(self._batcher, name, cron, call)
 
     def schedules(self) -> AsyncIterator[ScheduleInfo]:
         """Every schedule, by name."""
-        after = None
-
-        async def page() -> list[ScheduleInfo]:
-            nonlocal after
-            query = functools.partial(schedule_infos, after=after, limit=_PAGE)
-            if found := await self._batcher.read(query):
-                after = found[-1].name
-            return found
-
-        return Paged(page)
+        return self._runtime.inspector.schedules()
 
     async def unschedule(self, name: str, /) -> None:
         """Delete a schedule. The executions that it has started or backfilled go on."""
@@ -128,7 +119,7 @@ class ScheduleCalls:
         key = None if key is None else check_name(key, "a key")
         context = self._runtime.options.contexts.capture()
         start = functools.partial(schedules.trigger, key=key, context=context)
-        return Handle(Reference(self._runtime, *await self._change_schedule(name, start)))
+        return Handle(self._runtime, *await self._change_schedule(name, start))
 
     async def backfill(self, name: str, start: datetime, end: datetime, /) -> int:
         """Run a schedule's ticks from ``start`` up to but not including ``end``, even in a pause.
@@ -169,7 +160,7 @@ class Scheduling(Lazy[None]):
             version=call.version,
             # Each tick takes the defaults of the code that first runs it.
             arguments=as_written(call.arguments),
-            by_name=call.by_name,
+            by_name=call.version == ANY_VERSION,
             target=DEFAULT_TARGET,
             priority=DEFAULT_PRIORITY,
         )

@@ -1,7 +1,7 @@
 """Starting an execution, or attaching to the one that has the id."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import msgspec
@@ -11,8 +11,9 @@ from .._checks import Duration, check_duration, check_name, check_timeout, check
 from .._commit.watches import Watch
 from .._core.recorder import show_arguments
 from .._errors import Conflict, SerializationError
+from .._functions.function import Definition
 from .._functions.registry import Registry
-from .._inspect.observing import current_trace
+from .._inspect.inspector import current_trace
 from .._lazy import Lazy
 from .._records.execution import ANY_VERSION, Execution, Mail, Route, draft, new_token
 from .._records.indexes import check_tags
@@ -21,7 +22,7 @@ from .._transitions import queries, reuse
 from .._values import Codec, plain
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
-from .handle import Handle, Reference
+from .handle import Handle, result_of
 from .runtime import Runtime
 
 T_co = TypeVar("T_co", covariant=True)
@@ -75,23 +76,16 @@ class StartOptions(msgspec.Struct, array_like=True, frozen=True):
         return options
 
     def draft(
-        self,
-        id: str,
-        function: str,
-        version: int,
-        *,
-        now: float,
-        trace: bytes = b"",
-        context: bytes = b"",
+        self, id: str, call: "Invocation", now: float, trace: bytes, context: bytes
     ) -> Execution:
         """The execution that a start with these options stores."""
         new = draft(
             id,
-            Route(self.target, function, version),
+            Route(self.target, call.name, call.version),
             token=new_token(),
             priority=self.priority,
             now=now,
-            by_name=version == ANY_VERSION,
+            by_name=call.version == ANY_VERSION,
             delay=self.delay,
             timeout=self.timeout,
             trace=trace,
@@ -113,26 +107,47 @@ class Invocation:
     """A function or its name, with arguments that are checked as far as this engine can."""
 
     def __init__(
-        self, registry: Registry, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        registry: Registry,
+        name: str,
+        version: int,
+        arguments: bytes,
+        fn: Definition | None = None,
     ) -> None:
-        self.name, given, self.arguments = registry.bind(fn, args, kwargs)
-        self._codec = registry.codec
-        self.by_name = given is None
-        self.version = ANY_VERSION if given is None else given.version
-        known = given or registry.functions.get((self.name, ANY_VERSION))
-        self.signature = None if known is None else known.signature(registry.codec)
+        self._registry, self.name, self.version, self.arguments = registry, name, version, arguments
+        fn = fn or registry.functions.get((name, version))
+        self._signature = None if fn is None else fn.signature(registry.codec)
         self.decode: Callable[[bytes], Any] = plain
-        if self.signature is not None and self.by_name:
-            self.signature.decode(self.arguments)
-        elif self.signature is not None:
-            self.decode = self.signature.result.decode
+        if self._signature is not None and version == ANY_VERSION:
+            self._signature.decode(arguments)
+        elif self._signature is not None:
+            self.decode = self._signature.result.decode
 
-    def matches(self, stored: bytes) -> bool:
-        """Whether stored arguments are equal to these, however they are spelt."""
-        if self.signature is None:
-            return self._codec.same_untyped_arguments(stored, self.arguments)
+    @classmethod
+    def of(cls, registry: Registry, fn: object, args: Any, kwargs: Any) -> Self:
+        """The call as a user wrote it."""
+        name, given, arguments = registry.bind(fn, args, kwargs)
+        return cls(registry, name, given.version if given else ANY_VERSION, arguments, given)
+
+    def check_repeat(self, taken: Execution, first: bytes) -> None:
+        """Refuse it if its id was taken by another call, which had the arguments ``first``."""
+        names = self._signature.names if self._signature else self._registry.names_of(self.name)
+        if taken.function != self.name and taken.function not in names:
+            was, now = f"function {taken.function!r}", repr(self.name)
+        elif first != self.arguments and not self._matches(first):
+            was, now = f"the arguments {show_arguments(first)}", show_arguments(self.arguments)
+        else:
+            return
+        raise Conflict(
+            f"execution {taken.id!r} was started with {was}, not {now}; repeat the same call to "
+            "attach to it, or use another id"
+        )
+
+    def _matches(self, stored: bytes) -> bool:
+        if self._signature is None:
+            return self._registry.codec.same_untyped_arguments(stored, self.arguments)
         try:
-            return self.signature.same(stored, self.arguments, replay=False)
+            return self._signature.same(stored, self.arguments, replay=False)
         except SerializationError:
             return False
 
@@ -205,34 +220,25 @@ class Start(Lazy[T_co]):
         runtime.batcher.check_open()
         if not self._wait:
             serial, _ = await self._store()
-            return Handle(Reference(runtime, self._id, serial, decode))
+            return Handle(runtime, self._id, serial, decode)
         with Watch(runtime.batcher.watches, self._id) as watch:
             serial, is_new = await self._store()
-            reference = Reference(runtime, self._id, serial, decode)
-            return await reference.result(watch, look_first=not is_new)
-
-    def _draft(self) -> Execution:
-        call = self._call
-        return self._options.draft(
-            self._id,
-            call.name,
-            call.version,
-            now=self._runtime.batcher.store.now(),
-            trace=current_trace(),
-            context=self._context,
-        )
+            handle: Handle[Any] = Handle(runtime, self._id, serial, decode)
+            return await result_of(handle, watch, look_first=not is_new)
 
     async def _store(self) -> tuple[bytes, bool]:
         """Once the id is on the disk, give its execution's serial, and whether that is new."""
-        new, batcher, worker = self._draft(), self._runtime.batcher, self._runtime.worker
+        call, batcher, worker = self._call, self._runtime.batcher, self._runtime.worker
+        now, trace = batcher.store.now(), current_trace()
+        new = self._options.draft(self._id, call, now, trace, self._context)
         is_plain = not (self._options.reuse or self._options.delay or self._messages)
         # Only a local store can be asked whether the id is free without a wait.
         if worker is not None and batcher.store.local and is_plain:
             if (taken := batcher.read_here(self._holder)) is not None:
                 await trio.lowlevel.checkpoint()
-                self._check_repeat(*taken)
+                call.check_repeat(*taken)
                 return taken[0].serial, False
-            first_write = worker.start_here(new, self._call.arguments)
+            first_write = worker.start_here(new, call.arguments)
             if first_write is not None and (serial := await batcher.wait_for(first_write)):
                 return serial, True
         return await self._queue(new)
@@ -243,9 +249,9 @@ class Start(Lazy[T_co]):
 
     async def _queue(self, new: Execution) -> tuple[bytes, bool]:
         def start(txn: Transaction) -> tuple[bytes, bool]:
-            return reuse.start(txn, new, self._call.arguments, self._messages, self._check_repeat)
+            return reuse.start(txn, new, call.arguments, self._messages, call.check_repeat)
 
-        runtime, worker = self._runtime, self._runtime.worker
+        call, runtime, worker = self._call, self._runtime, self._runtime.worker
         served = new.route in runtime.options.routes
         if not served and worker is not None:
             worker.reporter.started(new)
@@ -257,29 +263,3 @@ class Start(Lazy[T_co]):
         finally:
             if slots is not None:
                 slots.arriving -= 1
-
-    def _check_repeat(self, taken: Execution, arguments: bytes) -> None:
-        call = self._call
-        aliases = () if call.signature is None else call.signature.names
-        check_repeat(call.name, call.arguments, call.matches, taken, arguments, aliases)
-
-
-def check_repeat(
-    name: str,
-    arguments: bytes,
-    matches: Callable[[bytes], bool],
-    taken: Execution,
-    first: bytes,
-    aliases: Collection[str] = (),
-) -> None:
-    """Refuse a start whose id was taken by another call, which had the arguments ``first``."""
-    if taken.function != name and taken.function not in aliases:
-        was, now = f"function {taken.function!r}", repr(name)
-    elif first != arguments and not matches(first):
-        was, now = f"the arguments {show_arguments(first)}", show_arguments(arguments)
-    else:
-        return
-    raise Conflict(
-        f"execution {taken.id!r} was started with {was}, not {now}; repeat the same call to "
-        "attach to it, or use another id"
-    )

@@ -1,39 +1,49 @@
-"""The one door through which everything outside the engine reads a store."""
+"""How everything outside an engine sees it: by reading its store, or as its telemetry."""
 
-import functools
 import sys
+import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
+from concurrent.futures import Future
 from datetime import datetime
-from typing import TypeVar
+from functools import partial
+from time import monotonic
+from typing import Any, Generic, Protocol, TypeVar
 
 from .._commit.batcher import Batcher
 from .._commit.watches import Watch
+from .._errors import StoreError
 from .._portal import Portable, portable
 from .._records.execution import FINAL, Execution, Status
-from .._records.journal import Entry
-from .._stores.interface import Reader
-from .._transitions import activity, queries
+from .._records.items import StreamItem
+from .._records.journal import Called, Entry, Settled
+from .._records.requests import ExitReason
+from .._stores.interface import Reader, Store
+from .._transitions import queries
 from .._transitions.basics import existing
-from .._transitions.find import Filter, Place, find
+from .._transitions.find import Filter, find
 from .._transitions.workers import profiles
 from . import listing, views
 from .history import moment
 from .listing import Workers
 
 T = TypeVar("T")
+Row = TypeVar("Row")
 
 _PAGE = 200
 
 
 class Paged(Portable, AsyncIterator[T]):
-    """The items of each page that ``fetch`` gives, until it gives an empty one.
+    """The ``view`` of each row of each page that ``fetch`` gives, until it gives an empty one.
 
-    It holds nothing between items, so it is safe to abandon.
+    ``fetch`` is given the last row so far. Nothing is held open, so it is safe to abandon.
     """
 
-    def __init__(self, fetch: Callable[[], Awaitable[Iterable[T]]]) -> None:
-        self._fetch = fetch
+    def __init__(
+        self, fetch: Callable[[Any], Awaitable[list[Row]]], view: Callable[[Row], T]
+    ) -> None:
+        self._fetch, self._view = fetch, view
+        self._last: Row | None = None
         self._items: deque[T] = deque()
 
     async def __anext__(self) -> T:
@@ -45,7 +55,9 @@ class Paged(Portable, AsyncIterator[T]):
 
     async def _fill(self) -> None:
         # Kept on trio's side, so that an asyncio caller who gives up loses no page.
-        self._items.extend(await self._fetch())
+        if page := await self._fetch(self._last):
+            self._last = page[-1]
+            self._items.extend(map(self._view, page))
 
 
 @portable(lambda self: self._batcher.token)
@@ -79,18 +91,16 @@ class Inspector:
     def subscribe(self, id: str, after: int) -> AsyncIterator[views.StreamEntry]:
         """The entries of a progress stream that follow a number, until the execution ends."""
 
-        async def page() -> Iterable[views.StreamEntry]:
-            nonlocal after
-            query = functools.partial(queries.stream, id=id, after=after, limit=_PAGE)
+        async def page(last: tuple[int, StreamItem] | None) -> list[tuple[int, StreamItem]]:
+            query = partial(queries.stream, id=id, after=last[0] if last else after, limit=_PAGE)
             with Watch(self._batcher.watches, id) as watch:
-                execution, items = await self._batcher.peek(query)
-                while not items and execution.status not in FINAL:
-                    await watch.wait()
+                while True:
                     execution, items = await self._batcher.peek(query)
-            after = items[-1][0] if items else after
-            return [views.stream_entry(seq, item) for seq, item in items]
+                    if items or execution.status in FINAL:
+                        return items
+                    await watch.wait()
 
-        return Paged(page)
+        return Paged(page, lambda row: views.stream_entry(*row))
 
     async def counts(self) -> dict[Status, int]:
         """How many executions have each status."""
@@ -98,26 +108,27 @@ class Inspector:
 
     def records(self, wanted: Filter) -> AsyncIterator[Execution]:
         """The records that match, in the filter's order."""
-        return self._each(wanted, lambda execution: execution, newest_first=False)
+        return self.executions(wanted, lambda execution: execution)
 
     def executions(
-        self, wanted: Filter, *, newest_first: bool = False
-    ) -> AsyncIterator[views.ExecutionInfo]:
-        """What users are told of those that match, in the filter's order or its reverse."""
-        return self._each(wanted, views.execution_info, newest_first)
-
-    def _each(
-        self, wanted: Filter, view: Callable[[Execution], T], newest_first: bool
+        self, wanted: Filter, view: Callable[[Execution], T], newest_first: bool = False
     ) -> AsyncIterator[T]:
-        after: Place | None = None
+        """A view of each that matches, in the filter's order or its reverse."""
 
-        async def page() -> Iterable[T]:
-            nonlocal after
-            found = await self.read(lambda reader: find(reader, wanted, after, _PAGE, newest_first))
-            after = wanted.place_of(found[-1]) if found else after
-            return map(view, found)
+        async def page(last: Execution | None) -> list[Execution]:
+            after = None if last is None else wanted.place_of(last)
+            return await self.read(lambda reader: find(reader, wanted, after, _PAGE, newest_first))
 
-        return Paged(page)
+        return Paged(page, view)
+
+    def schedules(self) -> AsyncIterator[views.ScheduleInfo]:
+        """Every schedule, by name."""
+
+        async def page(last: views.ScheduleInfo | None) -> list[views.ScheduleInfo]:
+            after = None if last is None else last.name
+            return await self.read(lambda reader: views.schedule_infos(reader, after, _PAGE))
+
+        return Paged(page, lambda info: info)
 
     async def failures(self, wanted: Filter) -> list[views.FailureGroup]:
         """The rejected executions that match, by function and error, largest group first."""
@@ -133,11 +144,6 @@ class Inspector:
             for _, size, latest in found
         ]
 
-    async def activity(self, since: float) -> list[views.Activity]:
-        """Each minute from a time up to the present, for a week at most."""
-        minutes = await self.read(lambda reader: activity.read(reader, since))
-        return [views.Activity(at=moment(at), **counts._asdict()) for at, counts in minutes]
-
     async def read(self, query: Callable[[Reader], T]) -> T:
         """Run any other query, on one consistent view."""
         return await self._batcher.read(query)
@@ -151,3 +157,94 @@ class Inspector:
             return query(reader, Workers(frozenset(names), alive))
 
         return await self._batcher.read(read)
+
+
+# Where telemetry attaches. An engine with no observer pays nothing.
+
+
+class Observer(Protocol):
+    """Called on the event loop. It must not raise, or block.
+
+    ``workflows`` are the call ids of the sub-workflows that the execution has entered.
+    """
+
+    def committed(self, operations: int, seconds: float) -> None:
+        """A batch is back from the writer."""
+
+    def flushed(
+        self,
+        execution: Execution,
+        began_at: float,
+        settled: Sequence[tuple[Called, Settled]],
+        exit_reason: ExitReason | None,
+        workflows: Container[str],
+    ) -> None:
+        """An append is on the disk, with the outcomes of these calls."""
+
+    def attempt(
+        self,
+        execution: Execution,
+        call: Called,
+        number: int,
+        code: Callable[[], Awaitable[Any]],
+        workflows: Container[str],
+    ) -> Awaitable[Any]:
+        """Run one attempt of a step, by awaiting ``code()``."""
+
+    def close(self) -> None:
+        """The engine has stopped, and its store is about to close."""
+
+
+# If set, each engine that opens calls it.
+make_observer: Callable[[Store], Observer] | None = None
+# If set, it answers for `current_trace`.
+find_trace: Callable[[], bytes] | None = None
+
+
+def current_trace() -> bytes:
+    """The trace that an execution which starts now should join, or nothing. Any thread may ask."""
+    return b"" if find_trace is None else find_trace()
+
+
+class Gauge(Generic[T]):
+    """One query for metrics. Any thread may read it, and it needs none of the engine's loops."""
+
+    def __init__(self, store: Store, query: Callable[[Reader], T]) -> None:
+        self.store = store
+        self._query = query
+        # Never held while a database is asked. It is held while a local store is read, so that
+        # the store isn't closed under the read.
+        self._lock = threading.Lock()
+        self._closed = False
+        # The latest query, and when it began. While it is unanswered no other is made.
+        self._answer: Future[T] | None = None
+        self._asked_at = 0.0
+
+    def read(self, seconds: float) -> T | None:
+        """The answer, or None if the store fails, or hasn't given it so long after being asked."""
+        with self._lock:
+            if self._closed:
+                return None
+            if (answer := self._answer) is None or answer.done():
+                answer = self._answer = Future()
+                self._asked_at = monotonic()
+                if self.store.local:
+                    self._ask(answer)
+                else:
+                    ask = partial(self._ask, answer)
+                    threading.Thread(target=ask, name="trio-durable metrics", daemon=True).start()
+        try:
+            return answer.result(self._asked_at + seconds - monotonic())
+        except (StoreError, TimeoutError):
+            return None
+
+    def _ask(self, answer: Future[T]) -> None:
+        try:
+            answer.set_result(self.store.read(self._query))
+        except Exception as error:
+            answer.set_exception(error)
+
+    def close(self) -> None:
+        """The store is about to close."""
+        with self._lock:
+            self._closed = True

@@ -129,7 +129,7 @@ def _situation(reader: Reader, root: Execution) -> Situation:
 
     def follow(execution: Execution, depth: int) -> Situation:
         nonlocal followed
-        found = Situation(execution, describe(reader, execution.id), set(), {}, {})
+        found = Situation(execution, describe(reader, execution), set(), {}, {})
         for call in found.description.waiting_for:
             if call.kind in ("promise", "receive"):
                 if has_arrived(reader, execution, call.kind, call.function):

@@ -1,23 +1,35 @@
-"""What users are told about executions. None of it needs their code."""
+"""What users are told about executions and schedules."""
 
 from datetime import datetime
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import attrs
 
+from .._errors import SerializationError
+from .._functions.registry import Registry
 from .._records import keys
-from .._records.execution import Execution, Status
-from .._records.items import StreamItem
+from .._records.execution import ANY_VERSION, FINAL, Execution, Status
+from .._records.items import (
+    CatchUp,
+    Overlap,
+    Schedule,
+    StreamItem,
+    decode_schedule,
+    decode_stream_item,
+)
 from .._records.journal import Completed, Finished, Kind, OutcomeKind, Started
-from .._stores.interface import Reader
-from .._transitions import queries, signals
-from .._transitions.basics import existing
+from .._stores.damage import load_all
+from .._stores.interface import Damaged, Reader
+from .._transitions import queries, schedules, signals
+from .._transitions.basics import never_ran
+from .._transitions.schedules import DAMAGED, ON_TIME_SECONDS
 from .._values import ErrorSummary, masked, plain
 from .history import History, HistoryEntry, add_retries, error_of, moment, open_call
 
 # The first run records the arguments as it read them before it makes a call.
 _OPENING_ENTRIES = 4
+_RECENT_TICKS = 12
 
 
 @attrs.frozen(kw_only=True)
@@ -151,6 +163,20 @@ class Activity:
     """How many were in the queue at its end or, for the present minute, are now."""
 
 
+@attrs.frozen
+class Health:
+    """What `Engine.health` found."""
+
+    ok: bool
+    """Whether there are no problems."""
+    problems: list[str]
+    """A sentence for each."""
+
+
+def _moment_if_any(at: float | None) -> datetime | None:
+    return None if at is None else moment(at)
+
+
 def _listed(execution: Execution) -> dict[str, Any]:
     return {
         "id": execution.id,
@@ -164,7 +190,7 @@ def _listed(execution: Execution) -> dict[str, Any]:
         "parent_id": execution.origin.parent.id if execution.origin.parent else None,
         "blocked_reason": execution.blocked_reason,
         "tags": dict(execution.tags),
-        "finished_at": None if execution.finished_at is None else moment(execution.finished_at),
+        "finished_at": _moment_if_any(execution.finished_at),
     }
 
 
@@ -176,18 +202,14 @@ def execution_info(execution: Execution) -> ExecutionInfo:
 def stream_entry(seq: int, item: StreamItem) -> StreamEntry:
     """A stream's item, for a subscriber."""
     return StreamEntry(
-        seq=seq,
-        value=plain(item.data),
-        call_id=item.call_id,
-        attempt=item.attempt,
-        run=item.run,
+        seq=seq, value=plain(item.data), call_id=item.call_id, attempt=item.attempt, run=item.run
     )
 
 
-def describe(reader: Reader, id: str) -> Description:
+def describe(reader: Reader, execution: Execution) -> Description:
     """An execution's description, at a cost that doesn't grow with its history."""
-    execution = existing(reader, id)
-    _, latest = queries.stream(reader, id, max(execution.progress.published - 1, 0), 1)
+    before_last = keys.number(max(execution.progress.published - 1, 0))
+    latest = reader.scan(keys.of(execution.serial, keys.STREAM), after=before_last, limit=1)
     finished = queries.outcome(reader, execution)
     resolved = finished is not None and finished.ending is OutcomeKind.VALUE
     failures = queries.failures(reader, execution)
@@ -200,9 +222,9 @@ def describe(reader: Reader, id: str) -> Description:
         waiting_for=tuple(each.entry() for each in waiting),
         waiting_count=execution.calls.count,
         starts_at=moment(execution.starts_at),
-        deadline=None if execution.deadline is None else moment(execution.deadline),
+        deadline=_moment_if_any(execution.deadline),
         cancel_requested=execution.cancelled_at is not None,
-        last_published=masked(latest[0][1].data) if latest else None,
+        last_published=masked(decode_stream_item(latest[0][1]).data) if latest else None,
         result=masked(finished.data) if finished and resolved else None,
         error=error_of(finished),
         earlier_errors=tuple(filter(None, map(error_of, ends))),
@@ -237,14 +259,10 @@ def _arguments(reader: Reader, execution: Execution) -> Any:
     return masked(data)
 
 
-def history(reader: Reader, id: str) -> History:
+def history(reader: Reader, execution: Execution) -> History:
     """An execution's whole history."""
-    execution = existing(reader, id)
-    return History(
-        execution,
-        [entry for _, entry in queries.entries(reader, execution)],
-        queries.failures(reader, execution),
-    )
+    journal = [entry for _, entry in queries.entries(reader, execution)]
+    return History(execution, journal, queries.failures(reader, execution))
 
 
 def has_arrived(reader: Reader, execution: Execution, kind: str, name: str) -> bool:
@@ -252,3 +270,158 @@ def has_arrived(reader: Reader, execution: Execution, kind: str, name: str) -> b
     if kind == Kind.PROMISE:
         return reader.get(keys.of(execution.serial, keys.promise(name))) is not None
     return bool(reader.scan(keys.of(execution.serial, keys.mailbox(name)), limit=1))
+
+
+# Schedules.
+
+
+@attrs.frozen(kw_only=True)
+class ScheduleInfo:
+    """One schedule, as `Engine.schedules` lists it. Times are in UTC.
+
+    If its record is damaged, only `name` and `problem` mean anything.
+    """
+
+    name: str
+    """The name that it was scheduled under."""
+    cron: str = ""
+    """Its cron expression."""
+    timezone: str = ""
+    """The zone in which the expression is read."""
+    function: str = ""
+    """The name of the function that its ticks run."""
+    version: int | None = None
+    """That function's version; None if it was scheduled by name, and so runs the newest."""
+    arguments: Any = None
+    """Plain data, by parameter name or, if it was scheduled by name, by position."""
+    target: str = ""
+    """The target that a worker must serve to run its ticks."""
+    priority: int = 0
+    """The priority of its executions."""
+    overlap: Overlap = "skip"
+    """What becomes of a tick while the last execution is unfinished."""
+    catch_up: CatchUp = "latest"
+    """Which of the missed ticks are started."""
+    paused: bool = False
+    """Whether its ticks are being dropped."""
+    next_at: datetime | None = None
+    """Its next tick, which is in the past if it is behind. None in a pause, or after the last."""
+    last_id: str | None = None
+    """The execution that it started last."""
+    backfilling: bool = False
+    """Whether backfilled executions are still taking their turns."""
+    dropped: int = 0
+    """How many ticks its overlap and catch-up policies dropped. An outage adds 1,000 at most."""
+    dropped_in_a_row: int = 0
+    """How many of those came since a tick last started."""
+    dropped_at: datetime | None = None
+    """When it last dropped one."""
+    failed_in_a_row: int = 0
+    """How many of the ticks that finished last were rejected, among its latest 12."""
+    problem: str | None = None
+    """Why it is stuck, and the remedy. None if it isn't."""
+
+
+def stored_schedules(
+    reader: Reader, after: str | None = None, limit: int | None = None
+) -> list[tuple[str, Schedule | None]]:
+    """The schedules that follow a name, each with its record or, if that is damaged, None."""
+    start = after.encode() if after else None
+    page = load_all(reader, keys.SCHEDULE, decode_schedule, after=start, limit=limit)
+    return [(name.decode(errors="replace"), schedule) for name, schedule in page]
+
+
+def recent_ticks(reader: Reader, name: str) -> list[Execution]:
+    """The executions of a schedule's latest ticks, latest first."""
+    # The colon follows the digits, and so leaves out the ids that a trigger's key gives.
+    after = f"{name}@:", b""
+    found = reader.executions(
+        limit=_RECENT_TICKS, prefix=f"{name}@", after=after, newest_first=True
+    )
+    return [each for each in found if each.origin.schedule == name]
+
+
+def schedule_infos(
+    reader: Reader, after: str | None = None, limit: int | None = None
+) -> list[ScheduleInfo]:
+    """The schedules that follow a name, in order."""
+    return [
+        _schedule_info(reader, stored) if stored else ScheduleInfo(name=name, problem=DAMAGED)
+        for name, stored in stored_schedules(reader, after, limit)
+    ]
+
+
+def objection(registry: Registry, schedule: Schedule | None) -> str | None:
+    """Why this process, with these functions, couldn't run a schedule's ticks. None if it could."""
+    if schedule is None:
+        return DAMAGED
+    try:
+        schedules.cron_ticks(schedule.cron, schedule.timezone, schedule.next_at or 0)
+    except schedules.UnusableTiming as error:
+        return str(error)
+    name, version = schedule.function, schedule.version
+    if (name, ANY_VERSION) not in registry.functions:
+        return (
+            f"{name!r} isn't listed; keep it listed or, if it was renamed, as one of the new "
+            "function's aliases; or else schedule another function, or unschedule"
+        )
+    if (fn := registry.functions.get((name, version))) is None:
+        return f"version {version} of {name!r} isn't listed; keep it listed, or schedule it again"
+    try:
+        fn.signature(registry.codec).decode(schedule.arguments)
+    except SerializationError as error:
+        return f"its arguments don't fit ({error}); schedule it again with others"
+    return None
+
+
+def _schedule_info(reader: Reader, schedule: Schedule) -> ScheduleInfo:
+    paused = schedule.paused_at is not None
+    ends = [each.status for each in recent_ticks(reader, schedule.name) if each.status in FINAL]
+    try:
+        arguments, problem = masked(schedule.arguments), _problem(reader, schedule)
+    except (SerializationError, ValueError):
+        arguments, problem = None, DAMAGED
+    return ScheduleInfo(
+        name=schedule.name,
+        cron=schedule.cron,
+        timezone=schedule.timezone,
+        function=schedule.function,
+        version=None if schedule.version == ANY_VERSION else schedule.version,
+        arguments=arguments,
+        target=schedule.target,
+        priority=schedule.priority,
+        overlap=schedule.overlap,
+        catch_up=schedule.catch_up,
+        paused=paused,
+        next_at=None if paused else _moment_if_any(schedule.next_at),
+        last_id=schedule.last_id,
+        backfilling=bool(reader.salvage(keys.backfill(schedule.name), limit=1)),
+        dropped=schedule.dropped,
+        dropped_in_a_row=schedule.dropped_in_a_row,
+        dropped_at=_moment_if_any(schedule.dropped_at),
+        failed_in_a_row=len(list(takewhile(Status.REJECTED.__eq__, ends))),
+        problem=problem,
+    )
+
+
+def _problem(reader: Reader, schedule: Schedule) -> str | None:
+    try:
+        if noted := reader.get(keys.problem(schedule.name)):
+            return noted.decode(errors="replace")
+    except Damaged:
+        return "a worker failed to fire it; its log says why"
+    if schedule.paused_at is not None:
+        return None
+    long_ago = reader.now - ON_TIME_SECONDS
+    last = None if schedule.last_id is None else reader.execution(schedule.last_id)
+    if last is not None and last.status is Status.BLOCKED:
+        return f"its latest execution {last.id!r} is blocked: {last.blocked_reason}"
+    if last and last.status is Status.QUEUED and never_ran(last) and last.updated_at < long_ago:
+        version = "" if last.version == ANY_VERSION else f"version {last.version} of "
+        return (
+            f"no worker has taken {last.id!r}; run one that lists {version}{last.function!r} and "
+            f"serves target {last.target!r}, or schedule it again with the code that you run"
+        )
+    if schedule.alarm_at is not None and max(schedule.alarm_at, schedule.next_at or 0) < long_ago:
+        return "no worker has fired its tick; run one"
+    return None

@@ -25,7 +25,7 @@ from typing import Any, NoReturn, TypeVar
 import sniffio
 
 from .._core.recorder import Unwind
-from . import guards
+from . import hazards
 from .turns import Numbering
 from .workflow import Workflow
 
@@ -316,9 +316,9 @@ class ReplayLoop(asyncio.AbstractEventLoop):
     def refuse(self, what: str, remedy: str = _A_STEP) -> NoReturn:
         """Block the execution for what the calling code does."""
         if not self.is_running():
-            raise guards.misplaced_context()
+            raise hazards.misplaced_context()
         self._workflow.run.block(
-            f"workflow code at {guards.here()} {what}, which an asyncio workflow can't replay; "
+            f"workflow code at {hazards.here()} {what}, which an asyncio workflow can't replay; "
             f"{remedy}"
         )
         raise Unwind

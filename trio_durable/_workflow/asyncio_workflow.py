@@ -1,28 +1,57 @@
-"""An asyncio workflow as its code sees it: a `Context` whose blocks and groups are tasks."""
+"""An asyncio workflow, as a part of its run.
+
+Its branch runs a `ReplayLoop` within its own turn. Each durable call and each timer of the loop's
+tasks becomes a child branch, whose end is delivered to the loop. So one thing runs at a time, and
+the journal's order decides the rest, as for any workflow.
+"""
 
 import asyncio
 import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Generator, Sequence
+import math
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import trio
 
 from .._checks import check_count
+from .._core.recorder import Unwind
 from .._errors import ExecutionCancelled, leaves
 from .._functions.function import Definition, Function, is_async
-from .asyncio_body import AsyncioBody, Spawned, set_unless_done
-from .asyncio_loop import Stoppable
-from .calls import Call, local_call
+from .._records.journal import Called, Kind
+from .._values import plain
+from . import checks, hazards
+from .asyncio_loop import FROM_OUTSIDE, ReplayLoop, ReplayTask, Stoppable
+from .calls import Call, ValueCall, body_of, forgive, local_call
 from .context import Context
 from .groups import Compensation, undo_all
-from .scopes import BranchNursery, is_outcome
-from .turns import Branch, ParkingLot
+from .scopes import NO_RESULT, BranchNursery, ContinueAsNew, DeadlineScope, Future, is_outcome
+from .turns import ROOT_BRANCH, Body, Branch, ParkingLot
 from .workflow import Workflow
+
+T = TypeVar("T")
+
+# The loop runs this many rounds before other executions get a chance.
+_ROUNDS = 100
+# Code that is still busy after this many such runs is taken to be polling for an outcome.
+_BUSY_RUNS = 100
+_FIRST_PAUSE_SECONDS = 0.005
+
+# The id under which the journal keeps the time at which the loop began.
+_BEGAN = "loop"
+
+_TRIO_SCOPE = (
+    "{name!r} is an asyncio workflow, and waits inside one of trio's cancel scopes or nurseries; "
+    "use asyncio.timeout or asyncio.TaskGroup"
+)
+
+# Closing one of these would only set its code going again.
+_abandoned: list[object] = []
 
 
 async def run_asyncio(
@@ -37,6 +66,362 @@ async def run_asyncio(
         body = AsyncioBody(workflow, nursery, fn.name)
         context = AsyncioContext(body, root)
         return await body.run(lambda: fn.plain(context, *args, **kwargs))
+
+
+def current_body() -> "AsyncioBody | None":
+    """The asyncio workflow whose code is calling, if there is one."""
+    return None if (workflow := checks.running()) is None else workflow.asyncio_loop
+
+
+class AsyncioBody:
+    """Joins a loop to a run. `run` and what it calls are trio code; the rest is for the tasks."""
+
+    _main: ReplayTask[Any]
+
+    def __init__(self, workflow: Workflow, nursery: BranchNursery, name: str) -> None:
+        self.workflow = workflow
+        self.branch = workflow.turns.holder()
+        assert isinstance(workflow.context, Context)
+        self.context = workflow.context
+        began = workflow.run.journal.time
+        if self.branch.id == ROOT_BRANCH:
+            # The time of the start won't do, as the execution may have waited in the queue since.
+            began = float(workflow.recorder.first(_BEGAN, repr(workflow.calls.now()).encode()))
+        self.loop = ReplayLoop(workflow, self.branch.id, began, self._start_timer)  # type: ignore[abstract]
+        self._name = name
+        self._nursery = nursery
+        # Those of the child branches that have not ended.
+        self._scopes: dict[trio.CancelScope, None] = {}
+        self._spawned: list[Spawned] = []
+        self._cancelled = False
+
+    @property
+    def closed(self) -> bool:
+        """Whether the run is closed, so that the code must leave."""
+        return self.workflow.turns.closed
+
+    # The workflow's own branch.
+
+    async def run(self, code: Callable[[], Any]) -> Any:
+        """Run the code as the loop's main task, and give its outcome."""
+        self.loop.deliver(self._begin, code)
+        try:
+            await self._run_loop()
+        except BaseException as error:
+            if not self.closed:
+                self.workflow.exited(error)
+            await self._unwind()
+            raise Unwind from None
+        for scope in list(self._scopes):
+            scope.cancel()
+        try:
+            return self._main.result()
+        except BaseException as error:
+            failure = _without_cancellation(error)
+        if failure is not None:
+            raise failure
+        await self.workflow.turns.enter()  # It raises trio's own cancellation, if that was why.
+        raise ExecutionCancelled(f"{self._name!r} awaited a task that was cancelled")
+
+    def _begin(self, code: Callable[[], Any]) -> None:
+        self._main = self.loop.start(self._whole(code), self.branch.id)
+
+    async def _run_loop(self) -> None:
+        turns, busy_runs, pauses = self.workflow.turns, 0, 0
+        while True:
+            if not self._cancelled and trio.current_effective_deadline() == -math.inf:
+                self._cancelled = True
+                self.deliver(lambda: self._main.cancel())
+            busy = await self._run_tasks()
+            if self._main.done():
+                return
+            busy_runs = busy_runs + 1 if busy and self._scopes else 0
+            if not busy:
+                pauses = 0
+                await turns.park(self.branch, self)
+            elif busy_runs < _BUSY_RUNS:
+                await turns.maybe_yield(self.branch)
+            else:
+                # Outcomes come only while this branch waits, and when it did must be on record.
+                busy_runs, pauses = 0, pauses + 1
+                sleep = self.context.sleep(_FIRST_PAUSE_SECONDS * pauses**2)
+                pause = self._start(body_of(sleep), self.loop.next_id())
+                await turns.park(self.branch, self)
+                pause.cancel()
+
+    async def _run_tasks(self) -> bool:
+        """Let the loop run, and see that its tasks have left nothing of trio's open."""
+        task = trio.lowlevel.current_task()
+        nurseries = len(task.child_nurseries)
+        probe = trio.CancelScope(shield=True)
+        probe.__enter__()
+        try:
+            busy = await self._run_rounds()
+            if len(task.child_nurseries) != nurseries:
+                self.workflow.run.block(_TRIO_SCOPE.format(name=self._name))
+            if self.closed:
+                await self._unwind()
+        finally:
+            try:
+                probe.__exit__(None, None, None)
+            except RuntimeError:  # Trio objects to a scope that is still open inside it.
+                self.workflow.run.block(_TRIO_SCOPE.format(name=self._name))
+        if self.closed:
+            raise Unwind
+        return busy
+
+    async def _run_rounds(self) -> bool:
+        if self.loop.reached_from_outside:
+            self.workflow.run.block(FROM_OUTSIDE)
+        self.workflow.asyncio_loop = self
+        try:
+            busy = self.loop.run(_ROUNDS)
+        finally:
+            self.workflow.asyncio_loop = None
+        if (stray := self.loop.stray) is not None:
+            self.loop.stray = None
+            self.workflow.run.block(hazards.foreign_wait(stray[0]))
+            # Only trio can undo its own wait, which the guard of this branch has it do.
+            with contextlib.suppress(Exception, Unwind, BaseExceptionGroup):
+                await _go_on_with(*stray)
+        return busy
+
+    def on_cancel(self, branch: Branch) -> None:
+        """Asyncio is told of a cancel once. From then on the branch waits as usual."""
+        if not self._cancelled:
+            branch.wake()
+
+    async def _unwind(self) -> None:
+        """Have every task leave by `Unwind`."""
+        for _ in range(hazards.MOST_REFUSALS):
+            self.loop.deliver(self._interrupt)
+            with contextlib.suppress(KeyboardInterrupt, SystemExit):
+                await self._run_rounds()
+            if not self.loop.tasks:
+                return
+        _abandoned.append(self.loop)
+
+    def _interrupt(self) -> None:
+        for task in list(self.loop.tasks):
+            task.cancel()
+
+    # Its child branches.
+
+    def _start(self, body: Body, id: str) -> trio.CancelScope:
+        # Shielded, as what a cancel stops is for the tasks to say.
+        scope = trio.CancelScope(shield=True)
+        self._scopes[scope] = None
+
+        async def carry(branch: Branch) -> None:
+            try:
+                await body(branch)
+            finally:
+                del self._scopes[scope]
+                self._wake()
+
+        self._nursery.start(carry, id, self.branch.priority, scope=scope)
+        return scope
+
+    def _wake(self) -> None:
+        if self.branch.wait is self and not self.closed:
+            self.branch.wake()
+
+    def deliver(self, callback: Callable[..., object], *args: object) -> None:
+        """Have the loop call this, for what the journal has just given."""
+        if not self.closed:
+            self.loop.now = max(self.loop.now, self.workflow.run.journal.time)
+            self.loop.deliver(callback, *args)
+            self._wake()
+
+    def start(self, body: Body, id: str) -> Stoppable[Any]:
+        """Run trio code of the workflow's as a child branch, for a task to wait for."""
+
+        async def carry(branch: Branch) -> None:
+            try:
+                value = await body(branch)
+            except Exception as error:
+                self.deliver(wait.set_exception, _as_asyncio_would(error))
+            except BaseException:
+                if not self.closed:
+                    self.loop.deliver(wait.stopped)
+                raise
+            else:
+                self.deliver(wait.set_result, value)
+
+        wait: Stoppable[Any] = Stoppable(self.loop, self._start(carry, id).cancel)
+        return wait
+
+    # What the tasks ask for.
+
+    def check_caller(self) -> None:
+        """Raise unless the calling code is one of this workflow's tasks, and may go on."""
+        if not self.loop.is_running():
+            raise hazards.misplaced_context()
+        if self.closed:
+            raise Unwind
+        self.workflow.turns.holder()
+
+    async def call(self, call: Call[T]) -> T:
+        """Make a durable call, and wait for its outcome."""
+        self.check_caller()
+        task = self.loop.current_task()
+        # A task that is nothing but the call gives it its own id, as a branch would.
+        is_whole = task is not None and task.get_coro() is call
+        if task and not is_whole and isinstance(call, ValueCall):
+            # Its branch would begin only after those that other tasks have started.
+            stand_in: T | None = call.stand_in(task.ids, is_next=False)
+            if stand_in is not None:
+                forgive(call)
+                return stand_in
+        id = task.id if task and is_whole else self.loop.next_id()
+        value: T = await self.start(body_of(call), id).outcome()
+        return value
+
+    def spawn(self, call: Call[T]) -> Future[T]:
+        """Start a call that the end of the workflow waits for."""
+        self.check_caller()
+        self._spawned.append(spawned := Spawned(self.loop.create_task(call)))
+        return spawned
+
+    def _start_timer(
+        self, seconds: float, fire: Callable[[], None], is_sleep: bool
+    ) -> Callable[[], object]:
+        self.check_caller()
+
+        async def timer(branch: Branch) -> None:
+            if is_sleep:
+                await body_of(self.context.sleep(seconds))(branch)
+            else:
+                await self.workflow.turns.enter()
+                length, recorded = seconds, self.workflow.run.journal.upcoming
+                if isinstance(recorded, Called) and recorded.kind is Kind.DEADLINE:
+                    # A library may have worked the length out from the real clock.
+                    length = plain(recorded.arguments)["seconds"]
+                with DeadlineScope(self.workflow, length, fail=False, id=branch.id):
+                    await ParkingLot(self.workflow.turns).park(branch)
+            self.deliver(fire)
+
+        return self._start(timer, self.loop.next_id()).cancel
+
+    async def finish(self, tasks: Iterable[asyncio.Future[Any]]) -> None:
+        """Wait until these have ended. A cancel that comes meanwhile goes to the next await."""
+        for task in tasks:
+            if not task.done():
+                ended: Stoppable[Any] = Stoppable(self.loop, lambda: None)
+                task.add_done_callback(functools.partial(_set_unless_done, ended))
+                await ended.outcome()
+
+    async def stop(self, tasks: Iterable[asyncio.Task[Any]]) -> list[BaseException]:
+        """Cancel the unfinished among these and wait for them. Give errors that nothing took."""
+        me = asyncio.current_task()
+        stopping = [task for task in tasks if task is not me and not task.done()]
+        mine = me.undoing if isinstance(me, ReplayTask) else None
+        for task in stopping:
+            undoing = task.undoing if isinstance(task, ReplayTask) else None
+            if undoing is None or undoing is mine or undoing.done():
+                task.cancel()
+        await self.finish(stopping)
+        unseen = [task for task in stopping if not (isinstance(task, ReplayTask) and task.seen)]
+        errors = (task.exception() for task in unseen if not task.cancelled())
+        return [error for error in errors if error is not None]
+
+    async def _whole(self, code: Callable[[], Any]) -> Any:
+        """The body, and then the end of all that it has left, as in a nursery."""
+        value, errors = None, list[BaseException]()
+        try:
+            value = code()
+            value = await value if inspect.isawaitable(value) else value
+            while unfinished := [each.task for each in self._spawned if not each.task.done()]:
+                await asyncio.wait(unfinished)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            errors.append(error)
+        while not self.closed and any(not task.done() for task in self._others()):
+            errors += await self.stop(self._others())
+        for generator in reversed(self.loop.take_generators()):
+            try:
+                await generator.aclose()
+            except Exception as error:
+                errors.append(error)
+        errors += filter(None, (each.unseen_error() for each in self._spawned))
+        errors = list({id(error): error for error in errors}.values())
+        if len(errors) > 1:
+            raise BaseExceptionGroup("errors in the tasks of a workflow", errors)
+        if errors:
+            raise errors[0]
+        return value
+
+    def _others(self) -> list[ReplayTask[Any]]:
+        return [task for task in self.loop.tasks if task is not self._main]
+
+    def in_main_task(self) -> bool:
+        """Whether the calling code is the execution's own workflow."""
+        return self.branch.id == ROOT_BRANCH and self.loop.current_task() is self._main
+
+
+def _set_unless_done(future: asyncio.Future[Any], value: object) -> None:
+    """Give a future its result, unless it has been cancelled or has one."""
+    if not future.done():
+        future.set_result(value)
+
+
+@types.coroutine
+def _go_on_with(code: Coroutine[Any, Any, Any], message: object) -> Generator[Any, Any, None]:
+    """Drive a coroutine from the point where it has yielded this message."""
+    with contextlib.suppress(StopIteration):
+        while True:
+            try:
+                reply = yield message
+            except BaseException as error:
+                message = code.throw(error)
+            else:
+                message = code.send(reply)
+
+
+def _as_asyncio_would(error: Exception) -> Exception:
+    if not isinstance(error, trio.TooSlowError):
+        return error
+    timeout = TimeoutError(*error.args)
+    timeout.__cause__ = error
+    return timeout
+
+
+def _without_cancellation(error: BaseException) -> BaseException | None:
+    """What trio code is to see of a task's error. Failures outweigh a wish to continue as new."""
+    if isinstance(error, asyncio.CancelledError):
+        return None
+    if isinstance(error, Exception) or not isinstance(error, BaseExceptionGroup):
+        return error
+    continuing, rest = error.split(ContinueAsNew)
+    rest = None if rest is None else rest.split(asyncio.CancelledError)[1]
+    return rest or (None if continuing is None else next(iter(leaves(continuing))))
+
+
+class Spawned(Future[Any]):
+    """The future of a spawned call."""
+
+    __slots__ = ("seen", "task")
+
+    def __init__(self, task: asyncio.Task[Any]) -> None:
+        self.task = task
+        self.seen = False
+
+    async def _wait(self) -> Any:
+        if not self.task.done():
+            await asyncio.wait([self.task])
+        self.seen = True
+        if self.task.cancelled():
+            raise ExecutionCancelled(NO_RESULT)
+        return self.task.result()
+
+    def unseen_error(self) -> BaseException | None:
+        """Its error, unless the workflow has awaited that."""
+        task = self.task
+        return None if self.seen or not task.done() or task.cancelled() else task.exception()
+
+
+# As its code sees it: a `Context` whose blocks and groups are tasks.
 
 
 class _HeldBlock:
@@ -240,7 +625,7 @@ class AsyncioContext(Context):
                     item.seen, item = True, item.task
                 is_task = isinstance(item, asyncio.Task)
                 tasks.append(item if is_task else asyncio.create_task(run_one(item)))
-                tasks[-1].add_done_callback(functools.partial(set_unless_done, first))
+                tasks[-1].add_done_callback(functools.partial(_set_unless_done, first))
             try:
                 winner = await first
             finally:

@@ -32,7 +32,7 @@ import trio
 
 from .._core.recorder import Unwind
 from .._steps.loops import keep_debugger_out_of_trio
-from . import guards, hazards
+from . import hazards
 from .hazards import NAMES, Hazard, is_users, package_of
 from .turns import Branch
 from .workflow import Workflow
@@ -75,7 +75,7 @@ def drive(
     _install()
     resume: Callable[[Any], Any] = code.send
     value: Any = None
-    while branch.refusals <= guards.MOST_REFUSALS:
+    while branch.refusals <= hazards.MOST_REFUSALS:
         hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(*branch.generators.hooks(hooks.finalizer))
         _thread.workflow, _thread.branch = workflow, branch
@@ -96,9 +96,9 @@ def drive(
             resume, value = code.send, (yield message)
             continue
         branch.refusals += 1
-        if message is guards.GIVE_UP:
+        if message is hazards.GIVE_UP:
             break
-        workflow.run.block(guards.foreign_wait(code))
+        workflow.run.block(hazards.foreign_wait(code))
         branch.cancel_nurseries()
         try:
             # The wait has begun, so only trio can undo it: by cancelling, past any shield.
@@ -262,16 +262,16 @@ def _judge(hazard: Hazard, caller: FrameType | None) -> None:
         caller = caller.f_back
     if not _asked_for(hazard, frames) or _is_aside(frames) or _is_numpy_reseeding(frames):
         return
-    mine = guards.users_frame(frames)
+    mine = hazards.users_frame(frames)
     below = frames[: frames.index(mine)] if mine is not None else []
     through = [each for each in below if not is_users(each.f_globals)]
     through = [each for each in through if "<locals>" not in each.f_code.co_qualname]
-    name = guards.name_of(through[-1]) if through and hazard.name != "os.environ" else None
-    workflow.run.block(hazard.explain(guards.where(frames), name, on_asyncio))
+    name = hazards.name_of(through[-1]) if through and hazard.name != "os.environ" else None
+    workflow.run.block(hazard.explain(hazards.where(frames), name, on_asyncio))
     assert _thread.branch is not None
     _thread.branch.stopped += 1
     # Code that catches everything, and tries again at once, would never give the worker back.
-    if _thread.branch.stopped <= guards.MOST_REFUSALS:
+    if _thread.branch.stopped <= hazards.MOST_REFUSALS:
         if _BY_PROFILE:
             _hook_again_in(frames[0])
         raise Unwind

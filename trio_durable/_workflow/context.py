@@ -28,7 +28,6 @@ from . import checks, groups, sync
 from .calls import AskCall, Call, ChildCall, SimpleCall, ValueCall, field_of, local_call
 from .groups import Nursery
 from .scopes import ContinueAsNew, DeadlineScope, Limit
-from .serving import Serving
 from .turns import ROOT_BRANCH
 from .workflow import Workflow
 
@@ -190,7 +189,7 @@ class Context:
         exception or a cancel that leaves the block cancels it first, as in a nursery.
         """
         # The block swallows no exception, which tells type checkers that a `return` in it returns.
-        return Serving(self._workflow, handlers)  # type: ignore[return-value]
+        return groups.Serving(self._workflow, handlers)  # type: ignore[return-value]
 
     def ask(self, id: str, name: str, /, *args: Any, **kwargs: Any) -> AskCall[Any]:
         """Put a request to an execution exactly once, and wait for its answer. See `Engine.ask`.

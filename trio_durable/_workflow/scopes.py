@@ -14,7 +14,7 @@ from .._core.recorder import Unwind
 from .._errors import ExecutionCancelled, leaves
 from .._records import keys, requests
 from .._records.journal import Called, Kind, OutcomeKind, Released
-from . import guards
+from . import hazards
 from .checks import drive
 from .turns import Body, Branch, ParkingLot, Turns
 from .workflow import Workflow
@@ -125,7 +125,7 @@ class BranchNursery:
             await turns.close_generators(self._parent, self._depth)
         if isinstance(error, GeneratorExit):
             self._workflow.run.block(
-                f"GeneratorExit left a nursery: {guards.abandoned_generator()}"
+                f"GeneratorExit left a nursery: {hazards.abandoned_generator()}"
             )
         if error is not None and not turns.closed:
             if is_outcome(error) or isinstance(error, ContinueAsNew):
@@ -165,7 +165,7 @@ class BranchNursery:
         except BaseExceptionGroup:
             return cancelled
         except RuntimeError:  # Trio objects to scopes that the code left open, and closes them.
-            self._workflow.run.block(guards.abandoned_generator())
+            self._workflow.run.block(hazards.abandoned_generator())
         finally:
             branch.trusted = False
             branch.opened.remove(self)
@@ -305,7 +305,7 @@ class DeadlineScope:
         finally:
             if not self._workflow.turns.closed:
                 if self._branch.generators.closing:
-                    raise guards.misplaced_context()
+                    raise hazards.misplaced_context()
                 self._timer.end(self._workflow.recorder.note, OutcomeKind.VALUE, b"null")
         if self._fail and self._scope.cancelled_caught and not self._workflow.turns.closed:
             raise trio.TooSlowError(f"the deadline of {self._seconds:g} s has passed") from None
@@ -351,7 +351,7 @@ class Limit:
             return
         held = self._held.get(trio.lowlevel.current_task())
         if not held:
-            workflow.run.block(guards.abandoned_generator())
+            workflow.run.block(hazards.abandoned_generator())
             return
         id = held.pop()
         workflow.turns.holder()
