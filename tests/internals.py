@@ -6,7 +6,7 @@ from trio_durable._commit import batcher
 from trio_durable._commit.writer import Writer
 from trio_durable._core.run import Run
 from trio_durable._functions.retry import delay_after
-from trio_durable._inspect.schedules import objection, stored_schedules
+from trio_durable._inspect.views import objection, stored_schedules
 from trio_durable._records import keys
 from trio_durable._records.items import decode_handlers
 from trio_durable._steps import threads

@@ -5,11 +5,9 @@ from . import _platform as _platform
 # isort: split
 from trio import TooSlowError
 
-from ._api.asks import Ask
 from ._api.decorator import function, renamed
 from ._api.engine import Engine, open_engine
-from ._api.handle import Handle
-from ._api.health import Health
+from ._api.handle import Ask, Handle
 from ._api.schedules import Scheduling
 from ._api.starts import Start
 from ._client import Client, connect
@@ -27,12 +25,13 @@ from ._errors import (
 from ._functions.function import Function
 from ._functions.retry import Retry
 from ._inspect.history import History, HistoryEntry
-from ._inspect.schedules import ScheduleInfo
 from ._inspect.views import (
     Activity,
     Description,
     ExecutionInfo,
     FailureGroup,
+    Health,
+    ScheduleInfo,
     SetAsideInput,
     StreamEntry,
 )

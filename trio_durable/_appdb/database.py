@@ -21,7 +21,7 @@ from .._checks import Duration, check_name
 from .._errors import StoreError
 from .._functions.function import Definition
 from .._functions.registry import Registry
-from .._inspect import observing
+from .._inspect.inspector import current_trace
 from .._steps.attempt import Info, attempt_of
 from .._steps.contexts import Contexts
 from .._stores.cipher import KEYS_VARIABLE, Cipher
@@ -91,9 +91,9 @@ class OutboxRows:
         self, id: str, fn: object, args: Any, kwargs: Any, options: StartOptions, with_message: Any
     ) -> dict[str, Any]:
         """The row of a start."""
-        call = Invocation(self._registry, fn, args, kwargs)
+        call = Invocation.of(self._registry, fn, args, kwargs)
         messages = [message(self._registry.codec, *with_message)] if with_message else []
-        trace, context = observing.current_trace(), self._contexts.capture()
+        trace, context = current_trace(), self._contexts.capture()
         function = call.name, call.version, call.arguments
         return self._row(id, StartPayload(*function, trace, options, messages, context))
 

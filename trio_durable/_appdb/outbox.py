@@ -24,11 +24,11 @@ import msgspec
 import trio
 
 from .._api.runtime import Runtime
-from .._api.starts import StartOptions, check_repeat
+from .._api.starts import Invocation, StartOptions
 from .._backoff import Backoff
 from .._checks import check_name
 from .._errors import DurableError, SerializationError, StoreError
-from .._records.execution import ANY_VERSION, encode_record
+from .._records.execution import encode_record
 from .._records.journal import OutcomeKind
 from .._records.keys import digest
 from .._stores.cipher import MissingKey
@@ -90,28 +90,12 @@ class StartPayload(msgspec.Struct, array_like=True, frozen=True, tag="start"):
 
     def effect(self, id: str, runtime: Runtime) -> _Effect:
         """What it does to the store."""
-        registry = runtime.options.registry
-        same = registry.codec.same_untyped_arguments
-        if (fn := registry.functions.get((self.function, self.version))) is not None:
-            signature = fn.signature(registry.codec)
-            same = partial(signature.same, replay=False)
-            if self.version == ANY_VERSION:
-                signature.decode(self.arguments)
-        draft = partial(
-            self.options.draft,
-            *(id, self.function, self.version),
-            trace=self.trace,
-            context=self.context,
-        )
+        call = Invocation(runtime.options.registry, self.function, self.version, self.arguments)
+        draft = partial(self.options.draft, id, call, trace=self.trace, context=self.context)
         if runtime.worker is not None:
             runtime.worker.reporter.started(draft(now=0))
-        check = partial(
-            check_repeat,
-            *(self.function, self.arguments, lambda first: same(first, self.arguments)),
-            aliases=registry.names_of(self.function),
-        )
         return lambda txn: reuse.start(
-            txn, draft(now=txn.now), self.arguments, self.messages, check
+            txn, draft(now=txn.now), self.arguments, self.messages, call.check_repeat
         )
 
 

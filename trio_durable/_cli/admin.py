@@ -6,7 +6,7 @@ from contextlib import closing
 import click
 
 from .._api.engine import Engine, inspector_of
-from .._inspect.schedules import schedule_infos
+from .._inspect.views import schedule_infos
 from .._operator.reasons import schedule_trouble
 from .._operator.text import counted, quoted, stamp
 from .._operator.typed import read_time

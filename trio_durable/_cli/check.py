@@ -13,7 +13,7 @@ from .._functions.function import AnyFunction
 from .._functions.registry import Registry
 from .._inspect.inspector import Inspector
 from .._inspect.listing import Filter
-from .._inspect.schedules import objection, stored_schedules
+from .._inspect.views import objection, stored_schedules
 from .._operator.text import printable
 from .._pool.serving import load_functions, load_variables
 from .._processes.loading import load_converter

@@ -9,7 +9,7 @@ import attrs
 from .._inspect.history import HistoryEntry, moment
 from .._inspect.listing import Listed, Workers
 from .._inspect.overview import Overview, Situation
-from .._inspect.schedules import ScheduleInfo
+from .._inspect.views import ScheduleInfo
 from .._records.execution import FINAL, Execution, Status
 from .text import brief_error, clip, counted, printable, quoted, relative, span, stamp
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import trio
 
 from .._api.engine import Engine, runtime_of
-from .._api.health import Gauge, health_of
+from .._inspect.inspector import Gauge
 from .._records.execution import Status
 from .._steps.loops import STUCK_SECONDS, stuck_seconds
 from .._stores.interface import Reader
@@ -40,7 +40,7 @@ class Pulse(NamedTuple):
 
 async def pulse_of(engine: Engine) -> Pulse:
     """The pulse of this process's engine."""
-    return Pulse((await health_of(runtime_of(engine))).problems, stuck_seconds())
+    return Pulse((await engine.health()).problems, stuck_seconds())
 
 
 class Probes:

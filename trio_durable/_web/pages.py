@@ -12,8 +12,7 @@ from .._inspect import listing
 from .._inspect.history import WINDOW_ENTRIES
 from .._inspect.listing import Count, Workers
 from .._inspect.overview import ShownOutcome, answer_to, look_at, published, state_of
-from .._inspect.schedules import recent_ticks, schedule_infos
-from .._inspect.views import describe
+from .._inspect.views import describe, recent_ticks, schedule_infos
 from .._operator.reasons import reasons
 from .._operator.text import jsonable
 from .._operator.typed import read_filter
@@ -159,7 +158,7 @@ async def value(visit: Visit) -> Response:
         if "call" in query:
             holder = {it.id: it for it in calls.read(reader, execution).calls}[query["call"]]
         else:
-            holder = describe(reader, id)
+            holder = describe(reader, execution)
         if "topic" in query:
             return holder.unread[query["topic"]]
         if "aside" in query:

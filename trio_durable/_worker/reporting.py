@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Container
 from typing import Any
 
 from .._commit.watches import Watches
-from .._inspect.observing import Observer
+from .._inspect.inspector import Observer
 from .._records.execution import Execution, Route
 from .._records.journal import Called, OutcomeKind, Settled
 from .._records.requests import Ack, Append, Block, Continue, Finish, SetAside, StartChild

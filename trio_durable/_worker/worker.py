@@ -13,7 +13,7 @@ from .._core.journal import Recorded, Unreadable, checked
 from .._core.run import Run
 from .._core.states import CLAIM_MOVES, CLAIM_OVER, ClaimState, RunState, move
 from .._errors import StoreError
-from .._inspect.observing import Observer
+from .._inspect.inspector import Observer
 from .._portal import host_loop
 from .._records import requests
 from .._records.deltas import Deltas

@@ -18,7 +18,7 @@ from .._records.journal import Called, Entry, Finished, Kind, OutcomeKind, Start
 from .._steps.contexts import Contexts
 from .._steps.steps import StepHost, Steps
 from .._values import Codec, describe_error
-from . import checks, guards, hazards
+from . import checks, hazards
 from .asyncio_workflow import run_asyncio
 from .calls import StepCall, call_workflow
 from .context import Context
@@ -67,7 +67,7 @@ async def execute(workflow: Workflow, fn: Definition, started: Started | None) -
 
 
 def _refuse_step(workflow: Workflow, name: str) -> NoReturn:
-    workflow.run.block(guards.direct_step(name))
+    workflow.run.block(hazards.direct_step(name))
     raise Unwind
 
 

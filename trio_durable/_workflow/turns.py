@@ -22,7 +22,7 @@ from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_resch
 from .._core.recorder import Unwind
 from .._core.run import Run
 from .._errors import LimitExceeded
-from . import guards
+from . import hazards
 
 Body = Callable[["Branch"], Awaitable[Any]]
 
@@ -262,31 +262,33 @@ class Turns:
             if deadline == -math.inf:
                 branch.raise_cancel = None
                 await self.raise_cancelled(branch)
-            self._run.block(guards.plain_deadline())
+            self._run.block(hazards.plain_deadline())
         branch.refusals += 1
-        if branch.refusals > guards.MOST_REFUSALS:
-            await guards.give_up()
+        if branch.refusals > hazards.MOST_REFUSALS:
+            await hazards.give_up()
         raise Unwind
 
     def _caller(self) -> Branch:
         try:
             task = current_task()
         except RuntimeError:
-            raise guards.misplaced_context() from None
+            raise hazards.misplaced_context() from None
         branch = self._by_task.get(task)
         if branch is None:
-            if not guards.descends_from(task, self._by_task):
-                raise guards.misplaced_context()
-            self._run.block(guards.plain_nursery())
+            if not hazards.descends_from(task, self._by_task):
+                raise hazards.misplaced_context()
+            self._run.block(hazards.plain_nursery())
             raise Unwind
         if self.closed:
             return branch
         if branch.generators.closing:
             # Its time is the collector's choice, so it can't be part of the history.
-            raise guards.misplaced_context()
+            raise hazards.misplaced_context()
         if len(task.child_nurseries) != len(branch.opened):
             held = branch.generators.dropped
-            self._run.block(guards.abandoned_generator(held[0]) if held else guards.plain_nursery())
+            self._run.block(
+                hazards.abandoned_generator(held[0]) if held else hazards.plain_nursery()
+            )
         elif (stop := sys.exception()) is not self._handled_outside and isinstance(
             stop, KeyboardInterrupt | SystemExit
         ):
@@ -304,7 +306,7 @@ class Turns:
             return
         if nurseries is not None and len(task.child_nurseries) > nurseries:
             generators.dropped += [each for each in generators.begun or () if each.ag_frame]
-            self._run.block(guards.abandoned_generator(next(iter(generators.dropped), None)))
+            self._run.block(hazards.abandoned_generator(next(iter(generators.dropped), None)))
         generators.closing = True
         while generators.dropped:
             generator = generators.dropped.pop(0)
@@ -315,7 +317,7 @@ class Turns:
             except BaseException:
                 # Histories were recorded with such an error only logged, so replay passes over it.
                 if self._run.journal.upcoming is None:
-                    self._run.block(guards.abandoned_generator(generator))
+                    self._run.block(hazards.abandoned_generator(generator))
         generators.closing = False
 
     async def park(self, branch: Branch, wait: Wait) -> None:

@@ -30,6 +30,7 @@ from .._records.requests import Block, Finish
 from .._steps.loops import run_on_asyncio
 from .._steps.steps import AttemptView, Intercept
 from .._stores.interface import Store
+from .._transitions.basics import existing
 from .._transitions.find import Filter
 from .._values import plain, same_plain
 from .._worker.options import Options
@@ -194,7 +195,7 @@ class Round:
             batcher.contributor = None  # It is still opening: mute it now, and halt it once open.
 
     def _history(self) -> History:
-        return self._store.read(lambda reader: history(reader, self.id))
+        return self._store.read(lambda reader: history(reader, existing(reader, self.id)))
 
     async def _work_and_drive(self, writer: Writer, client: Engine) -> None:
         async def drive(script: Drive) -> None:
