@@ -1,3 +1,7 @@
+import dataclasses
+from typing import Any
+
+import pydantic
 import pytest
 import trio
 
@@ -30,6 +34,45 @@ async def test_what_came_early_is_given_once_and_at_once(world, log, worker_is_u
     async with world.engine() as client:
         with pytest.raises(durable.Conflict):
             await client.send("it", "n", 2)
+
+
+@dataclasses.dataclass
+class Crate:
+    bottles: int
+
+
+@pytest.mark.parametrize("base", [object, pydantic.BaseModel])
+async def test_a_key_still_marks_a_repeat_after_a_field_is_renamed(world, base):
+    def load_of(name, **renames):
+        fields = {"__annotations__": {name: int, "crates": list[Crate]}}
+        cls = durable.renamed(**renames)(type("Load", (base,), fields))
+        cls = dataclasses.dataclass(cls) if base is object else cls
+        return lambda count: cls(**{name: count}, crates=[Crate(6)])
+
+    @durable.function
+    async def flow(ctx: durable.Context) -> None:
+        async def weigh(load: Any) -> float:
+            return await ctx.random()
+
+        async with ctx.serve(weigh):
+            await ctx.promise("stop", None)
+
+    async def give(load):
+        await engine.send("it", "loads", load, key="k")
+        await engine.start("it", flow).with_message("loads", load, key="k")
+        await engine.send("later", "loads", load, key="k", hold=60)
+        return await engine.ask("it", "weigh", load).key("k")
+
+    async with world.engine([flow]) as engine:
+        handle = await engine.start("it", flow)
+        answer = await give(load_of("btls")(3))
+        renamed = load_of("bottles", btls="bottles", b="bottles")
+        assert await give(renamed(3)) == answer
+        assert len((await handle.describe()).unread["loads"]) == 1
+        with pytest.raises(durable.Conflict, match="another message"):
+            await give(renamed(4))
+        with pytest.raises(durable.Conflict, match="other arguments"):
+            await engine.ask("it", "weigh", renamed(4)).key("k")
 
 
 def set_aside(world):

@@ -28,7 +28,7 @@ from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
 from .._stores.damage import load, load_all, pages
 from .._stores.interface import Reader, Transaction, topic_of
-from .._values import Codec, digest_of, plain, same_digest, same_untyped_arguments
+from .._values import Codec, digest_of, plain, same_digest, same_untyped_arguments, spellings
 from .basics import existing, linked
 from .signals import post, refuse_if_finished
 
@@ -112,11 +112,9 @@ def _look_up(reader: Reader, asked: Asked) -> Signal | Receipt | None:
 def _earlier(reader: Reader, asked: Asked, question: Question) -> Signal | Receipt | None:
     """What is kept of this request. `Conflict` if its key was used with other arguments."""
     found = _look_up(reader, asked)
-    if (
-        found
-        and found.arguments
-        and not same_untyped_arguments(found.arguments, _digests(question), _same_digest)
-    ):
+    digests = map(_digests, spellings(question.arguments))
+    first = found.arguments if found and question.keyed else b""
+    if first and not any(same_untyped_arguments(first, each, _same_digest) for each in digests):
         raise Conflict(
             f"execution {question.id!r} was asked {question.name!r} under this key with other "
             "arguments, so this request was not stored; repeat those, or use another key"
@@ -128,11 +126,9 @@ def _same_digest(a: str, b: str) -> bool:
     return same_digest(bytes.fromhex(a), bytes.fromhex(b))
 
 
-def _digests(question: Question) -> bytes:
-    if not question.keyed:
-        return b""
-    values = msgspec.json.decode(question.arguments, type=dict[str, msgspec.Raw])
-    names = plain(question.arguments)  # These leave out the tag of a call with keywords.
+def _digests(arguments: bytes) -> bytes:
+    values = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    names = plain(arguments)  # These leave out the tag of a call with keywords.
     return encode_json({name: digest_of(bytes(values[name])).hex() for name in names})
 
 
@@ -154,7 +150,8 @@ def _add(
             )
     keep = 0 if askers else UNKEYED_ANSWER_SECONDS
     keep = KEYED_ANSWER_SECONDS if question.keyed else keep
-    receipt = Receipt(question.name, keep, askers, _digests(question))
+    digests = _digests(question.arguments) if question.keyed else b""
+    receipt = Receipt(question.name, keep, askers, digests)
     txn.put(_keys_of(execution, question.request_id).receipt, encode_record(receipt))
     before = execution.asks
     execution.asks = replace(before, requests=before.requests + 1, unanswered=before.unanswered + 1)

@@ -13,7 +13,7 @@ from .._records.items import HeldInput, Signal, decode_held_inputs, decode_signa
 from .._records.journal import OutcomeKind
 from .._stores.damage import load
 from .._stores.interface import Transaction
-from .._values import digest_of, same_digest, same_plain
+from .._values import digest_of, same_plain
 from . import signals
 from .basics import move_alarm
 
@@ -41,7 +41,7 @@ def refuse_if_key_is_taken(
     """Raise `Conflict` if another message is held under this key."""
     if key is not None:
         earlier = _held_under(txn, id, keys.send_key(topic, key))
-        if earlier and not same_digest(digest_of(earlier.data), digest_of(data)):
+        if earlier and not signals.is_repeat(digest_of(earlier.data), data):
             raise signals.key_is_taken(id, topic, key)
 
 

@@ -21,7 +21,7 @@ from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._records.requests import Expect, SetAside
 from .._stores.damage import decoded, is_stand_in, load, pages
 from .._stores.interface import WORK, Reader, Transaction
-from .._values import Expectation, describe_error, digest_of, same_digest, same_plain
+from .._values import Expectation, describe_error, digest_of, same_digest, same_plain, spellings
 from . import queries
 from .basics import enqueue, existing, groups_under, never_ran
 
@@ -244,9 +244,14 @@ def was_sent(
         return False
     first = reader.get(keys.of(execution.key_space, keys.send_key(topic, key)))
     # Earlier formats kept no digest.
-    if first and not same_digest(first, digest_of(data)):
+    if first and not is_repeat(first, data):
         raise key_is_taken(execution.id, topic, key)
     return first is not None
+
+
+def is_repeat(digest: bytes, data: bytes) -> bool:
+    """Whether a message is the one that had this digest, perhaps before a field was renamed."""
+    return any(same_digest(digest, digest_of(each)) for each in spellings(data))
 
 
 def key_is_taken(id: str, topic: str, key: str) -> Conflict:

@@ -13,7 +13,7 @@ from .data import digest_of, masked, masked_text, plain, same_digest, same_plain
 from .errors import ErrorRecord, ErrorSummary, describe_error, parse_error
 from .expectation import Expectation, expectation_of
 from .lenient import Lenient
-from .renames import declare_renames
+from .renames import declare_renames, spellings
 from .shape import Shape
 from .signature import Signature, as_written, same_untyped_arguments, with_defaults_of
 from .untyped import JsonObject
@@ -41,6 +41,7 @@ __all__ = [
     "same_plain",
     "same_untyped_arguments",
     "signature_of",
+    "spellings",
     "underlying",
     "with_defaults_of",
 ]

@@ -7,18 +7,23 @@ declaration on a library's class counts even after that class's form has been bu
 import difflib
 import enum
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice, product
 from typing import Any, get_origin
 
 from typing_extensions import is_typeddict
 
 from .annotations import annotations_of, declared_fields, has_fields, signature_of
-from .data import Mismatch, brief
+from .data import Mismatch, brief, parse, to_json
 
 #: Each old name's new one, or None if it is dropped.
 Renames = Mapping[str, str | None]
 
 _ATTRIBUTE = "__durable_renamed__"
+
+# The old names of each field or parameter, of whichever class or function.
+_earlier_names: dict[str, set[str]] = {}
+_MOST_SPELLINGS = 64
 
 
 def declare_renames(target: Any, renames: Renames) -> None:
@@ -38,6 +43,8 @@ def declare_renames(target: Any, renames: Renames) -> None:
                 f"{label} has no {kind} {brief(new)} for {old!r} to be read as; give today's name, "
                 f"one of {', '.join(names)}"
             )
+        if new is not None and kind != "member":
+            _earlier_names[new] = {old, *_earlier_names.get(new, ())}
     setattr(target, _ATTRIBUTE, {**vars(target).get(_ATTRIBUTE, {}), **renames})
 
 
@@ -96,3 +103,25 @@ def remedy(label: str, unknown: Collection[str], absent: Collection[str]) -> str
         pairs.append(f"{old}={new}" if is_keyword else f"**{{{brief(old)}: {new}}}")
     declaration = f"@durable.renamed({', '.join(pairs)})"
     return f"; if that was renamed or removed, put {declaration} on {label}"
+
+
+def spellings(data: bytes) -> Iterator[bytes]:
+    """A value as it is, and then as code from before the declared renames may have stored it.
+
+    They are for comparing it with a digest, to which no rename can be applied.
+    """
+    # A place is a key in the objects that have certain keys, which stand for one class.
+    choices: dict[object, list[str]] = {}
+
+    def spelt(item: Any, chosen: dict[object, str]) -> Any:
+        if type(item) is not dict:
+            return [spelt(each, chosen) for each in item] if type(item) is list else item
+        keys = frozenset(item)
+        for key in sorted(keys & _earlier_names.keys()):
+            choices[keys, key] = [*sorted(_earlier_names[key] - keys), key]
+        return {chosen.get((keys, key), key): spelt(each, chosen) for key, each in item.items()}
+
+    yield data
+    spelt(parsed := parse(data), {})
+    for names in islice(product(*choices.values()), _MOST_SPELLINGS):
+        yield to_json(spelt(parsed, dict(zip(choices, names, strict=True))))
