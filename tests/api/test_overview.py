@@ -44,6 +44,24 @@ async def test_failures_are_grouped_and_filtered(world):
             await engine.failures(status="blocked")
 
 
+async def test_a_function_finds_the_executions_of_its_aliases(world):
+    async def ids(**filters):
+        return "".join([each.id async for each in engine.executions(**filters)])
+
+    purchase = durable.function(order.__wrapped__, name="purchase", aliases=["order"])
+    other = durable.function(order.__wrapped__, name="other")
+    async with world.engine([purchase, other]) as engine:
+        for id, fn in zip("abcd", [order, purchase, other, order], strict=True):
+            await engine.start(id, fn, 1, "" if id == "d" else "key")
+            await trio.sleep(5)
+        assert await ids(function=purchase) == "abd"
+        assert await ids(function=purchase, target="default", newest_first=True) == "dba"
+        assert await ids(function=purchase, error=KeyError, finished_since=START) == "ab"
+        assert (await ids(function="order"), await ids(function="purchase")) == ("ad", "b")
+        groups = await engine.failures(function=purchase)
+        assert [(each.function, each.count) for each in groups] == [("purchase", 1), ("order", 1)]
+
+
 async def test_activity_is_counted_by_the_minute_and_outlasts_a_purge(world):
     async with world.engine([order]) as engine:
         await engine.start("a", order, 70, "key")

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from .._checks import Duration, check_count, check_duration, check_name, check_time, shown
 from .._commit.writer import open_writer
 from .._errors import LimitExceeded
-from .._functions.function import AnyFunction, Function, Loop
+from .._functions.function import AnyFunction, Function, Loop, definition_of
 from .._inspect import views
 from .._inspect.history import moment
 from .._inspect.inspector import Inspector
@@ -52,7 +52,7 @@ class Filters(TypedDict, total=False):
     status: Status | str | None
     """They have this status."""
     function: AnyFunction | str | None
-    """They run this function."""
+    """They run this function, under its name or an alias. A string finds that one name alone."""
     version: int | None
     """They run this version of their function."""
     target: str | None
@@ -80,34 +80,29 @@ class Filters(TypedDict, total=False):
 
 
 def _wanted(filters: Filters) -> Filter:
-    checked: dict[str, Any] = {}
-    for name, value in filters.items():
-        if name not in Filters.__annotations__:
-            raise TypeError(
-                f"there is no filter {name!r}; use {', '.join(Filters.__annotations__)}"
-            )
-        if value is not None:
-            checked[name] = _check_filter(name, value)
-    return Filter(**checked)
+    known = Filters.__annotations__
+    if unknown := [name for name in filters if name not in known]:
+        raise TypeError(f"there is no filter {unknown[0]!r}; use {', '.join(known)}")
+    checked = {name: _check_filter(name, it) for name, it in filters.items() if it is not None}
+    fn = filters.get("function")
+    return Filter(**checked, aliases=definition_of(fn).aliases if isinstance(fn, Function) else ())
 
 
-def _check_filter(name: str, value: Any) -> object:
+def _check_filter(name: str, value: Any) -> Any:
     match name:
         case "status":
             return check_status(value)
-        case "function":
-            return check_name(
-                value.name if isinstance(value, Function) else value, "a function's name"
-            )
+        case "function" if isinstance(value, Function):
+            return value.name
         case "error" if isinstance(value, type):
             return value.__qualname__.rpartition("<locals>.")[2]
-        case "target" | "error":
+        case "function" | "target" | "error":
             return check_name(value, name)
         case "version":
             return check_count(value, name)
+        case "reason" if not isinstance(value, str):
+            raise TypeError(f"reason must be how a blocked_reason begins, got {shown(value)}")
         case "reason":
-            if not isinstance(value, str):
-                raise TypeError(f"reason must be how a blocked_reason begins, got {shown(value)}")
             return value
         case "prefix":
             return value and check_name(value, "a prefix")
@@ -115,8 +110,7 @@ def _check_filter(name: str, value: Any) -> object:
             return check_tags(value)
         case "roots" | "retrying":
             return bool(value)
-        case _:
-            return check_time(value, name)
+    return check_time(value, name)
 
 
 @portable(lambda self: runtime_of(self).batcher.token)

@@ -155,16 +155,14 @@ def count_up_to(reader: Reader, wanted: Filter, most: int) -> Count:
 
 def failures(reader: Reader, wanted: Filter, most: int) -> list[tuple[Filter, Count, Execution]]:
     """The rejected executions that match, by function and error: each group, and its latest."""
-    wanted = attrs.evolve(wanted, status=Status.REJECTED)
+    wanted = attrs.evolve(wanted, status=Status.REJECTED, finished_since=wanted.finished_since or 0)
     found = []
     for prefix in groups_under(reader, indexes.FAILURES, -indexes.ENDING_BYTES):
         if (member := _member_of(reader, prefix)) is None:
             continue
         function, error = member.function, member.error or ""
-        if wanted.function in (None, function) and wanted.error in (None, error):
-            group = attrs.evolve(
-                wanted, function=function, error=error, finished_since=wanted.finished_since or 0
-            )
+        if wanted.covers(function) and wanted.error in (None, error):
+            group = attrs.evolve(wanted, function=function, aliases=(), error=error)
             for latest in find(reader, group, limit=1, newest_first=True):
                 found.append((group, count_up_to(reader, group, most), latest))
     return sorted(found, key=lambda each: (-each[1].number, -each[2].updated_at))

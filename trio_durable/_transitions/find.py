@@ -7,7 +7,7 @@ For another order, a walk in that order races the join, since either may be by f
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, product
 from operator import itemgetter
 from typing import Literal
 
@@ -40,6 +40,8 @@ class Filter:
 
     status: Status | None = None
     function: str | None = None
+    # Other names that stand for that function.
+    aliases: tuple[str, ...] = ()
     version: int | None = None
     target: str | None = None
     # The name of the class that rejected them, and how the reason that blocks them begins.
@@ -61,7 +63,7 @@ class Filter:
         first, last = self.serials()
         return (
             self.status in (None, execution.status)
-            and self.function in (None, execution.function)
+            and self.covers(execution.function)
             and self.version in (None, execution.version)
             and self.target in (None, execution.target)
             and self.error in (None, execution.error)
@@ -73,6 +75,10 @@ class Filter:
             and not (self.roots and execution.origin.parent)
             and not (self.retrying and not execution.calls.retrying)
         )
+
+    def covers(self, function: str) -> bool:
+        """Whether executions that are stored under this name may match."""
+        return self.function in (None, function) or function in self.aliases
 
     def _ended_within(self, execution: Execution) -> bool:
         low, high = self.endings()
@@ -243,7 +249,7 @@ def _by_ending(
     reader: Reader, filter: Filter, after: Place | None, size: int, backwards: bool
 ) -> _Candidates:
     """The shortest list of endings that has every match."""
-    if filter.error is not None and filter.function is not None:
+    if filter.error is not None and filter.function is not None and not filter.aliases:
         prefix = indexes.failure_list(filter.function, filter.error)
     elif status := Status.REJECTED if filter.error is not None else filter.status:
         prefix = indexes.ENDED_AS.get(status, keys.FINISHED)
@@ -343,9 +349,11 @@ def _lists(reader: Reader, filter: Filter, sign: int) -> list[_Seek]:
 
 
 def _route_lists(reader: Reader, filter: Filter) -> Iterator[bytes]:
-    function = b"" if filter.function is None else indexes.function_part(filter.function)
+    names = [] if filter.function is None else [filter.function, *filter.aliases]
+    functions = [indexes.function_part(name) for name in names] or [b""]
     target = b"" if filter.target is None else indexes.target_part(filter.target)
-    for kind in [indexes.ROOTS] if filter.roots else [indexes.ROOTS, indexes.CHILDREN]:
+    kinds = [indexes.ROOTS] if filter.roots else [indexes.ROOTS, indexes.CHILDREN]
+    for kind, function in product(kinds, functions):
         if function and target:
             yield kind + function + target
         else:
