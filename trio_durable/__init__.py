@@ -35,7 +35,7 @@ from ._inspect.views import (
     SetAsideInput,
     StreamEntry,
 )
-from ._pool.supervisor import WorkerPool, open_worker_pool
+from ._pool import WorkerPool, open_worker_pool
 from ._records.execution import Status
 from ._steps.attempt import Info
 from ._values import ErrorSummary, Lenient, make_converter

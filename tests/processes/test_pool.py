@@ -10,7 +10,7 @@ import trio
 
 import trio_durable as durable
 from tests.programs import COMMAND, line_with, running, until, worker
-from trio_durable._pool.serving import open_dependencies
+from trio_durable._pool import open_dependencies
 
 from . import flows
 

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import trio_durable as durable
 from tests.programs import COMMAND, line_with, running, until
-from trio_durable._pool.serving import check_settings
+from trio_durable._pool import check_settings
 from trio_durable._steps import loops
 
 JOBS = """
@@ -61,7 +61,7 @@ functions = [freeze, linger, departure, flags, refuse]
 
 # The worker's command, with half a minute made short.
 IMPATIENT = (
-    "from trio_durable._pool import probes; from trio_durable._cli import main;"
+    "from trio_durable import _probes as probes; from trio_durable._cli import main;"
     "probes.STUCK_SECONDS, probes.DEAD_SECONDS, probes._PULSE_SECONDS = 1, 2, 0.05; main()"
 )
 WORKER = ("worker", "jobs:functions", "--store=state")

@@ -15,7 +15,7 @@ from .._inspect.inspector import Inspector
 from .._inspect.listing import Filter
 from .._inspect.views import objection, stored_schedules
 from .._operator.text import printable
-from .._pool.serving import load_functions, load_variables
+from .._pool import load_functions, load_variables
 from .._processes.loading import load_converter
 from .._records.execution import ANY_VERSION, FINAL
 from .._records.requests import Block

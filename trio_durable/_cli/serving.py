@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .._api.engine import open_existing
-from .._pool.supervisor import run_worker
+from .._pool import run_worker
 from .._processes.stopping import Stop, run_until_signalled
 from .common import Seconds, store_option
 

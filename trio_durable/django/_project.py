@@ -27,7 +27,7 @@ from .._appdb.receipts import TransactionAttempt
 from .._client import Client, connect
 from .._errors import DurableError
 from .._functions.function import Definition
-from .._pool.serving import REFERENCES, check_setting, check_settings
+from .._pool import REFERENCES, check_setting, check_settings
 from .._processes.loading import load, split_reference
 from .._steps.attempt import Info
 from .._steps.steps import Hook

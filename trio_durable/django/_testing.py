@@ -35,7 +35,7 @@ from .._client import Client, client_of
 from .._commit.writer import Writer
 from .._errors import Blocked, NotFound
 from .._inspect.views import Description
-from .._pool.serving import open_dependencies
+from .._pool import open_dependencies
 from .._records.execution import FINAL, Status
 from .._steps.attempt import Info
 from .._steps.loops import run_on_asyncio

@@ -21,7 +21,7 @@ from .._checks import Duration, check_count, check_timeout, shown
 from .._commit.writer import Writer
 from .._errors import NotFound
 from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
-from .._pool.serving import refuse_unknown_options
+from .._pool import refuse_unknown_options
 from .._portal import call_in_trio
 from .._steps.attempt import Info
 from .._steps.steps import AttemptView

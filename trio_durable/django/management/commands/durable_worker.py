@@ -9,7 +9,7 @@ from django.db import connections
 
 from ...._cli.serving import worker
 from ...._errors import DurableError
-from ...._pool.supervisor import run_worker
+from ...._pool import run_worker
 from ..._project import prepare, project
 
 # The others must be the same in the processes that start work, so only the setting has them.

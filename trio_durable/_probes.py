@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import trio
 
-from .._api.engine import Engine, runtime_of
-from .._inspect.inspector import Gauge
-from .._records.execution import Status
-from .._steps.loops import STUCK_SECONDS, stuck_seconds
-from .._stores.interface import Reader
+from ._api.engine import Engine, runtime_of
+from ._inspect.inspector import Gauge
+from ._records.execution import Status
+from ._steps.loops import STUCK_SECONDS, stuck_seconds
+from ._stores.interface import Reader
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

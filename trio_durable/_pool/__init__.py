@@ -1,1 +1,0 @@
-"""Engines in child processes, and finding their code by name."""
