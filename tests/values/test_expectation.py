@@ -1,9 +1,10 @@
 """The stored description of a type agrees with the type."""
 
+import dataclasses
 import datetime as dt
 import enum
 from dataclasses import dataclass, make_dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
 import pydantic
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from tests.shop import Cat, Dog
 from tests.values.test_generated import json_values, kinds, places, seeded
 from trio_durable import SerializationError, make_converter
-from trio_durable._values import Codec, Expectation, expectation_of
+from trio_durable._values import Codec, Expectation, changed_bytes, expectation_of
 from trio_durable._values.data import from_json, to_json
 
 codec = Codec()
@@ -211,3 +212,28 @@ def test_a_huge_type_is_described_in_part():
     assert len(expectation_of(codec.shape(outer))) < 5000
     expectation(outer).check(b'{"wide": "anything", "count": 1}', "it")
     assert not passes(expectation(outer).check, b'{"wide": {}, "count": "1"}', "it")
+
+
+def _holder(cls):
+    return dataclasses.make_dataclass("Holder", [("name", str), ("body", cls)])
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "is_misread"),
+    [
+        (bytes, str, True),
+        (str, bytes, True),
+        (bytes, Any, True),
+        (bytes | None, bytes | str, True),
+        (list[bytes], list[str] | None, True),
+        (dict[str, tuple[int, bytes]], dict[str, tuple[int, str]], True),
+        (_holder(bytes), _holder(str), True),
+        (bytes, bytearray | None, False),
+        (bytes, int, False),
+        (_holder(bytes), _holder(bytes | None), False),
+        (list[bytes] | dict[str, str], list[bytes] | dict[str, str] | None, False),
+    ],
+)
+def test_bytes_that_would_be_read_as_text_or_text_as_bytes_are_noticed(then, now, is_misread):
+    descriptions = (expectation_of(codec.shape(each)) for each in (then, now))
+    assert bool(changed_bytes(*descriptions)) == is_misread

@@ -8,6 +8,7 @@ validators, and the parts that were too large to describe. The wait itself has t
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -121,13 +122,51 @@ def _leaf(part: _Part) -> Form | None:
     return None
 
 
+def _alternatives(parts: list[_Part], index: int) -> list[_Part]:
+    return [parts[each] for each in (parts[index][2] if parts[index][0] == "union" else [index])]
+
+
+def changed_bytes(then: bytes, now: bytes) -> str | None:
+    """Why values of one description would be misread under another, if they would.
+
+    Bytes are stored as base64, which is also text. So neither would refuse the other's data.
+    """
+    old, new, places = parse(then), parse(now), [(0, 0)]
+    for i, j in places:  # It grows, by the places that both have.
+        before, after = _alternatives(old, i), _alternatives(new, j)
+        if {_reads_text_as(before), _reads_text_as(after)} == {str, bytes}:
+            return f"what was declared as {old[i][1]} would now be read as {new[j][1]}"
+        before, after = ([part for part in side if _inside(part)] for side in (before, after))
+        for a, b in itertools.product(before, after):
+            if a[1] == b[1] or len(before) == 1 or len(after) == 1:
+                inside = [
+                    (at, _inside(b)[key]) for key, at in _inside(a).items() if key in _inside(b)
+                ]
+                places += [place for place in inside if place not in places]
+    return None
+
+
+def _reads_text_as(alternatives: list[_Part]) -> type | None:
+    labels = {part[1] for part in alternatives if part[0] in ("scalar", "any")}
+    return str if labels & {"str", "Any"} else bytes if labels & {"bytes", "bytearray"} else None
+
+
+def _inside(part: _Part) -> dict[Any, int]:
+    match part:
+        case ["list" | "mapping", _, *inner] | ["row", _, inner]:
+            return dict(enumerate(inner))
+        case ["record" | "model", _, fields, *_]:
+            return dict(fields)
+    return {}
+
+
 class Expectation:
     """What a wait expects, from the description that was stored with it."""
 
     def __init__(self, description: bytes) -> None:
         self._parts: list[_Part] = parse(description)
         whole = self._parts[0]
-        self._alternatives = [self._parts[i] for i in (whole[2] if whole[0] == "union" else [0])]
+        self._alternatives = _alternatives(self._parts, 0)
         #: The type, as messages show it.
         self.label: str = whole[1] if len(whole) > 1 else "Any"
 
