@@ -11,11 +11,12 @@ from .codec import Codec
 from .converter import make_converter
 from .data import digest_of, masked, masked_text, plain, same_digest, same_plain
 from .errors import ErrorRecord, ErrorSummary, describe_error, parse_error
-from .expectation import Expectation, expectation_of
+from .expectation import Expectation, changed_bytes, expectation_of
 from .lenient import Lenient
 from .renames import declare_renames, spellings
 from .shape import Shape
 from .signature import Signature, as_written, same_untyped_arguments, with_defaults_of
+from .twins import Twin
 from .untyped import JsonObject
 
 __all__ = [
@@ -27,7 +28,9 @@ __all__ = [
     "Lenient",
     "Shape",
     "Signature",
+    "Twin",
     "as_written",
+    "changed_bytes",
     "declare_renames",
     "describe_error",
     "digest_of",

@@ -451,7 +451,9 @@ def items_function(direction: Direction, form: Form) -> Any:
     """A function that converts each of a collection of one form's values, and gives a list."""
     lines = conversion(direction, "item", form, "method", "at_item(len(done))")
     source = _ITEMS[direction].format(conversion=indent(lines, " " * 8))
-    return compiled(direction, f"each {form.label}", source, method=getattr(form, direction))
+    return compiled(f"{direction} each {form.label}", source, method=getattr(form, direction))[
+        direction
+    ]
 
 
 def conversion(direction: Direction, it: str, form: Form, method: str, place: str) -> str:
@@ -462,10 +464,10 @@ def conversion(direction: Direction, it: str, form: Form, method: str, place: st
     return f"try:\n    {body}\nexcept Mismatch as mismatch: mismatch.{place}; raise"
 
 
-def compiled(direction: Direction, label: str, source: str, /, **names: Any) -> Any:
-    """The function that source defines, with these names as its globals."""
+def compiled(label: str, source: str, /, **names: Any) -> dict[str, Any]:
+    """These names, with the functions that source defines among them."""
     names |= {"__name__": __name__, "Mismatch": Mismatch, "isfinite": math.isfinite}
     names |= {"Decimal": Decimal, "DECIMALS": DECIMALS, "write_decimal": DECIMALS.to_sci_string}
     names |= {"MAX_DEPTH": MAX_DEPTH, "too_big": too_big, "too_deep": too_deep}
-    exec(compile(source, f"<{direction} {label[:100]}>", "exec"), names)
-    return names[direction]
+    exec(compile(source, f"<{label[:100]}>", "exec"), names)
+    return names

@@ -243,6 +243,7 @@ def _given_by(label: str, tag: str, *keys: str) -> set[str] | None:
 
 class Model(Record):
     validates = True
+    read = "{}.__dict__[{!r}]"
 
     def __init__(
         self, cls: Any, fields: Sequence[Field], private: dict[str, Form], extra: Form | None
@@ -275,17 +276,21 @@ class Model(Record):
             return self.dump_slowly
         unusual = "type(value) is not cls or value.__pydantic_extra__"
         result = dict_source(self.fields, f"{TAG!r}: mark(value.__pydantic_fields_set__), ")
-        return self._generate("dump", unusual, "value.__dict__[{!r}]", result, mark=self._mark)
+        return self._generate("dump", unusual, result, mark=self._mark)
 
     def _mark(self, given: set[str]) -> str:
         return "#0" if given == self._all else _mark_of_some(tuple(self.fields), frozenset(given))
 
     @functools.cached_property
+    def constructor(self) -> str | None:
+        return f"self._new({dict_source(self.fields)}, given)" if self._is_usual else None
+
+    @functools.cached_property
     def load(self) -> Any:
-        if not self._is_usual:
+        if self.constructor is None:
             return self.load_slowly
-        result = f"self._new({dict_source(self.fields)}, given)"
-        return self._generate("load", "(given := self._given(data)) is None", "data[{!r}]", result)
+        unusual = "(given := self._given(data)) is None"
+        return self._generate("load", unusual, self.constructor)
 
     def _given(self, data: dict[str, Any]) -> set[str] | None:
         """The fields that were set, or None unless data has this class's mark and size."""

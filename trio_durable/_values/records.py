@@ -87,6 +87,8 @@ class Fields(Nested):
     is_root = False
     #: The form of the keys that are no fields, if it may have any.
     extra: Form | None = None
+    #: Source that reads a field, with places for the value and the field's name.
+    read = "{}[{!r}]"
 
     def __init__(self, label: str, cls: type, fields: Sequence[Field]) -> None:
         self.label = label
@@ -143,13 +145,10 @@ class Fields(Nested):
             (part.classes or part.parts()) and not isinstance(part, Nested) for part in inside
         )
 
-    def _generate(
-        self, direction: Direction, unusual: str, read: str, result: str, **names: Any
-    ) -> Any:
+    def _generate(self, direction: Direction, unusual: str, result: str, **names: Any) -> Any:
         """A function that converts the fields in the variables ``v0``, ``v1`` and so on.
 
         :param unusual: A test for what must be left to the slow method.
-        :param read: An expression for a field, with a place for its name.
         :param result: An expression for what is made of the variables.
         """
         reads, conversions = [], []
@@ -157,7 +156,8 @@ class Fields(Nested):
             # The method is looked up on each call: in a recursive type it may be this function.
             it, method, place = f"v{index}", f"form{index}.{direction}", f"at_field({name!r})"
             names[f"form{index}"] = field.form
-            reads.append(f"{it} = {read.format(name)}")
+            read = self.read.format("value", name) if direction == "dump" else f"data[{name!r}]"
+            reads.append(f"{it} = {read}")
             conversions.append(conversion(direction, it, field.form, method, place))
         source = _SOURCE[direction].format(
             too_deep=">=" if self._is_flat else ">",  # `Nested.dump` has counted this level.
@@ -167,7 +167,9 @@ class Fields(Nested):
             conversions=indent("\n".join(conversions), " " * 4),
             result=result,
         )
-        return compiled(direction, self.label, source, self=self, cls=self.cls, **names)
+        return compiled(f"{direction} {self.label}", source, self=self, cls=self.cls, **names)[
+            direction
+        ]
 
     def blame(self, error: Exception) -> Mismatch:
         return raised_by(f"{self.label}()", error)
@@ -240,12 +242,12 @@ class TypedKeys(Fields):
     @cached_property
     def dump_contents(self) -> Any:
         unusual, keys = "type(value) is not dict or tuple(value) != keys", tuple(self.fields)
-        return self._generate("dump", unusual, "value[{!r}]", dict_source(keys), keys=keys)
+        return self._generate("dump", unusual, dict_source(keys), keys=keys)
 
     @cached_property
     def load(self) -> Any:
         unusual, keys = "tuple(data) != keys", tuple(self.fields)
-        return self._generate("load", unusual, "data[{!r}]", dict_source(keys), keys=keys)
+        return self._generate("load", unusual, dict_source(keys), keys=keys)
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         if type(value) is not dict:
@@ -257,6 +259,8 @@ class TypedKeys(Fields):
 class Record(Fields):
     """An attrs class, a dataclass or a NamedTuple."""
 
+    read = "{}.{}"
+
     def __init__(
         self, label: str, cls: type, fields: Sequence[Field], *, runs_user_code: bool
     ) -> None:
@@ -266,22 +270,28 @@ class Record(Fields):
     @cached_property
     def dump_contents(self) -> Any:
         unusual = "self._is_unusual(value)" if self.runs_user_code else "type(value) is not cls"
-        return self._generate("dump", unusual, "value.{}", dict_source(self.fields))
+        return self._generate("dump", unusual, dict_source(self.fields))
 
     def _is_unusual(self, value: Any) -> bool:
         attributes = getattr(value, "__dict__", {})
         return type(value) is not self.cls or not attributes.keys() <= self.fields.keys()
 
     @cached_property
-    def load(self) -> Any:
+    def constructor(self) -> str | None:
+        """Source that makes a value of the variables of generated code, if one call can."""
         keywords = [field.keyword for field in self.fields.values()]
         if None in keywords:
-            return self.load_slowly
-        arguments = ", ".join(f"v{index}" for index in range(len(keywords)))
+            return None
         if self.runs_user_code or keywords != _positional(self.cls):  # Positions are quicker.
-            arguments = f"**{dict_source(keywords)}"
-        unusual = f"len(data) != {len(keywords)}"
-        return self._generate("load", unusual, "data[{!r}]", f"cls({arguments})")
+            return f"cls(**{dict_source(keywords)})"
+        return f"cls({', '.join(f'v{index}' for index in range(len(keywords)))})"
+
+    @cached_property
+    def load(self) -> Any:
+        if self.constructor is None:
+            return self.load_slowly
+        unusual = f"len(data) != {len(self.fields)}"
+        return self._generate("load", unusual, self.constructor)
 
     def dump_slowly(self, value: Any, walk: Walk) -> Any:
         if type(value) is not self.cls:

@@ -1,6 +1,7 @@
 """A type's values to stored bytes and back, and whether stored data means the same as a value."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from .._errors import LimitExceeded
@@ -30,8 +31,13 @@ from .data import (
 from .form import Form, Reading, Walk, Wrapper, actual, all_parts, load, runs_user_code
 from .records import Fields
 from .scalars import Verbatim
+from .twins import Twin, Twinning, twinning
 from .unions import Union
 from .untyped import Described
+
+# A run keeps its latest twin whether or not it will be used.
+_LARGEST_TWIN = 64 * 1024
+_UNCHECKED = UNCHECKED.encode()
 
 
 def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:
@@ -116,6 +122,17 @@ class Shape:
         if type(parsed := parse(data)) is self.verbatim:
             return parsed
         return self._load(parsed, Reading(is_ours=self._is_ours))
+
+    @cached_property
+    def _twinning(self) -> Twinning | None:
+        return twinning(self.form)
+
+    def twin(self, value: Any, data: bytes) -> Twin | None:
+        """A twin of a value that has just been decoded from bytes which this shape encoded."""
+        if self._twinning is None or len(data) > _LARGEST_TWIN or _UNCHECKED in data:
+            return None
+        copy, same = self._twinning
+        return Twin(self.form, data, copy(value), same)
 
     def _load(self, data: Any, context: Reading) -> Any:
         try:

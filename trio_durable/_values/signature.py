@@ -48,6 +48,7 @@ from .outline import Outline, check_constructors
 from .records import TypedKeys
 from .renames import Renames, apply_renames, remedy, renames_of
 from .shape import Shape, dump, same_json, same_value
+from .twins import Twin
 from .untyped import PLAIN
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -223,14 +224,31 @@ class Signature:
         :raises SerializationError: naming the parameter and the path that can't be stored.
         :raises LimitExceeded: if together they are too large, or one is too deep.
         """
-        data, walk = self._dump(args, kwargs)
+        return self.encode_step(args, kwargs, None)[0]
+
+    def encode_step(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], twin: Twin | None
+    ) -> tuple[bytes, Callable[[bytes], Arguments]]:
+        """What `encode` gives, and a `decode`. Both are quicker if an argument is as a twin is.
+
+        A twin may be given only once, since the function may change it.
+        """
+        data, walk, key = self._dump(args, kwargs, None if self._is_wrapped else twin)
         if self._is_wrapped:
             data = tagged(call_tag(data, len(args), kwargs), data)
-        return walk.write(data)
+        encoded = walk.write(data)
+        if key is None:
+            return encoded, self.decode
+        ready = [parse(to_json(data | {key: None})) | {key: twin}]
+
+        def decode(stored: bytes) -> Arguments:
+            return self._decode(ready.pop() if ready and stored == encoded else parse(stored))
+
+        return encoded, decode
 
     def encode_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """`encode` for code that is replayed, and so must get the same defaults every time."""
-        data, walk = self._dump(args, kwargs)
+        data, walk, _ = self._dump(args, kwargs, None)
         tag = call_tag(data, len(args), kwargs)
         return self._input(tag, data, walk.write(data), {})
 
@@ -256,7 +274,10 @@ class Signature:
     def _unnamed(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if key not in self._named and not is_position(key)]
 
-    def _dump(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Walk]:
+    def _dump(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], twin: Twin | None
+    ) -> tuple[dict[str, Any], Walk, str | None]:
+        """The data, its walk, and the key of the argument that is as the twin is."""
         if is_usual := not kwargs and len(args) == self._usual_count:
             data = dict(zip(self._positional, args))  # noqa: B905
         else:
@@ -265,15 +286,18 @@ class Signature:
                 data = self._bind(args, kwargs)
             except TypeError as error:
                 raise TypeError(f"{self._name}(): {error}") from None
-        walk = Walk(self._limit)
+        walk, twinned = Walk(self._limit), None
         for key, value in data.items():
             shape = (self._named[key] if is_usual else self._parameter(key, data)).shape
+            if twin is not None and twin.form is shape.form and twin.same(value, twin.value):
+                data[key], twinned, twin = Raw(twin.data), key, None
+                continue
             try:
                 data[key] = dump(shape.form, value, walk, verify=shape.verify)
             except Mismatch as mismatch:
                 action = f"can't store argument {key!r} of {self._name}"
                 raise mismatch.explain(action, _root(key))  # noqa: B904
-        return data, walk
+        return data, walk, twinned
 
     def _read(self, stored: Any) -> _StoredCall:
         """Match stored arguments of any form to the parameters."""
@@ -347,6 +371,8 @@ class Signature:
         """An argument's value. With ``call``, an input is checked to be what it was."""
         if type(item) is shape.verbatim and (call is None or call.outline is None):
             return item
+        if type(item) is Twin:
+            return item.value
         try:
             if call is None or not call.is_input:
                 return load(shape.form, item, context)
@@ -410,7 +436,9 @@ class Signature:
 
         :raises SerializationError: if they don't fit the function.
         """
-        stored = parse(data)
+        return self._decode(parse(data))
+
+    def _decode(self, stored: Any) -> Arguments:
         if type(stored) is dict and tuple(stored) == self._usual:
             args, context = [], Reading(is_ours=True)
             for key, item in stored.items():
