@@ -140,6 +140,7 @@ READS = {
     "a nested time": (lambda: Crate(parcels=[{"label": {"ID": ID}}]), "datetime.now.*Model.at"),
     "JSON": (lambda: Model.model_validate_json(json.dumps({"ID": ID.hex})), "Model.at"),
     "numpy with no seed": (lambda: np.random.RandomState(), "ctx.random"),
+    "a random seed": (lambda: np.random.RandomState(secrets.randbits(128) % 9), "ctx.random"),
     "environ": (lambda: os.environ.get("HOME"), "environ"),
     "getenv": (lambda: os.getenv("HOME"), "os.getenv"),
     "sleep": (lambda: time.sleep(30), "ctx.sleep"),

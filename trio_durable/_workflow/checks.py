@@ -24,6 +24,7 @@ import types
 from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from contextvars import ContextVar
+from itertools import takewhile
 from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType
 from typing import Any, TypeVar
 
@@ -43,7 +44,6 @@ T = TypeVar("T")
 
 _BY_PROFILE = sys.version_info < (3, 12)
 _CALLS = [dis.opmap[name] for name in ("CALL", "CALL_KW") if name in dis.opmap]
-_STARTS = NAMES | {"model_validate", "model_validate_json"}
 _VALIDATORS = ("BaseModel.__init__", "BaseModel.model_validate", "BaseModel.model_validate_json")
 _SEED = random.Random.seed.__code__
 # The engine's own work, which may run the user's validators, hooks and default factories.
@@ -203,15 +203,20 @@ def _see_start(frame: FrameType) -> bool:
 
 def _is_modules_own(frame: FrameType) -> bool:
     """Whether an asyncio workflow is calling a method of a lock or a queue that is a global."""
-    workflow, caller = _checked(), frame.f_back
+    workflow = _checked()
     if workflow is None or workflow.asyncio_loop is None or "self" not in frame.f_code.co_varnames:
         return False
-    while caller is not None and package_of(caller.f_globals) in ("asyncio", "contextlib"):
-        caller = caller.f_back
-    if caller is None or not is_users(caller.f_globals):
-        return False
-    owner = frame.f_locals["self"]
-    return any(value is owner for value in caller.f_globals.values())
+    module = _module_calling(frame, "asyncio", "contextlib")
+    return is_users(module) and _holds(module, frame.f_locals["self"])
+
+
+def _module_calling(frame: FrameType, *through: str) -> dict[str, Any]:
+    modules = (each.f_globals for each in hazards.stack(frame))
+    return next((each for each in modules if package_of(each) not in through), {})
+
+
+def _holds(module: dict[str, Any], value: object) -> bool:
+    return any(each is value for each in module.values())
 
 
 def _see_validation(frame: FrameType) -> None:
@@ -232,20 +237,15 @@ def _see_defaults(cls: type, given: Iterable[str], frame: FrameType) -> None:
 
 
 def _see_builtin(hazard: Hazard, owner: object, caller: FrameType) -> None:
-    if isinstance(owner, random.Random) and not _is_shared(owner, caller):
+    # Other executions draw from a module's generator too, but not from a workflow's own.
+    if isinstance(owner, random.Random) and not (
+        _holds(vars(random), owner) or _holds(_module_calling(caller, "random"), owner)
+    ):
         return
     if not hazards.applies(hazard, owner, _count_of_arguments(caller)):
         return
     if package_of(caller.f_globals) != "trio":  # Which wakes its own loop through a socket.
         _judge(hazard, caller)
-
-
-def _is_shared(generator: random.Random, caller: FrameType | None) -> bool:
-    """Whether a generator belongs to a module, so that other executions draw from it too."""
-    while caller is not None and caller.f_globals is vars(random):
-        caller = caller.f_back
-    modules = [vars(random), *([] if caller is None else [caller.f_globals])]
-    return any(value is generator for module in modules for value in module.values())
 
 
 def _judge(hazard: Hazard, caller: FrameType | None) -> None:
@@ -256,15 +256,10 @@ def _judge(hazard: Hazard, caller: FrameType | None) -> None:
     on_asyncio = workflow.asyncio_loop is not None
     if on_asyncio and hazard.is_asyncios:
         return
-    frames = []
-    while caller is not None and caller.f_code is not drive.__code__:
-        frames.append(caller)
-        caller = caller.f_back
-    if not _asked_for(hazard, frames) or _is_aside(frames) or _is_numpy_reseeding(frames):
+    frames = list(takewhile(lambda each: each.f_code is not drive.__code__, hazards.stack(caller)))
+    if not _asked_for(hazard, frames) or _is_aside(frames) or _is_seeding(hazard, frames):
         return
-    mine = hazards.users_frame(frames)
-    below = frames[: frames.index(mine)] if mine is not None else []
-    through = [each for each in below if not is_users(each.f_globals)]
+    through = [each for each in hazards.called_by_user(frames) if not is_users(each.f_globals)]
     through = [each for each in through if "<locals>" not in each.f_code.co_qualname]
     name = hazards.name_of(through[-1]) if through and hazard.name != "os.environ" else None
     workflow.run.block(hazard.explain(hazards.where(frames), name, on_asyncio))
@@ -292,13 +287,18 @@ def _asked_for(hazard: Hazard, frames: list[FrameType]) -> bool:
     return False
 
 
-def _is_numpy_reseeding(frames: list[FrameType]) -> bool:
-    """Numpy's compiled `RandomState(seed)` first seeds itself at random, and then discards that."""
-    if len(frames) < 2 or frames[0].f_code is not random.SystemRandom.getrandbits.__code__:
-        return False
-    caller = frames[1]
-    is_seeded = bool(_count_of_arguments(caller))
-    return is_seeded and frames[0].f_locals["k"] == 128 and "RandomState" in caller.f_code.co_names
+def _is_seeding(hazard: Hazard, frames: list[FrameType]) -> bool:
+    """Whether this is within numpy's ``RandomState(seed)``, which keeps nothing but its seed."""
+    return hazard.only_reads and any(
+        _count_of_arguments(frame) and "RandomState" in _callee_of(frame) for frame in frames
+    )
+
+
+def _callee_of(frame: FrameType) -> list[object]:
+    """The parts of the dotted name that a frame is calling, which begin where its call does."""
+    before = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    starts = [each.positions and each.positions[::2] for each in before]
+    return [each.argval for each, start in zip(before, starts, strict=True) if start == starts[-1]]
 
 
 def _count_of_arguments(caller: FrameType) -> int | None:
@@ -349,7 +349,7 @@ if sys.version_info >= (3, 12):
     _MOST_LOOKS = 100
 
     def _monitor_start(code: CodeType, offset: int) -> object:
-        if code.co_name not in _STARTS:
+        if code.co_name not in NAMES:
             return _DISABLE
         if _thread.workflow is None and (id(code), offset) in _suspect_sites:
             return None
@@ -412,7 +412,7 @@ def _profile(frame: FrameType, event: str, function: Any) -> None:
         if code is _PAUSE:
             _thread.hooked = False
             sys.setprofile(_thread.profiler)
-        elif code.co_name in _STARTS and id(code) not in _cleared and not _see_start(frame):
+        elif code.co_name in NAMES and id(code) not in _cleared and not _see_start(frame):
             if len(_cleared) > _MOST_CLEARED:  # Code that makes classes would fill it.
                 _cleared.clear()
             _cleared[id(code)] = code

@@ -13,6 +13,7 @@ import sys
 import sysconfig
 import typing
 from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
 from types import (
     BuiltinFunctionType,
@@ -258,13 +259,19 @@ _BY_KEY = {
     if key is not None
 }
 _BY_KEY["io.open"] = _FILE._replace(name="open")
-# Django guards its connections with this, which under asyncio raises before a driver is reached.
-_BY_KEY["django.async_unsafe.<locals>.decorator.<locals>.inner"] = _DATABASE._replace(
-    name="django.db.connection"
-)
 
 # Only a function with one of these names can be a hazard, which spares most calls a look-up.
-NAMES = frozenset(key.rpartition(".")[2] for key in _BY_KEY)
+NAMES = {key.rpartition(".")[2] for key in _BY_KEY} | {"model_validate", "model_validate_json"}
+
+
+@functools.cache
+def _add_djangos_guard(async_unsafe: Any) -> None:
+    """Under asyncio, what Django puts around its connections raises before a driver is reached."""
+    guard = async_unsafe(print).__code__
+    _BY_KEY[_key("django", guard.co_qualname)] = _DATABASE._replace(name="django.db.connection")
+    NAMES.add(guard.co_name)
+    if sys.version_info >= (3, 12):
+        sys.monitoring.restart_events()
 
 
 def of_code(code: CodeType, globals: Mapping[str, Any]) -> Hazard | None:
@@ -426,7 +433,9 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 def adopt(workflow: Any) -> None:
-    """Count a workflow's package as the user's."""
+    """A workflow is about to run. Count its package as the user's."""
+    if async_unsafe := getattr(sys.modules.get("django.utils.asyncio"), "async_unsafe", None):
+        _add_djangos_guard(async_unsafe)
     module = str(getattr(workflow, "__module__", None))
     if (package := module.partition(".")[0]) not in _workflow_packages:
         _workflow_packages.add(package)
@@ -534,8 +543,7 @@ def foreign_wait(code: Any) -> str:
     while frame := getattr(code, "cr_frame", None) or getattr(code, "gi_frame", None):
         frames.insert(0, frame)
         code = getattr(code, "cr_await", None) or getattr(code, "gi_yieldfrom", None)
-    mine = users_frame(frames)
-    inner = frames[: frames.index(mine)] if mine else []
+    inner = called_by_user(frames)
     what, remedy = name_of(inner[-1]) if inner else "something", A_STEP
     # `async with lock` reaches the function that has a remedy through one that hasn't.
     for frame in reversed(inner[-2:]):
@@ -548,12 +556,13 @@ def foreign_wait(code: Any) -> str:
 
 def here() -> str:
     """The file and line of the workflow code that is running."""
-    return where(_stack())
+    frames = stack(inspect.currentframe())
+    return where(takewhile(lambda frame: package_of(frame.f_globals) != "trio", frames))
 
 
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = inspect.currentframe()
-    while frame is not None and package_of(frame.f_globals) != "trio":
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame, and then its callers."""
+    while frame is not None:
         yield frame
         frame = frame.f_back
 
@@ -563,7 +572,13 @@ def name_of(frame: FrameType) -> str:
     return f"{package_of(frame.f_globals)}.{frame.f_code.co_qualname.removesuffix('.__init__')}"
 
 
-def users_frame(innermost_first: Iterable[FrameType]) -> FrameType | None:
+def called_by_user(innermost_first: list[FrameType]) -> list[FrameType]:
+    """The frames inside the last that the user wrote."""
+    mine = _users_frame(innermost_first)
+    return innermost_first[: innermost_first.index(mine)] if mine else []
+
+
+def _users_frame(innermost_first: Iterable[FrameType]) -> FrameType | None:
     """The innermost frame that the user wrote. One that a dataclass generated has no line."""
     mine = [frame for frame in innermost_first if is_users(frame.f_globals)]
     written = [frame for frame in mine if not frame.f_code.co_filename.startswith("<")]
@@ -571,8 +586,7 @@ def users_frame(innermost_first: Iterable[FrameType]) -> FrameType | None:
 
 
 def where(innermost_first: Iterable[FrameType]) -> str:
-    """The file and line of `users_frame`."""
-    frame = users_frame(innermost_first)
-    if frame is None:
+    """The file and line of the last frame that the user wrote."""
+    if (frame := _users_frame(innermost_first)) is None:
         return "an unknown line"
     return f"{frame.f_code.co_filename}:{frame.f_lineno} (in {frame.f_code.co_name})"
