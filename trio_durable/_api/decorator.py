@@ -13,6 +13,7 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
+    cast,
     overload,
 )
 
@@ -55,56 +56,45 @@ if TYPE_CHECKING:
     class _Decorator(Protocol):
         @overload
         def __call__(
-            self, fn: Callable[Concatenate[_Unrelated, P], _Async[R]], /
-        ) -> "_Plain[..., R, _Async[R]]": ...
+            self,
+            fn: Callable[Concatenate[_Unrelated, P], _Async[R]],
+            /,
+            **options: Unpack[_Options],
+        ) -> _Plain[..., R, _Async[R]]: ...
         @overload
         def __call__(
-            self, fn: Callable[Concatenate[_Unrelated, P], R], /
-        ) -> "_Plain[..., R, R]": ...
+            self, fn: Callable[Concatenate[_Unrelated, P], R], /, **options: Unpack[_Options]
+        ) -> _Plain[..., R, R]: ...
         @overload
         def __call__(  # type: ignore[overload-overlap]
-            self, fn: Callable[Concatenate[Context, P], _Async[R]], /
+            self, fn: Callable[Concatenate[Context, P], _Async[R]], /, **options: Unpack[_Options]
         ) -> _Given[Context, P, R, _Async[R]]: ...
         @overload
         def __call__(  # type: ignore[overload-overlap]
-            self, fn: Callable[Concatenate[Info, P], _Async[R]], /
+            self, fn: Callable[Concatenate[Info, P], _Async[R]], /, **options: Unpack[_Options]
         ) -> _Given[Info, P, R, _Async[R]]: ...
         @overload
-        def __call__(self, fn: Callable[Concatenate[Info, P], R], /) -> _Given[Info, P, R, R]: ...
+        def __call__(
+            self, fn: Callable[Concatenate[Info, P], R], /, **options: Unpack[_Options]
+        ) -> _Given[Info, P, R, R]: ...
         @overload
-        def __call__(self, fn: Callable[P, _Async[R]], /) -> _Plain[P, R, _Async[R]]: ...
+        def __call__(
+            self, fn: Callable[P, _Async[R]], /, **options: Unpack[_Options]
+        ) -> _Plain[P, R, _Async[R]]: ...
         @overload
-        def __call__(self, fn: Callable[P, R], /) -> _Plain[P, R, R]: ...
+        def __call__(
+            self, fn: Callable[P, R], /, **options: Unpack[_Options]
+        ) -> _Plain[P, R, R]: ...
+        @overload
+        def __call__(self, **options: Unpack[_Options]) -> "_Decorator": ...
 
 
-@overload
-def function(
-    fn: "Callable[Concatenate[_Unrelated, P], _Async[R]]", /, **options: "Unpack[_Options]"
-) -> "_Plain[..., R, _Async[R]]": ...
-@overload
-def function(
-    fn: "Callable[Concatenate[_Unrelated, P], R]", /, **options: "Unpack[_Options]"
-) -> "_Plain[..., R, R]": ...
-@overload
-def function(  # type: ignore[overload-overlap]
-    fn: Callable[Concatenate[Context, P], _Async[R]], /, **options: "Unpack[_Options]"
-) -> "_Given[Context, P, R, _Async[R]]": ...
-@overload
-def function(  # type: ignore[overload-overlap]
-    fn: Callable[Concatenate[Info, P], _Async[R]], /, **options: "Unpack[_Options]"
-) -> "_Given[Info, P, R, _Async[R]]": ...
-@overload
-def function(
-    fn: Callable[Concatenate[Info, P], R], /, **options: "Unpack[_Options]"
-) -> "_Given[Info, P, R, R]": ...
-@overload
-def function(
-    fn: Callable[P, _Async[R]], /, **options: "Unpack[_Options]"
-) -> "_Plain[P, R, _Async[R]]": ...
-@overload
-def function(fn: Callable[P, R], /, **options: "Unpack[_Options]") -> "_Plain[P, R, R]": ...
-@overload
-def function(**options: "Unpack[_Options]") -> "_Decorator": ...
+def _overloaded(implementation: Any) -> "_Decorator":
+    """One list of overloads serves both ``@function`` and what ``@function(...)`` gives."""
+    return cast("_Decorator", implementation)
+
+
+@_overloaded
 def function(
     fn: Callable[..., Any] | None = None,
     /,
