@@ -348,7 +348,7 @@ class ReplayLoop(asyncio.AbstractEventLoop):
     def get_task_factory(self) -> None:
         """It has none."""
 
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+    def create_task(self, coro: Any, **options: Any) -> ReplayTask[Any]:
         """Make a task."""
         if not asyncio.iscoroutine(coro):
             raise TypeError(f"a coroutine was expected, got {coro!r}")

@@ -14,7 +14,6 @@ import math
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 import trio
@@ -29,7 +28,7 @@ from . import checks, hazards
 from .asyncio_loop import FROM_OUTSIDE, ReplayLoop, ReplayTask, Stoppable
 from .calls import Call, ValueCall, body_of, forgive, local_call
 from .context import Context
-from .groups import Compensation, undo_all
+from .groups import Compensation, taking, undo_all
 from .scopes import NO_RESULT, BranchNursery, ContinueAsNew, DeadlineScope, Future, is_outcome
 from .turns import ROOT_BRANCH, Body, Branch, ParkingLot
 from .workflow import Workflow
@@ -76,7 +75,7 @@ def current_body() -> "AsyncioBody | None":
 class AsyncioBody:
     """Joins a loop to a run. `run` and what it calls are trio code; the rest is for the tasks."""
 
-    _main: ReplayTask[Any]
+    main: ReplayTask[Any]
 
     def __init__(self, workflow: Workflow, nursery: BranchNursery, name: str) -> None:
         self.workflow = workflow
@@ -92,7 +91,7 @@ class AsyncioBody:
         self._nursery = nursery
         # Those of the child branches that have not ended.
         self._scopes: dict[trio.CancelScope, None] = {}
-        self._spawned: list[Spawned] = []
+        self._spawned: list[ReplayTask[Any]] = []
         self._cancelled = False
 
     @property
@@ -115,7 +114,7 @@ class AsyncioBody:
         for scope in list(self._scopes):
             scope.cancel()
         try:
-            return self._main.result()
+            return self.main.result()
         except BaseException as error:
             failure = _without_cancellation(error)
         if failure is not None:
@@ -124,16 +123,16 @@ class AsyncioBody:
         raise ExecutionCancelled(f"{self._name!r} awaited a task that was cancelled")
 
     def _begin(self, code: Callable[[], Any]) -> None:
-        self._main = self.loop.start(self._whole(code), self.branch.id)
+        self.main = self.loop.start(self._whole(code), self.branch.id)
 
     async def _run_loop(self) -> None:
         turns, busy_runs, pauses = self.workflow.turns, 0, 0
         while True:
             if not self._cancelled and trio.current_effective_deadline() == -math.inf:
                 self._cancelled = True
-                self.deliver(lambda: self._main.cancel())
+                self.deliver(lambda: self.main.cancel())
             busy = await self._run_tasks()
-            if self._main.done():
+            if self.main.done():
                 return
             busy_runs = busy_runs + 1 if busy and self._scopes else 0
             if not busy:
@@ -280,8 +279,8 @@ class AsyncioBody:
     def spawn(self, call: Call[T]) -> Future[T]:
         """Start a call that the end of the workflow waits for."""
         self.check_caller()
-        self._spawned.append(spawned := Spawned(self.loop.create_task(call)))
-        return spawned
+        self._spawned.append(task := self.loop.create_task(call))
+        return _Spawned(task)
 
     def _start_timer(
         self, seconds: float, fire: Callable[[], None], is_sleep: bool
@@ -321,9 +320,7 @@ class AsyncioBody:
             if undoing is None or undoing is mine or undoing.done():
                 task.cancel()
         await self.finish(stopping)
-        unseen = [task for task in stopping if not (isinstance(task, ReplayTask) and task.seen)]
-        errors = (task.exception() for task in unseen if not task.cancelled())
-        return [error for error in errors if error is not None]
+        return _unseen_errors(stopping)
 
     async def _whole(self, code: Callable[[], Any]) -> Any:
         """The body, and then the end of all that it has left, as in a nursery."""
@@ -331,20 +328,20 @@ class AsyncioBody:
         try:
             value = code()
             value = await value if inspect.isawaitable(value) else value
-            while unfinished := [each.task for each in self._spawned if not each.task.done()]:
+            while unfinished := [task for task in self._spawned if not task.done()]:
                 await asyncio.wait(unfinished)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
             errors.append(error)
-        while not self.closed and any(not task.done() for task in self._others()):
-            errors += await self.stop(self._others())
+        while not self.closed and (left := self._others()):
+            errors += await self.stop(left)
         for generator in reversed(self.loop.take_generators()):
             try:
                 await generator.aclose()
             except Exception as error:
                 errors.append(error)
-        errors += filter(None, (each.unseen_error() for each in self._spawned))
+        errors += _unseen_errors(self._spawned)
         errors = list({id(error): error for error in errors}.values())
         if len(errors) > 1:
             raise BaseExceptionGroup("errors in the tasks of a workflow", errors)
@@ -353,11 +350,7 @@ class AsyncioBody:
         return value
 
     def _others(self) -> list[ReplayTask[Any]]:
-        return [task for task in self.loop.tasks if task is not self._main]
-
-    def in_main_task(self) -> bool:
-        """Whether the calling code is the execution's own workflow."""
-        return self.branch.id == ROOT_BRANCH and self.loop.current_task() is self._main
+        return [task for task in self.loop.tasks if task is not self.main and not task.done()]
 
 
 def _set_unless_done(future: asyncio.Future[Any], value: object) -> None:
@@ -398,27 +391,23 @@ def _without_cancellation(error: BaseException) -> BaseException | None:
     return rest or (None if continuing is None else next(iter(leaves(continuing))))
 
 
-class Spawned(Future[Any]):
-    """The future of a spawned call."""
+def _unseen_errors(tasks: Iterable[asyncio.Task[Any]]) -> list[BaseException]:
+    unseen = [task for task in tasks if task.done() and not getattr(task, "seen", False)]
+    errors = (task.exception() for task in unseen if not task.cancelled())
+    return [error for error in errors if error is not None]
 
-    __slots__ = ("seen", "task")
 
-    def __init__(self, task: asyncio.Task[Any]) -> None:
+class _Spawned(Future[Any]):
+    def __init__(self, task: ReplayTask[Any]) -> None:
         self.task = task
-        self.seen = False
 
     async def _wait(self) -> Any:
         if not self.task.done():
             await asyncio.wait([self.task])
-        self.seen = True
+        self.task.seen = True
         if self.task.cancelled():
             raise ExecutionCancelled(NO_RESULT)
         return self.task.result()
-
-    def unseen_error(self) -> BaseException | None:
-        """Its error, unless the workflow has awaited that."""
-        task = self.task
-        return None if self.seen or not task.done() or task.cancelled() else task.exception()
 
 
 # As its code sees it: a `Context` whose blocks and groups are tasks.
@@ -489,12 +478,7 @@ class _AsyncioCompensation(Compensation):
         self._undo = []
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
         body, undo, self._undo = self._body, self._undo or [], None
         if self._task is not None:
             self._task.blocks = tuple(each for each in self._task.blocks if each is not self)
@@ -599,13 +583,14 @@ class AsyncioContext(Context):
         async def run_one(item: Any) -> Any:
             try:
                 async with room:
-                    return await self._awaitable(item)
+                    return await self._outcome_of(item)
             except Exception as error:
                 if return_exceptions:
                     return error
                 raise
 
-        with self._items(calls):
+        with taking(calls):
+            self._body.check_caller()
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(run_one(item)) for item in calls]
         return [task.result() for task in tasks]
@@ -615,16 +600,14 @@ class AsyncioContext(Context):
             raise ValueError("race needs at least one call")
         first: asyncio.Future[asyncio.Task[Any]] = self._body.loop.create_future()
 
-        async def run_one(item: Any) -> Any:
-            return await self._awaitable(item)
-
-        with self._items(calls):
+        with taking(calls):
+            self._body.check_caller()
             tasks = []
             for item in calls:
-                if isinstance(item, Spawned):
-                    item.seen, item = True, item.task
+                if isinstance(item, _Spawned):
+                    item.task.seen, item = True, item.task
                 is_task = isinstance(item, asyncio.Task)
-                tasks.append(item if is_task else asyncio.create_task(run_one(item)))
+                tasks.append(item if is_task else asyncio.create_task(self._outcome_of(item)))
                 tasks[-1].add_done_callback(functools.partial(_set_unless_done, first))
             try:
                 winner = await first
@@ -633,33 +616,16 @@ class AsyncioContext(Context):
                     await self._body.stop(tasks)
         return winner.result()
 
-    @contextlib.contextmanager
-    def _items(self, items: Sequence[Any]) -> Generator[None]:
-        """Items that never start aren't reported as forgotten."""
-        try:
-            self._body.check_caller()
-            for item in items:
-                if not (inspect.isawaitable(item) or callable(item)):
-                    raise TypeError(
-                        f"expected calls, futures or async functions, got {type(item).__name__}; "
-                        "unpack a list with *"
-                    )
-            yield
-        finally:
-            for item in items:
-                if isinstance(item, Call) or (inspect.iscoroutine(item) and not item.cr_suspended):
-                    item.close()
-
-    def _awaitable(self, item: Any) -> Any:
+    async def _outcome_of(self, item: Any) -> Any:
         if isinstance(item, Function):
-            return local_call(self._workflow, item, (), {})
-        return item if inspect.isawaitable(item) else item()
+            return await local_call(self._workflow, item, (), {})
+        return await (item() if callable(item) else item)
 
     async def continue_as_new(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         self._body.check_caller()
-        if not self._body.in_main_task():
+        if self._body.loop.current_task() is not self._body.main:
             raise RuntimeError(
-                "continue_as_new works only in the execution's own workflow, not in another task "
-                "or a sub-workflow; return to it and continue from there"
+                "continue_as_new works only in the execution's own workflow, not in another task; "
+                "return to it and continue from there"
             )
         await super().continue_as_new(*args, **kwargs)

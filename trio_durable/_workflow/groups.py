@@ -4,10 +4,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import TracebackType
-from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, overload
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, TypeVarTuple, overload
 
-import attrs
 import msgspec
 import trio
 
@@ -19,7 +17,7 @@ from .._functions.function import Function, definition_of, is_async
 from .._records import keys
 from .._records.items import HandlerParameter, Request, decode_request, encode_json
 from .._records.journal import Called, Kind, OutcomeKind, Settled
-from .._values import Codec, Signature
+from .._values import Signature
 from . import checks
 from .calls import Call, body_of, forgive, local_call
 from .scopes import BranchNursery, Future, branch_of, is_outcome, stop_branches
@@ -29,6 +27,8 @@ from .workflow import Arguments, Workflow, decode_arguments
 P = ParamSpec("P")
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+
+_LONGEST_LABEL = 100
 
 
 class Nursery:
@@ -62,13 +62,8 @@ class Nursery:
         self.cancel_scope = (await self._branches.__aenter__()).cancel_scope
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
-        return await self._branches.__aexit__(kind, error, traceback)
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        return await self._branches.__aexit__(kind, error, None)
 
 
 def bind(workflow: Workflow, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:
@@ -85,10 +80,16 @@ def bind(workflow: Workflow, fn: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 @contextmanager
-def _bodies(workflow: Workflow, items: Sequence[Any]) -> Iterator[list[Body]]:
-    """A branch's body for each item. Items that never start aren't reported as forgotten."""
+def taking(items: Sequence[Any]) -> Iterator[None]:
+    """Check what `gather` or `race` is given. What never starts isn't reported as forgotten."""
     try:
-        yield [_body(workflow, item) for item in items]
+        for item in items:
+            if not (inspect.isawaitable(item) or callable(item)):
+                raise TypeError(
+                    f"expected calls, futures or async functions, got {type(item).__name__}; "
+                    "unpack a list with *"
+                )
+        yield
     finally:
         for item in items:
             if isinstance(item, Call):
@@ -100,14 +101,7 @@ def _bodies(workflow: Workflow, items: Sequence[Any]) -> Iterator[list[Body]]:
 def _body(workflow: Workflow, item: Any) -> Body:
     if isinstance(item, Call):
         return body_of(item)
-    if isinstance(item, Future) or inspect.iscoroutine(item):
-        return lambda _: item
-    if not callable(item):
-        raise TypeError(
-            f"expected calls, futures or async functions, got {type(item).__name__}; "
-            "unpack a list with *"
-        )
-    return bind(workflow, item, (), {})
+    return bind(workflow, item, (), {}) if callable(item) else lambda _: item
 
 
 async def gather(
@@ -133,7 +127,8 @@ async def gather(
 
         return run_one if limit or return_exceptions else body
 
-    with _bodies(workflow, items) as bodies:
+    with taking(items):
+        bodies = [_body(workflow, item) for item in items]
         parent = await turns.enter()
         branches = []
         async with BranchNursery(workflow) as nursery:
@@ -167,7 +162,8 @@ async def race(workflow: Workflow, items: Sequence[Any]) -> Any:
 
         return run_one
 
-    with _bodies(workflow, items) as bodies:
+    with taking(items):
+        bodies = [_body(workflow, item) for item in items]
         parent = await workflow.turns.enter()
         async with BranchNursery(workflow, "bare") as nursery:
             for body, item in zip(bodies, items, strict=True):
@@ -211,12 +207,7 @@ class Compensation:
         self._undo = []
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
         undo, self._undo = self._undo or [], None
         spawned, self._branch.spawned = self._branch.spawned or [], self._spawned_outside
         if error is None or not is_outcome(error) or self._workflow.turns.closed:
@@ -245,31 +236,9 @@ async def undo_all(undo: Sequence[Callable[[], Awaitable[object]]]) -> list[Base
 # ``ctx.serve``: a nursery with one branch that takes requests and runs their handlers.
 
 
-_LONGEST_LABEL = 100
-
-
-@attrs.frozen
-class Handler:
-    """A function, and how its arguments and its result are stored."""
-
+class _Handler(NamedTuple):
     function: Callable[..., Awaitable[object]]
     signature: Signature
-
-
-def handlers_by_name(
-    functions: Sequence[Callable[..., Awaitable[object]]], codec: Codec
-) -> dict[str, Handler]:
-    """Check what `Context.serve` was given."""
-    if not functions:
-        raise TypeError("ctx.serve needs at least one handler")
-    handlers: dict[str, Handler] = {}
-    for function in functions:
-        name = _name_of(function)
-        if name in handlers:
-            raise ValueError(f"two handlers are named {name!r}; give each a name of its own")
-        signature = codec.signature(function, skip_first=False, name=name)
-        handlers[name] = Handler(function, signature)
-    return handlers
 
 
 def _name_of(function: Any) -> str:
@@ -288,20 +257,6 @@ def _name_of(function: Any) -> str:
     return check_name(function.__name__, "a handler's name")
 
 
-def describe_handlers(handlers: dict[str, Handler]) -> bytes:
-    """Their parameters, for a person who has no code at hand. See `decode_handlers`."""
-    described = {name: handler.signature.describe() for name, handler in handlers.items()}
-    return encode_json(
-        {
-            name: [
-                HandlerParameter(key, required, msgspec.Raw(expects))
-                for key, required, expects in rows
-            ]
-            for name, rows in described.items()
-        }
-    )
-
-
 class Serving:
     """In the journal it is a call that encloses the block, and then two calls for each request:
     the wait that took it, and its handler, whose outcome shares a write with the answer.
@@ -316,7 +271,14 @@ class Serving:
         self, workflow: Workflow, functions: Sequence[Callable[..., Awaitable[object]]]
     ) -> None:
         self._workflow = workflow
-        self._handlers = handlers_by_name(functions, workflow.codec)
+        self._handlers: dict[str, _Handler] = {}
+        for function in functions:
+            if (name := _name_of(function)) in self._handlers:
+                raise ValueError(f"two handlers are named {name!r}; give each a name of its own")
+            signature = workflow.codec.signature(function, skip_first=False, name=name)
+            self._handlers[name] = _Handler(function, signature)
+        if not functions:
+            raise TypeError("ctx.serve needs at least one handler")
         self._queues = [keys.request_queue(name) for name in self._handlers]
         self._label = ", ".join(self._handlers)[:_LONGEST_LABEL]
         self._nursery = BranchNursery(workflow, "bare")
@@ -328,27 +290,32 @@ class Serving:
             raise RuntimeError("this block has been entered already; call ctx.serve again")
         self._entered = True
         is_new = workflow.run.journal.upcoming is None
-        expects = describe_handlers(self._handlers) if is_new else b""
-        call = self._call(branch, Kind.SERVE, expects)
+        call = self._call(branch, Kind.SERVE, self._parameters() if is_new else b"")
         self._block = waits.Enclosing(workflow.calls, call)
         await self._nursery.__aenter__()
         self._nursery.start(self._serve, call.id, branch.priority)
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> bool:
         workflow = self._workflow
         self._leaving = True
         if self._idle is not None:
             self._idle.cancel()
         try:
-            return await self._nursery.__aexit__(kind, error, traceback)
+            return await self._nursery.__aexit__(kind, error, None)
         finally:
             if not workflow.turns.closed:
                 self._block.end(workflow.recorder.note, OutcomeKind.VALUE, b"null")
+
+    def _parameters(self) -> bytes:
+        """Those of each handler, for a person who has no code at hand. See `decode_handlers`."""
+        described = {
+            name: [
+                HandlerParameter(key, required, msgspec.Raw(expects))
+                for key, required, expects in handler.signature.describe()
+            ]
+            for name, handler in self._handlers.items()
+        }
+        return encode_json(described)
 
     def _call(self, branch: Branch, kind: Kind, expects: bytes = b"") -> Called:
         # Handlers may be added while executions are in flight, so the label isn't compared.
@@ -363,7 +330,7 @@ class Serving:
             if not self._idle.cancelled_caught and taken is not None:
                 await self._handle(branch, *taken)
 
-    async def _next_request(self, branch: Branch) -> tuple[Request, Handler, Arguments] | None:
+    async def _next_request(self, branch: Branch) -> tuple[Request, _Handler, Arguments] | None:
         """Give None for a request that was refused."""
         workflow = self._workflow
         await workflow.turns.enter()
@@ -389,7 +356,7 @@ class Serving:
         self._handlers[request.name].signature.decode(bytes(request.arguments))
 
     async def _handle(
-        self, server: Branch, request: Request, handler: Handler, arguments: Arguments
+        self, server: Branch, request: Request, handler: _Handler, arguments: Arguments
     ) -> None:
         workflow, (args, kwargs) = self._workflow, arguments
         call = workflow.recorder.call(server.next_id(), Kind.HANDLER, request.name, b"{}")

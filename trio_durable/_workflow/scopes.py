@@ -7,6 +7,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Literal, Self, TypeVar
 
+import attrs
 import trio
 
 from .._core import waits
@@ -114,12 +115,7 @@ class BranchNursery:
         self._depth = len(self._tasks.parent_task.child_nurseries)
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> bool:
         turns, generators = self._workflow.turns, self._parent.generators
         if generators.dropped or generators.begun:
             await turns.close_generators(self._parent, self._depth)
@@ -145,16 +141,12 @@ class BranchNursery:
         cancelled = await self.close_tasks(cancelled)
         if turns.closed:
             raise Unwind
-        remaining = failures or leaving
-        if not remaining and cancelled is None:
-            return True
-        if not failures or (len(failures) == 1 and self._lone_error == "bare"):
-            lone = remaining[0] if remaining else cancelled
-            assert lone is not None
-            if lone is error:
-                return False
-            raise lone
-        raise ExceptionGroup("errors in a durable nursery", failures) from None
+        if len(failures) > 1 or (failures and self._lone_error == "grouped"):
+            raise ExceptionGroup("errors in a durable nursery", failures) from None
+        lone = failures[0] if failures else leaving or cancelled
+        if lone is None or lone is error:
+            return lone is None
+        raise lone
 
     async def close_tasks(self, cancelled: BaseException | None) -> BaseException | None:
         """Close the trio nursery, whose tasks have ended. Give the cancel if it isn't its own."""
@@ -179,29 +171,20 @@ def is_outcome(error: BaseException) -> bool:
 
 def _sort(
     errors: list[BaseException],
-) -> tuple[list[Exception], BaseException | None, list[BaseException]]:
+) -> tuple[list[Exception], BaseException | None, BaseException | None]:
     """Split into failures, one cancellation if any, and a request to continue as new."""
     failures: dict[int, Exception] = {}
-    cancelled: BaseException | None = None
-    leaving: list[BaseException] = []
+    leaving = None
     for error in errors:
         rest: BaseException | None = error
         if isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
             _, rest = error.split(trio.Cancelled)
-            cancelled = cancelled or _first_cancelled(error)
         if isinstance(rest, Exception):
             failures[id(rest)] = rest  # A future's error may also come from a branch that awaited.
-        elif isinstance(rest, trio.Cancelled):
-            cancelled = cancelled or rest
-        elif rest is not None:
-            leaving.append(rest)
-    return list(failures.values()), cancelled, leaving
-
-
-def _first_cancelled(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = (error.subgroup(trio.Cancelled) or error).exceptions[0]
-    return error
+        elif rest is not None and not isinstance(rest, trio.Cancelled):
+            leaving = leaving or rest
+    cancels = (it for error in errors for it in leaves(error) if isinstance(it, trio.Cancelled))
+    return list(failures.values()), next(cancels, None), leaving
 
 
 async def _awaiting(workflow: Workflow, body: Body, branch: Branch) -> Any:
@@ -312,16 +295,16 @@ class DeadlineScope:
         return swallowed
 
 
+@attrs.define(eq=False)
 class Limit:
     """Holds one permit of a shared limit for the length of an ``async with`` block."""
 
-    def __init__(self, workflow: Workflow, name: str, capacity: int, fair_by: str | None) -> None:
-        self._workflow = workflow
-        self._name = name
-        self._capacity = capacity
-        self._fair_by = fair_by
-        # The call that took each branch's permit, as one object may be entered by several.
-        self._held: dict[trio.lowlevel.Task, list[str]] = {}
+    _workflow: Workflow
+    _name: str
+    _capacity: int
+    _fair_by: str | None
+    # The calls that took each branch's permits, as one object may be entered by several.
+    _held: dict[trio.lowlevel.Task, list[str]] = attrs.Factory(dict)
 
     async def __aenter__(self) -> None:
         workflow = self._workflow

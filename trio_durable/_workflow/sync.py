@@ -125,14 +125,8 @@ class _BranchEnd(Generic[Inner]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def __aenter__(self) -> Self:
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
-
-
-class SendChannel(_BranchEnd[_channel.SendChannel[T]]):
+class SendChannel(_BranchEnd[_channel.SendChannel[T]], trio.abc.SendChannel[T]):
     """Like :class:`trio.MemorySendChannel`, between branches. See `Context.open_channel`."""
 
     def send_nowait(self, value: T) -> None:
@@ -160,7 +154,7 @@ class SendChannel(_BranchEnd[_channel.SendChannel[T]]):
             waiting.offers.pop(branch, None)
 
 
-class ReceiveChannel(_BranchEnd[_channel.ReceiveChannel[T]]):
+class ReceiveChannel(_BranchEnd[_channel.ReceiveChannel[T]], trio.abc.ReceiveChannel[T]):
     """Like :class:`trio.MemoryReceiveChannel`, between branches. ``async for`` works on it."""
 
     def receive_nowait(self) -> T:
@@ -188,15 +182,6 @@ class ReceiveChannel(_BranchEnd[_channel.ReceiveChannel[T]]):
         if branch not in waiting.given:
             raise trio.ClosedResourceError if self._closed else trio.EndOfChannel
         return cast(T, waiting.given.pop(branch))
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> T:
-        try:
-            return await self.receive()
-        except trio.EndOfChannel:
-            raise StopAsyncIteration from None
 
 
 def open_channel(
