@@ -222,6 +222,15 @@ def host_loop() -> asyncio.AbstractEventLoop | None:
     return application.loop if application and application.thread == threading.get_ident() else None
 
 
+def caller_from_threads() -> Callable[..., object]:
+    """Gives `TrioToken.run_sync_soon` or, as a guest hears of that by one more thread, its host's.
+
+    Both raise `RuntimeError` once their loop has ended.
+    """
+    loop = host_loop()
+    return current_trio_token().run_sync_soon if loop is None else loop.call_soon_threadsafe
+
+
 def hosted(
     opening: AbstractAsyncContextManager[T], clock: trio.abc.Clock | None = None
 ) -> AbstractAsyncContextManager[T]:

@@ -9,7 +9,8 @@ import functools
 import logging
 import os
 import struct
-from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -169,14 +170,10 @@ class _Telemetry:
             _counts.remove(self._counts)
             self._counts.close()
 
-    async def attempt(
-        self,
-        execution: Execution,
-        call: Called,
-        number: int,
-        code: Callable[[], Awaitable[Any]],
-        workflows: Container[str],
-    ) -> Any:
+    @contextmanager
+    def attempt(
+        self, execution: Execution, call: Called, number: int, workflows: Container[str]
+    ) -> Iterator[None]:
         began, outcome = perf_counter(), "cancelled"
         context = self._under(execution, _enclosing(execution, call.id, workflows))
         ids = {"durable.execution_id": execution.id, "durable.call_id": call.id}
@@ -185,9 +182,8 @@ class _Telemetry:
             with self._tracer.start_as_current_span(
                 f"step {call.name}", context, attributes=attributes
             ):
-                value = await code()
+                yield
             outcome = "value"
-            return value
         except Exception:
             outcome = "error"
             raise

@@ -43,15 +43,15 @@ class Leased(Retimed):
         return super().write(with_lapsed, ids)
 
 
-async def in_virtual_thread(thread, work, name):
-    """Stands in for `Thread.run`. The queue for threads is real, and the work takes time."""
-    await thread.acquire_on_behalf_of(None)
+async def virtual_thread(threads):
+    """Stands in for `Threads._keep_thread`. The queue is real, and the work takes time."""
     with trio.CancelScope(shield=True):
-        await trio.sleep(0.002)
-        result = outcome.capture(work)
-        await trio.sleep(0.4)
-    thread.release_on_behalf_of(None)
-    return result.unwrap()
+        while call := threads._take(trio.CancelScope()):
+            await trio.sleep(0.002)
+            result = outcome.capture(call.context.run, call.work)
+            await trio.sleep(0.4)
+            threads._finish(call, result)
+    threads.post(threads._thread_ended)
 
 
 class FaultyWriter(Writer):

@@ -13,7 +13,7 @@ import trio_durable as durable
 from tests.generated.programs import is_expected, seen
 from trio_durable._api.runtime import open_runtime
 from trio_durable._records.execution import FINAL
-from trio_durable._steps.threads import Thread
+from trio_durable._steps.threads import Threads
 from trio_durable._stores.interface import ORPHANS
 from trio_durable._stores.lmdb import LmdbStore
 from trio_durable._transitions import lifecycle
@@ -21,7 +21,7 @@ from trio_durable._worker.options import Options
 from trio_durable._workflow import turns
 from trio_durable.testing import replay
 
-from .faults import FaultyWriter, in_virtual_thread
+from .faults import FaultyWriter, virtual_thread
 from .referee import Referee
 from .scenario import tenant
 from .scenarios import SCENARIOS
@@ -55,7 +55,7 @@ def seeded(seed):
         patch.setattr(turns, "perf_counter", lambda: 0)
         patch.setattr("trio_durable.scheduling._gate.perf_counter", lambda: 1.0)
         patch.setattr(lifecycle, "CHILDREN_AT_ONCE", 1)
-        patch.setattr(Thread, "run", in_virtual_thread)
+        patch.setattr(Threads, "_keep_thread", virtual_thread)
         patch.setattr(logging.getLogger("trio_durable"), "disabled", True)
         yield
 

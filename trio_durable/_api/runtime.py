@@ -17,12 +17,12 @@ from .._inspect import inspector
 from .._records.execution import Status
 from .._steps.loops import watch_loops
 from .._steps.steps import stops_process
+from .._steps.timers import Timers
 from .._stores.interface import CommitInDoubt, Unavailable
 from .._transitions import lifecycle, sweep
 from .._transitions.find import Filter
 from .._transitions.purge import FULL_BATCH, Purged, postpone, purge
 from .._worker.options import Options
-from .._worker.timers import Timers
 from .._worker.worker import Worker
 
 logger = logging.getLogger("trio_durable")

@@ -18,7 +18,7 @@ import trio
 
 from .._backoff import Backoff
 from .._errors import DurableError, StoreError
-from .._portal import host_loop
+from .._portal import caller_from_threads
 from .._stores.interface import (
     TIMEOUT_SECONDS,
     WORK,
@@ -121,9 +121,7 @@ class Batcher:
         self.on_commit: Callable[[int, float], None] | None = None
         self._on_bug = on_bug
         self._thread = threading.get_ident()
-        # A guest would hear of its own queue only by way of one more thread.
-        loop = host_loop()
-        self._call_soon = self.token.run_sync_soon if loop is None else loop.call_soon_threadsafe
+        self._call_soon = caller_from_threads()
         # Threads of the engine's own, so that it goes on when trio's pool is full.
         self._readers = trio.CapacityLimiter(_READERS)
         self._unsent: OrderedDict[Reply, tuple[Operation, str | None]] = OrderedDict()

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
 from time import monotonic
@@ -182,14 +183,9 @@ class Observer(Protocol):
         """An append is on the disk, with the outcomes of these calls."""
 
     def attempt(
-        self,
-        execution: Execution,
-        call: Called,
-        number: int,
-        code: Callable[[], Awaitable[Any]],
-        workflows: Container[str],
-    ) -> Awaitable[Any]:
-        """Run one attempt of a step, by awaiting ``code()``."""
+        self, execution: Execution, call: Called, number: int, workflows: Container[str]
+    ) -> AbstractContextManager[None]:
+        """It is entered around one attempt of a step, in that step's own task or thread."""
 
     def close(self) -> None:
         """The engine has stopped, and its store is about to close."""

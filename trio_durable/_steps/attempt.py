@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import contextvars
-import inspect
 import logging
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
@@ -23,9 +22,9 @@ from .._records.journal import Called
 from .._records.requests import Checkpoint, Command, Publish
 from ..scheduling._gate import Seat
 from ..scheduling._policy import DEFAULT_PRIORITY
-from .loops import AsyncioCall, note_other_loop, run_on_asyncio
-from .steps import Steps, program_was_stopped
-from .threads import Thread
+from .loops import CANCELS, AsyncioCall, OnEnd, note_other_loop, run_on_asyncio, wait_for_call
+from .steps import Intercept, Steps, program_was_stopped
+from .threads import ThreadCall
 
 T = TypeVar("T")
 
@@ -49,7 +48,11 @@ class MissingDependency(BaseException):
 
 
 class Attempt:
-    """One try of a step, outside the turn. Only ``on_end`` turns it into a journal entry."""
+    """One try of a step, outside the turn. Only ``on_end`` turns it into a journal entry.
+
+    Its code runs in a trio task, an asyncio task or a thread, and needs no other. Only a ``def``
+    that gives something to await has a thread and a trio task both.
+    """
 
     # What came of it. One that hasn't ``started`` called none of the user's code.
     started = False
@@ -58,14 +61,15 @@ class Attempt:
     # Whether a cancel or a time limit stopped it.
     cut_short = False
     missing_dependency: str | None = None
-    # When its own timeout runs out. The scope's deadline is sooner only for a heartbeat.
-    timeout_at = math.inf
-    missed_heartbeat = False
+    # When its own timeout runs out, and when it is stopped, which is sooner only for a heartbeat.
+    timeout_at = deadline = math.inf
 
-    _scope: trio.CancelScope | AsyncioCall[None] | None = None
-    _thread: Thread | None = None
-    _cancelled = False
-    _over = False
+    # Whichever has it.
+    _runner: trio.CancelScope | AsyncioCall | ThreadCall | None = None
+    _thread: ThreadCall | None = None
+    # Set as it ends, for an `Intercept` that waits.
+    _ended: trio.Event | None = None
+    _refused = _stopped = _over = False
     # Its reports that wait for the disk. A slow store is no sign of a hung step, so the heartbeat
     # doesn't run while any does.
     _flushing: frozenset[trio.Event] = frozenset()
@@ -97,174 +101,196 @@ class Attempt:
         """Have it run soon."""
         host = self.steps.host
         context = host.contexts.fresh(self.execution.context)
-        if self._on_loop and self._loop == "asyncio" and host.is_guest:
-            self._scope = AsyncioCall(self._perform, self._asyncio_task_ended, context)
+        if host.intercept is None:
+            self._launch(context)
         else:
-            context.run(host.nursery.start_soon, self._in_trio_task)
+            context.run(host.nursery.start_soon, self._intercepted, host.intercept)
 
     def cancel(self) -> None:
         """Ask the code to stop or, if it hasn't started, keep it from starting."""
-        self._cancelled = True
-        if self._scope is not None:
-            self._scope.cancel()
+        self._stopped = True
+        if self._runner is not None:
+            self._runner.cancel()
 
     def abandon(self) -> None:
         """Cancel it, and don't wait for a thread, since its result can't be recorded."""
         self.cancel()
         self._wake_reports()
         if self._thread is not None:
+            self._thread.cancel()
             self._thread.abandon()
 
+    def _launch(self, context: contextvars.Context) -> None:
+        nursery = self.steps.host.nursery
+        if self._on_loop and self._loop == "asyncio":
+            self._runner = AsyncioCall(self._perform, self._judge, context)
+        elif self._on_loop:
+            context.run(nursery.start_soon, self._in_trio_task, self._perform)
+        elif is_async(self.fn.plain):
+            context.run(nursery.start_soon, self._in_trio_task, self._call_wrapper)
+        else:
+            self._runner = self._to_thread(self._in_thread, self._thread_returned, context)
+
     @trio.lowlevel.enable_ki_protection
-    async def _in_trio_task(self) -> None:
+    async def _intercepted(self, intercept: Intercept) -> None:
+        async def code() -> None:
+            self._launch(contextvars.copy_context())
+            await ended.wait()
+
+        self._ended = ended = trio.Event()
+        with trio.CancelScope(shield=True):
+            await intercept(self, code) if self._may_start() else self._end()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _in_trio_task(self, code: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         try:
-            with trio.CancelScope(shield=True) as self._scope:
+            with trio.CancelScope(shield=True) as scope:
+                self._runner = scope
+                if self._stopped:
+                    scope.cancel()
                 try:
-                    if not (self._on_loop or self._cancelled):
-                        self._thread = await self.steps.host.threads.reserve(self._priority)
-                    await self._perform()
+                    if self._priority < DEFAULT_PRIORITY and self._loop == "trio":
+                        # As a job of the scheduler does, but with no nursery of its own: trio
+                        # can't survive a step that leaves one open in that.
+                        gate, seat = self.steps.host.gate, Seat(self._priority)
+                        gate.arrive(seat)
+                        self.value = await gate.drive(seat, code())
+                    else:
+                        self.value = await code()
                 except BaseException as error:
-                    if pause := self._caught(error, trio.Cancelled):
-                        with trio.CancelScope(shield=True):
-                            await trio.sleep(pause)
-                self._end()
+                    self._stopped |= scope.cancel_called
+                    self._failed(error)
+                else:
+                    self._end()
         except RuntimeError:
             logger.exception(_LEFT_OPEN)
 
-    def _asyncio_task_ended(self, result: outcome.Outcome[None]) -> None:
-        if isinstance(result, outcome.Error) and (
-            pause := self._caught(result.error, asyncio.CancelledError)
-        ):
-            asyncio.get_running_loop().call_later(pause, self._end)
+    def _to_thread(
+        self, work: Callable[[], Any], on_end: OnEnd, context: contextvars.Context
+    ) -> ThreadCall:
+        threads = self.steps.host.threads
+        self._thread = ThreadCall(work, on_end, context, self.fn.name, self._priority, threads)
+        threads.submit(self._thread)
+        return self._thread
+
+    def _thread_returned(self, result: outcome.Outcome[Any]) -> None:
+        if isinstance(result, outcome.Value) and hasattr(result.value, "__await__"):
+            self._runner, rest = None, partial(self._await_on_its_loop, result.value)
+            self.steps.host.nursery.start_soon(self._in_trio_task, rest)
+        else:
+            self._judge(result)
+
+    def _judge(self, result: outcome.Outcome[Any]) -> None:
+        if isinstance(result, outcome.Error):
+            self._failed(result.error)
+        else:
+            self.value = result.unwrap()
+            self._end()
+
+    def _failed(self, error: BaseException) -> None:
+        self.failure = error
+        if self._on_loop and isinstance(error, Exception):
+            note_other_loop(error, self.call.name, self._loop)
+        if self._stopped and isinstance(error, CANCELS):
+            self.cut_short, self.failure = True, None
+        elif self._stopped and isinstance(error, BaseExceptionGroup):
+            cancels, rest = error.split(CANCELS)
+            if cancels is not None:
+                self.cut_short, self.failure = True, rest
+        if program_was_stopped(error):
+            # A supervisor signals a worker's processes one by one, and ours may be next.
+            end = partial(contextvars.copy_context().run, self._end)
+            self.steps.host.timers.set(end, trio.current_time() + _SIGNAL_SECONDS)
         else:
             self._end()
 
-    async def _perform(self) -> None:
-        fn, intercept = self.fn, self.steps.intercept
-        args, kwargs = self._decode(self.call.arguments)
-        if self._cancelled or not self.steps.may_start():
-            return
-        if fn.timeout is not None:
-            self.timeout_at = trio.current_time() + fn.timeout
-        if fn.timeout is not None or fn.heartbeat is not None:
-            self._reset_deadline()
-        if intercept is None:
-            self.value = await self._invoke(args, kwargs)
-        else:
-            self.value = await intercept(self, partial(self._invoke, args, kwargs))
-
-    def _caught(self, error: BaseException, cancel: type[BaseException]) -> float:
-        """Note how it failed, and give the seconds to wait before that is judged."""
-        assert self._scope is not None
-        self.failure = error
-        if self._scope.cancel_called and isinstance(error, cancel):
-            self.cut_short, self.failure = True, None
-        elif self._scope.cancel_called and isinstance(error, BaseExceptionGroup):
-            cancels, rest = error.split(cancel)
-            if cancels is not None:
-                self.cut_short, self.failure = True, rest
-        self.missed_heartbeat = self._scope.deadline < self.timeout_at
-        # A supervisor signals a worker's processes one by one, and ours may be next.
-        return _SIGNAL_SECONDS if program_was_stopped(error) else 0
-
     def _end(self) -> None:
-        self._scope, self._over = None, True
+        self._runner, self._thread, self._over = None, None, True
+        if self.deadline != math.inf:
+            self.steps.host.timers.drop(self.cancel)
         if self._flushing:
             self._wake_reports()
-        if self._thread is not None:
-            self._thread.give_back()
+        if self._ended is not None:
+            self._ended.set()
         try:
             self._on_end(self)
         except BaseException as error:
             self.steps.could_not_record(error)
 
+    def _start_clock(self) -> None:
+        if self.fn.timeout is not None:
+            self.timeout_at = trio.current_time() + self.fn.timeout
+        self._reset_deadline()
+
     def _reset_deadline(self) -> None:
-        # Once the scope is cancelled its deadline must stay, as that tells which limit ran out.
-        if (scope := self._scope) is not None and not scope.cancel_called:
-            heartbeat = self.fn.heartbeat
-            silence = math.inf if heartbeat is None or self._flushing else heartbeat
-            scope.deadline = min(self.timeout_at, trio.current_time() + silence)
+        scope = self._runner if isinstance(self._runner, trio.CancelScope) else None
+        # Once it is stopped its deadline must stay, as that tells which limit ran out.
+        if self._over or self._stopped or (scope is not None and scope.cancel_called):
+            return
+        self.deadline = self.timeout_at
+        if self.fn.heartbeat is not None and not self._flushing:
+            self.deadline = min(self.deadline, trio.current_time() + self.fn.heartbeat)
+        if scope is not None:
+            scope.deadline = self.deadline  # Which trio code can then see.
+        self.steps.host.timers.set(self.cancel, self.deadline if scope is None else math.inf)
 
     # Calling the user's code.
 
+    def _may_start(self) -> bool:
+        """A refusal is final, so that the code never runs without its hooks."""
+        self._refused = self._refused or self._stopped or not self.steps.may_start()
+        return not self._refused
+
     # Ctrl-C must be able to stop a step that hogs the event loop.
     @trio.lowlevel.disable_ki_protection
-    async def _invoke(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        fn, thread = self.fn, self._thread
-        if fn.role == "step with info":
-            args = (Info(self), *args)
-        call = partial(self._call_if_owner, args, kwargs)
-        if thread is None:
-            return await self._on_its_loop(partial(self._hooked_and_awaited, call))
-        if is_async(fn.plain):
-            with self._enter_hooks():
-                result = await self._call_wrapper(call, thread)
-                return await self._finish_on_its_loop(result)
-        return await self._finish_on_its_loop(await thread.run(lambda: self._hooked(call), fn.name))
-
-    def _call_if_owner(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Check once more, as the wait for a thread, a loop or a turn may take any time."""
-        self.started = not self._cancelled and self.steps.may_start()
-        if not self.started:
-            return None
-        if self.fn.caller is not None:
-            return self.fn.caller(Info(self), self.fn.plain, *args, **kwargs)
-        return self.fn.plain(*args, **kwargs)
-
-    async def _call_wrapper(self, call: Callable[[], Any], thread: Thread) -> Any:
-        """Call a ``def`` that wraps async code. What it sets in its context reaches that code."""
-        try:
-            result, context = await thread.run(
-                lambda: (call(), contextvars.copy_context()), self.fn.name
-            )
-        except RuntimeError as error:
-            error.add_note(
-                f"Step {self.call.name!r} has a plain `def` wrapper, which ran in a thread. If the "
-                "wrapper needs the event loop, make it `async def`, or give the step a loop="
-            )
-            raise
-        for variable, value in context.items():
-            variable.set(value)
-        return result
-
-    async def _on_its_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        try:
-            if self._loop == "asyncio":
-                there = isinstance(self._scope, AsyncioCall)
-                return await (work() if there else run_on_asyncio(work))
-            return await (self._in_turns(work) if self._priority < DEFAULT_PRIORITY else work())
-        except Exception as error:
-            note_other_loop(error, self.call.name, self._loop)
-            raise
-
-    @trio.lowlevel.enable_ki_protection
-    async def _in_turns(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        """Take turns as a job of the scheduler does, but in this task.
-
-        A job has a nursery of its own, and trio can't survive a step that leaves one open in it.
-        """
-
-        async def code() -> Any:
-            return await work()
-
-        gate, seat = self.steps.host.gate, Seat(self._priority)
-        gate.arrive(seat)
-        return await gate.drive(seat, code())
-
-    async def _finish_on_its_loop(self, result: Any) -> Any:
-        return await self._on_its_loop(lambda: result) if inspect.isawaitable(result) else result
-
-    def _hooked(self, call: Callable[[], Any]) -> Any:
+    async def _perform(self) -> Any:
         with self._enter_hooks():
-            return call()
-
-    async def _hooked_and_awaited(self, call: Callable[[], Any]) -> Any:
-        with self._enter_hooks():
-            result = call()
+            result = self._call()
             return await result if hasattr(result, "__await__") else result
 
+    def _in_thread(self) -> Any:
+        with self._enter_hooks():
+            return self._call()
+
+    def _call(self) -> Any:
+        fn = self.fn
+        args, kwargs = self._decode(self.call.arguments)
+        if fn.role == "step with info":
+            args = (Info(self), *args)
+        # The wait for a thread, a loop or a turn may have taken any time.
+        self.started = self._may_start()
+        if not self.started:
+            return None
+        if fn.timeout is not None or fn.heartbeat is not None:
+            self.steps.host.soon(self._start_clock)
+        if fn.caller is not None:
+            return fn.caller(Info(self), fn.plain, *args, **kwargs)
+        return fn.plain(*args, **kwargs)
+
+    @trio.lowlevel.disable_ki_protection
+    async def _call_wrapper(self) -> Any:
+        """Call a ``def`` that wraps async code. What it sets in its context reaches that code."""
+        with self._enter_hooks():
+            context = contextvars.copy_context()
+            try:
+                result = await wait_for_call(partial(self._to_thread, self._call, context=context))
+            except RuntimeError as error:
+                error.add_note(
+                    f"Step {self.call.name!r} has a plain `def` wrapper, which ran in a thread. If "
+                    "it needs the event loop, make it `async def`, or give the step a loop="
+                )
+                raise
+            for variable, value in context.items():
+                variable.set(value)
+            return await self._await_on_its_loop(result) if hasattr(result, "__await__") else result
+
+    @trio.lowlevel.disable_ki_protection
+    async def _await_on_its_loop(self, result: Awaitable[Any]) -> Any:
+        self._on_loop = True
+        return await (run_on_asyncio(lambda: result) if self._loop == "asyncio" else result)
+
     def _enter_hooks(self) -> contextlib.AbstractContextManager[object, None]:
-        if not (hooks := self.steps.host.around_step):
+        if not ((hooks := self.steps.hooks) and self._may_start()):
             return _NO_HOOKS
         stack: contextlib.ExitStack[None] = contextlib.ExitStack()
         with stack:
@@ -288,8 +314,8 @@ class Attempt:
 
     def check_cancelled(self) -> None:
         """On any thread, raise if a step that runs in a thread has been told to stop."""
-        if self._thread is not None and self._thread.cancelled is not None:
-            raise self._thread.cancelled.with_traceback(None)
+        if not self._on_loop and (self._stopped or (self._thread and self._thread.interrupted)):
+            raise asyncio.CancelledError
 
     async def report(self, command: Command, *, flush: bool) -> None:
         """Send the store a sign of life."""
@@ -320,7 +346,7 @@ class Attempt:
             self._reset_deadline()
         if in_vain:
             await trio.lowlevel.checkpoint()
-            raise trio.ClosedResourceError(_LET_GO) if self._cancelled else RuntimeError(_ENDED)
+            raise trio.ClosedResourceError(_LET_GO) if self._stopped else RuntimeError(_ENDED)
 
     def _wake_reports(self) -> None:
         """A report from a thread waits in a task that no cancel reaches."""

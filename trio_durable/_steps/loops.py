@@ -3,24 +3,23 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 import inspect
 import logging
-import math
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from types import FrameType
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import outcome
 import trio
 
 from .._errors import leaves
 from .._functions.function import Loop
-from .._portal import application_loop, host_loop, soon_in_asyncio, soon_in_trio
+from .._portal import application_loop, host_loop, soon_in_asyncio
+from .threads import ThreadCall
 
 T = TypeVar("T")
 
@@ -66,110 +65,109 @@ class LoopEnding(asyncio.CancelledError):
     """The application cancelled all of its loop's tasks, as `asyncio.run` does at its end."""
 
 
-class AsyncioCall(Generic[T]):
-    """``call()`` as an asyncio task. All but `cancel` happens on the thread of asyncio's loop.
+CANCELS = (trio.Cancelled, asyncio.CancelledError)
 
-    ``on_end`` is called there exactly once. Nothing that the call raises reaches the loop, not
-    even `SystemExit`, which would stop it. It is stopped as a `trio.CancelScope` is.
+OnEnd = Callable[[outcome.Outcome[Any]], None]
+
+
+class AsyncioCall:
+    """``call()`` as an asyncio task, for a trio run, on whose thread ``on_end`` is called once.
+
+    Nothing that the call raises reaches asyncio's loop, not even `SystemExit`, which would stop it.
     """
 
-    cancel_called = False
-    _deadline = math.inf
-    _timer: asyncio.TimerHandle | None = None
+    _cancelled = False
     # Set while the call is under way. asyncio itself holds its tasks only weakly.
     _task: asyncio.Task[None] | None = None
     _bystander: asyncio.Task[Any] | None = None
 
     def __init__(
-        self,
-        call: Callable[[], Awaitable[T]],
-        on_end: Callable[[outcome.Outcome[T]], None],
-        context: contextvars.Context,
+        self, call: Callable[[], Awaitable[Any]], on_end: OnEnd, context: contextvars.Context
     ) -> None:
-        self._application = application_loop.get()
-        self.loop = _get_shared_loop() if self._application is None else self._application.loop
+        self._application = application = application_loop.get()
+        self._loop = _get_shared_loop() if application is None else application.loop
         self._call = call
         self._on_end = on_end
-        soon_in_asyncio(self.loop, functools.partial(self._begin, context))
+        # A guest of the loop needs none, since it is on the same thread.
+        self._token = None
+        if application is not None and application.thread == threading.get_ident():
+            self._begin(context)
+        else:
+            self._token = trio.lowlevel.current_trio_token()
+            self._loop.call_soon_threadsafe(self._begin, context)
 
     def _begin(self, context: contextvars.Context) -> None:
         if self._application is not None:
             self._bystander = self._application.bystander()
         # Not `create_task`: an eager task factory would begin the step inside trio's own turn.
-        self._task = asyncio.Task(self._capture(), loop=self.loop, context=context)
+        self._task = asyncio.Task(self._capture(), loop=self._loop, context=context)
         self._task.add_done_callback(self._never_began, context=context)
-        if self.cancel_called:
-            self._task.cancel()
-
-    @property
-    def deadline(self) -> float:
-        """When it is cancelled, on trio's clock. Only a guest of asyncio's loop may set it."""
-        return self._deadline
-
-    @deadline.setter
-    def deadline(self, at: float) -> None:
-        if at == self._deadline:
-            return
-        if self._timer is not None:
-            self._timer.cancel()
-        self._deadline, delay = at, at - trio.current_time()
-        self._timer = None if at == math.inf else self.loop.call_later(delay, self._cancel)
 
     def cancel(self) -> None:
         """Cancel the task. Only the first request counts, so that its cleanup may await."""
-        soon_in_asyncio(self.loop, self._cancel)
-
-    def _cancel(self) -> None:
-        if not self.cancel_called and self._task is not None:
-            self._task.cancel()
-        self.cancel_called = True
+        if not self._cancelled:
+            self._cancelled = True
+            soon_in_asyncio(self._loop, lambda: self._task and self._task.cancel())
 
     async def _capture(self) -> None:
         assert self._task is not None
         self._task.remove_done_callback(self._never_began)
-        self._end(await outcome.acapture(self._call))
+        try:
+            value = await self._call()
+        except BaseException as error:
+            self._failed(error)
+        else:
+            self._end(outcome.Value(value))
 
     def _never_began(self, task: asyncio.Task[None]) -> None:
-        self._end(outcome.Error(asyncio.CancelledError()))
+        self._failed(asyncio.CancelledError())
 
-    def _end(self, result: outcome.Outcome[T]) -> None:
+    def _failed(self, error: BaseException) -> None:
         # Whatever the code made of that cancel, it is no failure of its own.
-        if isinstance(result, outcome.Error) and self._bystander and self._bystander.cancelling():
-            result = outcome.Error(LoopEnding())
-        if self._timer is not None:
-            self._timer.cancel()
+        ending = self._bystander is not None and self._bystander.cancelling()
+        self._end(outcome.Error(LoopEnding() if ending else error))
+
+    def _end(self, result: outcome.Outcome[Any]) -> None:
         on_end, self._task = self._on_end, None
         del self._call, self._on_end  # They may lead back here, which would be a cycle.
-        if not self.loop.is_closed():  # Or this is the collector, closing an abandoned task.
+        if self._token is not None:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(contextvars.copy_context().run, on_end, result)
+        elif not self._loop.is_closed():  # Or this is the collector, closing an abandoned task.
             on_end(result)
 
 
 @trio.lowlevel.enable_ki_protection
+async def wait_for_call(start: Callable[[OnEnd], AsyncioCall | ThreadCall]) -> Any:
+    """Give what a call gives. A cancel is passed on to it, and still waits for its end."""
+    await trio.lowlevel.checkpoint_if_cancelled()
+    ended = trio.Event()
+    results: list[outcome.Outcome[Any]] = []
+
+    def on_end(result: outcome.Outcome[Any]) -> None:
+        results.append(result)
+        ended.set()
+
+    call = start(on_end)
+    try:
+        await ended.wait()
+    except trio.Cancelled:
+        call.cancel()
+        with trio.CancelScope(shield=True):
+            await ended.wait()
+        if isinstance(getattr(results[0], "error", None), CANCELS):
+            raise
+    return results.pop().unwrap()
+
+
 async def run_on_asyncio(call: Callable[[], Awaitable[T]]) -> T:
     """Await ``call()`` in an asyncio task of its own, with a copy of this task's context.
 
     Cancellation cancels that task once, as asyncio does, and waits for it to end. Whatever else
     it raises is raised here, even `SystemExit` or a `CancelledError` that we didn't cause.
     """
-    await trio.lowlevel.checkpoint_if_cancelled()
-    token, ended = trio.lowlevel.current_trio_token(), trio.Event()
-    results: list[outcome.Outcome[T]] = []
-
-    def on_end(result: outcome.Outcome[T]) -> None:
-        results.append(result)
-        with contextlib.suppress(trio.RunFinishedError):
-            soon_in_trio(token, ended.set)
-
-    running = AsyncioCall(call, on_end, contextvars.copy_context())
-    try:
-        await ended.wait()
-    except trio.Cancelled:
-        running.cancel()
-        with trio.CancelScope(shield=True):
-            await ended.wait()
-        if isinstance(getattr(results[0], "error", None), asyncio.CancelledError):
-            raise
-    return results.pop().unwrap()
+    value: T = await wait_for_call(lambda end: AsyncioCall(call, end, contextvars.copy_context()))
+    return value
 
 
 def note_other_loop(error: Exception, step: str, loop: Loop) -> None:

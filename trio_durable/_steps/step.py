@@ -163,7 +163,7 @@ class Step(Pending):
         self._steps.run.effects.after_new_write(self._launch)
 
     def _timeout_error(self, attempt: Attempt) -> Exception:
-        if attempt.missed_heartbeat:
+        if attempt.deadline < attempt.timeout_at:
             return trio.TooSlowError(
                 f"step {self.call.name!r} neither checkpointed nor published within its heartbeat "
                 f"of {self._fn.heartbeat:g} s"

@@ -3,8 +3,10 @@
 import contextlib
 import inspect
 import logging
+import math
 import signal
 import subprocess
+import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Protocol
@@ -13,6 +15,7 @@ import attrs
 import trio
 
 from .._checks import shown
+from .._core.events import Action
 from .._core.run import Run
 from .._core.states import RunState
 from .._errors import leaves
@@ -26,6 +29,7 @@ from ..scheduling._gate import Gate
 from ..scheduling._policy import Policy
 from .contexts import Contexts
 from .threads import Threads
+from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
 
@@ -34,7 +38,7 @@ _LONG_WAIT_SECONDS = 10
 
 
 class AttemptView(Protocol):
-    """An attempt, as telemetry and the testing tools see it."""
+    """An attempt, as the testing tools see it."""
 
     execution: Execution
     call: Called
@@ -42,7 +46,7 @@ class AttemptView(Protocol):
     fn: Definition
 
 
-# It awaits its second argument for the result. Only `StepHost.intercept` is sure of a trio task.
+# The testing tools' way around each attempt, in a trio task. Awaiting the second argument runs it.
 Intercept = Callable[[AttemptView, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 # One of the user's `around_step`, which takes an `Info`.
@@ -78,7 +82,7 @@ class StepHost:
 
     # None only in a dry replay, which runs no step.
     store: Store | None = None
-    threads: Threads = attrs.Factory(lambda: Threads(None))
+    most_threads: int | None = None
     # Where trio steps below the default priority take turns, and leave room for all other tasks.
     gate: Gate = attrs.Factory(lambda: Gate(Policy()))
     # The event loop of an `async def` step that names none.
@@ -89,13 +93,15 @@ class StepHost:
     # Code to call in place of a step's own, in tests.
     replacements: Mapping[Definition, Definition] = attrs.Factory(dict)
     intercept: Intercept | None = None
-    # Whether asyncio steps run on the engine's own thread, where they need no trio task.
-    is_guest: bool = False
     # Whether this process has been told to stop, though its engine may not have begun to.
     signalled: Callable[[], bool] = lambda: False
     # Leaves the engine's block with an error that is no workflow's outcome.
     stop_process: Callable[[BaseException], None]
+    # For the time limits of attempts.
+    timers: Timers = attrs.Factory(lambda: Timers(trio.current_time, math.inf))
     nursery: trio.Nursery = attrs.field(init=False)
+    threads: Threads = attrs.field(init=False)
+    _thread: int = attrs.Factory(threading.get_ident)
     _until_closed: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
 
     @trio.lowlevel.enable_ki_protection
@@ -107,8 +113,14 @@ class StepHost:
         """
         with contextlib.suppress(ExceptionGroup):
             async with trio.open_nursery(strict_exception_groups=True) as self.nursery:
+                self.threads = Threads(self.most_threads, self.nursery, self.timers)
                 with self._until_closed:
-                    await trio.sleep_forever()
+                    await self.timers.serve()
+                self.threads.close()
+
+    def soon(self, action: Action) -> None:
+        """Have the engine's thread do something. On that thread, it is done at once."""
+        action() if threading.get_ident() == self._thread else self.threads.post(action)
 
     def close(self) -> None:
         """No more attempts will start."""
@@ -123,7 +135,7 @@ class Steps:
     ) -> None:
         self.host = host
         self.run = run
-        self.intercept = host.intercept
+        self.hooks = host.around_step
         self.codec = codec
         # The latest checkpoint of each open call, by its id.
         self.checkpoints: dict[str, bytes] = {}

@@ -16,10 +16,10 @@ from .._core.events import Action
 from .._errors import StoreError
 from .._records.execution import Execution
 from .._records.requests import Ack, Append, StartChild
+from .._steps.timers import Timers
 from .._stores.interface import Busy, CommitInDoubt
 from .._transitions.append import append
 from .precedence import Precedence
-from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Collection
 
+from .._steps.timers import Timers
 from ..scheduling._policy import DEFAULT_PRIORITY
-from .timers import Timers
 
 # How many executions a batch may claim, or start out of turn, and still be quick.
 FEW = 8

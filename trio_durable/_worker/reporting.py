@@ -1,15 +1,15 @@
 """What a worker says of its executions: to the log, to callers that wait, and to telemetry."""
 
 import logging
-from collections.abc import Awaitable, Callable, Container
-from typing import Any
+from collections.abc import Container
+from contextlib import AbstractContextManager
 
 from .._commit.watches import Watches
 from .._inspect.inspector import Observer
 from .._records.execution import Execution, Route
 from .._records.journal import Called, OutcomeKind, Settled
 from .._records.requests import Ack, Append, Block, Continue, Finish, SetAside, StartChild
-from .._steps.steps import AttemptView
+from .._steps.attempt import Info, attempt_of
 from .._values import describe_error
 from .._workflow.workflow import Workflow
 from .options import Options
@@ -94,20 +94,13 @@ class RunTelemetry:
         self._began_at = began_at
         self._workflows: set[str] = set()
         self._settled: list[tuple[Called, Settled]] = []
-        self._inner = workflow.steps.intercept
         workflow.entered = self._workflows
         workflow.calls.settled = self._settled
-        workflow.steps.intercept = self._attempt
+        workflow.steps.hooks = (self._around, *workflow.steps.hooks)
 
-    def _attempt(self, attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
-        inner = self._inner
-        return self._observer.attempt(
-            self._execution,
-            attempt.call,
-            attempt.number,
-            code if inner is None else lambda: inner(attempt, code),
-            self._workflows,
-        )
+    def _around(self, info: Info) -> AbstractContextManager[None]:
+        call = attempt_of(info).call
+        return self._observer.attempt(self._execution, call, info.attempt, self._workflows)
 
     def flushed(self, request: Append, ack: Ack) -> None:
         """An append is on the disk. Its outcomes are the oldest that haven't been reported."""

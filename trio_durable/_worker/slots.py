@@ -11,8 +11,8 @@ import trio
 
 from .._core.run import Run
 from .._records.execution import Execution
+from .._steps.timers import Timers
 from .._transitions.lifecycle import BLOCK_AFTER, SUSPECT_AFTER
-from .timers import Timers
 
 
 class SlotUser(Protocol):

@@ -12,6 +12,7 @@ from .._commit.writer import Batch
 from .._records import keys
 from .._records.execution import Execution
 from .._records.items import WorkerLoad
+from .._steps.timers import Timers
 from .._stores.interface import ORPHANS, WORK, Busy, CommitInDoubt, Unavailable
 from .._transitions import activity, schedules
 from .._transitions.schedules import UnusableTiming
@@ -20,7 +21,6 @@ from .._transitions.workers import own_profile
 from .options import Options
 from .precedence import FEW
 from .slots import Slots
-from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
 

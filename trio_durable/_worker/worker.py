@@ -14,13 +14,12 @@ from .._core.run import Run
 from .._core.states import CLAIM_MOVES, CLAIM_OVER, ClaimState, RunState, move
 from .._errors import StoreError
 from .._inspect.inspector import Observer
-from .._portal import host_loop
 from .._records import requests
 from .._records.deltas import Deltas
 from .._records.execution import Execution, Status
 from .._records.journal import Started
 from .._steps.steps import StepHost, Steps
-from .._steps.threads import Threads
+from .._steps.timers import Timers
 from .._stores.interface import Busy, Damaged, Reader, Unavailable
 from .._transitions import queries
 from .._transitions.sweep import Swept
@@ -32,7 +31,6 @@ from .precedence import Precedence
 from .reporting import Reporter, RunTelemetry
 from .slots import Lingering, Quarantine, Slots, Trial
 from .sweeper import Sweeper
-from .timers import Timers
 
 # A longer journal is read on a thread.
 _SHORT_JOURNAL = 32
@@ -68,10 +66,9 @@ class Worker:
         self.reporter = Reporter(batcher.watches, options)
         self.steps = StepHost(
             store=batcher.store,
-            is_guest=host_loop() is not None and options.intercept is None,
             contexts=options.contexts,
             around_step=options.around_step,
-            threads=Threads(options.threads),
+            most_threads=options.threads,
             loop=options.loop,
             find_dependency=options.dependencies.find,
             replacements=options.replacements,

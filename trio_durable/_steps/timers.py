@@ -1,4 +1,4 @@
-"""Actions that are due at times on the store's clock, all served by one task."""
+"""Actions that are due at times on one clock, all served by one task."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Timers:
         self._heap = TimerHeap()
         self._timers: dict[Action, Timer] = {}
         self._nap = trio.CancelScope()
-        # When the nap ends, on the store's clock. While the task is awake nothing is earlier.
+        # When the nap ends, on that clock. While the task is awake nothing is earlier.
         self._wakes_at = -math.inf
 
     def set(self, action: Action, at: float) -> None:
