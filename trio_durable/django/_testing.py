@@ -40,7 +40,8 @@ from .._records.execution import FINAL, Status
 from .._steps.attempt import Info
 from .._steps.loops import run_on_asyncio
 from .._stores.lmdb import LmdbStore
-from .._stores.lmdb.files import DATA, MARKER
+from .._stores.lmdb.faults import DATA
+from .._stores.lmdb.files import MARKER
 from .._worker.options import Options
 from ..testing._engine import Replacements, advance, options_for_tests
 from ..testing._time import VirtualTime

@@ -17,7 +17,7 @@ import mmap
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import lmdb
@@ -27,24 +27,11 @@ from ..._records.execution import FORMAT
 from .. import format3, upgrades
 from ..cipher import Cipher
 from ..interface import CommitInDoubt, Tickets, Unavailable
-from . import files, layout
-from .datafile import Room, configured_limit, find_damage, last_commit, with_reserve
-from .failures import damaged, explain, forked, too_new
-from .files import DATA, LOCK, MARKER
-from .locks import (
-    READER_SLOTS,
-    LockFile,
-    WriteLock,
-    WriteSemaphore,
-    close_private,
-    held_up,
-    is_range_locked,
-    locked,
-    open_private,
-    try_flock,
-    wait_until,
-)
-from .neighbours import PROCESSES, Presence
+from . import faults, files, layout, locks
+from .faults import DATA
+from .files import LOCK, MARKER
+from .locks import close_private, locked, open_private
+from .neighbours import PROCESS, Presence
 from .transaction import LmdbTransaction, WriteCache
 
 _logger = logging.getLogger("trio_durable")
@@ -55,6 +42,19 @@ _FORMAT_1_USER_BYTES = 2**61
 _RETAKE_SECONDS = 5.0
 # The wait for a lock that only rules out a rare race.
 _COURTESY_SECONDS = 1.0
+
+_LOCK_FILE_LOST = (
+    "Other processes have the store at {} open, but hold no lock on its file lock.mdb, so opening "
+    "it now could corrupt it. Either that file was deleted or replaced, or a process has read or "
+    "copied it, which drops its lock, and is now paused. Stop them all and open the store again; "
+    "nothing is lost."
+)
+_OTHER_NAMESPACE = (
+    "The store at {} is open in another PID namespace, such as another container. LMDB tells its "
+    "users apart by process id, so sharing it could lose data. Run this in that container (`docker "
+    "exec`), give both one namespace (`--pid=container:NAME` in Docker, `shareProcessNamespace` in "
+    "Kubernetes), or use a PostgreSQL store."
+)
 
 # Opening a data file twice would drop the process's locks on the lock file.
 _opened_by: dict[tuple[int, int], int] = {}
@@ -69,32 +69,31 @@ class Directory:
         self.path = path
         self._timeout = timeout
         # Tests keep many stores open, and a process has room for only about 100 full-size maps.
-        limit = configured_limit(default=2**36 if throwaway else 2**40)
+        limit = faults.configured_limit(default=2**36 if throwaway else 2**40)
         files.ensure_store(path, create=create, durable=not throwaway, timeout=timeout)
         files.read_marker(path)
-        with self._keeping_others_out(timeout), ExitStack() as stack:
+        with locked(path, timeout, "opening or upgrading it", MARKER), ExitStack() as stack:
             marked = files.read_marker(path)
             if marked < FORMAT and upgrade is None:
                 raise upgrades.needed(marked, store=f"the store at {path}")
-            self.identity = identity = _unopened_identity(path)
-            self._data_fd = open_private(path / DATA, os.O_RDWR)
-            stack.callback(close_private, self._data_fd)
-            self.write_lock = WriteLock(path)
+            self.identity, self._data_fd = _open_data(path, stack)
+            self.write_lock = locks.WriteLock(path)
             stack.callback(self.write_lock.close)
             if marked < FORMAT:
                 self._shut_out_older_releases(marked)
             try:
                 self._open(stack, limit, durable=not throwaway)
-            except Exception:
-                if marked < FORMAT:
-                    files.write_marker(path, marked)
+                if (found := _stored_format(self.env, path)) < FORMAT:
+                    if upgrade is None:
+                        raise upgrades.needed(found, store=f"the store at {path}")
+                    marked = found
+                    self._upgrade(found, upgrade)
+            except Exception as error:
+                if marked < FORMAT and not isinstance(error, CommitInDoubt):
+                    files.write_marker(path, marked)  # So that the older release can go on.
                 raise
-            if (found := _stored_format(self.env, path)) < FORMAT:
-                if upgrade is None:
-                    raise upgrades.needed(found, store=f"the store at {path}")
-                self._upgrade(found, upgrade)
-            _opened_by[identity] = os.getpid()
-            stack.callback(_opened_by.pop, identity)
+            _opened_by[self.identity] = os.getpid()
+            stack.callback(_opened_by.pop, self.identity)
             self._opened = stack.pop_all()
 
     @contextmanager
@@ -121,7 +120,7 @@ class Directory:
         """Free the slots of readers that were killed, and the pages that they keep from reuse."""
         # LMDB would take a process that has dropped its lock for dead, and reuse what it reads.
         with suppress(OSError, ValueError):
-            others = self.presence.others(PROCESSES)
+            others = self.presence.others(PROCESS)
             if all(self._lock_file.is_locked(int(pid)) for pid in others):
                 self.env.reader_check()
 
@@ -131,35 +130,29 @@ class Directory:
             # LMDB's last user removes its semaphores, which would fail a process that is just
             # opening. That loses nothing, so it isn't worth a long wait.
             with suppress(OSError, Unavailable):
-                stack.enter_context(self._keeping_others_out(_COURTESY_SECONDS))
+                stack.enter_context(locked(self.path, _COURTESY_SECONDS, "opening it", MARKER))
             self._opened.close()
 
     def _take_write_lock(self) -> None:
         try:
             if self.write_lock.acquire(self._timeout):
                 return
-            others = ", ".join(sorted(self.presence.others(PROCESSES))) or "none found"
+            others = ", ".join(sorted(self.presence.others(PROCESS))) or "none found"
         except OSError as error:
-            raise explain(self.path, error) from error
+            raise faults.explain(self.path, error) from error
         activity = f"in the middle of a write (ids of the store's other processes: {others})"
-        raise held_up(self.path, self._timeout, activity)
-
-    def _keeping_others_out(self, seconds: float) -> AbstractContextManager[None]:
-        refusal = held_up(self.path, seconds, "opening or upgrading it")
-        return locked(self.path / MARKER, seconds, refusal)
+        raise locks.held_up(self.path, self._timeout, activity)
 
     def _shut_out_older_releases(self, marked: int) -> None:
         """Wait for their processes to leave, and write the marker that makes them refuse."""
-        self._check_data(in_use=True)
+        faults.check_data(self.path, self._data_fd, in_use=True)
 
         def try_to_shut_out() -> bool:
             # Format 1 opens and closes under the directory's lock, so don't keep it in between.
-            refusal = held_up(self.path, self._timeout, "opening it with an older release")
-            with locked(self.path, self._timeout, refusal):
+            with locked(self.path, self._timeout, "opening it with an older release"):
                 if _is_open_in_any_release(self._data_fd):
                     return False
-                self._check_data(in_use=False)
-                self._check_signature()
+                _check_alone(self.path, self._data_fd)
                 files.write_marker(self.path, FORMAT)
                 return True
 
@@ -171,7 +164,7 @@ class Directory:
             self.path,
             self._timeout,
         )
-        if not wait_until(try_to_shut_out, self._timeout):
+        if not locks.wait_until(try_to_shut_out, self._timeout):
             raise StoreError(
                 f"The store at {self.path} is in format {marked}, and can't be upgraded to "
                 f"{FORMAT} while an older release of trio-durable has it open. Stop all its "
@@ -179,36 +172,25 @@ class Directory:
             )
 
     def _upgrade(self, found: int, cipher: Cipher) -> None:
-        """If it fails, the marker is put back, so that the older release can go on."""
-        path = self.path
-        try:
-            # A full store too must have room for a copy of each page, and for what is added.
-            room = 3 * os.fstat(self._data_fd).st_size
-            self.env.set_mapsize(max(self.env.info()["map_size"], room - room % mmap.PAGESIZE))
-            with self.write_transaction() as txn:
-                _regroup_records(txn)
-                # No process has data of an older format open by now, so every worker is dead.
-                view = LmdbTransaction(
-                    txn, path, time.time(), Tickets(), WriteCache(), lambda _: False
-                )
-                upgrades.upgrade(
-                    view, found, cipher=cipher, spill=view.spill, store=f"the store at {path}"
-                )
-                view.flush()
-                txn.put(layout.SIGNATURE, layout.signature(FORMAT))
-        except CommitInDoubt:
-            raise
-        except Exception:
-            files.write_marker(path, found)
-            raise
+        # A full store too must have room for a copy of each page, and for what is added.
+        room = 3 * os.fstat(self._data_fd).st_size
+        self.env.set_mapsize(max(self.env.info()["map_size"], room - room % mmap.PAGESIZE))
+        with self.write_transaction() as txn:
+            _regroup_records(txn)
+            # No process has data of an older format open by now, so every worker is dead.
+            view = LmdbTransaction(
+                txn, self.path, time.time(), Tickets(), WriteCache(), lambda _: False
+            )
+            name = f"the store at {self.path}"
+            upgrades.upgrade(view, found, cipher=cipher, spill=view.spill, store=name)
+            view.flush()
+            txn.put(layout.SIGNATURE, layout.signature(FORMAT))
 
     def _open(self, stack: ExitStack, limit: int, *, durable: bool) -> None:
-        in_use = _is_open_elsewhere(self._data_fd)
-        self._check_data(in_use=in_use)
-        shared = self._join_other_users() if in_use else None
+        shared = self._join_other_users() if _is_open_elsewhere(self._data_fd) else None
         if shared is None:
-            self._check_signature()
-        lock_file = self._lock_file = shared or LockFile(self.path / LOCK, create=True)
+            _check_alone(self.path, self._data_fd)
+        lock_file = self._lock_file = shared or locks.LockFile(self.path / LOCK, create=True)
         stack.callback(lock_file.close)
         if durable and shared is None:
             lock_file.fill()
@@ -218,8 +200,8 @@ class Directory:
         try:
             self.env = lmdb.Environment(
                 str(self.path),
-                map_size=with_reserve(limit),
-                max_readers=READER_SLOTS,
+                map_size=faults.with_reserve(limit),
+                max_readers=locks.READER_SLOTS,
                 sync=durable,
                 create=False,
                 mode=0o600,
@@ -229,46 +211,37 @@ class Directory:
                 self.write_lock.release()
         stack.callback(self.env.close)
         fcntl.flock(self._data_fd, fcntl.LOCK_SH)
-        self._semaphore = WriteSemaphore.find(lock_file.fd, self._data_fd)
+        self._semaphore = locks.WriteSemaphore.find(lock_file.fd, self._data_fd)
         if self._semaphore is not None:
             stack.callback(self._semaphore.close)
-        self.room = Room(self.env, self._data_fd, limit, on_disk=durable)
+        self.room = faults.Room(self.env, self._data_fd, limit, on_disk=durable)
         self.presence = Presence(self.path, self._data_fd, lock_file)
         stack.callback(self.presence.close)
-        self.presence.hold(PROCESSES, str(os.getpid()))
+        self.presence.hold(f"{PROCESS}{os.getpid()}")
         self.clear_dead_readers()
         self.env.begin().abort()
         lock_file.pin()
 
-    def _check_data(self, *, in_use: bool) -> None:
-        if damage := find_damage(self._data_fd, in_use=in_use):
-            raise damaged(self.path, f"{DATA} {damage}")
-
-    def _check_signature(self) -> None:
-        """Only while nobody has the store open, since it reads without LMDB's locks."""
-        with files.open_alone(self.path, readonly=True) as env:
-            _stored_format(env, self.path)
-
-    def _join_other_users(self) -> LockFile | None:
+    def _join_other_users(self) -> locks.LockFile | None:
         """The lock file, if it is safe to share with its users. None if they have all gone."""
+        faults.check_data(self.path, self._data_fd, in_use=True)
         with ExitStack() as undo:
             lock_file = None
             with suppress(FileNotFoundError):
-                lock_file = LockFile(self.path / LOCK, create=False)
+                lock_file = locks.LockFile(self.path / LOCK, create=False)
                 undo.callback(lock_file.close)
 
             def is_settled() -> bool:
                 # A dying process loses its locks on the two files a moment apart.
-                return bool(lock_file and lock_file.has_users()) or not _is_open_elsewhere(
-                    self._data_fd
-                )
+                has_users = lock_file is not None and lock_file.has_users()
+                return has_users or not _is_open_elsewhere(self._data_fd)
 
-            if not wait_until(is_settled, min(self._timeout, _RETAKE_SECONDS)):
-                raise _lock_file_lost(self.path)
+            if not locks.wait_until(is_settled, min(self._timeout, _RETAKE_SECONDS)):
+                raise StoreError(_LOCK_FILE_LOST.format(self.path))
             if lock_file is None or not _is_open_elsewhere(self._data_fd):
                 return None
             if lock_file.has_user_in_other_namespace():
-                raise _other_namespace(self.path)
+                raise StoreError(_OTHER_NAMESPACE.format(self.path))
             undo.pop_all()
             return lock_file
 
@@ -290,28 +263,25 @@ class Directory:
         try:
             with suppress(lmdb.ReadersFullError):
                 self.env.begin().abort()
-            return last_commit(self._data_fd) == number
+            return faults.last_commit(self._data_fd) == number
         except (lmdb.PanicError, OSError):
             return True
 
 
 def back_up_older(path: Path, found: int, destination: Path, timeout: float) -> None:
     """Copy a store of an older format as it is. Its users lock otherwise, so there may be none."""
-    refusal = held_up(path, timeout, "opening it or writing to it")
     with ExitStack() as stack:
-        stack.enter_context(locked(path / MARKER, timeout, refusal))
-        stack.enter_context(locked(path, timeout, refusal))
-        _unopened_identity(path)
-        stack.callback(close_private, data_fd := open_private(path / DATA, os.O_RDWR))
+        for file in MARKER, "":
+            stack.enter_context(locked(path, timeout, "opening it or writing to it", file))
+        _, data_fd = _open_data(path, stack)
         if _is_open_in_any_release(data_fd):
             raise StoreError(
                 f"The store at {path} is in format {found}, and an older release has it open. "
                 "Back it up with that release, or stop its workers and clients first."
             )
-        if damage := find_damage(data_fd, in_use=False):
-            raise damaged(path, f"{DATA} {damage}")
+        stored = _check_alone(path, data_fd)
         with files.open_alone(path, readonly=True) as env:
-            files.back_up(env, _stored_format(env, path), destination, timeout)
+            files.back_up(env, stored, destination, timeout)
 
 
 def _regroup_records(txn: "lmdb.Transaction[bytes]") -> None:
@@ -322,53 +292,43 @@ def _regroup_records(txn: "lmdb.Transaction[bytes]") -> None:
         start = key + b"\0"
 
 
+def _check_alone(path: Path, data_fd: int) -> int:
+    """Check the data, and give its format. It reads without LMDB's locks, so nobody may have it."""
+    faults.check_data(path, data_fd, in_use=False)
+    with files.open_alone(path, readonly=True) as env:
+        return _stored_format(env, path)
+
+
 def _stored_format(env: lmdb.Environment, path: Path) -> int:
     """The format of the data, if this release can use it."""
     with env.begin() as txn:
         found = layout.format_in(txn.get(layout.SIGNATURE))
     if found is None:
-        raise damaged(path, f"{DATA} is overwritten or another application's")
+        raise faults.damaged(path, f"{DATA} is overwritten or another application's")
     if found > FORMAT:
-        raise too_new(path, found)
+        raise faults.too_new(path, found)
     return found
 
 
 def _is_open_elsewhere(data_fd: int) -> bool:
     """Only ask with the marker locked, and before this process becomes a user."""
-    is_alone = try_flock(data_fd)
+    is_alone = locks.try_flock(data_fd)
     fcntl.flock(data_fd, fcntl.LOCK_UN)
     return not is_alone
 
 
 def _is_open_in_any_release(data_fd: int) -> bool:
-    return _is_open_elsewhere(data_fd) or is_range_locked(data_fd, 0, _FORMAT_1_USER_BYTES)
+    return _is_open_elsewhere(data_fd) or locks.is_range_locked(data_fd, 0, _FORMAT_1_USER_BYTES)
 
 
-def _unopened_identity(path: Path) -> tuple[int, int]:
-    """The identity of the data file, unless it can't be opened or this process has it open."""
+def _open_data(path: Path, stack: ExitStack) -> tuple[tuple[int, int], int]:
+    """The identity of the data file and a descriptor of it, unless this process has it open."""
     files.require_usable_files(path)
     status = (path / DATA).stat()
     identity = (status.st_dev, status.st_ino)
     if _opened_by.get(identity) == os.getpid():
         raise StoreError(f"The store at {path} is already open in this process. Share that one.")
     if identity in _opened_by:
-        raise forked(path)
-    return identity
-
-
-def _lock_file_lost(path: Path) -> StoreError:
-    return StoreError(
-        f"Other processes have the store at {path} open, but hold no lock on its file {LOCK}, so "
-        "opening it now could corrupt it. Either that file was deleted or replaced, or a process "
-        "has read or copied it, which drops its lock, and is now paused. Stop them all and open "
-        "the store again; nothing is lost."
-    )
-
-
-def _other_namespace(path: Path) -> StoreError:
-    return StoreError(
-        f"The store at {path} is open in another PID namespace, such as another container. LMDB "
-        "tells its users apart by process id, so sharing it could lose data. Run this in that "
-        "container (`docker exec`), give both one namespace (`--pid=container:NAME` in Docker, "
-        "`shareProcessNamespace` in Kubernetes), or use a PostgreSQL store."
-    )
+        raise faults.forked(path)
+    stack.callback(close_private, fd := open_private(path / DATA, os.O_RDWR))
+    return identity, fd

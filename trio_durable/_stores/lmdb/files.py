@@ -4,7 +4,9 @@ import fcntl
 import mmap
 import os
 import re
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 import lmdb
@@ -12,12 +14,12 @@ import lmdb
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
 from . import layout
-from .failures import damaged, too_new
-from .locks import held_up, locked
+from .faults import DATA, damaged, too_new
+from .locks import locked
 
-DATA = "data.mdb"
 LOCK = "lock.mdb"
 MARKER = "format"
+_MARKER_TEXT = b"trio-durable %d\n"
 # The marker's name until the data file is whole. Only an unfinished creation may be started over.
 _CREATING = "format.creating"
 _COPYING = "format.copying"
@@ -58,36 +60,29 @@ def data_identity(path: Path) -> tuple[int, int] | None:
 
 def ensure_store(path: Path, *, create: bool, durable: bool, timeout: float) -> None:
     """Make sure that a directory has a marker, by making a store there if need be."""
-    if not path.exists():
-        if not create:
-            raise _no_store(path)
+    if create or path.exists():
         _make_directory(path, durable)
-    _require_writable_directory(path)
-    if (path / MARKER).exists():
-        return
-    with locked(path, timeout, held_up(path, timeout, "creating it or backing up into it")):
-        if not (path / MARKER).exists():
+        if (path / MARKER).exists():
+            return
+        with locked(path, timeout, "creating it or backing up into it"):
+            if (path / MARKER).exists():
+                return
             _require_vacant(path)
-            if not create:
-                raise _no_store(path)
-            _create(path, durable)
+            if create:
+                return _create(path, durable)
+    raise StoreError(f"There is no store at {path}. Check the path, or open an engine there first.")
 
 
 def back_up(env: lmdb.Environment, format: int, destination: Path, timeout: float) -> None:
     """Write one snapshot as a store in a new or empty directory."""
-    if not destination.exists():
-        _make_directory(destination, durable=True)
-    _require_writable_directory(destination)
-    refusal = held_up(destination, timeout, "writing in that directory")
-    with locked(destination, timeout, refusal), ExitStack() as undo:
+    _make_directory(destination, durable=True)
+    with locked(destination, timeout, "writing in that directory"), ExitStack() as undo:
         if _contents(destination):
             raise StoreError(f"{destination} is not empty. Back up into a new or empty directory.")
         undo.callback((destination / _COPYING).unlink, missing_ok=True)
         undo.callback((destination / DATA).unlink, missing_ok=True)
-        _begin(destination, _COPYING, format, durable=True)
-        with open_alone(destination, readonly=False) as copy:
+        with _drafting(destination, _COPYING, format, durable=True) as copy:
             _copy_items(env, copy)
-        _finish(destination, _COPYING, durable=True)
         undo.pop_all()
 
 
@@ -123,7 +118,7 @@ def read_marker(path: Path) -> int:
 def write_marker(path: Path, format: int) -> None:
     """Change the marker in place, since it bears a lock. One short write is whole or absent."""
     with open(path / MARKER, "r+b", buffering=0) as file:
-        file.write(_marker_text(format))
+        file.write(_MARKER_TEXT % format)
         file.truncate()
     _sync(path / MARKER)
 
@@ -160,38 +155,44 @@ def _copy_items(source: lmdb.Environment, copy: lmdb.Environment) -> None:
 def _create(path: Path, durable: bool) -> None:
     for name in (DATA, LOCK):
         (path / name).unlink(missing_ok=True)
-    _begin(path, _CREATING, FORMAT, durable)
-    counts = layout.pack_counts({})
-    with open_alone(path, readonly=False) as env, env.begin(write=True) as txn:
+    with _drafting(path, _CREATING, FORMAT, durable) as env, env.begin(write=True) as txn:
         txn.put(layout.SIGNATURE, layout.signature(FORMAT))
-        txn.put(layout.COUNTS, layout.seal(layout.COUNTS, counts))
-    _finish(path, _CREATING, durable)
+        txn.put(layout.COUNTS, layout.seal(layout.COUNTS, layout.pack_counts({})))
 
 
-def _marker_text(format: int) -> bytes:
-    return b"trio-durable %d\n" % format
+@contextmanager
+def _drafting(path: Path, draft: str, format: int, durable: bool) -> Iterator[lmdb.Environment]:
+    """A new database to fill. The marker has the name ``draft`` until that is whole on the disk."""
+    # A mounted volume may be writable without being ours. The files are private either way.
+    with suppress(PermissionError):
+        path.chmod(0o700)
+    (path / draft).touch(0o600)
+    (path / draft).write_bytes(_MARKER_TEXT % format)
+    if durable:
+        _sync(path / draft, path)
+    with open_alone(path, readonly=False) as env:
+        yield env
+    if durable:
+        _sync(path / DATA, path)
+    (path / draft).rename(path / MARKER)
+    if durable:
+        _sync(path)
+        # A parent that can't be listed can't be flushed, and was not made by us.
+        with suppress(PermissionError):
+            _sync(path.parent)
 
 
-def _no_store(path: Path) -> StoreError:
-    return StoreError(
-        f"There is no store at {path}. Check the path, or open an engine there first."
-    )
-
-
-def _for_owner(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        # On macOS, fsync leaves the data in the drive's cache.
-        if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
-            fcntl.fcntl(fd, full_flush)
-        else:
-            os.fsync(fd)
-    finally:
-        os.close(fd)
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            # On macOS, fsync leaves the data in the drive's cache.
+            if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
+                fcntl.fcntl(fd, full_flush)
+            else:
+                os.fsync(fd)
+        finally:
+            os.close(fd)
 
 
 def _require_writable(path: Path) -> None:
@@ -203,21 +204,20 @@ def _require_writable(path: Path) -> None:
         )
 
 
-def _require_writable_directory(path: Path) -> None:
-    if not path.is_dir():
-        raise StoreError(
-            f"{path} is a file, not a directory. A store is a directory, so name one instead."
-        )
-    _require_writable(path)
-
-
 def _make_directory(path: Path, durable: bool) -> None:
-    base = next(parent for parent in path.parents if parent.exists())
-    _require_writable_directory(base)
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    """Make sure that there is a directory in which this user may write."""
+    missing = list(takewhile(lambda each: not each.exists(), [path, *path.parents]))
+    base = missing[-1].parent if missing else path
+    if not base.is_dir():
+        raise StoreError(
+            f"{base} is a file, not a directory. A store is a directory, so name one instead."
+        )
+    _require_writable(base)
+    if missing:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _require_writable(path)
     if durable:
-        for parent in path.parents[1 : path.parents.index(base) + 1]:
-            _sync(parent)
+        _sync(*(each.parent for each in missing[1:]))
 
 
 def _contents(path: Path) -> set[str]:
@@ -243,26 +243,3 @@ def _something_else(path: Path, example: str) -> StoreError:
         f"{path} is not a store and is not empty: it holds other files, such as {example!r}. "
         "Choose a new or empty directory."
     )
-
-
-def _begin(path: Path, draft: str, format: int, durable: bool) -> None:
-    # A mounted volume may be writable without being ours. The files are private either way.
-    with suppress(PermissionError):
-        path.chmod(0o700)
-    with open(path / draft, "wb", opener=_for_owner) as file:
-        file.write(_marker_text(format))
-    if durable:
-        _sync(path / draft)
-        _sync(path)
-
-
-def _finish(path: Path, draft: str, durable: bool) -> None:
-    if durable:
-        _sync(path / DATA)
-        _sync(path)
-    (path / draft).rename(path / MARKER)
-    if durable:
-        _sync(path)
-        # A parent that can't be listed can't be flushed, and was not made by us.
-        with suppress(PermissionError):
-            _sync(path.parent)

@@ -7,7 +7,6 @@ import struct
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import blake2b
-from operator import itemgetter
 from zlib import crc32
 
 from ..._records.execution import Execution, Route, Status
@@ -20,20 +19,10 @@ OWNED = b"o"
 QUEUE = b"q"
 
 # A status is stored as its place here, so a new one goes last.
-_STATUSES = (
-    "queued",
-    "running",
-    "suspended",
-    "blocked",
-    "resolved",
-    "rejected",
-    "cancelled",
-    "paused",
-)
-BY_STATUS = dict(sorted(((it, b"s%d" % _STATUSES.index(it)) for it in Status), key=itemgetter(1)))
+_STATUSES = "queued running suspended blocked resolved rejected cancelled paused"
+BY_STATUS = {Status(name): b"s%d" % number for number, name in enumerate(_STATUSES.split())}
 _STATUS_BY_PREFIX = {prefix: status for status, prefix in BY_STATUS.items()}
 
-SERIAL_BYTES = 12
 _COUNT = struct.Struct(">Q")
 _PLACE = struct.Struct(">BQ")
 
@@ -104,19 +93,9 @@ def queue_key(execution: Execution) -> bytes:
     return route_prefix(execution.route) + place + execution.id.encode()
 
 
-def ticket_in(key: bytes) -> int:
-    """The ticket in a queue key."""
-    return int.from_bytes(key[PRIORITY_END:TICKET_END])
-
-
 def owner_prefix(worker: str) -> bytes:
     """The prefix of the executions that a worker owns."""
     return OWNED + worker.encode() + b"\0"
-
-
-def owner_of(key: bytes) -> str:
-    """The worker named in a key under `OWNED`."""
-    return key[len(OWNED) :].partition(b"\0")[0].decode(errors="replace")
 
 
 def status_of(listing: bytes) -> Status:

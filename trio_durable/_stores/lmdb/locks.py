@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ..._backoff import Backoff
 from ..interface import Unavailable
-from .datafile import last_commit
+from .faults import last_commit
 
 READER_SLOTS = 4096
 FREE_BYTES = 2**32
@@ -99,12 +99,12 @@ def held_up(store: Path, seconds: float, activity: str) -> Unavailable:
 
 
 @contextmanager
-def locked(path: Path, seconds: float, refusal: Unavailable) -> Iterator[None]:
-    """Hold the lock on a file or directory, or raise ``refusal`` if it isn't free in time."""
-    fd = open_private(path, os.O_RDONLY)
+def locked(store: Path, seconds: float, activity: str, file: str = "") -> Iterator[None]:
+    """Hold the lock on a directory, or on a file in it. If another keeps it, raise `held_up`."""
+    fd = open_private(store / file, os.O_RDONLY)
     try:
         if not wait_until(lambda: try_flock(fd), seconds):
-            raise refusal
+            raise held_up(store, seconds, activity)
         yield
     finally:
         close_private(fd)
@@ -259,15 +259,15 @@ class LockFile:
         Call it after LMDB's first read, which wants the byte of the process id to itself.
         """
         self.retake()
-        if sys.platform == "linux":
-            for byte in (0, os.getpid()):
-                self._set_pin(fcntl.F_RDLCK, byte, 1)
+        for byte in (0, os.getpid()):
+            self._set_pin(fcntl.F_RDLCK, byte, 1)
 
     def _set_pin(self, kind: int, start: int, length: int) -> None:
-        # Some sandboxes lack these locks, which leaves them as well off as macOS.
-        with suppress(OSError):
-            request = _LINUX_FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, request)
+        if sys.platform == "linux":
+            # Some sandboxes lack these locks, which leaves them as well off as macOS.
+            with suppress(OSError):
+                request = _LINUX_FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
+                fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, request)
 
     def lock(self, byte: int) -> None:
         """Lock a byte exclusively, without waiting."""
@@ -283,9 +283,8 @@ class LockFile:
 
     def close(self) -> None:
         """Close the descriptor, which drops all of this process's locks on the file."""
-        if sys.platform == "linux":
-            # A child that is between fork and exec shares the pins, so closing isn't enough.
-            self._set_pin(fcntl.F_UNLCK, 0, _USER_BYTES)
+        # A child that is between fork and exec shares the pins, so closing isn't enough.
+        self._set_pin(fcntl.F_UNLCK, 0, _USER_BYTES)
         fd, self.fd = self.fd, -1
         close_private(fd)
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from ..._errors import StoreError
 from ..interface import ORPHANS
-from .files import DATA
+from .faults import DATA
 from .locks import FREE_BYTES, LockFile, close_private, open_private, try_flock, wait_until
 
 _logger = logging.getLogger("trio_durable")
@@ -27,9 +27,9 @@ _logger = logging.getLogger("trio_durable")
 _PRESENCE = "presence"
 _LISTENERS = "listeners"
 
-# Groups of names. A process is named by its id.
-PROCESSES = "process"
-WORKERS = "worker"
+# What a name begins with. A process's ends with its id.
+PROCESS = "process."
+WORKER = "worker."
 
 _HOLD_SECONDS = 5
 _WATCH_SECONDS = 0.15
@@ -48,7 +48,7 @@ class Presence:
     """
 
     def __init__(self, store: Path, data_fd: int, lock_file: LockFile) -> None:
-        self._store = store
+        self.store = store
         self._folder = store / _PRESENCE
         self._data_fd = data_fd
         self._lock_file = lock_file
@@ -58,11 +58,10 @@ class Presence:
 
     def is_in_place(self) -> bool:
         """Whether the path still leads to this store. A deleted one must leave no litter there."""
-        return _leads_to(self._store / DATA, self._data_fd)
+        return _leads_to(self.store / DATA, self._data_fd)
 
-    def hold(self, group: str, name: str) -> None:
-        """Keep a name alive in a group."""
-        entry = f"{group}.{name}"
+    def hold(self, entry: str) -> None:
+        """Keep a name alive."""
         with self._changing:
             # Another process may be removing the new file, having taken it for a dead one.
             if not wait_until(lambda: self._make(entry), _HOLD_SECONDS):
@@ -70,29 +69,48 @@ class Presence:
             with suppress(BlockingIOError, PermissionError):
                 self._lock_file.lock(_byte(entry))
 
-    def release(self, group: str, name: str) -> None:
+    def release(self, entry: str) -> None:
         """Let a name of this process die."""
-        self._release(f"{group}.{name}")
+        with self._changing:
+            if (fd := self._held.pop(entry, None)) is None:
+                return
+            with suppress(OSError):
+                self._lock_file.unlock(_byte(entry))
+                if _leads_to(self._folder / entry, fd):
+                    (self._folder / entry).unlink()
+            close_private(fd)
 
-    def is_held(self, group: str, name: str) -> bool:
+    def is_held(self, entry: str) -> bool:
         """Whether a live process, this one included, holds a name."""
-        if not (name.isascii() and name.isalnum()):
+        if not (entry.isascii() and entry.partition(".")[2].isalnum()):
             return False
-        entry = f"{group}.{name}"
         # Asking about a byte unlocks it, so it must not become this process's meanwhile.
         with self._changing:
-            if entry in self._held:
-                return True
-            return self._probe(entry) or self._lock_file.is_locked(_byte(entry))
+            return (
+                entry in self._held or self._probe(entry) or self._lock_file.is_locked(_byte(entry))
+            )
 
     def others(self, group: str) -> set[str]:
-        """The names that other processes hold in a group. The files of dead ones are removed."""
+        """What follows ``group`` in the names that others hold. Dead ones' files are removed."""
         try:
             entries = set(os.listdir(self._folder)).difference(self._held.copy())
         except FileNotFoundError:
             return set()
-        names = (entry.partition(".")[2] for entry in entries if entry.startswith(f"{group}."))
-        return {name for name in names if self.is_held(group, name)}
+        return {it[len(group) :] for it in entries if it.startswith(group) and self.is_held(it)}
+
+    def listeners(self) -> list[str]:
+        """Remove the FIFOs of dead processes, and give the paths of the other processes'."""
+        live = []
+        with suppress(OSError), os.scandir(self.store / _LISTENERS) as entries:
+            for entry in entries:
+                with suppress(OSError):
+                    if not stat.S_ISFIFO(entry.stat(follow_symlinks=False).st_mode):
+                        continue
+                    if not self.is_held(PROCESS + entry.name):
+                        os.unlink(entry)
+                    elif entry.name != str(os.getpid()):
+                        live.append(entry.path)
+        return live
 
     def repair(self) -> None:
         """Take again whatever locks this process has lost, LMDB's included."""
@@ -112,14 +130,14 @@ class Presence:
     def close(self) -> None:
         """Let all of this process's names die."""
         for entry in list(self._held):
-            self._release(entry)
+            self.release(entry)
 
     def _make(self, entry: str) -> bool:
         """Try to create and lock a name's file."""
         path = self._folder / entry
         with suppress(FileExistsError):
             self._folder.mkdir(mode=0o700)
-            _copy_access(self._store.stat(), self._folder)
+            _copy_access(self.store.stat(), self._folder)
         fd = open_private(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW)
         if not (try_flock(fd) and _leads_to(path, fd)):
             close_private(fd)
@@ -145,16 +163,6 @@ class Presence:
         finally:
             close_private(fd)
 
-    def _release(self, entry: str) -> None:
-        with self._changing:
-            if (fd := self._held.pop(entry, None)) is None:
-                return
-            with suppress(OSError):
-                self._lock_file.unlock(_byte(entry))
-                if _leads_to(self._folder / entry, fd):
-                    (self._folder / entry).unlink()
-            close_private(fd)
-
 
 def _byte(entry: str) -> int:
     return FREE_BYTES + (int.from_bytes(blake2b(entry.encode(), digest_size=8).digest()) >> 2)
@@ -174,57 +182,48 @@ def _copy_access(model: os.stat_result, target: Path | int) -> None:
         os.chown(target, model.st_uid, model.st_gid)
 
 
-def live_listeners(store: Path, presence: Presence) -> list[str]:
-    """Remove the FIFOs of dead processes, and name the rest."""
-    live = []
-    with suppress(OSError), os.scandir(store / _LISTENERS) as entries:
-        for entry in entries:
-            with suppress(OSError):
-                if not stat.S_ISFIFO(entry.stat(follow_symlinks=False).st_mode):
-                    continue
-                if presence.is_held(PROCESSES, entry.name):
-                    live.append(entry.name)
-                else:
-                    os.unlink(entry)
-    return live
+class Announcer:
+    """Writes to the other processes' FIFOs. With none, an announcement costs one ``stat``."""
 
-
-class _Fifo:
-    """This process's FIFO, and the thread that passes on what arrives in it."""
-
-    def __init__(
-        self, store: Path, presence: Presence, deliver: Callable[[set[int]], None]
-    ) -> None:
+    def __init__(self, presence: Presence) -> None:
+        self._folder = str(presence.store / _LISTENERS)
         self._presence = presence
-        self._deliver = deliver
-        self._path = store / _LISTENERS / str(os.getpid())
-        self._reader: _FifoReader | None = None
-        self.repair()
+        self._listed_at: int | None = None
+        self._fifos: list[int] = []
 
-    def repair(self) -> None:
-        """Make the FIFO if it isn't there. Topics are only hints, so failure can wait."""
-        if self._reader is not None and os.path.exists(self._path):
+    def announce(self, topics: Collection[int]) -> None:
+        """Tell every listener that has room. It neither blocks nor raises."""
+        try:
+            changed_at = os.stat(self._folder).st_mtime_ns
+        except OSError:
             return
-        with suppress(OSError):
-            if not self._presence.is_in_place():
-                return
-            self.close(0)
-            self._path.parent.mkdir(mode=0o700, exist_ok=True)
-            os.mkfifo(self._path, 0o600)
-            self._reader = _FifoReader(self._path, self._deliver)
-            # Announcers watch this time, and the kernel's own stamp is too coarse to be new.
-            now = time.time_ns()
-            os.utime(self._path.parent, ns=(now, now))
+        if changed_at != self._listed_at:
+            self._listed_at = changed_at
+            self.close()
+            for fifo in self._presence.listeners():
+                try:
+                    self._fifos.append(os.open(fifo, _BOTH_ENDS | os.O_NONBLOCK))
+                except OSError:
+                    self._listed_at = None
+        if not self._fifos:
+            return
+        data = struct.pack(f"={len(topics)}I", *topics)
+        for fd in self._fifos:
+            with suppress(OSError):
+                # A write of this size is whole or absent, so words are never split.
+                for start in range(0, len(data), select.PIPE_BUF):
+                    os.write(fd, data[start : start + select.PIPE_BUF])
 
-    def close(self, seconds: float) -> None:
-        """Remove the FIFO, and wait that long for its thread."""
-        reader, self._reader = self._reader, None
-        if reader is not None:
-            reader.stop(seconds)
-        with suppress(OSError):
-            # Otherwise the FIFO there is that of a new store, which this process may have open too.
-            if self._presence.is_in_place():
-                self._path.unlink()
+    def close(self) -> None:
+        """Let go of the FIFOs."""
+        while self._fifos:
+            os.close(self._fifos.pop())
+
+
+def _start_thread(job: str, work: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=args, name=f"trio-durable {job}", daemon=True)
+    thread.start()
+    return thread
 
 
 class _FifoReader:
@@ -235,12 +234,8 @@ class _FifoReader:
         with ExitStack() as undo:
             self._waker = os.open(fifo, _BOTH_ENDS | os.O_NONBLOCK)
             undo.callback(os.close, self._waker)
-            fd = os.open(fifo, _BOTH_ENDS)
-            undo.callback(os.close, fd)
-            self._thread = threading.Thread(
-                target=self._receive, args=(fd, deliver), name="trio-durable listener", daemon=True
-            )
-            self._thread.start()
+            undo.callback(os.close, fd := os.open(fifo, _BOTH_ENDS))
+            self._thread = _start_thread("listener", self._receive, fd, deliver)
             undo.pop_all()
 
     def stop(self, seconds: float) -> None:
@@ -260,50 +255,6 @@ class _FifoReader:
             os.close(fd)
 
 
-class Announcer:
-    """Writes to the other processes' FIFOs. With none, an announcement costs one ``stat``."""
-
-    def __init__(self, store: Path, presence: Presence) -> None:
-        self._store = store
-        self._folder = str(store / _LISTENERS)
-        self._presence = presence
-        self._listed_at: int | None = None
-        self._fifos: list[int] = []
-
-    def announce(self, topics: Collection[int]) -> None:
-        """Tell every listener that has room. It neither blocks nor raises."""
-        try:
-            changed_at = os.stat(self._folder).st_mtime_ns
-        except OSError:
-            return
-        if changed_at != self._listed_at:
-            self._listed_at = changed_at
-            self._connect()
-        if not self._fifos:
-            return
-        data = struct.pack(f"={len(topics)}I", *topics)
-        for fd in self._fifos:
-            with suppress(OSError):
-                # A write of this size is whole or absent, so words are never split.
-                for start in range(0, len(data), select.PIPE_BUF):
-                    os.write(fd, data[start : start + select.PIPE_BUF])
-
-    def close(self) -> None:
-        """Let go of the FIFOs."""
-        while self._fifos:
-            os.close(self._fifos.pop())
-
-    def _connect(self) -> None:
-        self.close()
-        for name in live_listeners(self._store, self._presence):
-            if name != str(os.getpid()):
-                try:
-                    fifo = os.path.join(self._folder, name)
-                    self._fifos.append(os.open(fifo, _BOTH_ENDS | os.O_NONBLOCK))
-                except OSError:
-                    self._listed_at = None
-
-
 class Watcher:
     """The thread that notices dead workers, and mends this process's locks and FIFO.
 
@@ -311,42 +262,57 @@ class Watcher:
     """
 
     def __init__(
-        self,
-        store: Path,
-        presence: Presence,
-        has_orphans: Callable[[], bool],
-        callback: Callable[[set[int]], None],
+        self, presence: Presence, has_orphans: Callable[[], bool], callback: Callable[..., None]
     ) -> None:
-        self._store = store
         self._presence = presence
-        self._has_orphans = has_orphans
         self._callback = callback
         self._calling = threading.Lock()
         self._stopped = threading.Event()
-        self._workers = presence.others(WORKERS)
-        self._fifo = _Fifo(store, presence, self._deliver)
-        self._thread = threading.Thread(
-            target=self._watch, name="trio-durable watcher", daemon=True
-        )
-        self._thread.start()
+        self._fifo = presence.store / _LISTENERS / str(os.getpid())
+        self._reader: _FifoReader | None = None
+        workers = presence.others(WORKER)
+        self._make_fifo()
+        self._thread = _start_thread("watcher", self._watch, workers, has_orphans)
 
     def stop(self, seconds: float) -> None:
         """Call back no more, and wait that long for each thread."""
         self._stopped.set()
         if self._thread is not threading.current_thread():
             self._thread.join(seconds)
-        self._fifo.close(seconds)
+        self._remove_fifo(seconds)
 
-    def _watch(self) -> None:
+    def _watch(self, workers: set[str], has_orphans: Callable[[], bool]) -> None:
         while not self._stopped.wait(_WATCH_SECONDS):
             self._presence.repair()
-            self._fifo.repair()
+            if self._reader is None or not os.path.exists(self._fifo):
+                self._make_fifo()
             # A store that can't be read says so to whoever uses it next.
             with suppress(StoreError, OSError):
-                before, self._workers = self._workers, self._presence.others(WORKERS)
-                if before - self._workers or self._has_orphans():
-                    live_listeners(self._store, self._presence)
+                before, workers = workers, self._presence.others(WORKER)
+                if before - workers or has_orphans():
+                    self._presence.listeners()
                     self._deliver({ORPHANS})
+
+    def _make_fifo(self) -> None:
+        # Topics are only hints, so a failure can wait for the next try.
+        with suppress(OSError):
+            if self._presence.is_in_place():
+                self._remove_fifo(0)
+                self._fifo.parent.mkdir(mode=0o700, exist_ok=True)
+                os.mkfifo(self._fifo, 0o600)
+                self._reader = _FifoReader(self._fifo, self._deliver)
+                # Announcers watch this time, and the kernel's own stamp is too coarse to be new.
+                now = time.time_ns()
+                os.utime(self._fifo.parent, ns=(now, now))
+
+    def _remove_fifo(self, seconds: float) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.stop(seconds)
+        with suppress(OSError):
+            # Otherwise the FIFO there is that of a new store, which this process may have open too.
+            if self._presence.is_in_place():
+                self._fifo.unlink()
 
     def _deliver(self, topics: set[int]) -> None:
         with self._calling:
@@ -354,4 +320,4 @@ class Watcher:
                 if not self._stopped.is_set():
                     self._callback(topics)
             except Exception:
-                _logger.exception("A listener of the store at %s failed", self._store)
+                _logger.exception("A listener of the store at %s failed", self._presence.store)

@@ -13,13 +13,12 @@ import lmdb
 from ..._errors import StoreError
 from ..._records.execution import FORMAT
 from ..cipher import Cipher
-from ..interface import TIMEOUT_SECONDS, Reader, Store, Tickets, Transaction, Unavailable
+from ..interface import TIMEOUT_SECONDS, Store, Tickets, Transaction, Unavailable
 from . import files, layout
 from .directory import Directory, back_up_older
-from .failures import displaced, explain, forked, is_lack_of_room
-from .neighbours import WORKERS, Announcer, Watcher, live_listeners
-from .reader import LmdbReader
-from .transaction import LmdbTransaction, WriteCache
+from .faults import explain, forked, is_lack_of_room
+from .neighbours import WORKER, Announcer, Watcher
+from .transaction import LmdbReader, LmdbTransaction, WriteCache
 
 T = TypeVar("T")
 
@@ -72,63 +71,69 @@ class LmdbStore(Store):
         self._freed_at = -1
         self._workers: set[str] = set()
         self._writing = threading.RLock()
-        self._announcer = Announcer(self.path, self._presence)
+        self._announcer = Announcer(self._presence)
         self._watcher: Watcher | None = None
         if not throwaway:
-            live_listeners(self.path, self._presence)
+            self._presence.listeners()
 
     def now(self) -> float:
         return self._clock()
 
-    def read(self, query: Callable[[Reader], T]) -> T:
-        return self._read(query)
+    def read(self, query: Callable[[LmdbReader], T]) -> T:
+        self._check_usable()
+        self._check_in_place()
+        try:
+            try:
+                txn = self._env.begin()
+            except lmdb.ReadersFullError:
+                self._directory.clear_dead_readers()
+                txn = self._env.begin()
+            with txn:
+                return query(LmdbReader(txn, self.path, self._clock()))
+        except lmdb.Error as error:
+            self._check_usable()
+            raise explain(self.path, error) from error
 
     def write(self, change: Callable[[Transaction], T], ids: Collection[str] = ()) -> T:
         # Before the lock, which a fork may have copied while it was held.
         self._check_usable()
         with self._writing:
-            return self._write(change)
-
-    def _write(self, change: Callable[[Transaction], T]) -> T:
-        try:
             try:
-                result, topics = self._transact(change)
+                try:
+                    return self._transact(change)
+                except lmdb.Error as error:
+                    if not (is_lack_of_room(error) and self._free_recent_pages()):
+                        raise
+                return self._transact(change)
             except lmdb.Error as error:
-                if not (is_lack_of_room(error) and self._free_recent_pages()):
-                    raise
-                result, topics = self._transact(change)
-            if topics and not self._throwaway:
-                self._announcer.announce(topics)
-            return result
-        except lmdb.Error as error:
-            self._check_usable()
-            raise explain(self.path, error) from error
-        except Unavailable:
-            self._check_usable()
-            raise
+                self._check_usable()
+                raise explain(self.path, error) from error
+            except Unavailable:
+                self._check_usable()
+                raise
 
     def register(self) -> str:
         worker = os.urandom(8).hex()
         self._check_in_place()
         with self._using_files():
             if not self._throwaway:
-                self._presence.hold(WORKERS, worker)
+                self._presence.hold(WORKER + worker)
         self._workers.add(worker)
         return worker
 
     def unregister(self, worker: str) -> None:
         self._workers.discard(worker)
         with suppress(StoreError), self._using_files():
-            self._presence.release(WORKERS, worker)
+            self._presence.release(WORKER + worker)
 
     def workers(self) -> set[str]:
         with self._using_files():
-            return self._workers | self._presence.others(WORKERS)
+            return self._workers | self._presence.others(WORKER)
 
     def listen(self, callback: Callable[[set[int]], None]) -> None:
         with self._using_files():
             if not self._throwaway:
-                self._watcher = Watcher(self.path, self._presence, self._has_orphans, callback)
+                self._watcher = Watcher(self._presence, self._has_orphans, callback)
 
     def backup(self, destination: Path) -> None:
         """Copy the store as of one commit, while others go on using it.
@@ -188,32 +193,20 @@ class LmdbStore(Store):
         if worker in self._workers:
             return True
         with self._using_files():
-            return self._presence.is_held(WORKERS, worker)
+            return self._presence.is_held(WORKER + worker)
 
     def _has_orphans(self) -> bool:
-        return not all(map(self._is_alive, self._read(LmdbReader.owners)))
+        return not all(map(self._is_alive, self.read(LmdbReader.owners)))
 
     def _check_in_place(self) -> None:
         """Refuse a file that no other process can find, as what it took would be lost."""
         if not self._throwaway and files.data_identity(self.path) != self._directory.identity:
-            raise displaced(self.path)
+            raise Unavailable(
+                f"The store at {self.path} was deleted, moved or replaced while this process had "
+                "it open. Nothing was stored. Open it again, or move it back."
+            )
 
-    def _read(self, query: Callable[[LmdbReader], T]) -> T:
-        self._check_usable()
-        self._check_in_place()
-        try:
-            try:
-                txn = self._env.begin()
-            except lmdb.ReadersFullError:
-                self._directory.clear_dead_readers()
-                txn = self._env.begin()
-            with txn:
-                return query(LmdbReader(txn, self.path, self._clock()))
-        except lmdb.Error as error:
-            self._check_usable()
-            raise explain(self.path, error) from error
-
-    def _transact(self, change: Callable[[Transaction], T]) -> tuple[T, set[int]]:
+    def _transact(self, change: Callable[[Transaction], T]) -> T:
         self._check_usable()
         if self._commits >= _COMMITS_PER_READER_CHECK:
             self._commits = 0
@@ -236,7 +229,9 @@ class LmdbStore(Store):
                 raise explain(self.path, error) from error
         self._cache.commit = number if transaction.wrote else number - 1
         self._commits += transaction.wrote
-        return result, transaction.topics
+        if transaction.topics and not self._throwaway:
+            self._announcer.announce(transaction.topics)
+        return result
 
     def _free_recent_pages(self) -> bool:
         """Make freed pages usable, and say whether there can have been any.

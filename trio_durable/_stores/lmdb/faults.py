@@ -1,19 +1,34 @@
-"""LMDB's data file from the outside: whether it is whole, and the room that it keeps in reserve.
+"""What can go wrong with a store's files: damage, lack of room, and the errors that say so.
 
-It is checked with plain reads, since a mapped page that isn't there is a SIGBUS.
+The data file is checked with plain reads, since a mapped page that isn't there is a SIGBUS.
 """
 
+import errno
 import mmap
 import os
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import attrs
 import lmdb
 
 from ..._errors import StoreError
-from .failures import MAP_SIZE_VARIABLE
+from ..._records.execution import FORMAT
+
+DATA = "data.mdb"
+MAP_SIZE_VARIABLE = "TRIO_DURABLE_MAP_SIZE"
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DAMAGE = (
+    lmdb.CorruptedError,
+    lmdb.PageNotFoundError,
+    lmdb.InvalidError,
+    lmdb.CursorFullError,
+    lmdb.IncompatibleError,
+)
 
 _MIN_LIMIT = 2**16
 _MAX_LIMIT = 2**46
@@ -34,6 +49,67 @@ _PAGE_SIZES = frozenset(2**power for power in range(9, 17))
 _NO_PAGE = 2**64 - 1
 
 
+def damaged(path: Path, detail: object) -> StoreError:
+    """The error for a store whose files aren't as they were written."""
+    return StoreError(f"The store at {path} is damaged: {detail}. Restore it from a backup.")
+
+
+def too_new(path: Path, found: int) -> StoreError:
+    """The error for a store that a later release has made or upgraded."""
+    return StoreError(
+        f"The store at {path} is in format {found}, which is newer than the format {FORMAT} that "
+        "this release reads. Upgrade trio-durable."
+    )
+
+
+def forked(path: Path) -> StoreError:
+    """The error for a process that has inherited an open store."""
+    return StoreError(
+        f"The store at {path} was open when this process was forked, and LMDB can't be used across "
+        "a fork. Start the process with the 'spawn' method, or fork before opening the store."
+    )
+
+
+def is_lack_of_room(error: lmdb.Error) -> bool:
+    """Whether LMDB found no page to write to, in its map or on the disk."""
+    code = getattr(error, "code", None)
+    return isinstance(error, lmdb.MapFullError) or code in (*_DISK_FULL, errno.EIO)
+
+
+def explain(path: Path, error: lmdb.Error | OSError) -> StoreError:
+    """The error, with a cause and a remedy, to raise in place of a low-level one."""
+    if isinstance(error, _DAMAGE):
+        return damaged(path, error)
+    code = error.errno if isinstance(error, OSError) else getattr(error, "code", None)
+    if isinstance(error, lmdb.MapFullError | lmdb.MapResizedError):
+        advice = (
+            f"its map is full. Purge finished executions, or raise or unset {MAP_SIZE_VARIABLE} "
+            "and open the store again"
+        )
+    elif isinstance(error, lmdb.ReadersFullError):
+        advice = "too many reads are under way at once. Try again with fewer"
+    elif isinstance(error, lmdb.PanicError):
+        advice = "an earlier write to the disk failed. Check the disk and open the store again"
+    elif code in _DISK_FULL:
+        advice = (
+            "the disk is full, or a limit on files is reached. Purge finished executions or make "
+            "room, and try again"
+        )
+    elif code == errno.EIO:
+        # LMDB reports a short write, the usual sign of a full disk, as an I/O error.
+        advice = "the disk is full or failing. Make room, or check the disk, and try again"
+    elif code == errno.ENOMEM:
+        advice = (
+            f"memory or address space ran out. Set {MAP_SIZE_VARIABLE} to fewer bytes, "
+            "or raise `ulimit -v`"
+        )
+    elif code in (errno.EACCES, errno.EPERM, errno.EROFS):
+        advice = "it is read-only or another user's. Run as its owner, or choose another path"
+    else:
+        return StoreError(f"The store at {path} can't be used: {error}")
+    return StoreError(f"The store at {path} can't be used: {advice}. ({error})")
+
+
 class _Meta(NamedTuple):
     magic: int
     version: int
@@ -44,15 +120,15 @@ class _Meta(NamedTuple):
     commit: int
 
 
-def find_damage(fd: int, *, in_use: bool) -> str | None:
-    """What is wrong with the data file's head or length, if anything."""
+def check_data(path: Path, fd: int, *, in_use: bool) -> None:
+    """Refuse a store if the head or the length of its data file is wrong."""
+    # Unless another process keeps committing, which it couldn't to a ruined file.
     for _ in range(10):
         before = _metas(fd)
-        damage = _judge(fd, before, in_use)
-        if damage is None or _metas(fd) == before:
-            return damage
-    # Another process keeps committing, which it couldn't to a ruined file.
-    return None
+        if (damage := _judge(fd, before, in_use)) is None:
+            return
+        if _metas(fd) == before:
+            raise damaged(path, f"{DATA} {damage}")
 
 
 def last_commit(fd: int) -> int:
@@ -86,19 +162,14 @@ def _judge(fd: int, metas: list[_Meta], in_use: bool) -> str | None:
     if not in_turn or first.page_size != second.page_size:
         return "has two headers that disagree"
     meta = max(metas, key=lambda each: each.commit)
-    present = size // meta.page_size
-    missing = meta.last_page + 1 - present
-    if missing <= 0:
-        return None
+    missing = range(size // meta.page_size, meta.last_page + 1)
     # LMDB never writes a page that one transaction both took and freed, so a sound file can be
     # short, but only of free pages.
-    try:
-        free = {page for page in _free_pages(fd, meta) if present <= page <= meta.last_page}
-    except (struct.error, ValueError, OverflowError):
-        free = set()
-    if len(free) == missing:
-        return None
-    return f"is truncated to {size} of its {(meta.last_page + 1) * meta.page_size} bytes"
+    with suppress(struct.error, ValueError, OverflowError):
+        free = {page for page in _free_pages(fd, meta) if page in missing} if missing else ()
+        if len(free) == len(missing):
+            return None
+    return f"is truncated to {size} of its {missing.stop * meta.page_size} bytes"
 
 
 def _free_pages(fd: int, meta: _Meta) -> Iterator[int]:
@@ -148,6 +219,7 @@ def with_reserve(size: int) -> int:
     return size + min(max(size // 8, _MIN_RESERVE), _MAX_RESERVE)
 
 
+@attrs.define
 class Room:
     """Keeps room in reserve, so that a full store can still be purged.
 
@@ -157,14 +229,13 @@ class Room:
     Use it only while holding the `WriteLock`, since it changes the data file's length.
     """
 
-    def __init__(self, env: lmdb.Environment, fd: int, limit: int, *, on_disk: bool) -> None:
-        self._env = env
-        self._fd = fd
-        self._limit = limit
-        self._on_disk = on_disk
-        # Bytes that may be written before the next look. It is a small part of the reserve, since
-        # every process has an allowance of its own.
-        self._allowance = 0
+    _env: lmdb.Environment
+    _fd: int
+    _limit: int
+    _on_disk: bool
+    # Bytes that may be written before the next look. It is a small part of the reserve, since every
+    # process has an allowance of its own.
+    _allowance: int = 0
 
     def require(self, txn: "lmdb.Transaction[bytes]", bytes_put: int) -> None:
         """Before a commit, raise `lmdb.MapFullError` or `OSError` if it would use the reserve."""
