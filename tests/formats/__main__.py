@@ -14,8 +14,8 @@ from tests.postgres import Cluster, find_binaries
 from tests.stores.test_encryption import with_keys
 from tests.world import World
 from trio_durable._records.execution import FORMAT
+from trio_durable._stores.bulk import migrate
 from trio_durable._stores.location import open_raw_store
-from trio_durable._stores.migrate import migrate
 from trio_durable._values import Codec
 
 from . import stored_app, stored_app_2, stored_app_3

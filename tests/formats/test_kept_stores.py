@@ -17,10 +17,10 @@ from tests.world import START, World
 from trio_durable._cli import main
 from trio_durable._records import indexes, keys
 from trio_durable._records.execution import FORMAT
+from trio_durable._stores.bulk import rekey
 from trio_durable._stores.cipher import KEYS_VARIABLE
 from trio_durable._stores.lmdb import layout
 from trio_durable._stores.location import open_raw_store, open_store
-from trio_durable._stores.rekey import rekey
 
 from . import stored_app_2, stored_app_3
 from .conftest import KEPT_KEY

@@ -18,12 +18,11 @@ from trio_durable._records import keys as layout
 from trio_durable._records.execution import Crashes, Status
 from trio_durable._records.keys import KEYRING
 from trio_durable._stores import damage
+from trio_durable._stores.bulk import migrate, rekey
 from trio_durable._stores.cipher import KEYS_VARIABLE, Cipher, MissingKey
 from trio_durable._stores.encryption import DecryptingReader, EncryptingTransaction, KeyedStore
 from trio_durable._stores.interface import Damaged, Reader, Store, Transaction
 from trio_durable._stores.location import open_raw_store, open_store
-from trio_durable._stores.migrate import migrate
-from trio_durable._stores.rekey import rekey
 
 from .test_conformance import add, increment, put, sample
 from .test_migrate import contents

@@ -7,7 +7,7 @@ import pytest
 
 from trio_durable._errors import StoreError
 from trio_durable._records.execution import Status
-from trio_durable._stores.migrate import migrate
+from trio_durable._stores.bulk import migrate
 
 from .test_conformance import add, ids, open_at, put, queues, sample
 
@@ -120,3 +120,13 @@ def test_the_store_is_never_all_in_memory(source, destination):
     finally:
         tracemalloc.stop()
     assert peak < 20_000_000
+
+
+def test_a_damaged_value_stops_the_copy(tmp_path, destination):
+    with closing(open_at(str(path := tmp_path / "damaged"))) as store:
+        put(store, {b"key": b"a distinctive value"})
+    data = (path / "data.mdb").read_bytes()
+    (path / "data.mdb").write_bytes(data.replace(b"distinctive", b"DISTINCTIVE"))
+    with closing(open_at(str(path))) as store, pytest.raises(StoreError, match="checksum"):
+        migrate(store, destination)
+    assert is_empty(destination)

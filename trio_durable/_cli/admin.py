@@ -11,10 +11,9 @@ from .._operator.reasons import schedule_trouble
 from .._operator.text import counted, quoted, stamp
 from .._operator.typed import read_time
 from .._records.execution import FORMAT
-from .._stores import migrate as migration
+from .._stores import bulk
 from .._stores.lmdb import back_up
 from .._stores.location import is_url, open_raw_store, open_store
-from .._stores.rekey import rekey as rewrite
 from .acting import report_status
 from .common import Seconds, command, report, table, working
 
@@ -109,7 +108,7 @@ def migrate(store: str, url: str) -> None:
         closing(open_raw_store(url, create=True)) as destination,
         working("Copying") as update,
     ):
-        copied = migration.migrate(
+        copied = bulk.migrate(
             source, destination, lambda done, total: update(completed=done, total=total)
         )
     advice = "Start workers on the URL only, from now on."
@@ -123,7 +122,7 @@ def rekey(store: str) -> None:
     Workers that have that key may go on. If it is interrupted, run it again.
     """
     with closing(open_store(store, create=False)) as opened, working("Rewriting") as update:
-        rewritten = rewrite(opened, lambda seen: update(description=f"Read {seen:,}"))
+        rewritten = bulk.rekey(opened, lambda seen: update(description=f"Read {seen:,}"))
     caution = "Free pages, the write-ahead log and older backups may still hold the old bytes."
     report({"rewritten": rewritten}, f"Values rewritten: {rewritten:,}. {caution}")
 

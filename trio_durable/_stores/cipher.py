@@ -97,9 +97,6 @@ class Cipher:
     def __hash__(self) -> int:
         return hash(self.ids)
 
-    def __repr__(self) -> str:
-        return f"<Cipher with {len(self.ids)} keys>"
-
     def encrypt(self, data: bytes, context: bytes) -> bytes:
         """Encrypt with the first key. Only the same ``context``, such as a row's key, decrypts."""
         return self.encryptor(self.ids[0])(data, context) if self.ids else data

@@ -30,9 +30,7 @@ ORIGINAL = b"!"
 
 # No function has this name, so no worker can claim a stand-in.
 _NO_FUNCTION = ""
-_CHUNKS_PER_SCAN = 16
 _FIRST_PAGE = 8
-_LARGEST_PAGE = 256
 
 
 @contextmanager
@@ -91,7 +89,7 @@ def decoded(
 
 
 def pages(
-    reader: Reader, prefix: bytes, decode: Callable[[bytes], T]
+    reader: Reader, prefix: bytes, decode: Callable[[bytes], T], largest: int = 256
 ) -> Iterator[tuple[bytes, T | None]]:
     """Like `load_all`, but read as they are asked for, a few at first."""
     after, limit = None, _FIRST_PAGE
@@ -100,7 +98,7 @@ def pages(
         yield from page
         if len(page) < limit:
             return
-        after, limit = page[-1][0], min(2 * limit, _LARGEST_PAGE)
+        after, limit = page[-1][0], min(2 * limit, largest)
 
 
 def stand_in(reader: Reader, id: str, serial: bytes, detail: str) -> Execution:
@@ -117,6 +115,7 @@ def stand_in(reader: Reader, id: str, serial: bytes, detail: str) -> Execution:
     report(f"Execution {id!r} is blocked: {reason}", serial)
     # A serial begins with the time of creation, in nanoseconds.
     created_at = int.from_bytes(serial[:8]) / 1e9
+    chunks = pages(reader, keys.of(serial, keys.JOURNAL), len, largest=16)
     return Execution(
         id=id,
         serial=serial,
@@ -130,7 +129,7 @@ def stand_in(reader: Reader, id: str, serial: bytes, detail: str) -> Execution:
         starts_at=created_at,
         updated_at=created_at,
         epoch=1,
-        position=_journal_length(reader, serial),
+        position=max((int.from_bytes(end) for end, _ in chunks), default=0),
         blocked_reason=reason,
         # It may have some, and only a count above zero makes its end look for them.
         holds=Holds(cleanups=1),
@@ -150,11 +149,3 @@ def report(message: str, subject: bytes) -> None:
 
 def _report_record(key: bytes, error: Exception) -> None:
     report(f"the damaged record under {key!r} is passed over: {error}", key)
-
-
-def _journal_length(reader: Reader, serial: bytes) -> int:
-    prefix = keys.of(serial, keys.JOURNAL)
-    last = b""
-    while page := reader.salvage(prefix, after=last, limit=_CHUNKS_PER_SCAN):
-        last = page[-1][0]
-    return int.from_bytes(last)

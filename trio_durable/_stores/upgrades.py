@@ -8,15 +8,15 @@ upgraded whole or not at all.
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from .._errors import StoreError
 from .._records.execution import FORMAT
 from . import format2, format3
 from .cipher import Cipher
-from .encryption import EncryptingTransaction
+from .encryption import EncryptingTransaction, enrol, read_keyring
 from .interface import Transaction
-from .keyring import enrol, read_keyring
 
 _logger = logging.getLogger("trio_durable")
 
@@ -50,12 +50,7 @@ def needed(found: int, *, store: str) -> StoreError:
 
 
 def upgrade(
-    txn: Transaction,
-    found: int,
-    *,
-    cipher: Cipher,
-    spill: Callable[[], None],
-    store: str,
+    txn: Transaction, found: int, *, cipher: Cipher, spill: Callable[[], None], store: str
 ) -> None:
     """Bring the contents of a store from the format ``found`` to this release's.
 
@@ -63,8 +58,7 @@ def upgrade(
     :param store: What the log calls the store.
     :raises MissingKey: if the store is encrypted with a key that ``cipher`` lacks.
     """
-    keyring = read_keyring(txn)
-    keyring.check(cipher)
+    keyring = read_keyring(txn).check(cipher)
     _logger.warning(
         "Upgrading %s from format %d to %d. Older releases won't be able to use it afterwards.",
         store,
@@ -73,19 +67,14 @@ def upgrade(
     )
     steps = [step for step in UPGRADES if step.to_format > found]
     if keyring.needed:
-        enrol(txn, keyring, cipher)
+        enrol(txn, cipher)
         txn = encrypting = EncryptingTransaction(txn, cipher)
-        spill = partial(_hand_down_and, spill, encrypting)
         if found == 2:
             seal = partial(format2.each_execution, convert=partial(format3.seal, encrypting))
             steps.insert(0, Upgrade(3, "encrypting more of each execution's record.", seal))
     for step in steps:
         _logger.warning("Format %d: %s", step.to_format, step.summary)
-        for _ in step.apply(txn):
+        for _ in chain(step.apply(txn), [None]):
+            if isinstance(txn, EncryptingTransaction):
+                txn.forget()
             spill()
-        spill()
-
-
-def _hand_down_and(spill: Callable[[], None], txn: EncryptingTransaction) -> None:
-    txn.hand_down(forget=True)
-    spill()
