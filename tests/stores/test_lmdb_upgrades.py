@@ -108,7 +108,9 @@ def test_a_store_that_the_older_release_has_open_is_refused_untouched(
         before = snapshot(path)
         with pytest.raises(StoreError, match=r"older release.*Stop all"):
             upgrade(path, timeout=0.2)
-        assert snapshot(path) == before
+        # The older release itself writes to the lock file whenever it reads.
+        its_own = {path / "lock.mdb": None}
+        assert snapshot(path) | its_own == before | its_own
         user.tell()
         assert user.wait() == 0
 
