@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.shop import Cat, Dog
 from tests.values.test_generated import json_values, kinds, places, seeded
 from trio_durable import SerializationError, make_converter
-from trio_durable._values import Codec, Expectation, changed_bytes, expectation_of
+from trio_durable._values import Codec, Expectation, bytes_in, changed_bytes, expectation_of
 from trio_durable._values.data import from_json, to_json
 
 codec = Codec()
@@ -235,5 +235,8 @@ def _holder(cls):
     ],
 )
 def test_bytes_that_would_be_read_as_text_or_text_as_bytes_are_noticed(then, now, is_misread):
-    descriptions = (expectation_of(codec.shape(each)) for each in (then, now))
-    assert bool(changed_bytes(*descriptions)) == is_misread
+    assert bool(changed_bytes(expectation_of(codec.shape(then)), codec.shape(now))) == is_misread
+    if then is str:
+        assert bytes_in(codec.shape(then)) == b""
+    else:
+        assert bool(changed_bytes(bytes_in(codec.shape(then)), codec.shape(now))) == is_misread

@@ -11,7 +11,7 @@ from .codec import Codec
 from .converter import make_converter
 from .data import digest_of, masked, masked_text, plain, same_digest, same_plain
 from .errors import ErrorRecord, ErrorSummary, describe_error, parse_error
-from .expectation import Expectation, changed_bytes, expectation_of
+from .expectation import Expectation, bytes_in, changed_bytes, expectation_of
 from .lenient import Lenient
 from .renames import declare_renames, spellings
 from .shape import Shape
@@ -30,6 +30,7 @@ __all__ = [
     "Signature",
     "Twin",
     "as_written",
+    "bytes_in",
     "changed_bytes",
     "declare_renames",
     "describe_error",

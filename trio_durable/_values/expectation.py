@@ -8,7 +8,7 @@ validators, and the parts that were too large to describe. The wait itself has t
 """
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -122,42 +122,47 @@ def _leaf(part: _Part) -> Form | None:
     return None
 
 
-def _alternatives(parts: list[_Part], index: int) -> list[_Part]:
-    return [parts[each] for each in (parts[index][2] if parts[index][0] == "union" else [index])]
+def bytes_in(shape: Shape) -> bytes:
+    """All that `changed_bytes` needs of a description, for a call that stores no more than that."""
+    if not shape.holds_bytes:
+        return b""
+    places = _text_places(expectation_of(shape))
+    return to_json({place: label for place, label in places.items() if label == "bytes"})
 
 
-def changed_bytes(then: bytes, now: bytes) -> str | None:
-    """Why values of one description would be misread under another, if they would.
+def changed_bytes(then: bytes, shape: Shape) -> str | None:
+    """Why a shape would misread the values of an earlier description, if it would.
 
     Bytes are stored as base64, which is also text. So neither would refuse the other's data.
     """
-    old, new, places = parse(then), parse(now), [(0, 0)]
-    for i, j in places:  # It grows, by the places that both have.
-        before, after = _alternatives(old, i), _alternatives(new, j)
-        if {_reads_text_as(before), _reads_text_as(after)} == {str, bytes}:
-            return f"what was declared as {old[i][1]} would now be read as {new[j][1]}"
-        before, after = ([part for part in side if _inside(part)] for side in (before, after))
-        for a, b in itertools.product(before, after):
-            if a[1] == b[1] or len(before) == 1 or len(after) == 1:
-                inside = [
-                    (at, _inside(b)[key]) for key, at in _inside(a).items() if key in _inside(b)
-                ]
-                places += [place for place in inside if place not in places]
+    old = parse(then) if then.startswith(b"{") else _text_places(then)
+    for place, label in _text_places(expectation_of(shape)).items():
+        if old.get(place, label) != label:
+            return f"{place} was declared as {old[place]}, and would now be read as {label}"
     return None
 
 
-def _reads_text_as(alternatives: list[_Part]) -> type | None:
-    labels = {part[1] for part in alternatives if part[0] in ("scalar", "any")}
-    return str if labels & {"str", "Any"} else bytes if labels & {"bytes", "bytearray"} else None
-
-
-def _inside(part: _Part) -> dict[Any, int]:
-    match part:
-        case ["list" | "mapping", _, *inner] | ["row", _, inner]:
-            return dict(enumerate(inner))
-        case ["record" | "model", _, fields, *_]:
-            return dict(fields)
-    return {}
+@functools.lru_cache(maxsize=256)
+def _text_places(description: bytes) -> dict[str, str]:
+    """Whether text is "str" or "bytes", in the whole value, each class's fields and their items."""
+    parts, found = parse(description), dict[str, str]()
+    pending: list[tuple[str, int, tuple[int, ...]]] = [("$", 0, ())]
+    for part in parts:
+        if part[0] in ("record", "model"):
+            pending += [(f"{part[1]}.{name}", index, ()) for name, index in part[2].items()]
+    for place, index, within in pending:
+        match () if index in within else parts[index]:
+            case ["scalar", "str"] | ["any", "Any"]:
+                found[place] = "str"  # In a union it is asked first.
+            case ["scalar", "bytes" | "bytearray"]:
+                found.setdefault(place, "bytes")
+            case ["union", _, members]:
+                pending += [(place, each, (*within, index)) for each in members]
+            case ["list" | "mapping", _, *inner] | ["row", _, inner]:
+                pending += [
+                    (f"{place}[{n}]", each, (*within, index)) for n, each in enumerate(inner)
+                ]
+    return found
 
 
 class Expectation:
@@ -166,7 +171,7 @@ class Expectation:
     def __init__(self, description: bytes) -> None:
         self._parts: list[_Part] = parse(description)
         whole = self._parts[0]
-        self._alternatives = _alternatives(self._parts, 0)
+        self._alternatives = [self._parts[i] for i in (whole[2] if whole[0] == "union" else [0])]
         #: The type, as messages show it.
         self.label: str = whole[1] if len(whole) > 1 else "Any"
 

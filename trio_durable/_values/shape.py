@@ -30,7 +30,7 @@ from .data import (
 )
 from .form import Form, Reading, Walk, Wrapper, actual, all_parts, load, runs_user_code
 from .records import Fields
-from .scalars import Verbatim
+from .scalars import Binary, Verbatim
 from .twins import Twin, Twinning, twinning
 from .unions import Union
 from .untyped import Described
@@ -99,6 +99,7 @@ class Shape:
         self.verify = runs_user_code(form)
         # A hook doesn't say when it leaves a field to its default.
         self._has_hooks = any(isinstance(p, Hooked) and p.fields_from for p in all_parts(form))
+        self.holds_bytes = any(isinstance(part, Binary) for part in all_parts(form))
         #: The class, if any, whose data is its own value, and so skips the form.
         self.verbatim = form.cls if isinstance(form, Verbatim) else None
 
