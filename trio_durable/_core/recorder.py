@@ -20,7 +20,7 @@ from .._records.journal import (
     Settled,
 )
 from .._records.requests import Block
-from .._values import Codec, Signature, masked_text, with_defaults_of
+from .._values import Codec, Signature, changed_bytes, masked_text, with_defaults_of
 from .journal import Journal, Recorded, Unreadable
 
 T = TypeVar("T")
@@ -114,6 +114,10 @@ class Recorder:
         ):
             came = "the code made " + show_call(id, kind, name, arguments)
             self._stop(mismatch(recorded, came, _other_remedy(recorded, id, kind, name)))
+        is_input = kind in (Kind.PROMISE, Kind.RECEIVE) and journal.position >= self._trusted
+        retyped = is_input and recorded.expects not in (b"", expects)
+        if retyped and (why := changed_bytes(recorded.expects, expects)):
+            self._stop(unfit(recorded, SerializationError(why), _TRUST))
         if recorded.arguments != arguments:
             recorded = self._reconcile(recorded, arguments, signature)
         journal.consume()

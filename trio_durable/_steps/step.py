@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import trio
 
@@ -15,7 +16,7 @@ from .._functions.function import Definition
 from .._functions.retry import Retry, delay_after
 from .._records.journal import Called, OutcomeKind, Retried, Settled
 from .._records.requests import Block, Release
-from .._values import Signature
+from .._values import Shape
 from .attempt import Attempt
 from .loops import LoopEnding
 from .steps import Steps, program_was_stopped, stops_process
@@ -41,7 +42,8 @@ class Step(Pending):
         steps: Steps,
         call: Called,
         fn: Definition,
-        signature: Signature,
+        decode: Callable[[bytes], tuple[Sequence[Any], dict[str, Any]]],
+        result: Shape,
         retry: Retry | None,
         throttles: Sequence[Throttle],
         priority: int,
@@ -50,7 +52,8 @@ class Step(Pending):
         self.deferred = fn.deferred
         self._steps = steps
         self._fn = fn
-        self._signature = signature
+        self._decode = decode
+        self._result = result
         self._retry = retry
         self._throttles = throttles
         self._priority = priority
@@ -94,9 +97,8 @@ class Step(Pending):
         if self.stopping is not None or steps.run.state is RunState.DRAINING:
             return
         self._enter(AttemptState.RUNNING)
-        decode = self._signature.decode
         self._running = attempt = Attempt(
-            steps, self._fn, self.call, self.attempt, self._priority, decode, self._ended
+            steps, self._fn, self.call, self.attempt, self._priority, self._decode, self._ended
         )
         steps.run.effects.running[attempt] = None
         attempt.start()
@@ -136,7 +138,7 @@ class Step(Pending):
         elif run.state in RUN_OVER:
             if failure is None and attempt.started and not attempt.cut_short:
                 with contextlib.suppress(SerializationError, LimitExceeded):
-                    run.keep(self.call.id, self._signature.result.encode(attempt.value))
+                    run.keep(self.call.id, self._result.encode(attempt.value))
         elif failure is not None:
             self._failed(failure)
         elif attempt.started and not attempt.cut_short:
@@ -178,7 +180,7 @@ class Step(Pending):
 
     def _succeeded(self, value: object) -> None:
         try:
-            ending, data = OutcomeKind.VALUE, self._signature.result.encode(value)
+            ending, data = OutcomeKind.VALUE, self._result.encode(value)
         except (SerializationError, LimitExceeded) as error:
             # The effect has happened, so it must not be tried again.
             unstorable = type(error)(f"the result of step {self.call.name!r}: {error}")

@@ -237,14 +237,21 @@ def local_call(
         raise Unwind
     if fn.role == "workflow":
         return WorkflowCall(workflow, fn, signature, signature.encode_input(args, kwargs))
-    return StepCall(workflow, fn, signature, signature.encode(args, kwargs))
+    twin, workflow.twin = workflow.twin, None
+    return StepCall(workflow, fn, signature, *signature.encode_step(args, kwargs, twin))
 
 
 class _LocalCall(Call[Any]):
     def __init__(
-        self, workflow: Workflow, fn: Definition, signature: Signature, arguments: bytes
+        self,
+        workflow: Workflow,
+        fn: Definition,
+        signature: Signature,
+        arguments: bytes,
+        decode: Callable[[bytes], Arguments] | None = None,
     ) -> None:
         self._workflow = workflow
+        self._decode = decode or signature.decode
         self._name = fn.name
         self._fn = fn
         self._signature = signature
@@ -273,13 +280,17 @@ class StepCall(_LocalCall):
             workflow.steps,
             call,
             fn,
-            signature,
+            self._decode,
+            signature.result,
             self._retry or fn.retry,
             self._throttles,
             branch.priority if self._priority is None else self._priority,
         )
         data = await workflow.wait(step, branch)
-        return workflow.recorder.decode(call, signature.result.decode_completed, data)
+        value = workflow.recorder.decode(call, signature.result.decode_completed, data)
+        if data is step.arrived:  # A replayed result may have another release's spelling.
+            workflow.twin = signature.result.twin(value, data)
+        return value
 
 
 class WorkflowCall(_LocalCall):

@@ -15,7 +15,7 @@ from .._functions.registry import Registry
 from .._records.journal import OutcomeKind
 from .._records.requests import Finish, Release
 from .._steps.steps import Steps, exit_reason, stops_process
-from .._values import Signature
+from .._values import Signature, Twin
 from .turns import Branch, Turns
 
 logger = logging.getLogger("trio_durable")
@@ -38,6 +38,8 @@ class Workflow:
     run_asyncio: Callable[[Definition, Sequence[Any], dict[str, Any]], Awaitable[Any]]
     # The tags as the code knows them, once it has asked.
     tags: dict[str, str] | None = None
+    # Of the latest step's result, which may well be the next step's argument.
+    twin: Twin | None = None
 
     def __init__(self, run: Run, registry: Registry, steps: Steps) -> None:
         self.run = run
@@ -88,7 +90,7 @@ class Workflow:
         """The code has left, and every step has stopped. Nothing need wait for the collector."""
         self.run.unwound()
         self.turns.detach()
-        self.context = None
+        self.context = self.twin = None
         vars(self).pop("run_asyncio", None)
 
     def exited(self, error: BaseException) -> None:
