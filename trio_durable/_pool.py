@@ -4,9 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import difflib
-import functools
 import inspect
-import json
 import logging
 import os
 import socket
@@ -19,9 +17,11 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import attrs
 import trio
 
 from ._api.engine import Engine, open_engine, runtime_of
@@ -38,12 +38,12 @@ from ._processes.loading import (
     users_traceback,
 )
 from ._processes.stopping import EXIT_SECONDS, Stop, run_until_signalled
-from ._processes.supervisor import ParentLink, Supervisor, refuse_during_import
+from ._processes.supervisor import Link, Supervisor, refuse_during_import, report_ready
 from ._steps.loops import run_on_asyncio
 from ._stores.cipher import Cipher
 from ._stores.location import Location, is_url
 from ._worker.options import Options, check_targets
-from .scheduling._nursery import QuietNursery
+from .scheduling._scheduler import QuietNursery
 
 logger = logging.getLogger("trio_durable")
 
@@ -66,7 +66,7 @@ class WorkerSettings(dict[str, Any]):
             case "functions":
                 return load_functions(given)
             case "propagate" | "around_step":
-                return _load_each(given, option)
+                return load_each(given, option)
             case "converter" if given:
                 return load_converter(given)
         return given and load(given, option)
@@ -137,12 +137,7 @@ def load_functions(reference: str) -> list[AnyFunction]:
     )
 
 
-def load_variables(references: Iterable[str]) -> list[Any]:
-    """The variables for ``propagate``."""
-    return _load_each(references, "propagate")
-
-
-def _load_each(references: Iterable[str], what: str) -> list[Any]:
+def load_each(references: Iterable[str], what: str) -> list[Any]:
     """Each reference names a context variable or a hook, or a list of them."""
     loaded: list[Any] = []
     for reference in references:
@@ -235,7 +230,7 @@ class _PrintableFormatter(logging.Formatter):
         return "\n".join(map(printable, super().format(record).split("\n")))
 
 
-def log_to_stderr() -> None:
+def _log_to_stderr() -> None:
     """Show the library's log, and send to stderr each line that the user's set-up doesn't take."""
     # Unlike a handler on the root, this repeats no line, and doesn't disarm a later `basicConfig`.
     logging.lastResort = handler = logging.StreamHandler()
@@ -247,19 +242,19 @@ def log_to_stderr() -> None:
         logging.getLogger(name).disabled = False
 
 
-def serve(settings: WorkerSettings, beside: Callable[[Engine], Awaitable[object]]) -> None:
+def _serve(settings: WorkerSettings, beside: Callable[[Engine], Awaitable[object]]) -> None:
     """Run an engine until SIGTERM or SIGINT, then drain it. ``beside`` runs until that signal."""
     # Before trio starts, as in any script, and so that Ctrl-C stops a slow import.
     prepare = settings.load("prepare")
     dependencies, hooks = prepare() if prepare else ((), ())
     options = settings.for_engine()
     options["around_step"][:0] = hooks
-    log_to_stderr()
+    _log_to_stderr()
 
     async def work(stop: Stop) -> None:
         reference, keys = settings["dependencies"], settings["keys"]
         async with open_dependencies(reference, settings["loop"], dependencies) as found:
-            log_to_stderr()  # Making them may have set logging up.
+            _log_to_stderr()  # Making them may have set logging up.
             async with open_engine(
                 settings["store"], dependencies=found, keys=keys, **options
             ) as engine:
@@ -272,11 +267,11 @@ def serve(settings: WorkerSettings, beside: Callable[[Engine], Awaitable[object]
     run_until_signalled(work, settings["grace"])
 
 
+@attrs.frozen(eq=False, repr=False)
 class WorkerPool:
     """The processes of `open_worker_pool`."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    _supervisor: Supervisor
 
     @property
     def pids(self) -> list[int]:
@@ -319,31 +314,13 @@ async def open_worker_pool(
     :raises ImportError: With the traceback, if a reference can't be loaded.
     :raises StoreError: If the store can't be opened.
     """
+    options = dict(locals())
     refuse_during_import("a worker pool")
-    check_count(size, "size")
-    settings = check_settings(
-        store,
-        functions,
-        dependencies=dependencies,
-        converter=converter,
-        propagate=propagate,
-        around_step=around_step,
-        keys=keys,
-        targets=targets,
-        concurrency=concurrency,
-        linger=linger,
-        grace=grace,
-        retention=retention,
-        threads=threads,
-        loop=loop,
-    )
-    supervisor = _supervisor(settings)
+    check_count(options.pop("size"), "size")
+    settings = check_settings(**options)
+    supervisor = Supervisor(_serve_in_pool, settings, settings["grace"])
     async with supervisor.running(size):
         yield WorkerPool(supervisor)
-
-
-def _supervisor(settings: WorkerSettings, **options: Any) -> Supervisor:
-    return Supervisor(serve_in_pool, settings, grace=settings["grace"], **options)
 
 
 def run_worker(store: Location, functions: str, prepare: str | None = None, **options: Any) -> None:
@@ -354,55 +331,43 @@ def run_worker(store: Location, functions: str, prepare: str | None = None, **op
     """
     settings = check_settings(store, functions, **options)
     settings["prepare"] = prepare
-    with contextlib.ExitStack() as stack:
-        probes, ready = None, f"ready: running {functions}"
-        if (port := settings["health_port"]) is not None:
-            probes = stack.enter_context(Probes().serving(settings["health_host"], port))
-            ready += f"; health on {probes.address}"
-        if settings["processes"] is None:
-            serve(settings, functools.partial(_work_alone, probes, ready))
-        else:
-            log_to_stderr()
-            # The workers have their own deadline, and this process must be there to enforce it.
-            keep = functools.partial(_keep_pool, settings, probes, ready)
-            run_until_signalled(keep, settings["grace"] + EXIT_SECONDS)
+    probes, port, ready = Probes(), settings["health_port"], f"ready: running {functions}"
 
-
-async def _work_alone(probes: Probes | None, ready: str, engine: Engine) -> None:
-    logger.info("%s", ready)
-    if probes is not None:
-        with probes.measuring(engine):
-            await probes.follow(os.getpid(), functools.partial(pulse_of, engine))
-
-
-async def _keep_pool(
-    settings: WorkerSettings, probes: Probes | None, ready: str, stop: Stop
-) -> None:
-    attend = {} if probes is None else {"attend": functools.partial(_take_pulses, probes)}
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(stop.scope)
-        await stack.enter_async_context(
-            _supervisor(settings, **attend).running(settings["processes"])
-        )
-        if probes is not None:
-            client = open_engine(settings["store"], keys=settings["keys"])
-            stack.enter_context(probes.measuring(await stack.enter_async_context(client)))
+    async def work_alone(engine: Engine) -> None:
         logger.info("%s", ready)
-        await trio.sleep_forever()
+        if port is not None:
+            with probes.measuring(engine):
+                await probes.follow(os.getpid(), partial(pulse_of, engine))
+
+    async def keep_pool(stop: Stop) -> None:
+        supervisor = Supervisor(_serve_in_pool, settings, settings["grace"])
+        if port is not None:
+            supervisor.attend = partial(_take_pulses, probes)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(stop.scope)
+            await stack.enter_async_context(supervisor.running(settings["processes"]))
+            if port is not None:
+                client = open_engine(settings["store"], keys=settings["keys"])
+                stack.enter_context(probes.measuring(await stack.enter_async_context(client)))
+            logger.info("%s", ready)
+            await trio.sleep_forever()
+
+    with contextlib.ExitStack() as stack:
+        if port is not None:
+            ready += "; health on " + stack.enter_context(
+                probes.serving(settings["health_host"] or "127.0.0.1", port)
+            )
+        if settings["processes"] is None:
+            return _serve(settings, work_alone)
+        _log_to_stderr()
+        # The workers have their own deadline, and this process must be there to enforce it.
+        run_until_signalled(keep_pool, settings["grace"] + EXIT_SECONDS)
 
 
-# The parent asks for each pulse with one byte, and the child answers with a line of JSON.
-
-
-async def _take_pulses(probes: Probes, process: trio.Process, stream: trio.SocketStream) -> None:
+async def _take_pulses(probes: Probes, process: trio.Process, link: Link) -> None:
     async def ask() -> Pulse | None:
-        line = b""
-        with contextlib.suppress(trio.BrokenResourceError):
-            await stream.send_all(b"?")
-            while more := await stream.receive_some():
-                if (line := line + more).endswith(b"\n"):
-                    return Pulse(*json.loads(line))
-        return None
+        await link.send(True)
+        return await link.receive(Pulse)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(probes.follow, process.pid, ask)
@@ -410,18 +375,14 @@ async def _take_pulses(probes: Probes, process: trio.Process, stream: trio.Socke
         nursery.cancel_scope.cancel()
 
 
-def serve_in_pool(settings: dict[str, Any], parent: ParentLink) -> None:
-    """What each process of a pool runs."""
-
+def _serve_in_pool(settings: dict[str, Any]) -> None:
     async def give_pulses(engine: Engine) -> None:
-        parent.report_ready()
-        async with trio.SocketStream(trio.socket.from_stdlib_socket(parent.socket.dup())) as stream:
-            with contextlib.suppress(trio.BrokenResourceError):
-                try:
-                    async for _ in stream:
-                        await stream.send_all(json.dumps(await pulse_of(engine)).encode() + b"\n")
-                finally:
-                    with contextlib.suppress(OSError):
-                        parent.socket.shutdown(socket.SHUT_WR)  # Its silence is no stuck loop.
+        link = report_ready()
+        try:
+            while await link.receive(bool):
+                await link.send(await pulse_of(engine))
+        finally:
+            with contextlib.suppress(OSError):
+                link.stream.socket.shutdown(socket.SHUT_WR)  # Its silence is no stuck loop.
 
-    serve(WorkerSettings(settings), give_pulses)
+    _serve(WorkerSettings(settings), give_pulses)

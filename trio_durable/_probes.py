@@ -11,12 +11,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import trio
 
 from ._api.engine import Engine, runtime_of
 from ._inspect.inspector import Gauge
+from ._processes.supervisor import sendable
 from ._records.execution import Status
 from ._steps.loops import STUCK_SECONDS, stuck_seconds
 from ._stores.interface import Reader
@@ -40,34 +41,31 @@ class Pulse(NamedTuple):
 
 async def pulse_of(engine: Engine) -> Pulse:
     """The pulse of this process's engine."""
-    return Pulse((await engine.health()).problems, stuck_seconds())
+    return Pulse([*map(sendable, (await engine.health()).problems)], stuck_seconds())
 
 
 class Probes:
     """What the port answers. Its tables are replaced whole, so that any thread may read them."""
 
     def __init__(self) -> None:
-        # Where they are served, for the log.
-        self.address = ""
         # The latest pulse of each process that is at work, and when it came.
         self._pulses: dict[int, tuple[Pulse, float]] = {}
         self._gauge: Gauge[_Measures] | None = None
 
     @contextlib.contextmanager
-    def serving(self, host: str | None, port: int) -> Iterator[Self]:
-        """Serve the three paths for the length of the block, by default on loopback."""
+    def serving(self, host: str, port: int) -> Iterator[str]:
+        """Serve the three paths for the length of the block, which is told where."""
         try:
-            server = _ProbeServer(host := host or "127.0.0.1", port, self)
+            server = _ProbeServer(host, port, self)
         except OSError as error:
             raise ValueError(
                 f"the health port can't listen on {host}, port {port}: {error.strerror}; give "
                 "another --health-port or --health-host"
             ) from None
-        self.address = f"{host}, port {server.server_address[1]}"
         with server:
             threading.Thread(target=server.serve_forever, name="health port", daemon=True).start()
             try:
-                yield self
+                yield f"{host}, port {server.server_address[1]}"
             finally:
                 server.shutdown()
 

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trio_durable.scheduling._policy import FAIR_SHARE, Policy, plan_turns
+from trio_durable.scheduling._gate import plan_turns
+from trio_durable.scheduling._policy import FAIR_SHARE, Policy
 
 from .support import seeded
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.programs import line_with, running, until
-from trio_durable.scheduling import Arena, ArenaFull, _shared_memory
+from trio_durable.scheduling import Arena, ArenaFull, _memory
 
 
 def test_holders_allocate_from_one_top_and_closing_frees_nothing():
@@ -59,7 +59,7 @@ def test_holders_in_several_threads_never_overlap():
 # It stops inside an allocation, with the lock held and a fork of itself alive.
 STUCK = """
 import os, sys, time
-from trio_durable.scheduling import Arena, _shared_memory
+from trio_durable.scheduling import Arena, _memory
 
 def stick(top, end):
     if not os.fork():
@@ -71,7 +71,7 @@ def stick(top, end):
 
 arena = Arena.attach(sys.argv[1])
 arena.alloc(8)
-_shared_memory.Top.write = stick
+_memory.Top.write = stick
 arena.alloc(8)
 """
 
@@ -80,7 +80,7 @@ def test_a_holder_that_is_stuck_or_killed_in_an_allocation_wedges_nobody(monkeyp
     with Arena(64, shared=True) as arena:
         with running(sys.executable, "-c", STUCK, arena.name) as holder:
             line_with(holder, "locked")
-            monkeypatch.setattr(_shared_memory, "LOCK_SECONDS", 0.05)
+            monkeypatch.setattr(_memory, "LOCK_SECONDS", 0.05)
             with pytest.raises(TimeoutError, match="resume it or end it"):
                 arena.alloc(8)
         arena.alloc(8)

@@ -15,7 +15,7 @@ from .._inspect.inspector import Inspector
 from .._inspect.listing import Filter
 from .._inspect.views import objection, stored_schedules
 from .._operator.text import printable
-from .._pool import load_functions, load_variables
+from .._pool import load_each, load_functions
 from .._processes.loading import load_converter
 from .._records.execution import ANY_VERSION, FINAL
 from .._records.requests import Block
@@ -41,7 +41,7 @@ from .common import json_option, print_json, progress, with_engine
     "--propagate",
     metavar="MODULE:NAME",
     multiple=True,
-    callback=lambda _, __, names: load_variables(names),
+    callback=lambda _, __, names: load_each(names, "propagate"),
     help="As for worker.",
 )
 @click.option("--target", "targets", multiple=True, help="Check only these. May be repeated.")

@@ -86,7 +86,7 @@ def ui(
             config = hypercorn.Config.from_mapping(
                 bind=f"fd://{listener.detach()}", loglevel="WARNING", graceful_timeout=1
             )
-            await hypercorn.trio.serve(app, config, shutdown_trigger=stop.event.wait)
+            await hypercorn.trio.serve(app, config, shutdown_trigger=stop.wait)
 
     try:
         run_until_signalled(work, grace=5)

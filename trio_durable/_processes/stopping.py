@@ -12,6 +12,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeAlias
 
+import attrs
 import trio
 
 logger = logging.getLogger("trio_durable")
@@ -25,25 +26,22 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _Handlers: TypeAlias = dict[signal.Signals, Any]
 
 
+@attrs.define
 class Stop:
-    """A request to stop.
+    """A request to stop."""
 
-    The signal handler itself sets `requested`, so it is true before any task can see something
-    else that the same signal caused, such as the death of a program in our process group.
-    """
+    # The signal handler itself sets this, so it is true before any task can see something else
+    # that the same signal caused, such as the death of a program in our process group.
+    requested: bool = False
+    # For the work to enter, around whatever the request is to cancel.
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    # Set by the work once it runs the user's code, which may leave threads behind.
+    work_began: bool = False
 
-    def __init__(self) -> None:
-        self.requested = False
-        self.event = trio.Event()
-        # For the work to enter, around whatever the request is to cancel.
-        self.scope = trio.CancelScope()
-        # Set by the work once it runs the user's code, which may leave threads behind.
-        self.work_began = False
-
-    def deliver(self) -> None:
-        """Tell the tasks."""
-        self.event.set()
-        self.scope.cancel()
+    async def wait(self) -> None:
+        """Wait for the request, in `scope`."""
+        with self.scope:
+            await trio.sleep_forever()
 
 
 def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float) -> None:
@@ -54,7 +52,9 @@ def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float)
     failure before `Stop.work_began` leaves the process as it was found.
     """
     stop = Stop()
-    deadline = _ExitDeadline(grace + EXIT_SECONDS)
+    # None for a signal, or the exit status. A signal handler may safely put to this queue.
+    news: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    threading.Thread(target=_exit_in_time, args=(news, grace), daemon=True).start()
     handlers: _Handlers = {it: signal.getsignal(it) or signal.SIG_DFL for it in _SIGNALS}
     _restore_signals_in_forks(handlers)
 
@@ -66,9 +66,9 @@ def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float)
             if stop.requested and number == signal.SIGINT:
                 os._exit(130)
             stop.requested = True
-            deadline.begin()
+            news.put(None)
             with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(stop.deliver)
+                token.run_sync_soon(stop.scope.cancel)
 
         for number in _SIGNALS:
             signal.signal(number, on_signal)
@@ -84,7 +84,7 @@ def run_until_signalled(work: Callable[[Stop], Awaitable[object]], grace: float)
         status = 0
     finally:
         if stop.requested or stop.work_began:
-            deadline.work_ended(status)
+            news.put(status)
         else:
             _restore(handlers)
 
@@ -117,42 +117,29 @@ def _restore_signals_in_forks(handlers: _Handlers) -> None:
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
-class _ExitDeadline:
-    """A thread that ends the process if stopping takes too long."""
+def _exit_in_time(news: queue.SimpleQueue[int | None], grace: float) -> None:
+    """End the process if stopping takes too long."""
+    status = news.get()
+    allowed = EXIT_SECONDS + (grace if status is None else 0)
+    deadline = time.monotonic() + allowed
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        # None for a signal, or the exit status. A signal handler may safely put to this queue.
-        self._news: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        threading.Thread(target=self._watch, name="exit deadline", daemon=True).start()
+    def left(most: float) -> float:
+        return min(max(deadline - time.monotonic(), 0), most)
 
-    def begin(self) -> None:
-        self._news.put(None)
-
-    def work_ended(self, status: int) -> None:
-        self._news.put(status)
-
-    def _watch(self) -> None:
-        status = self._news.get()
-        deadline = time.monotonic() + (self._seconds if status is None else EXIT_SECONDS)
-        while status is None:
-            try:
-                status = self._news.get(timeout=_seconds_until(deadline))
-            except queue.Empty:
-                logger.error("still busy %g s after the signal to stop; exiting", self._seconds)
-                exit_now(1)
-        time.sleep(min(_THREAD_SECONDS, _seconds_until(deadline)))
-        # The main thread counts as alive while Python waits for an executor's threads.
-        if any(thread.is_alive() and not thread.daemon for thread in threading.enumerate()):
-            logger.warning("exiting without waiting for threads that are still busy")
-            exit_now(status)
-        time.sleep(min(EXIT_SECONDS, _seconds_until(deadline)))
+    while status is None:
+        try:
+            status = news.get(timeout=left(threading.TIMEOUT_MAX / 2))
+        except queue.Empty:
+            logger.error("still busy %g s after the signal to stop; exiting", allowed)
+            exit_now(1)
+    time.sleep(left(_THREAD_SECONDS))
+    # The main thread counts as alive while Python waits for an executor's threads.
+    if any(thread.is_alive() and not thread.daemon for thread in threading.enumerate()):
+        logger.warning("exiting without waiting for threads that are still busy")
+    else:
+        time.sleep(left(EXIT_SECONDS))
         logger.warning("exiting without waiting for exit handlers or child processes")
-        exit_now(status)
-
-
-def _seconds_until(deadline: float) -> float:
-    return min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX / 2)
+    exit_now(status)
 
 
 def exit_now(status: int) -> NoReturn:

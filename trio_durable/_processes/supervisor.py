@@ -1,7 +1,7 @@
 """Keeping a number of child processes alive.
 
 Both ends of a child's start are here: the supervisor sends orders, and the child reports whether it
-could begin.
+could begin. The two may then go on talking over the same `Link`.
 """
 
 import contextlib
@@ -15,20 +15,21 @@ import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
+import attrs
+import msgspec
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._backoff import Backoff
 from .._errors import DurableError, StoreError
-from . import watchdog
 from .loading import LoadError, importing, users_traceback
 from .stopping import EXIT_SECONDS
 
+T = TypeVar("T")
 logger = logging.getLogger("trio_durable")
 
-_WATCHDOG_RESTART_SECONDS = 0.1
 # A worker that lived this long wasn't dying as it started.
 _HEALTHY_SECONDS = 10
 # A wait is logged each time that it has taken this much longer.
@@ -38,9 +39,7 @@ START_LIMIT_SECONDS = 600
 # worker is stuck in the kernel.
 _SPARE_SECONDS = 1
 _KILL_SECONDS = 5
-
-
-# The child's end.
+_LENGTH_BYTES = 8
 
 # The orders come through stdin, because a command line would show passwords and keys to anyone.
 # If there are none, the supervisor died before it could send them.
@@ -49,50 +48,102 @@ _BOOTSTRAP = (
     f"sys.path[:] = orders['path']; from {__name__} import obey; obey(orders)"
 )
 
-# True while this process is a supervised one that has yet to report.
-_starting = False
+# One runs beside each child, and ends it if the supervisor is killed. A thread of the child's own
+# couldn't, because a long call into C can hold the GIL. It outlasts a service manager's signal to
+# every process, and it polls because a fork of the supervisor would keep a pipe open.
+_WATCHDOG = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+supervisor, child = map(int, sys.argv[1:])
+while os.getppid() == supervisor:
+    time.sleep(0.2)
+try:
+    os.kill(child, signal.SIGTERM)
+    for _ in range(40):
+        time.sleep(0.05)
+        os.killpg(child, 0)
+finally:
+    os.killpg(child, signal.SIGKILL)
+"""
 
 
-class ParentLink:
-    """A child's connection to its supervisor, which is the child's to use after `report_ready`."""
+def sendable(text: str) -> str:
+    """Text for a message, without the lone surrogates that a file's name can bring."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
-    def __init__(self, descriptor: int) -> None:
-        self.socket = socket.socket(fileno=descriptor)
-        self.socket.set_inheritable(False)
 
-    def report_ready(self) -> None:
-        """Say that the work has begun."""
-        self._report(None)
+def _framed(message: object) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(_LENGTH_BYTES) + data
 
-    def report_failure(self, error: Exception) -> None:
-        """Say why the work can't begin."""
-        text = str(error) if isinstance(error, DurableError) else users_traceback(error)
-        self._report({"store": isinstance(error, StoreError), "message": text})
 
-    def _report(self, problem: object) -> None:
-        global _starting
-        _starting = False
-        self.socket.sendall(json.dumps(problem).encode() + b"\n")
+class Link:
+    """One end of the socket between a supervisor and a child, which carries whole messages."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self.stream = trio.SocketStream(trio.socket.from_stdlib_socket(end))
+        self._buffer = bytearray()
+
+    async def send(self, message: object) -> bool:
+        """Send a message, and say whether the other end is still there."""
+        try:
+            await self.stream.send_all(_framed(message))
+        except trio.BrokenResourceError:
+            return False
+        return True
+
+    async def receive(self, kind: type[T]) -> T | None:
+        """The next message, or None once the other end has gone."""
+        buffer = self._buffer
+        while len(buffer) < (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
+            try:
+                more = await self.stream.receive_some()
+            except trio.BrokenResourceError:
+                return None
+            if not more:
+                return None
+            buffer += more
+        message = msgspec.msgpack.decode(buffer[_LENGTH_BYTES:end], type=kind)
+        del buffer[:end]
+        return message
+
+
+class _StartReport(msgspec.Struct):
+    problem: str | None = None
+    is_the_stores: bool = False
+
+
+# The child's end.
+
+# Its socket, while this process is a supervised one that has yet to report.
+_unreported: list[socket.socket] = []
 
 
 def obey(orders: dict[str, Any]) -> None:
-    """Call the function that the orders name, with their settings and the `ParentLink`."""
-    global _starting
-    _starting = True
-    parent = ParentLink(int(sys.argv.pop()))
-    with parent.socket:
+    """Call the function that the orders name, with their settings."""
+    with socket.socket(fileno=int(sys.argv.pop())) as parent:
+        parent.set_inheritable(False)
+        _unreported.append(parent)
         try:
-            pkgutil.resolve_name(orders["entry"])(orders["settings"], parent)
+            pkgutil.resolve_name(orders["entry"])(orders["settings"])
         except Exception as error:
-            if not _starting:
+            if not _unreported:
                 raise
-            parent.report_failure(error)
+            text = str(error) if isinstance(error, DurableError) else users_traceback(error)
+            parent.sendall(_framed(_StartReport(sendable(text), isinstance(error, StoreError))))
             sys.exit(1)
+
+
+def report_ready() -> Link:
+    """Tell the supervisor that this child's work has begun."""
+    (parent := _unreported.pop()).sendall(_framed(_StartReport()))
+    return Link(parent)
 
 
 def refuse_during_import(what: str) -> None:
     """Stop a script with no main guard from starting processes without end."""
-    if _starting and importing:
+    if _unreported and importing:
         raise LoadError(
             f"the module opens {what} as it is imported, and each worker imports it; put "
             "that under `if __name__ == '__main__':`"
@@ -101,41 +152,24 @@ def refuse_during_import(what: str) -> None:
 
 # The supervisor's end.
 
-#: Talks to a process that has started, over its socket. It returns when it has no more use for it.
-Attend: TypeAlias = Callable[[trio.Process, trio.SocketStream], Awaitable[object]]
 
-
-async def _wait_for_exit(process: trio.Process, _connection: trio.SocketStream) -> None:
-    await process.wait()
-
-
+@attrs.define
 class Supervisor:
-    """Runs ``entry(settings, parent)`` in each of its processes, and replaces those that end.
+    """Runs ``entry(settings)`` in each of its processes, and replaces those that end."""
 
-    :param entry: A function at the top of a module. It calls ``parent.report_ready()``.
-    :param settings: Anything that JSON can hold. No other process can see it.
-    :param grace: The time that ``entry`` gives to `run_until_signalled`.
-    :param on_failed_restart: Told why, each time that a replacement can't start.
-    """
-
-    def __init__(
-        self,
-        entry: Callable[[Any, ParentLink], None],
-        settings: object,
-        *,
-        grace: float,
-        attend: Attend = _wait_for_exit,
-        on_failed_restart: Callable[[DurableError], None] = lambda problem: None,
-    ) -> None:
-        self._orders = {"entry": f"{entry.__module__}:{entry.__name__}", "settings": settings}
-        self._stop_seconds = grace + EXIT_SECONDS + _SPARE_SECONDS
-        self._attend = attend
-        self._on_failed_restart = on_failed_restart
-        self._directory = os.getcwd()
-        self._watchdog = _Watchdog()
-        self._last_problem = ""
-        #: The processes that have started and not ended.
-        self.working: list[trio.Process] = []
+    # A function at the top of a module. It calls `report_ready`.
+    entry: Callable[[Any], None]
+    # Anything that JSON can hold. No other process can see it.
+    settings: object = attrs.field(repr=False)
+    # The time that `entry` gives to `run_until_signalled`.
+    grace: float
+    # Talks to a process that has started, and returns when it has no more use for it.
+    attend: Callable[[trio.Process, Link], Awaitable[object]] = lambda process, _: process.wait()
+    on_failed_restart: Callable[[DurableError], None] = lambda problem: None
+    # The processes that have started and not ended.
+    working: list[trio.Process] = attrs.Factory(list)
+    _directory: str = attrs.Factory(os.getcwd)
+    _last_problem: str = ""
 
     @contextlib.asynccontextmanager
     async def running(self, size: int) -> AsyncIterator[None]:
@@ -145,20 +179,15 @@ class Supervisor:
         unwind. An error of the block comes out as itself.
         """
         send, starts = trio.open_memory_channel[DurableError | None](size)
-        keeping, watching = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
-        stopped = trio.Event()
+        keeping, stopped = trio.CancelScope(shield=True), trio.Event()
 
         @enable_ki_protection
         async def keep_all() -> None:
-            with watching, contextlib.ExitStack() as stack:
+            with keeping, contextlib.ExitStack() as stack:
                 stack.callback(stopped.set)
-                async with trio.open_nursery() as outer:
-                    await outer.start(self._watchdog.run)
-                    with keeping:
-                        async with trio.open_nursery() as keepers:
-                            for _ in range(size):
-                                keepers.start_soon(self._keep, send)
-                    watching.cancel()
+                async with trio.open_nursery() as keepers:
+                    for _ in range(size):
+                        keepers.start_soon(self._keep, send)
 
         failure = None
         async with trio.open_nursery() as nursery:
@@ -184,115 +213,107 @@ class Supervisor:
     @enable_ki_protection
     async def _keep(self, first_start: trio.MemorySendChannel[DurableError | None]) -> None:
         """Keep one process alive. Only its first start may fail for good."""
-        backoff = Backoff()
-        started_once = False
-
-        def on_started() -> None:
-            nonlocal started_once
-            if not started_once:
-                first_start.send_nowait(None)
-            started_once, self._last_problem = True, ""
-
+        backoff, started_once = Backoff(), False
         while True:
             began = trio.current_time()
-            if (problem := await self._run_one(on_started)) is not None:
+            try:
+                async with self._process() as (process, link):
+                    if not started_once:
+                        first_start.send_nowait(None)
+                    started_once, self._last_problem = True, ""
+                    await self.attend(process, link)
+                pid, status = process.pid, process.returncode
+                logger.warning("worker %d ended with status %s; another takes over", pid, status)
+            except (LoadError, StoreError) as problem:
                 if not started_once:
-                    first_start.send_nowait(problem)
-                    return
+                    return first_start.send_nowait(problem)
                 if str(problem) != self._last_problem:
                     self._last_problem = str(problem)
                     logger.error("a worker won't restart; it will be tried again: %s", problem)
-                self._on_failed_restart(problem)
+                self.on_failed_restart(problem)
             if trio.current_time() - began > _HEALTHY_SECONDS:
                 backoff.reset()
             await trio.sleep(backoff.next())
 
-    async def _run_one(self, on_started: Callable[[], None]) -> DurableError | None:
-        """Take one process through its life. Gives the reason if it couldn't start."""
-        try:
-            process, connection = await self._spawn()
-        except OSError as error:
-            return LoadError(f"a worker process can't be started: {error}")
-        with connection.socket:
+    @contextlib.asynccontextmanager
+    async def _process(self) -> AsyncIterator[tuple[trio.Process, Link]]:
+        """One process and its watchdog, from a successful start until both have ended."""
+        async with contextlib.AsyncExitStack() as stack:
+            # Its own stack, so that the watchdog is there for as long as the process is stopping.
+            last = await stack.enter_async_context(contextlib.AsyncExitStack())
             try:
-                await self._watchdog.watch(process.pid)
-                if (problem := await self._start(process, connection)) is not None:
-                    return problem
-                self.working.append(process)
-                try:
-                    on_started()
-                    await self._attend(process, connection)
-                finally:
-                    self.working.remove(process)
-            finally:
-                with trio.CancelScope(shield=True):
-                    await self._stop(process)
-                    await self._watchdog.forget(process.pid)
-        status = process.returncode
-        logger.warning("worker %d ended with status %s; another takes over", process.pid, status)
-        return None
+                ours, theirs = socket.socketpair()
+                link = Link(ours)
+                stack.enter_context(link.stream.socket)
+                with theirs:
+                    command = [*_interpreter_flags(), "-c", _BOOTSTRAP, str(theirs.fileno())]
+                    process = await _open_python(
+                        command, pass_fds=[theirs.fileno()], cwd=self._directory
+                    )
+                stack.push_async_callback(_stop, process, self.grace + EXIT_SECONDS)
+                command = ["-I", "-S", "-c", _WATCHDOG, str(os.getpid()), str(process.pid)]
+                quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+                last.push_async_callback(_kill, await _open_python(command, **quiet))
+            except OSError as error:
+                raise LoadError(f"a worker process can't be started: {error}") from None
+            await self._start(process, link)
+            self.working.append(process)
+            stack.callback(self.working.remove, process)
+            yield process, link
 
-    async def _spawn(self) -> tuple[trio.Process, trio.SocketStream]:
-        ours, theirs = trio.socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_error, trio.CancelScope(shield=True):
-            on_error.enter_context(ours)
-            # In a session of its own, so that Ctrl-C reaches only the parent.
-            process = await trio.lowlevel.open_process(
-                [
-                    sys.executable,
-                    *_interpreter_flags(),
-                    "-c",
-                    _BOOTSTRAP,
-                    str(theirs.fileno()),
-                ],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                cwd=self._directory,
-                start_new_session=True,
-            )
-            on_error.pop_all()
-        return process, trio.SocketStream(ours)
-
-    async def _start(
-        self, process: trio.Process, connection: trio.SocketStream
-    ) -> DurableError | None:
+    async def _start(self, process: trio.Process, link: Link) -> None:
         """Send the orders, and wait for the report on them."""
-        orders = self._orders | {"path": [os.fspath(entry) for entry in sys.path]}
-        report = bytearray()
+        entry, report = f"{self.entry.__module__}:{self.entry.__name__}", None
+        orders = {"entry": entry, "settings": self.settings, "path": [*map(os.fspath, sys.path)]}
 
         async def converse() -> None:
+            nonlocal report
             assert process.stdin is not None
             with contextlib.suppress(trio.BrokenResourceError):
                 await process.stdin.send_all(json.dumps(orders).encode() + b"\n")
-                await process.stdin.aclose()
-                while more := await connection.receive_some():
-                    report.extend(more)
-                    if report.endswith(b"\n"):
-                        return
-            await process.wait()
+            await process.stdin.aclose()
+            if (report := await link.receive(_StartReport)) is None:
+                await process.wait()
 
         slow = f"worker {process.pid} is still importing its module or opening what it needs"
         if not await _finishes(converse, START_LIMIT_SECONDS, slow):
-            return LoadError(f"a worker had not started after {START_LIMIT_SECONDS} s")
-        if not report.endswith(b"\n"):
+            raise LoadError(f"a worker had not started after {START_LIMIT_SECONDS} s")
+        if report is None:
             status = process.returncode
-            return LoadError(f"a worker ended with status {status} while it was starting")
-        if (problem := json.loads(report)) is None:
-            return None
-        return (StoreError if problem["store"] else LoadError)(problem["message"])
+            raise LoadError(f"a worker ended with status {status} while it was starting")
+        if report.problem is not None:
+            raise (StoreError if report.is_the_stores else LoadError)(report.problem)
 
-    async def _stop(self, process: trio.Process) -> None:
-        assert process.stdin is not None
-        process.terminate()
-        await process.stdin.aclose()
-        pid, limit = process.pid, self._stop_seconds
+
+async def _open_python(arguments: list[str], **options: Any) -> trio.Process:
+    # In a session of its own, so that Ctrl-C reaches only the parent.
+    with trio.CancelScope(shield=True):
+        process = await trio.lowlevel.open_process(
+            [sys.executable, *arguments], stdin=subprocess.PIPE, start_new_session=True, **options
+        )
+    return process
+
+
+async def _stop(process: trio.Process, seconds: float) -> None:
+    pid, limit = process.pid, seconds + _SPARE_SECONDS
+    process.terminate()
+    with trio.CancelScope(shield=True):
         if not await _finishes(process.wait, limit, f"worker {pid} is still stopping"):
             logger.warning("worker %d has not stopped in %g s; killing it", pid, limit)
-        # Even an orderly exit abandons threads, and so the programs that they wait for. Those would
-        # run on beside the next attempt's, and no watchdog would end them.
-        watchdog.signal_group(pid, signal.SIGKILL)
-        if not await _finishes(process.wait, _KILL_SECONDS, f"worker {pid} is still dying"):
-            logger.error("worker %d is stuck in the kernel, and is left behind", pid)
+    # Even an orderly exit abandons threads, and so the programs that they wait for. Those would
+    # run on beside the next attempt's, and no watchdog would end them.
+    await _kill(process)
+
+
+async def _kill(process: trio.Process) -> None:
+    """End a process and the rest of its group."""
+    assert process.stdin is not None
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with trio.CancelScope(shield=True):
+        await process.stdin.aclose()
+        if not await _finishes(process.wait, _KILL_SECONDS, f"process {process.pid} is dying"):
+            logger.error("process %d is stuck in the kernel, and is left behind", process.pid)
 
 
 def _interpreter_flags() -> list[str]:
@@ -340,52 +361,3 @@ async def _finishes(wait: Callable[[], Awaitable[object]], limit: float, slow: s
         finished = True
         nursery.cancel_scope.cancel()
     return finished
-
-
-class _Watchdog:
-    """Keeps the watchdog program running, and tells it which children are alive."""
-
-    def __init__(self) -> None:
-        self._pids: set[int] = set()
-        self._input: trio.abc.SendStream | None = None
-        self._sending = trio.Lock()
-
-    @enable_ki_protection
-    async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        while True:
-            with trio.CancelScope(shield=True):
-                process = await trio.lowlevel.open_process(
-                    [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid())],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
-            assert process.stdin is not None
-            try:
-                self._input = process.stdin
-                await self._send()
-                task_status.started()
-                task_status = trio.TASK_STATUS_IGNORED
-                await process.wait()
-            finally:
-                self._input = None
-                process.kill()
-                with trio.CancelScope(shield=True):
-                    await process.stdin.aclose()
-                    await process.wait()
-            await trio.sleep(_WATCHDOG_RESTART_SECONDS)
-
-    async def watch(self, pid: int) -> None:
-        self._pids.add(pid)
-        await self._send()
-
-    async def forget(self, pid: int) -> None:
-        self._pids.discard(pid)
-        await self._send()
-
-    async def _send(self) -> None:
-        async with self._sending:
-            # If the watchdog has died, its replacement is sent the list.
-            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                if self._input is not None:
-                    await self._input.send_all(" ".join(map(str, self._pids)).encode() + b"\n")

@@ -45,7 +45,6 @@ class ThreadCall:
     threads: "Threads"
     submitted_at: float = attrs.Factory(monotonic)
     # These change under the lock. While it runs, it has the scope of its thread's `run_sync`.
-    queued: bool = True
     scope: trio.CancelScope | None = None
     interrupted: bool = False
 
@@ -106,9 +105,7 @@ class Threads:
     def cancel(self, call: ThreadCall) -> None:
         """A cancelled scope stays so, and so the thread that has the call takes no other."""
         with self._lock:
-            if call.queued:
-                call.queued = False
-                self._queue.remove(call, call.priority)
+            if self._queue.discard(call):
                 self._calls -= 1
                 call.abandon()
             elif call.scope is not None and not call.interrupted:
@@ -177,11 +174,10 @@ class Threads:
 
     def _take(self, scope: trio.CancelScope) -> ThreadCall | None:
         with self._lock:
-            if not self._queue.levels:
+            if not self._queue:
                 return None
-            call, self._queue.passed_over = self._queue.peek(self._now())
-            self._queue.remove(call, call.priority)
-            call.queued, call.scope = False, scope
+            call = self._queue.pop(self._now())
+            call.scope = scope
         if (now := monotonic()) > max(call.submitted_at + _LONG_WAIT_SECONDS, self._quiet_until):
             self._quiet_until = now + _WARNING_SPACING
             logger.warning(

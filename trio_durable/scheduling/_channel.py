@@ -1,6 +1,5 @@
 """Trio's memory channels, with a choice of what a full buffer does."""
 
-from collections.abc import Callable
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 import attrs
@@ -28,41 +27,25 @@ class ChannelStatistics:
     peak_buffer_used: int = 0
 
 
-class OverflowPolicy:
-    """What a full buffer does, here and in a workflow's channels, and how much it has lost."""
-
-    def __init__(self, size: float, overflow: Overflow) -> None:
-        self.blocks = check_choice(overflow, "overflow", Overflow) == "block"
-        self._slides = overflow == "slide"
-        if self._slides and size == 0:
-            raise ValueError("a sliding channel needs room for an item: use a size of 1 or more")
-        self.dropped = 0
-
-    def make_room(self, evict: Callable[[], object]) -> bool:
-        """The buffer is full. Say whether the new item goes in, or raise `trio.WouldBlock`."""
-        if self.blocks:
-            raise trio.WouldBlock from None
-        self.dropped += 1
-        if self._slides:
-            evict()
-        return self._slides
+@attrs.define
+class _Shared:
+    overflow: Overflow
+    dropped: int = 0
+    # Evicting borrows one of these. A clone of our own would hide that all of them have closed.
+    receivers: set[trio.MemoryReceiveChannel[Any]] = attrs.Factory(set)
 
 
-class _End(Generic[T, Inner]):
-    def __init__(
-        self, inner: Inner, policy: OverflowPolicy, receivers: set[trio.MemoryReceiveChannel[T]]
-    ) -> None:
+class _End(Generic[Inner]):
+    def __init__(self, inner: Inner, shared: _Shared) -> None:
         self._inner: Inner = inner
-        self._policy = policy
-        # Evicting borrows one of these. A clone of our own would hide that all of them have closed.
-        self._receivers = receivers
+        self._shared = shared
         if isinstance(inner, trio.MemoryReceiveChannel):
-            receivers.add(inner)
+            shared.receivers.add(inner)
 
     @enable_ki_protection
     def clone(self) -> Self:
         """Return another such end. A side of the channel is closed once all its ends are."""
-        return type(self)(cast(Inner, self._inner.clone()), self._policy, self._receivers)
+        return type(self)(cast(Inner, self._inner.clone()), self._shared)
 
     def statistics(self) -> ChannelStatistics:
         """Return the channel's figures."""
@@ -74,14 +57,14 @@ class _End(Generic[T, Inner]):
             inner.open_receive_channels,
             inner.tasks_waiting_send,
             inner.tasks_waiting_receive,
-            self._policy.dropped,
+            self._shared.dropped,
             inner.peak_buffer_used,
         )
 
     @enable_ki_protection
     def close(self) -> None:
         """Close this end."""
-        self._receivers.discard(self._inner)
+        self._shared.receivers.discard(self._inner)
         self._inner.close()
 
     @enable_ki_protection
@@ -97,7 +80,7 @@ class _End(Generic[T, Inner]):
         self.close()
 
 
-class SendChannel(_End[T, trio.MemorySendChannel[T]], trio.abc.SendChannel[T]):
+class SendChannel(_End[trio.MemorySendChannel[T]], trio.abc.SendChannel[T]):
     """The sending end from :func:`open_channel`, used like :class:`trio.MemorySendChannel`."""
 
     @enable_ki_protection
@@ -106,13 +89,17 @@ class SendChannel(_End[T, trio.MemorySendChannel[T]], trio.abc.SendChannel[T]):
         try:
             self._inner.send_nowait(value)
         except trio.WouldBlock:
-            if self._policy.make_room(next(iter(self._receivers)).receive_nowait):
+            if self._shared.overflow == "block":
+                raise
+            self._shared.dropped += 1
+            if self._shared.overflow == "slide":
+                next(iter(self._shared.receivers)).receive_nowait()
                 self._inner.send_nowait(value)
 
     @enable_ki_protection
     async def send(self, value: T) -> None:
         """Send, waiting for room only in a ``"block"`` channel. If cancelled, it sent nothing."""
-        if self._policy.blocks:
+        if self._shared.overflow == "block":
             await self._inner.send(value)
         else:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -120,7 +107,7 @@ class SendChannel(_End[T, trio.MemorySendChannel[T]], trio.abc.SendChannel[T]):
             await trio.lowlevel.cancel_shielded_checkpoint()
 
 
-class ReceiveChannel(_End[T, trio.MemoryReceiveChannel[T]], trio.abc.ReceiveChannel[T]):
+class ReceiveChannel(_End[trio.MemoryReceiveChannel[T]], trio.abc.ReceiveChannel[T]):
     """The receiving end from :func:`open_channel`, used like :class:`trio.MemoryReceiveChannel`."""
 
     @enable_ki_protection
@@ -143,8 +130,8 @@ class open_channel(tuple[SendChannel[T], ReceiveChannel[T]], Generic[T]):
     """
 
     def __new__(cls, max_buffer_size: int | float, overflow: Overflow = "block") -> Self:
-        policy = OverflowPolicy(max_buffer_size, overflow)
+        shared = _Shared(check_choice(overflow, "overflow", Overflow))
+        if overflow == "slide" and max_buffer_size == 0:
+            raise ValueError("a sliding channel needs room for an item: use a size of 1 or more")
         send, receive = trio.open_memory_channel[T](max_buffer_size)
-        receivers: set[trio.MemoryReceiveChannel[T]] = set()
-        ends = SendChannel(send, policy, receivers), ReceiveChannel(receive, policy, receivers)
-        return super().__new__(cls, ends)
+        return super().__new__(cls, (SendChannel(send, shared), ReceiveChannel(receive, shared)))

@@ -12,7 +12,8 @@ ticks at random, so on average a task is run too early once for each step.
 
 import types
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Generator, Mapping
+from itertools import islice
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ import outcome
 import trio
 from trio.lowlevel import Abort, disable_ki_protection, enable_ki_protection, reschedule
 
-from ._policy import PRIORITIES, Policy, plan_turns
+from ._policy import FAIR_SHARE, PRIORITIES, Policy
 
 T = TypeVar("T")
 
@@ -92,6 +93,49 @@ class Totals:
         self.total_wait += waited
         if waited > self.max_wait:
             self.max_wait = waited
+
+
+def plan_turns(
+    policy: Policy,
+    levels: Mapping[int, Collection[Seat]],
+    now: float,
+    passed_over: int,
+    widths: list[int],
+) -> tuple[list[Seat], list[int]]:
+    """Return the next seats in order, and ``passed_over`` before them and after each.
+
+    There is at least one, and at most the width for the first one's priority. The plan ends where
+    a level runs out, since what follows depends on whether its seats come back for more.
+
+    These are the turns that `Policy.choose` would give one by one. Asking it at every turn would
+    cost more than a trio checkpoint.
+    """
+    top = max(levels)
+    if len(levels) == 1:
+        turns = list(islice(levels[top], widths[top]))
+        return turns, [passed_over] + [0] * len(turns)
+
+    def score(level: int) -> tuple[float, int]:
+        return policy.effective(level, now - heads[level].since), level
+
+    rest = {level: iter(seats) for level, seats in levels.items()}
+    heads = {level: next(seats) for level, seats in rest.items()}
+    # Later seats of a level have gained less than its first, so this holds for the whole plan.
+    top_always_wins = all(score(level)[0] <= top for level in heads if level != top)
+    turns, counts, width = [], [passed_over], 0
+    while True:
+        # The real time orders them while a mock clock stands still.
+        oldest = min([(seat.since, seat.queued_at, level) for level, seat in heads.items()])[2]
+        best = top if top_always_wins else max(heads, key=score)
+        level, passed_over = policy.share(best, oldest, counts[-1])
+        width = width or widths[level]
+        turns.append(heads[level])
+        if top_always_wins and passed_over:  # The longest waiter stays so until its share is due.
+            turns += islice(rest[top], min(FAIR_SHARE - 1 - passed_over, width - len(turns)))
+        counts += range(passed_over, passed_over + 1 + len(turns) - len(counts))
+        if len(turns) >= width or (following := next(rest[level], None)) is None:
+            return turns, counts
+        heads[level] = following
 
 
 @disable_ki_protection

@@ -4,14 +4,17 @@ Pauses and priorities flow down the tree. How a job's code is run is up to a sub
 what schedulers report of their jobs: events as they happen, and totals on request.
 """
 
+import contextlib
 import enum
 import inspect
 import itertools
 import logging
+import math
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, TypeVarTuple
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, TypeVarTuple, cast
 
 import attrs
 import trio
@@ -57,10 +60,10 @@ class PriorityStatistics:
     """
 
     queued: int
-    steps: int
-    total_wait: float
-    max_wait: float
-    run_time: float
+    steps: int = 0
+    total_wait: float = 0.0
+    max_wait: float = 0.0
+    run_time: float = 0.0
 
 
 @attrs.frozen
@@ -76,13 +79,13 @@ def add_statistics(parts: list[SchedulerStatistics]) -> SchedulerStatistics:
     """The figures of several schedulers as one."""
 
     def level(priority: int) -> PriorityStatistics:
-        levels = [part.priorities[priority] for part in parts if priority in part.priorities]
+        levels = [part.priorities[priority] for part in parts]
         return PriorityStatistics(
             queued=sum(it.queued for it in levels),
             steps=sum(it.steps for it in levels),
-            total_wait=sum((it.total_wait for it in levels), 0.0),
-            max_wait=max((it.max_wait for it in levels), default=0.0),
-            run_time=sum((it.run_time for it in levels), 0.0),
+            total_wait=sum(it.total_wait for it in levels),
+            max_wait=max(it.max_wait for it in levels),
+            run_time=sum(it.run_time for it in levels),
         )
 
     return SchedulerStatistics(
@@ -103,48 +106,9 @@ class JobStatus(enum.StrEnum):
     CANCELLED = "cancelled"
 
 
-FINAL = frozenset({JobStatus.COMPLETED, JobStatus.FAILED, JobStatus.CANCELLED})
-
-
-@attrs.define(eq=False)
-class StatusChange:
-    """A link in a chain. A job holds only the last, so history lives only as long as a reader."""
-
-    status: JobStatus
-    following: "StatusChange | None" = None
-    superseded: trio.Event = attrs.Factory(trio.Event)
-
-    def append(self, status: JobStatus) -> "StatusChange":
-        self.following = StatusChange(status)
-        self.superseded.set()
-        return self.following
-
-
-class StatusChanges(AsyncIterator[JobStatus]):
-    """Not a generator, so that it is safe to ``break`` from."""
-
-    def __init__(self, first: StatusChange) -> None:
-        self._seen = StatusChange(JobStatus.IDLE, first)
-        self._seen.superseded.set()
-
-    async def __anext__(self) -> JobStatus:
-        if self._seen.status in FINAL:
-            raise StopAsyncIteration
-        await self._seen.superseded.wait()
-        assert self._seen.following is not None
-        self._seen = self._seen.following
-        return self._seen.status
-
-
 #: The job whose code is running. Tasks that the job starts inherit it, and may outlive it.
 running_job: ContextVar["Job[Any] | None"] = ContextVar("trio_durable.scheduling.job", default=None)
 _ids = itertools.count(1)
-
-_LAST_EVENT: dict[JobStatus, EventKind] = {
-    JobStatus.COMPLETED: "completed",
-    JobStatus.FAILED: "failed",
-    JobStatus.CANCELLED: "cancelled",
-}
 
 
 def number_jobs_from(first: int) -> None:
@@ -169,6 +133,9 @@ class JobTable:
         self.jobs: dict[int, Job[Any]] = {}
         self.paused = 0
         self.closed = False
+
+    def count(self, levels: Iterable[PriorityStatistics]) -> SchedulerStatistics:
+        return SchedulerStatistics(len(self.jobs), self.paused, dict(enumerate(levels)))
 
     def check_open(self) -> None:
         if self.closed:
@@ -213,7 +180,10 @@ class Job(ABC, Generic[T]):
         else:
             self._priority = check_priority(priority)
         self._status = JobStatus.RUNNING
-        self._last_change: StatusChange | None = None
+        self._ended: trio.Event | None = None
+        # A channel for each reader of `changes`, which goes with its reader.
+        self._readers: weakref.WeakKeyDictionary[object, trio.MemorySendChannel[JobStatus]] | None
+        self._readers = None
         self._pause_requested = False
         self.parent = parent
         self.children: dict[Job[Any], None] = {}
@@ -250,7 +220,11 @@ class Job(ABC, Generic[T]):
 
     def changes(self) -> AsyncIterator[JobStatus]:
         """Iterate over the present status and every later one, up to the final one."""
-        return StatusChanges(self._latest_change())
+        send, receive = trio.open_memory_channel[JobStatus](math.inf)
+        self._readers = self._readers or weakref.WeakKeyDictionary()
+        self._readers[receive] = send
+        self._tell(send)
+        return receive
 
     async def result(self) -> T:
         """Wait for the job and its children, then return its value or raise its error.
@@ -333,12 +307,13 @@ class Job(ABC, Generic[T]):
         if self.parent is not None:
             del self.parent.children[self]
         self.finished = True
-        self._set_status(status, _LAST_EVENT[status])
+        self._set_status(status, cast(EventKind, status.value))
+        if self._ended is not None:
+            self._ended.set()
         self.parent = None
         # Left only by a task that this job started in a nursery that outlives it.
-        while self.children:
-            orphan = next(iter(self.children))
-            del self.children[orphan]
+        orphans, self.children = self.children, {}
+        for orphan in orphans:
             orphan.parent = None
             orphan.refresh()
 
@@ -368,8 +343,10 @@ class Job(ABC, Generic[T]):
 
     async def wait(self) -> None:
         # Wait until it has finished. If it has, this is not a checkpoint.
-        while self._status not in FINAL:
-            await self._latest_change().superseded.wait()
+        if not self.finished:
+            if self._ended is None:
+                self._ended = trio.Event()
+            await self._ended.wait()
 
     def unwrap(self) -> T:
         # Return or raise the outcome of a finished job.
@@ -396,14 +373,15 @@ class Job(ABC, Generic[T]):
             self.apply_controls()
             self.trace("reprioritized")
 
-    def _latest_change(self) -> StatusChange:
-        if self._last_change is None:
-            self._last_change = StatusChange(self._status)
-        return self._last_change
+    def _tell(self, reader: trio.MemorySendChannel[JobStatus]) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            reader.send_nowait(self._status)
+        if self.finished:
+            reader.close()
 
     def _set_status(self, status: JobStatus, kind: EventKind) -> None:
         self._table.paused += (status is JobStatus.PAUSED) - (self._status is JobStatus.PAUSED)
         self._status = status
-        if self._last_change is not None:
-            self._last_change = self._last_change.append(status)
+        for reader in self._readers.values() if self._readers else ():
+            self._tell(reader)
         self.trace(kind)

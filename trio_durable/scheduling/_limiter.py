@@ -1,22 +1,13 @@
 """A capacity limiter that serves its waiters by priority."""
 
 import math
-from functools import partial
 
-import attrs
 import trio
 from trio.lowlevel import Abort, Task, current_task, enable_ki_protection
 
 from ._job import inherited_priority
 from ._policy import Policy, WaitQueue, check_priority
 from ._scheduler import enclosing_job
-
-
-@attrs.define(eq=False)
-class _Borrowing:
-    task: Task
-    borrower: object
-    priority: int
 
 
 class PriorityLimiter:
@@ -27,9 +18,9 @@ class PriorityLimiter:
     """
 
     def __init__(self, total_tokens: int | float, *, boost: float = 5, rate: float = 2.0) -> None:
-        self._queue: WaitQueue[_Borrowing] = WaitQueue(Policy(boost, rate))
+        self._queue: WaitQueue[object] = WaitQueue(Policy(boost, rate))
         self._borrowers: set[object] = set()
-        self._waiting: dict[object, _Borrowing] = {}
+        self._waiting: dict[object, Task] = {}
         self.total_tokens = total_tokens
 
     def __repr__(self) -> str:
@@ -108,11 +99,9 @@ class PriorityLimiter:
         try:
             self.acquire_on_behalf_of_nowait(borrower)
         except trio.WouldBlock:
-            pass
+            await self._wait(borrower, priority)
         else:
             await trio.lowlevel.cancel_shielded_checkpoint()
-            return
-        await self._wait(borrower, priority)
 
     @enable_ki_protection
     def release(self) -> None:
@@ -137,35 +126,26 @@ class PriorityLimiter:
         )
 
     async def _wait(self, borrower: object, priority: int | None) -> None:
-        job = enclosing_job()
-        watchers = {} if job is None or priority is not None else job.priority_watchers
-        level = inherited_priority() if priority is None else priority
-        waiter = self._waiting[borrower] = _Borrowing(current_task(), borrower, level)
-        self._queue.add(waiter, level, trio.current_time())
-        watchers[waiter] = partial(self._move, waiter)
+        def move(level: int) -> None:
+            if self._queue.discard(borrower):
+                self._queue.add(borrower, level, trio.current_time())
 
         def abort(_: object) -> Abort:
-            self._remove(waiter)
+            self._queue.discard(borrower)
+            del self._waiting[borrower]
             return Abort.SUCCEEDED
 
+        job = enclosing_job() if priority is None else None
+        watchers = {} if job is None else job.priority_watchers
+        level = inherited_priority() if priority is None else priority
+        self._queue.add(borrower, level, trio.current_time())
+        self._waiting[borrower], watchers[move] = current_task(), None
         try:
             await trio.lowlevel.wait_task_rescheduled(abort)
         finally:
-            del watchers[waiter]
-
-    def _move(self, waiter: _Borrowing, priority: int) -> None:
-        if self._waiting.get(waiter.borrower) is waiter:
-            self._queue.remove(waiter, waiter.priority)
-            waiter.priority = priority
-            self._queue.add(waiter, priority, trio.current_time())
-
-    def _remove(self, waiter: _Borrowing) -> None:
-        self._queue.remove(waiter, waiter.priority)
-        del self._waiting[waiter.borrower]
+            del watchers[move]
 
     def _grant(self) -> None:
         while self._waiting and len(self._borrowers) < self._total_tokens:
-            waiter, self._queue.passed_over = self._queue.peek(trio.current_time())
-            self._remove(waiter)
-            self._borrowers.add(waiter.borrower)
-            trio.lowlevel.reschedule(waiter.task)
+            self._borrowers.add(borrower := self._queue.pop(trio.current_time()))
+            trio.lowlevel.reschedule(self._waiting.pop(borrower))

@@ -1,14 +1,24 @@
 """Reusing memory: arenas of bytes, which other processes can share, and pools of objects."""
 
+import contextlib
+import fcntl
 import mmap
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Generic, Self, TypeVar
 
 import attrs
 
+from .._backoff import Backoff
 from .._checks import check_count
-from ._shared_memory import Segment
 
 T = TypeVar("T")
 
@@ -39,24 +49,21 @@ class Arena:
     memory to keep it off the disk. One small helper process removes the files when this one ends.
     """
 
+    _name: str | None = None
+    _shared_top: "Top | None" = None
+    # The creator's, which removes the files' names.
+    _remove: Callable[[], object] | None = None
+
     def __init__(self, size: int, *, shared: bool = False) -> None:
         check_size(size)
-        if shared:
-            self._use(*Segment.create(size))
-        else:
-            self._use(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), None)
-
-    def _use(self, memory: mmap.mmap, segment: Segment | None) -> None:
-        self._bytes = memoryview(memory)
-        self._segment = segment
-        self._name = None if segment is None else segment.name
-        self._size = len(memory)
-        self._closed = False
-        self._top = 0  # The number of bytes in use, or a copy of the segment's number.
-        # Where this holder's last shared allocation ended, until mark() has said so.
-        self._unmarked_end: int | None = None
-        # This holder's views, in order, each with the offset of its end.
-        self._allocations: list[tuple[int, memoryview]] = []
+        if not shared:
+            self._use(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+            return
+        name = os.path.join(_own_directory(), secrets.token_hex(8))
+        self._remove = weakref.finalize(self, _remove, name, os.getpid())
+        with open(name, "xb") as file, open(f"{name}.top", "xb"):
+            file.truncate(size)
+        self._open(name)
 
     @classmethod
     def attach(cls, name: str) -> Self:
@@ -64,9 +71,42 @@ class Arena:
 
         :raises FileNotFoundError: if its creator has closed it or has exited.
         """
-        arena = cls.__new__(cls)
-        cls._use(arena, *Segment.attach(name))
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise ValueError(f"expected the .name of an Arena(size, shared=True), got {name!r}")
+        try:
+            cls._open(arena := cls.__new__(cls), name)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"{name} is gone: its creator must keep it open while others attach"
+            ) from None
         return arena
+
+    def _open(self, name: str) -> None:
+        with open(name, "r+b") as file, _process.mutex:
+            self._use(mmap.mmap(file.fileno(), 0))
+            self._shared_top = _tops.get(name) or _tops.setdefault(name, Top(f"{name}.top"))
+        self._name = name
+
+    def _use(self, memory: mmap.mmap) -> None:
+        self._bytes = memoryview(memory)
+        self._size = len(memory)
+        self._closed = False
+        self._top = 0  # The number of bytes in use, or a copy of the shared number.
+        # Whether that copy is the end of this holder's last allocation, which mark() must give.
+        self._unmarked = False
+        # This holder's views, in order, each with the offset of its end.
+        self._allocations: list[tuple[int, memoryview]] = []
+
+    @contextlib.contextmanager
+    def _sharing(self, top: "Top") -> Iterator[None]:
+        """Make this holder's copy of the top the real one, for the length of the block."""
+        self._unmarked = False
+        with top.locked():
+            self._top = top.read()
+            try:
+                yield
+            finally:
+                top.write(self._top)
 
     def __eq__(self, other: object) -> bool:
         """Holders of one shared arena are equal."""
@@ -111,35 +151,25 @@ class Arena:
         if n < 0 or self._closed:
             self._check_open()
             raise ValueError(f"expected 0 or more bytes to allocate, got {n}")
-        if self._segment is None:
-            start = (self._top + align - 1) & -align
-            if (end := start + n) > self._size:
-                raise self._full(n, start)
-            self._top = end
-        else:
-            start, end = self._reserve(self._segment, n, align)
-        view = self._bytes[start:end]
+        if self._shared_top is None:
+            return self._take(n, align)
+        with self._sharing(self._shared_top):
+            self._rewind(self._top)  # Any views beyond it were freed by another holder's reset.
+            view = self._take(n, align)
+        self._unmarked = True
+        return view
+
+    def _take(self, n: int, align: int) -> memoryview:
+        start = (self._top + align - 1) & -align
+        if (end := start + n) > self._size:
+            raise ArenaFull(
+                f"the arena is full: {n} bytes were asked for, and {max(self._size - start, 0)} of "
+                f"{self._size} are free; reset() it sooner or make it larger"
+            )
+        self._top, view = end, self._bytes[start:end]
         if n:
             self._allocations.append((end, view))
         return view
-
-    def _reserve(self, segment: Segment, n: int, align: int) -> tuple[int, int]:
-        with segment.top as top:
-            # Any views beyond the top were freed by another holder's reset.
-            self._top = used = top.read()
-            self._rewind(used)
-            start = (used + align - 1) & -align
-            if (end := start + n) > self._size:
-                raise self._full(n, start)
-            top.write(end)
-        self._unmarked_end = end
-        return start, end
-
-    def _full(self, n: int, start: int) -> ArenaFull:
-        return ArenaFull(
-            f"the arena is full: {n} bytes were asked for, and {max(self._size - start, 0)} of "
-            f"{self._size} are free; reset() it sooner or make it larger"
-        )
 
     def view(self, offset: int, n: int) -> memoryview:
         """Return the ``n`` bytes at ``offset``, allocated or not. A reset leaves it usable."""
@@ -154,13 +184,11 @@ class Arena:
         The first call after :meth:`alloc` gives the end of that allocation, even if another
         process has allocated since.
         """
-        if self._segment is None:
+        if self._shared_top is None or self._unmarked:
+            self._unmarked = False
             return self._top
-        end, self._unmarked_end = self._unmarked_end, None
-        if end is not None:
-            return end
-        with self._segment.top as top:
-            return top.read()
+        with self._sharing(self._shared_top):
+            return self._top
 
     def reset(self, mark: int = 0) -> None:
         """Free what was allocated since ``mark``. Using those views then raises :exc:`ValueError`.
@@ -170,16 +198,10 @@ class Arena:
 
         :raises BufferError: if something holds the buffer of one, which then stays allocated.
         """
-        if self._segment is None:
+        if self._shared_top is None:
+            return self._rewind(mark)
+        with self._sharing(self._shared_top):
             self._rewind(mark)
-            return
-        self._unmarked_end = None
-        with self._segment.top as top:
-            self._top = top.read()
-            try:
-                self._rewind(mark)
-            finally:
-                top.write(self._top)
 
     def _rewind(self, mark: int) -> None:
         if not isinstance(mark, int) or not 0 <= mark <= self._top:
@@ -209,9 +231,9 @@ class Arena:
         self._rewind(0)
         self._closed = True
         self._bytes.release()  # The mapping goes with the last view of it.
-        if self._segment is not None:
-            self._segment.close()
-            self._segment = None
+        self._shared_top = None
+        if self._remove is not None:
+            self._remove()
 
     def __enter__(self) -> Self:
         return self
@@ -230,6 +252,129 @@ def name_to_send(arena: Arena) -> str:
         raise ValueError("only an open Arena(size, shared=True) can go to another process")
     arena.mark()  # So that the next mark() counts what that process allocates.
     return arena.name
+
+
+# Behind a shared arena are a mapped file of its bytes, and a file that holds its top. Both are in a
+# private directory under the system's temporary one, which goes when the process that made it ends,
+# however it ends. Those who have the files open then keep their contents.
+
+#: How long to wait for a process that holds the lock, which it needs for microseconds.
+LOCK_SECONDS = 10
+
+_DIRECTORY_PREFIX = "trio-durable-arenas-"
+_NAME = re.compile(rf"/(.*/)?{_DIRECTORY_PREFIX}\w+/[0-9a-f]{{16}}", re.DOTALL)
+
+# It waits for the end of its input, which comes when the process that started it has gone. It
+# forks so as to be nobody's child to wait for, and outlasts a service manager's SIGTERM.
+_CLEANER = """
+import os, shutil, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not os.fork():
+    sys.stdin.read()
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
+
+
+@attrs.define
+class _ProcessState:
+    # A record lock belongs to a whole process, so this keeps its threads apart. It is reentrant
+    # because the garbage collector may close a file while it is held.
+    mutex: threading.RLock = attrs.Factory(threading.RLock)
+    directory: str = ""
+    cleaner_pipes: list[int] = attrs.Factory(list)
+
+
+_process = _ProcessState()
+
+
+def _start_afresh_in_fork() -> None:
+    global _process
+    for pipe in _process.cleaner_pipes:
+        os.close(pipe)
+    _process = _ProcessState()
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_fork)
+
+
+def _own_directory() -> str:
+    with _process.mutex:
+        # The system may sweep up a temporary directory that has long been idle.
+        if not os.path.isdir(_process.directory):
+            directory = os.path.abspath(tempfile.mkdtemp(prefix=_DIRECTORY_PREFIX))
+            read, write = os.pipe()
+            _process.cleaner_pipes.append(write)
+            with open(read, "rb") as pipe:
+                subprocess.run(
+                    [sys.executable, "-I", "-S", "-c", _CLEANER, directory],
+                    stdin=pipe,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    start_new_session=True,
+                    check=True,
+                    timeout=60,
+                )
+            _process.directory = directory
+        return _process.directory
+
+
+class Top:
+    """The number of bytes in use. Read and write it only while it is `locked`.
+
+    The kernel drops a record lock when its holder dies, and forks don't inherit one. The number
+    changes in a single write. So a process that is killed at any point leaves the rest in order.
+
+    Closing *any* descriptor of a file drops the process's lock on it. That is why the number has
+    a file apart from the mapped one, and why a process has one `Top` for each file.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_RDWR)
+        weakref.finalize(self, _close_unlocked, self._fd)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with _process.mutex:
+            try:
+                self._lock()
+                yield
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def _lock(self) -> None:
+        deadline, backoff = time.monotonic() + LOCK_SECONDS, Backoff(1e-5, 0.002)
+        while time.monotonic() <= deadline:
+            try:
+                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except (BlockingIOError, PermissionError):
+                time.sleep(backoff.next())
+        raise TimeoutError(
+            f"another process has had this arena locked for {LOCK_SECONDS} s, so it must be "
+            "stopped or in a debugger: resume it or end it"
+        )
+
+    def read(self) -> int:
+        return int.from_bytes(os.pread(self._fd, 8, 0))
+
+    def write(self, top: int) -> None:
+        os.pwrite(self._fd, top.to_bytes(8), 0)
+
+
+def _close_unlocked(fd: int) -> None:
+    with _process.mutex:
+        os.close(fd)
+
+
+_tops: weakref.WeakValueDictionary[str, Top] = weakref.WeakValueDictionary()
+
+
+def _remove(name: str, creator: int) -> None:
+    if os.getpid() == creator:  # A fork has a copy of the creator's object, and is only a holder.
+        for path in (name, f"{name}.top"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
 
 
 @attrs.frozen
@@ -296,26 +441,15 @@ class Pool(Generic[T]):
         if len(self._idle) < self._max_idle:
             self._idle.append(obj)
 
-    def lease(self) -> AbstractContextManager[T, None]:
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[T]:
         """Acquire an object for the length of a ``with`` block."""
-        return _Loan(self)
+        obj = self.acquire()
+        try:
+            yield obj
+        finally:
+            self.release(obj)
 
     def statistics(self) -> PoolStatistics:
         """Return the pool's figures."""
         return PoolStatistics(self._created, len(self._leased), len(self._idle))
-
-
-class _Loan(Generic[T]):
-    """Several times cheaper than a ``contextmanager`` generator."""
-
-    __slots__ = ("_obj", "_pool")
-
-    def __init__(self, pool: Pool[T]) -> None:
-        self._pool = pool
-
-    def __enter__(self) -> T:
-        self._obj = self._pool.acquire()
-        return self._obj
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._pool.release(self._obj)

@@ -4,12 +4,15 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, C
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple, cast
+from types import TracebackType
+from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 
+import attrs
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .._checks import check_count
+from .._errors import leaves
 from ._gate import Gate, Seat
 from ._job import (
     Job,
@@ -22,14 +25,54 @@ from ._job import (
     running_job,
 )
 from ._memory import Arena, check_size
-from ._nursery import QuietNursery, is_cancellation
-from ._policy import Policy
+from ._policy import Policy, check_priority
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
 U = TypeVar("U")
 
 DEFAULT_ARENA_SIZE = 1 << 20
+
+
+class QuietNursery:
+    """A nursery from which the body's own error, or a cancellation, comes without a group."""
+
+    __slots__ = ("_manager",)
+
+    @enable_ki_protection
+    async def __aenter__(self) -> trio.Nursery:
+        self._manager = trio.open_nursery(strict_exception_groups=True)
+        return await self._manager.__aenter__()
+
+    @enable_ki_protection
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        own: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        try:
+            return await self._manager.__aexit__(kind, own, traceback)
+        except BaseExceptionGroup as group:
+            failures = [error for error in group.exceptions if not is_cancellation(error)]
+            # Trio copies a nested group as it takes out the cancellations that end here, so the
+            # body's error is known by its leaves.
+            own_leaves = set() if own is None else _leaf_ids(own)
+            if any(not _leaf_ids(error) <= own_leaves for error in failures):
+                raise
+            survivor = (failures or group.exceptions)[0]
+            if own is not None and (not failures or _leaf_ids(survivor) == own_leaves):
+                return False
+        raise survivor
+
+
+def _leaf_ids(error: BaseException) -> set[int]:
+    return set(map(id, leaves(error)))
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether ``error`` is :exc:`trio.Cancelled`, or a group of nothing else."""
+    return all(isinstance(each, trio.Cancelled) for each in leaves(error))
 
 
 class LocalJobs(JobTable):
@@ -47,13 +90,15 @@ class LocalJobs(JobTable):
         self.new_arena = partial(Arena, check_size(arena_size), shared=shared_arenas)
 
     def statistics(self) -> SchedulerStatistics:
-        levels = {
-            priority: PriorityStatistics(
-                self.gate.queued(priority), it.steps, it.total_wait, it.max_wait, it.run_time
+        return self.count(
+            PriorityStatistics(
+                self.queued(level), it.steps, it.total_wait, it.max_wait, it.run_time
             )
-            for priority, it in enumerate(self.gate.totals)
-        }
-        return SchedulerStatistics(len(self.jobs), self.paused, levels)
+            for level, it in enumerate(self.gate.totals)
+        )
+
+    def queued(self, priority: int) -> int:
+        return self.gate.queued(priority)
 
 
 def enclosing_job() -> "LocalJob[Any] | None":
@@ -66,7 +111,7 @@ def name_of(fn: object) -> str:
     """A short name for a function, without its arguments."""
     while isinstance(fn, partial):
         fn = fn.func
-    return getattr(fn, "__qualname__", type(fn).__qualname__)
+    return fn if isinstance(fn, str) else getattr(fn, "__qualname__", type(fn).__qualname__)
 
 
 def check_function(fn: object) -> None:
@@ -82,37 +127,66 @@ def check_function(fn: object) -> None:
 
 
 class LocalJob(Job[T]):
-    """Make one, then `start` it.
+    """Making one calls ``fn(*args)``, so that a mistake in the call is the spawner's.
 
-    :param named: Its name, or the function that it is named after.
+    :param nursery: Where its task runs, or None if that is its parent's, which has yet to open.
+    :param name: Its name, or the function that it is named after.
     :param keeps: Errors that stay on the job and don't reach its nursery.
+    :param table: Where it is counted and traced, if not in the runtime.
     """
 
     def __init__(
         self,
         runtime: LocalJobs,
-        named: object,
-        priority: int | None,
-        parent: "LocalJob[Any] | None",
+        nursery: trio.Nursery | None,
+        fn: Callable[..., Awaitable[T]],
+        args: tuple[Any, ...] = (),
         *,
+        name: object = None,
+        priority: int | None = None,
+        parent: "LocalJob[Any] | None" = None,
         keeps: type[BaseException] | tuple[()] = (),
         on_finish: "Callable[[LocalJob[T]], object] | None" = None,
+        table: JobTable | None = None,
         id: int | None = None,
     ) -> None:
-        name = named if isinstance(named, str) else name_of(named)
-        super().__init__(runtime, name, priority, parent, id)
+        check_function(fn)
+        name = name or fn
+        super().__init__(table or runtime, name_of(name), priority, parent, id)
         self.runtime = runtime
         self.seat = Seat(self.priority, partial(self.trace, "step") if runtime.tracer else None)
         self.arena: Arena | None = None
-        self.priority_watchers: dict[object, Callable[[int], None]] = {}
-        self._named = named
+        self.priority_watchers: dict[Callable[[int], None], None] = {}
         self._keeps = keeps
         self._on_finish = on_finish
         self._nursery: trio.Nursery | None = None
-        # Children that were spawned before this job's task had opened its nursery.
+        # What starts each child that was spawned before this job's task had opened its nursery.
         self._early_children: list[Callable[[trio.Nursery], None]] = []
         self._in_body = False
         self._cancel_watch: trio.CancelScope | None = None
+
+        context = copy_context()
+        context.run(running_job.set, self)
+        if not isinstance(coro := context.run(fn, *args), Coroutine):
+            raise TypeError(
+                f"expected an async function, but {name_of(fn)} returned {type(coro).__name__}: "
+                "use 'async def', or trio.to_thread.run_sync for blocking code"
+            )
+
+        def launch(nursery: trio.Nursery) -> None:
+            try:
+                context.run(lambda: nursery.start_soon(self._main, coro, name=name))
+            except RuntimeError:  # The nursery has just closed.
+                coro.close()
+                raise
+            # Queued now and not when its task first runs, since trio starts tasks in any order.
+            runtime.gate.arrive(self.seat)
+
+        if nursery is not None:
+            launch(nursery)
+        elif parent is not None:
+            parent._early_children.append(launch)  # noqa: SLF001
+        self.register()
 
     @enable_ki_protection
     def spawn(
@@ -125,13 +199,9 @@ class LocalJob(Job[T]):
     ) -> Job[U]:
         if self.finished or (self._nursery and not self._in_body and not self.children):
             raise RuntimeError(f"job {self.name!r} has finished, so it can't have a new child")
-        child: LocalJob[U] = LocalJob(self.runtime, name or fn, priority, self)
-        if self._nursery is None:
-            self._early_children.append(child.prepare(fn, args))
-            child.register()
-        else:
-            child.start(self._nursery, fn, args)
-        return child
+        return LocalJob(
+            self.runtime, self._nursery, fn, args, name=name, priority=priority, parent=self
+        )
 
     @enable_ki_protection
     def cancel(self) -> None:
@@ -141,45 +211,12 @@ class LocalJob(Job[T]):
             self.unwinding = True
             self.refresh()
 
-    def start(
-        self, nursery: trio.Nursery, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...]
-    ) -> None:
-        """Run ``fn(*args)`` as a task of the nursery."""
-        self.prepare(fn, args)(nursery)
-        self.register()
-
-    def prepare(
-        self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...]
-    ) -> Callable[[trio.Nursery], None]:
-        """Make the call, so that a mistake in it is the spawner's. Gives what starts the task."""
-        check_function(fn)
-        context = copy_context()
-        context.run(running_job.set, self)
-        coro = context.run(fn, *args)
-        if not isinstance(coro, Coroutine):
-            raise TypeError(
-                f"expected an async function, but {name_of(fn)} returned {type(coro).__name__}: "
-                "use 'async def', or trio.to_thread.run_sync for blocking code"
-            )
-
-        def launch(nursery: trio.Nursery) -> None:
-            named, self._named = self._named, None  # A partial would keep its arguments alive.
-            try:
-                context.run(lambda: nursery.start_soon(self._main, coro, name=named))
-            except RuntimeError:
-                coro.close()
-                raise
-            # Queued now and not when its task first runs, since trio starts tasks in any order.
-            self.runtime.gate.arrive(self.seat)
-
-        return launch
-
     def apply_controls(self) -> None:
         moved = self.priority != self.seat.priority
         self.runtime.gate.change(self.seat, priority=self.priority, held=self.held)
         self._watch_if_held()
         if moved:
-            for watcher in self.priority_watchers.values():
+            for watcher in self.priority_watchers:
                 watcher(self.priority)
 
     def finish(self, status: JobStatus) -> None:
@@ -250,20 +287,11 @@ class LocalJob(Job[T]):
 _innermost: ContextVar[LocalJobs | None] = ContextVar("trio_durable.scheduling", default=None)
 
 
-def enclosing_runtime() -> LocalJobs | None:
-    """That of the innermost open scheduler around the calling code, or else of its job."""
-    runtime = _innermost.get()
-    if runtime is not None and not runtime.closed:
-        return runtime
-    job = enclosing_job()
-    return None if job is None else job.runtime
-
-
 class Scheduler:
     """Runs jobs by priority. :func:`open_scheduler` makes one."""
 
-    def __init__(self, table: JobTable, nursery: trio.Nursery) -> None:
-        self._table = table
+    def __init__(self, table: Any, nursery: trio.Nursery) -> None:
+        self._table: LocalJobs = table
         self._nursery = nursery
 
     @property
@@ -287,9 +315,7 @@ class Scheduler:
         :raises RuntimeError: if the scheduler's block has ended.
         """
         self._table.check_open()
-        job: LocalJob[T] = LocalJob(cast(LocalJobs, self._table), name or fn, priority, None)
-        job.start(self._nursery, fn, args)
-        return job
+        return LocalJob(self._table, self._nursery, fn, args, name=name, priority=priority)
 
     @enable_ki_protection
     async def run(
@@ -309,12 +335,10 @@ class Scheduler:
         :raises RuntimeError: if the scheduler's block has ended.
         """
         self._table.check_open()
-        job: LocalJob[T] = LocalJob(
-            cast(LocalJobs, self._table), name or fn, priority, enclosing_job(), keeps=BaseException
-        )
+        options: dict[str, Any] = {"name": name, "priority": priority, "parent": enclosing_job()}
         try:
             async with QuietNursery() as nursery:
-                job.start(nursery, fn, args)
+                job = LocalJob(self._table, nursery, fn, args, keeps=BaseException, **options)
         except BaseExceptionGroup as group:
             # The job keeps its errors, so this is a Ctrl-C that trio delivered to the nursery.
             for error in group.exceptions:
@@ -325,7 +349,7 @@ class Scheduler:
 
     def statistics(self) -> SchedulerStatistics:
         """Return the queue depth, waits and run time at each priority."""
-        return cast(LocalJobs, self._table).statistics()
+        return self._table.statistics()
 
     def job(self, id: int) -> Job[Any]:
         """Return the unfinished job of this scheduler that has this :attr:`Job.id`.
@@ -334,13 +358,12 @@ class Scheduler:
         """
         if not isinstance(id, int) or isinstance(id, bool):
             raise LookupError(f"a job's id is an int, got {type(id).__name__}: convert it first")
-        try:
-            return self._table.jobs[id]
-        except KeyError:
+        if id not in self._table.jobs:
             raise LookupError(
                 f"this scheduler has no unfinished job with the id {id}: "
                 "keep the Job itself to read its result afterwards"
-            ) from None
+            )
+        return self._table.jobs[id]
 
 
 def open_scheduler(
@@ -378,6 +401,99 @@ async def _block(runtime: LocalJobs) -> AsyncIterator[Scheduler]:
     finally:
         _innermost.set(outer)
         runtime.closed = True
+
+
+@attrs.define(eq=False, repr=False)
+class Slot(Generic[T]):
+    """Holds the latest run of one function. :func:`open_slot` makes one."""
+
+    _fn: Callable[..., Awaitable[T]]
+    _priority: int | None
+    _runtime: LocalJobs
+    _nursery: trio.Nursery
+    _owner: LocalJob[Any] | None = attrs.Factory(enclosing_job)
+    _closed: bool = False
+    _latest: LocalJob[T] | None = None
+    _last_to_begin: LocalJob[Any] | None = None
+
+    @property
+    def status(self) -> JobStatus:
+        """That of the latest run, or ``idle`` before the first."""
+        return JobStatus.IDLE if self._latest is None else self._latest.status
+
+    @property
+    def result(self) -> T | None:
+        """The latest run's value once it has completed, else ``None``."""
+        if self._latest is None or self._latest.status is not JobStatus.COMPLETED:
+            return None
+        return self._latest.value
+
+    @property
+    def error(self) -> BaseException | None:
+        """The latest run's exception once it has failed, else ``None``."""
+        return None if self._latest is None else self._latest.error
+
+    @enable_ki_protection
+    def start(self, *args: Any) -> Job[T]:
+        """Cancel any run in progress and, once that has unwound, run the function with ``args``.
+
+        :raises RuntimeError: if the slot's block has ended.
+        """
+        if self._closed:
+            raise RuntimeError("this slot is closed: start it inside its 'async with' block")
+        self.cancel()
+        options: dict[str, Any] = {"name": self._fn, "priority": self._priority, "keeps": Exception}
+        self._latest = LocalJob(
+            self._runtime, self._nursery, self._run, args, parent=self._owner, **options
+        )
+        return self._latest
+
+    def cancel(self) -> None:
+        """Cancel the run in progress, if there is one."""
+        if self._latest is not None:
+            self._latest.cancel()
+
+    def pause(self) -> None:
+        """Pause the run in progress, if there is one."""
+        if self._latest is not None:
+            self._latest.pause()
+
+    def resume(self) -> None:
+        """Undo :meth:`pause`."""
+        if self._latest is not None:
+            self._latest.resume()
+
+    async def _run(self, *args: Any) -> T:
+        if self._last_to_begin is not None:
+            await self._last_to_begin.wait()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._last_to_begin = enclosing_job()
+        return await self._fn(*args)
+
+
+@asynccontextmanager
+async def open_slot(
+    fn: Callable[..., Awaitable[T]], /, *, autostart: bool = False, priority: int | None = None
+) -> AsyncIterator[Slot[T]]:
+    """Open a :class:`Slot` for ``fn``. Leaving the block cancels its run and waits for it.
+
+    A run's exception is kept in :attr:`Slot.error` and doesn't disturb the owner. Runs are jobs of
+    the scheduler around the block, if there is one, and children of the job that opened it.
+    """
+    check_function(fn)
+    if priority is not None:
+        check_priority(priority)
+    if (runtime := _innermost.get()) is None or runtime.closed:
+        runtime = LocalJobs(Policy()) if (job := enclosing_job()) is None else job.runtime
+    async with QuietNursery() as nursery:
+        slot = Slot(fn, priority, runtime, nursery)
+        try:
+            if autostart:
+                slot.start()
+            yield slot
+        finally:
+            slot._closed = True  # noqa: SLF001
+            slot.cancel()
 
 
 # What code inside a job can ask for.
@@ -460,10 +576,8 @@ async def gather(*fns: Callable[[], Awaitable[T]]) -> list[T]:
     :raises RuntimeError: outside a job.
     """
     parent = _require_job("gather")
-    jobs: list[LocalJob[T]] = [LocalJob(parent.runtime, fn, None, parent) for fn in fns]
     async with QuietNursery() as nursery:
-        for job, fn in zip(jobs, fns, strict=True):
-            job.start(nursery, fn, ())
+        jobs = [LocalJob(parent.runtime, nursery, fn, parent=parent) for fn in fns]
     await checkpoint_if_cancelled()
     return [job.unwrap() for job in jobs]
 
@@ -490,8 +604,9 @@ async def race(*fns: Callable[[], Awaitable[T]]) -> T:
 
     async with QuietNursery() as nursery:
         for fn in fns:
-            job = LocalJob(parent.runtime, fn, None, parent, keeps=Exception, on_finish=on_finish)
-            job.start(nursery, fn, ())
+            job = LocalJob(
+                parent.runtime, nursery, fn, parent=parent, keeps=Exception, on_finish=on_finish
+            )
     for loser in finishers[1:]:
         if loser.error is not None:
             logger.error("job %r failed after losing a race", loser.name, exc_info=loser.error)
