@@ -109,6 +109,8 @@ async def by_mistake(ctx: durable.Context, team: Team, rare: bool) -> None:
         datetime.now()  # found: clock
         ctx.run(step, 1).timeout(5)  # found: await
         ctx.sleep(1)  # found: await
+        ctx.gather(ctx.run(step, 1))  # found: await
+        ctx.continue_as_new(team, False)  # found: await
         ctx.run(step, 2).timeout(5).spawn()
     os.environ["HOME"]  # found: process
     os.environ.get("HOME")  # found: process

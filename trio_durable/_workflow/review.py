@@ -221,7 +221,7 @@ class _SourceReader(ast.NodeVisitor):
         while isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
             name, call = call.func.attr, call.func.value
             if name == "spawn" or name not in _OPTIONS:
-                if _gives_a_call(name) and self._of(call).type is Context:
+                if _needs_await(name) and self._of(call).type is Context:
                     self.found[_NOT_AWAITED.format(self._where(node.value), name)] = False
                 break
 
@@ -440,9 +440,11 @@ class _SourceReader(ast.NodeVisitor):
         return _shuffled([*args, *kwargs.values()])._replace(hint=cls)
 
 
-def _gives_a_call(method: str) -> bool:
-    """Whether this method of `Context` makes a durable call that does nothing until awaited."""
-    given = typing.get_origin(_hints(getattr(Context, method, None)).get("return"))
+def _needs_await(method: str) -> bool:
+    """Whether this method of `Context` does nothing until it is awaited."""
+    if inspect.iscoroutinefunction(function := getattr(Context, method, None)):
+        return True
+    given = typing.get_origin(_hints(function).get("return"))
     return isinstance(given, type) and issubclass(given, Call)
 
 
