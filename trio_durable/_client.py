@@ -27,7 +27,7 @@ import attrs
 import cattrs
 import trio
 
-from ._api.engine import Engine, know, open_engine
+from ._api.engine import Engine, open_engine, runtime_of
 from ._api.handle import Handle
 from ._api.starts import StartKeywords, StartOptions
 from ._checks import Duration, check_duration
@@ -177,9 +177,10 @@ class Client:
 
         The result is plain data, unless the function was given to `connect` or to `start`.
 
-        :raises TimeoutError: If ``timeout`` passes first. The execution goes on.
+        :raises TimeoutError: If ``timeout`` passes first. The execution goes on. A ``wait`` from
+            `with_options` is added to that while the store doesn't answer.
         """
-        seconds = self._wait if timeout is None else check_duration(timeout, "timeout")
+        seconds = math.inf if timeout is None else check_duration(timeout, "timeout")
 
         async def result(engine: Engine) -> Any:
             handle = await engine.get(id)
@@ -190,7 +191,7 @@ class Client:
                 return await handle.result()
             raise TimeoutError(f"execution {id!r} has no result after {seconds:g} s; it goes on")
 
-        return self._call(result, wait=math.inf)
+        return self._call(result, longer=0 if timeout is None else seconds)
 
     status = _by_id(Handle.status)
     state = _by_id(Handle.state)
@@ -222,7 +223,7 @@ class Client:
     trigger = _blocking(Engine.trigger)
     backfill = _blocking(Engine.backfill)
 
-    def _call(self, work: Callable[[Engine], Any], *, wait: float | None = None) -> Any:
+    def _call(self, work: Callable[[Engine], Any], *, longer: float = 0) -> Any:
         """Make a call of the engine, and give the blocking form of what that gives."""
 
         async def call() -> Any:
@@ -231,7 +232,7 @@ class Client:
                 return self._iterate(pending)
             if isinstance(pending, Lazy):
                 _chain(pending, self._options)
-            with _give_up_after(self._wait if wait is None else wait):
+            with _give_up_after(self._wait + longer):
                 result = await pending
             return result.id if isinstance(result, Handle) else result
 
@@ -301,7 +302,7 @@ def _chain(builder: Lazy[Any], options: Mapping[str, Any]) -> None:
 def _knowing(engine: Engine, fn: object) -> Engine:
     """Have results of this function decoded. The engine has no worker, so it still runs none."""
     if isinstance(fn, Function):
-        know(engine, fn)
+        runtime_of(engine).options.registry.know(fn)
     return engine
 
 
@@ -332,13 +333,13 @@ def client_of(
     functions: Iterable[AnyFunction] = (),
 ) -> Iterator[Client]:
     """A client of the engine that ``opening`` gives, which it keeps open on a thread."""
-    known = list(functions)
+    known = list(map(check_function, functions))
     opened: Future[_EngineThread] = Future()
 
     async def keep_open() -> None:
         async with opening() as engine:
             for fn in known:
-                know(engine, fn)
+                _knowing(engine, fn)
             opened.set_result(held := _EngineThread(engine, trio.lowlevel.current_trio_token()))
             await held.stop.wait()
 
@@ -350,8 +351,6 @@ def client_of(
                 raise
             opened.set_exception(error)
 
-    for fn in known:
-        check_function(fn)
     thread = threading.Thread(target=run, name="trio-durable client", daemon=True)
     thread.start()
     held = opened.result()

@@ -136,3 +136,14 @@ def test_an_operators_day(surface, location):
         asyncio.run(day(surface, location))
     else:
         trio.run(day, surface, location)
+
+
+def test_a_clients_wait_for_a_result_ends_though_the_store_is_silent(postgres_proxy, postgres_url):
+    with durable.connect(postgres_proxy.route(postgres_url)) as client:
+        client.start("it", "elsewhere")
+        postgres_proxy.hang()
+        for timeout in (None, 0.05):
+            with pytest.raises(TimeoutError):
+                client.with_options(wait=0.05).result("it", timeout=timeout)
+        postgres_proxy.resume()
+        postgres_proxy.disconnect()

@@ -414,11 +414,6 @@ def codec_of(engine: Engine) -> Codec:
     return runtime_of(engine).options.registry.codec
 
 
-def know(engine: Engine, fn: AnyFunction) -> None:
-    """Have an engine without a worker decode this function's results."""
-    runtime_of(engine).options.registry.know(fn)
-
-
 def _check_id(id: str) -> str:
     return check_name(id, "an execution's id")
 
