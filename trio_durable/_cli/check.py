@@ -12,7 +12,6 @@ from .._errors import StoreError
 from .._functions.function import AnyFunction
 from .._functions.registry import Registry
 from .._inspect.inspector import Inspector
-from .._inspect.listing import Filter
 from .._inspect.views import objection, stored_schedules
 from .._operator.text import printable
 from .._pool import load_each, load_functions
@@ -21,6 +20,7 @@ from .._records.execution import ANY_VERSION, FINAL
 from .._records.requests import Block
 from .._steps.contexts import Contexts
 from .._stores.damage import is_stand_in
+from .._transitions.find import Filter
 from .._values import Codec
 from .._workflow.execute import dry_replay
 from .._workflow.review import review

@@ -285,14 +285,14 @@ class Window(NamedTuple):
 
 
 def backwards(
-    reader: Reader, execution: Execution, end: int, start: int = 0
+    reader: Reader, execution: Execution, end: int, reach: int | None = None
 ) -> Iterator[tuple[int, Entry]]:
-    """The entries from ``start`` up to ``end``, latest first. Calls' arguments may be partial."""
+    """The entries within reach before ``end``, latest first. Calls' arguments may be partial."""
+    start = max(0, end - (reach or REACH_ENTRIES))
     while end > start:
         first = max(start, end - WINDOW_ENTRIES)
-        yield from reversed(
-            list(islice(queries.stored_entries(reader, execution, first), end - first))
-        )
+        page = list(islice(queries.stored_entries(reader, execution, first), end - first))
+        yield from reversed(page)
         end = first
 
 
@@ -351,7 +351,7 @@ def _failures(
 ) -> tuple[int, dict[int, Entry]]:
     """Where the search stopped, and the latest outcomes before ``end`` that are failures."""
     start, most = max(0, end - reach), size and size // 2
-    earlier = backwards(reader, execution, end, start)
+    earlier = backwards(reader, execution, end, reach)
     failed = ((at, it) for at, it in earlier if isinstance(it, Settled) and it.ending in _FAILED)
     found: dict[int, Entry] = dict(islice(failed, most))
     if len(found) == most:

@@ -27,8 +27,6 @@ from .._values import ErrorSummary
 from .history import HistoryEntry, error_of, moment, open_call
 from .views import has_arrived
 
-__all__ = ["Filter"]
-
 # A search is counted up to this. Of the blocked, the retrying and the queued, the oldest so many
 # are put into groups: work that nobody serves soon becomes the oldest in the queue.
 EXAMINED = 250

@@ -16,8 +16,16 @@ from .._transitions import asks, progress, queries, rerun, signals
 from .._transitions.basics import existing
 from .._transitions.limiters import LimitUsage, usage
 from .._values import ErrorSummary, Expectation, describe_error, masked
-from . import history
-from .history import Timing, WantedCalls, Window, backwards, is_short, moment, timing
+from .history import (
+    WINDOW_ENTRIES,
+    Timing,
+    WantedCalls,
+    Window,
+    backwards,
+    is_short,
+    moment,
+    timing,
+)
 from .listing import Workers
 from .views import Description, describe, has_arrived
 
@@ -216,14 +224,14 @@ def recent_calls(reader: Reader, execution: Execution) -> RecentCalls:
     found = []
     end = execution.position
     # The record names only the oldest open calls, so the others are looked for.
-    for position, entry in backwards(reader, execution, end, max(0, end - history.REACH_ENTRIES)):
+    for position, entry in backwards(reader, execution, end):
         if isinstance(entry, Settled):
             settled.add(entry.called)
         elif isinstance(entry, Called):
             if position not in settled:
                 open_ids.add(entry.id)
             found.append((entry, position not in settled))
-        if end - position >= history.WINDOW_ENTRIES and len(open_ids) >= execution.calls.count:
+        if end - position >= WINDOW_ENTRIES and len(open_ids) >= execution.calls.count:
             break
     return found + [(call, True) for call in oldest]
 
@@ -234,8 +242,7 @@ def _oldest_open(reader: Reader, execution: Execution) -> list[Called]:
 
 def wait_on(reader: Reader, execution: Execution, kind: Kind, name: str) -> Called | None:
     """An open wait on a promise or mailbox, or else the last one that is within reach."""
-    end = execution.position
-    latest = backwards(reader, execution, end, max(0, end - history.REACH_ENTRIES))
+    latest = backwards(reader, execution, execution.position)
     for entry in chain(_oldest_open(reader, execution), (entry for _, entry in latest)):
         if isinstance(entry, Called) and entry.kind is kind and entry.name == name:
             return entry

@@ -177,26 +177,22 @@ def _moment_if_any(at: float | None) -> datetime | None:
     return None if at is None else moment(at)
 
 
-def _listed(execution: Execution) -> dict[str, Any]:
-    return {
-        "id": execution.id,
-        "function": execution.function,
-        "version": execution.version or None,
-        "status": execution.status,
-        "target": execution.target,
-        "priority": execution.priority,
-        "created_at": moment(execution.created_at),
-        "updated_at": moment(execution.updated_at),
-        "parent_id": execution.origin.parent.id if execution.origin.parent else None,
-        "blocked_reason": execution.blocked_reason,
-        "tags": dict(execution.tags),
-        "finished_at": _moment_if_any(execution.finished_at),
-    }
-
-
 def execution_info(execution: Execution) -> ExecutionInfo:
     """A record, for a listing."""
-    return ExecutionInfo(**_listed(execution))
+    return ExecutionInfo(
+        id=execution.id,
+        function=execution.function,
+        version=execution.version or None,
+        status=execution.status,
+        target=execution.target,
+        priority=execution.priority,
+        created_at=moment(execution.created_at),
+        updated_at=moment(execution.updated_at),
+        parent_id=execution.origin.parent.id if execution.origin.parent else None,
+        blocked_reason=execution.blocked_reason,
+        tags=dict(execution.tags),
+        finished_at=_moment_if_any(execution.finished_at),
+    )
 
 
 def stream_entry(seq: int, item: StreamItem) -> StreamEntry:
@@ -217,7 +213,7 @@ def describe(reader: Reader, execution: Execution) -> Description:
     waiting = [open_call(*each) for each in queries.open_calls(reader, execution)]
     add_retries(waiting, failures)
     return Description(
-        **_listed(execution),
+        **attrs.asdict(execution_info(execution), recurse=False),
         arguments=_arguments(reader, execution),
         waiting_for=tuple(each.entry() for each in waiting),
         waiting_count=execution.calls.count,
