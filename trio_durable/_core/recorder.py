@@ -20,7 +20,15 @@ from .._records.journal import (
     Settled,
 )
 from .._records.requests import Block
-from .._values import Codec, Signature, changed_bytes, masked_text, with_defaults_of
+from .._values import (
+    Codec,
+    Shape,
+    Signature,
+    bytes_in,
+    changed_bytes,
+    masked_text,
+    with_defaults_of,
+)
 from .journal import Journal, Recorded, Unreadable
 
 T = TypeVar("T")
@@ -81,12 +89,14 @@ class Recorder:
         wake_at: float | None = None,
         child: str | None = None,
         expects: bytes = b"",
+        reads: Shape | None = None,
         deferred: bool = False,
     ) -> Called:
         """Record a call, or check it against the record, whose times then hold.
 
         The entry that it gives has the arguments to run with: the code's spelling of them, or the
-        recorded ones where those differ and are trusted.
+        recorded ones where those differ and are trusted. The shape that ``reads`` the outcome
+        must not take stored bytes for text, or the reverse.
         """
         if self._calls >= MAX_CALLS:
             raise LimitExceeded(
@@ -100,6 +110,7 @@ class Recorder:
             now = self._now()
             deadline = None if timeout is None else now + timeout
             wake_at = wake_at if sleep is None else now + sleep
+            expects = expects or (bytes_in(reads) if reads else b"")
             entry = Called(now, id, kind, name, arguments, deadline, wake_at, child, expects)
             journal.record(entry, deferred)
             return entry
@@ -114,9 +125,8 @@ class Recorder:
         ):
             came = "the code made " + show_call(id, kind, name, arguments)
             self._stop(mismatch(recorded, came, _other_remedy(recorded, id, kind, name)))
-        is_input = kind in (Kind.PROMISE, Kind.RECEIVE) and journal.position >= self._trusted
-        retyped = is_input and recorded.expects not in (b"", expects)
-        if retyped and (why := changed_bytes(recorded.expects, expects)):
+        checks_type = recorded.expects and journal.position >= self._trusted
+        if reads and checks_type and (why := changed_bytes(recorded.expects, reads)):
             self._stop(unfit(recorded, SerializationError(why), _TRUST))
         if recorded.arguments != arguments:
             recorded = self._reconcile(recorded, arguments, signature)

@@ -274,6 +274,7 @@ class StepCall(_LocalCall):
             self._arguments,
             signature=signature,
             timeout=self._timeout,
+            reads=signature.result,
             deferred=fn.deferred,
         )
         step = self._unrunnable(call, signature) or Step(
@@ -386,6 +387,7 @@ class ChildCall(Call[Any]):
             timeout=self._timeout if awaited else None,
             aliases=() if signature else workflow.registry.names_of(self._name),
             child=child_id,
+            reads=signature.result if signature and awaited else None,
         )
         priority = branch.priority if self._priority is None else self._priority
         command = self._start_command(call, child_id, priority)
@@ -512,7 +514,9 @@ class AskCall(Call[T_co]):
     async def _make(self, id: str, branch: Branch) -> Any:
         workflow, codec = self._workflow, self._workflow.codec
         recorded = b'{"id":%b,"arguments":%b}' % (codec.encode_untyped(self._id), self._arguments)
-        call = workflow.recorder.call(id, Kind.ASK, self._name, recorded, timeout=self._timeout)
+        call = workflow.recorder.call(
+            id, Kind.ASK, self._name, recorded, timeout=self._timeout, reads=self._shape
+        )
         if self._key is None:
             request_id = keys.digest(f"ask {id}", workflow.run.execution.token)
         else:

@@ -167,7 +167,7 @@ class Context:
             return waits.InputWait(workflow.calls, call, key, shape, workflow.codec)
 
         decode, expects = shape.decode_completed, expectation_of(shape)
-        return SimpleCall(workflow, kind, name, open, decode, expects=expects)
+        return SimpleCall(workflow, kind, name, open, decode, expects=expects, reads=shape)
 
     def close_mailbox(self, topic: str, type: TypeForm[T], /) -> Call[list[T]]:
         """Take every unread message on a topic, and make each later send a :exc:`Conflict`.
@@ -177,7 +177,7 @@ class Context:
         workflow, topic = self._workflow, check_name(topic, "a topic")
         shape = workflow.codec.shape(GenericAlias(list, (type,)))
         open = functools.partial(waits.Closing, workflow.calls, shape=workflow.codec.shape(type))
-        return SimpleCall(workflow, Kind.CLOSE, topic, open, shape.decode_completed)
+        return SimpleCall(workflow, Kind.CLOSE, topic, open, shape.decode_completed, reads=shape)
 
     def serve(
         self, *handlers: Callable[..., Awaitable[object]]
