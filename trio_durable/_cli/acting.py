@@ -19,7 +19,7 @@ from .._operator.typed import MAX_JSON_BYTES, read_filter, read_json, read_tags
 from .._records.execution import FINAL
 from .._records.journal import Kind
 from .._transitions.find import Filter
-from .common import Seconds, command, filter_options, print_json, report, wants_json, working
+from .common import Seconds, command, filter_options, json_text, report, wants_json, working
 
 _INTERRUPTED = 130
 
@@ -67,7 +67,7 @@ def _call(method: Any, id: str, name: str, arguments: Any, kwarg: Any, **options
 
 async def _print_outcome(what: str, outcome: Awaitable[object]) -> None:
     try:
-        print_json(await outcome)
+        click.echo(json_text(await outcome))
     except DurableError:
         raise
     except Exception as error:
@@ -192,7 +192,7 @@ async def ask(engine: Engine, id: str, name: str, timeout: float | None, **call:
 # Steering.
 
 
-def _steering(action: str, help: str, *own: click.Parameter) -> click.Command:
+def _steering(action: str, help: str, *own: click.Parameter) -> None:
     """A command for one execution or many. Its ``own`` parameters go to the action."""
 
     @command(action.replace("_", "-"))
@@ -218,7 +218,6 @@ def _steering(action: str, help: str, *own: click.Parameter) -> click.Command:
 
     steering.help = f"{help}\n\nGive an ID, or filters."
     steering.params += own
-    return steering
 
 
 def _is_at_terminal() -> bool:
@@ -231,7 +230,7 @@ async def _in_bulk(bulk: Bulk, yes: bool) -> None:
     matching = f"The filter matches {counted(total, f'{bulk.steering.adjective} execution')}"
     if total and not yes and (wants_json() or not _is_at_terminal()):
         if wants_json():
-            print_json({"matched": total, "done": 0, "skipped": [], "finished": False})
+            _report_bulk(bulk, total)
         raise click.ClickException(f"{matching}, and nothing was done; add --yes to go ahead")
     if not wants_json():
         click.echo(f"{matching}.")
@@ -268,19 +267,9 @@ _TRUST = click.Option(
 )
 _PRIORITY = click.Argument(["priority"], type=click.IntRange(0, 10))
 
-COMMANDS = [
-    start,
-    fork,
-    resolve,
-    reject,
-    send,
-    ask,
-    _steering("retry", "Run a rejected execution again from the call that failed."),
-    _steering(
-        "pause", "Start no new step of an execution, or of its children, until it is resumed."
-    ),
-    _steering("resume", "End a pause, or try a blocked execution again.", _TRUST),
-    _steering("set_priority", "Give an execution and its children a priority, 0 to 10.", _PRIORITY),
-    _steering("cancel", "Ask an execution to stop. Its cleanup runs."),
-    _steering("terminate", "End an execution at once, with no cleanup."),
-]
+_steering("retry", "Run a rejected execution again from the call that failed.")
+_steering("pause", "Start no new step of an execution, or of its children, until it is resumed.")
+_steering("resume", "End a pause, or try a blocked execution again.", _TRUST)
+_steering("set_priority", "Give an execution and its children a priority, 0 to 10.", _PRIORITY)
+_steering("cancel", "Ask an execution to stop. Its cleanup runs.")
+_steering("terminate", "End an execution at once, with no cleanup.")

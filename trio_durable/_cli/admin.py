@@ -38,9 +38,7 @@ async def schedules(engine: Engine) -> None:
             click.echo(f"Schedule {quoted(each.name)}: {' '.join(trouble)}", err=True)
 
 
-def _by_name(
-    act: Callable[[Engine, str], Awaitable[None]], outcome: str, help: str
-) -> click.Command:
+def _by_name(act: Callable[[Engine, str], Awaitable[None]], outcome: str, help: str) -> None:
     @command(act.__name__.replace("_", "-"))
     @click.argument("name")
     async def by_name(engine: Engine, name: str) -> None:
@@ -48,7 +46,11 @@ def _by_name(
         report({"name": name, "status": outcome}, f"Schedule {quoted(name)} is {outcome}")
 
     by_name.help = help
-    return by_name
+
+
+_by_name(Engine.pause_schedule, "paused", "Drop a schedule's ticks until it is resumed.")
+_by_name(Engine.resume_schedule, "resumed", "End a schedule's pause.")
+_by_name(Engine.unschedule, "deleted", "Delete a schedule. Its executions go on.")
 
 
 @command()
@@ -136,11 +138,3 @@ def upgrade(store: str) -> None:
     with working("Upgrading"):
         open_store(store, create=False, upgrade=True).close()
     report({"format": FORMAT}, f"The store is in format {FORMAT}, which is this release's.")
-
-
-COMMANDS = [
-    *(schedules, trigger, backfill, purge, backup, migrate, rekey, upgrade),
-    _by_name(Engine.pause_schedule, "paused", "Drop a schedule's ticks until it is resumed."),
-    _by_name(Engine.resume_schedule, "resumed", "End a schedule's pause."),
-    _by_name(Engine.unschedule, "deleted", "Delete a schedule. Its executions go on."),
-]

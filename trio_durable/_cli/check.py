@@ -1,11 +1,12 @@
 """``check``: the gate before a deploy."""
 
-from collections import Counter
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import cattrs
 import click
+from rich.text import Text
 
 from .._api.engine import Engine, inspector_of
 from .._errors import StoreError
@@ -24,30 +25,19 @@ from .._transitions.find import Filter
 from .._values import Codec
 from .._workflow.execute import dry_replay
 from .._workflow.review import review
-from .common import json_option, print_json, progress, with_engine
+from .common import command, report, working
+
+_as_for_worker = partial(click.option, metavar="MODULE:NAME", help="As for worker.")
 
 
-@click.command()
+@command()
 @click.argument(
     "functions", metavar="MODULE:FUNCTIONS", callback=lambda _, __, name: load_functions(name)
 )
-@click.option(
-    "--converter",
-    metavar="MODULE:NAME",
-    callback=lambda _, __, name: name and load_converter(name),
-    help="As for worker.",
-)
-@click.option(
-    "--propagate",
-    metavar="MODULE:NAME",
-    multiple=True,
-    callback=lambda _, __, names: load_each(names, "propagate"),
-    help="As for worker.",
-)
+@_as_for_worker("--converter", callback=lambda _, __, name: name and load_converter(name))
+@_as_for_worker("--propagate", multiple=True, callback=lambda _, it, all: load_each(all, it.name))
 @click.option("--target", "targets", multiple=True, help="Check only these. May be repeated.")
 @click.option("--ignore-unlisted", is_flag=True, help="Pass over functions that others run.")
-@json_option
-@with_engine
 async def check(
     engine: Engine,
     functions: list[AnyFunction],
@@ -55,7 +45,6 @@ async def check(
     propagate: list[ContextVar[Any]],
     targets: list[str],
     ignore_unlisted: bool,
-    as_json: bool,
 ) -> None:
     """Read new code for mistakes, and replay unfinished executions against it.
 
@@ -68,17 +57,15 @@ async def check(
         listed = (function, ANY_VERSION) in registry.functions
         return (not targets or target in targets) and (listed or not ignore_unlisted)
 
-    tally: Counter[str] = Counter()
+    tally = {"checked": 0, "skipped": 0}
     # A helper that several workflows share is named once.
     mistakes = {reason: fn.name for fn in functions for reason in review([fn], everything=True)}
     failures = [{"id": f"function {name}", "reason": reason} for reason, name in mistakes.items()]
     contexts = Contexts(propagate)
-    with progress() as bars:
-        total = sum((await inspector.counts()).values())
-        bar = bars.add_task("Replaying", total=total)
+    with working("Replaying", sum((await inspector.counts()).values())) as update:
         # In order of creation and not by status, which may change while workers run.
         async for listed in inspector.records(Filter()):
-            bars.advance(bar)
+            update(advance=1)
             if listed.status in FINAL:
                 continue
             if is_stand_in(listed):
@@ -93,14 +80,9 @@ async def check(
         ours = schedule is None or is_ours(schedule.function, schedule.target)
         if ours and (reason := objection(registry, schedule)) is not None:
             failures.append({"id": f"schedule {name}", "reason": reason})
-    if as_json:
-        print_json({"checked": tally["checked"], "skipped": tally["skipped"], "failures": failures})
-    else:
-        for failure in failures:
-            click.echo(printable("{id}: {reason}".format_map(failure)))
-        click.echo(
-            f"Checked {tally['checked']:,}, skipped {tally['skipped']:,}, failed {len(failures):,}."
-        )
+    lines = [printable("{id}: {reason}".format_map(failure)) for failure in failures]
+    total = "Checked {checked:,}, skipped {skipped:,}, failed {:,}.".format(len(failures), **tally)
+    report({**tally, "failures": failures}, Text("\n".join([*lines, total])))
     if failures:
         raise click.exceptions.Exit(1)
 

@@ -1,8 +1,8 @@
-"""What several commands share: options, opening the store, and output."""
+"""What the commands share: their group, options, opening the store, and output."""
 
 import functools
 import json
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import iscoroutinefunction
 from typing import Any
@@ -10,14 +10,17 @@ from typing import Any
 import click
 import trio
 from click.core import ParameterSource
+from click.exceptions import NoArgsIsHelpError
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
 from .._api.engine import open_existing
+from .._errors import DurableError
 from .._operator.text import jsonable, printable
 from .._operator.typed import read_duration
+from .._processes.loading import LoadError
 from .._records.execution import Status
 
 STATE_STYLES = {
@@ -33,6 +36,45 @@ STATE_STYLES = {
     "terminated": "dim",
     "paused": "yellow",
 }
+
+
+class _Group(click.Group):
+    """It turns each mistake, whether click's or the engine's, into one line on stderr."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        with _one_line():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _one_line():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _one_line() -> Iterator[None]:
+    try:
+        yield
+    except NoArgsIsHelpError:
+        raise
+    except click.ClickException as error:
+        message = error.format_message()
+        if isinstance(error, click.UsageError) and error.ctx is not None:
+            message = f"{message.rstrip('.')} (see {error.ctx.command_path} --help)"
+        failure = click.ClickException(printable(message))
+        failure.exit_code = error.exit_code  # type: ignore[misc]
+        raise failure from None
+    except LoadError as error:
+        # It may hold the traceback of the user's own module.
+        raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
+    except (DurableError, ValueError) as error:
+        raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="trio-durable")
+@click.option("--store", metavar="PATH_OR_URL", help="As after the command.")
+def main(store: str | None) -> None:
+    """Run, inspect and steer durable executions."""
 
 
 def _check_store(context: click.Context, parameter: click.Parameter, store: str | None) -> str:
@@ -54,9 +96,6 @@ store_option = click.option(
     help="An LMDB directory or a postgresql:// URL.",
 )
 
-# Passes ``as_json: bool``.
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-
 
 class Seconds(click.ParamType):  # type: ignore[type-arg]
     """A duration such as ``90``, ``15m`` or ``1d12h``."""
@@ -70,32 +109,26 @@ class Seconds(click.ParamType):  # type: ignore[type-arg]
         return seconds
 
 
-def with_engine(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
-    """Add ``--store``, and run the command in trio with a client of that store."""
-
-    @store_option
-    @functools.wraps(command)
-    def run(store: str, **parameters: Any) -> None:
-        async def main() -> None:
-            async with open_existing(store) as engine:
-                await command(engine, **parameters)
-
-        trio.run(main)
-
-    return run
-
-
 def command(name: str | None = None, *, takes_json: bool = False) -> Callable[[Any], click.Command]:
     """A command with ``--store`` and ``--json``. An async one is given an engine for the store."""
 
     def make(fn: Any) -> click.Command:
-        @functools.wraps(fn := with_engine(fn) if iscoroutinefunction(fn) else store_option(fn))
-        def run(as_json: bool, **parameters: Any) -> None:
-            fn(**parameters)
+        async def with_engine(store: str, parameters: dict[str, Any]) -> None:
+            async with open_existing(store) as engine:
+                await fn(engine, **parameters)
 
-        # So that a negative number is a value and not an option.
-        settings = {"ignore_unknown_options": takes_json}
-        return click.command(name, context_settings=settings)(json_option(run))
+        # Unknown options are let through so that a negative number is a value.
+        @main.command(name, context_settings={"ignore_unknown_options": takes_json})
+        @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+        @store_option
+        @functools.wraps(fn)
+        def run(store: str, as_json: bool, **parameters: Any) -> None:
+            if iscoroutinefunction(fn):
+                trio.run(with_engine, store, parameters)
+            else:
+                fn(store, **parameters)
+
+        return run
 
     return make
 
@@ -133,8 +166,7 @@ def wants_json() -> bool:
 def report(data: object, text: str | Text | Table) -> None:
     """Write the data for a script, or else the text for a person. A string is one line."""
     if wants_json():
-        print_json(data)
-        return
+        return click.echo(json_text(data))
     screen = Console(markup=False, emoji=False, highlight=False)
     if not screen.is_terminal:
         screen.width = 10_000
@@ -145,11 +177,6 @@ def report(data: object, text: str | Text | Table) -> None:
 def json_text(value: Any) -> str:
     """JSON that is all ASCII, so that no terminal obeys any of it."""
     return json.dumps(jsonable(value))
-
-
-def print_json(value: Any) -> None:
-    """Write one JSON document to stdout."""
-    click.echo(json_text(value))
 
 
 def table(rows: Sequence[dict[str, str]], if_none: str) -> Table | str:
@@ -163,16 +190,11 @@ def table(rows: Sequence[dict[str, str]], if_none: str) -> Table | str:
     return made
 
 
-def progress() -> Progress:
-    """Bars on stderr, if that is a terminal, which go when the work is done."""
-    screen = Console(stderr=True)
-    return Progress(
-        console=screen, transient=True, redirect_stdout=False, disable=not screen.is_terminal
-    )
-
-
 @contextmanager
 def working(doing: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Show one bar, and give the function that updates it."""
-    with progress() as bars:
+    """Show a bar on stderr meanwhile, if that is a terminal. Gives the function that updates it."""
+    screen = Console(stderr=True)
+    with Progress(
+        console=screen, transient=True, redirect_stdout=False, disable=not screen.is_terminal
+    ) as bars:
         yield functools.partial(bars.update, bars.add_task(doing, total=total))

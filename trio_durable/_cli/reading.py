@@ -297,6 +297,3 @@ def _call(call: HistoryEntry, seen: Overview) -> Text:
         outcome if call.error is None else (f" {brief_error(call.error)}", "red"),
         (f"  [{', '.join(notes)}]", "dim"),
     )
-
-
-COMMANDS = [list_executions, failures, activity, show, export]

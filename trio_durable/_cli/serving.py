@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+from functools import partial
 from typing import Any
 
 import click
@@ -9,10 +10,13 @@ import click
 from .._api.engine import open_existing
 from .._pool import run_worker
 from .._processes.stopping import Stop, run_until_signalled
-from .common import Seconds, store_option
+from .common import Seconds, main, store_option
+
+_PORT = click.IntRange(0, 65535)
+_references = partial(click.option, metavar="MODULE:NAME", multiple=True)
 
 
-@click.command(context_settings={"show_default": True})
+@main.command(context_settings={"show_default": True})
 @click.argument("functions", metavar="MODULE:FUNCTIONS")
 @click.option("--processes", type=click.IntRange(min=1), help="Supervise so many child processes.")
 @click.option("--target", "targets", multiple=True, default=["default"], help="May be repeated.")
@@ -29,23 +33,11 @@ from .common import Seconds, store_option
     default="trio",
     help="For dependencies, and async steps that name none.",
 )
-@click.option(
-    "--propagate",
-    metavar="MODULE:NAME",
-    multiple=True,
-    help="A context variable that starts carry, or a list of them. May be repeated.",
+@_references(
+    "--propagate", help="A context variable that starts carry, or a list. May be repeated."
 )
-@click.option(
-    "--around-step",
-    metavar="MODULE:NAME",
-    multiple=True,
-    help="A hook that wraps every step, or a list of them. May be repeated.",
-)
-@click.option(
-    "--health-port",
-    type=click.IntRange(0, 65535),
-    help="Serve /livez, /readyz and /metrics on this port.",
-)
+@_references("--around-step", help="A hook that wraps every step, or a list. May be repeated.")
+@click.option("--health-port", type=_PORT, help="Serve /livez, /readyz and /metrics on this port.")
 @click.option("--health-host", default="127.0.0.1", help="The address of that port.")
 @store_option
 def worker(store: str, functions: str, **options: Any) -> None:
@@ -53,9 +45,9 @@ def worker(store: str, functions: str, **options: Any) -> None:
     run_worker(store, functions, **options)
 
 
-@click.command(context_settings={"show_default": True})
+@main.command(context_settings={"show_default": True})
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8765, help="0 picks a free one.")
+@click.option("--port", type=_PORT, default=8765, help="0 picks a free one.")
 @click.option("--token", envvar="TRIO_DURABLE_TOKEN", show_envvar=True, help="Else it makes one.")
 @click.option("--allow-host", "hosts", multiple=True, help="A name that browsers reach it by.")
 @click.option("--read-only", is_flag=True, help="Show everything, and refuse every action.")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from importlib.resources import files
 
+import attrs
 from starlette.applications import Starlette
 from starlette.datastructures import URL
 from starlette.requests import Request
@@ -71,7 +72,20 @@ def create_app(
     :param hosts: The names that browsers reach it by, other than ``localhost`` and addresses.
     :param read_only: Show everything, and refuse every action.
     """
-    door = _Door(engine, token, authorize, hosts, read_only=bool(read_only))
+    if (token is None) == (authorize is None):
+        raise TypeError(
+            "whoever reaches the page can read and steer every execution, so give it either "
+            "token=, a secret, or authorize=, your own check of each request"
+        )
+    if token is not None and len(token.strip()) < _SHORTEST_TOKEN:
+        raise ValueError(
+            f"the token must have at least {_SHORTEST_TOKEN} characters; make one with "
+            "secrets.token_urlsafe()"
+        )
+    if authorize is not None and not callable(authorize):
+        raise TypeError("authorize must be a function that takes a request, and gives a bool")
+    names = set(map(_name_in, [hosts] if isinstance(hosts, str) else hosts)) - {""}
+    door = _Door(engine, (token or "").strip().encode(), authorize, names, bool(read_only))
     return Starlette(
         routes=[
             *(door.route("GET", path, each) for path, each in _READS.items()),
@@ -88,36 +102,20 @@ async def _asset(visit: Visit) -> Response:
     return Response(content, media_type=_ASSETS[visit.path])
 
 
+@attrs.frozen(eq=False, repr=False)
 class _Door:
     """Checks each request's host and origin, and then its token or the application's own check."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        token: str | None,
-        authorize: Authorize | None,
-        hosts: Iterable[str],
-        read_only: bool,
-    ) -> None:
-        if (token is None) == (authorize is None):
-            raise TypeError(
-                "whoever reaches the page can read and steer every execution, so give it either "
-                "token=, a secret, or authorize=, your own check of each request"
-            )
-        if token is not None and len(token.strip()) < _SHORTEST_TOKEN:
-            raise ValueError(
-                f"the token must have at least {_SHORTEST_TOKEN} characters; make one with "
-                "secrets.token_urlsafe()"
-            )
-        if authorize is not None and not callable(authorize):
-            raise TypeError("authorize must be a function that takes a request, and gives a bool")
-        self._engine = engine
-        self._read_only = read_only
-        self._token = (token or "").strip().encode()
-        self._authorize = authorize
-        self._hosts = set(map(_name_in, [hosts] if isinstance(hosts, str) else hosts)) - {""}
-        # Cookies reach every port of a host, so this one isn't the token itself.
-        self._session = hmac.new(self._token, b"session", "sha256").hexdigest()
+    _engine: Engine
+    _token: bytes
+    _authorize: Authorize | None
+    _hosts: set[str]
+    _read_only: bool
+
+    @property
+    def _session(self) -> str:
+        """Cookies reach every port of a host, so this one isn't the token itself."""
+        return hmac.new(self._token, b"session", "sha256").hexdigest()
 
     def route(self, method: str, path: str, endpoint: Endpoint, *, public: bool = False) -> Route:
         async def guarded(request: Request) -> Response:
