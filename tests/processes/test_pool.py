@@ -46,7 +46,11 @@ async def test_a_pool_spreads_work_replaces_the_dead_and_drains(store, effects, 
 
 async def test_an_import_error_is_reported_once(tmp_path, monkeypatch, capfd):
     (tmp_path / "broken.py").write_text("import left_pad\n")
+    (tmp_path / "undecodable.py").write_text("raise OSError('caf\\udce9')\n")
     monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=r"OSError: caf\\udce9"):
+        async with durable.open_worker_pool(tmp_path / "store", "undecodable:functions", size=1):
+            pass
     with pytest.raises(ImportError, match=r"(?s)broken.py\", line 1.*No module named 'left_pad'"):
         async with durable.open_worker_pool(tmp_path / "store", "broken:functions", size=3):
             pass

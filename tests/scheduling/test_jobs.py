@@ -1,5 +1,6 @@
 """Outcomes, children, pausing and cancelling."""
 
+import weakref
 from functools import partial
 
 import pytest
@@ -384,3 +385,13 @@ async def test_an_error_in_a_losers_cleanup_is_logged(autojump_clock, caplog):
     async with open_scheduler() as scheduler:
         await scheduler.run(race, loser, lambda: trio.sleep(1))
     assert [str(record.exc_info[1]) for record in caplog.records] == ["not saved"]
+
+
+async def test_a_reader_of_changes_that_has_gone_is_not_kept(autojump_clock):
+    async with open_scheduler() as scheduler:
+        job = scheduler.spawn(trio.sleep_forever)
+        reader = weakref.ref(job.changes())
+        job.pause()
+        assert reader() is None
+        job.cancel()
+    assert [status async for status in job.changes()] == ["cancelled"]

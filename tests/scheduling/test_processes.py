@@ -303,6 +303,21 @@ async def test_what_a_process_had_started_ends_with_it():
     await eventually(lambda: is_gone(program))
 
 
+async def test_no_watchdog_outlasts_its_process():
+    def children():
+        with subprocess.Popen(["ps", "-A", "-o", "pid=,ppid="], stdout=subprocess.PIPE) as ps:
+            pairs = [tuple(map(int, line.split())) for line in ps.stdout]
+        return {pid for pid, parent in pairs if parent == os.getpid() and pid != ps.pid}
+
+    before = children()
+    async with open_work(size=1) as scheduler:
+        with pytest.raises(WorkerDied):
+            await scheduler.run("die")
+        await scheduler.run("pid")
+        assert len(children() - before) == 2
+    assert children() <= before
+
+
 async def test_jobs_do_not_wait_for_a_process_that_cannot_restart(tmp_path, monkeypatch):
     module = tmp_path / "short_lived.py"
     module.write_text(f"from {work.__name__} import functions")
