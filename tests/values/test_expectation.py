@@ -16,7 +16,7 @@ from tests.shop import Cat, Dog
 from tests.values.test_generated import json_values, kinds, places, seeded
 from trio_durable import SerializationError, make_converter
 from trio_durable._values import Codec, Expectation, bytes_in, changed_bytes, expectation_of
-from trio_durable._values.data import from_json, to_json
+from trio_durable._values.tags import from_json, to_json
 
 codec = Codec()
 

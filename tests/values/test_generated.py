@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz.values import READERS_AND_SAMPLES
 from trio_durable._errors import LimitExceeded, SerializationError
-from trio_durable._values.data import from_json, to_json
+from trio_durable._values.tags import from_json, to_json
 
 from .support import (
     Access,

@@ -9,13 +9,13 @@ parsed JSON (`data`), and back. A `Shape` wraps one form to store a result as by
 from .annotations import signature_of, underlying
 from .codec import Codec
 from .converter import make_converter
-from .data import digest_of, masked, masked_text, plain, same_digest, same_plain
 from .errors import ErrorRecord, ErrorSummary, describe_error, parse_error
 from .expectation import Expectation, bytes_in, changed_bytes, expectation_of
 from .lenient import Lenient
 from .renames import declare_renames, spellings
 from .shape import Shape
 from .signature import Signature, as_written, same_untyped_arguments, with_defaults_of
+from .tags import digest_of, masked, masked_text, plain, same_digest, same_plain
 from .twins import Twin
 from .untyped import JsonObject
 

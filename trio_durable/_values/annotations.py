@@ -11,17 +11,10 @@ from types import MemberDescriptorType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar, get_args, get_origin
 
 import attrs
-from typing_extensions import (
-    Format,
-    NoDefault,
-    NoExtraItems,
-    ReadOnly,
-    TypeAliasType,
-    get_annotations,
-    is_typeddict,
-)
+import typing_extensions as extensions
+from typing_extensions import Format, NoDefault, NoExtraItems, ReadOnly, TypeAliasType, is_typeddict
 
-from .data import Unstorable
+from .refusals import Unstorable
 
 ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
 
@@ -51,6 +44,10 @@ class DefaultOf:
     """A note in ``Annotated``: the type was not written, but is this type variable's default."""
 
     variable: Any
+
+
+def origin_of(annotation: Any) -> Any:
+    return get_origin(annotation) or annotation
 
 
 def show(annotation: Any) -> str:
@@ -98,28 +95,20 @@ def underlying(annotation: Any, fn: Any) -> Any:
     scope, seen = function_scope(fn), []
     while annotation not in seen:
         seen.append(annotation)
-        origin = get_origin(annotation) or annotation
         try:
             if isinstance(annotation, str | typing.ForwardRef):
-                annotation = _resolve_in_part(annotation, scope)
-            elif origin is Annotated:
+                annotation = resolve(annotation, scope)
+            elif (origin := origin_of(annotation)) is Annotated:
                 annotation = get_args(annotation)[0]
             elif isinstance(origin, ALIASES):
                 annotation, scope = alias_value(origin, get_args(annotation))
-        except Unstorable:
-            return show(annotation)
+        except Unstorable as error:
+            name = error.__context__.name if isinstance(error.__context__, NameError) else None
+            if name is None or name in scope.local:
+                return show(annotation)
+            scope = attrs.evolve(scope, local={**scope.local, name: _Undefined(name)})
+            seen.pop()
     return annotation.path if isinstance(annotation, _Undefined) else annotation
-
-
-def _resolve_in_part(annotation: Any, scope: Scope) -> Any:
-    try:
-        return resolve(annotation, scope)
-    except Unstorable as error:
-        cause = error.__context__
-        if not isinstance(cause, NameError) or cause.name is None or cause.name in scope.local:
-            raise
-    local = {**scope.local, cause.name: _Undefined(cause.name)}
-    return _resolve_in_part(annotation, attrs.evolve(scope, local=local))
 
 
 def alias_value(alias: Any, args: tuple[Any, ...]) -> tuple[Any, Scope]:
@@ -178,11 +167,9 @@ def hashable(annotation: Any) -> Any:
 
 
 def _has_hash(thing: Any) -> bool:
-    try:
-        hash(thing)
-    except TypeError:
-        return False
-    return True
+    with contextlib.suppress(TypeError):
+        return hash(thing) is not None
+    return False
 
 
 def by_name(variables: Any) -> dict[str, Any]:
@@ -196,11 +183,9 @@ def function_scope(fn: Any) -> Scope:
     local = by_name(getattr(fn, "__type_params__", ()))
     cells = getattr(fn, "__closure__", None) or ()
     for name, cell in zip(fn.__code__.co_freevars if cells else (), cells, strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # The cell may be empty.
             if isinstance(cell.cell_contents, type):
                 local[name] = cell.cell_contents
-        except ValueError:
-            continue
     return Scope(getattr(fn, "__globals__", {}), local)
 
 
@@ -217,26 +202,29 @@ def class_scope(cls: type, owner: Any) -> Scope:
 
 def _bindings(annotation: Any) -> dict[type, dict[Any, Any]]:
     """What the type variables of a generic class, and of each of its bases, stand for."""
-    cls = get_origin(annotation) or annotation
+    cls = origin_of(annotation)
     own = bind(getattr(cls, "__parameters__", ()), get_args(annotation), Scope(module_of(cls)))
     found = {cls: own}
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
-        if isinstance(get_origin(base) or base, type) and get_origin(base) is not typing.Generic:
+        if isinstance(origin_of(base), type) and get_origin(base) is not typing.Generic:
             found = _bindings(substitute(base, own)) | found
     return found
 
 
 @attrs.frozen
-class Declared:
-    """A field as its class declares it."""
-
+class Field:
     name: str
     required: bool
+    #: The constructor's name for it, or None if it is set afterwards.
     keyword: str | None
-    fallback: Any = Any
+    #: Whether its default may differ each time that it is made.
     generated: bool = False
     #: Whether it is private, and ``==`` ignores it.
     hidden: bool = False
+    #: Its type if it has no annotation.
+    fallback: Any = Any
+    #: Its `Form`, once it has one.
+    form: Any = None
 
 
 def is_named_tuple(cls: type) -> bool:
@@ -253,7 +241,7 @@ def generic_origin(cls: type) -> type:
 
 
 def annotations_of(cls: type) -> dict[str, Any]:
-    return get_annotations(cls, format=Format.FORWARDREF)
+    return extensions.get_annotations(cls, format=Format.FORWARDREF)
 
 
 def written_in(cls: type, name: str, lineage: Sequence[type] = ()) -> type:
@@ -264,52 +252,43 @@ def written_in(cls: type, name: str, lineage: Sequence[type] = ()) -> type:
 def is_generator(factory: Any) -> bool:
     """Whether a default factory could give another value each time."""
     empty = (list, dict, set, frozenset, tuple, str, bytes, int, float, deque, OrderedDict, Counter)
-    return callable(factory) and (get_origin(factory) or factory) not in empty
+    return callable(factory) and origin_of(factory) not in empty
 
 
-def _dataclass_field(cls: Any, field: dataclasses.Field[Any]) -> Declared:
+def _dataclass_field(cls: Any, field: dataclasses.Field[Any]) -> Field:
     has_default = not field.default is field.default_factory is dataclasses.MISSING
-    keyword, factory = field.name, field.default_factory
+    keyword, factory = field.name if field.init else None, field.default_factory
     # A pydantic dataclass keeps its defaults and aliases in its own table.
     if (info := getattr(cls, "__pydantic_fields__", {}).get(field.name)) is not None:
         factory = info.default_factory
-        if "__pydantic_fields__" in vars(cls) and getattr(cls, "__pydantic_config__", {}).get(
-            "validate_by_alias", True
-        ):
+        by_alias = getattr(cls, "__pydantic_config__", {}).get("validate_by_alias", True)
+        if keyword and by_alias and "__pydantic_fields__" in vars(cls):
             aliases = getattr(info.validation_alias, "choices", [info.validation_alias])
             keyword = next((alias for alias in aliases if isinstance(alias, str)), keyword)
-    return Declared(
-        field.name,
-        field.init and not has_default,
-        keyword if field.init else None,
-        generated=is_generator(factory) or not (field.init or has_default),
-        hidden=field.name.startswith("_") and not field.compare,
-    )
+    generated = is_generator(factory) or not (field.init or has_default)
+    hidden = field.name.startswith("_") and not field.compare
+    return Field(field.name, field.init and not has_default, keyword, generated, hidden)
 
 
-def declared_fields(cls: Any) -> list[Declared]:
+def _attrs_field(a: Any) -> Field:
+    has_default, keyword = a.default is not attrs.NOTHING, a.alias if a.init else None
+    generated = is_generator(getattr(a.default, "factory", None)) or not (a.init or has_default)
+    return Field(a.name, a.init and not has_default, keyword, generated, fallback=a.type or Any)
+
+
+def declared_fields(cls: Any) -> list[Field]:
     if attrs.has(cls):
-        return [
-            Declared(
-                a.name,
-                a.init and a.default is attrs.NOTHING,
-                a.alias if a.init else None,
-                a.type or Any,
-                is_generator(getattr(a.default, "factory", None))
-                or (not a.init and a.default is attrs.NOTHING),
-            )
-            for a in attrs.fields(cls)
-        ]
+        return [_attrs_field(field) for field in attrs.fields(cls)]
     if dataclasses.is_dataclass(cls):
         return [_dataclass_field(cls, field) for field in dataclasses.fields(cls)]
     if is_typeddict(cls):
-        return [Declared(name, name in cls.__required_keys__, name) for name in annotations_of(cls)]
-    return [Declared(name, name not in cls._field_defaults, name) for name in cls._fields]
+        return [Field(name, name in cls.__required_keys__, name) for name in annotations_of(cls)]
+    return [Field(name, name not in cls._field_defaults, name) for name in cls._fields]
 
 
-def typed_fields(annotation: Any) -> Iterator[tuple[Declared, Any, Scope]]:
+def typed_fields(annotation: Any) -> Iterator[tuple[Field, Any, Scope]]:
     """Each field of a class, with its evaluated annotation and where that was written."""
-    cls = get_origin(annotation) or annotation
+    cls = origin_of(annotation)
     bindings = _bindings(annotation)
     # A TypedDict copies its bases' annotations, so the first to have one is its author.
     lineage = list(bindings) if is_typeddict(cls) else cls.__mro__

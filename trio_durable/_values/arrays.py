@@ -8,9 +8,11 @@ from typing import Any, get_args, get_origin
 import numpy
 from numpy.lib.format import descr_to_dtype
 
-from .data import Mismatch, Unstorable, bare, brief, to_json
+from .annotations import origin_of
 from .form import Form, Walk, as_builtin
+from .refusals import Mismatch, Unstorable, brief
 from .scalars import SCALARS
+from .tags import bare, from_json, to_json
 from .untyped import PLAIN
 
 _BYTES = SCALARS[bytes]
@@ -18,11 +20,11 @@ _ITEMS = {"b": bool, "i": int, "u": int, "f": float, "c": complex, "U": str, "S"
 
 
 def numpy_form(annotation: Any) -> Form:
-    cls = get_origin(annotation) or annotation
+    cls = origin_of(annotation)
     if cls is numpy.ndarray:
         dtype = (*get_args(annotation), Any, Any)[1]
         declared = (*get_args(dtype), numpy.generic)[0]
-        options = [get_origin(each) or each for each in _members(declared)]
+        options = [origin_of(each) for each in _members(declared)]
         known = all(isinstance(each, type) and issubclass(each, numpy.generic) for each in options)
         return Array(tuple(options) if known else (numpy.generic,))
     if cls not in numpy.sctypeDict.values() or numpy.dtype(cls).kind not in _ITEMS:
@@ -40,7 +42,7 @@ class Scalar(Form):
 
     def __init__(self, cls: type) -> None:
         self._builtin = SCALARS[_ITEMS[numpy.dtype(cls).kind]]
-        self.label, self.classes, self.kinds = cls.__name__, (cls,), self._builtin.kinds
+        super().__init__(cls.__name__, [cls], self._builtin.kinds)
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) not in self.classes:
@@ -58,13 +60,11 @@ class Scalar(Form):
 class Array(Form):
     """The dtype, the shape and the raw bytes, so that every bit comes back."""
 
-    kinds = frozenset({dict})
-    classes = (numpy.ndarray,)
-
     def __init__(self, scalars: tuple[type, ...]) -> None:
         self._scalars = scalars
         names = " | ".join(scalar.__name__ for scalar in scalars)
-        self.label = "ndarray" if scalars == (numpy.generic,) else f"ndarray[{names}]"
+        label = "ndarray" if scalars == (numpy.generic,) else f"ndarray[{names}]"
+        super().__init__(label, [numpy.ndarray], [dict])
 
     def _check(self, dtype: Any) -> None:
         if dtype.hasobject:
@@ -74,9 +74,8 @@ class Array(Form):
             issubclass(dtype.type, each) or (each in numpy.sctypeDict.values() and dtype == each)
             for each in self._scalars
         ):
-            raise Mismatch(
-                f"expected {self.label}, got an array of {dtype}; convert it with astype()"
-            )
+            problem = f"expected {self.label}, got an array of {dtype}; convert it with astype()"
+            raise Mismatch(problem)
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not numpy.ndarray:
@@ -134,18 +133,14 @@ def _leaves(dtype: Any) -> list[Any]:
 
 
 def _descr(dtype: Any) -> Any:
-    return _as_lists(dtype.descr if dtype.names is not None else dtype.str)
+    return from_json(to_json(dtype.descr)) if dtype.names is not None else dtype.str
 
 
 def _layout(dtype: Any) -> Any:
     """Fields that are out of order, overlap, or have dtypes that only a name describes."""
-    fields = [(name, *dtype.fields[name][:2]) for name in dtype.names]
-    return {
-        "fields": [
-            [name, _dump_dtype(each.base), list(each.shape), at] for name, each, at in fields
-        ],
-        "itemsize": dtype.itemsize,
-    }
+    places = [(name, *dtype.fields[name][:2]) for name in dtype.names]
+    fields = [[name, _dump_dtype(each.base), list(each.shape), at] for name, each, at in places]
+    return {"fields": fields, "itemsize": dtype.itemsize}
 
 
 def _load_dtype(data: Any) -> Any:
@@ -153,19 +148,12 @@ def _load_dtype(data: Any) -> Any:
         try:
             return descr_to_dtype(_as_descr(data))
         except TypeError:
-            raise Mismatch(
-                f"the dtype {brief(data)} isn't known; import its package first"
-            ) from None
-    names, dtypes, shapes, offsets = zip(*data["fields"], strict=True)
-    formats = [
-        (_load_dtype(each), tuple(shape)) for each, shape in zip(dtypes, shapes, strict=True)
-    ]
+            problem = f"the dtype {brief(data)} isn't known; import its package first"
+            raise Mismatch(problem) from None
+    names, _, _, offsets = zip(*data["fields"], strict=True)
+    formats = [(_load_dtype(each), tuple(shape)) for _, each, shape, _ in data["fields"]]
     layout: Any = {"names": names, "formats": formats, "offsets": offsets}
     return numpy.dtype(layout | {"itemsize": data["itemsize"]})
-
-
-def _as_lists(descr: Any) -> Any:
-    return [_as_lists(part) for part in descr] if isinstance(descr, list | tuple) else descr
 
 
 def _as_descr(data: Any) -> Any:

@@ -8,30 +8,22 @@ from typing import Any
 import cattrs
 
 from .._errors import SerializationError
+from . import tags
 from .annotations import show
 from .compiler import Compiler
-from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, class_form, make_converter
-from .data import (
-    Mismatch,
-    Unstorable,
-    member_of,
-    parse,
-    same_data,
-    short_name,
-    tag_of,
-    tagged,
-    to_json,
-)
+from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, make_converter
 from .errors import ErrorReader, parse_error, write_error
 from .form import Reading, Walk, load
+from .refusals import Mismatch, Unstorable
 from .shape import Shape, dump, same_value
 from .signature import Signature, call_tag, check_keywords, same_untyped_arguments
+from .tags import parse, tag_of, tagged, to_json
 
 
 @functools.cache
 def _default_compiler() -> Compiler:
     """Codecs without hooks share it, so that each type is compiled once."""
-    return Compiler(make_converter(), class_form)
+    return Compiler(make_converter())
 
 
 class Codec:
@@ -44,7 +36,7 @@ class Codec:
         if converter is None:
             self._compiler, self._limit = _default_compiler(), DEFAULT_MAX_VALUE_BYTES
         elif isinstance(converter, StrictConverter):
-            self._compiler, self._limit = Compiler(converter, class_form), converter.max_value_bytes
+            self._compiler, self._limit = Compiler(converter), converter.max_value_bytes
         else:
             raise TypeError(
                 "converter must come from trio_durable.make_converter(), because other converters "
@@ -97,17 +89,19 @@ class Codec:
         Objects are compared by value, as in `Signature.same`, and the rest as data.
         """
         same_object = functools.partial(self._same_object, replay)
-        return stored == current or same_data(parse(stored), parse(current), same_object)
+        return stored == current or tags.same_data(parse(stored), parse(current), same_object)
 
     def same_untyped_arguments(self, stored: bytes, current: bytes) -> bool:
         """The same for two starts of a function that isn't known here."""
-        same = functools.partial(same_data, same_object=functools.partial(self._same_object, False))
+        same = functools.partial(
+            tags.same_data, same_object=functools.partial(self._same_object, False)
+        )
         return same_untyped_arguments(stored, current, same)
 
     def _same_object(self, replay: bool, old: Any, new: Any) -> bool:
-        if member_of(new) and not member_of(old):
+        if tags.member_of(new) and not tags.member_of(old):
             return False  # Any of the enums might read a bare value as a member of that name.
-        for form in self._untyped.written.get(short_name(tag_of(new) or ""), ()):
+        for form in self._untyped.written.get(tags.short_name(tag_of(new) or ""), ()):
             with contextlib.suppress(Mismatch):
                 a, b = (load(form, data, Reading(is_ours=replay)) for data in (old, new))
                 if same_value(form, self._limit, a, b, old if replay else None):

@@ -9,27 +9,16 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, get_origin
 
-import cattrs
+import attrs
 
-from .annotations import Scope, has_fields, hashable, is_relative, show
-from .data import (
-    Mismatch,
-    Unstorable,
-    by_value,
-    describe,
-    from_json,
-    has_members,
-    is_named,
-    raised_by,
-    short_name,
-    tag_of,
-    unescaped,
-    unnamed,
-    untagged,
-)
+from .._errors import SerializationError
+from . import tags
+from .annotations import Scope, has_fields, hashable, is_relative, origin_of, show
 from .form import JSON_KINDS, Form, Recursion, Walk, Wrapper
+from .refusals import Mismatch, Unstorable, blaming, describe
+from .tags import from_json, tag_of, untagged
 from .unions import Union
-from .untyped import Described, Untyped
+from .untyped import Described, Untyped, family_of
 
 _NOWHERE = Scope()
 
@@ -40,79 +29,53 @@ Build = Callable[["Compiler", Any, Scope], Form]
 class Hooked(Form):
     """A type for which the user has registered cattrs hooks."""
 
-    kinds = JSON_KINDS
     #: The form that the type would have without hooks, which knows its generated fields.
     fields_from: Form | None = None
 
-    def __init__(
-        self,
-        annotation: Any,
-        unstructure: Callable[[Any], Any],
-        structure: Callable[[Any, Any], Any],
-        output: Form,
-    ) -> None:
-        self._annotation = annotation
-        self._unstructure = unstructure
-        self._structure = structure
-        self._output = output
-        origin = get_origin(annotation) or annotation
-        self.label = getattr(annotation, "__name__", None) or show(annotation)
-        self._class = origin if annotation is origin and isinstance(origin, type) else object
+    def __init__(self, compiler: "Compiler", annotation: Any, write: Any, read: Any) -> None:
+        super().__init__(getattr(annotation, "__name__", None) or show(annotation))
+        self._annotation, self._write, self._read = annotation, write, read
+        self._output = compiler.hook_output
+        is_class = isinstance(annotation, type) and not get_origin(annotation)
+        self._class = annotation if is_class else object
 
     def dump(self, value: Any, walk: Walk) -> Any:
-        if self._is_foreign(value):
-            raise self.unexpected(value)
-        try:
-            output = self._unstructure(value)
-        except Exception as error:
-            raise raised_by(f"the unstructure hook for {self.label}", error) from error
+        with contextlib.suppress(TypeError):  # Protocols and TypedDicts can't be asked.
+            if not isinstance(value, self._class) and self._class is not float:
+                raise self.unexpected(value)
+        with blaming(f"the unstructure hook for {self.label}"):
+            output = self._write(value)
         if output is value and type(value) not in JSON_KINDS:
             raise Mismatch(f"the unstructure hook for {self.label} returned its argument")
-        if has_members(data := self._output.dump(output, walk)):
+        if tags.has_members(data := self._output.dump(output, walk)):
             # A hook that leaves its members to the converter can take their names. Others can't.
             with contextlib.suppress(Mismatch):
                 return self._checked(value, data, walk)
-            data = by_value(data)
+            data = tags.by_value(data)
         return self._checked(value, data, walk)
 
     def _checked(self, value: Any, data: Any, walk: Walk) -> Any:
         copy = self.load(from_json(walk.write(data)))
-        try:
-            survives = alike(value, copy)
-        except Exception as error:
-            raise raised_by(f"comparing two of {self.label}", error) from error
-        if not survives:
-            raise Mismatch(
-                f"the hooks for {self.label} turn this {type(value).__name__} into "
-                f"a different value ({describe(copy)}); they must give back an equal one"
-            )
-        return data
-
-    def _is_foreign(self, value: Any) -> bool:
-        try:
-            return not isinstance(value, self._class) and self._class is not float
-        except TypeError:  # Protocols and TypedDicts can't be asked.
-            return False
+        with blaming(f"comparing two of {self.label}"):
+            if alike(value, copy):
+                return data
+        raise Mismatch(
+            f"the hooks for {self.label} turn this {type(value).__name__} into "
+            f"a different value ({describe(copy)}); they must give back an equal one"
+        )
 
     def load(self, data: Any) -> Any:
         tag = tag_of(data)
-        if is_named(data) and (not tag or self._answers_to(short_name(tag))):
+        if tags.is_named(data) and (not tag or self._answers_to(tags.short_name(tag))):
             # A mark on the hooked class itself dates from before it had hooks.
-            data = untagged(data) if hasattr(self._class, "model_fields") else unnamed(data)
-        try:
-            return self._structure(unescaped(data), self._annotation)
-        except Exception as error:
-            raise raised_by(f"the structure hook for {self.label}", error) from error
+            data = untagged(data) if hasattr(self._class, "model_fields") else tags.unnamed(data)
+        with blaming(f"the structure hook for {self.label}"):
+            return self._read(tags.unescaped(data), self._annotation)
 
     def _answers_to(self, name: str) -> bool:
         if self._class is object:
             return name == self.label
-        family = [self._class]
-        for cls in family:
-            if short_name(cls.__name__) == name:
-                return True
-            family.extend(type.__subclasses__(cls))
-        return False
+        return any(tags.short_name(cls.__name__) == name for cls in family_of(self._class))
 
 
 def alike(a: Any, b: Any) -> bool:
@@ -145,20 +108,42 @@ def alike(a: Any, b: Any) -> bool:
     return alike(ours, theirs)
 
 
+@attrs.define(eq=False)
 class BuiltInHook:
-    """One of our own hooks on a converter. It knows how to build its type's form."""
+    """One of our own hooks on a converter. It knows how to build its type's form.
+
+    Users' hooks call it through the converter, for the parts of a value. An annotation of ``...``
+    stands for any subclass of the class that it is registered for.
+    """
 
     build: Build
+    _is_dump: bool
+    _annotation: Any
+    _converter: Any
+    _forms: dict[Any, Form] = attrs.field(factory=dict)
+
+    def __call__(self, given: Any, wanted: Any = None) -> Any:
+        if (annotation := self._annotation) is ...:
+            annotation = type(given) if self._is_dump else wanted
+        try:
+            if (form := self._forms.get(annotation)) is None:
+                form = Compiler(self._converter).form(annotation, build=self.build)
+                self._forms[annotation] = form
+        except Unstorable as error:
+            raise SerializationError(str(error)) from None
+        try:
+            if self._is_dump:
+                return form.dump(given, Walk(self._converter.max_value_bytes))
+            return form.load(given)
+        except Mismatch as mismatch:
+            unfit = f"the value doesn't fit {form.label}"
+            raise mismatch.explain("can't store the value" if self._is_dump else unfit)  # noqa: B904
 
 
 class Compiler:
-    """Builds forms and remembers them. Safe to share between threads.
+    """Builds the forms of a `StrictConverter`, and remembers them. Threads may share it."""
 
-    ``class_form`` builds a class as if it had no hooks, which shows what fields it has.
-    """
-
-    def __init__(self, converter: cattrs.Converter, class_form: Build) -> None:
-        self._class_form = class_form
+    def __init__(self, converter: Any) -> None:
         self._converter = converter
         self._lock = threading.RLock()
         self._forms: dict[Any, Form] = {}
@@ -167,7 +152,7 @@ class Compiler:
         self._unlinked: list[Union] = []
         self._refused: dict[Any, str] = {}
         self.described = Described(functools.partial(self.form, scope=Scope(in_class=True)))
-        self._hook_output = Untyped(self.form, from_hook=True)
+        self.hook_output = Untyped(self.form, from_hook=True)
         self.untyped = Untyped(self.form)
 
     def form(self, annotation: Any, scope: Scope = _NOWHERE, build: Build | None = None) -> Form:
@@ -195,7 +180,7 @@ class Compiler:
         if annotation is typing.Self and scope.owner is not None:
             annotation = scope.owner
         annotation = hashable(annotation)
-        cls = get_origin(annotation) or annotation
+        cls = origin_of(annotation)
         # A class's own form is the same wherever the class is met.
         is_class = isinstance(cls, type) and (has_fields(cls) or hasattr(cls, "model_fields"))
         key: tuple[Any, ...] = annotation, is_class or scope.in_class
@@ -206,7 +191,7 @@ class Compiler:
         if key in self._refused:
             raise Unstorable(self._refused[key])
         pending, unlinked = len(self._pending), len(self._unlinked)
-        deferred = self._pending[key] = Recursion(show(get_origin(annotation) or annotation))
+        deferred = self._pending[key] = Recursion(show(cls))
         try:
             form = self._dispatch(annotation, scope)
             if form is deferred:
@@ -219,20 +204,19 @@ class Compiler:
             if isinstance(error, Unstorable):
                 self._refused[key] = str(error)
             raise
-        deferred.target = self._pending[key] = form
+        deferred.parts, self._pending[key] = [form], form
         return form
 
     def _dispatch(self, annotation: Any, scope: Scope) -> Form:
         write = self._converter.get_unstructure_hook(annotation)
         read = self._converter.get_structure_hook(annotation)
-        ours: list[Any] = [hook for hook in (write, read) if isinstance(hook, BuiltInHook)]
+        ours = [hook for hook in (write, read) if isinstance(hook, BuiltInHook)]
         if len(ours) == 2:
-            build: Build = ours[0].build
-            return build(self, annotation, scope)
-        form = self.hooked(annotation, write, read)
+            return ours[0].build(self, annotation, scope)
+        form = Hooked(self, annotation, write, read)
         if not ours:
             with contextlib.suppress(Unstorable):  # The hooks work without it.
-                form.fields_from = self._class_form(self, annotation, scope)
+                form.fields_from = self._converter.class_form(self, annotation, scope)
             return form
         try:
             form.fields_from = ours[0].build(self, annotation, scope)
@@ -242,11 +226,6 @@ class Compiler:
                 f"{show(annotation)} has no {missing} hook, and without one {error}"
             ) from None
         return form
-
-    def hooked(
-        self, annotation: Any, write: Callable[[Any], Any], read: Callable[[Any, Any], Any]
-    ) -> Hooked:
-        return Hooked(annotation, write, read, self._hook_output)
 
     def union(self, members: Sequence[Callable[..., Form]], label: str | None = None) -> Form:
         """The union of the forms that these functions make, without those that they can't."""

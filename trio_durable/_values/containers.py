@@ -1,45 +1,24 @@
 """Forms of lists, tuples, sets and mappings."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import SerializationError
-from .data import (
-    CONTENT,
-    ESCAPES,
-    PAIRS,
-    TAG,
-    Mismatch,
-    Unstorable,
-    bare,
-    brief,
-    by_value,
-    envelope,
-    has_members,
-    is_privileged,
-    key_text,
-    parse,
-    tag_of,
-    to_json,
-)
+from . import tags
 from .form import Form, Nested, Walk, actual
+from .refusals import Mismatch, Unstorable, brief
 from .scalars import STR
+from .tags import CONTENT, TAG, bare, envelope, parse, tag_of, to_json
 
 
 class Items(Nested):
     """A list, a deque, or a tuple of any length."""
 
-    kinds = frozenset({list})
-
-    def __init__(self, cls: type, item: Form) -> None:
-        self.cls: Any = cls
-        self.item = item
-        self.label = f"{cls.__name__}[{item.label}{', ...' if cls is tuple else ''}]"
-        self.classes = (cls,)
-
-    def parts(self) -> Collection[Form]:
-        return (self.item,)
+    def __init__(self, cls: Any, item: Form) -> None:
+        label = f"{cls.__name__}[{item.label}{', ...' if cls is tuple else ''}]"
+        super().__init__(label, [cls], [list], [item])
+        self.cls, self.item = cls, item
 
     def dump_contents(self, value: Any, walk: Walk) -> Any:
         if type(value) is not self.cls:
@@ -57,7 +36,7 @@ class Items(Nested):
 
 
 def _hold_members(items: list[Any], kinds: set[type]) -> bool:
-    return (dict in kinds or list in kinds) and has_members(items)
+    return (dict in kinds or list in kinds) and tags.has_members(items)
 
 
 class Members(Items):
@@ -74,8 +53,10 @@ class Members(Items):
         if not _hold_members(items, kinds):
             return items
         # In the order of the bare values, so that it still equals data that has no names.
-        is_ordered = set(map(type, by_value(items))) in ({int}, {str})
-        return sorted(items, key=by_value if is_ordered else lambda item: to_json(by_value(item)))
+        is_ordered = set(map(type, tags.by_value(items))) in ({int}, {str})
+        return sorted(
+            items, key=tags.by_value if is_ordered else lambda item: to_json(tags.by_value(item))
+        )
 
     def load(self, data: Any) -> Any:
         try:
@@ -87,44 +68,30 @@ class Members(Items):
 class FixedTuple(Nested):
     """A tuple with a type for each position."""
 
-    kinds = frozenset({list})
-    classes = (tuple,)
-
     def __init__(self, items: Sequence[Form]) -> None:
-        self._items = items
-        self.label = f"tuple[{', '.join(item.label for item in items) or '()'}]"
-
-    def parts(self) -> Collection[Form]:
-        return self._items
-
-    def _check(self, found: Any, cls: type[list[Any] | tuple[Any, ...]]) -> None:
-        if type(found) is not cls:
-            raise self.unexpected(found)
-        if len(found) != len(self._items):
-            raise Mismatch(f"expected {self.label}, got {len(found)} items")
+        label = f"tuple[{', '.join(item.label for item in items) or '()'}]"
+        super().__init__(label, [tuple], [list], items)
 
     def dump_contents(self, value: Any, walk: Walk) -> Any:
-        self._check(value, tuple)
-        walk.charge(2 * len(value))
+        walk.charge(2 * len(self.parts))
+        return self._convert(value, walk)
+
+    def load(self, data: Any) -> Any:
+        return tuple(self._convert(data))
+
+    def _convert(self, given: Any, walk: Walk | None = None) -> list[Any]:
+        if type(given) is not (tuple if walk else list):
+            raise self.unexpected(given)
+        if len(given) != len(self.parts):
+            raise Mismatch(f"expected {self.label}, got {len(given)} items")
         done: list[Any] = []
         try:
-            for form, item in zip(self._items, value, strict=True):
-                done.append(form.dump(item, walk))
+            for form, item in zip(self.parts, given, strict=True):
+                done.append(form.dump(item, walk) if walk else form.load(item))
         except Mismatch as mismatch:
             mismatch.at_item(len(done))
             raise
         return done
-
-    def load(self, data: Any) -> Any:
-        self._check(data, list)
-        done: list[Any] = []
-        try:
-            for form, item in zip(self._items, data, strict=True):
-                done.append(form.load(item))
-        except Mismatch as mismatch:
-            mismatch.at_item(len(done))
-            raise
-        return tuple(done)
 
 
 def _at_key(mismatch: Mismatch, keys: list[Any]) -> Mismatch:
@@ -139,17 +106,9 @@ def _thawed(key: Any) -> Any:
 class Entries(Nested):
     """A dict or one of its standard subclasses: an object where the keys allow, else pairs."""
 
-    kinds = frozenset({dict})
-
-    def __init__(self, cls: type, key: Form, item: Form) -> None:
-        self.cls: Any = cls
-        self.key = key
-        self.item = item
-        self.label = f"{cls.__name__}[{key.label}, {item.label}]"
-        self.classes = (cls,)
-
-    def parts(self) -> Collection[Form]:
-        return (self.key, self.item)
+    def __init__(self, cls: Any, key: Form, item: Form) -> None:
+        super().__init__(f"{cls.__name__}[{key.label}, {item.label}]", [cls], [dict], [key, item])
+        self.cls, self.key, self.item = cls, key, item
 
     def dump_contents(self, value: Any, walk: Walk) -> Any:
         if type(value) is not self.cls:
@@ -163,18 +122,18 @@ class Entries(Nested):
             items = self.item.dump_all(value.values(), walk)
         except Mismatch as mismatch:
             raise _at_key(mismatch, keys)  # noqa: B904
-        kinds = set(map(type, keys))
-        if kinds <= {str}:
+        data = {}
+        if (kinds := set(map(type, keys))) <= {str}:
             data = dict(zip(keys, items, strict=True))
-        elif self.can_quote_keys(kinds) and not (is_privileged(keys) or _hold_members(keys, kinds)):
-            data = dict(zip(map(key_text, keys), items, strict=True))
-        else:
-            data = {}
+        elif self.can_quote_keys(kinds) and not (
+            tags.is_privileged(keys) or _hold_members(keys, kinds)
+        ):
+            data = dict(zip(map(tags.key_text, keys), items, strict=True))
         if len(data) == len(keys) and TAG not in data:
             return data
         if len(set(map(to_json, keys))) < len(keys):
             raise Mismatch("two different keys would be stored alike")
-        return envelope(PAIRS, [[key, item] for key, item in zip(keys, items, strict=True)])
+        return envelope(tags.PAIRS, [[key, item] for key, item in zip(keys, items, strict=True)])
 
     def can_quote_keys(self, kinds: set[type]) -> bool:
         """Whether a key's JSON text can stand for it, without being taken for a string."""
@@ -184,19 +143,18 @@ class Entries(Nested):
         return entries if self.cls is dict else self.cls(entries)
 
     def load(self, data: Any, load_item: Callable[[Any], Any] | None = None) -> Any:
-        tag = tag_of(data)
-        load_key: Callable[[Any], Any]
-        if tag == PAIRS:
-            pairs, load_key = data.get(CONTENT), self.key.load
+        load_key: Callable[[Any], Any] = self.key.load
+        if (tag := tag_of(data)) == tags.PAIRS:
+            pairs = data.get(CONTENT)
             if type(pairs) is not list or any(type(p) is not list or len(p) != 2 for p in pairs):
                 raise Mismatch("expected a list of [key, value] pairs")
-        elif tag in ESCAPES or type(bare(data)) is not dict:
+        elif tag in tags.ESCAPES or type(bare(data)) is not dict:
             raise self.unexpected(data)
         elif tag is not None:
             return self.load(bare(data), load_item)
         elif not {str}.issuperset(map(type, data)):
             # A hook was given pairs as a dict, and has passed it on to the converter.
-            pairs, load_key = [(_thawed(key), item) for key, item in data.items()], self.key.load
+            pairs = [(_thawed(key), item) for key, item in data.items()]
         elif self.key is STR and load_item is None:
             try:
                 return self.build(dict(zip(data, self.item.load_all(data.values()), strict=True)))
@@ -204,8 +162,7 @@ class Entries(Nested):
                 raise _at_key(mismatch, list(data))  # noqa: B904
         else:
             pairs, load_key = data.items(), self._load_text_key
-        entries = {}
-        load = load_item or self.item.load
+        entries, load = {}, load_item or self.item.load
         for key, item in pairs:
             try:
                 entries[load_key(key)] = load(item)
@@ -230,7 +187,7 @@ class Entries(Nested):
             data = parse(text.encode())
         except SerializationError:
             raise Mismatch(f"expected a key of type {self.key.label}, got {brief(text)}") from None
-        if type(data) in (list, dict) and is_privileged(data):
+        if type(data) in (list, dict) and tags.is_privileged(data):
             raise Mismatch(f"the reserved key {TAG!r} is misused in the key {brief(text)}")
         return self.key.load(data)
 
@@ -238,8 +195,8 @@ class Entries(Nested):
 class DefaultEntries(Entries):
     """A defaultdict whose factory is the class of its values, the only one that can be known."""
 
-    def __init__(self, key: Form, item: Form) -> None:
-        super().__init__(defaultdict, key, item)
+    def __init__(self, cls: Any, key: Form, item: Form) -> None:
+        super().__init__(cls, key, item)
         if len(item.classes) != 1:
             raise Unstorable(f"the factory of {self.label} can't be known; declare a dict")
 

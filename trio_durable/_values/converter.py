@@ -13,10 +13,11 @@ from functools import partial
 from typing import Annotated, Any, Final, Literal, Self, TypeVar, get_args, get_origin
 from zoneinfo import ZoneInfo
 
+import attrs
 import cattrs
 import typing_extensions as extensions
 
-from .._errors import SerializationError
+from . import tags
 from .annotations import (
     ALIASES,
     DefaultOf,
@@ -25,18 +26,20 @@ from .annotations import (
     extra_items,
     has_fields,
     only_assigns_fields,
+    origin_of,
     resolve,
     show,
     typed_fields,
 )
 from .compiler import Build, BuiltInHook, Compiler
 from .containers import DefaultEntries, Entries, FixedTuple, Items, Members
-from .data import TAG, Mismatch, Unstorable, by_value
 from .errors import ErrorForm
 from .form import Defaulted, Form, Walk
 from .lenient import Converting, Hidden, Lenient
-from .records import Field, Record, TypedKeys
+from .records import Record, TypedKeys
+from .refusals import Mismatch, Unstorable
 from .scalars import INT, NONE, SCALARS, Choice, Singleton, enum_form, is_json_scalar
+from .tags import TAG
 from .untyped import PLAIN, Subclasses
 
 # The concrete classes that may be passed for an abstract one.
@@ -58,42 +61,32 @@ _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections
 _QUALIFIERS = (Final, extensions.Required, extensions.NotRequired, extensions.ReadOnly)
 
 
-def _origin(annotation: Any) -> Any:
-    return get_origin(annotation) or annotation
-
-
 def _knows_pydantic(thing: Any) -> bool:
     return hasattr(thing, "__get_pydantic_core_schema__")
 
 
-def _is_validator(note: Any) -> bool:
-    return _knows_pydantic(note) and hasattr(note, "func")
-
-
 def class_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     """The form of whatever no row of the table claims."""
-    cls = _origin(annotation)
+    cls, args = origin_of(annotation), get_args(annotation)
     if not isinstance(cls, type):
         raise Unstorable(f"{show(annotation)} isn't a type that can be stored")
     if cls in _CONCRETE:
-        label = _label(compiler, annotation, scope)
-        args = get_args(annotation)
-        return compiler.union(
-            [lambda c=c: _concrete(compiler, c, args, scope) for c in _CONCRETE[cls]], label
-        )
-    is_special = issubclass(cls, enum.Enum | BaseException)
-    if extensions.is_typeddict(cls) or (has_fields(cls) and not is_special):
+        members = [partial(_concrete, compiler, each, args, scope) for each in _CONCRETE[cls]]
+        return compiler.union(members, _label(compiler, annotation, scope))
+    if issubclass(cls, enum.Enum | BaseException):
+        return _concrete(compiler, cls, args, scope)
+    if extensions.is_typeddict(cls) or has_fields(cls):
         return _record(compiler, annotation, scope)
     # The user has imported these packages, or there would be no such class.
-    if _knows_pydantic(cls) and not is_special:
+    if _knows_pydantic(cls):
         from .models import pydantic_form
 
         return pydantic_form(compiler, annotation, scope.within(in_class=True))
-    if cls.__module__ == "numpy" and not is_special:
+    if cls.__module__ == "numpy":
         from .arrays import numpy_form
 
         return numpy_form(annotation)
-    return _concrete(compiler, cls, get_args(annotation), scope)
+    return _concrete(compiler, cls, args, scope)
 
 
 def _concrete(compiler: Compiler, cls: type, args: tuple[Any, ...], scope: Scope) -> Form:
@@ -105,9 +98,7 @@ def _concrete(compiler: Compiler, cls: type, args: tuple[Any, ...], scope: Scope
     if cls in _MAPPINGS:
         key = compiler.part(first, scope)
         item = INT if cls is collections.Counter else compiler.part(second, scope)
-        return (
-            DefaultEntries(key, item) if cls is collections.defaultdict else Entries(cls, key, item)
-        )
+        return (DefaultEntries if cls is collections.defaultdict else Entries)(cls, key, item)
     if issubclass(cls, enum.Enum):
         return enum_form(cls)
     if issubclass(cls, BaseException):
@@ -120,12 +111,14 @@ def _concrete(compiler: Compiler, cls: type, args: tuple[Any, ...], scope: Scope
 
 def _label(compiler: Compiler, annotation: Any, scope: Scope) -> str:
     labels = ", ".join(compiler.part(arg, scope).label for arg in get_args(annotation))
-    return f"{_origin(annotation).__name__}[{labels}]" if labels else _origin(annotation).__name__
+    return (
+        f"{origin_of(annotation).__name__}[{labels}]" if labels else origin_of(annotation).__name__
+    )
 
 
 def _record(compiler: Compiler, annotation: Any, scope: Scope, *, partial: bool = False) -> Form:
     """If ``partial``, a field that has a default is left out if its type can't be stored."""
-    cls, label, fields = _origin(annotation), _label(compiler, annotation, scope), []
+    cls, label, fields = origin_of(annotation), _label(compiler, annotation, scope), []
     in_class = scope.in_class or not extensions.is_typeddict(cls)
     for field, hint, written_in in typed_fields(annotation):
         try:
@@ -137,12 +130,14 @@ def _record(compiler: Compiler, annotation: Any, scope: Scope, *, partial: bool 
             if partial and not field.required:
                 continue
             raise Unstorable(f"in {cls.__name__}.{field.name}, {error}") from None
-        fields.append(Field(field.name, form, field.required, field.keyword, field.generated))
+        fields.append(attrs.evolve(field, form=form))
     if extensions.is_typeddict(cls):
         extra, written_in = extra_items(annotation)
         within = written_in.within(in_class=in_class)
         return TypedKeys(label, cls, fields, extra and compiler.part(extra, within))
-    return Record(label, cls, fields, runs_user_code=partial or not only_assigns_fields(cls))
+    record = Record(label, cls, fields, None)
+    record.runs_user_code = partial or not only_assigns_fields(cls)
+    return record
 
 
 def _hidden(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
@@ -150,7 +145,7 @@ def _hidden(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
         form = compiler.part(annotation, scope)
     except Unstorable:
         # A library keeps its working state in such a field, and any release may add to that.
-        if not (isinstance(cls := _origin(annotation), type) and has_fields(cls)):
+        if not (isinstance(cls := origin_of(annotation), type) and has_fields(cls)):
             raise
         form = _record(compiler, annotation, scope, partial=True)
     return Hidden(form, compiler.untyped)
@@ -182,7 +177,7 @@ def _literal(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
             data = _concrete(compiler, type(value), (), scope).dump(value, Walk(2**20))
         except Mismatch as mismatch:
             raise Unstorable(mismatch.problem) from None
-        if not is_json_scalar(by_value(data)):
+        if not is_json_scalar(tags.by_value(data)):
             raise Unstorable(f"this {type(value).__name__} can't be stored in a Literal")
         options.append((value, data))
     return Choice(f"Literal[{', '.join(sorted(map(repr, values)))}]", options)
@@ -201,7 +196,9 @@ def _annotated(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
         from .models import pydantic_form
 
         form = pydantic_form(compiler, annotation, scope)
-    if isinstance(base := form, Record) and any(map(_is_validator, notes)):
+    if isinstance(base := form, Record) and any(
+        _knows_pydantic(n) and hasattr(n, "func") for n in notes
+    ):
         subclasses = Subclasses(base, compiler.described)
         form = compiler.union([lambda: base, lambda: subclasses], base.label)
     is_lenient = any(note is Lenient or type(note) is Lenient for note in notes)
@@ -217,7 +214,7 @@ def _same_as(other: Callable[[Any, Scope], Any]) -> Build:
 
 
 def _alias(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
-    value, written_in = alias_value(_origin(annotation), get_args(annotation))
+    value, written_in = alias_value(origin_of(annotation), get_args(annotation))
     return compiler.part(value, written_in.within(in_class=scope.in_class))
 
 
@@ -237,7 +234,7 @@ TABLE: list[tuple[Callable[[Any], bool], Build]] = [
     (lambda t: get_origin(t) in (typing.Union, types.UnionType), _union),
     (lambda t: isinstance(t, TypeVar), _union),
     (lambda t: get_origin(t) is Literal, _literal),
-    (lambda t: isinstance(_origin(t), ALIASES), _alias),
+    (lambda t: isinstance(origin_of(t), ALIASES), _alias),
     (lambda t: isinstance(t, extensions.Sentinel), lambda _, t, __: Singleton(t)),
     (_is_row, _row),
 ]
@@ -245,62 +242,11 @@ TABLE: list[tuple[Callable[[Any], bool], Build]] = [
 
 DEFAULT_MAX_VALUE_BYTES = 16 * 1024 * 1024
 
-# cattrs looks these up by class before it asks any hook factory.
-_DISPATCHED_BY_CLASS = (str, bytes, int, float, pathlib.Path)
-
-
-class _Hook(BuiltInHook):
-    """Users' hooks call these through the converter, for the parts of a value.
-
-    An annotation of ``...`` stands for any subclass of the class that the hook is registered for.
-    """
-
-    def __init__(self, build: Build, annotation: Any, converter: Any) -> None:
-        self.build = build
-        self._annotation = annotation
-        self._converter: StrictConverter = converter
-        self._forms: dict[Any, Form] = {}
-
-    def _form(self, annotation: Any) -> Form:
-        if annotation not in self._forms:
-            try:
-                form = Compiler(self._converter, class_form).form(annotation, build=self.build)
-            except Unstorable as error:
-                raise SerializationError(str(error)) from None
-            self._forms[annotation] = form
-        return self._forms[annotation]
-
-
-class _Unstructure(_Hook):
-    def __call__(self, value: Any) -> Any:
-        form = self._form(type(value) if self._annotation is ... else self._annotation)
-        try:
-            return form.dump(value, Walk(self._converter.max_value_bytes))
-        except Mismatch as mismatch:
-            raise mismatch.explain("can't store the value")  # noqa: B904
-
-
-class _Structure(_Hook):
-    def __call__(self, data: Any, annotation: Any = None) -> Any:
-        form = self._form(annotation if self._annotation is ... else self._annotation)
-        try:
-            return form.load(data)
-        except Mismatch as mismatch:
-            raise mismatch.explain(f"the value doesn't fit {form.label}")  # noqa: B904
-
 
 class StrictConverter(cattrs.Converter):
     max_value_bytes = DEFAULT_MAX_VALUE_BYTES
-
-    def install_strict_hooks(self) -> None:
-        # cattrs asks the latest factory first, so the one that takes anything comes first here.
-        for test, build in [(lambda _: True, class_form), *TABLE]:
-            self.register_unstructure_hook_factory(test, partial(_Unstructure, build))
-            self.register_structure_hook_factory(test, partial(_Structure, build))
-        for cls in _DISPATCHED_BY_CLASS:
-            self.register_structure_hook(cls, _Structure(class_form, ..., self))
-            if cls not in (int, float):
-                self.register_unstructure_hook(cls, _Unstructure(class_form, ..., self))
+    #: Builds a class as if it had no hooks, which shows what fields it has.
+    class_form = staticmethod(class_form)
 
     def register_structure_hook(self, cl: Any, func: Any = None) -> Any:
         # cattrs files a union's hook behind every factory, where ours would hide it.
@@ -334,5 +280,12 @@ def make_converter(*, max_value_bytes: int = DEFAULT_MAX_VALUE_BYTES) -> cattrs.
         raise ValueError(f"max_value_bytes must be a positive integer, not {max_value_bytes!r}")
     converter = StrictConverter(forbid_extra_keys=True)
     converter.max_value_bytes = max_value_bytes
-    converter.install_strict_hooks()
+    # cattrs asks the latest factory first, so the one that takes anything comes first here.
+    for test, build in [(lambda _: True, class_form), *TABLE]:
+        converter.register_unstructure_hook_factory(test, partial(BuiltInHook, build, True))
+        converter.register_structure_hook_factory(test, partial(BuiltInHook, build, False))
+    for cls in (str, bytes, int, float, pathlib.Path):  # It looks these up before any factory.
+        converter.register_structure_hook(cls, BuiltInHook(class_form, False, ..., converter))
+        if cls not in (int, float):
+            converter.register_unstructure_hook(cls, BuiltInHook(class_form, True, ..., converter))
     return converter

@@ -14,11 +14,13 @@ import attrs
 import msgspec
 
 from .._errors import RemoteError, SerializationError, leaves
+from . import tags
 from .annotations import show
-from .data import TAG, Mismatch, brief, from_json, mark_of, tag_of, to_json, untagged
 from .form import Form, Walk, reading, runs_user_code
+from .refusals import Mismatch, brief
 from .scalars import SCALARS, SCALARS_BY_LABEL
 from .shape import dump
+from .tags import TAG, from_json, tag_of, to_json, untagged
 from .untyped import (
     LINEAGE,
     MAIN,
@@ -84,14 +86,11 @@ class TracebackNote(str):
     dropped: dict[str, tuple[str, str]]
 
 
-def blank(cls: type[Exception]) -> Exception:
-    """An instance made by none of the class's own code.
-
-    Raises TypeError if the class is from an extension module that has its own ``__new__``.
-    """
+def blank(cls: Any) -> Any:
+    """An instance made by none of the class's code, or None if it has a compiled ``__new__``."""
     native: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: Exception = (OSError if issubclass(cls, OSError) else native).__new__(cls)
-    return error
+    with contextlib.suppress(TypeError):
+        return (OSError if issubclass(cls, OSError) else native).__new__(cls)
 
 
 def clip(text: str, limit: int = MAX_TEXT) -> str:
@@ -111,27 +110,18 @@ def printed(value: object, write: Any = str, limit: int = MAX_TEXT) -> str:
         return f"<unprintable {clip(type(value).__name__, 100)}>"
 
 
-_decoder = msgspec.json.Decoder(ErrorRecord)
-
-
-def check_depth(record: ErrorRecord) -> ErrorRecord:
+def check_depth(record: ErrorRecord, depth: int = 0) -> ErrorRecord:
     """Raises ValueError for a record deeper than any that is written, since readers recurse."""
-    level = [record]
-    for _ in range(MAX_LINKS + 1):
-        level = [
-            link
-            for outer in level
-            for link in (outer.cause, outer.context, *outer.exceptions)
-            if link is not None
-        ]
-        if not level:
-            return record
-    raise ValueError("it is nested too deeply")
+    if depth > MAX_LINKS:
+        raise ValueError("it is nested too deeply")
+    for link in filter(None, (record.cause, record.context, *record.exceptions)):
+        check_depth(link, depth + 1)
+    return record
 
 
 def parse_error(data: bytes) -> ErrorRecord:
     try:
-        return check_depth(_decoder.decode(data))
+        return check_depth(msgspec.json.decode(data, type=ErrorRecord))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise SerializationError(f"the value isn't a stored exception: {error}") from None
 
@@ -226,14 +216,6 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
     yield from list(vars(error).items())
 
 
-def _needs_own_new(cls: type) -> bool:
-    try:
-        blank(cls)
-    except TypeError:
-        return True
-    return False
-
-
 def _user_frames(error: BaseException, *, is_copy: bool) -> str:
     """The traceback from the user's first frame on.
 
@@ -323,7 +305,7 @@ class _ErrorWriter:
                     record.args.append(self._whole_value(value))
                 except Exception:
                     record.args.append(["text", self._texts(value)])
-            if _needs_own_new(type(error)):
+            if blank(type(error)) is None:
                 with contextlib.suppress(Exception):
                     factory, arguments, *_ = tuple(error.__reduce__())
                     record.new_args = self._whole_value(list(arguments))
@@ -397,12 +379,9 @@ class ErrorReader:
             raise Mismatch(f"expected {show(self._within)}, got {brief(record.name)}")
         if not issubclass(Exception, self._within or Exception):
             record = msgspec.structs.replace(record, bases=[])
-        args, attributes, dropped = [], {}, dict(record.dropped)
-        for data in record.args:
-            try:
-                args.append(self._value(data))
-            except Exception:
-                args.append(Placeholder(record.message, record.message))
+        unread = Placeholder(record.message, record.message)
+        args = [self._value_or(data, unread) for data in record.args]
+        attributes, dropped = {}, dict(record.dropped)
         for name, data in record.attributes.items():
             try:
                 attributes[name] = self._value(data)
@@ -411,10 +390,7 @@ class ErrorReader:
         lost = [f"args[{index}]" for index, arg in enumerate(args) if type(arg) is Placeholder]
         if record.exceptions:
             args = [str(args[0]) if args else "", [*map(self.read, record.exceptions)]]
-        try:
-            new_args = list(self._value(record.new_args)) if record.new_args else args
-        except Exception:
-            new_args = args
+        new_args = self._value_or(record.new_args, args) if record.new_args else args
         error = _rebuild(record, args, new_args, attributes, dropped)
         vars(error).pop("__notes__", None)
         if notes := [*record.notes, *_note(record, lost, dropped)]:
@@ -432,6 +408,11 @@ class ErrorReader:
         if (cls := _loaded((record.module, record.name), record)) is None:
             return issubclass(Exception, self._within)
         return issubclass(cls, self._within) or cls.__module__ == "builtins"
+
+    def _value_or(self, data: Any, otherwise: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return self._value(data)
+        return otherwise
 
     def _value(self, data: Any) -> Any:
         match data:
@@ -468,7 +449,7 @@ def _rebuild(
             break
         for state in (attributes, attributes | placeholders) if dropped else (attributes,):
             try:
-                error = _allocate(cls, record, new_args)
+                error: Exception = _allocate(cls, record, new_args)
                 _fill(error, args, state)
             except Exception:
                 break
@@ -488,8 +469,7 @@ def _candidates(record: ErrorRecord) -> Iterator[type[Exception]]:
         yield own
         # Its __str__ needs something that wasn't stored. A subclass still matches `except`.
         with contextlib.suppress(Exception):
-            only: tuple[type, ...] = (own,)
-            yield _stand_in(lineage, only)
+            yield _stand_in(lineage, (own,))  # type: ignore[arg-type]
     bases = [cls for name in record.bases if (cls := _loaded(name, record)) is not None]
     if record.exceptions:
         bases.append(ExceptionGroup)
@@ -509,28 +489,21 @@ def _loaded(name: ClassName, record: ErrorRecord) -> type[Exception] | None:
 
 @functools.lru_cache(maxsize=256)
 def _stand_in(lineage: tuple[ClassName, ...], bases: tuple[type, ...]) -> Any:
-    module, qualname = lineage[0]
-
     def stored_message(self: Exception) -> str:
         return str(vars(self).get(MESSAGE, BaseException.__str__(self)))
 
-    namespace = {
-        "__module__": module,
-        "__qualname__": qualname,
-        "__str__": stored_message,
-        LINEAGE: lineage,
-    }
-    return type(qualname.rpartition(".")[2], bases, namespace)
+    module, qualname = lineage[0]
+    names = {"__module__": module, "__qualname__": qualname, "__str__": stored_message}
+    return type(qualname.rpartition(".")[2], bases, {**names, LINEAGE: lineage})
 
 
-def _allocate(cls: type[Exception], record: ErrorRecord, new_args: list[Any]) -> Exception:
+def _allocate(cls: Any, record: ErrorRecord, new_args: list[Any]) -> Any:
     if record.exceptions:
-        return BaseExceptionGroup.__new__(cls, *new_args)  # type: ignore[type-var]
-    try:
-        return blank(cls)
-    except TypeError:
-        if record.factory == "__new__":
-            return cls.__new__(cls, *new_args)
+        return BaseExceptionGroup.__new__(cls, *new_args)
+    if (error := blank(cls)) is not None:
+        return error
+    if record.factory == "__new__":
+        return cls.__new__(cls, *new_args)
     # The stored name can pick only a compiled class method of an exception class.
     method = inspect.getattr_static(cls, record.factory)
     if type(method) is ClassMethodDescriptorType and issubclass(method.__objclass__, Exception):
@@ -567,30 +540,23 @@ def _assign(error: Exception, name: str, value: object) -> None:
     vars(BaseException)[name].__set__(error, value)
 
 
-def _note(
-    record: ErrorRecord, lost: list[str], dropped: dict[str, tuple[str, str]]
-) -> list[TracebackNote]:
+def _note(record: ErrorRecord, lost: list[str], dropped: dict[str, tuple[str, str]]) -> list[str]:
     lines = []
     if record.traceback:
         lines.append(f"Original traceback (most recent call last):\n{record.traceback.rstrip()}")
     if lost or dropped:
         lines.append(f"Couldn't be stored: {', '.join([*lost, *dropped])}")
-    if not lines:
-        return []
     note = TracebackNote("\n".join(lines))
     note.traceback, note.script, note.dropped = record.traceback, record.script, dropped
-    return [note]
+    return [note] if lines else []
 
 
 class ErrorForm(Form):
     """An exception that is passed or returned, as ``return_exceptions`` gives them."""
 
-    kinds = frozenset({dict})
-
     def __init__(self, cls: type[BaseException], form_of: Callable[[type], Form]) -> None:
-        self.label = cls.__name__
-        self._cls = cls
-        self._form_of = form_of
+        super().__init__(cls.__name__, kinds=[dict])
+        self._cls, self._form_of = cls, form_of
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if not isinstance(value, self._cls) or not isinstance(value, Exception):
@@ -605,7 +571,7 @@ class ErrorForm(Form):
             record = check_depth(msgspec.convert(content, ErrorRecord))
         except (ValueError, msgspec.ValidationError):
             raise self.unexpected(data) from None
-        is_ours = mark_of(data) is not None or reading.get().is_ours
+        is_ours = tags.has_mark(data) or reading.get().is_ours
         error = ErrorReader(self._form_of, None if is_ours else self._cls).read(record)
         if not isinstance(error, self._cls):
             raise Mismatch(f"expected {self.label}, got {record.name}")

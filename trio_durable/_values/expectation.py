@@ -13,29 +13,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from . import tags
 from .containers import Entries, FixedTuple, Items
-from .data import (
-    PAIRS,
-    SECRET,
-    TAG,
-    Mismatch,
-    bare,
-    brief,
-    describe,
-    has_tags,
-    is_named,
-    member_of,
-    parse,
-    refused_by_pydantic,
-    short_name,
-    tag_of,
-    to_json,
-)
 from .form import Form, actual, once
 from .records import Fields, Record
+from .refusals import Mismatch, brief, describe, refused_by_pydantic
 from .renames import renames_of
 from .scalars import SCALARS_BY_LABEL, Choice, Flags, Text
 from .shape import Shape
+from .tags import TAG, bare, parse, tag_of, to_json
 from .unions import Union, ambiguous
 from .untyped import PLAIN
 
@@ -90,7 +76,7 @@ def _part(form: Any, index: Callable[[Form], int]) -> _Part:
     if isinstance(form, Items):
         return ["list", label, index(form.item)]
     if isinstance(form, FixedTuple):
-        return ["row", label, [*map(index, form.parts())]]
+        return ["row", label, [*map(index, form.parts)]]
     if isinstance(form, Entries):
         return ["mapping", label, index(form.key), index(form.item)]
     if isinstance(form, Union):
@@ -218,7 +204,7 @@ class Expectation:
                 data = self.example(first, within)
                 classes = [each for each in members if _is_class(parts[each])]
                 is_ambiguous = data is not None and first in classes and len(classes) > 1
-                return {TAG: short_name(parts[first][1]), **data} if is_ambiguous else data
+                return {TAG: tags.short_name(parts[first][1]), **data} if is_ambiguous else data
         return None
 
     def check(self, stored: bytes, subject: str) -> None:
@@ -232,12 +218,12 @@ class Expectation:
 
     def _check(self, part: _Part, given: Any) -> None:
         tag, data = tag_of(given), bare(given)
-        if tag in (PAIRS, SECRET) or is_named(data) or part[0] == "any":
+        if tag in (tags.PAIRS, tags.SECRET) or tags.is_named(data) or part[0] == "any":
             return
-        if (member := member_of(data)) and part[0] != "union":
+        if (member := tags.member_of(data)) and part[0] != "union":
             # The wait reads a member by its name, which the description lacks.
             return None if part[0] == "choice" else self._check(part, member[0])
-        if _is_class(part) and tag and short_name(tag) != short_name(part[1]):
+        if _is_class(part) and tag and tags.short_name(tag) != tags.short_name(part[1]):
             raise Mismatch(f"expected {part[1]}, got a value of class {brief(tag)}")
         match part, data:
             case ["scalar" | "choice", *_], _:
@@ -264,7 +250,7 @@ class Expectation:
                 pass
             case ["model", label, _, required, *checks], dict():
                 _check_keys(label, data, required, data)
-                if checks and not has_tags(data):
+                if checks and not tags.has_tags(data):
                     _check_as_pydantic(label, checks[0], data)
             case _:
                 raise Mismatch(f"expected {part[1]}, got {describe(data)}")
@@ -288,13 +274,15 @@ class Expectation:
                 failures.append(mismatch)
         if not fitting:
             deepest = max(failures, key=lambda failure: len(failure.steps))
-            got = f"a value of class {brief(tag_of(data))}" if is_named(data) else describe(data)
+            got = (
+                f"a value of class {brief(tag_of(data))}" if tags.is_named(data) else describe(data)
+            )
             raise deepest if deepest.steps else Mismatch(f"expected {union[1]}, got {got}")
         is_plain = type(data) is dict and TAG not in data
         if is_plain and all(_is_class(member) and member[-1] != "open" for member in fitting):
             # A union can still tell its classes apart if their fields' types differ.
             types = {tuple(member[2][key] for key in data) for member in fitting}
-            if len(names := {short_name(member[1]) for member in fitting}) > 1 == len(types):
+            if len(names := {tags.short_name(member[1]) for member in fitting}) > 1 == len(types):
                 raise ambiguous(sorted(names))
 
 

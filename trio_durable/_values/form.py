@@ -9,7 +9,7 @@ names from the user's code reach the source, and never stored data.
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from decimal import Context, Decimal, InvalidOperation
@@ -22,23 +22,9 @@ from typing import Any, Literal, TypeVar, cast
 import msgspec
 
 from .._errors import DurableError
-from .data import (
-    MAX_DEPTH,
-    SECRET,
-    TAG,
-    UNCHECKED,
-    Mismatch,
-    describe,
-    envelope,
-    kind_of,
-    member_of,
-    raised_by,
-    tag_of,
-    to_json,
-    too_big,
-    too_deep,
-    untagged,
-)
+from . import tags
+from .refusals import MAX_DEPTH, Mismatch, describe, raised_by, too_big, too_deep
+from .tags import TAG, envelope, tag_of, to_json, untagged
 
 JSON_KINDS: frozenset[type] = frozenset({NoneType, bool, int, float, str, list, dict})
 
@@ -138,12 +124,6 @@ reading: ContextVar[Reading] = ContextVar("reading", default=Reading())  # noqa:
 
 
 class Form:
-    #: The type as messages show it, and its tag in stored data.
-    label: str
-    #: The JSON types of its data.
-    kinds: frozenset[type]
-    #: The exact classes of its values; empty if they can't be listed.
-    classes: tuple[type, ...] = ()
     #: Whether loading runs the user's code, so that only a round trip shows that a value survives.
     runs_user_code = False
     #: Whether its data has the tag SECRET.
@@ -151,14 +131,26 @@ class Form:
     #: Whether it reads an enum's member by its name.
     has_names = False
 
+    def __init__(
+        self,
+        label: str,
+        classes: Iterable[type] = (),
+        kinds: Iterable[type] = JSON_KINDS,
+        parts: Sequence["Form"] = (),
+    ) -> None:
+        #: The type as messages show it, and its tag in stored data.
+        self.label = label
+        #: The exact classes of its values; empty if they can't be listed.
+        self.classes = tuple(classes)
+        #: The JSON types of its data.
+        self.kinds = frozenset(kinds)
+        self.parts = parts
+
     def dump(self, value: Any, walk: Walk) -> Any:
         raise NotImplementedError
 
     def load(self, data: Any) -> Any:
         raise NotImplementedError
-
-    def parts(self) -> Collection["Form"]:
-        return ()
 
     def inline(self) -> Collection[type]:
         """The scalars that it treats as their own forms do, so that generated code needn't ask."""
@@ -168,16 +160,16 @@ class Form:
     # types can number hundreds, of which a program meets a few.
 
     @cached_property
-    def dump_all(self) -> Callable[[Collection[Any], Walk], list[Any]]:
-        return items_function("dump", self)  # type: ignore[no-any-return]
+    def dump_all(self) -> Any:
+        return items_function("dump", self)
 
     @cached_property
-    def load_all(self) -> Callable[[Collection[Any]], list[Any]]:
-        return items_function("load", self)  # type: ignore[no-any-return]
+    def load_all(self) -> Any:
+        return items_function("load", self)
 
     def resembles(self, data: Any) -> bool:
         """A quick look, without recursion, at whether data could be of this form."""
-        return kind_of(data) in self.kinds
+        return tags.kind_of(data) in self.kinds
 
     def dump_other(self, value: Any, walk: Walk) -> Any:
         """Dump a value that isn't of the form's class, if it equals a builtin that is."""
@@ -187,9 +179,9 @@ class Form:
 
     def load_other(self, data: Any) -> Any:
         """Load data that isn't of the form's kinds, if it is a member or secret that holds such."""
-        if member := member_of(data):
+        if member := tags.member_of(data):
             return self.load(member[0])
-        if tag_of(data) != SECRET:
+        if tag_of(data) != tags.SECRET:
             raise self.unexpected(data)
         try:
             return self.load(untagged(data))
@@ -232,14 +224,9 @@ class Nested(Form):
 class Wrapper(Form):
     """A form that stores what another does, and some values that the other would refuse."""
 
-    kinds = JSON_KINDS
-
-    def __init__(self, inner: Form) -> None:
-        self.inner = inner
-        self.label = inner.label
-
-    def parts(self) -> Collection[Form]:
-        return (self.inner,)
+    def __init__(self, inner: Form, otherwise: Form) -> None:
+        super().__init__(inner.label, parts=[inner])
+        self.inner, self._otherwise = inner, otherwise
 
     def inline(self) -> Collection[type]:
         return self.inner.inline()
@@ -256,24 +243,16 @@ class Wrapper(Form):
 
 
 class Recursion(Form):
-    """Stands for a recursive type inside its own definition."""
-
-    target: Form
-
-    def __init__(self, label: str) -> None:
-        self.label = label
+    """Stands for a recursive type inside its own definition, which becomes its one part."""
 
     def dump(self, value: Any, walk: Walk) -> Any:
-        return self.target.dump(value, walk)
+        return self.parts[0].dump(value, walk)
 
     def load(self, data: Any) -> Any:
-        return self.target.load(data)
-
-    def parts(self) -> Collection[Form]:
-        return (self.target,)
+        return self.parts[0].load(data)
 
     def resembles(self, data: Any) -> bool:
-        return self.target.resembles(data)
+        return self.parts[0].resembles(data)
 
 
 def load(form: Form, data: Any, context: Reading) -> Any:
@@ -295,7 +274,7 @@ def load(form: Form, data: Any, context: Reading) -> Any:
 
 def actual(form: Form) -> Form:
     while isinstance(form, Recursion):
-        form = form.target
+        form = form.parts[0]
     return form
 
 
@@ -303,7 +282,7 @@ def all_parts(form: Form) -> set[Form]:
     """The form and every form inside it."""
     found, pending = {form}, [form]
     while pending:
-        fresh = set(pending.pop().parts()) - found
+        fresh = set(pending.pop().parts) - found
         found |= fresh
         pending.extend(fresh)
     return found
@@ -361,18 +340,14 @@ class Unchecked(Wrapper):
     fail work that is done.
     """
 
-    def __init__(self, inner: Form, otherwise: Form) -> None:
-        super().__init__(inner)
-        self._otherwise = otherwise
-
     def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
         try:
-            return envelope(UNCHECKED, self._otherwise.dump(value, walk))
+            return envelope(tags.UNCHECKED, self._otherwise.dump(value, walk))
         except Mismatch:
             raise refusal from refusal.__cause__
 
     def load(self, data: Any) -> Any:
-        if type(data) is dict and data.get(TAG) == UNCHECKED:
+        if type(data) is dict and data.get(TAG) == tags.UNCHECKED:
             return self._otherwise.load(untagged(data))
         return self.inner.load(data)
 
@@ -383,8 +358,9 @@ class Defaulted(Unchecked):
     Format 1 ignored defaults, so its data may be of the second kind without having the tag.
     """
 
-    def parts(self) -> Collection[Form]:
-        return (self.inner, self._otherwise)
+    def __init__(self, inner: Form, otherwise: Form) -> None:
+        super().__init__(inner, otherwise)
+        self.parts = inner, otherwise
 
     def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
         if not walk.names_classes:  # The reader may know the type argument, and expect no tag.
@@ -400,27 +376,22 @@ class Defaulted(Unchecked):
 
 Direction = Literal["dump", "load"]
 
-_ITEMS = {
-    "dump": """
+_DUMP_ITEMS = """
 def dump(items, walk):
     done, size = [], 0
     for item in items:
-{conversion}
+{}
         done.append(item)
         if size and size > walk.room: break
-    walk.room -= size
-    if walk.room < 0: raise too_big(walk.limit)
-    return done
-""",
-    "load": """
+    walk.charge(size)
+    return done"""
+_LOAD_ITEMS = """
 def load(items):
     done = []
     for item in items:
-{conversion}
+{}
         done.append(item)
-    return done
-""",
-}
+    return done"""
 
 
 # For the scalars that generated code converts itself: a test that it may, and what it then does. A
@@ -450,10 +421,9 @@ DECIMALS = Context(capitals=1, traps=[InvalidOperation])
 def items_function(direction: Direction, form: Form) -> Any:
     """A function that converts each of a collection of one form's values, and gives a list."""
     lines = conversion(direction, "item", form, "method", "at_item(len(done))")
-    source = _ITEMS[direction].format(conversion=indent(lines, " " * 8))
-    return compiled(f"{direction} each {form.label}", source, method=getattr(form, direction))[
-        direction
-    ]
+    source = (_DUMP_ITEMS if direction == "dump" else _LOAD_ITEMS).format(indent(lines, " " * 8))
+    method = getattr(form, direction)
+    return compiled(f"{direction} each {form.label}", source, method=method)[direction]
 
 
 def conversion(direction: Direction, it: str, form: Form, method: str, place: str) -> str:
@@ -468,6 +438,11 @@ def compiled(label: str, source: str, /, **names: Any) -> dict[str, Any]:
     """These names, with the functions that source defines among them."""
     names |= {"__name__": __name__, "Mismatch": Mismatch, "isfinite": math.isfinite}
     names |= {"Decimal": Decimal, "DECIMALS": DECIMALS, "write_decimal": DECIMALS.to_sci_string}
-    names |= {"MAX_DEPTH": MAX_DEPTH, "too_big": too_big, "too_deep": too_deep}
+    names |= {
+        "MAX_DEPTH": MAX_DEPTH,
+        "too_big": too_big,
+        "too_deep": too_deep,
+        "raised_by": raised_by,
+    }
     exec(compile(source, f"<{label[:100]}>", "exec"), names)
     return names

@@ -1,28 +1,20 @@
 """``Annotated[T, Lenient]``: making a value or data of another type into a ``T``."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import attrs
 
+from . import tags
 from .annotations import declared_fields, has_fields
 from .containers import Entries, FixedTuple, Items
-from .data import (
-    Mismatch,
-    as_object,
-    bare,
-    by_value,
-    from_json,
-    given_keys,
-    short_name,
-    tag_of,
-    to_json,
-)
 from .form import Form, Walk, Wrapper, actual, once, reading, remembering
 from .records import Fields, Record
+from .refusals import Mismatch
 from .scalars import Text
+from .tags import bare, from_json, tag_of, to_json
 from .unions import Union
 from .untyped import Plain
 
@@ -47,16 +39,14 @@ class Lenient:
 
 
 class Converting(Wrapper):
-    def __init__(self, inner: Form, untyped: Form) -> None:
-        super().__init__(inner)
-        self._untyped = untyped
+    """Its other form is `Untyped`."""
 
     def dump(self, value: Any, walk: Walk) -> Any:
         with remembering():  # Or each lenient level would convert all those below it again.
             return super().dump(value, walk)
 
     def dump_refused(self, value: Any, walk: Walk, refusal: Mismatch) -> Any:
-        return self.inner.dump(_FromValue(self._untyped, walk.limit).fit(self.inner, value), walk)
+        return self.inner.dump(_FromValue(self._otherwise, walk.limit).fit(self.inner, value), walk)
 
     def load(self, data: Any) -> Any:
         if reading.get().is_input:  # It has been converted, so to drop a field now would lose it.
@@ -96,7 +86,7 @@ class _FromData:
         if isinstance(form, Fields) and (named := self._named_parts(source)) is not None:
             return self._fields(form, named, source)
         if isinstance(form, Items | FixedTuple) and (items := self._items(source)) is not None:
-            forms = [form.item] * len(items) if isinstance(form, Items) else list(form.parts())
+            forms = [form.item] * len(items) if isinstance(form, Items) else list(form.parts)
             if len(forms) == len(items):
                 parts = zip(forms, items, strict=True)
                 return form.classes[0](self._at(i, *part) for i, part in enumerate(parts))
@@ -106,7 +96,7 @@ class _FromData:
         return form.load(source)
 
     def _named_parts(self, source: Any) -> Mapping[Any, Any] | None:
-        return content if type(content := as_object(bare(source))) is dict else None
+        return content if type(content := tags.as_object(bare(source))) is dict else None
 
     def _items(self, source: Any) -> list[Any] | None:
         return content if type(content := bare(source)) is list else None
@@ -118,11 +108,11 @@ class _FromData:
 
     def _was_valid(self, form: Fields, source: Any) -> tuple[dict[str, Any], set[str]] | None:
         """For a model that needs no validation: its other parts, and the fields that were set."""
-        return None if (given := given_keys(source)) is None else ({}, given)
+        return ({}, tags.read_mark(source)[0]) if tags.has_mark(source) else None
 
     def _nearest(self, union: Union, source: Any) -> list[Form]:
-        name = short_name(tag_of(source) or "")
-        return [member for member in union.members if short_name(member.label) == name]
+        name = tags.short_name(tag_of(source) or "")
+        return [member for member in union.members if tags.short_name(member.label) == name]
 
     def _at(self, key: Any, form: Form, source: Any) -> Any:
         try:
@@ -131,7 +121,7 @@ class _FromData:
             mismatch.at_item(key)
             raise
 
-    def _fields(self, form: Fields, named: Mapping[Any, Any], source: Any) -> Any:
+    def _fields(self, form: Any, named: Mapping[Any, Any], source: Any) -> Any:
         values = {}
         valid = self._was_valid(form, source) if form.validates else None
         names = {} if valid else {key: name for name, key in form.outside_keys.items()}
@@ -149,8 +139,7 @@ class _FromData:
                     raise
         form.check_keys(values)
         if valid is not None:
-            assemble: Callable[..., Any] = form.assemble  # type: ignore[attr-defined]
-            return assemble(valid[0] | values, valid[1] & (valid[0] | values).keys())
+            return form.assemble(valid[0] | values, valid[1] & (valid[0] | values).keys())
         built = form.build(values)
         if form.runs_user_code and isinstance(source, form.cls) and not isinstance(source, tuple):
             # The constructor may have undone a conversion, as by wrapping a list in its subclass.
@@ -226,7 +215,7 @@ class _FromValue(_FromData):
     def _written(self, source: Any) -> Any:
         walk = Walk(self._limit)
         try:
-            return by_value(from_json(walk.write(self._untyped.dump(source, walk))))
+            return tags.by_value(from_json(walk.write(self._untyped.dump(source, walk))))
         except Mismatch:
             for base, exact in _EXACT.items():
                 if isinstance(source, base) and type(source) is not base:
@@ -237,10 +226,8 @@ class _FromValue(_FromData):
         if not isinstance(source, form.cls):
             return None
         private = source.__pydantic_private__ or {}
-        others = {
-            name: private[name] for name in form.cls.__private_attributes__ if name in private
-        }
-        if form.cls.model_config.get("extra") == "allow":
+        others = {name: private[name] for name in form.forms if name in private}
+        if form.extra:
             others |= source.__pydantic_extra__ or {}
         return others, source.__pydantic_fields_set__
 

@@ -12,13 +12,15 @@ import datetime as dt
 import functools
 import ipaddress
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, get_args, get_origin
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, get_args
 
 import pydantic
 from pydantic.fields import FieldInfo
 
+from . import tags
 from .annotations import (
+    Field,
     Scope,
     annotations_of,
     bind,
@@ -26,41 +28,18 @@ from .annotations import (
     generic_origin,
     is_generator,
     is_relative,
+    origin_of,
     show,
     substitute,
     written_in,
 )
-from .compiler import Compiler, alike
-from .data import (
-    CONTENT,
-    ESCAPES,
-    SECRET,
-    TAG,
-    Mismatch,
-    Unstorable,
-    as_object,
-    brief,
-    by_value,
-    envelope,
-    extra_keys,
-    from_json,
-    given_keys,
-    has_members,
-    has_tags,
-    mark_for,
-    mark_of,
-    raised_by,
-    refused_by_pydantic,
-    short_name,
-    tag_of,
-    to_json,
-    untagged,
-    without_tags,
-)
-from .form import JSON_KINDS, Form, Unchecked, Walk, all_parts, reading
-from .records import Field, Fields, Record, dict_source
+from .compiler import Compiler, Hooked, alike
+from .form import Form, Unchecked, Walk, all_parts, reading
+from .records import Fields, Record, dict_source
+from .refusals import Mismatch, Unstorable, brief, raised_by, refused_by_pydantic
 from .renames import apply_renames, renames_of
 from .scalars import Binary, EnumChoice, is_json_scalar
+from .tags import CONTENT, TAG, envelope, from_json, tag_of, to_json, untagged
 from .unions import Union
 from .untyped import PLAIN
 
@@ -85,7 +64,7 @@ _CHECKS: dict[Any, Any] = {
 
 def pydantic_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     """The form of a class, or an ``Annotated``, that tells pydantic how to handle it."""
-    cls = get_origin(annotation) or annotation
+    cls = origin_of(annotation)
     fields = getattr(cls, "model_fields", {}).values()
     if _imports(annotation) or any(_imports(info.rebuild_annotation()) for info in fields):
         raise Unstorable("an ImportString would import a module by a stored name; declare a str")
@@ -96,9 +75,11 @@ def pydantic_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
     if isinstance(cls, type) and issubclass(cls, pydantic.BaseModel):
         try:
             return model_form(compiler, cls)
-        except Unstorable as error:
-            if not _has_serializers(cls):
-                raise error from None
+        except Unstorable:
+            own = cls.__pydantic_decorators__
+            serializers = own.field_serializers or own.model_serializers
+            if not serializers and "json_encoders" not in cls.model_config:
+                raise
     elif isinstance(cls, type) and (held := _secret_type(annotation)) is not None:
         return Secret(cls, compiler.part(held, scope))
     return _by_pydantic(compiler, annotation)
@@ -107,13 +88,6 @@ def pydantic_form(compiler: Compiler, annotation: Any, scope: Scope) -> Form:
 def _imports(annotation: Any) -> bool:
     is_it = annotation is pydantic.ImportString or type(annotation) is pydantic.ImportString
     return is_it or any(map(_imports, get_args(annotation)))
-
-
-def _has_serializers(cls: type[pydantic.BaseModel]) -> bool:
-    own = cls.__pydantic_decorators__
-    return bool(
-        own.field_serializers or own.model_serializers or "json_encoders" in cls.model_config
-    )
 
 
 def _by_pydantic(compiler: Compiler, annotation: Any) -> Form:
@@ -136,13 +110,13 @@ def _by_pydantic(compiler: Compiler, annotation: Any) -> Form:
         if tag_of(data) == _EMPTY_PATH:
             config = pydantic.ConfigDict(url_preserve_empty_path=True)
             return pydantic.TypeAdapter(annotation, config=config).validate_python(untagged(data))
-        return adapter.validate_json(json.dumps(by_value(data)))
+        return adapter.validate_json(json.dumps(tags.by_value(data)))
 
-    return compiler.hooked(annotation, write, read)
+    return Hooked(compiler, annotation, write, read)
 
 
 def _secret_type(annotation: Any) -> Any:
-    cls = get_origin(annotation) or annotation
+    cls = origin_of(annotation)
     if issubclass(cls, pydantic.SecretStr | pydantic.SecretBytes):
         return str if issubclass(cls, pydantic.SecretStr) else bytes
     if not issubclass(cls, pydantic.Secret):
@@ -157,26 +131,20 @@ class Secret(Form):
     is_secret = True
 
     def __init__(self, cls: type, held: Form) -> None:
-        self.label = cls.__name__
-        self.classes = (cls,)
-        self.kinds = getattr(held, "kinds", JSON_KINDS)
+        super().__init__(cls.__name__, [cls], held.kinds, [held])
         self._held = held
-
-    def parts(self) -> Collection[Form]:
-        return (self._held,)
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) not in self.classes:
             raise self.unexpected(value)
         try:
-            return envelope(SECRET, self._held.dump(value.get_secret_value(), walk))
+            return envelope(tags.SECRET, self._held.dump(value.get_secret_value(), walk))
         except Mismatch:  # Its message would show the secret.
-            raise Mismatch(
-                f"this {self.label} holds something other than {self._held.label}"
-            ) from None
+            problem = f"this {self.label} holds something other than {self._held.label}"
+            raise Mismatch(problem) from None
 
     def load(self, data: Any) -> Any:
-        if not (is_hidden := tag_of(data) == SECRET):
+        if not (is_hidden := tag_of(data) == tags.SECRET):
             reading.get().incomplete = True
         try:
             return self.classes[0](self._held.load(untagged(data) if is_hidden else data))
@@ -184,14 +152,9 @@ class Secret(Form):
             raise Mismatch(f"expected {self.label}, which holds {self._held.label}") from None
 
 
+_SLOTS = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 _set_fields, _set_given, _set_extra, _set_private = (
-    vars(pydantic.BaseModel)[slot].__set__
-    for slot in (
-        "__dict__",
-        "__pydantic_fields_set__",
-        "__pydantic_extra__",
-        "__pydantic_private__",
-    )
+    vars(pydantic.BaseModel)[slot].__set__ for slot in _SLOTS
 )
 
 
@@ -207,18 +170,15 @@ def model_form(compiler: Compiler, cls: Any) -> Form:
         except Unstorable as error:
             raise Unstorable(f"in {cls.__name__}.{name}, {error}") from None
         generated = is_generator(info.default_factory)
-        fields.append(Field(name, Unchecked(form, PLAIN), info.is_required(), name, generated))
+        fields.append(Field(name, info.is_required(), name, generated, form=Unchecked(form, PLAIN)))
     others: dict[str, Form] = {}
     for name in (*cls.__private_attributes__, "__pydantic_extra__"):
         author = written_in(cls, name)
         try:
-            scope = class_scope(author, cls)
-            declared = compiler.part(annotations_of(author).get(name, Any), scope)
+            form = compiler.part(annotations_of(author).get(name, Any), class_scope(author, cls))
         except Unstorable:
-            declared = compiler.described
-        others[name] = Unchecked(
-            getattr(declared, "item", declared) if name[1] == "_" else declared, PLAIN
-        )
+            form = compiler.described
+        others[name] = Unchecked(getattr(form, "item", form) if name[1] == "_" else form, PLAIN)
     extra = others.pop("__pydantic_extra__")
     return Model(cls, fields, others, extra if cls.model_config.get("extra") == "allow" else None)
 
@@ -232,13 +192,17 @@ def _keys_of(name: str, info: FieldInfo) -> Iterator[str]:
     yield name
 
 
-_mark_of_some = functools.lru_cache(maxsize=1024)(mark_for)
+_mark_of_some = functools.lru_cache(maxsize=1024)(tags.mark_for)
 
 
 @functools.lru_cache(maxsize=1024)
 def _given_by(label: str, tag: str, *keys: str) -> set[str] | None:
     data = dict.fromkeys(keys) | {TAG: tag}
-    return given_keys(data) if short_name(tag_of(data) or "") in ("", short_name(label)) else None
+    is_own = tags.has_mark(data) and tags.short_name(tag_of(data) or "") in (
+        "",
+        tags.short_name(label),
+    )
+    return tags.read_mark(data)[0] if is_own else None
 
 
 class Model(Record):
@@ -250,10 +214,11 @@ class Model(Record):
     ) -> None:
         # pydantic sets private attributes up in a model_post_init of its own.
         post_init = cls.__pydantic_post_init__ and cls.model_post_init.__module__
-        self._has_post_init = bool(post_init) and post_init.partition(".")[0] != "pydantic"
-        super().__init__(cls.__name__, cls, fields, runs_user_code=self._has_post_init)
+        self.runs_user_code = bool(post_init) and post_init.partition(".")[0] != "pydantic"
+        super().__init__(cls.__name__, cls, fields, extra)
         self._private = private
-        self.extra = extra
+        self.forms |= private
+        self.parts = [*self.parts, *private.values()]
         self.is_root = cls.__pydantic_root_model__
         self._has_own_eq = cls.__eq__ not in (pydantic.BaseModel.__eq__, pydantic.RootModel.__eq__)
         #: For a table of SQLModel's, which needs the state that its constructor gives it.
@@ -263,12 +228,6 @@ class Model(Record):
         self.outside_keys = {name: options[0] for name, options in keys.items()}
         self._names = {key: name for name, options in keys.items() for key in options}
         self._all = set(self.fields)
-
-    def parts(self) -> Collection[Form]:
-        return [*super().parts(), *self._private.values()]
-
-    def form_at(self, key: str) -> Form:
-        return self._private.get(key) or super().form_at(key)
 
     @functools.cached_property
     def dump_contents(self) -> Any:
@@ -323,39 +282,32 @@ class Model(Record):
             if self.extra is None or key in (TAG, CONTENT, *self.fields, *self._private):
                 raise Mismatch("an extra field can't be stored under this name").at_field(key)
         extras = {PLAIN.dump(key, walk): item for key, item in extras.items()}
-        data = self.dump_fields({name: state[name] for name in self.fields} | extras, walk)
+        data = self.convert({name: state[name] for name in self.fields} | extras, walk)
         private = getattr(value, "__pydantic_private__", None) or {}
-        lost = [name for name in private if not self._add_private(data, name, private[name], walk)]
-        mark = mark_for(data, value.__pydantic_fields_set__, extras)
-        data = (
-            envelope(mark, data["root"]) if self.is_root and len(data) == 1 else {TAG: mark, **data}
-        )
+        for name, item in private.items():
+            with contextlib.suppress(Mismatch, KeyError):
+                data[name] = walk.attempt(self._private[name], item)
+        lost = [name for name in private if name not in data]
+        mark = tags.mark_for(data, value.__pydantic_fields_set__, extras)
+        is_bare_root = self.is_root and len(data) == 1
+        data = envelope(mark, data["root"]) if is_bare_root else {TAG: mark, **data}
         if lost and self.load(from_json(to_json(data))) != value:
             problem = "this private attribute can't be stored, and == looks at it"
             raise Mismatch(problem).at_field(lost[0])
-        if self._has_own_eq and (others := state.keys() - self.fields.keys()):
-            self._check_others(value, data, others)
+        if self._has_own_eq:
+            self._check_others(value, data)
         return data
 
-    def _add_private(self, data: dict[str, Any], name: str, item: Any, walk: Walk) -> bool:
-        with contextlib.suppress(Mismatch, KeyError):
-            data[name] = walk.attempt(self._private[name], item)
-        return name in data
-
     def load_slowly(self, data: Any) -> Any:
-        if type(data) is not dict or TAG not in data or tag_of(data) in ESCAPES:
+        if type(data) is not dict or TAG not in data or tag_of(data) in tags.ESCAPES:
             return self._load_from_outside(data)
-        is_marked = mark_of(data) is not None
-        if is_marked or not self.is_root:
+        if tags.has_mark(data) or not self.is_root:
             self.check_name(data)
-        if not is_marked:
+        if not tags.has_mark(data):
             return self._load_from_outside(untagged(data))
         if self.is_root and CONTENT in data:
             data = {TAG: data[TAG], "root": untagged(data)}
-        return self._load_marked(data)
-
-    def _load_marked(self, data: dict[str, Any]) -> Any:
-        given, extras = given_keys(data) or set(), extra_keys(data)
+        given, extras = tags.read_mark(data)
         fields = {key: item for key, item in data.items() if key != TAG}
         if renames := renames_of(self.cls):
             fields = apply_renames(fields, renames, self.fields)
@@ -367,7 +319,7 @@ class Model(Record):
             problem = f"{self.label} has no field {brief(unknown[0])}"
             raise Mismatch(problem + self.remedy(unknown, fields))
         self.check_stored_keys(public)
-        return self.assemble(self.load_fields(fields), given)
+        return self.assemble(self.convert(fields), given)
 
     def assemble(self, values: dict[str, Any], given: set[str]) -> Any:
         """A model with these fields, extras and private attributes, which were valid once."""
@@ -376,16 +328,15 @@ class Model(Record):
         try:
             state: dict[str, Any] = {}
             for name, info in self.cls.model_fields.items():
-                state[name] = (
-                    values[name]
-                    if name in values
-                    else info.get_default(call_default_factory=True, validated_data=state)
-                )
+                if name in values:
+                    state[name] = values[name]
+                else:
+                    state[name] = info.get_default(call_default_factory=True, validated_data=state)
             private = {key: values[key] for key in self._private if key in values}
             extra = {key: values[key] for key in values if key not in state and key not in private}
             stored = {name: item for name, item in (state | extra).items() if name in values}
             # A model_post_init may set up what isn't stored. What is stored shows its effect.
-            before = copy.deepcopy(stored) if self._has_post_init else {}
+            before = copy.deepcopy(stored) if self.runs_user_code else {}
             if self._mapper:
                 model = self.cls(**state)  # A table's constructor doesn't validate.
             else:
@@ -406,11 +357,11 @@ class Model(Record):
 
     def _load_from_outside(self, data: Any) -> Any:
         """Validate as pydantic would JSON, but for the parts that only our forms can read."""
-        items = {"root": data} if self.is_root else as_object(data)
+        items = {"root": data} if self.is_root else tags.as_object(data)
         if type(items) is dict and (renames := renames_of(self.cls)):
             data = items = apply_renames(items, renames, self._names)
         if type(items) is not dict or TAG in items or not self._has_our_parts(items):
-            return self._validate(self.cls.model_validate_json, json.dumps(without_tags(data)))
+            return self._validate(self.cls.model_validate_json, json.dumps(tags.without_tags(data)))
         values = {}
         for key, item in items.items():
             try:
@@ -426,12 +377,16 @@ class Model(Record):
     def _goes_by_name(self, key: str, item: Any) -> bool:
         """Whether pydantic, which knows only their values, could take members for others."""
         field = self.fields.get(self._names.get(key, ""))
-        return bool(field and has_members(item) and any(p.has_names for p in all_parts(field.form)))
+        return bool(
+            field and tags.has_members(item) and any(p.has_names for p in all_parts(field.form))
+        )
 
     def _has_our_parts(self, items: dict[str, Any]) -> bool:
-        if self._holds_bytes or self._overlapping or has_tags(items):
+        # In our JSON bytes are base64. pydantic would take that text for the bytes themselves.
+        classes = self._classes_inside
+        if self._overlapping or tags.has_tags(items) or not classes.isdisjoint((bytes, bytearray)):
             return True
-        return any(map(renames_of, self._classes_inside))
+        return any(map(renames_of, classes))
 
     def describe(self, index: Callable[[Form], int]) -> list[Any]:
         """Its part of an `Expectation`, with those of its checks that need none of its code."""
@@ -448,12 +403,9 @@ class Model(Record):
 
     @functools.cached_property
     def _classes_inside(self) -> set[type]:
-        return {
-            cls
-            for part in all_parts(self) - {self}
-            for cls in ([part.declared_by] if isinstance(part, Fields) else part.classes)
-            if isinstance(part, Fields | EnumChoice)
-        }
+        parts = all_parts(self) - {self}
+        records = {part.declared_by for part in parts if isinstance(part, Fields)}
+        return records | {part.cls for part in parts if isinstance(part, EnumChoice | Binary)}
 
     @functools.cached_property
     def _overlapping(self) -> set[str]:
@@ -475,11 +427,6 @@ class Model(Record):
                 for part in parts
             )
         }
-
-    @functools.cached_property
-    def _holds_bytes(self) -> bool:
-        # In our JSON bytes are base64. pydantic would take that text for the bytes themselves.
-        return any(isinstance(part, Binary) for part in all_parts(self))
 
     def _decodes_itself(self, name: str) -> bool:
         info = self.cls.model_fields[name]

@@ -13,14 +13,16 @@ from typing import Any
 
 from msgspec import Raw
 
+from . import tags
 from .compiler import Hooked
 from .containers import Entries, FixedTuple, Items
-from .data import TAG, Mismatch, bare, by_value, canonical, kind_of
 from .form import Form, Reading, Wrapper, actual, all_parts, load
 from .records import Fields, TypedKeys
+from .refusals import Mismatch
 from .renames import Renames, renames_of
 from .scalars import STR, Choice, Text
 from .shape import aligned, same_value
+from .tags import TAG, bare
 from .untyped import Plain
 
 # Past this size, the classes that an input can't hold are left out of its outline.
@@ -42,9 +44,9 @@ class Outline:
         for name, record in self._records.items():
             self._entries[name] = _places({key: field.form for key, field in record.fields.items()})
         if self._entries:
-            digest = hashlib.blake2b(canonical(self._entries), digest_size=6)
+            digest = hashlib.blake2b(tags.canonical(self._entries), digest_size=6)
             self._entries[_DIGEST] = digest.hexdigest()
-        self._text = canonical(self._entries)
+        self._text = tags.canonical(self._entries)
 
     def is_same(self, stored: dict[str, Any]) -> bool:
         return stored.get(_DIGEST) == self._entries.get(_DIGEST)
@@ -126,7 +128,7 @@ def _check(
     then = next((places[each] for each in names if each in places), [])
     if _HOOKED in (now := _readings(form)) or _HOOKED in then:
         return  # Only the hooks know what their data stands for.
-    for kind in {kind.__name__ for kind in _kinds_in(by_value(data), "dict object" in then)}:
+    for kind in {kind.__name__ for kind in _kinds_in(tags.by_value(data), "dict object" in then)}:
         plain = f"{kind} {kind}"
         old, new = (
             {r for r in side if r.startswith(f"{kind} ")} or {plain} for side in (then, now)
@@ -142,7 +144,7 @@ def _check(
 
 def _kinds_in(data: Any, has_objects: bool) -> Iterator[type]:
     """The kinds of JSON in data, but not inside objects whose fields have places of their own."""
-    yield kind_of(data := bare(data))
+    yield tags.kind_of(data := bare(data))
     if type(data) is list or (type(data) is dict and not has_objects and TAG not in data):
         for item in data.values() if type(data) is dict else data:
             yield from _kinds_in(item, has_objects)
@@ -160,7 +162,7 @@ def _readings(form: Form, within: tuple[Form, ...] = ()) -> set[str]:
         return {_choice_reading(value, data) for value, data in form.pairs}
     if isinstance(form, Hooked):
         return {_HOOKED}
-    parts = [form.inner] if isinstance(form, Wrapper) else form.parts()
+    parts = [form.inner] if isinstance(form, Wrapper) else form.parts
     inside = [_readings(part, (*within, form)) for part in parts]
     if isinstance(form, Entries):
         keys = sorted(each.partition(" ")[2] for each in inside[0])

@@ -1,27 +1,13 @@
 """Forms of classes with fields: attrs, dataclasses, NamedTuple and TypedDict."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from textwrap import indent
 from typing import Any
 
-import attrs
-
-from .annotations import signature_of
-from .data import (
-    TAG,
-    Mismatch,
-    as_object,
-    bare,
-    brief,
-    from_json,
-    kind_of,
-    raised_by,
-    short_name,
-    tag_of,
-    to_json,
-)
+from . import tags
+from .annotations import Field, signature_of
 from .form import (
     Direction,
     Form,
@@ -34,11 +20,12 @@ from .form import (
     conversion,
     reading,
 )
+from .refusals import Mismatch, blaming, brief
 from .renames import apply_renames, remedy, renames_of
+from .tags import TAG, bare, from_json, tag_of, to_json
 
 _ABSENT = object()
-_SOURCE = {
-    "dump": """
+_DUMP = """
 def dump(value, walk):
     if walk.depth {too_deep} MAX_DEPTH: raise too_deep()
     if {unusual}: return self.dump_slowly(value, walk)
@@ -48,29 +35,15 @@ def dump(value, walk):
 {conversions}
     walk.room -= size
     if walk.room < 0: raise too_big(walk.limit)
-    return {result}
-""",
-    "load": """
+    return {result}"""
+_LOAD = """
 def load(data):
     if type(data) is not dict or {unusual}: return self.load_slowly(data)
     try: {reads}
     except KeyError: return self.load_slowly(data)
 {conversions}
     try: return {result}
-    except Exception as error: raise self.blame(error) from error
-""",
-}
-
-
-@attrs.frozen
-class Field:
-    name: str
-    form: Form
-    required: bool
-    #: The constructor's name for it, or None if it is set afterwards.
-    keyword: str | None
-    #: Whether its default may differ each time that it is made.
-    generated: bool = False
+    except Exception as error: raise raised_by(self.label + "()", error) from error"""
 
 
 class Fields(Nested):
@@ -80,38 +53,30 @@ class Fields(Nested):
     wrong with one.
     """
 
-    kinds = frozenset({dict})
     #: Whether pydantic, rather than the fields' forms, decides what JSON from outside fits.
     validates = False
     #: Whether it is a pydantic RootModel, whose data is that of its one field.
     is_root = False
-    #: The form of the keys that are no fields, if it may have any.
-    extra: Form | None = None
     #: Source that reads a field, with places for the value and the field's name.
     read = "{}[{!r}]"
 
-    def __init__(self, label: str, cls: type, fields: Sequence[Field]) -> None:
-        self.label = label
-        self.cls: Any = cls
-        self.classes = (cls,)
+    def __init__(self, label: str, cls: Any, fields: Sequence[Field], extra: Form | None) -> None:
+        parts = [field.form for field in fields]
+        super().__init__(label, [cls], [dict], [*parts, extra] if extra else parts)
+        self.cls = cls
         self.fields = {field.name: field for field in fields}
+        #: The form of each key that it knows, and that of any other key, if it may have one.
+        self.forms: dict[str, Form] = {field.name: field.form for field in fields}
+        self.extra: Any = extra
         #: The class that declares its fields, and perhaps their earlier names.
         self.declared_by = cls
         #: Each field's key in JSON from outside.
         self.outside_keys = {name: name for name in self.fields}
         self.required = {field.name for field in fields if field.required}
 
-    def parts(self) -> Collection[Form]:
-        extra = [] if self.extra is None else [self.extra]
-        return [*(field.form for field in self.fields.values()), *extra]
-
-    def form_at(self, key: str) -> Form:
-        field = self.fields.get(key)
-        return self.extra if field is None else field.form  # type: ignore[return-value]
-
     def declared_form(self, name: str) -> Form:
         """A field's form, without a model's allowance for values that nothing validated."""
-        form = self.fields[name].form
+        form = self.forms[name]
         return form.inner if self.validates and isinstance(form, Unchecked) else form
 
     def current(self, data: dict[str, Any]) -> dict[str, Any]:
@@ -120,14 +85,11 @@ class Fields(Nested):
             return data
         return apply_renames(data, renames, self.fields)
 
-    def dump_slowly(self, value: Any, walk: Walk) -> Any:
-        raise NotImplementedError
-
     def load_slowly(self, data: Any) -> Any:
-        if type(data := as_object(bare(data))) is not dict:
+        if type(data := tags.as_object(bare(data))) is not dict:
             raise self.unexpected(data)
         self.check_stored_keys(data := self.current(data))
-        return self.build(self.load_fields(data))
+        return self.build(self.convert(data))
 
     def build(self, values: dict[str, Any]) -> Any:
         """A value with these fields."""
@@ -140,10 +102,8 @@ class Fields(Nested):
     @cached_property
     def _is_flat(self) -> bool:
         """Whether the fields are all scalars, and so need none of `Nested.dump`'s bookkeeping."""
-        inside = set().union(*map(all_parts, self.parts()))
-        return all(
-            (part.classes or part.parts()) and not isinstance(part, Nested) for part in inside
-        )
+        inside = set().union(*map(all_parts, self.parts))
+        return all((part.classes or part.parts) and not isinstance(part, Nested) for part in inside)
 
     def _generate(self, direction: Direction, unusual: str, result: str, **names: Any) -> Any:
         """A function that converts the fields in the variables ``v0``, ``v1`` and so on.
@@ -159,7 +119,7 @@ class Fields(Nested):
             read = self.read.format("value", name) if direction == "dump" else f"data[{name!r}]"
             reads.append(f"{it} = {read}")
             conversions.append(conversion(direction, it, field.form, method, place))
-        source = _SOURCE[direction].format(
+        source = (_DUMP if direction == "dump" else _LOAD).format(
             too_deep=">=" if self._is_flat else ">",  # `Nested.dump` has counted this level.
             unusual=unusual,
             reads="; ".join(reads) or "pass",
@@ -171,19 +131,19 @@ class Fields(Nested):
             direction
         ]
 
-    def blame(self, error: Exception) -> Mismatch:
-        return raised_by(f"{self.label}()", error)
-
-    def dump_fields(self, values: dict[str, Any], walk: Walk) -> dict[str, Any]:
-        walk.charge(sum(map(len, values)) + 4 * len(values))
-        data = {}
-        for name, item in values.items():
+    def convert(self, given: dict[str, Any], walk: Walk | None = None) -> dict[str, Any]:
+        """Dump some fields or, without a walk, load them."""
+        if walk:
+            walk.charge(sum(map(len, given)) + 4 * len(given))
+        done = {}
+        for name, item in given.items():
+            form = self.forms.get(name, self.extra)
             try:
-                data[name] = self.form_at(name).dump(item, walk)
+                done[name] = form.dump(item, walk) if walk else form.load(item)
             except Mismatch as mismatch:
                 mismatch.at_field(name)
                 raise
-        return data
+        return done
 
     def check_stored_keys(self, data: dict[str, Any]) -> None:
         try:
@@ -191,16 +151,6 @@ class Fields(Nested):
         except Mismatch as mismatch:
             mismatch.problem += self.remedy([key for key in data if key not in self.fields], data)
             raise
-
-    def load_fields(self, data: dict[str, Any]) -> dict[str, Any]:
-        values = {}
-        for name, item in data.items():
-            try:
-                values[name] = self.form_at(name).load(item)
-            except Mismatch as mismatch:
-                mismatch.at_field(name)
-                raise
-        return values
 
     def remedy(self, unknown: list[str], data: dict[str, Any]) -> str:
         """The end of a refusal, which says how to read data from before a rename."""
@@ -226,8 +176,10 @@ class Fields(Nested):
         if type(data) is not dict or not self.has_keys_of(data := self.current(data)):
             return False
         for name, item in data.items():
-            form = actual(self.form_at(name))
-            if not (kind_of(item) is dict if isinstance(form, Fields) else form.resembles(item)):
+            form = actual(self.forms.get(name, self.extra))
+            if not (
+                tags.kind_of(item) is dict if isinstance(form, Fields) else form.resembles(item)
+            ):
                 return False
         return True
 
@@ -236,8 +188,8 @@ class TypedKeys(Fields):
     """A TypedDict. Its keys keep their order."""
 
     def __init__(self, label: str, cls: type, fields: Sequence[Field], extra: Form | None) -> None:
-        super().__init__(label, dict, fields)
-        self.declared_by, self.extra = cls, extra
+        super().__init__(label, dict, fields, extra)
+        self.declared_by = cls
 
     @cached_property
     def dump_contents(self) -> Any:
@@ -253,7 +205,7 @@ class TypedKeys(Fields):
         if type(value) is not dict:
             raise self.unexpected(value)
         self.check_keys(value)
-        return self.dump_fields(value, walk)
+        return self.convert(value, walk)
 
 
 class Record(Fields):
@@ -261,20 +213,13 @@ class Record(Fields):
 
     read = "{}.{}"
 
-    def __init__(
-        self, label: str, cls: type, fields: Sequence[Field], *, runs_user_code: bool
-    ) -> None:
-        super().__init__(label, cls, fields)
-        self.runs_user_code = runs_user_code
-
     @cached_property
     def dump_contents(self) -> Any:
-        unusual = "self._is_unusual(value)" if self.runs_user_code else "type(value) is not cls"
+        unusual = "type(value) is not cls" + " or self._others(value)" * self.runs_user_code
         return self._generate("dump", unusual, dict_source(self.fields))
 
-    def _is_unusual(self, value: Any) -> bool:
-        attributes = getattr(value, "__dict__", {})
-        return type(value) is not self.cls or not attributes.keys() <= self.fields.keys()
+    def _others(self, value: Any) -> Any:
+        return getattr(value, "__dict__", {}).keys() - self.fields.keys()
 
     @cached_property
     def constructor(self) -> str | None:
@@ -282,8 +227,9 @@ class Record(Fields):
         keywords = [field.keyword for field in self.fields.values()]
         if None in keywords:
             return None
-        if self.runs_user_code or keywords != _positional(self.cls):  # Positions are quicker.
-            return f"cls(**{dict_source(keywords)})"
+        parameters = () if self.runs_user_code else signature_of(self.cls).parameters.values()
+        if keywords != [p.name for p in parameters if p.kind < p.KEYWORD_ONLY]:
+            return f"cls(**{dict_source(keywords)})"  # It is slower than positions.
         return f"cls({', '.join(f'v{index}' for index in range(len(keywords)))})"
 
     @cached_property
@@ -302,14 +248,15 @@ class Record(Fields):
                 values[name] = item
             elif field.keyword is not None:
                 raise Mismatch("the field isn't set").at_field(name)
-        data = self.dump_fields(values, walk)
-        if self.runs_user_code and (others := getattr(value, "__dict__", {}).keys() - data.keys()):
-            self._check_others(value, data, others)
+        data = self.convert(values, walk)
+        if self.runs_user_code:
+            self._check_others(value, data)
         return data
 
-    def _check_others(self, value: Any, data: dict[str, Any], others: set[str]) -> None:
+    def _check_others(self, value: Any, data: dict[str, Any]) -> None:
         """Attributes that aren't fields are lost, which is fine unless ``==`` looks at them."""
-        if isinstance(value, tuple) or copy.copy(value) != value:
+        others = self._others(value)
+        if not others or isinstance(value, tuple) or copy.copy(value) != value:
             return
         twin = self.load(from_json(to_json(data)))
         for name in data.keys() & self.fields.keys():
@@ -322,11 +269,11 @@ class Record(Fields):
 
     def check_name(self, data: dict[str, Any]) -> None:
         tag = tag_of(data)
-        if tag is None or (tag and short_name(tag) != short_name(self.label)):
+        if tag is None or (tag and tags.short_name(tag) != tags.short_name(self.label)):
             raise Mismatch(f"expected {self.label}, got a value of class {brief(tag or data[TAG])}")
 
     def load_slowly(self, data: Any) -> Any:
-        if type(data := as_object(data)) is dict and TAG in data:
+        if type(data := tags.as_object(data)) is dict and TAG in data:
             self.check_name(data)
         elif type(data) is list and issubclass(self.cls, tuple) and len(data) <= len(self.fields):
             data = dict(zip(self.fields, data, strict=False))
@@ -336,18 +283,12 @@ class Record(Fields):
         if len(values) < len(self.fields):
             reading.get().incomplete = True
         keywords = {name: self.fields[name].keyword for name in values}
-        try:
+        with blaming(f"{self.label}()"):
             record = self.cls(**{key: values[name] for name, key in keywords.items() if key})
             for name, key in keywords.items():
                 if key is None:
                     object.__setattr__(record, name, values[name])
-        except Exception as error:
-            raise self.blame(error) from error
         return record
-
-
-def _positional(cls: type) -> list[str]:
-    return [p.name for p in signature_of(cls).parameters.values() if p.kind < p.KEYWORD_ONLY]
 
 
 def dict_source(keys: Iterable[object], first: str = "") -> str:

@@ -9,12 +9,13 @@ import enum
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice, product
-from typing import Any, get_origin
+from typing import Any
 
 from typing_extensions import is_typeddict
 
-from .annotations import annotations_of, declared_fields, has_fields, signature_of
-from .data import Mismatch, brief, parse, to_json
+from .annotations import annotations_of, declared_fields, has_fields, origin_of, signature_of
+from .refusals import Mismatch, brief
+from .tags import parse, to_json
 
 #: Each old name's new one, or None if it is dropped.
 Renames = Mapping[str, str | None]
@@ -75,7 +76,7 @@ def renames_of(target: Any) -> Renames:
     found: dict[str, str | None] = {}
     # A TypedDict's bases are only in __orig_bases__.
     for base in (*target.__bases__, *vars(target).get("__orig_bases__", ())):
-        if isinstance(base := get_origin(base) or base, type):
+        if isinstance(base := origin_of(base), type):
             found |= renames_of(base)
     return {**found, **vars(target).get(_ATTRIBUTE, {})}
 

@@ -14,7 +14,7 @@ import operator
 import pathlib
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial, reduce
@@ -25,32 +25,16 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from .data import (
-    BIG_INT,
-    CONTENT,
-    MEMBER,
-    NON_FINITE,
-    NON_FINITE_FLOATS,
-    SECRET,
-    Mismatch,
-    Unstorable,
-    brief,
-    by_value,
-    describe,
-    envelope,
-    kind_of,
-    member_of,
-    raised_by,
-    tag_of,
-    to_json,
-)
+from . import tags
 from .form import DECIMALS, Form, Walk, reading
+from .refusals import Mismatch, Unstorable, blaming, brief, describe
 from .renames import remedy, renames_of
+from .tags import CONTENT, envelope, tag_of, to_json
 
 _Moment = TypeVar("_Moment", dt.datetime, dt.time)
 
 _FOLD = "[fold=1]"
-_MEMBER_SIZE = len(to_json(envelope(MEMBER, [])))
+_MEMBER_SIZE = len(to_json(envelope(tags.MEMBER, [])))
 _LONGEST_DATE = len("2030-06-01")
 
 
@@ -87,32 +71,18 @@ def write_moment(moment: dt.datetime | dt.time) -> str:
     return text + _FOLD if moment.fold else text
 
 
-def _read(cls: type[_Moment], text: str) -> tuple[_Moment, ZoneInfo | None]:
-    stamp, bracket, zone = text.removesuffix(_FOLD).partition("[")
-    moment = cls.fromisoformat(stamp)
-    if text.endswith(_FOLD):
-        moment = moment.replace(fold=1)
-    return moment, ZoneInfo(zone.removesuffix("]")) if bracket else None
-
-
-def read_datetime(text: str) -> dt.datetime:
-    if len(text) <= _LONGEST_DATE:
+def read_moment(cls: type[_Moment], text: str) -> _Moment:
+    if cls is dt.datetime and len(text) <= _LONGEST_DATE:
         raise ValueError("a date has no time of day")
     if "[" not in text:
-        return dt.datetime.fromisoformat(text)
-    moment, zone = _read(dt.datetime, text)
-    if zone is None:
-        return moment
-    local = moment.replace(tzinfo=zone)
-    if moment.tzinfo is None or local.utcoffset() == moment.utcoffset():
-        return local
-    # The zone's rules have changed since this was written. Keep the instant.
-    return moment.astimezone(zone)
-
-
-def read_time(text: str) -> dt.time:
-    moment, zone = _read(dt.time, text)
-    return moment if zone is None else moment.replace(tzinfo=zone)
+        return cls.fromisoformat(text)
+    stamp, bracket, name = text.removesuffix(_FOLD).partition("[")
+    moment = cls.fromisoformat(stamp).replace(fold=int(text.endswith(_FOLD)))
+    local = moment.replace(tzinfo=ZoneInfo(name.removesuffix("]"))) if bracket else moment
+    if isinstance(moment, dt.datetime) and moment.utcoffset() not in (None, local.utcoffset()):
+        # The zone's rules have changed since this was written. Keep the instant.
+        return moment.astimezone(local.tzinfo)
+    return local
 
 
 def write_offset(zone: dt.timezone) -> str:
@@ -121,8 +91,7 @@ def write_offset(zone: dt.timezone) -> str:
 
 
 def read_offset(text: str) -> dt.tzinfo:
-    zone = dt.time.fromisoformat(f"00:00:00{text}").tzinfo
-    if zone is None:
+    if (zone := dt.time.fromisoformat(f"00:00:00{text}").tzinfo) is None:
         raise ValueError(text)
     return zone
 
@@ -135,20 +104,14 @@ class Verbatim(Form):
     """A type that JSON has too."""
 
     def __init__(self, cls: type) -> None:
+        super().__init__("None" if cls is NoneType else cls.__name__, [cls], [cls])
         self.cls = cls
-        self.label = "None" if cls is NoneType else cls.__name__
-        self.classes = (cls,)
-        self.kinds = frozenset(self.classes)
 
     def dump(self, value: Any, walk: Walk) -> Any:
-        if type(value) is self.cls:
-            return value
-        return self.dump_other(value, walk)
+        return value if type(value) is self.cls else self.dump_other(value, walk)
 
     def load(self, data: Any) -> Any:
-        if type(data) is self.cls:
-            return data
-        return self.load_other(data)
+        return data if type(data) is self.cls else self.load_other(data)
 
     def inline(self) -> Collection[type]:
         return self.classes
@@ -159,13 +122,11 @@ class Str(Verbatim):
         if type(value) is not str:
             return self.dump_other(value, walk)
         walk.charge(len(value))
-        if not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise Mismatch(
-                    "the text has a lone surrogate, which isn't valid Unicode; pass bytes instead"
-                ) from None
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError:
+            problem = "the text has a lone surrogate, which isn't valid Unicode; pass bytes instead"
+            raise Mismatch(problem) from None
         return value
 
 
@@ -176,17 +137,15 @@ class Int(Verbatim):
         if value.bit_length() < 64:
             return value
         walk.charge(value.bit_length() // 4)
-        return value if value.bit_length() <= _MAX_DECIMAL_BITS else envelope(BIG_INT, hex(value))
+        return (
+            value if value.bit_length() <= _MAX_DECIMAL_BITS else envelope(tags.BIG_INT, hex(value))
+        )
 
-    def load(self, data: Any) -> Any:
-        if type(data) is int:
-            return data
-        if tag_of(data) == BIG_INT:
-            try:
+    def load_other(self, data: Any) -> Any:
+        if tag_of(data) == tags.BIG_INT:
+            with contextlib.suppress(TypeError, ValueError):
                 return int(data.get(CONTENT), 16)
-            except (TypeError, ValueError):
-                pass
-        return self.load_other(data)
+        return super().load_other(data)
 
 
 def _widened(number: int) -> float:
@@ -200,50 +159,36 @@ class Float(Verbatim):
             if math.isfinite(value):
                 return value
             name = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-            return envelope(NON_FINITE, name)
+            return envelope(tags.NON_FINITE, name)
         if type(value) is not int:
             return self.dump_other(value, walk)
         number = _widened(value)
         return number if type(number) is float else INT.dump(value, walk)
 
-    def load(self, data: Any) -> Any:
-        if type(data) is float:
-            return data
-        if type(data) is int or tag_of(data) == BIG_INT:
+    def load_other(self, data: Any) -> Any:
+        if type(data) is int or tag_of(data) == tags.BIG_INT:
             return _widened(INT.load(data))
         # A person may write "NaN" bare. In an input that is text, which a str has stored.
-        bare = None if reading.get().is_input else data
-        name = data.get(CONTENT) if tag_of(data) == NON_FINITE else bare
-        if type(name) is str and name in NON_FINITE_FLOATS:
-            return NON_FINITE_FLOATS[name]
-        return self.load_other(data)
+        text = None if reading.get().is_input else data
+        name = data.get(CONTENT) if tag_of(data) == tags.NON_FINITE else text
+        if type(name) is str and name in tags.NON_FINITE_FLOATS:
+            return tags.NON_FINITE_FLOATS[name]
+        return super().load_other(data)
 
 
-NONE = Verbatim(NoneType)
-BOOL = Verbatim(bool)
-STR = Str(str)
-INT = Int(int)
-FLOAT = Float(float)
+NONE, BOOL = Verbatim(NoneType), Verbatim(bool)
+STR, INT, FLOAT = Str(str), Int(int), Float(float)
 
 
 class Text(Form):
     """A type that is stored as a string."""
 
-    kinds = frozenset({str})
+    def __init__(self, cls: Any, example: str, write: Any = str, read: Any = None) -> None:
+        super().__init__(cls.__name__, [cls], [str])
+        self.cls, self.example, self.write, self._read = cls, example, write, read or cls
 
-    def __init__(
-        self,
-        cls: type,
-        example: str,
-        write: Callable[[Any], str] = str,
-        read: Callable[[str], Any] | None = None,
-    ) -> None:
-        self.cls: Any = cls
-        self.label = cls.__name__
-        self.classes = (cls,)
-        self.example = example
-        self.write = write
-        self._read = read or cls
+    def inline(self) -> Collection[type]:
+        return self.classes if self.cls is Decimal else ()
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if type(value) is not self.cls:
@@ -252,14 +197,14 @@ class Text(Form):
 
     def load(self, data: Any) -> Any:
         try:
-            return self._read(data) if type(data) is str else self.load_other(data)
+            if type(data) is str:
+                return self._read(data)
         except (ValueError, ArithmeticError, LookupError, OSError, re.error, msgspec.MsgspecError):
             pass
-        return self.load_other(data)
-
-    def load_other(self, data: Any) -> Any:
-        if tag_of(data) in (SECRET, MEMBER):
-            return super().load_other(data)
+        if type(data) is int and self.cls in (Decimal, Fraction):  # A JSON fraction would round.
+            return self.cls(data)
+        if tag_of(data) in (tags.SECRET, tags.MEMBER):
+            return self.load_other(data)
         raise Mismatch(
             f'expected {self.label} as a string such as "{self.example}", got {describe(data)}'
         )
@@ -267,27 +212,13 @@ class Text(Form):
 
 class Binary(Text):
     def __init__(self, cls: type) -> None:
-        super().__init__(
-            cls,
-            "aGk=",
-            lambda value: base64.b64encode(value).decode(),
-            lambda text: cls(base64.b64decode(text, validate=True)),
-        )
+        super().__init__(cls, "aGk=", read=lambda text: cls(base64.b64decode(text, validate=True)))
+        self.write = lambda value: base64.b64encode(value).decode()
 
     def dump(self, value: Any, walk: Walk) -> Any:
-        if type(value) is self.cls and len(value) > walk.room:
+        if type(value) is self.cls and len(value) > walk.room:  # Before it is written out.
             walk.charge(len(value))
         return super().dump(value, walk)
-
-
-class Exact(Text):
-    """A number that a JSON fraction would round, though a JSON integer is safe."""
-
-    def inline(self) -> Collection[type]:
-        return (Decimal,) if self.cls is Decimal else ()
-
-    def load_other(self, data: Any) -> Any:
-        return self.cls(data) if type(data) is int else super().load_other(data)
 
 
 def _read_uuid(text: str) -> UUID:
@@ -310,15 +241,9 @@ def _read_fraction(text: str) -> Fraction:
 
 
 _FORMS: list[Form] = [
-    NONE,
-    BOOL,
-    STR,
-    INT,
-    FLOAT,
-    Binary(bytes),
-    Binary(bytearray),
-    Exact(Decimal, "12.50", DECIMALS.to_sci_string, lambda text: Decimal(text, DECIMALS)),
-    Exact(Fraction, "1/3", read=_read_fraction),
+    *(NONE, BOOL, STR, INT, FLOAT, Binary(bytes), Binary(bytearray)),
+    Text(Decimal, "12.50", DECIMALS.to_sci_string, lambda text: Decimal(text, DECIMALS)),
+    Text(Fraction, "1/3", read=_read_fraction),
     Text(complex, "1+2j"),
     Text(UUID, "8f14e45f-ceea-467f-a0e6-1c3b5d9e7a21", msgspec.to_builtins, _read_uuid),
     Text(pathlib.PosixPath, "reports/june.csv"),
@@ -332,8 +257,8 @@ _FORMS: list[Form] = [
     Text(ipaddress.IPv6Network, "2001:db8::/32"),
     Text(re.Pattern, "[a-z]+", _write_pattern, re.compile),
     Text(dt.date, "2030-06-01", read=dt.date.fromisoformat),
-    Text(dt.datetime, "2030-06-01T09:30:00Z", write_moment, read_datetime),
-    Text(dt.time, "09:30:00", write_moment, read_time),
+    Text(dt.datetime, "2030-06-01T09:30:00Z", write_moment, partial(read_moment, dt.datetime)),
+    Text(dt.time, "09:30:00", write_moment, partial(read_moment, dt.time)),
     Text(dt.timedelta, "PT90S", msgspec.to_builtins, partial(msgspec.convert, type=dt.timedelta)),
     Text(dt.timezone, "+02:00", write_offset, read_offset),
     Text(ZoneInfo, "Europe/Paris", write_zone),
@@ -346,19 +271,17 @@ class Choice(Form):
     """One of a fixed set of values: a Literal, or an enum."""
 
     def __init__(self, label: str, options: Iterable[tuple[Any, Any]]) -> None:
-        self.label = label
         # The types are in the keys because True == 1.
         self._data = {(type(value), value): data for value, data in options}
         #: Each value, and its data without any name.
-        self.pairs = [(value, by_value(data)) for (_, value), data in self._data.items()]
+        self.pairs = [(value, tags.by_value(data)) for (_, value), data in self._data.items()]
         self._values = {(type(data), data): value for value, data in self.pairs}
         if len(self._values) < len(self._data):
             raise Unstorable(f"two of the values of {label} would be stored alike")
-        self.classes = tuple({cls for cls, _ in self._data})
-        self.kinds = frozenset(kind for kind, _ in self._values)
+        super().__init__(label, {cls for cls, _ in self._data}, (kind for kind, _ in self._values))
         self._enums = [cls for cls in self.classes if issubclass(cls, enum.Enum)]
         self.has_names = bool(self._enums)
-        self._writes_names = any(map(member_of, self._data.values()))
+        self._writes_names = any(map(tags.member_of, self._data.values()))
 
     def dump(self, value: Any, walk: Walk) -> Any:
         try:
@@ -373,14 +296,14 @@ class Choice(Form):
         return Mismatch(f"expected {self.label}, got {describe(found)}")
 
     def resembles(self, data: Any) -> bool:
-        if member_of(data):
+        if tags.member_of(data):
             with contextlib.suppress(Mismatch):
                 self.load(data)
                 return True
         return type(data) in self.kinds and (type(data), data) in self._values
 
     def load(self, data: Any) -> Any:
-        if type(data) is dict and (member := member_of(data)):
+        if type(data) is dict and (member := tags.member_of(data)):
             return self._load_member(member) if self.has_names else self.load(member[0])
         try:
             value = self._values[type(data), data]
@@ -436,10 +359,8 @@ def _member_now(cls: Any, names: list[Any]) -> Any:
 
 
 def _flag(cls: type[enum.Flag], bits: int) -> enum.Flag:
-    try:
+    with blaming(cls.__name__):
         return cls(bits)
-    except Exception as error:
-        raise raised_by(cls.__name__, error) from error
 
 
 class EnumChoice(Choice):
@@ -455,7 +376,7 @@ class EnumChoice(Choice):
         def data(name: str, value: Any) -> Any:
             if not has_json_values:
                 return name
-            return value if value in (name, name.lower()) else envelope(MEMBER, [value, name])
+            return value if value in (name, name.lower()) else envelope(tags.MEMBER, [value, name])
 
         super().__init__(cls.__name__, ((m, data(m.name, m.value)) for m in cls))
         self.cls = cls
@@ -483,11 +404,11 @@ class EnumChoice(Choice):
 
 
 class Flags(Form):
-    kinds = frozenset({int})
     has_names = True
 
     def __init__(self, cls: type[enum.Flag]) -> None:
-        self.label, self.classes, self.cls = cls.__name__, (cls,), cls
+        super().__init__(cls.__name__, [cls], [int])
+        self.cls = cls
         self._bits = sorted((member.name, member.value) for member in cls)
         self._named = sum(bit for _, bit in self._bits)
 
@@ -499,10 +420,10 @@ class Flags(Form):
             return data
         walk.charge(_MEMBER_SIZE)
         unnamed = [INT.dump(rest, walk)] if (rest := bits & ~self._named) else []
-        return envelope(MEMBER, [data, *names, *unnamed])
+        return envelope(tags.MEMBER, [data, *names, *unnamed])
 
     def load(self, data: Any) -> Any:
-        if (member := member_of(data)) and kind_of(member[0]) is int:
+        if (member := tags.member_of(data)) and tags.kind_of(member[0]) is int:
             return _member_now(self.cls, member[1:])
         if (bits := INT.load(data)) & self._named:
             reading.get().incomplete = True  # Today's code said which members these are.
@@ -529,11 +450,9 @@ def enum_form(cls: type[enum.Enum]) -> Form:
 class Singleton(Form):
     """A sentinel that is its own annotation, such as pydantic's ``MISSING``."""
 
-    kinds = frozenset({dict})
-
     def __init__(self, value: Any) -> None:
+        super().__init__(repr(value).strip("<>"), [type(value)], [dict])
         self._value = value
-        self.label, self.classes = repr(value).strip("<>"), (type(value),)
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if value is not self._value:

@@ -5,39 +5,21 @@ from functools import cached_property
 from typing import Any
 
 from .._errors import LimitExceeded
+from . import tags
 from .compiler import Hooked, alike
 from .containers import Entries, FixedTuple, Items
-from .data import (
-    CONTENT,
-    PAIRS,
-    SECRET,
-    TAG,
-    UNCHECKED,
-    Mismatch,
-    as_object,
-    brief,
-    canonical,
-    from_json,
-    is_named,
-    kind_of,
-    mark_of,
-    parse,
-    raised_by,
-    short_name,
-    tag_of,
-    to_json,
-    too_deep,
-)
 from .form import Form, Reading, Walk, Wrapper, actual, all_parts, load, runs_user_code
 from .records import Fields
+from .refusals import Mismatch, brief, raised_by, too_deep
 from .scalars import Binary, Verbatim
+from .tags import CONTENT, TAG, from_json, parse, tag_of, to_json
 from .twins import Twin, Twinning, twinning
 from .unions import Union
 from .untyped import Described
 
 # A run keeps its latest twin whether or not it will be used.
 _LARGEST_TWIN = 64 * 1024
-_UNCHECKED = UNCHECKED.encode()
+_UNCHECKED = tags.UNCHECKED.encode()
 
 
 def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:
@@ -70,7 +52,7 @@ def _differs_only_in_hooks(form: Form, value: Any, copy: Any) -> bool:
 
 
 def _change(before: Any, after: Any) -> Mismatch:
-    if tag_of(before) == SECRET:
+    if tag_of(before) == tags.SECRET:
         return Mismatch("the secret would come back changed")
     if type(before) is type(after) is dict and before.keys() == after.keys():
         for key in before:
@@ -171,11 +153,6 @@ class Shape:
 _Aligned = tuple[Fields, dict[str, Any], dict[str, Any]]
 
 
-def same_json(a: Any, b: Any) -> bool:
-    """Whether two pieces of data differ at most in the order of their keys."""
-    return canonical(a) == canonical(b)
-
-
 def same_value(form: Form, limit: int, old: Any, new: Any, old_data: Any = None) -> bool:
     """Whether two values of a form are equal, or would be stored alike.
 
@@ -186,7 +163,7 @@ def same_value(form: Form, limit: int, old: Any, new: Any, old_data: Any = None)
         data = [form.dump(value, Walk(limit)) for value in (old, new)]
         if old_data is not None:
             data = [_without_generated(form, each, old_data) for each in data]
-        return same_json(*data) or alike(old, new)
+        return tags.same_json(*data) or alike(old, new)
     except Exception:
         # A parameter's default may be one that no caller could pass, and the user's __eq__ may
         # fail, as a dataclass's does if it holds an array.
@@ -199,7 +176,7 @@ def _without_generated(form: Form, data: Any, earlier: Any) -> Any:
         for name in _added(record, now, before):
             if record.fields[name].generated:
                 del now[name if name in now else record.outside_keys[name]]
-                if mark_of(now) is not None:  # It has a bit for each key.
+                if tags.has_mark(now):  # It has a bit for each key.
                     now[TAG] = tag_of(now)
     return data
 
@@ -219,7 +196,7 @@ def _by_field(record: Fields, data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _content(data: Any) -> Any:
-    while is_named(data) and CONTENT in data:
+    while tags.is_named(data) and CONTENT in data:
         data = data[CONTENT]
     return data
 
@@ -227,15 +204,15 @@ def _content(data: Any) -> Any:
 def aligned(form: Form, data: Any, earlier: Any) -> Iterator[_Aligned]:
     """Each object with fields in a dump that has a counterpart in earlier data of the same form."""
     form = actual(form)
-    if type(data) not in (list, dict) or tag_of(data) == UNCHECKED:
+    if type(data) not in (list, dict) or tag_of(data) == tags.UNCHECKED:
         return
     if (inner := _inner(form, data)) is not None:
         is_outermost = isinstance(form, Described)
         yield from aligned(inner, data[CONTENT] if is_outermost else data, earlier)
         return
     data, earlier = _content(data), _content(earlier)
-    if tag_of(earlier) != PAIRS:
-        data = as_object(data)
+    if tag_of(earlier) != tags.PAIRS:
+        data = tags.as_object(data)
     if type(data) is not type(earlier):
         return
     parts: list[tuple[Form, Any, Any]] = []
@@ -244,14 +221,14 @@ def aligned(form: Form, data: Any, earlier: Any) -> Iterator[_Aligned]:
         yield form, data, before
         shared = (name for name in form.fields if name in now and name in before)
         parts = [(form.fields[name].form, now[name], before[name]) for name in shared]
-    elif isinstance(form, Entries) and tag_of(data) == tag_of(earlier) == PAIRS:
+    elif isinstance(form, Entries) and tag_of(data) == tag_of(earlier) == tags.PAIRS:
         pairs = FixedTuple([form.key, form.item])
         parts = [(Items(list, pairs), data[CONTENT], earlier.get(CONTENT))]
     elif isinstance(form, Entries | Described) and type(data) is dict:
         item = form.item if isinstance(form, Entries) else form
         parts = [(item, data[key], earlier[key]) for key in data if key in earlier]
     elif isinstance(form, FixedTuple) and type(data) is list:
-        parts = list(zip(form.parts(), data, earlier, strict=False))
+        parts = list(zip(form.parts, data, earlier, strict=False))
     elif isinstance(form, Items | Described) and type(data) is list:
         item = form.item if isinstance(form, Items) else form
         parts = [(item, *pair) for pair in zip(data, earlier, strict=False)]
@@ -268,11 +245,11 @@ def _inner(form: Form, data: Any) -> Form | None:
     if isinstance(form, Described):
         return form.form_named(data)
     if isinstance(form, Fields) and form.is_root:
-        return form.fields["root"].form
+        return form.forms["root"]
     if not isinstance(form, Union):
         return None
-    name = short_name(tag_of(data) or "")
-    members = [member for member in form.members if short_name(member.label) == name]
-    members = members or [member for member in form.members if kind_of(data) in member.kinds]
+    name = tags.short_name(tag_of(data) or "")
+    members = [member for member in form.members if tags.short_name(member.label) == name]
+    members = members or [member for member in form.members if tags.kind_of(data) in member.kinds]
     # Only a hook leaves a choice.
     return next((m for m in members if len(members) == 1 or m.resembles(data)), None)

@@ -23,31 +23,17 @@ import typing_extensions
 from msgspec import Raw
 
 from .._errors import LimitExceeded, SerializationError
+from . import tags
 from .annotations import Scope, function_scope, resolve, show, signature_of
 from .compiler import Compiler
-from .data import (
-    CALL,
-    CONTENT,
-    DEFAULTS,
-    TAG,
-    Mismatch,
-    Unstorable,
-    bare,
-    describe,
-    envelope,
-    parse,
-    same_data,
-    tag_of,
-    tagged,
-    to_json,
-    untagged,
-)
 from .expectation import expectation_of
 from .form import Form, Reading, Unchecked, Walk, actual, load
 from .outline import Outline, check_constructors
 from .records import TypedKeys
+from .refusals import Mismatch, Unstorable, describe
 from .renames import Renames, apply_renames, remedy, renames_of
-from .shape import Shape, dump, same_json, same_value
+from .shape import Shape, dump, same_value
+from .tags import CONTENT, TAG, bare, envelope, parse, tag_of, tagged, to_json, untagged
 from .twins import Twin
 from .untyped import PLAIN
 
@@ -57,7 +43,7 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 _UNPACK = (typing.Unpack, typing_extensions.Unpack)
 _PARAM_SPEC = (typing.ParamSpecArgs, typing.ParamSpecKwargs)
-_CALL_TAG = re.compile(CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
+_CALL_TAG = re.compile(tags.CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
 
 # In an input: the keys that ``**kwargs`` took, so that it can't swallow a renamed parameter.
 _KEYWORDS = "$keywords"
@@ -256,7 +242,7 @@ class Signature:
         self, tag: str, given: dict[str, Any], content: bytes, kept: dict[str, Any]
     ) -> bytes:
         defaults = {k: self._named[k].default_data for k in self._optional if k not in given}
-        whole = {TAG: tag, CONTENT: Raw(content), DEFAULTS: defaults | kept}
+        whole = {TAG: tag, CONTENT: Raw(content), tags.DEFAULTS: defaults | kept}
         if not self._outline.is_same({}):
             whole[_OUTLINE] = self._outline.stored_with(content)
         if self._variadic and (keywords := self._unnamed(given)):
@@ -309,7 +295,7 @@ class Signature:
             (count, *places), keys = map(int, passed[1].split()), list(given)
             keywords = [keys[place] for place in places if place < len(keys)]
         is_untyped = not is_input and (count is not None or "0" in given)
-        defaults = stored[DEFAULTS] if is_input else {}
+        defaults = stored[tags.DEFAULTS] if is_input else {}
         if renames := self._renames():
             try:
                 given = apply_renames(given, renames, self._named)
@@ -409,7 +395,7 @@ class Signature:
         }
         for key, item in call.defaults.items():
             parameter = self._named[key]
-            is_todays = key in self._optional and same_json(item, parameter.default_data)
+            is_todays = key in self._optional and tags.same_json(item, parameter.default_data)
             if not is_todays or (call.outline is not None and tag_of(item) != _NOT_STORED):
                 items.setdefault(key, (parameter.default_shape, item))
         return items
@@ -483,7 +469,7 @@ class Signature:
             parameter = self._parameter(key, old.given if key in old.given else new.given)
             a, b = (self._value_at(key, parameter, call) for call in calls)
             is_in_both = key in old.given and key in new.given
-            if is_in_both and same_json(old.given[key], new.given[key]):
+            if is_in_both and tags.same_json(old.given[key], new.given[key]):
                 continue
             earlier = old.given.get(key) if replay else None
             if not same_value(parameter.shape.form, self._limit, a, b, earlier):
@@ -527,19 +513,21 @@ def check_keywords(kwargs: Mapping[str, Any]) -> None:
 def call_tag(keys: Iterable[str], count: int, keywords: Iterable[str]) -> str:
     """The tag of a call that passed ``count`` arguments by position, and then these keywords."""
     if not keywords:
-        return f"{CALL}{count}"
+        return f"{tags.CALL}{count}"
     places = {key: index for index, key in enumerate(keys)}
-    return CALL + " ".join([str(count), *(str(places[key]) for key in keywords)])
+    return tags.CALL + " ".join([str(count), *(str(places[key]) for key in keywords)])
 
 
 def _is_input(stored: Any) -> bool:
-    return tag_of(stored) is not None and CONTENT in stored and type(stored.get(DEFAULTS)) is dict
+    return (
+        tag_of(stored) is not None and CONTENT in stored and type(stored.get(tags.DEFAULTS)) is dict
+    )
 
 
 def as_written(arguments: bytes) -> bytes:
     """An input without its defaults, which each execution of it then takes from its own code."""
     stored = parse(arguments)
-    return to_json(stored | {DEFAULTS: {}}) if _is_input(stored) else arguments
+    return to_json(stored | {tags.DEFAULTS: {}}) if _is_input(stored) else arguments
 
 
 def with_defaults_of(arguments: bytes, recorded: bytes) -> bytes:
@@ -548,11 +536,11 @@ def with_defaults_of(arguments: bytes, recorded: bytes) -> bytes:
         return arguments
     if _is_input(earlier := parse(recorded)) and earlier[CONTENT] == stored[CONTENT]:
         return recorded
-    return to_json(stored | {DEFAULTS: earlier[DEFAULTS] if _is_input(earlier) else {}})
+    return to_json(stored | {tags.DEFAULTS: earlier[tags.DEFAULTS] if _is_input(earlier) else {}})
 
 
 def same_untyped_arguments(
-    a: bytes, b: bytes, same: Callable[[Any, Any], bool] = same_data
+    a: bytes, b: bytes, same: Callable[[Any, Any], bool] = tags.same_data
 ) -> bool:
     """Whether two stored calls pass the same data. A position matches the name in its place."""
     ours, theirs = bare(parse(a)), bare(parse(b))

@@ -4,25 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+from . import tags
 from .annotations import generic_origin
-from .data import (
-    ESCAPES,
-    MAX_DEPTH,
-    MEMBER,
-    SECRET,
-    TAG,
-    Mismatch,
-    Unstorable,
-    brief,
-    kind_of,
-    short_name,
-    tag_of,
-    tagged,
-    unnamed,
-)
 from .form import JSON_KINDS, Form, Walk, actual, all_parts, as_builtin, once
 from .records import Fields, Record, TypedKeys
+from .refusals import MAX_DEPTH, Mismatch, Unstorable, brief
 from .scalars import FLOAT, Text, Verbatim
+from .tags import TAG, tag_of, tagged
 
 
 def _precedence(form: Form) -> tuple[int, bool, str]:
@@ -43,23 +31,19 @@ def _identity(form: Form) -> tuple[str, frozenset[object]]:
     """Equal for two spellings of one type, such as the lists in ``list[int] | Sequence[int]``."""
     parts = all_parts(form)
     return form.label, frozenset(
-        part if isinstance(part, Fields) or not (part.classes or part.parts()) else part.classes
+        part if isinstance(part, Fields) or not (part.classes or part.parts) else part.classes
         for part in parts
     )
 
 
 class Union(Form):
     def __init__(self, members: Sequence[Form], label: str | None, left_out: list[str]) -> None:
-        self._written = members
+        super().__init__(label or " | ".join(member.label for member in members), parts=members)
         #: Why each member that can't be stored can't. Only its values are refused.
         self.left_out = left_out
-        self.label = label or " | ".join(member.label for member in members)
-
-    def parts(self) -> Collection[Form]:
-        return self._written
 
     def flattened(self, visited: set[Form]) -> Iterator[Form]:
-        for member in map(actual, self._written):
+        for member in map(actual, self.parts):
             if member not in visited:
                 visited.add(member)
                 yield from member.flattened(visited) if isinstance(member, Union) else [member]
@@ -130,15 +114,15 @@ class Union(Form):
         """Whether data would come back through this member without a tag."""
         kind = type(data)
         if kind is dict and TAG in data:
-            if tag_of(data) == SECRET:
+            if tag_of(data) == tags.SECRET:
                 return sum(each.is_secret for each in self.members) == 1 and member.is_secret
-            if tag_of(data) not in ("", *ESCAPES):
+            if tag_of(data) not in ("", *tags.ESCAPES):
                 return False
-            kind = kind_of(data)
+            kind = tags.kind_of(data)
         rivals = self._by_kind[kind]
         if len(rivals) == 1:
             return rivals[0] is member
-        if isinstance(member, Fields) or not member.classes or tag_of(data) == MEMBER:
+        if isinstance(member, Fields) or not member.classes or tag_of(data) == tags.MEMBER:
             return False
         if type(data) in (list, dict):
             return rivals[0] is member
@@ -153,22 +137,23 @@ class Union(Form):
     def load(self, data: Any) -> Any:
         tag = tag_of(data)
         if tag in self._by_tag:
-            return self._by_tag[tag].load(unnamed(data))
-        if (not tag or tag in ESCAPES) and len(members := self._by_kind[kind_of(data)]) == 1:
-            return members[0].load(data)
-        return self._load_first(data)
+            return self._by_tag[tag].load(tags.unnamed(data))
+        members = self._by_kind[tags.kind_of(data)] if not tag or tag in tags.ESCAPES else []
+        return members[0].load(data) if len(members) == 1 else self._load_first(data)
 
     @once
     def _load_first(self, data: Any) -> Any:
-        if not (tag := tag_of(data)) or tag in ESCAPES:
-            members = self._by_kind[kind_of(data)] or self._generous
-            if tag == MEMBER:
+        if not (tag := tag_of(data)) or tag in tags.ESCAPES:
+            members = self._by_kind[tags.kind_of(data)] or self._generous
+            if tag == tags.MEMBER:
                 members = [member for member in members if member.has_names] or members
-        elif tag == SECRET:
+        elif tag == tags.SECRET:
             if not (members := [member for member in self.members if member.is_secret]):
                 return self.load_other(data)
-        elif members := [m for m in self.members if short_name(m.label) == short_name(tag)]:
-            data = unnamed(data)
+        elif members := [
+            m for m in self.members if tags.short_name(m.label) == tags.short_name(tag)
+        ]:
+            data = tags.unnamed(data)
         elif not (members := [m for m in self._by_kind[dict] if not isinstance(m, Record)]):
             raise Mismatch(f"expected {self.label}, got a value of class {brief(tag)}")
         failures: list[Mismatch] = []
@@ -208,14 +193,15 @@ class Union(Form):
         elif not deepest.steps and type(found) not in (list, dict) and deepest.__cause__ is None:
             deepest.problem += f" (declared as {self.label})"
         if not failures and type(found) not in JSON_KINDS:
-            inner = (part for part in map(actual, self._written) if isinstance(part, Union))
+            inner = (part for part in map(actual, self.parts) if isinstance(part, Union))
             reasons = [reason for union in (self, *inner) for reason in union.left_out]
             deepest.problem += f"; of the other members, {reasons[0]}" if reasons else ""
         return deepest
 
 
-def ambiguous(tags: Sequence[str]) -> Mismatch:
-    return Mismatch(f'the object could be {" or ".join(tags)}; say which with "{TAG}": "{tags[0]}"')
+def ambiguous(names: Sequence[str]) -> Mismatch:
+    remedy = f'say which with "{TAG}": "{names[0]}"'
+    return Mismatch(f"the object could be {' or '.join(names)}; {remedy}")
 
 
 def _likely_first(members: list[Form], value: Any) -> Iterator[Form]:
@@ -231,16 +217,16 @@ def _likely_first(members: list[Form], value: Any) -> Iterator[Form]:
 
 def _distinct_tags(members: list[Form], label: str) -> dict[Form, str]:
     """The shortest tag for each member: its name, else with arguments, else with its module."""
-    names = Counter(short_name(member.label) for member in members)
+    names = Counter(tags.short_name(member.label) for member in members)
     labels = Counter(member.label for member in members)
-    tags = {}
+    found = {}
     for member in members:
-        if names[short_name(member.label)] == 1:
-            tags[member] = short_name(member.label)
+        if names[tags.short_name(member.label)] == 1:
+            found[member] = tags.short_name(member.label)
         elif labels[member.label] == 1 or not member.classes:
-            tags[member] = member.label
+            found[member] = member.label
         else:
-            tags[member] = f"{member.classes[0].__module__}.{member.label}"
-    if len(set(tags.values())) < len(tags):
+            found[member] = f"{member.classes[0].__module__}.{member.label}"
+    if len(set(found.values())) < len(found):
         raise Unstorable(f"two members of {label} have the same name; rename one")
-    return tags
+    return found

@@ -16,40 +16,21 @@ from functools import cached_property, partial, reduce
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from .annotations import declared_fields, has_fields
+from . import tags
+from .annotations import Field, declared_fields, has_fields
 from .containers import Entries, Items, Members
-from .data import (
-    CLASS,
-    MEMBER,
-    TAG,
-    Mismatch,
-    Unstorable,
-    brief,
-    describe,
-    drop_tag,
-    envelope,
-    from_json,
-    has_tags,
-    is_privileged,
-    replace_tagged,
-    short_name,
-    tag_of,
-    tagged,
-    to_json,
-    untagged,
-)
-from .form import JSON_KINDS, Form, Walk, as_builtin, items_function, runs_user_code
-from .records import Field, Record
+from .form import Form, Walk, as_builtin, items_function, runs_user_code
+from .records import Record
+from .refusals import Mismatch, Unstorable, brief, describe
 from .scalars import BOOL, FLOAT, INT, NONE, STR
+from .tags import TAG, envelope, from_json, tag_of, tagged, to_json, untagged
 
 
 class Plain(Form):
     """Plain JSON values, which need no annotation to come back as they were."""
 
-    label = "Any"
-    kinds = JSON_KINDS
-
     def __init__(self) -> None:
+        super().__init__("Any")
         forms = [NONE, BOOL, INT, FLOAT, STR, Items(list, self), Entries(dict, STR, self)]
         self._forms = {form.classes[0]: form for form in forms}
 
@@ -67,19 +48,17 @@ class Plain(Form):
 
     def load(self, data: Any) -> Any:
         try:
-            return replace_tagged(data, self.load_tagged) if has_tags(data) else data
+            return tags.replace_tagged(data, self.load_tagged) if tags.has_tags(data) else data
         except (KeyError, TypeError, ValueError):
             raise Mismatch(f"the reserved key {TAG!r} is misused") from None
 
     def load_tagged(self, data: dict[str, Any]) -> Any:
-        return drop_tag(data)
-
-    def load_all(self, items: Collection[Any]) -> list[Any]:
-        return self._load_each(listed) if has_tags(listed := list(items)) else listed
+        return tags.drop_tag(data)
 
     @cached_property
-    def _load_each(self) -> Callable[[list[Any]], list[Any]]:
-        return items_function("load", self)  # type: ignore[no-any-return]
+    def load_all(self) -> Any:
+        each = items_function("load", self)
+        return lambda items: each(listed) if tags.has_tags(listed := list(items)) else listed
 
 
 PLAIN = Plain()
@@ -102,7 +81,7 @@ class _HookEntries(_AnyEntries):
 
 class _OutsideEntries(_HookEntries):
     def dump_contents(self, value: Any, walk: Walk) -> Any:
-        if type(tag := value.get(TAG)) is str and is_privileged({TAG: STR.dump(tag, walk)}):
+        if type(tag := value.get(TAG)) is str and tags.is_privileged({TAG: STR.dump(tag, walk)}):
             raise Mismatch(f"{TAG!r} can't be {brief(tag)} here; name a class of the declared type")
         return super().dump_contents(value, walk)
 
@@ -114,10 +93,8 @@ class JsonObject(dict[str, Any]):
 class Untyped(Form):
     """Any storable value, by its class at run time. The reader supplies the type."""
 
-    label = "Any"
-    kinds = JSON_KINDS
-
     def __init__(self, form_of: Callable[[type], Form], *, from_hook: bool = False) -> None:
+        super().__init__("Any")
         self._form_of = form_of
         #: The forms of the classes that have been written, by the names in their tags.
         self.written: dict[str, list[Form]] = {}
@@ -155,12 +132,12 @@ class Untyped(Form):
             if not has_fields(cls):
                 raise Mismatch(str(error)) from None
         if declared is not None:
-            tag = MEMBER if declared.has_names else short_name(cls.__name__)
+            tag = tags.MEMBER if declared.has_names else tags.short_name(cls.__name__)
             self.written.setdefault(tag, []).append(declared)
             if not isinstance(declared, Record) or declared.validates:
                 return _naming(cls, declared.dump) if dict in declared.kinds else declared.dump
-        fields = [Field(f.name, self, f.required, f.keyword) for f in declared_fields(cls)]
-        observed = Record(cls.__name__, cls, fields, runs_user_code=False)
+        fields = [Field(f.name, f.required, f.keyword, form=self) for f in declared_fields(cls)]
+        observed = Record(cls.__name__, cls, fields, None)
 
         def dump(value: Any, walk: Walk) -> Any:
             # The class's own annotations are more exact, but can't tell what a TypeVar is.
@@ -237,27 +214,26 @@ class Described(Plain):
         walk.met_user_code |= has_user_code
         data = walk.attempt(form, value)
         walk.charge(len(name))
-        return envelope(CLASS + name, data)
+        return envelope(tags.CLASS + name, data)
 
     def form_named(self, data: Any) -> Form | None:
         """The form of the class that data names, if it names one."""
-        if not (tag := tag_of(data) or "").startswith(CLASS) or tag.count(":") < 3:
+        if not (tag := tag_of(data) or "").startswith(tags.CLASS) or tag.count(":") < 3:
             return None
-        return self._form(find_type(tag.removeprefix(CLASS)))[0]
+        return self._form(find_type(tag.removeprefix(tags.CLASS)))[0]
 
     def load_tagged(self, data: dict[str, Any]) -> Any:
         if (form := self.form_named(data)) is None:
-            return drop_tag(data, self.load_tagged)
+            return tags.drop_tag(data, self.load_tagged)
         return form.load(untagged(data))
 
 
 class Subclasses(Form):
     """In a union with a class: its subclasses, which a pydantic validator may give instead."""
 
-    kinds = frozenset()
-
     def __init__(self, base: Record, described: Described) -> None:
-        self.label, self._base, self._described = f"subclass of {base.label}", base, described
+        super().__init__(f"subclass of {base.label}", kinds=())
+        self._base, self._described = base, described
 
     def dump(self, value: Any, walk: Walk) -> Any:
         if not isinstance(value, self._base.cls) or type(value) is self._base.cls:
@@ -313,26 +289,25 @@ def _look_up(name: ClassName) -> type | None:
     return found if isinstance(found, type) else None
 
 
-def _descendants(root: type, qualname: str) -> list[type]:
+def family_of(root: type) -> list[type]:
+    """A class and all its loaded subclasses."""
     family, seen = [root], {id(root)}
     for cls in family:
         children: list[type] = type.__subclasses__(cls)
-        for child in children:
-            if id(child) not in seen:
-                seen.add(id(child))
-                family.append(child)
-    return [cls for cls in family if cls.__qualname__ == qualname and LINEAGE not in vars(cls)]
+        family += [child for child in children if id(child) not in seen]
+        seen.update(map(id, children))
+    return family
 
 
 def find_class(name: ClassName, root: type, script: str) -> type | None:
     """The loaded subclass of ``root`` with this name, allowing for ``__main__`` on either side."""
-    found = _look_up(name)
-    if found is not None:
+    if (found := _look_up(name)) is not None:
         return found if issubclass(found, root) else None
     module, qualname = name
-    namesakes = _descendants(root, qualname)
-    exact = [cls for cls in namesakes if cls.__module__ == module]
-    if exact:
+    namesakes = [
+        c for c in family_of(root) if c.__qualname__ == qualname and LINEAGE not in vars(c)
+    ]
+    if exact := [cls for cls in namesakes if cls.__module__ == module]:
         stored, newest = [ref() for ref in _last_stored.get(name, ())] or (None, None)
         # Prefer the class that was raised, unless a replay has defined it afresh since.
         return stored if stored in exact and newest is exact[-1] else exact[-1]
@@ -378,7 +353,6 @@ def find_type(text: str) -> Any:
     if found is None:
         script, module, qualname = (*name.split(":", 2), "", "")[:3]
         if (found := find_class((module, qualname), object, script)) is None:
-            raise Mismatch(
-                f"the class {brief(qualname)} isn't loaded; import {brief(module)} first"
-            )
+            problem = f"the class {brief(qualname)} isn't loaded; import {brief(module)} first"
+            raise Mismatch(problem)
     return found[args if len(args) > 1 else args[0]] if args else found

@@ -1,4 +1,4 @@
-"""Stored JSON, what can be done with it without knowing any type, and the words that refuse it.
+"""Stored JSON, its tags, and what can be done with it without knowing any type.
 
 "Data" in this package means parsed JSON. One key is reserved in it: an object with TAG either
 names the type that it holds, or is one of four escapes for what JSON can't say. A pydantic
@@ -9,14 +9,12 @@ import contextlib
 import hashlib
 import math
 import re
-import reprlib
 from collections.abc import Callable, Collection
-from types import NoneType
 from typing import Any
 
 import msgspec
 
-from .._errors import LimitExceeded, SerializationError
+from .._errors import SerializationError
 
 TAG = "$pytype"
 CONTENT = "$value"
@@ -38,7 +36,6 @@ UNCHECKED = "not-as-declared"
 ESCAPES: dict[str, type] = {NON_FINITE: float, BIG_INT: int, PAIRS: dict, MEMBER: dict}
 NON_FINITE_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
-UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 _TAG_BYTES = TAG.encode()
 _MEMBER_BYTES = f'"{TAG}":"{MEMBER}"'.encode()
@@ -58,12 +55,8 @@ from_json = msgspec.json.Decoder().decode
 def parse(stored: bytes) -> Any:
     try:
         return from_json(stored)
-    except UNREADABLE as error:
-        raise unreadable(error) from None
-
-
-def unreadable(error: Exception) -> SerializationError:
-    return SerializationError(f"the value can't be read as JSON: {error}")
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise SerializationError(f"the value can't be read as JSON: {error}") from None
 
 
 def envelope(tag: str, content: Any) -> dict[str, Any]:
@@ -84,9 +77,8 @@ def tag_of(data: Any) -> str | None:
     return marked[1] if "#" in tag and (marked := _MARKED.fullmatch(tag)) else tag
 
 
-def mark_of(data: Any) -> int | None:
-    marked = tag_of(data) is not None and _MARKED.fullmatch(data[TAG])
-    return int(marked[2], 16) if marked else None
+def has_mark(data: Any) -> bool:
+    return (tag := tag_of(data)) is not None and tag != data[TAG]
 
 
 def mark_for(keys: Collection[str], given: Collection[str], extras: Collection[str] = ()) -> str:
@@ -96,20 +88,15 @@ def mark_for(keys: Collection[str], given: Collection[str], extras: Collection[s
     return f"#{unset:x}+{extra:x}" if extra else f"#{unset:x}"
 
 
-def given_keys(data: Any) -> set[str] | None:
-    """The keys that were given to a stored model, or None if the data has no mark."""
-    return None if (mark := mark_of(data)) is None else _keys_at(data, ~mark)
-
-
-def extra_keys(data: dict[str, Any]) -> set[str]:
-    """The keys of a stored model that its mark says were no fields of its class."""
-    marked = _MARKED.fullmatch(data[TAG])
-    return _keys_at(data, int(marked[3], 16)) if marked and marked[3] else set()
-
-
-def _keys_at(data: dict[str, Any], bits: int) -> set[str]:
-    keys = (key for key in data if key != TAG)
-    return {key for index, key in enumerate(keys) if bits >> index & 1}
+def read_mark(data: Any) -> tuple[set[str], set[str]]:
+    """Of a marked model's keys: those that were given, and those that were extra."""
+    unset, _, extra = data[TAG].rpartition("#")[2].partition("+")
+    keys = [key for key in data if key != TAG]
+    given, extras = (
+        {key for index, key in enumerate(keys) if bits >> index & 1}
+        for bits in (~int(unset, 16), int(extra or "0", 16))
+    )
+    return given, extras
 
 
 def is_privileged(data: Any) -> bool:
@@ -127,9 +114,7 @@ def short_name(tag: str) -> str:
 
 def unnamed(data: dict[str, Any]) -> Any:
     """What `tagged` was given: the data without its tag's name, but with any mark."""
-    if mark_of(data) is None:
-        return untagged(data)
-    return data | {TAG: "#" + data[TAG].rpartition("#")[2]}
+    return data | {TAG: "#" + data[TAG].rpartition("#")[2]} if has_mark(data) else untagged(data)
 
 
 def untagged(data: dict[str, Any]) -> Any:
@@ -250,14 +235,19 @@ def _frozen(key: Any) -> Any:
     return tuple(map(_frozen, key)) if type(key) is list else key
 
 
-def plain(data: bytes) -> Any:
+def plain(data: bytes, replace: Callable[[dict[str, Any]], Any] = drop_tag) -> Any:
     """The stored value as dicts, lists, strings, numbers, booleans and None."""
-    return _without_tags(data, drop_tag)
+    try:
+        return replace_tagged(parse(data), replace) if _TAG_BYTES in data else parse(data)
+    except SerializationError:
+        raise
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise SerializationError(f"the value misuses the reserved key {TAG!r}") from None
 
 
 def masked(data: bytes) -> Any:
     """`plain` for a person's eyes: each secret is a row of stars."""
-    return _without_tags(data, _mask)
+    return plain(data, _mask)
 
 
 def masked_text(data: bytes) -> str:
@@ -270,16 +260,6 @@ def masked_text(data: bytes) -> str:
 
 def _mask(data: dict[str, Any]) -> Any:
     return "**********" if tag_of(data) in _SECRETS else drop_tag(data, _mask)
-
-
-def _without_tags(data: bytes, replace: Callable[[dict[str, Any]], Any]) -> Any:
-    parsed = parse(data)
-    if _TAG_BYTES not in data:
-        return parsed
-    try:
-        return replace_tagged(parsed, replace)
-    except (KeyError, TypeError, ValueError, RecursionError):
-        raise SerializationError(f"the value misuses the reserved key {TAG!r}") from None
 
 
 def digest_of(data: bytes) -> bytes:
@@ -310,6 +290,11 @@ def _normal(data: Any) -> Any:
 def same_plain(a: bytes, b: bytes) -> bool:
     """Whether two stored values are equal as data. Key order doesn't count; true is not 1."""
     return a == b or same_data(parse(a), parse(b))
+
+
+def same_json(a: Any, b: Any) -> bool:
+    """Whether two pieces of data differ at most in the order of their keys."""
+    return canonical(a) == canonical(b)
 
 
 def same_data(a: Any, b: Any, same_object: Callable[[Any, Any], bool] | None = None) -> bool:
@@ -352,91 +337,3 @@ def _comparable(a: Any, b: Any) -> tuple[Any, Any] | None:
     named_a, named_b = as_object(a, _NAMES), as_object(b, _NAMES)
     # If a member was renamed, only the pairs can show that.
     return (named_a, named_b) if named_a is not a and named_a.keys() == named_b.keys() else None
-
-
-MAX_DEPTH = 100
-
-
-class Unstorable(Exception):
-    """No value of an annotation can be stored."""
-
-
-class Mismatch(Exception):
-    """A value or data doesn't fit its type. It gathers its path on the way out."""
-
-    def __init__(self, problem: str) -> None:
-        self.problem = problem
-        self.steps: list[str] = []
-
-    def at_field(self, name: str) -> "Mismatch":
-        self.steps.append(f".{name}")
-        return self
-
-    def at_item(self, key: object) -> "Mismatch":
-        self.steps.append(f"[{brief(key)}]")
-        return self
-
-    def at(self, place: int | str) -> "Mismatch":
-        return self.at_field(place[:100]) if isinstance(place, str) else self.at_item(place)
-
-    def copy(self) -> "Mismatch":
-        """The same refusal, with a path of its own to add to."""
-        twin = Mismatch(self.problem)
-        twin.steps, twin.__cause__ = list(self.steps), self.__cause__
-        return twin
-
-    def explain(self, action: str, root: str = "$") -> SerializationError:
-        path = root + "".join(reversed(self.steps))
-        error = SerializationError(f"{action}: at {path}, {self.problem}")
-        error.__cause__ = self.__cause__
-        error.__suppress_context__ = True
-        return error
-
-
-def brief(value: object) -> str:
-    """A short repr of a scalar. Other values might be huge, or secret, or fail to print."""
-    if type(value) is int and value.bit_length() > 256:
-        return "..."
-    return reprlib.repr(value) if type(value) in (NoneType, bool, int, float, str) else "..."
-
-
-def describe(value: object) -> str:
-    if value is None:
-        return "None"
-    shown = brief(value)
-    return type(value).__name__ if shown == "..." else f"{type(value).__name__} {shown}"
-
-
-def raised_by(source: str, error: Exception) -> Mismatch:
-    """Blame an exception from the user's own constructor, validator or hook."""
-    if isinstance(error, RecursionError | LimitExceeded):
-        raise error
-    try:
-        text = str(error)[:1000]
-    except Exception:
-        text = ""
-    mismatch = Mismatch(f"{source} raised {type(error).__name__}: {text}")
-    mismatch.__cause__ = error
-    return mismatch
-
-
-def refused_by_pydantic(label: str, error: Any) -> Mismatch:
-    """A ValidationError's first fault. Its own text would repeat the input, which may be secret."""
-    first = error.errors(include_input=False)[0]
-    mismatch = Mismatch(f"{label} refused it: {first['msg'][:1000]}")
-    for step in reversed(first["loc"]):
-        mismatch.at(step)
-    return mismatch
-
-
-def too_deep() -> LimitExceeded:
-    return LimitExceeded(
-        f"the value is nested more than {MAX_DEPTH} levels deep, or contains itself; flatten it"
-    )
-
-
-def too_big(limit: int) -> LimitExceeded:
-    return LimitExceeded(
-        f"the value is over the limit of {limit:,} bytes; keep it elsewhere and pass a reference, "
-        "or raise the limit with make_converter(max_value_bytes=...)"
-    )
