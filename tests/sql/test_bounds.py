@@ -26,7 +26,7 @@ def executions_with_receipts(app):
 
 
 async def test_a_receipt_stays_for_as_long_as_its_call_could_run_again(app, store, monkeypatch):
-    monkeypatch.setattr(receipts, "PAGE", 2)
+    monkeypatch.setattr(receipts, "_PAGE", 2)
 
     @app.step
     def pay(session: Session) -> None: ...

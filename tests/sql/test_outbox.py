@@ -135,10 +135,10 @@ async def test_an_engine_that_stalls_with_rows_in_hand_neither_blocks_nor_repeat
 ):
     app, slow = sqlite_app, sqlite_app.database()
     stalled, go_on, polls = threading.Event(), threading.Event(), []
-    read = slow._relay_connector().read
+    transact = slow._relay_connector().transact
 
-    def stalling(work):
-        rows = read(work)
+    def stalling(work, **options):
+        rows = transact(work, **options)
         if work is outbox._read_batch and not stalled.is_set():
             stalled.set()
             go_on.wait(60)
@@ -146,7 +146,7 @@ async def test_an_engine_that_stalls_with_rows_in_hand_neither_blocks_nor_repeat
         return rows
 
     connector = slow._relay_connector()
-    connector.read, slow._relay_connector = stalling, lambda: connector
+    connector.transact, slow._relay_connector = stalling, lambda: connector
     monkeypatch.setattr(outbox, "_MOST_SPENT_MARKS", 1)
     app.commit((app.db.start, "one", collect, 2), (app.db.send, "one", "numbers", 1))
     async with durable.open_engine(location, dependencies=[slow]):

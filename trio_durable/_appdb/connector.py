@@ -48,19 +48,21 @@ class AppTransaction(ABC):
         """The rows of a statement.
 
         It has ``{outbox}`` and ``{receipts}`` for the tables, ``:name`` for a value, and
-        ``IN :name`` for a list that isn't empty.
+        ``IN :name`` for a list that isn't empty. A ``:name`` that ends in ``_at`` is Unix time.
         """
-        rows, _ = self._send(statement, values)
+        rows, _ = self._send(statement, self._bound(values))
         return [tuple(bytes(it) if type(it) is memoryview else it for it in row) for row in rows]
 
     def change(self, statement: str, **values: Any) -> int:
         """Like `query`, but say how many rows changed."""
-        return self._send(statement, values)[1]
+        return self._send(statement, self._bound(values))[1]
 
-    def timestamp(self, seconds: float) -> datetime | str:
-        """Unix time as the tables hold it."""
-        moment = datetime.fromtimestamp(seconds, UTC)
-        return f"{moment:%Y-%m-%d %H:%M:%S.%f}" if self.is_sqlite else moment
+    def _bound(self, values: dict[str, Any]) -> dict[str, Any]:
+        for name, value in values.items():
+            if name.endswith("_at"):
+                moment = datetime.fromtimestamp(value, UTC)
+                values[name] = f"{moment:%Y-%m-%d %H:%M:%S.%f}" if self.is_sqlite else moment
+        return values
 
     def blocking(self, work: Callable[[], T]) -> T:
         """Call what would block an event loop."""
@@ -113,15 +115,16 @@ class AppConnector(ABC):
         """Whether the database is up, and another try may well get through."""
         return _code_of(error) in {"busy", *_LOST_A_RACE}
 
-    def read(self, work: Callable[[AppTransaction], T]) -> T:
-        """Like `write`, for work that changes nothing."""
-        return self._transact(work, write=False)
+    def query(self, statement: str, **values: Any) -> list[tuple[Any, ...]]:
+        """`AppTransaction.query`, in a transaction of its own."""
+        return self.transact(lambda txn: txn.query(statement, **values), write=False)
 
-    def write(self, work: Callable[[AppTransaction], T]) -> T:
+    def change(self, statement: str, **values: Any) -> int:
+        """`AppTransaction.change`, in a transaction of its own."""
+        return self.transact(lambda txn: txn.change(statement, **values))
+
+    def transact(self, work: Callable[[AppTransaction], T], *, write: bool = True) -> T:
         """Do work of our own in a transaction, and again if another transaction got in its way."""
-        return self._transact(work, write=True)
-
-    def _transact(self, work: Callable[[AppTransaction], T], *, write: bool) -> T:
         while True:
             try:
                 with self.begin(write=write) as txn:

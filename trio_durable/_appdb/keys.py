@@ -1,7 +1,7 @@
 """Which encryption keys the two tables use, and how their rows move to another."""
 
 import logging
-from typing import Any, Self
+from typing import Self
 
 from .._stores.cipher import KEYS_VARIABLE, Cipher, key_id_of
 from .._stores.encryption import cipher_of
@@ -54,17 +54,15 @@ class TableKeys:
 
 def announce(connector: AppConnector, *, has_keys: bool) -> None:
     """Leave word of whether the engines have keys."""
-    found = connector.read(lambda txn: txn.query(f"SELECT 1 FROM {{receipts}} WHERE {_NOTICE}"))
+    found = connector.query(f"SELECT 1 FROM {{receipts}} WHERE {_NOTICE}")
     if has_keys and not found:
-        connector.write(
-            lambda txn: txn.change(
-                "INSERT INTO {receipts} (call, step, store, execution_id, run, check_at) "
-                "VALUES ('', 'encrypted', '', '', '', :never) ON CONFLICT DO NOTHING",
-                never=txn.timestamp(0),
-            )
+        connector.change(
+            "INSERT INTO {receipts} (call, step, store, execution_id, run, check_at) "
+            "VALUES ('', 'encrypted', '', '', '', :check_at) ON CONFLICT DO NOTHING",
+            check_at=0,
         )
     elif found and not has_keys:
-        connector.write(lambda txn: txn.change(f"DELETE FROM {{receipts}} WHERE {_NOTICE}"))
+        connector.change(f"DELETE FROM {{receipts}} WHERE {_NOTICE}")
 
 
 def ask_about_keys(txn: AppTransaction) -> tuple[bool, bool]:
@@ -89,7 +87,7 @@ def rekey(connector: AppConnector, keys: TableKeys) -> int:
             f"there is no key to encrypt with; set {KEYS_VARIABLE}, or the option keys, to the "
             "new key followed by any old ones"
         )
-    connector.write(_drop_messages)
+    connector.transact(_drop_messages)
     announce(connector, has_keys=True)
     rows = _rekey(connector, keys, "{outbox}", "payload", "id, key", "key, execution_id")
     return rows + _rekey(connector, keys, "{receipts}", "result", "call, step", "call, step")
@@ -107,15 +105,8 @@ def _rekey(
     connector: AppConnector, keys: TableKeys, table: str, column: str, order: str, place: str
 ) -> int:
     """Rewrite a column. The two of ``order`` name a row, and those of ``place`` bind its value."""
-    page: list[tuple[Any, ...]] = []
     heads = f"SELECT substr({column}, 1, {HEAD_BYTES}), {order} FROM {table}"
     limit, this_row = f"ORDER BY {order} LIMIT {_PAGE}", f"WHERE ({order}) = (:a, :b)"
-
-    def next_page(txn: AppTransaction) -> list[tuple[Any, ...]]:
-        if not page:
-            return txn.query(f"{heads} {limit}")
-        _, a, b = page[-1]
-        return txn.query(f"{heads} WHERE ({order}) > (:a, :b) {limit}", a=a, b=b)
 
     def rewrite(txn: AppTransaction) -> int:
         # On SQLite, a transaction that has only read would fail rather than wait for the lock.
@@ -134,8 +125,10 @@ def _rekey(
                     changed += txn.change(update, data=data, a=a, b=b)
         return changed
 
-    rewritten = 0
-    while page := connector.read(next_page):
+    rewritten, page = 0, connector.query(f"{heads} {limit}")
+    while page:
         if stale := [row[1:] for row in page if row[0] and keys.is_stale(row[0])]:
-            rewritten += connector.write(rewrite)
+            rewritten += connector.transact(rewrite)
+        _, a, b = page[-1]
+        page = connector.query(f"{heads} WHERE ({order}) > (:a, :b) {limit}", a=a, b=b)
     return rewritten

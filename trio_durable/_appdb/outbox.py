@@ -13,11 +13,11 @@ only from an engine that read the present generation before it read them.
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import accumulate, takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import attrs
 import msgspec
@@ -38,8 +38,6 @@ from .._transitions import held, reuse
 from . import receipts
 from .connector import AppConnector, AppTransaction, brief
 from .keys import HEAD_BYTES, TableKeys, announce
-
-T = TypeVar("T")
 
 logger = logging.getLogger("trio_durable")
 
@@ -161,11 +159,11 @@ class _Delivery:
     def take(self, txn: Transaction) -> _RowMark:
         """Have the effect or be refused, and leave the mark."""
         refusal = self.effect if isinstance(self.effect, Exception) else self._try(self.effect, txn)
-        mark = _RowMark(txn.now)
+        error = None
         if refusal is not None:
             message = str(refusal)[:_ERROR_CHARACTERS].encode(errors="replace").decode()
-            mark = _RowMark(txn.now, (type(refusal).__name__, message.replace("\0", " ")))
-        txn.put(_MARK + self.mark, encode_record(mark))
+            error = type(refusal).__name__, message.replace("\0", " ")
+        txn.put(_MARK + self.mark, encode_record(mark := _RowMark(txn.now, error)))
         return mark
 
     def _try(self, effect: _Effect, txn: Transaction) -> Exception | None:
@@ -223,7 +221,11 @@ class Relay:
         self.keys = keys
         self._connector = connector
         self._runtime = runtime
-        self._batcher = runtime.batcher
+        # The batcher's methods, called on the engine's loop.
+        ask = partial(trio.from_thread.run, trio_token=runtime.batcher.token)
+        self._peek = partial(ask, runtime.batcher.peek)
+        self._read = partial(ask, runtime.batcher.read)
+        self._write = partial(ask, runtime.batcher.write)
         self._store_name: str | None = None
         # The marks of the rows that this relay has seen leave the outbox.
         self._spent: list[bytes] = []
@@ -240,7 +242,7 @@ class Relay:
         problem, pause = None, 0.0
         while not stop.wait(pause):
             try:
-                pause = 0 if self._turn(self._batcher.store.now()) else _POLL_SECONDS
+                pause = 0 if self._turn(self._runtime.batcher.store.now()) else _POLL_SECONDS
             except (asyncio.CancelledError, trio.Cancelled):
                 pause = _POLL_SECONDS  # Somebody has cancelled every task of an event loop.
             except Exception as error:
@@ -269,36 +271,30 @@ class Relay:
             while self._relay_batch():
                 pass
 
-    def _ask(self, method: Callable[[Any], Awaitable[Any]], work: Callable[[Any], T]) -> T:
-        """Call a method of the batcher, on the engine's loop."""
-        answer: T = trio.from_thread.run(method, work, trio_token=self._batcher.token)
-        return answer
-
     def _turn(self, now: float) -> bool:
         """Do what is to be done, and say whether there may be more."""
-        while self._store_name is None:
-            self._store_name = self._ask(self._batcher.peek, receipts.store_name)
-            if self._store_name is None:
-                self._ask(self._batcher.write, receipts.name_store)
+        self._store_name = name = (
+            self._store_name or self._peek(receipts.store_name) or self._write(receipts.name_store)
+        )
         had_rows = self._relay_batch()
         if sweep_is_due := now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
-            self._sweep(now, outbox_is_empty=not had_rows)
+            self._sweep(name, now, outbox_is_empty=not had_rows)
         if self._spent and (sweep_is_due or len(self._spent) >= _MOST_SPENT_MARKS):
-            self._ask(self._batcher.write, partial(_forget, tuple(self._spent)))
+            self._write(partial(_forget, tuple(self._spent)))
             self._spent.clear()
         return had_rows or self._sweep_at <= now
 
     def _relay_batch(self) -> bool:
         """Carry out the first of the rows that wait, and say whether there were any."""
-        if not self._connector.read(lambda txn: txn.query(f"SELECT id {_WAITING} LIMIT 1")):
+        if not self._connector.query(f"SELECT id {_WAITING} LIMIT 1"):
             return False
-        generation = self._ask(self._batcher.peek, _generation)
-        rows = self._connector.read(_read_batch)
+        generation = self._peek(_generation)
+        rows = self._connector.transact(_read_batch, write=False)
         deliveries = [self._delivery(row) for row in rows]
         if rows and (marks := self._deliver(generation, deliveries)):
             taken = list(zip(rows, marks, strict=False))
-            for row, error in self._connector.write(partial(self._settle, taken)):
+            for row, error in self._connector.transact(partial(self._settle, taken)):
                 _log_failure(row, *error)
             self._spent += [each.mark for each in deliveries[: len(marks)]]
         return True
@@ -319,7 +315,7 @@ class Relay:
         while True:
             before = [each.effect for each in deliveries]
             try:
-                return self._ask(self._batcher.write, partial(_carry_out, generation, deliveries))
+                return list(self._write(partial(_carry_out, generation, deliveries)))
             except StoreError:
                 if before == [each.effect for each in deliveries]:
                     raise
@@ -339,9 +335,9 @@ class Relay:
             for row, mark in taken
             if mark.error is not None
             and txn.change(
-                "UPDATE {outbox} SET failed_at = :at, failures = failures + 1, error = :error "
-                "WHERE id = :id AND key = :key AND failures = :failures",
-                at=txn.timestamp(mark.at),
+                "UPDATE {outbox} SET failed_at = :failed_at, failures = failures + 1, "
+                "error = :error WHERE id = :id AND key = :key AND failures = :failures",
+                failed_at=mark.at,
                 # A message may quote the arguments, which keys are there to hide.
                 error=mark.error[0] if self.keys else ": ".join(mark.error),
                 id=row.id,
@@ -350,12 +346,9 @@ class Relay:
             )
         ]
 
-    def _sweep(self, now: float, *, outbox_is_empty: bool) -> None:
+    def _sweep(self, store_name: str, now: float, *, outbox_is_empty: bool) -> None:
         """Do a bounded part of the cleaning, so that the outbox isn't kept waiting."""
-        if due := self._connector.read(partial(receipts.due, self._store_name, now)):
-            needed = self._ask(self._batcher.read, partial(receipts.still_needed, due))
-            self._connector.write(partial(receipts.sweep, due, needed, now))
-        if len(due) == receipts.PAGE:
+        if receipts.sweep(self._connector, store_name, now, self._read):
             self._sweep_at = now
             return
         self._sweep_failed(now - _FAILED_ROWS_DAYS * _DAY)
@@ -363,19 +356,19 @@ class Relay:
         # A row that still waits needs its mark, however long the engines were down.
         if outbox_is_empty:
             before = now - _STRAY_MARKS_DAYS * _DAY
-            self._spent += self._ask(self._batcher.read, partial(_marks_before, before))
+            self._spent += self._read(partial(_marks_before, before))
 
     def _sweep_failed(self, before: float) -> None:
         """Delete the rows that failed before then, and try those again whose key is at hand."""
-        expired = f"FROM {{outbox}} WHERE failed_at < :before AND NOT {_LACKED_KEY}"
-        read, write = self._connector.read, self._connector.write
+        connector = self._connector
+        expired = f"FROM {{outbox}} WHERE failed_at < :failed_at AND NOT {_LACKED_KEY}"
         # Look first, since on SQLite even a change of nothing waits for every other writer.
-        if read(lambda txn: txn.query(f"SELECT 1 {expired} LIMIT 1", before=txn.timestamp(before))):
-            write(lambda txn: txn.change(f"DELETE {expired}", before=txn.timestamp(before)))
-        heads = read(lambda txn: txn.query(f"SELECT DISTINCT {_HEAD} FROM {{outbox}} {_LOCKED}"))
+        if connector.query(f"SELECT 1 {expired} LIMIT 1", failed_at=before):
+            connector.change(f"DELETE {expired}", failed_at=before)
+        heads = connector.query(f"SELECT DISTINCT {_HEAD} FROM {{outbox}} {_LOCKED}")
         if readable := [head for (head,) in heads if self.keys.holder(head)]:
             unlock = f"UPDATE {{outbox}} SET failed_at = NULL {_LOCKED} AND {_HEAD} IN :heads"
-            write(lambda txn: txn.change(unlock, heads=readable))
+            connector.change(unlock, heads=readable)
 
 
 def _read_batch(txn: AppTransaction) -> list[_WaitingRow]:

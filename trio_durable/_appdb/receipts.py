@@ -37,8 +37,7 @@ T = TypeVar("T")
 
 logger = logging.getLogger("trio_durable")
 
-PAGE = 200
-
+_PAGE = 200
 _STORE_NAME = b"On"
 _FIRST_CHECK_SECONDS = 60
 _RECHECK_SECONDS = 3600
@@ -51,6 +50,7 @@ _INSERT = (
     "INSERT INTO {receipts} AS receipt (call, step, store, execution_id, run, check_at) "
     "VALUES (:call, :step, :store, :execution_id, :run, :check_at) ON CONFLICT (call, step)"
 )
+_SELECT = "SELECT step, result FROM {receipts} WHERE call = :call AND step IN :names"
 # What decides, on PostgreSQL, which table a name means and who may write to it. Setting the first
 # resets the second.
 _SETTINGS = "session_authorization", "role", "search_path"
@@ -63,11 +63,12 @@ def store_name(reader: Reader) -> str | None:
     return None if name is None else name.hex()
 
 
-def name_store(txn: Transaction) -> None:
-    """Give the store a name, unless it has one."""
+def name_store(txn: Transaction) -> str:
+    """The store's name, which it is given unless it has one."""
     txn.lock(_STORE_NAME)
-    if txn.get(_STORE_NAME) is None:
-        txn.put(_STORE_NAME, os.urandom(16))
+    if (name := txn.get(_STORE_NAME)) is None:
+        txn.put(_STORE_NAME, name := os.urandom(16))
+    return name.hex()
 
 
 def _run_of(execution: Execution) -> str:
@@ -84,6 +85,10 @@ class TransactionAttempt:
 
     # From the moment that it asks to commit, a cancel is too late.
     committing = False
+    _committed = False
+    _result: Any = None
+    # The error of this attempt's own commit, which may or may not have happened.
+    _failed_commit: Exception | None = None
 
     def __init__(
         self,
@@ -107,10 +112,6 @@ class TransactionAttempt:
         self._may_have_committed = execution.epoch > 1 and (
             step.deferred or attempt.call.at <= execution.updated_at
         )
-        # The error of this attempt's own commit, which may or may not have happened.
-        self._failed_commit: Exception | None = None
-        self._committed = False
-        self._result: Any = None
         self._backoff = Backoff(0.01, 0.5)
         self._warn_at = time.monotonic() + _LONG_WAIT_SECONDS
 
@@ -147,14 +148,21 @@ class TransactionAttempt:
     def try_once(self, store: str) -> Any:
         """Run the code and commit, or give the result in the receipt."""
         claimed = self.committing = False
+        receipt = {
+            "call": self._call,
+            "store": store,
+            "execution_id": self._execution.id,
+            "run": _run_of(self._execution),
+            "check_at": self.store.now() + _FIRST_CHECK_SECONDS,
+        }
         try:
             with self._connector.begin(write=True) as txn:
-                receipts = [self._receipt(txn, store, name) for name in self._names]
+                receipts = [receipt | {"step": name} for name in self._names]
                 claims = [self._claim(txn, each) for each in receipts]
                 if claimed := None not in claims:
                     self._perform(txn, receipts, claims[0])
                     return self._result
-            stored = self._connector.read(self._stored)
+            stored = self._connector.query(_SELECT, call=self._call, names=self._names)
         except (Exception, asyncio.CancelledError) as error:
             if self._committed:  # It came while the connection went back to its pool.
                 return self._result
@@ -166,16 +174,6 @@ class TransactionAttempt:
         if not stored:
             raise NotYet("its receipt was swept")
         return self._result_in(txn, *stored[0])
-
-    def _receipt(self, txn: AppTransaction, store: str, name: str) -> dict[str, Any]:
-        return {
-            "call": self._call,
-            "step": name,
-            "store": store,
-            "execution_id": self._execution.id,
-            "run": _run_of(self._execution),
-            "check_at": txn.timestamp(self.store.now() + _FIRST_CHECK_SECONDS),
-        }
 
     def _claim(self, txn: AppTransaction, receipt: dict[str, Any]) -> Sequence[str] | None:
         """Insert the receipt, and give the settings that did it. None means that it was there."""
@@ -215,10 +213,6 @@ class TransactionAttempt:
             self._failed_commit, self._may_have_committed = error, True
             raise NotYet(brief(error)) from error
         self._committed = True
-
-    def _stored(self, txn: AppTransaction) -> list[tuple[Any, ...]]:
-        select = "SELECT step, result FROM {receipts} WHERE call = :call AND step IN :names"
-        return txn.query(select, call=self._call, names=self._names)
 
     def _result_in(self, txn: AppTransaction, name: str, receipt: bytes | None) -> Any:
         if receipt is None:
@@ -273,20 +267,26 @@ def _change_settings(txn: AppTransaction, old: Sequence[str], new: Sequence[str]
         txn.query("SELECT set_config(:name, :value, true)", name=name, value=value)
 
 
-def due(store: str | None, now: float, txn: AppTransaction) -> list[tuple[Any, ...]]:
-    """A page of the store's receipts that it is time to look at."""
-    return txn.query(
-        "SELECT call, execution_id, run FROM {receipts} WHERE store = :store AND check_at <= :now "
-        f"LIMIT {PAGE}",
-        store=store,
-        now=txn.timestamp(now),
-    )
+def sweep(connector: AppConnector, store: str, now: float, read: Callable[[Any], Any]) -> bool:
+    """Look at a page of a store's receipts, and say whether more may be due.
 
+    Those whose calls can't run again are deleted, and the next look at the others is put off.
 
-def still_needed(page: Sequence[Any], reader: Reader) -> set[str]:
-    """The calls that could run again."""
-    runs = {id: set(_runs_that_may_go_on(reader, id)) for id in {id for _, id, _ in page}}
-    return {call for call, id, run in page if run in runs[id] or None in runs[id]}
+    :param read: Runs a query on the store.
+    """
+    due = "FROM {receipts} WHERE store = :store AND check_at <= :due_at"
+    select = f"SELECT call, execution_id, run {due} LIMIT {_PAGE}"
+    if not (page := connector.query(select, store=store, due_at=now)):
+        return False
+    ids = {id for _, id, _ in page}
+    runs = read(lambda reader: {id: set(_runs_that_may_go_on(reader, id)) for id in ids})
+    needed = {call for call, id, run in page if runs[id] & {run, None}}
+    if spent := [call for call, _, _ in page if call not in needed]:
+        connector.change("DELETE FROM {receipts} WHERE call IN :calls", calls=spent)
+    if needed:
+        put_off = "UPDATE {receipts} SET check_at = :check_at WHERE call IN :calls"
+        connector.change(put_off, check_at=now + _RECHECK_SECONDS, calls=list(needed))
+    return len(page) == _PAGE
 
 
 def _runs_that_may_go_on(reader: Reader, id: str) -> Iterator[str | None]:
@@ -298,15 +298,3 @@ def _runs_that_may_go_on(reader: Reader, id: str) -> Iterator[str | None]:
             yield None
         elif each.status is not Status.RESOLVED:
             yield _run_of(each)
-
-
-def sweep(page: Sequence[Any], needed: set[str], now: float, txn: AppTransaction) -> None:
-    """Delete the receipts that aren't needed, and put off the next look at the others."""
-    if spent := [call for call, _, _ in page if call not in needed]:
-        txn.change("DELETE FROM {receipts} WHERE call IN :calls", calls=spent)
-    if needed:
-        txn.change(
-            "UPDATE {receipts} SET check_at = :later WHERE call IN :calls",
-            later=txn.timestamp(now + _RECHECK_SECONDS),
-            calls=list(needed),
-        )

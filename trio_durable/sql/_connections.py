@@ -226,8 +226,9 @@ class AsyncRelayConnector(AlchemyConnector):
         super().__init__(engine, keep_from)
         self._token = trio.lowlevel.current_trio_token()
 
-    def _transact(self, work: Callable[[AppTransaction], T], *, write: bool) -> T:
-        return self._on_asyncio(partial(super()._transact, work, write=write))
+    def transact(self, work: Callable[[AppTransaction], T], *, write: bool = True) -> T:
+        """Do the work on that loop."""
+        return self._on_asyncio(partial(super().transact, work, write=write))
 
     def close(self) -> None:
         """Give up the connection that was kept."""

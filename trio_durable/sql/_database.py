@@ -103,7 +103,7 @@ class Database(AppDatabase, StartsWithOptions):
 
         It blocks until they exist, on either kind of engine, so awaiting it is optional.
         """
-        _block_on(self._engine, lambda connector: connector.write(_create_tables))
+        _block_on(self._engine, lambda connector: connector.transact(_create_tables))
         return _Created()
 
     def rekey(self) -> int:

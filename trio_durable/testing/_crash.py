@@ -3,13 +3,14 @@
 import functools
 import inspect
 import itertools
-import random
 import reprlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
+from random import Random
 from typing import Any, NamedTuple, TypeVar
 
+import attrs
 import outcome
 import trio
 import trio.testing
@@ -40,6 +41,7 @@ from ._time import VirtualTime, call_from_either, default_loop
 
 T = TypeVar("T")
 
+_Hook = Callable[..., object] | None
 Drive = Callable[[Engine, str], Awaitable[object]]
 
 _CALLS_SHOWN = 20
@@ -48,9 +50,6 @@ _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 100
 
 _ids = itertools.count(1)
-
-
-# One round: a run of a workflow on a fresh store, with at most one crash in it.
 
 
 class Point(NamedTuple):
@@ -63,33 +62,30 @@ class Point(NamedTuple):
         return f"{'after' if self.after else 'before'} commit {self.commit}"
 
 
-class Stuck(AssertionError):
-    """The workflow can't reach its end. The message says why."""
+class Failed(AssertionError):
+    """The workflow fails its test. The message says why."""
 
 
-class WouldBlock(Blocked, Stuck):
+class WouldBlock(Blocked, Failed):
     """A test fails with it, where an engine would block."""
 
 
+@attrs.define
 class Subject:
     """A workflow under test, and what has been learned of the children that it starts."""
 
-    def __init__(
-        self,
-        workflow: AnyFunction,
-        args: tuple[Any, ...],
-        functions: list[AnyFunction],
-        replace: Replacements | None,
-        drive: Drive | None,
-        options: dict[str, Any],
-    ) -> None:
-        self.workflow = workflow
-        self.args = args
-        self._replace = replace
-        self.drive = drive
-        self.functions = dict.fromkeys([workflow, *functions])
-        self._targets = {"default", *options_for_tests((), None, options).targets}
-        self._options = options
+    workflow: AnyFunction
+    args: tuple[Any, ...]
+    drive: Drive | None
+    start: datetime | None
+    _functions: list[AnyFunction]
+    _replace: Replacements | None
+    _options: dict[str, Any]
+    _targets: set[str] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._functions = list(dict.fromkeys([check_function(self.workflow), *self._functions]))
+        self._targets = {"default", *options_for_tests((), None, self._options).targets}
 
     def client_options(self, time: VirtualTime) -> Options:
         """The settings of the engine that starts the workflow, and that ``drive`` is given."""
@@ -99,15 +95,15 @@ class Subject:
     def options(self, linger: float, time: VirtualTime | None = None) -> Options:
         """The settings of a worker that serves everything known so far."""
         given: dict[str, Any] = {"linger": linger} | self._options | {"targets": self._targets}
-        options = options_for_tests(self.functions, self._replace, given, time)
-        refuse_set_order(self.functions)
+        options = options_for_tests(self._functions, self._replace, given, time)
+        refuse_set_order(self._functions)
         options.warns_of_unlisted = False  # The next worker will list them.
         bind = options.registry.bind
 
         def learning_bind(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             bound = bind(fn, args, kwargs)
-            if isinstance(fn, Function):
-                self.functions.setdefault(fn)
+            if isinstance(fn, Function) and fn not in self._functions:
+                self._functions.append(fn)
             return bound
 
         options.registry.bind = learning_bind  # type: ignore[method-assign, assignment]
@@ -115,17 +111,18 @@ class Subject:
 
     def serve(self, route: Route) -> None:
         """Have the next worker take the executions on a route."""
-        if not any(fn.name == route.function for fn in self.functions):
-            raise Stuck(f"it starts {route.function!r} by name; pass that in functions=[...]")
+        if not any(fn.name == route.function for fn in self._functions):
+            raise Failed(f"it starts {route.function!r} by name; pass that in functions=[...]")
         self._targets.add(route.target)
 
 
 class _Tripwire(Writer):
-    """Tells its round of each commit."""
+    """Counts a round's commits, and has the worker die at one."""
+
+    client: Member | None = None
 
     def __init__(self, store: Store, round: "Round") -> None:
         super().__init__(store)
-        self.client: Member | None = None
         self._round = round
 
     def submit(self, member: Member, batch: Batch) -> None:
@@ -133,48 +130,43 @@ class _Tripwire(Writer):
         # Claims, and the test's own writes, hold nothing that the workflow did.
         counted = bool(batch.ids) and member is not self.client
         round.commits += counted
-        dies = counted and round.point is not None and round.point.commit == round.commits
-        if dies and round.point is not None and not round.point.after:
+        if counted and round.point == Point(round.commits, after=False):
             # Nothing is written, but a runtime that is still opening waits for an answer.
             batch.results = [None] * len(batch.operations)
             member.committed(batch, set(), True)
         else:
             super().submit(member, batch)
-        if dies:
+        if counted and round.point and round.point.commit == round.commits:
             assert isinstance(member, Batcher)
             round.crash(member)
         round.activity.set()
 
 
+@attrs.define(slots=False)
 class Round:
-    """After `run`, its attributes say what happened."""
+    """A run of a workflow on a fresh store, with at most one crash. It keeps what happened."""
 
-    def __init__(
-        self, subject: Subject, id: str, point: Point | None, seed: int, start: datetime | None
-    ) -> None:
-        self.id = id
-        self.point = point
-        self.commits = 0
-        self.runtime: Runtime | None = None
-        self.activity = trio.Event()
-        # The history as the crash left it, and as it ended.
-        self.at_crash: History | None = None
-        self.at_end: History | None = None
-        # How often each attempt of a step began, by execution, call id, name and attempt.
-        self.attempts: Counter[tuple[str, str, str, int]] = Counter()
-        self._subject = subject
-        # The same in every round, so that a commit's number means much the same in each.
-        self._random = random.Random(seed)
-        self._driving = False
-        self._time = VirtualTime()
-        self._now = self._time.clock(start)
+    _subject: Subject
+    id: str
+    point: Point | None
+    # Seeded alike in every round, so that a commit's number means much the same in each.
+    _random: Random
+    commits: int = 0
+    activity: trio.Event = attrs.Factory(trio.Event)
+    # The history as the crash left it, and as it ended.
+    at_crash: History | None = None
+    at_end: History | None = None
+    # How often each attempt of a step began, by execution, call id, name and attempt.
+    attempts: Counter[tuple[str, str, str, int]] = attrs.Factory(Counter)
+    _time: VirtualTime = attrs.Factory(VirtualTime)
+    _driving: bool = False
 
     async def run(self) -> outcome.Outcome[Any]:
         """The workflow's result or exception.
 
-        :raises Stuck: If it has neither.
+        :raises Failed: If it has neither.
         """
-        with throwaway_store(self._now) as self._store:
+        with throwaway_store(self._time.clock(self._subject.start)) as self._store:
             writer = _Tripwire(self._store, self)
             async with open_runtime(writer, self._subject.client_options(self._time)) as runtime:
                 writer.client, client = runtime.batcher, Engine(runtime)
@@ -189,8 +181,8 @@ class Round:
     def crash(self, batcher: Batcher) -> None:
         """Kill the worker on a batcher."""
         self.at_crash = self._history()
-        if self.runtime is not None and self.runtime.batcher is batcher:
-            self.runtime.halt()
+        if (worker := self._time.worker) is not None and worker.batcher is batcher:
+            worker.halt()
         else:
             batcher.contributor = None  # It is still opening: mute it now, and halt it once open.
 
@@ -212,8 +204,6 @@ class Round:
                     # So that code which reads a virtual clock sees another time as well.
                     if isinstance(clock := trio.lowlevel.current_clock(), trio.testing.MockClock):
                         clock.jump(0.001)
-                while self._driving:
-                    await self._next_activity()
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from group.exceptions[0].__cause__
 
@@ -222,11 +212,10 @@ class Round:
         options = self._subject.options(self._random.choice([0, 5]), self._time)
         options.intercept = functools.partial(self._intercept, options.intercept)
         ended = False
-        async with open_runtime(writer, options) as self.runtime:
-            self._time.worker = self.runtime
-            if self.runtime.batcher.contributor is None:
-                self.runtime.halt()
-            ended = await self._watch(self.runtime)
+        async with open_runtime(writer, options) as self._time.worker:
+            if self._time.worker.batcher.contributor is None:
+                self._time.worker.halt()
+            ended = await self._watch(self._time.worker)
         return ended
 
     async def _watch(self, runtime: Runtime) -> bool:
@@ -253,14 +242,10 @@ class Round:
             if self._driving or working:
                 await self.activity.wait()
             elif not self._time.skip_to_next_timer(runtime):
-                raise Stuck(
+                raise Failed(
                     "it waits for something that never comes. Settle its promises and send its "
                     "messages in drive=, an async function of the engine and the id"
                 )
-
-    async def _next_activity(self) -> None:
-        self.activity = trio.Event()
-        await self.activity.wait()
 
     async def _intercept(
         self, inner: Intercept | None, attempt: AttemptView, code: Callable[[], Awaitable[Any]]
@@ -274,9 +259,6 @@ class Round:
             return await inner(attempt, code)
         finally:
             self.activity.set()
-
-
-# The tools.
 
 
 def run(
@@ -302,15 +284,13 @@ def run(
         raise RuntimeError("run() blocks, so it is for plain tests; here, use open_test_engine")
     if options.get("loop") == "asyncio":
         drive = _on_asyncio(drive)
-    subject = Subject(check_function(workflow), args, list(functions), replace, drive, options)
-
-    async def once() -> outcome.Outcome[T]:
-        return await Round(subject, f"test-{next(_ids)}", None, 0, start).run()
-
+    subject = Subject(workflow, args, drive, start, list(functions), replace, options)
     try:
-        ended = trio.run(once)
-    except Stuck as stuck:
-        raise type(stuck)(f"{workflow.name} can't finish: {stuck}") from None
+        ended: outcome.Outcome[T] = trio.run(
+            Round(subject, f"test-{next(_ids)}", None, Random(0)).run
+        )
+    except Failed as failure:
+        raise type(failure)(f"{workflow.name} can't finish: {failure}") from None
     return ended.unwrap()
 
 
@@ -349,31 +329,28 @@ async def crash_test(
     __tracebackhide__ = True
     if not trio.lowlevel.in_trio_task():
         check, setup, drive = _on_asyncio(check), _on_asyncio(setup), _on_asyncio(drive)
-    options = default_loop(options)
-    subject = Subject(check_function(workflow), args, list(functions), replace, drive, options)
-    return await call_from_either(lambda: _all_rounds(subject, check, setup, seed, start))
+    subject = Subject(workflow, args, drive, start, list(functions), replace, default_loop(options))
+    return await call_from_either(lambda: _all_rounds(subject, check, setup, seed))
 
 
-def _on_asyncio(hook: Callable[..., object] | None) -> Callable[..., Awaitable[object]] | None:
+def _on_asyncio(hook: _Hook) -> Callable[..., Awaitable[object]] | None:
     if hook is None:
         return None
     return lambda *args: run_on_asyncio(functools.partial(_call, hook, *args))
 
 
-async def _all_rounds(
-    subject: Subject,
-    check: Callable[[Any], object] | None,
-    setup: Callable[[], object] | None,
-    seed: int,
-    start: datetime | None,
-) -> int:
+async def _all_rounds(subject: Subject, check: _Hook, setup: _Hook, seed: int) -> int:
     __tracebackhide__ = True
     crashes = most_commits = 0
-    for point in _points():
-        round = Round(subject, f"crash-test-{next(_ids)}", point, seed, start)
+    points = (Point(commit, after) for commit in itertools.count(1) for after in (False, True))
+    for point in itertools.chain([None], points):
+        round = Round(subject, f"crash-test-{next(_ids)}", point, Random(seed))
         await _call(setup)
-        if (problem := await _problem(subject, round, check)) is not None:
-            raise AssertionError(_report(subject, round, seed, problem[0])) from problem[1]
+        try:
+            await _judge(await round.run(), check)
+            await _replay_finished(subject, round)
+        except Failed as failure:
+            raise AssertionError(_report(subject, round, seed, str(failure))) from failure.__cause__
         if round.at_crash is not None:
             crashes += 1
             continue
@@ -383,49 +360,35 @@ async def _all_rounds(
     return crashes
 
 
-def _points() -> Iterator[Point | None]:
-    yield None
-    for commit in itertools.count(1):
-        yield from (Point(commit, after=False), Point(commit, after=True))
-
-
-async def _call(hook: Callable[..., object] | None, *args: object) -> object:
+async def _call(hook: _Hook, *args: object) -> object:
     answer = None if hook is None else hook(*args)
     return await answer if inspect.isawaitable(answer) else answer
 
 
-async def _problem(
-    subject: Subject, round: Round, check: Callable[[Any], object] | None
-) -> tuple[str, BaseException | None] | None:
-    """Run a round, and give what went wrong with the exception behind it."""
+async def _judge(ended: outcome.Outcome[Any], check: _Hook) -> None:
     try:
-        ended = await round.run()
-    except Stuck as stuck:
-        return str(stuck), None
-    if isinstance(ended, outcome.Error):
-        result = ended.error
-        if not isinstance(result, Exception):
-            raise result
-        if check is None:
-            return f"it raised {result!r}. If it is meant to, pass a check=, which gets it", result
-    else:
         result = ended.unwrap()
-    try:
-        if await _call(check, result) is False:
-            return f"check({_short.repr(result)}) returned False", None
     except Exception as error:
-        return f"check({_short.repr(result)}) raised {type(error).__name__}: {error}", error
+        if check is None:
+            advice = "If it is meant to, pass a check=, which gets it"
+            raise Failed(f"it raised {error!r}. {advice}") from error
+        result = error
+    called = f"check({_short.repr(result)})"
+    try:
+        answer = await _call(check, result)
+    except Exception as error:
+        raise Failed(f"{called} raised {type(error).__name__}: {error}") from error
+    if answer is False:
+        raise Failed(f"{called} returned False")
+
+
+async def _replay_finished(subject: Subject, round: Round) -> None:
     assert round.at_end is not None
-    difference = await _replay_difference(subject, round.at_end)
-    return None if difference is None else (difference, None)
-
-
-async def _replay_difference(subject: Subject, history: History) -> str | None:
     options, fn = subject.options(0), definition_of(subject.workflow)
-    execution, journal = records_of(history)
+    execution, journal = records_of(round.at_end)
     exit_reason = await dry_replay(options.registry, fn, execution, journal, options.contexts)
     if isinstance(exit_reason, Block):
-        return f"a replay of its finished history diverged: {exit_reason.reason}"
+        raise Failed(f"a replay of its finished history diverged: {exit_reason.reason}")
     last = journal[-1]
     if (
         isinstance(last, Finished)
@@ -433,12 +396,11 @@ async def _replay_difference(subject: Subject, history: History) -> str | None:
         and last.ending is exit_reason.ending is OutcomeKind.VALUE
         and not same_plain(last.data, exit_reason.data)
     ):
-        return (
+        raise Failed(
             f"it returned {_short.repr(plain(last.data))}, and a replay of the same history "
             f"returned {_short.repr(plain(exit_reason.data))}. Workflow code must get times and "
             "random values from ctx.now(), ctx.random() and ctx.uuid(), and all else from steps"
         )
-    return None
 
 
 def _report(subject: Subject, round: Round, seed: int, problem: str) -> str:

@@ -152,24 +152,23 @@ async def advance(engine: Engine, duration: Duration) -> None:
     await call_in_trio(runtime.batcher.token, lambda: options.time.advance(runtime, seconds))
 
 
+@attrs.define(eq=False)
 class FakeInfo(Info):
     """What `fake_info` gives."""
 
-    published: list[Any]
+    id: str
+    function: str
+    execution_id: str
+    attempt: int
+    tags: Mapping[str, str]
+    _dependencies: Dependencies
+    _codec: Codec
+
+    published: list[Any] = attrs.Factory(list)
     """A copy of each value that was published, in order."""
 
-    checkpoints: list[Any]
+    checkpoints: list[Any] = attrs.Factory(list)
     """A copy of each checkpoint. Append one to imitate an earlier attempt."""
-
-    def __init__(self, given: dict[str, Any], dependencies: Dependencies, codec: Codec) -> None:
-        self.published, self.checkpoints = [], []
-        self._given, self._dependencies, self._codec = given, dependencies, codec
-
-    id = property(lambda self: self._given["id"])
-    function = property(lambda self: self._given["function"])
-    execution_id = property(lambda self: self._given["execution_id"])
-    attempt = property(lambda self: self._given["attempt"])
-    tags = property(lambda self: self._given["tags"])
 
     def dependency(self, kind: TypeForm[T], /) -> T:
         if (found := self._dependencies.find(kind)) is None:
@@ -219,11 +218,6 @@ def fake_info(
 
     :param id: The idempotency key; by default a new one.
     """
-    given = {
-        "id": uuid.uuid4().hex if id is None else id,
-        "attempt": check_count(attempt, "attempt"),
-        "execution_id": execution_id,
-        "function": function,
-        "tags": MappingProxyType(dict(tags or {})),
-    }
-    return FakeInfo(given, Dependencies(dependencies), Codec(converter))
+    id, attempt = uuid.uuid4().hex if id is None else id, check_count(attempt, "attempt")
+    tags, given = MappingProxyType(dict(tags or {})), Dependencies(dependencies)
+    return FakeInfo(id, function, execution_id, attempt, tags, given, Codec(converter))
