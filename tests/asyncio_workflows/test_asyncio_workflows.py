@@ -562,3 +562,18 @@ async def test_a_step_cannot_reach_into_the_workflows_loop(world, run):
 
     with pytest.raises(durable.Blocked, match="for its own code alone"):
         await run(flow)
+
+
+@pytest.mark.parametrize("where", ["task", "sub-workflow"])
+async def test_only_the_executions_own_code_may_continue_as_new(world, where):
+    @workflow
+    async def inner(ctx: durable.Context) -> None:
+        await ctx.continue_as_new()
+
+    @workflow
+    async def flow(ctx: durable.Context) -> None:
+        await (asyncio.create_task(ctx.continue_as_new()) if where == "task" else ctx.run(inner))
+
+    async with world.engine([flow]) as engine:
+        with pytest.raises(RuntimeError, match=f"own workflow, not in .*{where}"):
+            await engine.run("it", flow)
