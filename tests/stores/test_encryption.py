@@ -191,6 +191,15 @@ def test_two_stores_with_one_key_disguise_a_digest_differently(tmp_path, opened)
     assert len(set(stored)) == 2
 
 
+@pytest.mark.parametrize("wait", [layout.promise, layout.mailbox, layout.request_queue])
+def test_the_whole_digest_is_disguised_in_the_key_of_what_a_wait_accepts(tmp_path, opened, wait):
+    raw, serial = opened(str(tmp_path / "store")), bytes(12)
+    parts = wait(SECRET), layout.EXPECTED + wait(SECRET)
+    put(keyed(raw, KEY), {layout.of(serial, part): b"" for part in parts})
+    first, second = (key[-16:] for key, _ in raw.read(lambda it: it.scan(layout.of(serial))))
+    assert first == second != wait(SECRET)[-16:]
+
+
 def test_a_damaged_value_is_kept_and_still_reads_as_damaged_once_digests_are_keyed(
     tmp_path, opened
 ):

@@ -34,7 +34,7 @@ _logger = logging.getLogger("trio_durable")
 # change here needs a new format. Ids and functions' names are plain, so theirs are left out.
 _DIGESTS = re.compile(
     rb"""
-      e.{12} (?: [gikmqruvxy] | tr | z.{8} ) (.{16})     # An execution's own
+      e.{12} (?: [gkmqruvxy] | i. | tr | z.{8} ) (.{16}) # An execution's own
     | N.{28} [mqrx] (.{16})                             # A notice
     | I[tef] (.{16})                                    # The list of a tag or an error
     | A.{8}[LR] (.{16})                                 # A limiter's alarm
