@@ -111,3 +111,10 @@ def test_calls_that_pass_arrays_are_compared():
     zeros = signature.encode((Image(np.zeros(2)),), {})
     assert signature.same(zeros, signature.encode((Image(np.zeros(2)), 1), {}))
     assert not signature.same(zeros, signature.encode((Image(np.ones(2)),), {}))
+
+
+def test_the_gaps_between_fields_are_stored_as_zeros_and_not_as_what_was_in_memory():
+    dtype, shape = np.dtype("u1,f8", align=True), codec.shape(np.ndarray)
+    clean, dirty = np.zeros(2, dtype), np.ndarray(2, dtype, bytearray(b"\xaa" * 32))
+    dirty["f0"], dirty["f1"] = 0, 0
+    assert shape.encode(dirty) == shape.encode(clean)

@@ -83,6 +83,9 @@ class Array(Form):
         self._check(value.dtype)
         if value.nbytes > walk.room:  # Before a view of few bytes is written out in full.
             walk.charge(value.nbytes)
+        if value.dtype.names:  # The gaps between its fields hold whatever was in that memory.
+            fields, value = value, numpy.zeros(value.shape, value.dtype)
+            value[...] = fields
         content = _BYTES.dump(value.tobytes(), walk)
         return {"dtype": _dump_dtype(value.dtype), "shape": list(value.shape), "bytes": content}
 
