@@ -9,9 +9,6 @@ from .._records.execution import ANY_VERSION
 from .._values import Codec, Signature
 from .function import AnyFunction, Definition, Function, definition_of
 
-# A program may make functions without end, such as a closure for each request.
-_MOST_REMEMBERED = 4096
-
 
 class Registry:
     """Those that are listed, which it runs as executions, and those that workflows have called."""
@@ -22,7 +19,6 @@ class Registry:
         self.codec = codec
         # By name or alias, and version. The newest version of a name is also under `ANY_VERSION`.
         self.functions: dict[tuple[str, int], Definition] = {}
-        self._prepared: dict[object, tuple[Definition, Signature]] = {}
         for fn in sorted(map(definition_of, functions), key=lambda fn: fn.version):
             self._refuse_namesake(fn)
             fn.signature(codec)
@@ -42,15 +38,8 @@ class Registry:
 
     def prepare(self, given: object) -> tuple[Definition, Signature]:
         """The definition and signature of a function that a workflow calls."""
-        try:
-            return self._prepared[given]
-        except (KeyError, TypeError):
-            pass
         fn = definition_of(given)
-        if len(self._prepared) >= _MOST_REMEMBERED:
-            self._prepared.clear()
-        prepared = self._prepared[given] = fn, fn.signature(self.codec)
-        return prepared
+        return fn, fn.signature(self.codec)
 
     def bind(
         self, fn_or_name: object, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -11,7 +11,7 @@ from .._errors import SerializationError
 from . import tags
 from .annotations import show
 from .compiler import Compiler
-from .converter import DEFAULT_MAX_VALUE_BYTES, StrictConverter, make_converter
+from .converter import StrictConverter, make_converter
 from .errors import ErrorReader, parse_error, write_error
 from .form import Reading, Walk, load
 from .refusals import Mismatch, Unstorable
@@ -33,16 +33,13 @@ class Codec:
     """
 
     def __init__(self, converter: cattrs.Converter | None = None) -> None:
-        if converter is None:
-            self._compiler, self._limit = _default_compiler(), DEFAULT_MAX_VALUE_BYTES
-        elif isinstance(converter, StrictConverter):
-            self._compiler, self._limit = Compiler(converter), converter.max_value_bytes
-        else:
+        if not isinstance(converter, StrictConverter | None):
             raise TypeError(
                 "converter must come from trio_durable.make_converter(), because other converters "
                 f"silently change values; register your hooks on that (got {show(type(converter))})"
             )
-        self._untyped = self._compiler.untyped
+        self._compiler = _default_compiler() if converter is None else Compiler(converter)
+        self._untyped, self._limit = self._compiler.untyped, self._compiler.limit
         self._untyped_shape = Shape(self._untyped, self._limit)
         self._shapes: dict[Any, Shape] = {}
 
@@ -65,7 +62,7 @@ class Codec:
         self, fn: Callable[..., Any], *, skip_first: bool, name: str, aliases: Sequence[str] = ()
     ) -> Signature:
         """:raises SerializationError: naming the parameter whose annotation can't be stored."""
-        return Signature(fn, self._compiler, self._limit, skip_first, name, aliases)
+        return Signature(self._compiler, fn, skip_first, name, aliases)
 
     def encode_untyped(self, value: Any) -> bytes:
         """Encode by the value's own classes, for a reader that knows its type."""

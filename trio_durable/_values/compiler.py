@@ -144,7 +144,7 @@ class Compiler:
     """Builds the forms of a `StrictConverter`, and remembers them. Threads may share it."""
 
     def __init__(self, converter: Any) -> None:
-        self._converter = converter
+        self._converter, self.limit = converter, converter.max_value_bytes
         self._lock = threading.RLock()
         self._forms: dict[Any, Form] = {}
         # These join the cache only once the whole annotation has proved storable.

@@ -35,28 +35,23 @@ class Items(Nested):
         return items if self.cls is list else self.cls(items)
 
 
-def _hold_members(items: list[Any], kinds: set[type]) -> bool:
-    return (dict in kinds or list in kinds) and tags.has_members(items)
-
-
 class Members(Items):
     """A set or frozenset, stored in an order that doesn't depend on hashes."""
 
     def dump_contents(self, value: Any, walk: Walk) -> Any:
         items = super().dump_contents(value, walk)
-        if (kinds := set(map(type, items))) in ({int}, {str}):
+        if set(map(type, items)) in ({int}, {str}):
             return sorted(items)
         by_text = dict(zip(map(to_json, items), items, strict=True))
         if len(by_text) < len(items):
             raise Mismatch("two different members would be stored alike")
         items = [by_text[text] for text in sorted(by_text)]
-        if not _hold_members(items, kinds):
+        if not tags.has_members(items):
             return items
         # In the order of the bare values, so that it still equals data that has no names.
-        is_ordered = set(map(type, tags.by_value(items))) in ({int}, {str})
-        return sorted(
-            items, key=tags.by_value if is_ordered else lambda item: to_json(tags.by_value(item))
-        )
+        if set(map(type, tags.by_value(items))) in ({int}, {str}):
+            return sorted(items, key=tags.by_value)
+        return sorted(items, key=lambda item: to_json(tags.by_value(item)))
 
     def load(self, data: Any) -> Any:
         try:
@@ -125,9 +120,7 @@ class Entries(Nested):
         data = {}
         if (kinds := set(map(type, keys))) <= {str}:
             data = dict(zip(keys, items, strict=True))
-        elif self.can_quote_keys(kinds) and not (
-            tags.is_privileged(keys) or _hold_members(keys, kinds)
-        ):
+        elif self.quotes_keys(kinds) and not (tags.has_members(keys) or tags.is_privileged(keys)):
             data = dict(zip(map(tags.key_text, keys), items, strict=True))
         if len(data) == len(keys) and TAG not in data:
             return data
@@ -135,7 +128,7 @@ class Entries(Nested):
             raise Mismatch("two different keys would be stored alike")
         return envelope(tags.PAIRS, [[key, item] for key, item in zip(keys, items, strict=True)])
 
-    def can_quote_keys(self, kinds: set[type]) -> bool:
+    def quotes_keys(self, kinds: set[type]) -> bool:
         """Whether a key's JSON text can stand for it, without being taken for a string."""
         return str not in actual(self.key).kinds
 

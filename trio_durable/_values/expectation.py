@@ -145,9 +145,7 @@ def _text_places(description: bytes) -> dict[str, str]:
             case ["union", _, members]:
                 pending += [(place, each, (*within, index)) for each in members]
             case ["list" | "mapping", _, *inner] | ["row", _, inner]:
-                pending += [
-                    (f"{place}[{n}]", each, (*within, index)) for n, each in enumerate(inner)
-                ]
+                pending += [(f"{place}[{n}]", at, (*within, index)) for n, at in enumerate(inner)]
     return found
 
 
@@ -274,9 +272,8 @@ class Expectation:
                 failures.append(mismatch)
         if not fitting:
             deepest = max(failures, key=lambda failure: len(failure.steps))
-            got = (
-                f"a value of class {brief(tag_of(data))}" if tags.is_named(data) else describe(data)
-            )
+            is_named = tags.is_named(data)
+            got = f"a value of class {brief(tag_of(data))}" if is_named else describe(data)
             raise deepest if deepest.steps else Mismatch(f"expected {union[1]}, got {got}")
         is_plain = type(data) is dict and TAG not in data
         if is_plain and all(_is_class(member) and member[-1] != "open" for member in fitting):

@@ -436,13 +436,8 @@ def conversion(direction: Direction, it: str, form: Form, method: str, place: st
 
 def compiled(label: str, source: str, /, **names: Any) -> dict[str, Any]:
     """These names, with the functions that source defines among them."""
-    names |= {"__name__": __name__, "Mismatch": Mismatch, "isfinite": math.isfinite}
-    names |= {"Decimal": Decimal, "DECIMALS": DECIMALS, "write_decimal": DECIMALS.to_sci_string}
-    names |= {
-        "MAX_DEPTH": MAX_DEPTH,
-        "too_big": too_big,
-        "too_deep": too_deep,
-        "raised_by": raised_by,
-    }
+    names |= {each.__name__: each for each in (Mismatch, Decimal, raised_by, too_big, too_deep)}
+    names |= {"__name__": __name__, "MAX_DEPTH": MAX_DEPTH, "isfinite": math.isfinite}
+    names |= {"DECIMALS": DECIMALS, "write_decimal": DECIMALS.to_sci_string}
     exec(compile(source, f"<{label[:100]}>", "exec"), names)
     return names

@@ -111,8 +111,7 @@ class _FromData:
         return ({}, tags.read_mark(source)[0]) if tags.has_mark(source) else None
 
     def _nearest(self, union: Union, source: Any) -> list[Form]:
-        name = tags.short_name(tag_of(source) or "")
-        return [member for member in union.members if tags.short_name(member.label) == name]
+        return union.named(tag_of(source))
 
     def _at(self, key: Any, form: Form, source: Any) -> Any:
         try:

@@ -36,7 +36,7 @@ def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:
             walk.seen.clear()
             again = form.dump(copy := form.load(from_json(text)), walk)
             # A hook may write equal values differently, as it would the members of a set.
-            if to_json(again) != text and not _differs_only_in_hooks(form, value, copy):
+            if to_json(again) != text and not (_hooks_in(form) and alike(value, copy)):
                 raise _change(data, again)
     except (Mismatch, LimitExceeded):
         raise
@@ -47,8 +47,8 @@ def dump(form: Form, value: Any, walk: Walk, *, verify: bool) -> Any:
     return data
 
 
-def _differs_only_in_hooks(form: Form, value: Any, copy: Any) -> bool:
-    return any(isinstance(part, Hooked) for part in all_parts(form)) and alike(value, copy)
+def _hooks_in(form: Form) -> list[Hooked]:
+    return [part for part in all_parts(form) if isinstance(part, Hooked)]
 
 
 def _change(before: Any, after: Any) -> Mismatch:
@@ -74,23 +74,22 @@ class Shape:
     def __init__(
         self, form: Form, limit: int, subject: str = "the value", *, is_ours: bool = False
     ) -> None:
-        self.form = form
-        self._limit = limit
-        self._subject = subject
-        self._is_ours = is_ours
+        self.form, self._limit, self._subject, self._is_ours = form, limit, subject, is_ours
         self.verify = runs_user_code(form)
         # A hook doesn't say when it leaves a field to its default.
-        self._has_hooks = any(isinstance(p, Hooked) and p.fields_from for p in all_parts(form))
+        self.has_hooks = any(hooked.fields_from for hooked in _hooks_in(form))
         self.holds_bytes = any(isinstance(part, Binary) for part in all_parts(form))
         #: The class, if any, whose data is its own value, and so skips the form.
         self.verbatim = form.cls if isinstance(form, Verbatim) else None
 
-    def encode(self, value: Any) -> bytes:
+    def encode(self, value: Any, twin: Twin | None = None) -> bytes:
         """Bytes that decode to an equal value of the same types.
 
         :raises SerializationError: with the path to the part that wouldn't.
         :raises LimitExceeded: if the value is too large, too deep or contains itself.
         """
+        if twin is not None and twin.stands_for(self.form, value):
+            return twin.data
         walk = Walk(self._limit)
         try:
             return walk.write(dump(self.form, value, walk, verify=self.verify))
@@ -115,14 +114,13 @@ class Shape:
         if self._twinning is None or len(data) > _LARGEST_TWIN or _UNCHECKED in data:
             return None
         copy, same = self._twinning
-        return Twin(self.form, data, copy(value), same)
+        return Twin(self.form, same, data, copy(value))
 
     def _load(self, data: Any, context: Reading) -> Any:
         try:
             return load(self.form, data, context)
         except Mismatch as mismatch:
-            action = f"{self._subject} doesn't fit {self.form.label}"
-            raise mismatch.explain(action)  # noqa: B904
+            raise mismatch.explain(f"{self._subject} doesn't fit {self.form.label}")  # noqa: B904
 
     def decode_completed(self, data: bytes) -> tuple[Any, bytes | None]:
         """The value and, if today's code supplied a part of it, bytes that hold that part too.
@@ -138,11 +136,12 @@ class Shape:
 
     def complete(self, value: Any, data: Any, context: Reading) -> Any:
         """The whole data of a value that was read from less, else None."""
-        if not (context.incomplete or self._has_hooks):
+        if not (context.incomplete or self.has_hooks):
             return None
         try:
             whole = dump(self.form, value, Walk(2 * self._limit), verify=False)
-            if whole == data or not (context.incomplete or adds_fields(self.form, whole, data)):
+            added = (_added(*each) for each in aligned(self.form, whole, data))
+            if whole == data or not (context.incomplete or any(added)):
                 return None
             return dump(self.form, value, Walk(2 * self._limit), verify=self.verify)
         except (Mismatch, LimitExceeded):
@@ -181,11 +180,6 @@ def _without_generated(form: Form, data: Any, earlier: Any) -> Any:
     return data
 
 
-def adds_fields(form: Form, data: Any, earlier: Any) -> bool:
-    """Whether a dump has a field that the data which its value was read from lacks."""
-    return any(_added(*each) for each in aligned(form, data, earlier))
-
-
 def _added(record: Fields, now: dict[str, Any], before: dict[str, Any]) -> list[str]:
     return [name for name in _by_field(record, now) if name in record.fields and name not in before]
 
@@ -196,9 +190,7 @@ def _by_field(record: Fields, data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _content(data: Any) -> Any:
-    while tags.is_named(data) and CONTENT in data:
-        data = data[CONTENT]
-    return data
+    return _content(data[CONTENT]) if tags.is_named(data) and CONTENT in data else data
 
 
 def aligned(form: Form, data: Any, earlier: Any) -> Iterator[_Aligned]:
@@ -248,8 +240,6 @@ def _inner(form: Form, data: Any) -> Form | None:
         return form.forms["root"]
     if not isinstance(form, Union):
         return None
-    name = tags.short_name(tag_of(data) or "")
-    members = [member for member in form.members if tags.short_name(member.label) == name]
-    members = members or [member for member in form.members if tags.kind_of(data) in member.kinds]
+    members = form.named(tag_of(data)) or [m for m in form.members if tags.kind_of(data) in m.kinds]
     # Only a hook leaves a choice.
     return next((m for m in members if len(members) == 1 or m.resembles(data)), None)

@@ -13,10 +13,10 @@ argument whole and under its name. Beside that are the defaults that the call le
 
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
-from typing import Any
+from typing import Any, get_args
 
 import attrs
 import typing_extensions
@@ -37,10 +37,12 @@ from .tags import CONTENT, TAG, bare, envelope, parse, tag_of, tagged, to_json, 
 from .twins import Twin
 from .untyped import PLAIN
 
+#: Arguments, or their data, under their stored keys.
+_Keyed = dict[str, Any]
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+_VARIADIC: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 _UNPACK = (typing.Unpack, typing_extensions.Unpack)
 _PARAM_SPEC = (typing.ParamSpecArgs, typing.ParamSpecKwargs)
 _CALL_TAG = re.compile(tags.CALL + r"([0-9]{1,9}(?: [0-9]{1,9})*)")
@@ -57,11 +59,10 @@ _LEFT_OUT = object()
 class _Storage:
     """How one parameter's arguments and its default are stored."""
 
-    def __init__(self, form: Form, limit: int, default: Any, anything: Form) -> None:
-        self.shape = Shape(form, limit)
-        self.default = default
+    def __init__(self, form: Form, default: Any, compiler: Compiler) -> None:
+        self.shape, self.default = Shape(form, compiler.limit), default
         #: Nothing makes a default fit its annotation, as ``count: int = None`` shows.
-        self.default_shape = Shape(Unchecked(form, anything), limit)
+        self.default_shape = Shape(Unchecked(form, compiler.described), compiler.limit)
 
     @cached_property
     def default_data(self) -> Any:
@@ -95,17 +96,11 @@ class Signature:
     """Stores the arguments and the result of one function."""
 
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        compiler: Compiler,
-        limit: int,
-        skip_first: bool,
-        name: str,
-        aliases: Sequence[str],
+        self, compiler: Compiler, fn: Any, skip_first: bool, name: str, aliases: Sequence[str]
     ) -> None:
         #: Its name and its aliases.
         self.names = frozenset({name, *aliases})
-        self._fn, self._name, self._limit = fn, name, limit
+        self._fn, self._name, self._limit = fn, name, compiler.limit
         self._is_wrapped = hasattr(fn, "__wrapped__") or hasattr(fn, "__signature__")
         written, scope = signature_of(fn), function_scope(fn)
         parameters = list(written.parameters.values())
@@ -117,49 +112,35 @@ class Signature:
         self._named: dict[str, _Storage] = {}
         self._variadic: dict[str, _Storage] = {}
         self._unpacked: TypedKeys | None = None
-        for parameter in parameters:
-            self._add(parameter, compiler, scope)
-        result, _ = self._form("the result", written.return_annotation, compiler, scope)
-        self.result = Shape(result, limit, f"the result of {name}", is_ours=True)
+        for p in parameters:
+            form = self._form(f"parameter {p.name!r}", p.annotation, compiler, scope)
+            group = self._variadic if p.kind in _VARIADIC else self._named
+            group[_VARIADIC.get(p.kind, p.name)] = _Storage(form, p.default, compiler)
+        keywords: dict[str, Form] = self._unpacked.forms if self._unpacked else {}
+        self._named |= {key: _Storage(f, Parameter.empty, compiler) for key, f in keywords.items()}
+        result = self._form("the result", written.return_annotation, compiler, scope)
+        self.result = Shape(result, self._limit, f"the result of {name}", is_ours=True)
         self._optional = [key for key, p in self._named.items() if p.default is not Parameter.empty]
         # The usual call passes every positional parameter by position, and nothing else.
         needs_keyword = self._named.keys() - {*self._positional, *self._optional}
         is_simple = not (needs_keyword or self._unpacked or self._is_wrapped)
         self._usual = self._positional if is_simple else None
-        self._usual_count = -1 if self._usual is None else len(self._usual)
 
-    def _form(
-        self, what: str, annotation: Any, compiler: Compiler, scope: Scope
-    ) -> tuple[Form, bool]:
-        """The form of an annotation or, with True, of what it unpacks."""
+    def _form(self, what: str, annotation: Any, compiler: Compiler, scope: Scope) -> Form:
+        """The form of an annotation or, if it unpacks a TypedDict, that of any other keyword."""
         try:
             hint = annotation if annotation is Parameter.empty else resolve(annotation, scope)
             if hint is Parameter.empty or isinstance(hint, _PARAM_SPEC):
-                return PLAIN, False
-            unpacks = typing.get_origin(hint) in _UNPACK
-            form = compiler.form(typing.get_args(hint)[0] if unpacks else hint, scope)
-            if unpacks and not isinstance(actual(form), TypedKeys):
+                return PLAIN
+            if typing.get_origin(hint) not in _UNPACK:
+                return compiler.form(hint, scope)
+            if not isinstance(keys := actual(compiler.form(get_args(hint)[0], scope)), TypedKeys):
                 raise Unstorable("only a TypedDict can be unpacked")
-            return form, unpacks
         except Unstorable as error:
-            raise SerializationError(
-                f"can't store {what} of {self._name}, annotated {show(annotation)}: {error}"
-            ) from None
-
-    def _add(self, parameter: Parameter, compiler: Compiler, scope: Scope) -> None:
-        def made(form: Form) -> _Storage:
-            return _Storage(form, self._limit, parameter.default, compiler.described)
-
-        what = f"parameter {parameter.name!r}"
-        form, unpacks = self._form(what, parameter.annotation, compiler, scope)
-        if unpacks and isinstance(keys := actual(form), TypedKeys):
-            self._unpacked = keys
-            self._named |= {key: made(field.form) for key, field in keys.fields.items()}
-            form = keys.extra or PLAIN
-        if parameter.kind in _VARIADIC:
-            self._variadic[_VARIADIC[parameter.kind]] = made(form)
-        else:
-            self._named[parameter.name] = made(form)
+            problem = f"can't store {what} of {self._name}, annotated {show(annotation)}: {error}"
+            raise SerializationError(problem) from None
+        self._unpacked = keys
+        return keys.extra or PLAIN
 
     def describe(self) -> list[tuple[str, bool, bytes]]:
         """Each parameter's name, whether it is required, and its `Expectation`."""
@@ -194,14 +175,10 @@ class Signature:
     def _parameter(self, key: str, call: Mapping[str, Any]) -> _Storage:
         """The parameter that takes one of a bound call's keys."""
         if is_position(key):
-            if int(key) < len(self._positional):
-                return self._named[self._positional[int(key)]]
-            return self._variadic["*"]
-        if key not in self._named or (
-            key in self._positional and str(self._positional.index(key)) in call
-        ):
-            return self._variadic["**"]
-        return self._named[key]
+            is_named = int(key) < len(self._positional)
+            return self._named[self._positional[int(key)]] if is_named else self._variadic["*"]
+        is_shadowed = key in self._positional and str(self._positional.index(key)) in call
+        return self._named[key] if key in self._named and not is_shadowed else self._variadic["**"]
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """The arguments as one JSON object, without the defaults that were left out.
@@ -238,9 +215,7 @@ class Signature:
         tag = call_tag(data, len(args), kwargs)
         return self._input(tag, data, walk.write(data), {})
 
-    def _input(
-        self, tag: str, given: dict[str, Any], content: bytes, kept: dict[str, Any]
-    ) -> bytes:
+    def _input(self, tag: str, given: Collection[str], content: bytes, kept: _Keyed) -> bytes:
         defaults = {k: self._named[k].default_data for k in self._optional if k not in given}
         whole = {TAG: tag, CONTENT: Raw(content), tags.DEFAULTS: defaults | kept}
         if not self._outline.is_same({}):
@@ -253,6 +228,14 @@ class Signature:
     def _outline(self) -> Outline:
         return Outline({name: p.shape.form for name, p in (self._named | self._variadic).items()})
 
+    @cached_property
+    def _frame(self) -> list[bytes]:
+        """What today's code puts before and after the usual input, if loading is all its check."""
+        shapes = [parameter.shape for parameter in self._named.values()]
+        if self._usual is None or any(s.verify or s.has_hooks for s in shapes):
+            return []
+        return self._input(call_tag((), len(self._usual), ()), self._usual, b"\0", {}).split(b"\0")
+
     def _renames(self) -> Renames:
         unpacked = renames_of(self._unpacked.declared_by) if self._unpacked else {}
         return {**unpacked, **renames_of(self._fn)}
@@ -264,7 +247,7 @@ class Signature:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], twin: Twin | None
     ) -> tuple[dict[str, Any], Walk, str | None]:
         """The data, its walk, and the key of the argument that is as the twin is."""
-        if is_usual := not kwargs and len(args) == self._usual_count:
+        if is_usual := not kwargs and self._usual is not None and len(args) == len(self._usual):
             data = dict(zip(self._positional, args))  # noqa: B905
         else:
             check_keywords(kwargs)
@@ -275,7 +258,7 @@ class Signature:
         walk, twinned = Walk(self._limit), None
         for key, value in data.items():
             shape = (self._named[key] if is_usual else self._parameter(key, data)).shape
-            if twin is not None and twin.form is shape.form and twin.same(value, twin.value):
+            if twin is not None and twin.stands_for(shape.form, value):
                 data[key], twinned, twin = Raw(twin.data), key, None
                 continue
             try:
@@ -318,9 +301,7 @@ class Signature:
         args, kwargs = [], dict(call.given)
         for index, name in enumerate(self._positional):
             # In an input, the only positions are those of ``*args``, wherever those began.
-            is_shadowed = (
-                "**" in self._variadic and name in kwargs and name in self._positional_only
-            )
+            is_shadowed = "**" in self._variadic and name in self._positional_only & kwargs.keys()
             if str(index) in kwargs and (is_shadowed or not call.is_input):
                 args.append(kwargs.pop(str(index)))
             elif name in kwargs or name in self._optional or name in call.defaults:
@@ -390,9 +371,8 @@ class Signature:
     def _items(self, call: _StoredCall) -> dict[str, tuple[Shape, Any]]:
         """What must be passed: the arguments, and each stored default that isn't today's."""
         self._refuse_unknown(call, self._unnamed(call.defaults))
-        items = {
-            key: (self._parameter(key, call.given).shape, item) for key, item in call.given.items()
-        }
+        given = call.given
+        items = {key: (self._parameter(key, given).shape, item) for key, item in given.items()}
         for key, item in call.defaults.items():
             parameter = self._named[key]
             is_todays = key in self._optional and tags.same_json(item, parameter.default_data)
@@ -426,20 +406,27 @@ class Signature:
 
     def _decode(self, stored: Any) -> Arguments:
         if type(stored) is dict and tuple(stored) == self._usual:
-            args, context = [], Reading(is_ours=True)
-            for key, item in stored.items():
-                args.append(self._load(key, self._named[key].shape, item, context))
-            return args, {}
+            return self._load_usual(stored, Reading(is_ours=True)), {}
         call = self._read(stored)
         context, items = call.reading(), self._items(call)
         values = {key: self._load(key, *each, context, call) for key, each in items.items()}
         return self._arguments(call, values)
+
+    def _load_usual(self, given: _Keyed, context: Reading) -> list[Any]:
+        return [self._load(key, self._named[key].shape, given[key], context) for key in given]
 
     def decode_completed(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any], bytes | None]:
         """The arguments and, if today's code had a say in them, an input that settles that.
 
         Whoever needs the same arguments again must keep those bytes, and decode them instead.
         """
+        if (frame := self._frame) and data.startswith(frame[0]) and data.endswith(frame[1]):
+            given, context = parse(data[len(frame[0]) : -len(frame[1])]), Reading(True, True)
+            is_usual = type(given) is dict and tuple(given) == self._usual
+            if is_usual and _AS_SENT.encode() not in data:
+                args = self._load_usual(given, context)
+                if not context.incomplete:
+                    return args, {}, None
         call = self._read(parse(data))
         values, changes = {}, {}
         for key, (shape, item) in self._items(call).items():
@@ -519,9 +506,7 @@ def call_tag(keys: Iterable[str], count: int, keywords: Iterable[str]) -> str:
 
 
 def _is_input(stored: Any) -> bool:
-    return (
-        tag_of(stored) is not None and CONTENT in stored and type(stored.get(tags.DEFAULTS)) is dict
-    )
+    return bool(tag_of(stored)) and CONTENT in stored and type(stored.get(tags.DEFAULTS)) is dict
 
 
 def as_written(arguments: bytes) -> bytes:

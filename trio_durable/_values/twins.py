@@ -5,6 +5,7 @@ shares the immutable parts. While every part of the value is still the very one 
 the value has the same bytes as before, and the twin is what those bytes decode to.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -33,19 +34,20 @@ def same(value, twin):
 
 @attrs.define
 class Twin:
-    form: Form
+    _form: Form
+    _same: Callable[[Any, Any], bool]
     data: bytes
     value: Any
-    same: Callable[[Any, Any], bool]
+
+    def stands_for(self, form: Form, value: Any) -> bool:
+        return form is self._form and self._same(value, self.value)
 
 
 def twinning(form: Form) -> Twinning | None:
     """None if the form's values hold nothing, or could hold something that a twin can't follow."""
-    try:
-        found = _twinning(form, {})
-    except LookupError:
-        return None
-    return None if found is _SHARED else found
+    with contextlib.suppress(LookupError):
+        return None if (found := _twinning(form, {})) is _SHARED else found
+    return None
 
 
 def _twinning(form: Form, known: dict[Form, Twinning | None]) -> Twinning:

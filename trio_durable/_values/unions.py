@@ -75,6 +75,10 @@ class Union(Form):
     def resembles(self, data: Any) -> bool:
         return tag_of(data) is not None or bool(self._by_kind[type(data)])
 
+    def named(self, tag: str | None) -> list[Form]:
+        name = tags.short_name(tag or "")
+        return [member for member in self.members if tags.short_name(member.label) == name]
+
     def inline(self) -> Collection[type]:
         """The members that come first for their class and their data, and so need no tag."""
         own = (member for member in self.members if isinstance(member, Verbatim))
@@ -150,9 +154,7 @@ class Union(Form):
         elif tag == tags.SECRET:
             if not (members := [member for member in self.members if member.is_secret]):
                 return self.load_other(data)
-        elif members := [
-            m for m in self.members if tags.short_name(m.label) == tags.short_name(tag)
-        ]:
+        elif members := self.named(tag):
             data = tags.unnamed(data)
         elif not (members := [m for m in self._by_kind[dict] if not isinstance(m, Record)]):
             raise Mismatch(f"expected {self.label}, got a value of class {brief(tag)}")

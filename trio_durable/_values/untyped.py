@@ -65,7 +65,7 @@ PLAIN = Plain()
 
 
 class _AnyEntries(Entries):
-    def can_quote_keys(self, kinds: set[type]) -> bool:
+    def quotes_keys(self, kinds: set[type]) -> bool:
         return str not in kinds
 
 
@@ -304,9 +304,8 @@ def find_class(name: ClassName, root: type, script: str) -> type | None:
     if (found := _look_up(name)) is not None:
         return found if issubclass(found, root) else None
     module, qualname = name
-    namesakes = [
-        c for c in family_of(root) if c.__qualname__ == qualname and LINEAGE not in vars(c)
-    ]
+    named = (cls for cls in family_of(root) if cls.__qualname__ == qualname)
+    namesakes = [cls for cls in named if LINEAGE not in vars(cls)]
     if exact := [cls for cls in namesakes if cls.__module__ == module]:
         stored, newest = [ref() for ref in _last_stored.get(name, ())] or (None, None)
         # Prefer the class that was raised, unless a replay has defined it afresh since.
