@@ -602,3 +602,43 @@ def test_a_parameter_that_is_added_before_star_args_takes_none_of_them():
 def test_a_declaration_that_cannot_be_meant_is_refused(target, names, message):
     with pytest.raises(TypeError, match=message):
         durable.renamed(**names)(target)
+
+
+FETCHING = """
+@dataclasses.dataclass
+class Scan:
+    pages: list[TYPE]
+
+@durable.function
+async def fetch() -> Scan:
+    return Scan([b"hi"])
+
+@durable.function
+async def flow(ctx: durable.Context) -> str:
+    scan = await SOURCE
+    await ctx.promise("go", None)
+    return repr(scan.pages)
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["ctx.run(fetch)", "ctx.rpc(fetch)", "ctx.promise('scan', Scan)", "ctx.receive('scan', Scan)"],
+)
+async def test_recorded_bytes_block_rather_than_be_read_as_text(world, source):
+    def engine_for(type):
+        app = deploy(FETCHING.replace("SOURCE", source).replace("TYPE", type))
+        return world.engine([app.flow, app.fetch], linger=0)
+
+    async with engine_for("bytes") as engine:
+        await engine.start("x", "flow")
+        await engine.resolve("x", "scan", {"pages": ["aGk="]})
+        await engine.send("x", "scan", {"pages": ["aGk="]})
+        await trio.sleep(1)
+    async with engine_for("str") as engine:
+        await engine.resolve("x", "go", None)
+        with pytest.raises(Blocked, match=r"Scan\.pages\[0\] was declared as bytes, and would now"):
+            await (await engine.get("x")).result()
+    async with engine_for("bytes | None") as engine:
+        await engine.resume("x")
+        assert await (await engine.get("x")).result() == "[b'hi']"

@@ -1,5 +1,6 @@
 """A result that is passed on unchanged isn't converted again, and nobody can tell."""
 
+import contextlib
 import dataclasses
 import datetime as dt
 from decimal import Decimal
@@ -115,6 +116,8 @@ def test_any_change_before_the_call_is_noticed(result, change):
     before = outcome(None)
     exec(change)
     assert twin is not None and outcome(twin) == outcome(None) != before
+    with contextlib.suppress(SerializationError):
+        assert signature.result.encode(value, twin) != twin.data
 
 
 @pytest.mark.parametrize(
