@@ -55,6 +55,17 @@ def soon_in_asyncio(loop: asyncio.AbstractEventLoop, action: Callable[[], object
         loop.call_soon_threadsafe(action)
 
 
+def new_event() -> trio.Event | asyncio.Event:
+    """An event that the calling task can wait for, and that trio's thread may set."""
+    return trio.Event() if in_trio_task() else asyncio.Event()
+
+
+async def checkpoint_if_cancelled() -> None:
+    """Trio's, and nothing in an asyncio task, which would have been told by now."""
+    if in_trio_task():
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+
 class _TrioCall(Generic[T]):
     """One call, as a task of a trio run, with the caller's context variables.
 
@@ -153,10 +164,16 @@ class Portable:
 
     # Set when a method of a `portable` class returns this object.
     _token: TrioToken | None = None
+    # Whether its work waits only through `new_event` and `call_in_trio`. The asyncio tasks of a
+    # guest's host then do it themselves, as each waking of an idle guest takes a second thread.
+    _works_on_host = False
 
     def _in_trio(self, call: Callable[[], Coroutine[Any, Any, T]]) -> Coroutine[Any, Any, T]:
         """What to await in place of ``call()``."""
         if self._token is None or in_trio_task():
+            return call()
+        on_host = self._works_on_host and in_trio_run() and current_trio_token() is self._token
+        if on_host and around_outside_call.get() is contextlib.nullcontext:
             return call()
         return call_in_trio(self._token, call)
 

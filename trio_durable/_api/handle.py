@@ -15,7 +15,7 @@ from .._errors import Blocked, ExecutionCancelled, NotFound
 from .._inspect import views
 from .._inspect.history import History
 from .._lazy import Lazy
-from .._portal import portable
+from .._portal import call_in_trio, portable
 from .._records import keys
 from .._records.execution import Execution, Status
 from .._records.items import Signal
@@ -109,7 +109,7 @@ class Handle(Generic[T_co]):
         """Wait for its end. The watch must be older than any look at the store."""
         batcher, watch.end_of = self._batcher, self._serial
         if look_first and not batcher.store.local:
-            await self._wait_while_it_runs_here(watch)
+            await call_in_trio(batcher.token, lambda: self._wait_while_it_runs_here(watch))
         outcome = watch.finishes.get(self._serial)
         if outcome is None and look_first:
             outcome = await batcher.peek(self._outcome)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import msgspec
@@ -15,11 +16,13 @@ from .._functions.function import Definition
 from .._functions.registry import Registry
 from .._inspect.inspector import current_trace
 from .._lazy import Lazy
+from .._portal import call_in_trio, checkpoint_if_cancelled
 from .._records.execution import ANY_VERSION, Execution, Mail, Route, draft, new_token
 from .._records.indexes import check_tags
 from .._stores.interface import Reader, Transaction
 from .._transitions import queries, reuse
 from .._values import Codec, plain
+from .._worker.worker import Worker
 from .._workflow.calls import DEFAULT_TARGET
 from ..scheduling._policy import DEFAULT_PRIORITY, check_priority
 from .handle import Handle, result_of
@@ -158,6 +161,7 @@ class Start(Lazy[T_co]):
     Options apply only if the execution is new, but for `with_message` and `reuse`.
     """
 
+    _works_on_host = True
     _options = StartOptions()
     _messages: tuple[reuse.Message, ...] = ()
 
@@ -215,7 +219,7 @@ class Start(Lazy[T_co]):
         return self
 
     async def _perform(self) -> Any:
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await checkpoint_if_cancelled()
         runtime, decode = self._runtime, self._call.decode
         runtime.batcher.check_open()
         if not self._wait:
@@ -232,16 +236,29 @@ class Start(Lazy[T_co]):
         now, trace = batcher.store.now(), current_trace()
         new = self._options.draft(self._id, call, now, trace, self._context)
         is_plain = not (self._options.reuse or self._options.delay or self._messages)
-        # Only a local store can be asked whether the id is free without a wait.
-        if worker is not None and batcher.store.local and is_plain:
-            if (taken := batcher.read_here(self._holder)) is not None:
-                await trio.lowlevel.checkpoint()
+        # To ask a server whether the id is free takes a round trip. That pays if it saves a whole
+        # commit, for a caller who waits for the end.
+        if (
+            worker is not None
+            and is_plain
+            and (
+                batcher.store.local or (self._wait and batcher.idle and worker.may_start_here(new))
+            )
+        ):
+            if (taken := await self._look(worker)) is not None:
+                await call_in_trio(batcher.token, trio.lowlevel.checkpoint)
                 call.check_repeat(*taken)
                 return taken[0].serial, False
             first_write = worker.start_here(new, call.arguments)
             if first_write is not None and (serial := await batcher.wait_for(first_write)):
                 return serial, True
         return await self._queue(new)
+
+    async def _look(self, worker: Worker) -> tuple[Execution, bytes] | None:
+        if worker.batcher.store.local:
+            return worker.batcher.read_here(self._holder)
+        with worker.slots.expecting():
+            return await worker.batcher.peek(self._holder)
 
     def _holder(self, reader: Reader) -> tuple[Execution, bytes] | None:
         taken = reader.execution(self._id)
@@ -255,11 +272,6 @@ class Start(Lazy[T_co]):
         served = new.route in runtime.options.routes
         if not served and worker is not None:
             worker.reporter.started(new)
-        slots = worker.slots if worker and served and not self._options.delay else None
-        if slots is not None:
-            slots.arriving += 1
-        try:
+        is_due = served and not self._options.delay
+        with worker.slots.expecting() if worker and is_due else nullcontext():
             return await runtime.batcher.write(start, new.id)
-        finally:
-            if slots is not None:
-                slots.arriving -= 1

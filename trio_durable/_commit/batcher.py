@@ -11,6 +11,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
@@ -18,7 +19,7 @@ import trio
 
 from .._backoff import Backoff
 from .._errors import DurableError, StoreError
-from .._portal import caller_from_threads
+from .._portal import call_in_trio, caller_from_threads, checkpoint_if_cancelled, new_event
 from .._stores.interface import (
     TIMEOUT_SECONDS,
     WORK,
@@ -60,12 +61,12 @@ class Contributor(Protocol):
 
 
 class Reply:
-    """An answer that one task waits for. The first to be given counts."""
+    """An answer that the task which makes it waits for. The first to be given counts."""
 
     __slots__ = ("_given", "value")
 
     def __init__(self) -> None:
-        self._given = trio.Event()
+        self._given = new_event()
         self.value: Any = None
 
     def give(self, value: object) -> None:
@@ -109,7 +110,7 @@ class _Flight:
 
 
 class Batcher:
-    """Reads and writes for the tasks of one trio run."""
+    """Reads and writes for the tasks of one trio run. Its host's may `write` and `peek` too."""
 
     def __init__(self, writer: Writer, on_bug: Callable[[BaseException], None]) -> None:
         self.writer = writer
@@ -149,7 +150,7 @@ class Batcher:
         """Put an operation in the next commit. If cancelled, it is done whole or not at all."""
         began, backoff = monotonic(), None
         while True:
-            await trio.lowlevel.checkpoint_if_cancelled()
+            await checkpoint_if_cancelled()
             self.check_open()
             reply = Reply()
             self._unsent[reply] = operation, id
@@ -165,7 +166,7 @@ class Batcher:
             finally:
                 self._unsent.pop(reply, None)
             backoff = backoff or Backoff(0.02, 0.5)
-            await trio.sleep(backoff.next())
+            await call_in_trio(self.token, partial(trio.sleep, backoff.next()))
 
     async def wait_for(self, reply: Reply) -> Any:
         """Wait for what a write will decide, and raise it if it is an exception."""
@@ -188,6 +189,8 @@ class Batcher:
 
     async def peek(self, query: Callable[[Reader], T]) -> T:
         """Run a query of a few records."""
+        if not trio.lowlevel.in_trio_task():
+            return await call_in_trio(self.token, lambda: self.peek(query))
         if not self.store.local:
             return await self.read(query)
         await trio.lowlevel.checkpoint()
@@ -227,6 +230,11 @@ class Batcher:
             await self.writer.call(lambda: self.store.unregister(worker), trio.CapacityLimiter(1))
 
     # Batches.
+
+    @property
+    def idle(self) -> bool:
+        """Whether a write now would have a commit to itself."""
+        return self._flight is None and not self._wanted
 
     def wake(self) -> None:
         """There is something for the next batch."""

@@ -1,5 +1,6 @@
 """Callers that wait for news of an execution."""
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
@@ -7,6 +8,7 @@ from itertools import islice
 import trio
 
 from .._errors import StoreError
+from .._portal import new_event
 from .._records.execution import FINAL, Execution, Status
 from .._records.requests import Finish
 from .._stores.interface import Reader, topic_of
@@ -22,7 +24,7 @@ _Query = Callable[[Reader], _Found]
 class Watch:
     """Enter it before reading the store, so that no news falls between the read and the wait."""
 
-    __slots__ = ("_news", "_topic", "_watches", "end_of", "error", "finishes", "id")
+    __slots__ = ("_event", "_has_news", "_topic", "_watches", "end_of", "error", "finishes", "id")
 
     def __init__(self, watches: "Watches", id: str) -> None:
         self.id = id
@@ -35,7 +37,8 @@ class Watch:
         self.end_of: bytes | None = None
         self._watches = watches
         self._topic = topic_of(id)
-        self._news = trio.Event()
+        self._has_news = False
+        self._event: trio.Event | asyncio.Event | None = None
 
     def __enter__(self) -> "Watch":
         self._watches.by_topic.setdefault(self._topic, {})[self] = None
@@ -49,12 +52,17 @@ class Watch:
 
     async def wait(self) -> None:
         """Return once there may be news since the last wait."""
-        await self._news.wait()
-        self._news = trio.Event()
+        self._event = new_event()
+        if self._has_news:
+            self._event.set()
+        await self._event.wait()
+        self._has_news = False
 
     def wake(self) -> None:
         """There may be news."""
-        self._news.set()
+        self._has_news = True
+        if self._event is not None:
+            self._event.set()
 
 
 class Watches:

@@ -140,10 +140,10 @@ class Appends:
         return {claim.execution.priority for claim in sent}
 
     def _may_resend(self, request: Append, error: StoreError) -> bool:
-        if isinstance(error, Busy):
-            return True
-        if not self._retrying or request.create is not None:  # Its caller is told instead.
+        if request.create is not None:  # Its caller is told instead.
             return False
+        if isinstance(error, Busy) or not self._retrying:
+            return isinstance(error, Busy)
         # Only entries move the position, by which the store tells a repeat.
         return bool(request.entries) or not isinstance(error, CommitInDoubt)
 

@@ -1,8 +1,9 @@
 """Room in a worker: slots for runs at work, a while in memory for idle ones, and quarantine."""
 
+import contextlib
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from operator import itemgetter
 from typing import Protocol
@@ -53,6 +54,15 @@ class Slots:
     def uncontested(self) -> bool:
         """Whether one may be taken without asking who else waits."""
         return self.free > 0 and not self.wanted
+
+    @contextlib.contextmanager
+    def expecting(self) -> Iterator[None]:
+        """Around a start that may join the store's queue."""
+        self.arriving += 1
+        try:
+            yield
+        finally:
+            self.arriving -= 1
 
     def take(self, holder: SlotUser, now: float) -> bool:
         """Give an idle claim a slot, or else queue it. It keeps its place if it asks again."""

@@ -86,17 +86,22 @@ class Worker:
 
     # Taking executions on.
 
-    def start_here(self, draft: Execution, arguments: bytes) -> Reply | None:
-        """Run a new execution at once if it would be next anyway, which saves it a commit.
-
-        The reply is `Claim.first_write`. If that is None, the id may be taken.
-        """
-        if not (
+    def may_start_here(self, draft: Execution) -> bool:
+        """Whether a new execution would be next anyway, and be this worker's fair share."""
+        return (
             self.slots.uncontested
             and self.options.routes.get(draft.route) == draft.version
             and self.quarantine.calm
-            and not (self._draining or self.sweeper.has_peers or draft.id in self.claims)
-        ):
+            and not (self.sweeper.has_peers and self.slots.holders)
+            and not (self._draining or draft.id in self.claims)
+        )
+
+    def start_here(self, draft: Execution, arguments: bytes) -> Reply | None:
+        """Run a new execution at once if it may, which saves it a commit.
+
+        The reply is `Claim.first_write`. If that is None, the id may be taken.
+        """
+        if not self.may_start_here(draft):
             return None
         execution = replace(draft, status=Status.RUNNING, owner=self.name, epoch=1)
         claim = self._take_on(execution, None, None)
@@ -397,6 +402,7 @@ class Claim:
         if run is None:
             return
         if self.first_write is not None:
+            self.execution.serial = ack.serial
             self.first_write.give(ack.serial)
             self.first_write = None
         if self._telemetry is not None:
@@ -453,7 +459,8 @@ class Claim:
 
     def refused(self, error: Exception) -> None:
         """The append won't be stored, so the execution is lost to this claim."""
-        if isinstance(error, StoreError):
+        # A new execution that met a lock is simply started the usual way.
+        if isinstance(error, StoreError) and (self.execution.serial or not isinstance(error, Busy)):
             if self.first_write is not None:
                 self.first_write.give(error)
             self._worker.reporter.held_up(self.execution, error)
