@@ -39,12 +39,16 @@ def running_asyncio_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def soon_in_trio(token: TrioToken, action: Callable[[], object]) -> None:
-    """Have a trio run call ``action``, from any thread. A guest on this thread does so at once."""
-    if in_trio_run() and current_trio_token() is token:
-        action()
-    else:
-        token.run_sync_soon(action)
+def _is_this_run(token: TrioToken) -> bool:
+    return in_trio_run() and current_trio_token() is token
+
+
+def _soon_in_trio(token: TrioToken, action: Callable[[], object]) -> bool:
+    """Have a trio run call ``action``, unless it has ended. On its own thread, that is at once."""
+    with contextlib.suppress(trio.RunFinishedError):
+        action() if _is_this_run(token) else token.run_sync_soon(action)
+        return True
+    return False
 
 
 def soon_in_asyncio(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
@@ -66,50 +70,37 @@ async def checkpoint_if_cancelled() -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
 
 
-class _TrioCall(Generic[T]):
-    """One call, as a task of a trio run, with the caller's context variables.
+def _start_in_trio(
+    token: TrioToken,
+    call: Callable[[], Awaitable[T]],
+    deliver: Callable[[outcome.Outcome[T]], None],
+) -> Callable[[], object]:
+    """Make a call in a task of a trio run, with this context, and give what cancels it.
 
     ``deliver`` is called exactly once, on either thread, even if the run has ended.
     """
+    context, scope = contextvars.copy_context(), trio.CancelScope()
 
-    def __init__(
-        self,
-        token: TrioToken,
-        call: Callable[[], Awaitable[T]],
-        deliver: Callable[[outcome.Outcome[T]], None],
-    ) -> None:
-        self._token = token
-        self._call = call
-        self._deliver = deliver
-        self._context = contextvars.copy_context()
-        self._scope = trio.CancelScope()
-        try:
-            soon_in_trio(token, self._spawn)
-        except trio.RunFinishedError:
-            self._refuse()
-
-    def cancel(self) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            soon_in_trio(self._token, self._scope.cancel)
-
-    def _spawn(self) -> None:
-        try:
-            trio.lowlevel.spawn_system_task(self._run, context=self._context)
-        except RuntimeError:  # The run is ending, and takes no more tasks.
-            self._refuse()
-
-    async def _run(self) -> None:
-        with self._scope, around_outside_call.get()():
-            result = await outcome.acapture(self._call)
-        # Either the run is ending, or the caller gave up and will ignore the answer.
-        if isinstance(result, outcome.Error) and isinstance(result.error, trio.Cancelled):
-            self._refuse()
-        else:
-            self._deliver(result)
-
-    def _refuse(self) -> None:
+    def refuse() -> None:
         closed = trio.ClosedResourceError("this engine is closed; use it inside its block")
-        self._deliver(outcome.Error(closed))
+        deliver(outcome.Error(closed))
+
+    async def run() -> None:
+        with scope, around_outside_call.get()():
+            result = await outcome.acapture(call)
+        # If so, either the run is ending, or the caller gave up and will ignore the answer.
+        cancelled = isinstance(result, outcome.Error) and isinstance(result.error, trio.Cancelled)
+        refuse() if cancelled else deliver(result)
+
+    def spawn() -> None:
+        try:
+            trio.lowlevel.spawn_system_task(run, context=context)
+        except RuntimeError:  # The run is ending, and takes no more tasks.
+            refuse()
+
+    if not _soon_in_trio(token, spawn):
+        refuse()
+    return functools.partial(_soon_in_trio, token, scope.cancel)
 
 
 async def _wait_through_cancellation(done: asyncio.Event, on_cancel: Callable[[], object]) -> None:
@@ -143,18 +134,18 @@ async def call_in_trio(token: TrioToken, call: Callable[[], Awaitable[T]]) -> T:
         with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
             soon_in_asyncio(loop, done.set)
 
-    await _wait_through_cancellation(done, _TrioCall(token, call, deliver).cancel)
+    await _wait_through_cancellation(done, _start_in_trio(token, call, deliver))
     return results.pop().unwrap()
 
 
 def block_on_trio(token: TrioToken, call: Callable[[], Awaitable[T]]) -> T:
     """Run trio code from another thread, and block until it ends. Ctrl-C cancels it."""
     results: queue.SimpleQueue[outcome.Outcome[T]] = queue.SimpleQueue()
-    running = _TrioCall(token, call, results.put)
+    cancel = _start_in_trio(token, call, results.put)
     try:
         result = results.get()
     except BaseException:
-        running.cancel()
+        cancel()
         raise
     return result.unwrap()
 
@@ -172,7 +163,7 @@ class Portable:
         """What to await in place of ``call()``."""
         if self._token is None or in_trio_task():
             return call()
-        on_host = self._works_on_host and in_trio_run() and current_trio_token() is self._token
+        on_host = self._works_on_host and _is_this_run(self._token)
         if on_host and around_outside_call.get() is contextlib.nullcontext:
             return call()
         return call_in_trio(self._token, call)
@@ -212,25 +203,8 @@ def portable(token_of: Callable[[Any], TrioToken]) -> Callable[[ClassT], ClassT]
 # A trio run for a block of asyncio code.
 
 
-class ApplicationLoop:
-    """The asyncio loop that hosts a trio run. It is made on that loop's thread."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, run_ended: asyncio.Event) -> None:
-        self.loop = loop
-        self.thread = threading.get_ident()
-        self._run_ended = run_ended
-        self._bystander: asyncio.Task[Any] | None = None
-
-    def bystander(self) -> asyncio.Task[Any]:
-        """On the loop's thread: an idle task, which only one who cancels every task will cancel."""
-        if self._bystander is None or self._bystander.cancelling():
-            waiting = self._run_ended.wait()
-            self._bystander = asyncio.Task(waiting, loop=self.loop, name="trio-durable engine")
-        return self._bystander
-
-
 # Set in a trio run that `hosted` started, whose asyncio steps then run on the application's loop.
-application_loop = RunVar[ApplicationLoop | None]("application_loop", None)
+application_loop = RunVar["HostedRun[Any] | None"]("application_loop", None)
 
 
 def host_loop() -> asyncio.AbstractEventLoop | None:
@@ -255,13 +229,14 @@ def hosted(
 
     As on trio, one that stops by itself cancels the block, and raises its reason.
     """
-    return _HostedRun(opening, clock).open()
+    return HostedRun(opening, clock).open()
 
 
-class _HostedRun(Generic[T]):
+class HostedRun(Generic[T]):
     """Only `_main` runs in trio. The rest is asyncio's."""
 
-    _loop: asyncio.AbstractEventLoop
+    loop: asyncio.AbstractEventLoop
+    _bystander: asyncio.Task[Any] | None = None
 
     def __init__(self, opening: AbstractAsyncContextManager[T], clock: trio.abc.Clock | None):
         self._opening = opening
@@ -279,10 +254,11 @@ class _HostedRun(Generic[T]):
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[T]:
+        """Start the run, and stop it at the end of the block."""
         loop = running_asyncio_loop()
         if loop is None or in_trio_task():
             raise RuntimeError("aio.open_engine needs asyncio; under trio, use durable.open_engine")
-        self._loop, self._application = loop, ApplicationLoop(loop, self._ended)
+        self.loop, self.thread = loop, threading.get_ident()
         # A thread has room for one trio run.
         self._start_on_thread() if in_trio_run() else self._start_as_guest()
         body = asyncio.current_task()
@@ -306,11 +282,18 @@ class _HostedRun(Generic[T]):
             if self._failure is not None:
                 raise self._failure
 
+    def bystander(self) -> asyncio.Task[Any]:
+        """An idle task, which only one who cancels every task will cancel."""
+        if self._bystander is None or self._bystander.cancelling():
+            waiting = self._ended.wait()
+            self._bystander = asyncio.Task(waiting, loop=self.loop, name="trio-durable engine")
+        return self._bystander
+
     def _start_on_thread(self) -> None:
         def run() -> None:
             result = context.run(outcome.capture, lambda: trio.run(self._main, clock=self._clock))
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._on_end, result)
+                self.loop.call_soon_threadsafe(self._on_end, result)
 
         context = contextvars.copy_context()
         threading.Thread(target=run, name="trio-durable engine", daemon=True).start()
@@ -334,8 +317,8 @@ class _HostedRun(Generic[T]):
 
         trio.lowlevel.start_guest_run(
             self._main,
-            run_sync_soon_threadsafe=lambda work: self._loop.call_soon_threadsafe(turn, work),
-            run_sync_soon_not_threadsafe=lambda work: self._loop.call_soon(turn, work),
+            run_sync_soon_threadsafe=lambda work: self.loop.call_soon_threadsafe(turn, work),
+            run_sync_soon_not_threadsafe=lambda work: self.loop.call_soon(turn, work),
             done_callback=self._on_end,
             host_uses_signal_set_wakeup_fd=True,
             clock=self._clock,
@@ -347,24 +330,20 @@ class _HostedRun(Generic[T]):
             signal.signal(signal.SIGINT, on_interrupt)
 
     async def _main(self) -> None:
-        application_loop.set(self._application)
+        application_loop.set(self)
         self._token = current_trio_token()
         if self._stopping:  # `_stop` found no token.
             return
         with self._scope:
             async with self._opening as opened:
-                soon_in_asyncio(self._loop, functools.partial(self._on_open, opened))
+                self._opened.append(opened)
+                soon_in_asyncio(self.loop, self._opened_or_ended.set)
                 await trio.sleep_forever()
 
     def _stop(self) -> None:
         self._stopping = True
         if self._token is not None:
-            with contextlib.suppress(trio.RunFinishedError):
-                soon_in_trio(self._token, self._scope.cancel)
-
-    def _on_open(self, opened: T) -> None:
-        self._opened.append(opened)
-        self._opened_or_ended.set()
+            _soon_in_trio(self._token, self._scope.cancel)
 
     def _on_end(self, result: outcome.Outcome[None]) -> None:
         if isinstance(result, outcome.Error):

@@ -59,7 +59,7 @@ class Stage:
     def wait_for_promise(self, timeout=None):
         call = self.run.recorder.call("0.1", Kind.PROMISE, "go", b"{}", timeout=timeout)
         pending = waits.InputWait(self.run.calls, call, KEY, CODEC.shape(int), CODEC)
-        pending.waiter = self
+        pending.wake = self.wake
         self.advance()
         return pending
 

@@ -161,6 +161,38 @@ async def test_a_thread_that_checks_for_a_cancel_stops_and_frees_its_place(tmp_p
                 await engine.run(id, endless)
 
 
+async def test_a_thread_that_was_told_to_stop_takes_no_other_step(tmp_path, desk):
+    @durable.function
+    def looks() -> str:
+        trio.from_thread.check_cancelled()
+        return threading.current_thread().name
+
+    functions = [queue_up, looks]
+    async with durable.open_engine(tmp_path, functions, dependencies=[desk], threads=1) as engine:
+        await engine.start("first", queue_up, "first")
+        await eventually(lambda: desk.begun)
+        handle = await engine.start("next", looks)
+        await has_queued(engine, "next")
+        await engine.terminate("first")
+        await eventually(lambda: "first" not in claims(engine))
+        assert await handle.status() == "running"  # The abandoned thread still counts.
+        desk.open.set()
+        assert await handle.result() == looks.name
+        await trio.testing.wait_all_threads_completed()
+
+
+async def test_a_step_fails_if_the_system_has_no_thread_for_it(tmp_path, desk, monkeypatch):
+    async def refuse(*args, **options):
+        raise RuntimeError("can't start new thread")
+
+    desk.open.set()
+    async with durable.open_engine(tmp_path, [queue_up], dependencies=[desk], threads=1) as engine:
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
+            patch.setattr(trio.to_thread, "run_sync", refuse)
+            await engine.run("it", queue_up, "a")
+        assert await engine.run("next", queue_up, "b") == "b"
+
+
 async def test_a_thread_that_outlives_the_grace_overlaps_its_rerun(tmp_path, desk):
     for runs in (1, 2):
         async with durable.open_engine(

@@ -99,16 +99,6 @@ class _Waits:
                 end()
 
 
-class _Flight:
-    """The batch that is on its way. Its first operations are those of ``replies``, in order."""
-
-    def __init__(self, batch: Batch, replies: list[Reply]) -> None:
-        self.batch = batch
-        self.replies = replies
-        self.since = monotonic()
-        self.warned = False
-
-
 class Batcher:
     """Reads and writes for the tasks of one trio run. Its host's may `write` and `peek` too."""
 
@@ -126,7 +116,10 @@ class Batcher:
         # Threads of the engine's own, so that it goes on when trio's pool is full.
         self._readers = trio.CapacityLimiter(_READERS)
         self._unsent: OrderedDict[Reply, tuple[Operation, str | None]] = OrderedDict()
-        self._flight: _Flight | None = None
+        self._flight: Batch | None = None
+        # Who waits for its first operations, since when, and whether that wait has been logged.
+        self._replies: list[Reply] = []
+        self._sent_at, self._warned = 0.0, False
         # Whether anyone has something for the next batch.
         self._wanted = False
         self._pump = trio.lowlevel.ParkingLot()
@@ -271,9 +264,10 @@ class Batcher:
         if self.contributor is not None:
             self.contributor.fill(batch)
         if batch.operations or batch.sweep is not None:
-            self._flight = _Flight(batch, [reply for reply, _ in taken])
+            self._flight, self._replies = batch, [reply for reply, _ in taken]
+            self._sent_at, self._warned = monotonic(), False
             if self._given_up:
-                self._fail_flight(self._no_answer(sent=False))
+                self._fail(batch, sent=False)
             else:
                 self.writer.submit(self, batch)
 
@@ -296,28 +290,28 @@ class Batcher:
             self._on_bug(error)  # Trio would take the whole program down.
 
     def _committed(self, batch: Batch, topics: set[int], alone: bool) -> None:
-        if (flight := self._flight) is None or flight.batch is not batch:
+        if self._flight is not batch:
             return
         now = monotonic()
         if not isinstance(batch.results[0] if batch.results else batch.swept, _SILENCE):
             self._writes.answered_at = now
-            if flight.warned:
-                logger.warning("the store answered, after %.0f s", now - flight.since)
+            if self._warned:
+                logger.warning("the store answered, after %.0f s", now - self._sent_at)
         if self.on_commit is not None and batch.operations:
-            self.on_commit(len(batch.operations), now - flight.since)
-        self._land(flight, batch.results, batch.swept)
+            self.on_commit(len(batch.operations), now - self._sent_at)
+        self._land(batch.results, batch.swept)
         if topics:
             # A sweep comes last in its commit, so it has seen the work that the commit made.
             self._hear(topics - {WORK} if alone and batch.swept is not None else topics)
 
-    def _land(self, flight: _Flight, results: Sequence[Any], swept: Any) -> None:
-        self._flight = None
+    def _land(self, results: Sequence[Any], swept: Any) -> None:
+        self._flight, replies, self._replies = None, self._replies, []
         if self._wanted or self._closed:
             self._pump.unpark()
-        for reply, result in zip(flight.replies, results, strict=False):
+        for reply, result in zip(replies, results, strict=False):
             reply.give(result)
         if self.contributor is not None:
-            self.contributor.absorb(results[len(flight.replies) :], swept)
+            self.contributor.absorb(results[len(replies) :], swept)
 
     def _hear(self, topics: set[int]) -> None:
         self.watches.wake(topics)
@@ -332,18 +326,17 @@ class Batcher:
         self._reads.end_overdue()
         if (flight := self._flight) is None:
             return
-        if monotonic() - max(flight.since, self._leaving_since) >= _LEAVING_SECONDS:
+        if monotonic() - max(self._sent_at, self._leaving_since) >= _LEAVING_SECONDS:
             logger.warning("leaving without the store's answer; a worker will recover what is left")
             self._given_up = True
-            self._fail_flight(self._no_answer(sent=True))
-        elif monotonic() - flight.since >= _LONG_WRITE_SECONDS and not flight.warned:
-            flight.warned = True
+            self._fail(flight, sent=True)
+        elif monotonic() - self._sent_at >= _LONG_WRITE_SECONDS and not self._warned:
+            self._warned = True
             logger.warning("a write has waited %d s: %s", _LONG_WRITE_SECONDS, self._likely_cause())
 
-    def _fail_flight(self, error: Exception) -> None:
-        assert self._flight is not None
-        batch = self._flight.batch
-        self._land(self._flight, [error] * len(batch.operations), batch.sweep and error)
+    def _fail(self, batch: Batch, *, sent: bool) -> None:
+        error = self._no_answer(sent=sent)
+        self._land([error] * len(batch.operations), batch.sweep and error)
 
     def _likely_cause(self) -> str:
         if self.store.local:

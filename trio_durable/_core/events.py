@@ -1,9 +1,8 @@
-"""Actions in order of time: the one timer heap, and a run's queue of things to deliver."""
+"""Actions in order of time: the one timer heap."""
 
 import math
 from collections.abc import Callable
 from heapq import heappop, heappush
-from itertools import count
 from typing import Any
 
 # The time of a cancellation's own consequences, which come before anything else.
@@ -19,19 +18,19 @@ Timer = list[Any]
 class TimerHeap:
     """Actions by time and, at one time, in the order that they were added."""
 
-    __slots__ = ("_heap", "_live", "_order", "first_at")
+    __slots__ = ("_added", "_heap", "_live", "first_at")
 
     def __init__(self) -> None:
         # Cancelled timers stay until they reach the top or outnumber the rest. The top one is
         # never cancelled, so `first_at` is always the time of something to do.
         self._heap: list[Timer] = []
-        self._live = 0
-        self._order = count()
+        self._live = self._added = 0
         self.first_at = math.inf
 
     def add(self, at: float, action: Action) -> Timer:
         """Add an action, and give what `cancel` takes."""
-        timer = [at, next(self._order), action]
+        self._added += 1
+        timer = [at, self._added, action]
         heappush(self._heap, timer)
         self._live += 1
         self.first_at = self._heap[0][0]
@@ -60,18 +59,3 @@ class TimerHeap:
             heappop(heap)
         self.first_at = heap[0][0] if heap else math.inf
         return action
-
-
-class EventQueue:
-    """What has happened to a live run, or will. The order of delivery comes from here alone.
-
-    An arrival counts at the time when it was stored, and not when this process heard of it. A timer
-    counts at its deadline, and loses ties. So a promise that was resolved in time beats its
-    timeout, even if no worker was up at either moment.
-    """
-
-    __slots__ = ("arrivals", "timers")
-
-    def __init__(self) -> None:
-        self.arrivals = TimerHeap()
-        self.timers = TimerHeap()

@@ -6,32 +6,28 @@ acts, and that is called only after replay, so a call that was in flight picks u
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+
+import attrs
 
 from .._records.items import Signal
 from .._records.journal import Called, Kind, OutcomeKind, Retried, Settled
-from .events import AT_ONCE, EventQueue, Timer
+from .events import AT_ONCE, Action, Timer, TimerHeap
 from .inbox import Inbox
 from .journal import Journal
-
-
-class Parked(Protocol):
-    """The branch that is parked on a call."""
-
-    def wake(self) -> None:
-        """Put it at the back of the queue for the turn."""
 
 
 class OpenCalls:
     """A run's pending calls, and the parts of the run that they work with."""
 
-    def __init__(
-        self, journal: Journal, events: EventQueue, inbox: Inbox, now: Callable[[], float]
-    ) -> None:
+    def __init__(self, journal: Journal, now: Callable[[], float]) -> None:
         self.journal = journal
-        self.events = events
-        self.inbox = inbox
         self.now = now
+        self.inbox = Inbox()
+        # The event queue, which alone decides the order of delivery. An arrival counts at the time
+        # when it was stored, and not when this process heard of it. A timer counts at its deadline,
+        # and loses ties. So a promise that was resolved in time beats its timeout, even if no
+        # worker was up at either moment.
+        self.arrivals, self.timers = TimerHeap(), TimerHeap()
         # By the position of their `Called` entry, which is how an outcome names its call.
         self.by_position: dict[int, Pending] = {}
         # Those that are new or have been asked to stop. They act between turns, in this order.
@@ -46,14 +42,19 @@ class OpenCalls:
         self.settled: list[tuple[Called, Settled]] | None = None
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Pending:
     """A call that settles once, through the journal. A cancel or timeout only asks it to stop."""
+
+    calls: OpenCalls = attrs.field()
+    call: Called = attrs.field()
 
     deferred = False
     attempt = 1
     # Whether it has work for a worker to do, so that suspending would leave it stuck.
     needs_worker = False
-    waiter: Parked | None = None
+    # Wakes the branch that is parked on it.
+    wake: Action | None = None
     stopping: OutcomeKind | None = None
     outcome: Settled | None = None
     # The value that is queued for delivery.
@@ -61,9 +62,8 @@ class Pending:
     _deadline: Timer | None = None
     _arrival: Timer | None = None
 
-    def __init__(self, calls: OpenCalls, call: Called) -> None:
-        self.calls = calls
-        self.call = call
+    def __attrs_post_init__(self) -> None:
+        calls = self.calls
         # Where its `Called` entry is, and its latest entry of any kind.
         self.position = self.latest = calls.journal.last_call
         calls.by_position[self.position] = self
@@ -95,13 +95,13 @@ class Pending:
             if self._arrival is None:
                 # This class's own `record`, as the call's command was applied the first time.
                 record = partial(Pending.record, self, OutcomeKind.VALUE, kept.data)
-                self._arrival = self.calls.events.arrivals.add(kept.at, record)
+                self._arrival = self.calls.arrivals.add(kept.at, record)
             return
         if self.stopping is not None:
             self.stop(self.stopping)
             return
         if self.call.deadline is not None:
-            self._deadline = self.calls.events.timers.add(self.call.deadline, self.on_deadline)
+            self._deadline = self.calls.timers.add(self.call.deadline, self.on_deadline)
         self.begin()
 
     def begin(self) -> None:
@@ -113,7 +113,7 @@ class Pending:
 
     def arrive(self, at: float, ending: OutcomeKind, data: bytes = b"") -> None:
         """Queue an outcome for delivery, in place of any other."""
-        arrivals = self.calls.events.arrivals
+        arrivals = self.calls.arrivals
         if self._arrival is not None:
             arrivals.cancel(self._arrival)
         self.arrived = data if ending is OutcomeKind.VALUE else None
@@ -146,6 +146,6 @@ class Pending:
         if calls.settled is not None and entry in calls.journal.entries[-1:]:
             calls.settled.append((self.call, entry))
         if self._deadline is not None:
-            calls.events.timers.cancel(self._deadline)
-        if self.waiter is not None:
-            self.waiter.wake()
+            calls.timers.cancel(self._deadline)
+        if self.wake is not None:
+            self.wake()

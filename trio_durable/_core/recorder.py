@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Container
 from typing import NoReturn, TypeVar
 
+import attrs
 from msgspec.structs import replace
 
 from .._errors import LimitExceeded, SerializationError
@@ -53,27 +54,20 @@ class Unwind(BaseException):
     """Leaves the code of a run that is closed to writes. It is never an outcome."""
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Recorder:
     """Only the branch that has the turn calls it. Where code and history differ it blocks the run
     and raises `Unwind`, before anything is recorded, so the history is whole for corrected code.
     """
 
-    def __init__(
-        self,
-        journal: Journal,
-        codec: Codec,
-        now: Callable[[], float],
-        close: Callable[[Block], None],
-        trusted: int,
-    ) -> None:
-        self._journal = journal
-        self._codec = codec
-        self._now = now
-        self._close = close
-        # Before this position, the history stands where the code gives other arguments.
-        self._trusted = trusted
-        self._trusted_values: set[tuple[str, str]] | None = None
-        self._calls = 0
+    _journal: Journal = attrs.field()
+    _codec: Codec = attrs.field()
+    _now: Callable[[], float] = attrs.field()
+    _close: Callable[[Block], None] = attrs.field()
+    # Before this position, the history stands where the code gives other arguments.
+    _trusted: int = attrs.field()
+    _trusted_values: set[tuple[str, str]] | None = None
+    _calls = 0
 
     def call(
         self,

@@ -15,8 +15,7 @@ from .._records import requests
 from .._records.execution import OPEN_CALLS_LISTED, Execution
 from .._records.journal import Entry, Interrupted, Kind, OutcomeKind, Retried, Settled, Started
 from .._values import Codec
-from .events import Action, EventQueue
-from .inbox import Inbox
+from .events import Action, TimerHeap
 from .journal import DEFERRED_ENTRIES, Journal, Recorded
 from .pending import OpenCalls
 from .recorder import Recorder, mismatch
@@ -139,7 +138,7 @@ class Run:
             self.journal, codec, host.now, self.close, execution.mending.trusted
         )
         self.effects = Effects(self.journal, host)
-        self.calls = OpenCalls(self.journal, EventQueue(), Inbox(), host.now)
+        self.calls = OpenCalls(self.journal, host.now)
         # Why the whole execution was cancelled, once that has been delivered.
         self.interrupted: OutcomeKind | None = None
         # While it drains, how it means to leave. From then on how it did: None writes nothing.
@@ -182,7 +181,7 @@ class Run:
             updates, calls.to_update = calls.to_update, {}
             for pending in updates:
                 pending.update()
-        timers, arrivals = calls.events.timers, calls.events.arrivals
+        timers, arrivals = calls.timers, calls.arrivals
         timer_first = timers.first_at < arrivals.first_at and timers.first_at <= calls.now()
         if timer_first:
             calls.inbox.check_before(timers.first_at, calls.now())
@@ -228,7 +227,7 @@ class Run:
         if self.state is RunState.DRAINING and not effects.running and not self._can_suspend():
             self.close(self.exit_reason)
             return
-        timer = calls.events.timers.first_at
+        timer = calls.timers.first_at
         busy = bool(effects.running or effects.waiting)
         if journal.entries and busy and journal.barrier <= journal.writes_taken:
             timer = min(timer, calls.now() + _DEFERRED_SECONDS)
@@ -244,7 +243,7 @@ class Run:
             self._host.wake_at(timer)
         if busy or journal.writes_flushed < journal.writes_taken:
             return
-        if timer == math.inf and not any(each.waiter for each in calls.by_position.values()):
+        if timer == math.inf and not any(each.wake for each in calls.by_position.values()):
             self.block(_DEADLOCK)
         elif self.state is RunState.DRAINING:
             self.suspend()
@@ -268,12 +267,12 @@ class Run:
 
     def set_deadline(self, at: float) -> None:
         """Time the whole execution out then."""
-        self.calls.events.timers.add(at, lambda: self._record_interrupt(OutcomeKind.TIMED_OUT))
+        self.calls.timers.add(at, lambda: self._record_interrupt(OutcomeKind.TIMED_OUT))
 
     def _see_cancel(self, at: float | None) -> None:
         if at is not None and not self._cancel_seen:
             self._cancel_seen = True
-            arrivals = self.calls.events.arrivals
+            arrivals = self.calls.arrivals
             arrivals.add(at, lambda: self._record_interrupt(OutcomeKind.CANCELLED))
 
     def _record_interrupt(self, ending: OutcomeKind) -> None:
@@ -293,7 +292,7 @@ class Run:
         suspending = self.state is RunState.SUSPENDING
         exit_reason = self.exit_reason if self.state is RunState.CLOSED else None
         if suspending:
-            timer = self.calls.events.timers.first_at
+            timer = self.calls.timers.first_at
             exit_reason = requests.Suspend(None if timer == math.inf else timer, self._cancel_seen)
         position, entries, commands = self.journal.take()
         return requests.Append(
@@ -355,7 +354,7 @@ class Run:
 
     def _holds_news(self) -> bool:
         # The store wouldn't wake a suspended execution for what it has handed over already.
-        return self.calls.events.arrivals.first_at != math.inf
+        return self.calls.arrivals.first_at != math.inf
 
     # How it ends.
 
@@ -409,4 +408,5 @@ class Run:
         calls = self.calls
         calls.by_position.clear()
         calls.to_update.clear()
-        calls.events, calls.inbox = EventQueue(), Inbox()
+        calls.inbox.listeners.clear()
+        calls.arrivals = calls.timers = TimerHeap()

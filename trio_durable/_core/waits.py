@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import attrs
+
 from .._errors import LimitExceeded, SerializationError
 from .._records import keys, requests
 from .._records.items import PASSED, Request, Signal, decode_request, decode_whole_mailbox
@@ -12,19 +14,12 @@ from .events import AT_ONCE, Action, Timer
 from .pending import OpenCalls, Pending
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Value(Pending):
     """A call whose outcome is at hand, and which may carry a command."""
 
-    def __init__(
-        self,
-        calls: OpenCalls,
-        call: Called,
-        data: bytes = b"null",
-        command: requests.Command | None = None,
-    ) -> None:
-        super().__init__(calls, call)
-        self._data = data
-        self._command = command
+    _data: bytes = attrs.field(default=b"null")
+    _command: requests.Command | None = attrs.field(default=None)
 
     def begin(self) -> None:
         """Its outcome is due now."""
@@ -61,13 +56,13 @@ class Sleep(Pending):
     def begin(self) -> None:
         """Set the timer."""
         assert self.call.wake_at is not None
-        self._timer = self.calls.events.timers.add(
+        self._timer = self.calls.timers.add(
             self.call.wake_at, lambda: self.record(OutcomeKind.VALUE, b"null")
         )
 
     def stop(self, ending: OutcomeKind) -> None:
         """Drop the timer."""
-        self.calls.events.timers.cancel(self._timer)
+        self.calls.timers.cancel(self._timer)
         super().stop(ending)
 
 
@@ -83,7 +78,7 @@ class Enclosing(Pending):
         if self.outcome is None:
             entry = Settled(self.calls.now(), self.call.id, self.position, ending, data)
             note(entry)
-            self.calls.events.arrivals.cancel(self._arrival)
+            self.calls.arrivals.cancel(self._arrival)
             self.settle(entry)
 
 
@@ -108,19 +103,15 @@ class Deadline(Enclosing):
             self._cancel()
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class InputWait(Pending):
     """A wait for a promise or a message. A value that doesn't fit is set aside, and it waits on."""
 
+    _key: bytes = attrs.field()
+    shape: Shape = attrs.field()
+    _codec: Codec = attrs.field()
     # Whether its timeout has been put off for the input at hand.
     _overdue = False
-
-    def __init__(
-        self, calls: OpenCalls, call: Called, key: bytes, shape: Shape, codec: Codec
-    ) -> None:
-        super().__init__(calls, call)
-        self.shape = shape
-        self._key = key
-        self._codec = codec
 
     def begin(self) -> None:
         """Listen, and tell the store what this code accepts, so that a sender can be refused."""
@@ -137,11 +128,11 @@ class InputWait(Pending):
     def withdraw_offer(self) -> None:
         """What it was offered has gone, so it waits again."""
         if self.stopping is None:
-            self.calls.events.arrivals.cancel(self._arrival)
+            self.calls.arrivals.cancel(self._arrival)
             self._arrival = None
             if self._overdue:
                 self._overdue = False
-                self._deadline = self.calls.events.timers.add(self.call.at, self.on_deadline)
+                self._deadline = self.calls.timers.add(self.call.at, self.on_deadline)
 
     def on_deadline(self) -> None:
         """A timeout of 0 takes what is there, even if the clocks differ by a hair."""
@@ -231,24 +222,15 @@ class Closing(Pending):
         super().record(ending, data)
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class NextRequest(Pending):
     """A wait on the queues of several handlers, for the request that was stored first."""
 
+    _queues: Sequence[bytes] = attrs.field()
+    _check: Callable[[Request], object] = attrs.field()
+    _codec: Codec = attrs.field()
     # The number and queue of the oldest request on offer.
     _oldest: tuple[bytes, bytes] | None = None
-
-    def __init__(
-        self,
-        calls: OpenCalls,
-        call: Called,
-        queues: Sequence[bytes],
-        check: Callable[[Request], object],
-        codec: Codec,
-    ) -> None:
-        super().__init__(calls, call)
-        self._queues = queues
-        self._check = check
-        self._codec = codec
 
     def begin(self) -> None:
         """Listen."""
@@ -395,12 +377,12 @@ class Throttles:
         passed = signal.data == PASSED
         self._index += passed
         action = self.begin if passed else self._accept
-        self._arrival = self._calls.events.arrivals.add(signal.at, action)
+        self._arrival = self._calls.arrivals.add(signal.at, action)
 
     def end(self) -> None:
         """Use up the grants, and leave any queue."""
         calls = self._calls
-        calls.events.arrivals.cancel(self._arrival)
+        calls.arrivals.cancel(self._arrival)
         for request in self._requests:
             calls.inbox.leave(request.key, self)
             calls.journal.command(requests.LeaveLimiter(request.key))

@@ -5,11 +5,12 @@ import contextlib
 import contextvars
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
+import attrs
 import outcome
 import trio
 from typing_extensions import TypeForm
@@ -27,6 +28,7 @@ from .steps import Intercept, Steps, program_was_stopped
 from .threads import ThreadCall
 
 T = TypeVar("T")
+Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 logger = logging.getLogger("trio_durable")
 
@@ -47,12 +49,21 @@ class MissingDependency(BaseException):
     """Leaves a step that can't run on this engine. It is not the step's failure."""
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Attempt:
     """One try of a step, outside the turn. Only ``on_end`` turns it into a journal entry.
 
     Its code runs in a trio task, an asyncio task or a thread, and needs no other. Only a ``def``
     that gives something to await has a thread and a trio task both.
     """
+
+    steps: Steps = attrs.field()
+    fn: Definition = attrs.field()
+    call: Called = attrs.field()
+    number: int = attrs.field()
+    _priority: int = attrs.field()
+    _decode: Callable[[bytes], Arguments] = attrs.field()
+    _on_end: Callable[["Attempt"], None] = attrs.field()
 
     # What came of it. One that hasn't ``started`` called none of the user's code.
     started = False
@@ -74,28 +85,13 @@ class Attempt:
     # doesn't run while any does.
     _flushing: frozenset[trio.Event] = frozenset()
 
-    def __init__(
-        self,
-        steps: Steps,
-        fn: Definition,
-        call: Called,
-        number: int,
-        priority: int,
-        decode: Callable[[bytes], tuple[Any, dict[str, Any]]],
-        on_end: Callable[["Attempt"], None],
-    ) -> None:
-        self.steps = steps
-        self.execution = steps.run.execution
-        self.fn = fn = steps.host.replacements.get(fn, fn)
-        self.call = call
-        self.number = number
-        self._loop = fn.loop or steps.host.loop
+    def __attrs_post_init__(self) -> None:
+        host, self.execution = self.steps.host, self.steps.run.execution
+        self.fn = fn = host.replacements.get(self.fn, self.fn)
+        self._loop = fn.loop or host.loop
         # A `def` wrapper around async code may block, as one that calls `asyncio.run` does. Only
         # one whose step names a loop is known to belong there.
         self._on_loop = fn.on_loop or (fn.loop is not None and is_async(fn.plain))
-        self._priority = priority
-        self._decode = decode
-        self._on_end = on_end
 
     def start(self) -> None:
         """Have it run soon."""
@@ -121,13 +117,11 @@ class Attempt:
             self._thread.abandon()
 
     def _launch(self, context: contextvars.Context) -> None:
-        nursery = self.steps.host.nursery
         if self._on_loop and self._loop == "asyncio":
             self._runner = AsyncioCall(self._perform, self._judge, context)
-        elif self._on_loop:
-            context.run(nursery.start_soon, self._in_trio_task, self._perform)
-        elif is_async(self.fn.plain):
-            context.run(nursery.start_soon, self._in_trio_task, self._call_wrapper)
+        elif self._on_loop or is_async(self.fn.plain):
+            code = self._perform if self._on_loop else self._call_wrapper
+            context.run(self.steps.host.nursery.start_soon, self._in_trio_task, code)
         else:
             self._runner = self._to_thread(self._in_thread, self._thread_returned, context)
 

@@ -44,12 +44,10 @@ def _get_shared_loop() -> asyncio.AbstractEventLoop:
     global _shared_loop, _shared_thread
     with _lock:
         if _shared_loop is None:
-            loop = asyncio.new_event_loop()
-            name = "trio-durable asyncio"
+            loop, name = asyncio.new_event_loop(), "trio-durable asyncio"
             thread = threading.Thread(target=_run_forever, args=[loop], name=name, daemon=True)
             thread.start()
-            _shared_thread = thread.ident
-            _shared_loop = loop
+            _shared_thread, _shared_loop = thread.ident, loop
         return _shared_loop
 
 

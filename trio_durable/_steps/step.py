@@ -3,8 +3,8 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import attrs
 import trio
 
 from .._core.events import AT_ONCE, Timer
@@ -14,10 +14,10 @@ from .._core.waits import Throttle, Throttles
 from .._errors import LimitExceeded, SerializationError
 from .._functions.function import Definition
 from .._functions.retry import Retry, delay_after
-from .._records.journal import Called, OutcomeKind, Retried, Settled
+from .._records.journal import OutcomeKind, Retried, Settled
 from .._records.requests import Block, Release
 from .._values import Shape
-from .attempt import Attempt
+from .attempt import Arguments, Attempt
 from .loops import LoopEnding
 from .steps import Steps, program_was_stopped, stops_process
 
@@ -27,8 +27,18 @@ logger = logging.getLogger("trio_durable")
 _CONFIRM_SECONDS = 0.1
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Step(Pending):
     """A step's open call. Between attempts it needs no worker, so the execution may suspend."""
+
+    _steps: Steps = attrs.field()
+    _fn: Definition = attrs.field()
+    _decode: Callable[[bytes], Arguments] = attrs.field()
+    _result: Shape = attrs.field()
+    _retry: Retry | None = attrs.field()
+    _throttles: Sequence[Throttle] = attrs.field()
+    _priority: int = attrs.field()
+    deferred: bool = attrs.field()
 
     state = AttemptState.BACKOFF
     _retry_at: float | None = None
@@ -36,27 +46,6 @@ class Step(Pending):
     _backoff: Timer | None = None
     _throttled: Throttles | None = None
     _running: Attempt | None = None
-
-    def __init__(
-        self,
-        steps: Steps,
-        call: Called,
-        fn: Definition,
-        decode: Callable[[bytes], tuple[Sequence[Any], dict[str, Any]]],
-        result: Shape,
-        retry: Retry | None,
-        throttles: Sequence[Throttle],
-        priority: int,
-    ) -> None:
-        Pending.__init__(self, steps.run.calls, call)
-        self.deferred = fn.deferred
-        self._steps = steps
-        self._fn = fn
-        self._decode = decode
-        self._result = result
-        self._retry = retry
-        self._throttles = throttles
-        self._priority = priority
 
     @property
     def needs_worker(self) -> bool:  # type: ignore[override]
@@ -72,7 +61,7 @@ class Step(Pending):
         """Start the next attempt, after its backoff."""
         if self._retry_at is not None:
             at, self._retry_at = self._retry_at, None
-            self._backoff = self.calls.events.timers.add(at, self.begin)
+            self._backoff = self.calls.timers.add(at, self.begin)
         elif self._throttles:
             self._enter(AttemptState.THROTTLED)
             self._throttled = Throttles(self, self._throttles, self._priority, self._passed)
@@ -108,7 +97,7 @@ class Step(Pending):
         if self._running is not None:
             self._steps.run.effects.after_flush(self._running.cancel)
         elif self.state is not AttemptState.FINISHED:
-            self.calls.events.timers.cancel(self._backoff)
+            self.calls.timers.cancel(self._backoff)
             self._leave_throttles()
             self._finish(AT_ONCE, ending)
 
@@ -134,7 +123,7 @@ class Step(Pending):
             run.drain(Release())
         elif failure is not None and not isinstance(failure, Exception):
             self._put_back()
-            steps.exited(f"step {self.call.name!r} (call {self.call.id})", failure)
+            steps.exited(f"step {self.call.name!r} (call {self.call.id})", failure, run.drain)
         elif run.state in RUN_OVER:
             if failure is None and attempt.started and not attempt.cut_short:
                 with contextlib.suppress(SerializationError, LimitExceeded):
@@ -152,7 +141,7 @@ class Step(Pending):
         else:
             self._enter(AttemptState.BACKOFF)
             at = self.calls.now() + _CONFIRM_SECONDS
-            self._backoff = self.calls.events.timers.add(at, self._confirm_ownership)
+            self._backoff = self.calls.timers.add(at, self._confirm_ownership)
         steps.stopped()
 
     def _put_back(self) -> None:
@@ -207,7 +196,7 @@ class Step(Pending):
         )
         self._enter(AttemptState.FINISHED)
         entry = Retried(now, self.call.id, self.position, self.attempt, data, now + delay)
-        self.calls.events.arrivals.add(now, lambda: self._record_retry(entry))
+        self.calls.arrivals.add(now, lambda: self._record_retry(entry))
 
     def _delay_after(self, failure: Exception) -> float | None:
         if self._retry is None:

@@ -158,14 +158,20 @@ class Steps:
         elif not self.run.effects.running:
             self._all_stopped.set()
 
-    def exited(self, who: str, error: BaseException) -> None:
+    def exited(self, who: str, error: BaseException, block: Callable[[Block], None]) -> None:
         """User code raised what is neither an outcome nor a cancel, such as `SystemExit`."""
         if stops_process(error):
             self.run.close(Release())
             self.host.stop_process(error)
-        else:
-            logger.error("execution %r: %s exited", self.run.execution.id, who, exc_info=error)
-            self.run.drain(Block(exit_reason(who, error)))
+            return
+        logger.error("execution %r: %s exited", self.run.execution.id, who, exc_info=error)
+        frames = traceback.extract_tb(error.__traceback__)
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        reason = (
+            f"{who} raised {type(error).__name__}({error!s:.200}){where}, which is neither a "
+            "result nor an ordinary exception. Catch it there, then resume the execution"
+        )
+        block(Block(reason))
 
     def could_not_record(self, error: BaseException) -> None:
         """Judging or encoding an attempt's end raised. It must not reach the attempt's task."""
@@ -173,7 +179,7 @@ class Steps:
             logger.error("the end of a step could not be recorded", exc_info=error)
             self.run.block(f"the engine failed with {error!r}; resume it to try again")
         else:
-            self.exited("recording a step's end", error)
+            self.exited("recording a step's end", error, self.run.drain)
         self.stopped()
 
     async def wait_stopped(self) -> None:
@@ -217,14 +223,4 @@ def program_was_stopped(error: BaseException) -> bool:
     return any(
         isinstance(leaf, subprocess.CalledProcessError) and leaf.returncode in statuses
         for leaf in leaves(error)
-    )
-
-
-def exit_reason(who: str, error: BaseException) -> str:
-    """The reason to block code that raised something like `SystemExit`."""
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return (
-        f"{who} raised {type(error).__name__}({error!s:.200}){where}, which is neither a "
-        "result nor an ordinary exception. Catch it there, then resume the execution"
     )

@@ -1,9 +1,10 @@
-"""Getting each claim's writes into batches, and its answers back."""
+"""Getting each claim's writes into batches, the urgent ones first, and its answers back."""
 
 import functools
 import logging
+import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from typing import Protocol
 
@@ -19,13 +20,71 @@ from .._records.requests import Ack, Append, StartChild
 from .._steps.timers import Timers
 from .._stores.interface import Busy, CommitInDoubt
 from .._transitions.append import append
-from .precedence import Precedence
+from ..scheduling._policy import DEFAULT_PRIORITY
 
 logger = logging.getLogger("trio_durable")
 
 # A lock that another session holds is mostly gone in a moment, so at first nobody is told.
 _QUIET_SECONDS = 5
 _BUSY_PAUSE = 0.05
+
+# How many executions a batch may claim, or start out of turn, and still be quick.
+FEW = 8
+
+_LONG_WRITE_SECONDS = 0.1
+# How long to wait for the next write of urgent work, as while a quick step runs.
+_GAP_SECONDS = 0.05
+
+
+class Precedence:
+    """After a long write, work of a higher priority has the batches to itself for a while.
+
+    Otherwise each of its writes would wait for one long write and share the next. The rest is held
+    back only while such work is writing, and for no longer than the long write took.
+    """
+
+    def __init__(self, now: Callable[[], float], timers: Timers, wake: Callable[[], None]) -> None:
+        self._now = now
+        self._timers = timers
+        self._wake = wake
+        # The lowest priority in the last long write, and the highest to stir since the last batch.
+        self._bulk = DEFAULT_PRIORITY
+        self._highest = -math.inf
+        self._quiet_at = self._ends_at = -math.inf
+        # When the batch on its way was made, unless it holds anything back.
+        self._sent_at = math.inf
+        self._was_long = False
+
+    def note(self, priority: int) -> None:
+        """Work of this priority is about to write, or has just been answered."""
+        if priority > self._highest:
+            self._highest = priority
+
+    def held_back(self, starts: int) -> int | None:
+        """The highest priority that must stay out of a batch with so many starts, if any."""
+        self._sent_at = now = self._now()
+        if self._highest > self._bulk:
+            self._quiet_at = now + _GAP_SECONDS
+        self._highest = -math.inf
+        until = min(self._quiet_at, self._ends_at)
+        follows_long, self._was_long = self._was_long, False
+        if now < until <= now + _GAP_SECONDS:  # The clock may have been set back.
+            self._timers.set(self._wake, until)
+        elif follows_long and 0 < starts <= FEW:
+            self._wake()  # They go ahead, and their claims show whether they are urgent.
+        else:
+            return None
+        self._sent_at = math.inf
+        return self._bulk
+
+    def answered(self, priorities: Collection[int]) -> None:
+        """The batch is done. It wrote or claimed executions of these priorities."""
+        for priority in priorities:
+            self.note(priority)
+        now = self._now()
+        if (took := now - self._sent_at) >= _LONG_WRITE_SECONDS:
+            self._bulk, self._ends_at = min(priorities, default=DEFAULT_PRIORITY), now + took
+            self._was_long = True
 
 
 class Appender(Protocol):
@@ -63,10 +122,10 @@ class _Held:
 class Appends:
     """Each claim has at most one append unanswered, so its journal reaches the store in order."""
 
-    def __init__(self, batcher: Batcher, timers: Timers, precedence: Precedence) -> None:
+    def __init__(self, batcher: Batcher, timers: Timers) -> None:
         self._batcher = batcher
         self._timers = timers
-        self._precedence = precedence
+        self.precedence = Precedence(batcher.store.now, timers, batcher.wake)
         self._waiting: OrderedDict[Appender, None] = OrderedDict()
         self._sent: dict[Appender, Append] = {}
         # Appends that the store couldn't take, as for lack of room. Dropping one would run its
@@ -82,7 +141,7 @@ class Appends:
     def add(self, claim: Appender) -> None:
         """Have a claim's next append go in the next batch."""
         self._batcher.wake()
-        self._precedence.note(claim.execution.priority)
+        self.precedence.note(claim.execution.priority)
         self._waiting[claim] = None
 
     def discard(self, claim: Appender) -> None:

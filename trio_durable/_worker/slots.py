@@ -4,12 +4,14 @@ import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 from typing import Protocol
 
 import trio
 
+from .._core.events import Action
 from .._core.run import Run
 from .._records.execution import Execution
 from .._steps.timers import Timers
@@ -133,35 +135,27 @@ class Lingering:
         self._most = max(_MOST_LINGERING, slots)
         self._now = now
         self._timers = timers
-        # All linger equally long, so the first to come is the first that is due.
-        self._until: OrderedDict[Run, float] = OrderedDict()
+        # The action of each one's timer, oldest first.
+        self._runs: OrderedDict[Run, Action] = OrderedDict()
 
     def add(self, run: Run) -> None:
         """A run is idle. If it was already, its time stays as it was."""
-        if run in self._until:
-            return
         if not self._seconds:
             run.suspend()
-            return
-        self._until[run] = until = self._now() + self._seconds
-        if len(self._until) == 1:
-            self._timers.set(self._suspend_overdue, until)
-        elif len(self._until) > self._most:
-            self._until.popitem(last=False)[0].suspend()
+        elif run not in self._runs:
+            self._runs[run] = suspend = partial(self._suspend, run)
+            self._timers.set(suspend, self._now() + self._seconds)
+            if len(self._runs) > self._most:
+                self._suspend(next(iter(self._runs)))
 
     def discard(self, run: Run) -> None:
         """A run has work again, or has closed."""
-        self._until.pop(run, None)
+        if run in self._runs:
+            self._timers.drop(self._runs.pop(run))
 
-    def _suspend_overdue(self) -> None:
-        now = self._now()
-        while self._until:
-            run, until = next(iter(self._until.items()))
-            if until > now:
-                self._timers.set(self._suspend_overdue, until)
-                return
-            del self._until[run]
-            run.suspend()
+    def _suspend(self, run: Run) -> None:
+        self.discard(run)
+        run.suspend()
 
 
 # A crash makes a suspect of every long step, and they mustn't all be run one after another. So

@@ -18,8 +18,8 @@ from .._transitions import activity, schedules
 from .._transitions.schedules import UnusableTiming
 from .._transitions.sweep import Chore, Sweep, Swept, do_chore, sweep
 from .._transitions.workers import own_profile
+from .appends import FEW
 from .options import Options
-from .precedence import FEW
 from .slots import Slots
 
 logger = logging.getLogger("trio_durable")

@@ -27,9 +27,8 @@ from .._workflow.execute import execute
 from .._workflow.workflow import Workflow
 from .appends import Appends
 from .options import Options
-from .precedence import Precedence
 from .reporting import Reporter, RunTelemetry
-from .slots import Lingering, Quarantine, Slots, Trial
+from .slots import Lingering, Quarantine, Slots
 from .sweeper import Sweeper
 
 # A longer journal is read on a thread.
@@ -60,8 +59,8 @@ class Worker:
         self.slots = Slots(options.concurrency)
         self.lingering = Lingering(options.linger, options.concurrency, batcher.store.now, timers)
         self.quarantine = Quarantine(nursery)
-        self._precedence = Precedence(batcher.store.now, timers, batcher.wake)
-        self.appends = Appends(batcher, timers, self._precedence)
+        self.appends = Appends(batcher, timers)
+        self._precedence = self.appends.precedence
         self.sweeper = Sweeper(name, batcher, options, self.slots, timers)
         self.reporter = Reporter(batcher.watches, options)
         self.steps = StepHost(
@@ -130,11 +129,6 @@ class Worker:
         """Tell the claim on this id, if there is one, of news under a key."""
         if id in self.claims:
             self.claims[id].notice(key)
-
-    def forget(self, claim: "Claim") -> None:
-        """A claim has ended."""
-        if self.claims[claim.execution.id] is claim:
-            del self.claims[claim.execution.id]
 
     # Batches.
 
@@ -206,7 +200,6 @@ class Claim:
 
     _run: Run | None = None
     _telemetry: RunTelemetry | None = None
-    _trial: Trial | None = None
     # Covers every wait before the code begins.
     _waiting: trio.CancelScope | None = None
     # Whether news came before there was a run to tell.
@@ -226,7 +219,6 @@ class Claim:
         # changed since, others may have taken it for dead, and the execution with it.
         self._tenure = tenure
         self._deltas = Deltas()
-        self._dropped = trio.Event()
         self.done = trio.Event()
         self._trial = worker.quarantine.admit(execution)
         worker.slots.holders.add(self)
@@ -265,7 +257,10 @@ class Claim:
                 await self._begin_trial(run)
             fn = self._workflow.registry.functions[self.execution.function, self.execution.version]
             await execute(self._workflow, fn, self._started)
-            await self._write_exit(run)
+            if self.state is ClaimState.RUNNING and run.exit_reason is not None:
+                self._write_exit()
+                return
+        self.drop()
         self._end()
 
     async def _load(self, journal: list[bytes] | None) -> None:
@@ -330,20 +325,18 @@ class Claim:
             run.report(requests.BeginTrial())
             await self.first_write.wait()
 
-    async def _write_exit(self, run: Run) -> None:
-        if self.state is ClaimState.RUNNING and run.exit_reason is not None:
-            self._enter(ClaimState.FINAL_WRITE)
-            self._give_up_slot()
-            if self._lent_slot:
-                self._send_held()  # A closed run starts no step, so it needs no slot for that.
-            self._worker.appends.add(self)
-            if (parent := self.execution.origin.parent) is not None:
-                # If the parent is here, it then looks for the result in the commit that stores it.
-                self._worker.notice(parent.id, parent.key)
-            await self._dropped.wait()
+    def _write_exit(self) -> None:
+        """Its task is no longer needed: it ends when it is dropped."""
+        self._enter(ClaimState.FINAL_WRITE)
+        self._give_up_slot()
+        if self._lent_slot:
+            self._send_held()  # A closed run starts no step, so it needs no slot for that.
+        self._worker.appends.add(self)
+        if (parent := self.execution.origin.parent) is not None:
+            # If the parent is here, it then looks for the result in the commit that stores it.
+            self._worker.notice(parent.id, parent.key)
 
     def _end(self) -> None:
-        self.drop()
         self._enter(ClaimState.DONE)
         if self._run is not None:
             # They point back here, and cycles would keep their memory until a full collection.
@@ -351,7 +344,8 @@ class Claim:
             del self._workflow
         if self._trial is not None:
             self._trial.over.set()
-        self._worker.forget(self)
+        if self._worker.claims[self.execution.id] is self:
+            del self._worker.claims[self.execution.id]
         self.done.set()
 
     # What the run asks for. It is the `RunHost`.
@@ -409,7 +403,9 @@ class Claim:
             self._telemetry.flushed(request, ack)
         if request.commands or request.exit_reason is not None:
             worker.reporter.written(self.execution, request, ack)
-        if self._trial is not None and (request.entries or _has_checkpoint(request)):
+        if self._trial is not None and (
+            request.entries or requests.Checkpoint in map(type, request.commands)
+        ):
             self._trial.over.set()
         if not ack.still_owned:
             self.drop()
@@ -505,6 +501,7 @@ class Claim:
         """Write nothing more, not even an exit, and stop the code wherever it is."""
         if self.state in CLAIM_OVER:
             return
+        has_task = self.state is not ClaimState.FINAL_WRITE
         self._enter(ClaimState.DROPPED)
         self._give_up_slot()
         self._worker.appends.discard(self)
@@ -515,8 +512,5 @@ class Claim:
             self._waiting.cancel()
         if self.first_write is not None:
             self.first_write.give(None)
-        self._dropped.set()
-
-
-def _has_checkpoint(request: requests.Append) -> bool:
-    return any(isinstance(command, requests.Checkpoint) for command in request.commands)
+        if not has_task:
+            self._end()

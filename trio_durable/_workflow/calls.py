@@ -29,13 +29,14 @@ from .._records import keys, requests
 from .._records.execution import ANY_VERSION, Parent, Route, draft, new_token
 from .._records.journal import Called, Kind, OutcomeKind
 from .._records.requests import Question
+from .._steps.attempt import Arguments
 from .._steps.step import Step
 from .._values import Shape, Signature, plain
 from ..scheduling._policy import check_priority
 from . import checks, hazards
 from .scopes import BranchNursery, DeadlineScope, Future
 from .turns import Body, Branch, Numbering
-from .workflow import Arguments, Workflow, decode_arguments
+from .workflow import Workflow, decode_arguments
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -278,14 +279,16 @@ class StepCall(_LocalCall):
             deferred=fn.deferred,
         )
         step = self._unrunnable(call, signature) or Step(
-            workflow.steps,
+            workflow.calls,
             call,
+            workflow.steps,
             fn,
             self._decode,
             signature.result,
             self._retry or fn.retry,
             self._throttles,
             branch.priority if self._priority is None else self._priority,
+            fn.deferred,
         )
         data = await workflow.wait(step, branch)
         value = workflow.recorder.decode(call, signature.result.decode_completed, data)

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn, cast
 
 import trio
 
 from .._core.recorder import Recorder, Unwind, mismatch, show_call
-from .._core.run import Run
+from .._core.run import Run, RunHost
 from .._errors import LimitExceeded, SerializationError
 from .._functions.function import Definition, step_guard
 from .._functions.registry import Registry
@@ -17,7 +18,7 @@ from .._records.execution import Execution, new_token
 from .._records.journal import Called, Entry, Finished, Kind, OutcomeKind, Started
 from .._steps.contexts import Contexts
 from .._steps.steps import StepHost, Steps
-from .._values import Codec, describe_error
+from .._values import describe_error
 from . import checks, hazards
 from .asyncio_workflow import run_asyncio
 from .calls import StepCall, call_workflow
@@ -101,7 +102,9 @@ async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> req
             if fn.role == "workflow":
                 hazards.adopt(fn.plain)
                 with checks.in_workflow:
-                    value = await call_workflow(workflow, fn, args, kwargs)
+                    code = call_workflow(workflow, fn, args, kwargs)
+                    del args, kwargs  # Or they would live as long as the run.
+                    value = await code
             else:
                 encoded = signature.encode_input(tuple(args), kwargs)
                 value = await StepCall(workflow, fn, signature, encoded)
@@ -122,35 +125,11 @@ def how_it_ended(exit_reason: requests.ExitReason | None) -> str:
     return "the workflow ended"
 
 
-class _NoHost:
-    """A `RunHost` for a run that closes before it would go live."""
-
-    def __init__(self, now: float) -> None:
-        self.now = lambda: now
-
-    def write_soon(self) -> NoReturn:
-        raise AssertionError("a dry replay went live")
-
-    def wake_at(self, at: float) -> NoReturn:
-        self.write_soon()
-
-    idle = take_slot = write_soon
-
-
 class _DryRun(Run):
-    """It closes where the journal ends. ``ended`` is given if the code should end there too."""
+    """It closes where the journal ends, and so needs nothing of a host but the time."""
 
-    def __init__(
-        self,
-        now: float,
-        codec: Codec,
-        execution: Execution,
-        entries: Iterator[Entry],
-        ended: Finished | None,
-    ) -> None:
-        super().__init__(_NoHost(now), codec, execution, entries)
-        self.recorder = _DryRecorder(self, codec)
-        self._ended = ended
+    # Set if the code should end there too.
+    ended: Finished | None = None
 
     def deliver(self) -> bool:
         if self.journal.upcoming is not None:
@@ -159,19 +138,15 @@ class _DryRun(Run):
         return True
 
     def past_the_end(self, came: str) -> None:
-        self.close(None if self._ended is None else mismatch(self._ended, came))
+        self.close(None if self.ended is None else mismatch(self.ended, came))
 
 
 class _DryRecorder(Recorder):
-    def __init__(self, run: _DryRun, codec: Codec) -> None:
-        super().__init__(
-            run.journal, codec, run.calls.now, run.close, run.execution.mending.trusted
-        )
-        self._run = run
+    run: _DryRun
 
     def call(self, id: str, kind: Kind, name: str, arguments: bytes, **options: Any) -> Called:
-        if self._run.journal.upcoming is None:
-            self._run.past_the_end("the code made " + show_call(id, kind, name, arguments))
+        if self.run.journal.upcoming is None:
+            self.run.past_the_end("the code made " + show_call(id, kind, name, arguments))
             raise Unwind
         return super().call(id, kind, name, arguments, **options)
 
@@ -193,11 +168,14 @@ async def dry_replay(
     if type(last) is Finished and last.ending in (OutcomeKind.VALUE, OutcomeKind.ERROR):
         ended = last
     entries = iter(journal[:-1] if type(last) is Finished else journal)
-    run = _DryRun(last.at, registry.codec, execution, entries, ended)
+    codec, clock = registry.codec, cast(RunHost, SimpleNamespace(now=lambda: last.at))
+    run = _DryRun(clock, codec, execution, entries)
+    recorder = _DryRecorder(run.journal, codec, clock.now, run.close, execution.mending.trusted)
+    run.ended, run.recorder, recorder.run = ended, recorder, run
     fatal: list[BaseException] = []
 
     async def replay(host: StepHost) -> None:
-        workflow = _SilentWorkflow(run, registry, Steps(host, run, registry.codec, lambda: False))
+        workflow = _SilentWorkflow(run, registry, Steps(host, run, codec, lambda: False))
         # All the code of a finished execution has run before, the part after its last call too.
         judged = checks.unchecked() if ended else contextlib.nullcontext()
         with trio.CancelScope(shield=True), judged:

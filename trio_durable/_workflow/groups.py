@@ -17,12 +17,13 @@ from .._functions.function import Function, definition_of, is_async
 from .._records import keys
 from .._records.items import HandlerParameter, Request, decode_request, encode_json
 from .._records.journal import Called, Kind, OutcomeKind, Settled
+from .._steps.attempt import Arguments
 from .._values import Signature
 from . import checks
 from .calls import Call, body_of, forgive, local_call
 from .scopes import BranchNursery, Future, branch_of, is_outcome, stop_branches
 from .turns import Body, Branch, ParkingLot
-from .workflow import Arguments, Workflow, decode_arguments
+from .workflow import Workflow, decode_arguments
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """What all the workflow code of one run shares."""
 
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,14 +12,11 @@ from .._errors import ExecutionCancelled
 from .._functions.function import Definition
 from .._functions.registry import Registry
 from .._records.journal import OutcomeKind
-from .._records.requests import Finish, Release
-from .._steps.steps import Steps, exit_reason, stops_process
+from .._records.requests import Finish
+from .._steps.attempt import Arguments
+from .._steps.steps import Steps
 from .._values import Signature, Twin
 from .turns import Branch, Turns
-
-logger = logging.getLogger("trio_durable")
-
-Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
 def decode_arguments(signature: Signature, data: bytes) -> tuple[Arguments, bytes | None]:
@@ -68,7 +64,7 @@ class Workflow:
 
     async def wait(self, pending: Pending, branch: Branch) -> bytes:
         """Park until a call's outcome is delivered, and give its value or raise its error."""
-        pending.waiter = branch
+        pending.wake = branch.wake
         await self.turns.park(branch, pending)
         assert pending.outcome is not None
         if pending.outcome.ending is not OutcomeKind.VALUE:
@@ -95,9 +91,4 @@ class Workflow:
 
     def exited(self, error: BaseException) -> None:
         """The code raised what is neither an outcome nor a cancel, such as `SystemExit`."""
-        if stops_process(error):
-            self.run.close(Release())
-            self.steps.host.stop_process(error)
-        else:
-            logger.error("execution %r: its code exited", self.run.execution.id, exc_info=error)
-            self.run.block(exit_reason("its code", error))
+        self.steps.exited("its code", error, self.run.close)
