@@ -353,7 +353,7 @@ class Proxy:
 
     def _finish_commit(self, server, rest):
         server.sendall(rest)
-        while (answer := _message(server)) != self._COMMITTED and b"ROLLBACK\0" not in answer:
+        while (answer := _message(server)) != self._COMMITTED and not answer.startswith(b"E"):
             pass
 
 

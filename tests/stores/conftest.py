@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from .test_conformance import open_at
+from .test_postgres_opening import schema_of
 
 
 @pytest.fixture
@@ -33,3 +34,13 @@ def shows(request, location):
         return text in dump or text.encode().hex() in dump
 
     return shows
+
+
+@pytest.fixture
+def by_hand(postgres_cluster, postgres_url):
+    """Run a command in a person's session, whose transaction stays open."""
+    import psycopg
+
+    options = f"-c search_path={schema_of(postgres_url)}"
+    with psycopg.connect(postgres_cluster.url, options=options) as connection:
+        yield lambda command: connection.execute(command).connection

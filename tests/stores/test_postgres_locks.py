@@ -33,16 +33,6 @@ def stores(postgres_url):
         yield [stack.enter_context(closing(open_at(postgres_url))) for _ in range(3)]
 
 
-@pytest.fixture
-def by_hand(postgres_cluster, postgres_url):
-    """Run a command in a person's session, whose transaction stays open."""
-    import psycopg
-
-    options = f"-c search_path={schema_of(postgres_url)}"
-    with psycopg.connect(postgres_cluster.url, options=options) as connection:
-        yield lambda command: connection.execute(command).connection
-
-
 @contextmanager
 def holding(store, change):
     """Keep a write open after its change, until the event is set or the block ends."""

@@ -13,6 +13,7 @@ import pytest
 import trio
 
 import trio_durable as durable
+from tests.internals import runtime_of
 from tests.postgres import PASSWORD, USER
 from tests.programs import ROOT
 from trio_durable._records import keys
@@ -212,7 +213,7 @@ def test_an_open_snapshot_does_not_make_a_sweep_walk_dead_rows(
 ):
     import psycopg
 
-    monkeypatch.setattr(direct._cache, "_floors_expire", float("inf"))
+    monkeypatch.setattr("trio_durable._stores.postgres.transaction._SEARCH_SECONDS", 1e9)
     worker, schema, ear = direct.register(), schema_of(postgres_url), Ear(direct)
     entries = (
         "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::int8 FROM pg_class "
@@ -256,6 +257,63 @@ def test_an_open_snapshot_does_not_make_a_sweep_walk_dead_rows(
         assert direct.write(entries_read) < 20
         add(direct, sample("next"))
         assert direct.write(queues) == {2: ["next"]}
+
+
+@durable.function
+async def busy(ctx: durable.Context) -> None:
+    async with ctx.limit("door", 2):
+        await ctx.run(charge, 1).throttle("api", 3, per=0.001)
+
+
+async def test_an_open_snapshot_does_not_make_busy_workers_slower(postgres_url, postgres_cluster):
+    """Each use of a limiter and each claim among peers replaces a record, as each commit does."""
+    import psycopg
+
+    def entries_read():
+        while postgres_cluster.sql(sessions) != [(0,)]:  # A session reports as it ends.
+            pass
+        return postgres_cluster.sql(entries)[0][0]
+
+    async def work(count):
+        async with (
+            durable.open_engine(postgres_url, [busy]) as engine,
+            durable.open_engine(postgres_url + "&lease=16", [busy]),
+        ):
+            for n in range(count // 5):
+                async with trio.open_nursery() as nursery:
+                    for each in range(5):
+                        nursery.start_soon(engine.run, f"{count} {n} {each}", busy)
+                await runtime_of(engine).inspector.counts()
+        return entries_read()
+
+    schema = schema_of(postgres_url)
+    sessions = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'trio_durable'"
+    entries = (
+        "SELECT sum(idx_tup_read)::int8 FROM pg_stat_user_indexes "
+        f"WHERE schemaname = '{schema}' AND relname IN ('contents', 'writers')"
+    )
+    with psycopg.connect(postgres_cluster.url) as reader:
+        reader.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        reader.execute("SELECT 1")
+        few = await work(20)
+        many = await work(200) - few
+    assert many / 200 < 2 * few / 20, (few, many)
+
+
+def test_floors_are_forgotten_when_a_crash_may_have_reused_transaction_ids(
+    direct, postgres_url, postgres_cluster, opened
+):
+    def alarms(txn):
+        return txn.scan(keys.ALARM)
+
+    put(opened(postgres_url), {keys.ALARM + b"1": b""})
+    direct.write(alarms)
+    # This row seems to be from before the floor's snapshot, as one does whose id is used again.
+    table = f"{schema_of(postgres_url)}.contents"
+    postgres_cluster.sql(f"INSERT INTO {table} VALUES ('A0', '', NULL, '3')")
+    assert len(direct.write(alarms)) == 1
+    postgres_cluster.restart(crash=True)
+    assert len(direct.write(alarms)) == 2
 
 
 def test_how_long_each_queue_is(direct):

@@ -53,7 +53,7 @@ def test_a_permit_passes_over_a_damaged_waiter(world, harm):
     "harm",
     [
         lambda txn: damage(txn, "a"),
-        lambda txn: txn.put(DOOR, JUNK),
+        lambda txn: spoil(txn, DOOR + keys.LIMITER),
         lambda txn: spoil(txn, keys.of(txn.execution("a").serial, keys.CLEANUP)),
     ],
 )

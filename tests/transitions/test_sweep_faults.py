@@ -224,7 +224,6 @@ async def test_an_alarm_outlasts_a_chore_that_the_clock_has_made_early(world):
 async def test_a_throttle_that_raises_stops_only_itself(world, monkeypatch, caplog):
     name = keys.RATE + keys.digest("api")
     fail_after(monkeypatch, limiters, "on_alarm", name, KeyError("odd"))
-    damage(world, name)
     world.store.write(lambda txn: txn.put(keys.ALARM + keys.time(world.now()) + name, b""))
     writes = count_writes(world)
     async with world.engine([job]) as engine:

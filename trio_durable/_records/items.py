@@ -69,6 +69,13 @@ class Receipt(msgspec.Struct, array_like=True, frozen=True, gc=False):
     arguments: bytes = b""
 
 
+class LateAnswer(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """An answer whose asker was locked when it was given."""
+
+    asker: Parent
+    signal: Signal
+
+
 class HandlerParameter(msgspec.Struct, frozen=True, gc=False):
     """One parameter of a handler. A serving block's `Called.expects` lists them by handler."""
 
@@ -281,4 +288,5 @@ decode_worker_load = msgspec.msgpack.Decoder(WorkerLoad).decode
 encode_json = msgspec.json.encode
 decode_request = msgspec.json.Decoder(Request).decode
 decode_receipt = msgspec.msgpack.Decoder(Receipt).decode
+decode_late_answer = msgspec.msgpack.Decoder(LateAnswer).decode
 decode_handlers = msgspec.json.Decoder(dict[str, list[HandlerParameter]]).decode

@@ -53,15 +53,17 @@ RATE = b"R"  # + digest
 SCHEDULE = b"S"  # + name
 TRASH = b"T"  # + serial
 PROFILE = b"V"  # + worker
-WORKER = b"W"  # + worker
+WORKER = b"W"  # + time + worker
+LATE_ANSWER = b"Y"  # + digest of where it is to go
 
 # Under a limit's or a throttle's own key:
+LIMITER = b"v"  # + time. Each change has a new key, as PostgreSQL would walk one key's old values.
 QUEUE = b"q"  # + place
 HOLDER = b"h"  # + serial + reply key
 TURNS = b"f"  # + priority + digest of a fair_by key
 CHARGE = b"s"  # + expiry + ticket
 
-# The kind of an alarm is one of these, HELD, RATE or SCHEDULE.
+# The kind of an alarm is one of these, HELD, LATE_ANSWER, LIMIT, RATE or SCHEDULE.
 EXECUTION = b"e"
 CHILD = b"C"  # + what it is to take from its parent + the number of the parent's retries + its id
 

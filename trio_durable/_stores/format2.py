@@ -1,10 +1,10 @@
-"""From format 1 to 2: the indexes of listings, the holders of limits, and who started whom."""
+"""From format 1 to 2: the holders of limits, retrying steps, and who started whom."""
 
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from .._records import indexes, keys
+from .._records import keys
 from .._records.execution import FINAL, Execution, encode_record
 from .._records.items import Holder, decode_cleanup, decode_limiter
 from .._records.journal import Called, Kind, Retried, Settled, decode_entries
@@ -46,8 +46,6 @@ def _upgrade(txn: Transaction, execution: Execution) -> None:
             _upgrade_open_calls(txn, execution)
     if execution.origin.started_by or execution.origin.forked_from or execution.calls.retrying:
         txn.save(execution)
-    for key in indexes.keys_of(execution):
-        txn.put(key, execution.id.encode())
 
 
 def _id_of(txn: Transaction, serial: bytes) -> str | None:

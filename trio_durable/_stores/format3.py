@@ -75,8 +75,7 @@ def upgrade(txn: Transaction) -> Iterator[None]:
         for key, _ in finished:
             _upgrade_replaced(txn, key[-keys.SERIAL_BYTES :])
         yield
-    # The first two were by function alone, and an upgrade from format 1 knew no errors.
-    for lists in (indexes.ROOTS, indexes.CHILDREN, indexes.ERRORS, indexes.FAILURES):
+    for lists in (indexes.ROOTS, indexes.CHILDREN):  # They were by function alone.
         while txn.clear(lists, 5000):
             yield
     yield from each_execution(txn, _upgrade)
@@ -108,6 +107,10 @@ def _upgrade_limiters(txn: Transaction) -> Iterator[None]:
             digest = first[0][0][:16]
             with passed_over(kind + digest):
                 _give_turns(txn, kind + digest)
+            # A damaged record moves as an empty one, and is rebuilt at its next use.
+            if (record := load(txn, kind + digest, bytes, instead=bytes)) is not None:
+                txn.delete(kind + digest)
+                txn.put(kind + digest + keys.LIMITER + keys.time(0), record)
             after = digest + b"\xff"
             yield
 

@@ -139,8 +139,8 @@ def _apply_commands(
                     if is_full and command.per is None:
                         queued[command.name] = command
             case requests.CancelChild(key):
+                _cancel_child(txn, execution, key, cancels)
                 cancels += 1
-                _cancel_child(txn, execution, key, now=cancels <= lifecycle.CHILDREN_AT_ONCE)
             case requests.Accept(request):
                 limiters.accept(txn, execution, request)
             case requests.LeaveLimiter(key):
@@ -205,15 +205,14 @@ def _answer(
     signals.post(txn, execution, command.key, answer)
 
 
-def _cancel_child(txn: Transaction, execution: Execution, key: bytes, *, now: bool) -> None:
+def _cancel_child(txn: Transaction, execution: Execution, key: bytes, cancelled: int) -> None:
     cleanup = find_cleanup(txn, execution, key)
     if cleanup is None or cleanup.child is None:
         return
-    if not now:
-        lifecycle.steer_later(txn, lifecycle.Steer.CANCEL, execution, cleanup.child)
+    if lifecycle.put_off(txn, lifecycle.Steer.CANCEL, execution, cleanup.child, cancelled):
         return
     child = txn.execution(cleanup.child)
-    if child is None or child.status in FINAL or is_stand_in(child):
+    if child is None or is_stand_in(child) or (child.status in FINAL and child.alarm_at is None):
         # Its record was lost or damaged, and its link to this parent too, so it will never answer.
         remove_cleanup(txn, execution, key)
         signals.post(txn, execution, key, Signal(txn.now, OutcomeKind.CANCELLED, b""))

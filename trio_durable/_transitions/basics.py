@@ -10,7 +10,7 @@ from .._records.execution import Execution, Parent, Status, encode_record
 from .._records.items import Cleanup, decode_cleanup
 from .._records.journal import Entry, Retried, Settled
 from .._stores.damage import exists, load, load_all
-from .._stores.interface import MAX_KEY_BYTES, WORK, Reader, Transaction
+from .._stores.interface import MAX_KEY_BYTES, WORK, Busy, Reader, Transaction
 from . import activity
 
 # Reading one entry decodes its chunk, so chunks stay small.
@@ -32,6 +32,22 @@ def linked(reader: Reader, link: Parent) -> Execution | None:
     if execution is None or execution.token != link.token:
         execution = reader.execution(keys.relisted_id(link.id, link.token))
     return execution if execution is not None and execution.token == link.token else None
+
+
+def is_locked(txn: Transaction, id: str) -> bool:
+    """Whether another session keeps an execution locked. If not, this transaction now has it."""
+    try:
+        txn.execution(id)
+    except Busy:
+        return True
+    return False
+
+
+def glance(txn: Transaction, id: str) -> Execution | None:
+    """The execution with this id, even if another session keeps it locked. Don't change it."""
+    if not is_locked(txn, id):
+        return txn.execution(id)
+    return next((each for each in txn.executions(limit=1, prefix=id) if each.id == id), None)
 
 
 def never_ran(execution: Execution) -> bool:

@@ -12,15 +12,16 @@ from .._records.execution import FINAL, Crashes, Execution, Holds, Mending, Stat
 from .._records.items import Signal
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
-from .._stores.damage import is_stand_in
-from .._stores.interface import Transaction, topic_of
-from . import activity, asks, held, limiters, progress, signals
+from .._stores.damage import is_stand_in, passed_over
+from .._stores.interface import Busy, Transaction, topic_of
+from . import activity, asks, held, limiters, progress, queries, signals
 from .basics import (
     add_to_lists,
     cleanups_of,
     enqueue,
     existing,
     has_cleanup,
+    is_locked,
     is_paused,
     linked,
     list_ending,
@@ -33,7 +34,6 @@ from .basics import (
     wake_schedule,
     write_entries,
 )
-from .queries import first_arguments
 
 T = TypeVar("T")
 
@@ -54,11 +54,12 @@ _STATUS_OF = {
 
 
 class Steer(Enum):
-    """What passes from an execution to the children that it awaits. Alarms store the values."""
+    """What may be left for a later change to do to an execution. Alarms store the values."""
 
     CANCEL = b"c"
     PAUSE = b"p"
     PRIORITY = b"q"
+    UNBLOCK = b"u"
 
 
 def new_serial(txn: Transaction) -> bytes:
@@ -97,7 +98,10 @@ def on_alarm(txn: Transaction, id: str) -> Execution | None:
     execution = txn.execution(id)
     if execution is None or execution.alarm_at is None or execution.alarm_at > txn.now:
         return None
-    if execution.holds.permits_owed:
+    if execution.status in FINAL:
+        set_alarm(txn, execution, None)
+        _tell_parent(txn, execution, outcome_of(txn, execution))
+    elif execution.holds.permits_owed:
         limiters.ask_for_owed(txn, execution)
     elif never_ran(execution) and execution.deadline is not None and execution.deadline <= txn.now:
         if not finish(txn, execution, OutcomeKind.TIMED_OUT):
@@ -172,7 +176,7 @@ def resume(txn: Transaction, id: str, *, trust_history: bool = False) -> bool:
     if not execution.paused:
         return False
     _set_paused(txn, execution, paused=False)
-    return _pass_down(txn, Steer.PAUSE, execution, CHILDREN_AT_ONCE)
+    return _pass_down(txn, Steer.PAUSE, execution)
 
 
 def refuse_if_damaged(execution: Execution) -> None:
@@ -184,8 +188,10 @@ def refuse_if_damaged(execution: Execution) -> None:
 
 def retry_blocked(txn: Transaction, ids: list[str]) -> None:
     """Queue the executions that are blocked by something that new code may have put right."""
-    for execution in map(txn.execution, ids):
-        if execution is not None and _may_retry(execution):
+    for id in ids:
+        if is_locked(txn, id):
+            _steer_later(txn, Steer.UNBLOCK, id)
+        elif (execution := txn.execution(id)) and _may_retry(execution):
             enqueue(txn, execution)
 
 
@@ -231,7 +237,7 @@ def release(txn: Transaction, execution: Execution, *, crashed: bool) -> None:
 
 
 def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: bytes = b"") -> bool:
-    """Record an execution's outcome, and free what it holds. Say whether a parent was told."""
+    """Record an execution's outcome, and free what it holds. Say whether a parent is told."""
     write_entries(txn, execution, [Finished(txn.now, ending, data)])
     set_status(txn, execution, _STATUS_OF[ending])
     execution.error, execution.paused = error_name(ending, data), False
@@ -247,14 +253,30 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
         asks.turn_away(txn, execution)
     if execution.origin.schedule is not None:
         wake_schedule(txn, execution.origin.schedule)
-    if link := execution.origin.parent:
-        parent = linked(txn, link)
-        # A child that was retried alone ends again after its parent has stopped waiting for it.
-        if parent and has_cleanup(txn, parent, link.key):
-            remove_cleanup(txn, parent, link.key)
-            signals.post(txn, parent, link.key, Signal(txn.now, ending, data))
-            return True
-    return False
+    try:
+        return _tell_parent(txn, execution, Signal(txn.now, ending, data))
+    except Busy:
+        # No other finished execution has an alarm, and no purge takes one that has.
+        set_alarm(txn, execution, txn.now)
+        return True
+
+
+def _tell_parent(txn: Transaction, execution: Execution, outcome: Signal) -> bool:
+    link = execution.origin.parent
+    # A child that was retried alone ends again after its parent has stopped waiting for it.
+    if not (link and (parent := linked(txn, link)) and has_cleanup(txn, parent, link.key)):
+        return False
+    remove_cleanup(txn, parent, link.key)
+    signals.post(txn, parent, link.key, outcome)
+    return True
+
+
+def outcome_of(txn: Transaction, child: Execution) -> Signal:
+    """What a finished child's parent is to be told. An outcome that is lost counts as a cancel."""
+    with passed_over(keys.of(child.serial, keys.JOURNAL)):
+        if finished := queries.outcome(txn, child):
+            return Signal(txn.now, finished.ending, finished.data)
+    return Signal(txn.now, OutcomeKind.CANCELLED, b"")
 
 
 def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> str:
@@ -265,7 +287,7 @@ def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -
     unread = signals.put_aside_unread_promises(txn, execution)
     if execution.generation == 0:
         # A repeat of the original start must still be harmless.
-        original = first_arguments(txn, execution)
+        original = queries.first_arguments(txn, execution)
         txn.put(keys.of(execution.serial, keys.FIRST_ARGUMENTS), original)
     _clean_up(txn, execution)
     _forget_open_calls(txn, execution)
@@ -299,7 +321,7 @@ def restart_for_unread(txn: Transaction, execution: Execution) -> str | None:
         execution.deadline += txn.now - execution.starts_at
     execution.starts_at = txn.now
     token = keys.digest("restart", execution.token)
-    return continue_as_new(txn, execution, Continue(token, first_arguments(txn, execution)))
+    return continue_as_new(txn, execution, Continue(token, queries.first_arguments(txn, execution)))
 
 
 def _forget_open_calls(txn: Transaction, execution: Execution, keep_saved: bool = False) -> None:
@@ -321,11 +343,9 @@ def _clean_up(txn: Transaction, execution: Execution) -> None:
     limiters.leave(txn, execution, cleanups)
     # This goes one level down: a child that has run cancels its own children when it runs again.
     children = [each.child for _, each in cleanups if each and each.child is not None]
-    for child in children[:CHILDREN_AT_ONCE]:
-        if txn.execution(child):
+    for number, child in enumerate(children):
+        if not put_off(txn, Steer.CANCEL, execution, child, number) and txn.execution(child):
             cancel(txn, child)
-    for child in children[CHILDREN_AT_ONCE:]:
-        steer_later(txn, Steer.CANCEL, execution, child)
 
 
 # Pauses and priorities.
@@ -337,7 +357,7 @@ def pause(txn: Transaction, id: str) -> bool:
     if execution.status in FINAL:
         return False
     _set_paused(txn, execution, paused=True)
-    return _pass_down(txn, Steer.PAUSE, execution, CHILDREN_AT_ONCE)
+    return _pass_down(txn, Steer.PAUSE, execution)
 
 
 def _set_paused(txn: Transaction, execution: Execution, *, paused: bool) -> None:
@@ -366,7 +386,7 @@ def set_priority(txn: Transaction, id: str, priority: int) -> bool:
     if execution.status in FINAL:
         return False
     _set_priority(txn, execution, priority)
-    return _pass_down(txn, Steer.PRIORITY, execution, CHILDREN_AT_ONCE)
+    return _pass_down(txn, Steer.PRIORITY, execution)
 
 
 def _set_priority(txn: Transaction, execution: Execution, priority: int) -> None:
@@ -377,22 +397,23 @@ def _set_priority(txn: Transaction, execution: Execution, priority: int) -> None
     limiters.move_places(txn, execution)
 
 
-# Children. Those that don't fit in one change each get an alarm, which comes before every other.
+# Children. Those that are locked, or don't fit in one change, each get an alarm, which comes before
+# every other.
 
 
-def _pass_down(txn: Transaction, steer: Steer, root: Execution, room: int) -> bool:
+def _pass_down(txn: Transaction, steer: Steer, root: Execution, steered: int = 0) -> bool:
     parents, left = [root], False
     while parents:
         parent = parents.pop()
         for _, cleanup in cleanups_of(txn, parent):
             if cleanup is None or cleanup.child is None:
                 continue
-            if (room := room - 1) < 0:
-                steer_later(txn, steer, parent, cleanup.child)
+            if put_off(txn, steer, parent, cleanup.child, steered):
                 left = True
             elif (child := txn.execution(cleanup.child)) and child.status not in FINAL:
                 _follow(txn, steer, parent, child)
                 parents.append(child)
+            steered += 1
     return left
 
 
@@ -403,16 +424,24 @@ def _follow(txn: Transaction, steer: Steer, parent: Execution, child: Execution)
         _set_priority(txn, child, parent.priority)
 
 
-def steer_later(txn: Transaction, steer: Steer, parent: Execution, child: str) -> None:
-    """Leave a child to a later change."""
-    name = keys.CHILD + steer.value + keys.number(parent.mending.retries) + child.encode()
-    move_alarm(txn, name, None, 0)
+def put_off(txn: Transaction, steer: Steer, parent: Execution, child: str, steered: int) -> bool:
+    """Leave a child to a later change if this one, having ``steered`` so many, can't take it."""
+    if later := steered >= CHILDREN_AT_ONCE or is_locked(txn, child):
+        _steer_later(txn, steer, child, parent.mending.retries)
+    return later
+
+
+def _steer_later(txn: Transaction, steer: Steer, id: str, retries: int = 0) -> None:
+    move_alarm(txn, keys.CHILD + steer.value + keys.number(retries) + id.encode(), None, 0)
 
 
 def on_child_alarm(txn: Transaction, name: bytes) -> None:
     """Steer a child that was left for later, by what its parent is now."""
     steer, retries, child = Steer(name[:1]), name[1:9], txn.execution(name[9:].decode())
     if child is None or child.status in FINAL:
+        return
+    if steer is Steer.UNBLOCK:
+        retry_blocked(txn, [child.id])
         return
     parent = child.origin.parent and linked(txn, child.origin.parent)
     if steer is Steer.CANCEL:
@@ -421,7 +450,7 @@ def on_child_alarm(txn: Transaction, name: bytes) -> None:
             cancel(txn, child.id)
     elif parent and parent.status not in FINAL:
         _follow(txn, steer, parent, child)
-        _pass_down(txn, steer, child, 0)
+        _pass_down(txn, steer, child, CHILDREN_AT_ONCE)
 
 
 def steer_the_rest(txn: Transaction) -> bool:

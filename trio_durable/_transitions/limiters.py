@@ -5,6 +5,7 @@ its call started. A waiter may be slow to run once it is woken, so a throttle on
 decides when it comes: invitations can't pile up into a burst, and an unanswered one just expires.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -42,7 +43,9 @@ from .basics import (
     cleanups_of,
     enqueue,
     find_cleanup,
+    glance,
     groups_under,
+    is_locked,
     move_alarm,
     remove_cleanup,
     set_alarm,
@@ -60,6 +63,9 @@ _ROUNDING = 1e-9
 
 _EXPIRIES_PER_SCAN = 32
 _IDS_SHOWN = 20
+# Waiters that another session keeps locked are passed over, up to so many, and soon tried again.
+_MOST_PASSED = 100
+_LOCKED_SECONDS = 0.25
 
 
 def acquire(txn: Transaction, execution: Execution, request: Acquire) -> bool:
@@ -158,7 +164,7 @@ def move_places(txn: Transaction, execution: Execution) -> None:
             place = _take_place(txn, name, limiter, priority, _ticket_in(old), old[_UNKEYED:])
             txn.put(name + keys.QUEUE + place, encode_record(waiter))
             limiter.waiting[priority] += 1
-            txn.put(name, encode_record(limiter))
+            _store(txn, name, limiter)
             new = replace(cleanup, place=place)
             txn.put(keys.of(execution.serial, keys.CLEANUP + key), encode_record(new))
             moved.add(name)
@@ -203,7 +209,7 @@ def leave(
 
 
 def on_alarm(txn: Transaction, name: bytes) -> None:
-    """Some of a throttle's permits have come back."""
+    """Some of a throttle's permits have come back, or a waiter may no longer be locked."""
     if limiter := _load(txn, name):
         _admit(txn, name, limiter)
 
@@ -224,7 +230,16 @@ def _owed_key(execution: Execution, number: int) -> bytes:
 
 def _load(txn: Transaction, name: bytes) -> Limiter | None:
     txn.lock(name)
-    return load(txn, name, decode_limiter, instead=lambda: _rebuild(txn, name))
+    stored = load_all(txn, name + keys.LIMITER, decode_limiter)
+    return stored[-1][1] or _rebuild(txn, name) if stored else None
+
+
+def _store(txn: Transaction, name: bytes, limiter: Limiter) -> None:
+    """Replace a limiter's record or, if it is unused, delete it."""
+    for time, _ in txn.salvage(name + keys.LIMITER):
+        txn.delete(name + keys.LIMITER + time)
+    if limiter.used or any(limiter.waiting):
+        txn.put(name + keys.LIMITER + keys.time(txn.now), encode_record(limiter))
 
 
 def _rebuild(txn: Transaction, name: bytes) -> Limiter:
@@ -271,20 +286,24 @@ def _dequeue(txn: Transaction, name: bytes, limiter: Limiter, place: bytes) -> N
 def _admit(
     txn: Transaction, name: bytes, limiter: Limiter, present: LimiterWaiter | None = None
 ) -> None:
-    """Grant what fits, then store the limiter or, if it is unused, delete it.
+    """Grant what fits, and store the limiter.
 
     The ``present`` waiter is running just now, so it needs no invitation.
     """
     if limiter.per is not None:
         _expire(txn, name, limiter)
     heads: dict[int, tuple[bytes, LimiterWaiter | None]] = {}
-    while limiter.used < limiter.capacity and _find_heads(txn, name, limiter, heads):
+    locked: list[bytes] = []
+    while limiter.used < limiter.capacity and _find_heads(txn, name, limiter, heads, locked):
         waits = [(priority, _joined_at(place)) for priority, (place, _) in heads.items()]
         priority, passed_over = _POLICY.choose(waits, txn.now, limiter.passed_over)
         place, waiter = heads.pop(priority)
         cost = waiter.cost if waiter else 0
         if limiter.used and limiter.used + cost > limiter.capacity + _ROUNDING:
             break
+        if waiter and is_locked(txn, waiter.id):
+            locked.append(place)
+            continue
         limiter.passed_over = passed_over
         _dequeue(txn, name, limiter, place)
         _serve(limiter, place)
@@ -299,12 +318,12 @@ def _admit(
             starts = waiter == present
             key = _charge(txn, name, limiter, Charge(cost, starts), place[1:])
             post(txn, execution, waiter.key, Signal(txn.now, data=PASSED if starts else key))
-    if limiter.per is not None:
-        _set_window_alarm(txn, name, limiter)
-    if limiter.used or any(limiter.waiting):
-        txn.put(name, encode_record(limiter))
-    else:
-        txn.delete(name)
+    at = _window_alarm(txn, name, limiter) if limiter.per is not None and limiter.used else None
+    if locked:
+        at = min(at or math.inf, txn.now + _LOCKED_SECONDS)
+    move_alarm(txn, name, limiter.alarm_at, at)
+    limiter.alarm_at = at
+    _store(txn, name, limiter)
 
 
 def _find_heads(
@@ -312,20 +331,21 @@ def _find_heads(
     name: bytes,
     limiter: Limiter,
     heads: dict[int, tuple[bytes, LimiterWaiter | None]],
+    locked: list[bytes],
 ) -> bool:
-    """Fill in the first place and waiter of each priority, and say whether there are any."""
+    """Fill in each priority's first waiter past the ``locked`` places. Say whether any is left."""
     for priority in PRIORITIES:
         if limiter.waiting[priority] and priority not in heads:
             level = bytes([priority])
-            after = _served_before(limiter, priority)
+            after = max((place[1:] for place in locked if place[0] == priority), default=None)
             first = load_all(
                 txn, name + keys.QUEUE + level, decode_limiter_waiter, after=after, limit=1
             )
             if first:
                 heads[priority] = level + first[0][0], first[0][1]
-            else:
+            elif after is None:
                 limiter.waiting[priority] = 0
-    return bool(heads)
+    return bool(heads) and len(locked) < _MOST_PASSED
 
 
 def _give_permit(
@@ -387,18 +407,9 @@ def _give_place_back(txn: Transaction, name: bytes, place: bytes) -> None:
 def _serve(limiter: Limiter, place: bytes) -> None:
     """The first waiter of a priority has had its turn."""
     if limiter.per is None:
-        limiter.served[place[0]] = int.from_bytes(place[1:9])
+        # One that was passed over while it was locked has an earlier turn.
+        limiter.served[place[0]] = max(int.from_bytes(place[1:9]), limiter.served.get(place[0], 0))
         limiter.served_key = place[_UNKEYED:]
-
-
-def _served_before(limiter: Limiter, priority: int) -> bytes | None:
-    """Where to begin looking for a priority's first waiter.
-
-    PostgreSQL keeps deleted rows in its index until a vacuum, so a scan from the very start would
-    step over every waiter that has been served.
-    """
-    turn = limiter.served.get(priority)
-    return None if turn is None else keys.number(turn)
 
 
 def _joined_at(place: bytes) -> float:
@@ -457,14 +468,12 @@ def _expire(txn: Transaction, name: bytes, limiter: Limiter) -> None:
     limiter.used = limiter.started = 0
 
 
-def _set_window_alarm(txn: Transaction, name: bytes, limiter: Limiter) -> None:
-    """Look again when there may be room for a waiter or, with none, when the window is empty."""
-    at = limiter.last_expiry if limiter.used else None
-    if any(limiter.waiting):
-        [(first, _)] = txn.salvage(name + keys.CHARGE, limit=1)
-        at = keys.time_at_start_of(first)
-    move_alarm(txn, name, limiter.alarm_at, at)
-    limiter.alarm_at = at
+def _window_alarm(txn: Transaction, name: bytes, limiter: Limiter) -> float:
+    """When there may be room for a waiter or, with none, when the window is empty."""
+    if not any(limiter.waiting):
+        return limiter.last_expiry
+    [(first, _)] = txn.salvage(name + keys.CHARGE, limit=1)
+    return keys.time_at_start_of(first)
 
 
 def _drop_charge(txn: Transaction, name: bytes, limiter: Limiter, key: bytes, old: Charge) -> None:
@@ -506,8 +515,8 @@ def in_use(reader: Reader, limit: int = 100) -> list[LimitUsage]:
 
 
 def _usage(reader: Reader, key: bytes) -> LimitUsage | None:
-    limiter = load(reader, key, decode_limiter)
-    if limiter is None:
+    stored = load_all(reader, key + keys.LIMITER, decode_limiter)
+    if not (limiter := stored and stored[-1][1]):
         return None
     waiters: list[str] = []
     for priority in sorted(PRIORITIES, reverse=True):
@@ -555,7 +564,7 @@ def _line_of(txn: Transaction, execution: Execution) -> set[str]:
     """The ids of an execution and of the ancestors that await it."""
     line = {execution.id}
     while (link := execution.origin.parent) and link.id not in line:
-        parent = txn.execution(link.id)
+        parent = glance(txn, link.id)
         if parent is None or parent.token != link.token:
             break
         line.add(parent.id)

@@ -3,12 +3,13 @@
 No live execution needs a finished one: a child's result is copied to its parent when it ends.
 """
 
+import math
 from typing import NamedTuple
 
 from .._records import keys
-from .._records.execution import FINAL
+from .._records.execution import FINAL, Execution
 from .._stores.damage import is_stand_in
-from .._stores.interface import Transaction
+from .._stores.interface import Busy, Transaction
 from .basics import find_listed, remove_from_lists
 
 FULL_BATCH = 200
@@ -60,10 +61,18 @@ def _purge(txn: Transaction, finished_by: float, size: int) -> Purged:
             return Purged(deleted, False, finished_at)
         serial = key[8:]
         txn.delete(keys.FINISHED + key)
-        removed = _remove_record(txn, serial, id, finished_at)
-        if removed is None:
+        try:
+            execution = find_listed(txn, serial, id)
+            is_wanted = execution and execution.status in FINAL and execution.alarm_at is not None
+        except Busy:
+            execution, is_wanted = None, True
+        if is_wanted:  # It is locked, or has yet to tell its parent. The next purge looks again.
+            txn.put(keys.finished(math.nextafter(finished_by, math.inf), serial), id or b"")
             continue
-        deleted += removed
+        if execution:
+            if not _remove_record(txn, execution, finished_at):
+                continue
+            deleted += 1
         budget -= txn.clear(keys.of(serial), budget)
         if not budget:
             txn.put(keys.TRASH + serial, b"")
@@ -71,20 +80,14 @@ def _purge(txn: Transaction, finished_by: float, size: int) -> Purged:
     return Purged(deleted, more=len(oldest) == size)
 
 
-def _remove_record(
-    txn: Transaction, serial: bytes, id: bytes | None, finished_at: float
-) -> bool | None:
-    """Say whether there was a record to remove, or give None if the execution is to stay."""
-    execution = find_listed(txn, serial, id)
-    if execution is None:
-        return False
+def _remove_record(txn: Transaction, execution: Execution, finished_at: float) -> bool:
     if not is_stand_in(execution):
         # It may have been retried since the entry was read, and may even have finished again.
         if execution.status not in FINAL:
-            return None
+            return False
         if execution.updated_at > finished_at:
-            txn.put(keys.finished(execution.updated_at, serial), execution.id.encode())
-            return None
+            txn.put(keys.finished(execution.updated_at, execution.serial), execution.id.encode())
+            return False
     remove_from_lists(txn, execution)
     txn.remove(execution)
     if execution.origin.lineage:

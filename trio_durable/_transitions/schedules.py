@@ -264,7 +264,7 @@ def _last(txn: Transaction, schedule: Schedule) -> Execution | None:
     """The execution that the next must not overlap. A blocked one does nothing, so it is none."""
     if schedule.overlap == "allow" or schedule.last_id is None:
         return None
-    last = txn.execution(schedule.last_id)
+    last = basics.glance(txn, schedule.last_id)
     if last is None or last.status is Status.BLOCKED:
         return None
     # After a purge, the id may be another's.

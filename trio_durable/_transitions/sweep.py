@@ -22,7 +22,7 @@ from .._records.items import WorkerLoad, WorkerProfile, decode_worker_load
 from .._stores.damage import decoded
 from .._stores.interface import WORK, Busy, Transaction
 from ..scheduling._policy import Policy
-from . import activity, held, lifecycle, limiters, schedules, workers
+from . import activity, asks, held, lifecycle, limiters, schedules, workers
 from .basics import find_listed, set_alarm
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ _NOTICES_PER_SWEEP = 2000
 _ALARMS_PER_SWEEP = 500
 _SHORT_JOURNAL = 32
 _MOST_LEFT = 1000
+_LONGEST_LAG_SECONDS = 2
 # When to look again if another worker is firing the alarms, in case that worker dies.
 _LOCKED_OUT_SECONDS = 0.25
 
@@ -138,7 +139,7 @@ def leave(txn: Transaction, worker: str) -> None:
     for execution in txn.owned_by(worker):
         lifecycle.release(txn, execution, crashed=False)
     workers.forget(txn, worker)
-    txn.delete(keys.WORKER + worker.encode())
+    _withdraw_load(txn, worker, txn.salvage(keys.WORKER))
     txn.topics.add(WORK)
 
 
@@ -167,9 +168,7 @@ def _sweep(txn: Transaction, request: Sweep) -> Swept:
         notices = txn.salvage(inbox, limit=_NOTICES_PER_SWEEP)  # The alarms may have left more.
     if notices:
         _take_notices(txn, request.worker, notices, swept)
-    # A damaged load counts as absent, so its worker writes it again.
-    known = {name: load for name, load in decoded(keys.WORKER, loads, decode_worker_load) if load}
-    _claim(txn, request, known, swept)
+    _claim(txn, request, loads, swept)
     return swept
 
 
@@ -226,6 +225,8 @@ def _alarm_chore(alarm: bytes) -> Chore:
         keys.SCHEDULE: f"schedule {name!r}",
         keys.CHILD: f"the steering of execution {alarm[18:].decode(errors='replace')!r}",
         keys.HELD: f"the input held for {name!r}",
+        keys.LATE_ANSWER: "the answer to a workflow's request",
+        keys.LIMIT: f"the limit whose name has the digest {alarm[9:].hex()}",
         keys.RATE: f"the throttle whose name has the digest {alarm[9:].hex()}",
     }.get(kind, f"execution {name!r}")
     return Chore(
@@ -254,7 +255,9 @@ def _fire(alarm: bytes, txn: Transaction, swept: Swept) -> None:
     elif kind == keys.HELD:
         if dropped := held.on_alarm(txn, name.decode()):
             swept.expired.append((name.decode(), dropped))
-    elif kind == keys.RATE:
+    elif kind == keys.LATE_ANSWER:
+        asks.on_alarm(txn, kind + name)
+    elif kind in (keys.LIMIT, keys.RATE):
         limiters.on_alarm(txn, kind + name)
     elif line := schedules.on_alarm(txn, name.decode()):
         swept.dropped.append(line)
@@ -276,8 +279,10 @@ def _take_notices(txn: Transaction, worker: str, notices: _Items, swept: Swept) 
         swept.again_at = txn.now
 
 
-def _claim(txn: Transaction, request: Sweep, loads: dict[bytes, WorkerLoad], swept: Swept) -> None:
-    published = loads.pop(request.worker.encode(), None)
+def _claim(txn: Transaction, request: Sweep, stored: _Items, swept: Swept) -> None:
+    # A damaged load counts as absent, so its worker writes it again.
+    loads = {key[8:]: it for key, it in decoded(keys.WORKER, stored, decode_worker_load) if it}
+    published = loads.pop(name := request.worker.encode(), None)
     peers = [load for load in loads.values() if load.group == request.load.group]
     swept.has_peers = bool(peers)
     chosen = _choose(txn, request, swept) if request.slots else []
@@ -301,8 +306,22 @@ def _claim(txn: Transaction, request: Sweep, loads: dict[bytes, WorkerLoad], swe
         journals = _short_journals(txn, mine)
         swept.claims = [(replace(each), journals.get(each.serial)) for each in mine]
         load = replace(load, busy=load.busy + len(mine))
-    if published is None or (peers and published != load):
-        txn.put(keys.WORKER + request.worker.encode(), encode_record(load))
+    if published is None or (peers and published != load) or _lags(stored, name):
+        _withdraw_load(txn, request.worker, stored)
+        txn.put(keys.WORKER + keys.time(txn.now) + name, encode_record(load))
+
+
+def _lags(loads: _Items, worker: bytes) -> bool:
+    """Whether its load is far the oldest, so that PostgreSQL walks many replaced ones after it."""
+    oldest, newest = loads[0][0], loads[-1][0]
+    lag = keys.time_at_start_of(newest) - keys.time_at_start_of(oldest)
+    return oldest.endswith(worker) and lag > _LONGEST_LAG_SECONDS
+
+
+def _withdraw_load(txn: Transaction, worker: str, loads: _Items) -> None:
+    for key, _ in loads:
+        if key.endswith(worker.encode()):
+            txn.delete(keys.WORKER + key)
 
 
 def _short_journals(txn: Transaction, executions: list[Execution]) -> dict[bytes, list[bytes]]:

@@ -23,7 +23,7 @@ from ..interface import CommitInDoubt
 from .connection import COMMIT, Connection, Parameter, Statement, byteas, int8s, texts
 from .connector import WRITING, Connector
 from .reader import Floor, Items, Row, Scan
-from .session import LISTS, OWN_PREFIX, Page, Session, free_id_lock, route_columns
+from .session import OWN_PREFIX, Page, Session, free_id_lock, list_of, route_columns
 
 Reveal = Callable[[bytes, bytes], bytes]
 
@@ -58,6 +58,8 @@ WITH silent AS (
 INSERT INTO writers SELECT $1::text, 0, coalesce(json_object_agg(key, sum), '{}'), now() FROM totals
 RETURNING counts::text
 """
+_NAME_LIFE = "INSERT INTO news VALUES (-1, '0', ARRAY[$1::text]) ON CONFLICT DO NOTHING"
+_READ_LIFE = "SELECT payloads[1] || xmin FROM news WHERE slot = -1"
 _VOID = "UPDATE writers SET number = number + 2 WHERE name = $1::text AND number = $2::int8"
 _NUMBER = "SELECT number FROM writers WHERE name = $1::text AND number > $2::int8"
 
@@ -83,6 +85,7 @@ class Premises:
         return _call(
             "unchanged",
             session.space,
+            session.cache.life,
             int8s(self.names),
             texts(rows),
             byteas([sha256(row.record).digest() for row in rows.values()]),
@@ -212,7 +215,7 @@ class Edits:
             byteas(put),
             byteas(put.values()),
             texts(map(self._calls_in, put, put.values())),
-            int8s([key.startswith(LISTS) for key in put]),
+            int8s([bool(list_of(key)) for key in put]),
         ]
 
     def _calls_in(self, key: bytes, value: bytes) -> str:
@@ -252,19 +255,15 @@ def _digest(items: Items) -> bytes:
 
 def send(
     session: Session, check: Statement, edits: list[Statement], ending: list[Statement]
-) -> bool | None:
-    """Commit, and give True; or None if the check fails, or False if the stamp is refused."""
-    stored: bool | None
+) -> bool:
+    """Commit, unless the check fails. Say whether it passed."""
     if len(edits) == 1 and not session.alone:
-        parameters: list[Parameter] = [*check[1:], *edits[0][1:]]
         edit = f"edit({_places(len(check), len(edits[0]) - 1)})"
         sql = f"SELECT CASE WHEN {check[0].removeprefix('SELECT ')} THEN {edit} END"
-        [(stored,)], _ = session.run((sql, *parameters), *ending)
-    elif not (session.alone or session.run(check)[0][0][0]):
-        stored = None
-    elif stored := session.run(*edits)[-1][0][0]:
-        session.run(*ending)
-    return stored
+        return bool(session.run((sql, *check[1:], *edits[0][1:]), *ending)[0][0][0])
+    if stands := session.alone or bool(session.run(check)[0][0][0]):
+        session.run(*edits, *ending)
+    return stands
 
 
 class Receipts:
@@ -279,6 +278,8 @@ class Receipts:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
         self._name: str | None = None
+        self.life = ""
+        """What names the server's life, as of its row's making."""
         self._number = 0
         self._totals: Counter[str] = Counter()
         # The totals that the commit on its way would leave.
@@ -290,7 +291,9 @@ class Receipts:
             self._ask(connection)
         if self._name is None:
             name = os.urandom(8).hex()
-            [(totals,)], _ = self._connector.begin(connection, WRITING, (_ENROL, name), COMMIT)
+            [(totals,)], _, [(self.life,)], _ = self._connector.begin(
+                connection, WRITING, (_ENROL, name), (_NAME_LIFE, name), (_READ_LIFE,), COMMIT
+            )
             self._name, self._number = name, 0
             self._totals = Counter(msgspec.json.decode(totals))
 
@@ -307,7 +310,7 @@ class Receipts:
         self._sent = None
 
     def start_over(self) -> None:
-        """The row isn't as we left it: it was taken over, or the database went back in time."""
+        """The row isn't as we left it: it was taken over, or the server has another life."""
         self._name = self._sent = None
 
     def committed(self, connection: Connection) -> bool:

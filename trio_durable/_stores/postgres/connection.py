@@ -43,6 +43,8 @@ LOCK_TIMEOUT = "55P03"
 CANCELLED = "57014"
 DEADLOCK = "40P01"
 READ_ONLY = "25006"
+# The store's own code, for a writer that must forget all that it knew of the database.
+OUT_OF_STEP = "40TD0"
 # Lost connections, cancellations and shutdowns. A pooler reports a lost server as one of these.
 _INTERRUPTED = ("08", "57")
 _TRANSIENT = (*_INTERRUPTED, "40", "25P03", READ_ONLY, LOCK_TIMEOUT)

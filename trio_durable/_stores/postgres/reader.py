@@ -44,7 +44,15 @@ _QUEUES = """
 SELECT target, function, version, count(*), min(ticket) FROM executions
 WHERE status || '' = 'queued' GROUP BY target, function, version
 """
-_COUNTS = "SELECT key, sum(value::int8)::int8 FROM writers, json_each_text(counts) GROUP BY key"
+# Backwards from name to name, which meets each writer's row before its old versions.
+_COUNTS = """
+WITH RECURSIVE writer AS (
+    SELECT '~' COLLATE "C" AS name, '{}'::json AS counts
+    UNION ALL SELECT earlier.* FROM writer, LATERAL (
+        SELECT name, counts FROM writers WHERE name < writer.name
+        ORDER BY name DESC, number DESC LIMIT 1) earlier
+) SELECT key, sum(value::int8)::int8 FROM writer, json_each_text(counts) GROUP BY key
+"""
 
 Items = list[tuple[bytes, bytes]]
 

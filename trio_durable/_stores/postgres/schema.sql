@@ -33,13 +33,18 @@ CREATE INDEX executions_queued ON executions (target, function, version, priorit
 CREATE INDEX executions_newly_queued ON executions (queued_in) WHERE queued_in IS NOT NULL;
 CREATE INDEX executions_owned ON executions (owner) WHERE owner IS NOT NULL;
 
+-- The list that a key is in: its first byte, or a limiter's name and the byte after that.
+CREATE FUNCTION list_of(key bytea) RETURNS bytea LANGUAGE sql IMMUTABLE AS $$
+    SELECT substring(key FOR CASE WHEN substring(key FOR 1) IN ('L', 'R') THEN 18 ELSE 1 END)
+$$;
+
 CREATE TABLE contents (
     key bytea PRIMARY KEY,
     value bytea NOT NULL,
     calls json,
     listed_in xid8
 ) WITH (autovacuum_vacuum_scale_factor = 0.02);
-CREATE INDEX contents_newly_listed ON contents (listed_in) WHERE listed_in IS NOT NULL;
+CREATE INDEX contents_newly_listed ON contents (list_of(key), listed_in) WHERE listed_in IS NOT NULL;
 
 -- Each chunk of a journal carries the events of its calls: [id, time, status, attempts, kind, name].
 -- So they go wherever the chunk goes, in a retry, a fork or a purge, and a step costs no more rows.
@@ -77,7 +82,8 @@ CREATE TABLE writers (
     PRIMARY KEY (name, number)
 );
 
--- The latest announcements, in a ring, for those who can't LISTEN.
+-- The latest announcements, in a ring, for those who can't LISTEN. Slot -1 names the server's life:
+-- a crash or a failover empties the table, and may give out transactions' ids a second time.
 CREATE UNLOGGED TABLE news (slot int8 PRIMARY KEY, sent_in xid8 NOT NULL, payloads text[] NOT NULL);
 CREATE INDEX news_newly_sent ON news (sent_in);
 
@@ -95,7 +101,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN least(floor, (
         SELECT key FROM transactions_since(since::pg_snapshot), LATERAL (
-            SELECT key FROM contents WHERE listed_in BETWEEN low AND high OFFSET 0
+            SELECT key FROM contents
+            WHERE list_of(key) = list_of(start) AND listed_in BETWEEN low AND high OFFSET 0
         ) listed WHERE key >= start ORDER BY key LIMIT 1));
 END $$;
 
@@ -131,17 +138,26 @@ BEGIN
     ) head ORDER BY priority, ticket, serial;
 END $$;
 
+-- Every write begins with this, which refuses one whose floors are from another life of the server.
+CREATE FUNCTION join_writers(space int8, life text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(space::int4, -2);
+    PERFORM FROM news WHERE slot = -1 AND payloads[1] || xmin = life;
+    IF NOT FOUND THEN RAISE 'the server has restarted' USING ERRCODE = '40TD0'; END IF;
+END $$;
+
 -- Takes a write's locks, and says whether all that it read still stands. It waits for no row and
 -- no name: one that is taken gives false. An id that is free has no row, so it gets a name of its
 -- own, which is held only from here to the commit and so is worth waiting for.
 CREATE FUNCTION unchanged(
-    space int8, names int8[], ids text[], record_digests bytea[], free_ids text[], id_names int8[],
+    space int8, life text,
+    names int8[], ids text[], record_digests bytea[], free_ids text[], id_names int8[],
     lows bytea[], floors bytea[], snapshots text[], highs bytea[], sizes int8[],
     with_values int8[], range_digests bytea[],
     targets text[], functions text[], versions int8[], empty_since text
 ) RETURNS bool LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock_shared(space::int4, -2);
+    PERFORM join_writers(space, life);
     LOCK TABLE executions, contents IN ROW EXCLUSIVE MODE;
     IF names <> '{}' THEN
         PERFORM FROM unnest(names) name WHERE NOT pg_try_advisory_xact_lock(space::int4, name::int4);
@@ -184,8 +200,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- Stores a write's edits. It gives false, and stores nothing, unless the writer's last commit has
--- the number before this one: so no commit happens twice, or after it was given up.
+-- Stores a write's edits. It refuses them unless the writer's last commit has the number before this
+-- one: so no commit happens twice, or after it was given up.
 CREATE FUNCTION edit(
     writer text, commit_number int8, totals json, patience text,
     removed text[], saved json, ids text[], times int8[], records bytea[],
@@ -197,7 +213,9 @@ BEGIN
     IF writer IS NOT NULL THEN
         UPDATE writers SET number = commit_number, counts = totals, written_at = now()
         WHERE name = writer AND number = commit_number - 1;
-        IF NOT FOUND THEN RETURN false; END IF;
+        IF NOT FOUND THEN
+            RAISE 'the store lacks the latest commit of this process' USING ERRCODE = '40TD0';
+        END IF;
     END IF;
     patience := set_config('lock_timeout', patience, true);
     IF removed <> '{}' THEN

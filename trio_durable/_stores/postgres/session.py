@@ -18,7 +18,7 @@ from typing import NamedTuple
 import attrs
 
 from ..._records import keys
-from ..._records.execution import Route
+from ..._records.execution import FINAL, Route
 from ...scheduling._policy import PRIORITIES
 from .connection import (
     CANCELLED,
@@ -37,11 +37,15 @@ from .reader import Floor, Items, Row, Scan, scanned, scanning
 
 # Anyone adds to these lists, under no lock, and they are used up from the front.
 LISTS = (keys.ALARM, keys.FINISHED, keys.NOTICE, keys.WORKER)
+# A limiter has lists of its own too, which its lock guards.
+_LIMITERS = (keys.LIMIT, keys.RATE)
+_LIMITER_LISTS = (keys.LIMITER, keys.QUEUE, keys.CHARGE)
+_LIMITER_PART = 1 + keys.DIGEST_BYTES
 # Too many, or changed by too many, to be worth remembering.
 FORGETTABLE = (keys.EXECUTION, keys.HELD, keys.LIMIT, keys.RATE, keys.SCHEDULE)
 
-# An execution's small items come with its record, in these two ranges of parts, called its groups.
-# They leave out the journal and the stream.
+# A live execution's small items come with its record, in these two ranges of parts, called its
+# groups. They leave out the journal and the stream.
 GROUPS = ((b"k", keys.STREAM), (b"t", b"\xff"))
 MOST_ITEMS = 32
 LARGEST_VALUE = 16 << 10
@@ -49,8 +53,7 @@ OWN_PREFIX = len(keys.of(bytes(keys.SERIAL_BYTES)))
 
 _MOST_EXECUTIONS = 50_000
 _MOST_SHARED_PAGES = 32
-# A server that has crashed may give out a transaction's id again, which a floor would then hide.
-_FLOOR_SECONDS = 10.0
+_MOST_FLOORS = 10_000
 
 # An execution's id, or the number of a name's advisory lock.
 Lock = str | int
@@ -66,7 +69,7 @@ _NAMES, _FREE_IDS = 4096, 1024
 _PATIENCE = "100ms"
 _SET_PATIENCE = "SELECT set_config('lock_timeout', $1::text, true)"
 
-_JOIN_WRITERS = f"SELECT pg_advisory_xact_lock_shared($1::int8::int4, {_WRITERS_LOCK})"
+_JOIN_WRITERS = "SELECT join_writers($1, $2)"
 _EXCLUDE_WRITERS = f"SELECT pg_advisory_xact_lock($1::int8::int4, {_WRITERS_LOCK})"
 _AWAIT_NAMES = """
 SELECT pg_advisory_xact_lock($1::int8::int4, name::int4) FROM unnest($2::int8[]) name
@@ -87,7 +90,7 @@ WHERE record IS NOT NULL OR (SELECT true FROM executions WHERE id = wanted)
 """
 _GROUPS = f"""
 SELECT key, value FROM (
-    SELECT 'e'::bytea || serial FROM executions WHERE id = ANY($1::text[])
+    SELECT 'e'::bytea || serial FROM executions WHERE id = ANY($1::text[]) AND finished_at IS NULL
     UNION SELECT unnest($2::bytea[])
 ) wanted (prefix), unnest($3::bytea[], $4::bytea[]) parts (low, high), LATERAL (
     SELECT key, CASE WHEN octet_length(value) <= {LARGEST_VALUE} THEN value END AS value
@@ -112,6 +115,13 @@ def name_lock(name: bytes) -> int:
 def free_id_lock(id: str) -> int:
     """The lock that a commit takes for an id that has no execution."""
     return _NAMES + zlib.crc32(id.encode()) % _FREE_IDS
+
+
+def list_of(key: bytes) -> bytes:
+    """The prefix of the list that a key is in, if any. schema.sql has the same function."""
+    if key.startswith(_LIMITERS) and key[_LIMITER_PART : _LIMITER_PART + 1] in _LIMITER_LISTS:
+        return key[: _LIMITER_PART + 1]
+    return key[:1] if key.startswith(LISTS) else b""
 
 
 def route_columns(routes: Collection[Route]) -> tuple[bytes, bytes, bytes]:
@@ -192,7 +202,9 @@ class Lanes(NamedTuple):
 class Cache:
     """Only the writing thread uses it, apart from the hints that other stores' news gives."""
 
-    def __init__(self) -> None:
+    def __init__(self, life: str = "") -> None:
+        # The life of the server in which its snapshots were taken.
+        self.life = life
         # The executions that this store's workers run, and their groups.
         self.rows: dict[str, Row] = {}
         self.groups: dict[PageName, Page] = {}
@@ -202,30 +214,23 @@ class Cache:
         self.lanes: dict[frozenset[Route], Lanes] = {}
         # The routes on which nothing seems to have been queued since the last look.
         self.idle: set[frozenset[Route]] = set()
-        # The workers that were alive when a search last found no orphan.
+        # The workers that were alive when a search last found no orphan, and how long that stands.
         self.searched_beside: set[str] | None = None
+        self.search_again_at = 0.0
         # Locks that a write has waited for in vain. Until they are seen free, no other waits.
         self.stuck: set[Lock] = set()
         self.heard_news = False
-        self._floors_expire = 0.0
 
     def expire(self) -> None:
         """Before a write, drop what is likely to be out of date."""
-        now = time.monotonic()
-        if now >= self._floors_expire:
-            self.forget_floors()
-            self._floors_expire = now + _FLOOR_SECONDS
+        if time.monotonic() >= self.search_again_at:
+            self.searched_beside = None
+        while len(self.floors) > _MOST_FLOORS:
+            del self.floors[next(iter(self.floors))]
         if self.heard_news:
             self.heard_news = False
             self.idle.clear()
             self.shared = {n: it for n, it in self.shared.items() if not it.low.startswith(LISTS)}
-
-    def forget_floors(self) -> None:
-        """Look at each list and queue from its very start next time."""
-        self.floors.clear()
-        self.lanes.clear()
-        self.idle.clear()
-        self.searched_beside = None
 
     def forget(self, ids: Collection[str]) -> None:
         """Drop these executions and all that is shared, as some of it was wrong."""
@@ -320,11 +325,12 @@ class Session:
             self.begun = True
             if COMMIT in statements:  # Then `unchanged` joins the writers.
                 return self.connector.begin(self.connection, WRITING, *statements)
-            entry = (_EXCLUDE_WRITERS if self.alone else _JOIN_WRITERS, self.space)
+            entry: Statement = (_JOIN_WRITERS, self.space, self.cache.life)
+            if self.alone:
+                entry = _EXCLUDE_WRITERS, self.space
             return self.connector.begin(self.connection, WRITING, entry, *statements)[1:]
         except Fault as fault:
             self.fault = fault
-            self.cache.forget_floors()
             raise
 
     def open_with(self, locks: Collection[Lock], scans: Collection[Scan]) -> None:
@@ -381,7 +387,8 @@ class Session:
                 del rows[id]
             else:
                 rows[id] = Row(record, serial, status)
-                prefixes.add(keys.of(serial))
+                if status not in FINAL:
+                    prefixes.add(keys.of(serial))
         self.guarded |= {keys.of(row.serial) for row in rows.values() if row} - self._scanned
         self._scanned.update(scan.low[:OWN_PREFIX] for scan in scans)
         self.rows |= rows
@@ -429,8 +436,10 @@ class Session:
 
     def raise_floor(self, scan: Scan, items: Items) -> None:
         """This transaction has seen that a scan finds these items."""
-        if scan.low.startswith(LISTS) and not (scan.backwards or self.alone or self.fault):
+        name = list_of(scan.low)
+        if name and scan.high.startswith(name) and not (scan.backwards or self.alone or self.fault):
             lowest = items[0][0] if items else scan.high
+            self.cache.floors.pop(scan[:2], None)  # The least recent goes first.
             self.cache.floors[scan[:2]] = Floor(lowest, self.connection.snapshot)
 
     def queues(self, routes: frozenset[Route], limit: int) -> dict[int, list[str]]:

@@ -16,7 +16,16 @@ from ..cipher import Cipher
 from ..encryption import reveal
 from ..interface import ORPHANS, WORK, Busy, CommitInDoubt, Reader, Store, Tickets, Transaction
 from .commit import NO_STAMP, Receipts, send
-from .connection import COMMIT, DEADLOCK, LOCK_TIMEOUT, ROLLBACK, Connection, Fault, Timeout
+from .connection import (
+    COMMIT,
+    DEADLOCK,
+    LOCK_TIMEOUT,
+    OUT_OF_STEP,
+    ROLLBACK,
+    Connection,
+    Fault,
+    Timeout,
+)
 from .connector import READING, WRITING, Connector, Line, parse_address
 from .heartbeat import Heartbeat
 from .reader import NO_LIMIT, PostgresReader, Scan
@@ -136,14 +145,23 @@ class PostgresStore(Store):
         return self._write(change, set(), alone=True)
 
     def _write(self, change: Callable[[Transaction], T], ids: set[str], *, alone: bool) -> T:
-        attempt = partial(self._until_it_stands, change, ids, alone)
+        def attempt(connection: Connection) -> outcome.Outcome[T]:
+            self._receipts.prepare(connection)
+            if self._cache.life != self._receipts.life:
+                self._cache = Cache(self._receipts.life)
+            try:
+                return self._until_it_stands(change, ids, alone, connection)
+            except Fault as fault:
+                if fault.sqlstate == OUT_OF_STEP:
+                    self._receipts.start_over()
+                raise
+
         return self._writer.call(attempt, self._connector.timeout()).unwrap()
 
     def _until_it_stands(
         self, change: Callable[[Transaction], T], ids: set[str], alone: bool, connection: Connection
     ) -> outcome.Outcome[T]:
         """Guess first. If that fails, take the locks and load, so that nobody can get between."""
-        self._receipts.prepare(connection)
         self._cache.expire()
         locks: set[Lock] = set()
         scans: list[Scan] = []
@@ -229,15 +247,12 @@ class PostgresStore(Store):
             if not self._committed_after_all(session.connection.timeout):
                 raise
             stored = True
-        receipts.settle(committed=bool(stored))
-        if stored is False:
-            receipts.start_over()
-            raise Fault("The store no longer has this process's latest commit.")
+        receipts.settle(committed=stored)
         if stored and session.alone:
             self._cache = Cache()
         elif stored:
             txn.remember()
-        return bool(stored)
+        return stored
 
     def _committed_after_all(self, timeout: Timeout) -> bool:
         timeout.failed()

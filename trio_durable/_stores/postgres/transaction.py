@@ -10,6 +10,7 @@ the pass goes on only to find the rest, so that one round trip fetches them all 
 """
 
 import heapq
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -54,6 +55,7 @@ _HOLDS_ANYTHING = "SELECT EXISTS (SELECT FROM executions) OR EXISTS (SELECT FROM
 _MOST_HELD_BACK = 64
 # How far to look past the executions wanted from a queue, as others may be claiming the first.
 _QUEUE_MARGIN = 32
+_SEARCH_SECONDS = 10.0
 
 _queue_order = attrgetter("ticket", "serial")
 
@@ -294,8 +296,13 @@ class PostgresTransaction(PostgresView, Transaction):
         ids: set[str] = set()
         # The search passes the dead rows of every worker that has left, so it isn't repeated idly.
         if (living := self._living()) != self._cache.searched_beside and not self._only_looking:
-            ids = {id for (id,) in self.run((_OWNED_BY_OTHERS, texts(living)))[0]}
+            began = time.monotonic()
+            if super().counts()[Status.RUNNING]:
+                ids = {id for (id,) in self.run((_OWNED_BY_OTHERS, texts(living)))[0]}
             self._cache.searched_beside = None if ids else living
+            # A worker whose lease has lapsed may yet claim work, and die without a sign.
+            pause = max(_SEARCH_SECONDS, 100 * (time.monotonic() - began))
+            self._cache.search_again_at = began + min(pause, 30 * _SEARCH_SECONDS)
         candidates = [*self._unless_locked(ids - self.edits.executions.keys()), *self.edits.saved()]
         # Before the rows were locked, an owner may have renewed its lease and had a write accepted,
         # and it then trusts that it owns the execution. From now on its writes wait for our commit.
