@@ -9,12 +9,44 @@ import trio
 from tests.world import Retimed
 from trio_durable import StoreError
 from trio_durable._commit.writer import Writer, commit
-from trio_durable._records.requests import Ack
-from trio_durable._stores.interface import ORPHANS, CommitInDoubt
+from trio_durable._records.execution import FINAL
+from trio_durable._records.requests import Ack, PutQuestion, Send
+from trio_durable._stores.interface import ORPHANS, WORK, Busy, CommitInDoubt
 from trio_durable._transitions import queries
 
 EPOCH = 2e9
-FAULTS = ("crash before", "crash after", "stall", "late answer", "failure", "lost answer", "jump")
+# Those of a worker, and those that a client meets too.
+WORKERS_FAULTS = ("crash before", "crash after", "stall", "late answer")
+FAULTS = (*WORKERS_FAULTS, "failure", "lost answer", "jump", "lock")
+
+
+class Locked:
+    """A transaction as on PostgreSQL, when another session keeps some executions locked."""
+
+    def __init__(self, txn, ids):
+        self._txn, self._ids = txn, ids
+
+    def __getattr__(self, name):
+        return getattr(self._txn, name)
+
+    def execution(self, id):
+        if id in self._ids:
+            raise Busy(id)
+        return self._txn.execution(id)
+
+    def save(self, execution):
+        self.execution(execution.id)
+        self._txn.save(execution)
+
+    def owned_by(self, worker):
+        return [self.execution(each.id) for each in self._txn.owned_by(worker)]
+
+    def orphans(self):
+        return [each for each in self._txn.orphans() if each.id not in self._ids]
+
+    def queued(self, routes, limit):
+        lanes = self._txn.queued(routes, limit + len(self._ids)).items()
+        return {n: (each for each in lane if each.id not in self._ids) for n, lane in lanes}
 
 
 class Leased(Retimed):
@@ -23,6 +55,7 @@ class Leased(Retimed):
     def __init__(self, store, clock):
         super().__init__(store, clock)
         self.lapsed = []
+        self.locked = []
         self._lapses = Counter()
 
     def lapse(self, worker):
@@ -38,7 +71,7 @@ class Leased(Retimed):
             txn.orphans = lambda: dead() + [e for w in self.lapsed for e in txn.owned_by(w)]
             gone = txn.dead_workers
             txn.dead_workers = lambda names: gone(names) | {*names} & {*self.lapsed}
-            return change(txn)
+            return change(Locked(txn, self.locked) if self.locked else txn)
 
         return super().write(with_lapsed, ids)
 
@@ -52,6 +85,13 @@ async def virtual_thread(threads):
             await trio.sleep(0.4)
             threads._finish(call, result)
     threads.post(threads._thread_ended)
+
+
+def addressee(command):
+    """The execution that a command is sent to, if any."""
+    if isinstance(command, PutQuestion):
+        return command.question.id
+    return command.id if isinstance(command, Send) else None
 
 
 class FaultyWriter(Writer):
@@ -85,12 +125,14 @@ class FaultyWriter(Writer):
         with trio.CancelScope(shield=True):
             random, runtime = self._random, self.runtimes.get(member)
             fault = random.choice(self._faults) if random.random() < self.fault_rate else None
-            if runtime is None and fault not in ("failure", "lost answer", "jump"):
+            if runtime is None and fault in WORKERS_FAULTS:
                 fault = None
             self.injected[fault] += 1
             await trio.sleep(random.choice([0.001, 0.001, 0.01, 0.3]))
             if fault == "jump":
                 self._jump(random.choice([-5, -0.5, 2, 3600]))
+            elif fault == "lock":
+                self._nursery.start_soon(self._lock)
             elif fault == "stall":
                 await self._stall(runtime)
 
@@ -113,11 +155,26 @@ class FaultyWriter(Writer):
         before = [request and self.stored(request.id) for request in requests]
         topics = commit(self.store, [batch])
         for request, stored, result in zip(requests, before, batch.results, strict=True):
-            self._referee.expect(not isinstance(result, StoreError), "no write raises", result)
             if isinstance(result, Ack):
                 self._referee.committed(request, stored)
-        self._referee.expect(not isinstance(batch.swept, Exception), "no sweep raises", batch.swept)
+            elif request and isinstance(result, Busy):
+                is_own = str(result) in {request.id, *map(addressee, request.commands)}
+                self._referee.expect(is_own, "a lock holds up only its own", request.id, result)
+        for result in *batch.results, batch.swept:
+            failed = isinstance(result, StoreError) and not isinstance(result, Busy)
+            self._referee.expect(not failed, "no write raises", result)
         return topics
+
+    async def _lock(self):
+        """Keep a few live executions locked for a while."""
+        stored = self.store.read(lambda reader: reader.executions(limit=200))
+        live = [each.id for each in stored if each.status not in FINAL]
+        ids = self._random.sample(live, min(len(live), 4))
+        self.store.locked += ids
+        await trio.sleep(self._random.choice([0.05, 1, 4]))
+        for id in ids:
+            self.store.locked.remove(id)
+        self.announce({WORK, ORPHANS})  # In place of the engines' poll.
 
     async def _stall(self, runtime):
         self.store.lapse(name := runtime.worker.name)
