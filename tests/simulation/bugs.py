@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from trio_durable._core.journal import Journal
 from trio_durable._records import keys, requests
+from trio_durable._records.execution import FINAL
 from trio_durable._steps.attempt import Attempt
 from trio_durable._steps.steps import Steps
 from trio_durable._stores.interface import Transaction
-from trio_durable._transitions import asks, lifecycle, rerun, schedules, signals
+from trio_durable._transitions import asks, lifecycle, limiters, rerun, schedules, signals
 from trio_durable._transitions.append import append
-from trio_durable._transitions.basics import existing
+from trio_durable._transitions.basics import existing, set_alarm
 from trio_durable._transitions.sweep import sweep
 from trio_durable._worker import appends, sweeper
 from trio_durable._worker.worker import Claim
@@ -181,3 +182,16 @@ def forgetting_a_failed_write(patch):
     patch.setattr(
         sweeper, "sweep", lambda txn, request: sweep(txn, attrs.evolve(request, in_memory=None))
     )
+
+
+@breaks("a lock holds up only its own", only=Pauses)
+def a_limit_that_waits_for_a_locked_waiter(patch):
+    patch.setattr(limiters, "is_locked", lambda txn, id: False)
+
+
+@breaks("everything finishes", only=Pauses)
+def a_child_that_never_tells_its_locked_parent(patch):
+    def set_unless_finished(txn, execution, at):
+        set_alarm(txn, execution, None if execution.status in FINAL else at)
+
+    patch.setattr(lifecycle, "set_alarm", set_unless_finished)

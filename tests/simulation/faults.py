@@ -166,10 +166,10 @@ class FaultyWriter(Writer):
         return topics
 
     async def _lock(self):
-        """Keep a few live executions locked for a while."""
+        """Keep a quarter of the live executions locked for a while."""
         stored = self.store.read(lambda reader: reader.executions(limit=200))
         live = [each.id for each in stored if each.status not in FINAL]
-        ids = self._random.sample(live, min(len(live), 4))
+        ids = self._random.sample(live, math.ceil(len(live) / 4))
         self.store.locked += ids
         await trio.sleep(self._random.choice([0.05, 1, 4]))
         for id in ids:
