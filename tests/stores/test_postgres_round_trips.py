@@ -99,9 +99,13 @@ async def test_a_wide_cancel_is_batched_and_lets_other_work_through(
         await engine.start("crowd", crowd, 2000)
         await until_all_are("suspended")
         before = postgres_proxy.round_trips
-        await getattr(engine, how)("crowd")
-        urgent = await engine.start("urgent", chain, 1).priority(10)
-        assert count("cancelled") < 2001
+        async with trio.open_nursery() as nursery:
+            # A terminate returns only when it has reached every child.
+            nursery.start_soon(getattr(engine, how), "crowd")
+            while count("suspended") == 2001:
+                await trio.sleep(0.01)
+            urgent = await engine.start("urgent", chain, 1).priority(10)
+            assert count("cancelled") < 2001
         assert await urgent.result() == 1
         await until_all_are("cancelled")
         assert postgres_proxy.round_trips - before <= 200

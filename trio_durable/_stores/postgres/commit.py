@@ -260,7 +260,8 @@ def send(
     if len(edits) == 1 and not session.alone:
         edit = f"edit({_places(len(check), len(edits[0]) - 1)})"
         sql = f"SELECT CASE WHEN {check[0].removeprefix('SELECT ')} THEN {edit} END"
-        return bool(session.run((sql, *check[1:], *edits[0][1:]), *ending)[0][0][0])
+        parameters: list[Parameter] = [*check[1:], *edits[0][1:]]
+        return bool(session.run((sql, *parameters), *ending)[0][0][0])
     if stands := session.alone or bool(session.run(check)[0][0][0]):
         session.run(*edits, *ending)
     return stands
