@@ -297,7 +297,7 @@ async def test_an_open_snapshot_does_not_make_busy_workers_slower(postgres_url, 
         reader.execute("SELECT 1")
         few = await work(20)
         many = await work(200) - few
-    assert many / 200 < 2 * few / 20, (few, many)
+    assert many / 200 < 4 * few / 20, (few, many)  # Walking the old rows makes it 8 or 9.
 
 
 def test_floors_are_forgotten_when_a_crash_may_have_reused_transaction_ids(
