@@ -9,7 +9,7 @@ from trio_durable._functions.retry import delay_after
 from trio_durable._inspect.views import objection, stored_schedules
 from trio_durable._records import keys
 from trio_durable._records.items import decode_handlers
-from trio_durable._steps import threads
+from trio_durable._steps import attempt
 from trio_durable._steps.step import Step
 from trio_durable._stores.interface import ORPHANS, WORK, CommitInDoubt, Unavailable
 from trio_durable._stores.lmdb import LmdbStore
@@ -31,6 +31,7 @@ __all__ = [
     "Unavailable",
     "Writer",
     "asks",
+    "attempt",
     "batcher",
     "decode_handlers",
     "delay_after",
@@ -46,7 +47,6 @@ __all__ = [
     "runtime_of",
     "signals",
     "stored_schedules",
-    "threads",
 ]
 
 

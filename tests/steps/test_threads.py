@@ -8,7 +8,7 @@ import trio
 
 import trio_durable as durable
 from tests.durability.support import eventually
-from tests.internals import claims, threads
+from tests.internals import attempt, claims
 from trio_durable.testing import open_test_engine
 
 
@@ -140,7 +140,7 @@ async def test_a_thread_that_outlasts_its_timeout_delivers_its_result(
         assert desk.open.wait(90)
         return "late"
 
-    monkeypatch.setattr(threads, "_LONG_WAIT_SECONDS", 0)
+    monkeypatch.setattr(attempt, "_SLOW_STOP_SECONDS", 0)
     async with durable.open_engine(tmp_path, [late]) as engine:
         handle = await engine.start("it", late)
         await eventually(lambda: "its thread goes on" in caplog.text)

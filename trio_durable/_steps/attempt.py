@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import inspect
 import logging
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -35,6 +36,7 @@ logger = logging.getLogger("trio_durable")
 # A step that publishes faster than the disk takes it is slowed down here.
 _UNSENT_VALUES = 1000
 _SIGNAL_SECONDS = 0.25
+_SLOW_STOP_SECONDS = 10
 
 _NO_HOOKS = contextlib.nullcontext()
 _ENDED = "this step has ended; use its Info while it runs"
@@ -75,8 +77,7 @@ class Attempt:
     # When its own timeout runs out, and when it is stopped, which is sooner only for a heartbeat.
     timeout_at = deadline = math.inf
 
-    # Whichever has it.
-    _runner: trio.CancelScope | AsyncioCall | ThreadCall | None = None
+    _task: trio.CancelScope | AsyncioCall | None = None
     _thread: ThreadCall | None = None
     # Set as it ends, for an `Intercept` that waits.
     _ended: trio.Event | None = None
@@ -104,26 +105,35 @@ class Attempt:
 
     def cancel(self) -> None:
         """Ask the code to stop or, if it hasn't started, keep it from starting."""
+        if not (self._stopped or self._over):
+            self.steps.host.timers.set(self._warn, trio.current_time() + _SLOW_STOP_SECONDS)
         self._stopped = True
-        if self._runner is not None:
-            self._runner.cancel()
+        for each in (self._task, self._thread):
+            if each is not None:
+                each.cancel()
+
+    def _warn(self) -> None:
+        logger.warning(
+            "step %r was cancelled or timed out, but has not stopped, and execution %r waits%s",
+            *(self.call.name, self.execution.id),
+            "" if self._on_loop else "; its thread goes on, so have it call info.check_cancelled()",
+        )
 
     def abandon(self) -> None:
         """Cancel it, and don't wait for a thread, since its result can't be recorded."""
         self.cancel()
         self._wake_reports()
         if self._thread is not None:
-            self._thread.cancel()
             self._thread.abandon()
 
     def _launch(self, context: contextvars.Context) -> None:
         if self._on_loop and self._loop == "asyncio":
-            self._runner = AsyncioCall(self._perform, self._judge, context)
+            self._task = AsyncioCall(self._perform, self._judge, context)
         elif self._on_loop or is_async(self.fn.plain):
             code = self._perform if self._on_loop else self._call_wrapper
             context.run(self.steps.host.nursery.start_soon, self._in_trio_task, code)
         else:
-            self._runner = self._to_thread(self._in_thread, self._thread_returned, context)
+            self._to_thread(self._in_thread, self._thread_returned, context)
 
     @trio.lowlevel.enable_ki_protection
     async def _intercepted(self, intercept: Intercept) -> None:
@@ -139,7 +149,7 @@ class Attempt:
     async def _in_trio_task(self, code: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         try:
             with trio.CancelScope(shield=True) as scope:
-                self._runner = scope
+                self._task = scope
                 if self._stopped:
                     scope.cancel()
                 try:
@@ -168,8 +178,8 @@ class Attempt:
         return self._thread
 
     def _thread_returned(self, result: outcome.Outcome[Any]) -> None:
-        if isinstance(result, outcome.Value) and hasattr(result.value, "__await__"):
-            self._runner, rest = None, partial(self._await_on_its_loop, result.value)
+        if self._on_loop and isinstance(result, outcome.Value):
+            rest = partial(self._await_on_its_loop, result.value)
             self.steps.host.nursery.start_soon(self._in_trio_task, rest)
         else:
             self._judge(result)
@@ -184,7 +194,8 @@ class Attempt:
     def _failed(self, error: BaseException) -> None:
         self.failure = error
         if self._on_loop and isinstance(error, Exception):
-            note_other_loop(error, self.call.name, self._loop)
+            with contextlib.suppress(Exception):  # A frozen exception takes no note.
+                note_other_loop(error, self.call.name, self._loop)
         if self._stopped and isinstance(error, CANCELS):
             self.cut_short, self.failure = True, None
         elif self._stopped and isinstance(error, BaseExceptionGroup):
@@ -199,9 +210,11 @@ class Attempt:
             self._end()
 
     def _end(self) -> None:
-        self._runner, self._thread, self._over = None, None, True
+        self._task, self._thread, self._over = None, None, True
         if self.deadline != math.inf:
             self.steps.host.timers.drop(self.cancel)
+        if self._stopped:
+            self.steps.host.timers.drop(self._warn)
         if self._flushing:
             self._wake_reports()
         if self._ended is not None:
@@ -217,7 +230,7 @@ class Attempt:
         self._reset_deadline()
 
     def _reset_deadline(self) -> None:
-        scope = self._runner if isinstance(self._runner, trio.CancelScope) else None
+        scope = self._task if isinstance(self._task, trio.CancelScope) else None
         # Once it is stopped its deadline must stay, as that tells which limit ran out.
         if self._over or self._stopped or (scope is not None and scope.cancel_called):
             return
@@ -226,7 +239,7 @@ class Attempt:
             self.deadline = min(self.deadline, trio.current_time() + self.fn.heartbeat)
         if scope is not None:
             scope.deadline = self.deadline  # Which trio code can then see.
-        self.steps.host.timers.set(self.cancel, self.deadline if scope is None else math.inf)
+        self.steps.host.timers.set(self.cancel, self.deadline)
 
     # Calling the user's code.
 
@@ -244,7 +257,9 @@ class Attempt:
 
     def _in_thread(self) -> Any:
         with self._enter_hooks():
-            return self._call()
+            result = self._call()
+        self._on_loop = inspect.isawaitable(result)
+        return result
 
     def _call(self) -> Any:
         fn = self.fn
@@ -276,7 +291,7 @@ class Attempt:
                 raise
             for variable, value in context.items():
                 variable.set(value)
-            return await self._await_on_its_loop(result) if hasattr(result, "__await__") else result
+            return await self._await_on_its_loop(result) if inspect.isawaitable(result) else result
 
     @trio.lowlevel.disable_ki_protection
     async def _await_on_its_loop(self, result: Awaitable[Any]) -> Any:
@@ -308,7 +323,7 @@ class Attempt:
 
     def check_cancelled(self) -> None:
         """On any thread, raise if a step that runs in a thread has been told to stop."""
-        if not self._on_loop and (self._stopped or (self._thread and self._thread.interrupted)):
+        if self._stopped and not self._on_loop:
             raise asyncio.CancelledError
 
     async def report(self, command: Command, *, flush: bool) -> None:

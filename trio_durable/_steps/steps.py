@@ -34,7 +34,6 @@ from .timers import Timers
 logger = logging.getLogger("trio_durable")
 
 _WORKING = frozenset({RunState.LIVE, RunState.IDLE})
-_LONG_WAIT_SECONDS = 10
 
 
 class AttemptView(Protocol):
@@ -113,7 +112,7 @@ class StepHost:
         """
         with contextlib.suppress(ExceptionGroup):
             async with trio.open_nursery(strict_exception_groups=True) as self.nursery:
-                self.threads = Threads(self.most_threads, self.nursery, self.timers)
+                self.threads = Threads(self.most_threads, self.nursery)
                 with self._until_closed:
                     await self.timers.serve()
                 self.threads.close()
@@ -184,16 +183,8 @@ class Steps:
 
     async def wait_stopped(self) -> None:
         """After the run has closed, wait for its steps, so that two runs never overlap."""
-        if not self.run.effects.running:
-            return
-        self._all_stopped = trio.Event()
-        with trio.move_on_after(_LONG_WAIT_SECONDS):
-            await self._all_stopped.wait()
-        if not self._all_stopped.is_set():
-            logger.warning(
-                "a step of execution %r was cancelled and has not stopped; the engine waits for it",
-                self.run.execution.id,
-            )
+        if self.run.effects.running:
+            self._all_stopped = trio.Event()
             await self._all_stopped.wait()
 
 

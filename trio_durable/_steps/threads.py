@@ -24,7 +24,6 @@ import trio
 from .._core.events import Action
 from .._portal import caller_from_threads
 from ..scheduling._policy import Policy, WaitQueue
-from .timers import Timers
 
 logger = logging.getLogger("trio_durable")
 
@@ -59,25 +58,14 @@ class ThreadCall:
     def end(self, result: outcome.Outcome[Any]) -> None:
         """Give its result, unless it has ended."""
         on_end, self.on_end = self.on_end, None
-        if self.interrupted:
-            self.threads.timers.drop(self.warn)
         if on_end is not None:
             self.context.copy().run(on_end, result)
-
-    def warn(self) -> None:
-        """It was interrupted long ago."""
-        logger.warning(
-            "step %r was cancelled or timed out, but its thread goes on, and its execution waits; "
-            "have it call info.check_cancelled()",
-            self.name,
-        )
 
 
 class Threads:
     """They are apart from trio's default limiter, so slow steps don't stall the application."""
 
-    def __init__(self, most: int | None, nursery: trio.Nursery, timers: Timers) -> None:
-        self.timers = timers
+    def __init__(self, most: int | None, nursery: trio.Nursery) -> None:
         self._most = most or trio.to_thread.current_default_thread_limiter().total_tokens
         self._nursery = nursery
         self._no_limit = trio.CapacityLimiter(math.inf)
@@ -108,10 +96,9 @@ class Threads:
             if self._queue.discard(call):
                 self._calls -= 1
                 call.abandon()
-            elif call.scope is not None and not call.interrupted:
+            elif call.scope is not None:
                 call.interrupted = True
                 call.scope.cancel()
-                self.timers.set(call.warn, self._now() + _LONG_WAIT_SECONDS)
 
     def close(self) -> None:
         """Have the idle threads end now."""

@@ -314,7 +314,8 @@ class WorkflowCall(_LocalCall):
         if workflow.entered is not None:
             workflow.entered.add(id)
         try:
-            data = signature.result.encode(await self._within_timeout(id, branch, arguments))
+            value = await self._within_timeout(id, branch, arguments)
+            data = signature.result.encode(value, workflow.twin)
         except Exception as error:
             if workflow.turns.closed:
                 raise

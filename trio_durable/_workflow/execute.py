@@ -114,7 +114,7 @@ async def _run_code(workflow: Workflow, fn: Definition, arguments: bytes) -> req
         return requests.Finish(run.interrupted)
     if continuing is not None:
         return requests.Continue(new_token(), continuing)
-    return requests.Finish(OutcomeKind.VALUE, signature.result.encode(value))
+    return requests.Finish(OutcomeKind.VALUE, signature.result.encode(value, workflow.twin))
 
 
 def how_it_ended(exit_reason: requests.ExitReason | None) -> str:
