@@ -87,9 +87,9 @@ class Attempt:
     _flushing: frozenset[trio.Event] = frozenset()
 
     def __attrs_post_init__(self) -> None:
-        host, self.execution = self.steps.host, self.steps.run.execution
-        self.fn = fn = host.replacements.get(self.fn, self.fn)
-        self._loop = fn.loop or host.loop
+        options, self.execution = self.steps.host.options, self.steps.run.execution
+        self.fn = fn = options.replacements.get(self.fn, self.fn)
+        self._loop = fn.loop or options.loop
         # A `def` wrapper around async code may block, as one that calls `asyncio.run` does. Only
         # one whose step names a loop is known to belong there.
         self._on_loop = fn.on_loop or (fn.loop is not None and is_async(fn.plain))
@@ -97,11 +97,11 @@ class Attempt:
     def start(self) -> None:
         """Have it run soon."""
         host = self.steps.host
-        context = host.contexts.fresh(self.execution.context)
-        if host.intercept is None:
+        context = host.options.contexts.fresh(self.execution.context)
+        if host.options.intercept is None:
             self._launch(context)
         else:
-            context.run(host.nursery.start_soon, self._intercepted, host.intercept)
+            context.run(host.nursery.start_soon, self._intercepted, host.options.intercept)
 
     def cancel(self) -> None:
         """Ask the code to stop or, if it hasn't started, keep it from starting."""

@@ -179,7 +179,7 @@ class Step(Pending):
     def _failed(self, failure: Exception) -> None:
         steps, now = self._steps, self.calls.now()
         draining = steps.run.state is RunState.DRAINING
-        if steps.host.signalled() or (draining and program_was_stopped(failure)):
+        if steps.host.options.signalled() or (draining and program_was_stopped(failure)):
             # A signal to the process group also ends the programs that steps run. That is the
             # worker's shutdown, which is never an outcome.
             self._put_back()

@@ -75,27 +75,33 @@ def check_around_step(hooks: Iterable[Hook]) -> tuple[Hook, ...]:
     return checked
 
 
-@attrs.define(kw_only=True)
+class StepOptions:
+    """The part of an engine's options that its steps follow."""
+
+    threads: int | None = None
+    # The event loop of an `async def` step that names none.
+    loop: Loop = "trio"
+    around_step: tuple[Hook, ...] = ()
+    contexts: Contexts
+    # The test tools set these. The first has code to call in place of a step's own.
+    replacements: Mapping[Definition, Definition] = {}
+    intercept: Intercept | None = None
+    # Whether this process has been told to stop, though its engine may not have begun to.
+    signalled: Callable[[], bool] = staticmethod(lambda: False)
+
+
+@attrs.define
 class StepHost:
     """Where an engine's steps run, and what they are given."""
 
-    # None only in a dry replay, which runs no step.
-    store: Store | None = None
-    most_threads: int | None = None
-    # Where trio steps below the default priority take turns, and leave room for all other tasks.
-    gate: Gate = attrs.Factory(lambda: Gate(Policy()))
-    # The event loop of an `async def` step that names none.
-    loop: Loop = "trio"
-    contexts: Contexts = attrs.Factory(Contexts)
-    around_step: tuple[Hook, ...] = ()
-    find_dependency: Callable[[Any], object | None] = lambda kind: None
-    # Code to call in place of a step's own, in tests.
-    replacements: Mapping[Definition, Definition] = attrs.Factory(dict)
-    intercept: Intercept | None = None
-    # Whether this process has been told to stop, though its engine may not have begun to.
-    signalled: Callable[[], bool] = lambda: False
+    options: StepOptions
     # Leaves the engine's block with an error that is no workflow's outcome.
     stop_process: Callable[[BaseException], None]
+    # None only in a dry replay, which runs no step.
+    store: Store | None = None
+    find_dependency: Callable[[Any], object | None] = lambda kind: None
+    # Where trio steps below the default priority take turns, and leave room for all other tasks.
+    gate: Gate = attrs.Factory(lambda: Gate(Policy()))
     # For the time limits of attempts.
     timers: Timers = attrs.Factory(lambda: Timers(trio.current_time, math.inf))
     nursery: trio.Nursery = attrs.field(init=False)
@@ -112,7 +118,7 @@ class StepHost:
         """
         with contextlib.suppress(ExceptionGroup):
             async with trio.open_nursery(strict_exception_groups=True) as self.nursery:
-                self.threads = Threads(self.most_threads, self.nursery)
+                self.threads = Threads(self.options.threads, self.nursery)
                 with self._until_closed:
                     await self.timers.serve()
                 self.threads.close()
@@ -134,7 +140,7 @@ class Steps:
     ) -> None:
         self.host = host
         self.run = run
-        self.hooks = host.around_step
+        self.hooks = host.options.around_step
         self.codec = codec
         # The latest checkpoint of each open call, by its id.
         self.checkpoints: dict[str, bytes] = {}

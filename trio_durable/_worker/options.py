@@ -1,6 +1,6 @@
 """An engine's settings, checked before anything is opened, and the objects that its steps use."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, get_origin
 
@@ -8,16 +8,16 @@ import cattrs
 from typing_extensions import get_protocol_members, is_protocol
 
 from .._checks import Duration, check_choice, check_count, check_duration, check_name, check_timeout
-from .._functions.function import AnyFunction, Definition, Loop
+from .._functions.function import AnyFunction, Loop
 from .._functions.registry import Registry
 from .._records.execution import Route
 from .._steps.contexts import Contexts
-from .._steps.steps import Hook, Intercept, check_around_step
+from .._steps.steps import Hook, StepOptions, check_around_step
 from .._values import Codec
 from .._workflow.calls import DEFAULT_TARGET
 
 
-class Options:
+class Options(StepOptions):
     """The options of `open_engine`, which documents them."""
 
     def __init__(
@@ -44,13 +44,9 @@ class Options:
         self.grace = check_duration(grace, "grace")
         self.retention = check_timeout(retention, "retention")
         self.threads = None if threads is None else check_count(threads, "threads")
-        self.loop: Loop = check_choice(loop, "loop", Loop)
+        self.loop = check_choice(loop, "loop", Loop)
         self.contexts = Contexts(propagate)
         self.around_step = check_around_step(around_step)
-        # The test tools and the worker command set these.
-        self.replacements: Mapping[Definition, Definition] = {}
-        self.intercept: Intercept | None = None
-        self.signalled: Callable[[], bool] = lambda: False
         self.warns_of_unlisted = True
         if self.registry.functions and not self.targets:
             raise ValueError(

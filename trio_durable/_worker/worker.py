@@ -63,18 +63,7 @@ class Worker:
         self._precedence = self.appends.precedence
         self.sweeper = Sweeper(name, batcher, options, self.slots, timers)
         self.reporter = Reporter(batcher.watches, options)
-        self.steps = StepHost(
-            store=batcher.store,
-            contexts=options.contexts,
-            around_step=options.around_step,
-            most_threads=options.threads,
-            loop=options.loop,
-            find_dependency=options.dependencies.find,
-            replacements=options.replacements,
-            intercept=options.intercept,
-            signalled=lambda: options.signalled(),
-            stop_process=stop_process,
-        )
+        self.steps = StepHost(options, stop_process, batcher.store, options.dependencies.find)
         self.hear = self.sweeper.hear
         self.tenure = functools.partial(batcher.store.tenure, name)
         self._nursery = nursery

@@ -17,7 +17,7 @@ from .._records import requests
 from .._records.execution import Execution, new_token
 from .._records.journal import Called, Entry, Finished, Kind, OutcomeKind, Started
 from .._steps.contexts import Contexts
-from .._steps.steps import StepHost, Steps
+from .._steps.steps import StepHost, StepOptions, Steps
 from .._values import describe_error
 from . import checks, hazards
 from .asyncio_workflow import run_asyncio
@@ -183,7 +183,7 @@ async def dry_replay(
 
     async with trio.open_nursery() as nursery:
         context = (contexts or Contexts()).fresh(execution.context)
-        context.run(nursery.start_soon, replay, StepHost(stop_process=fatal.append))
+        context.run(nursery.start_soon, replay, StepHost(StepOptions(), fatal.append))
     if fatal:
         raise fatal[0]
     exit_reason = run.exit_reason
