@@ -19,6 +19,7 @@ from trio.lowlevel import cancel_shielded_checkpoint
 
 import trio_durable as durable
 from tests import shop
+from tests.internals import batcher
 from tests.programs import line_with, running
 from tests.world import crash
 from trio_durable import _portal, aio, web
@@ -348,6 +349,19 @@ def test_an_engine_that_halts_ends_its_block_and_the_next_resumes(tmp_path):
         probe.go.set()
         async with aio.open_engine(tmp_path, [hold], dependencies=[probe]) as engine:
             assert await engine.run("one", hold) == "done"
+
+    asyncio.run(main())
+
+
+def test_a_start_from_another_task_ends_when_the_engine_fails(tmp_path, monkeypatch):
+    async def main():
+        with pytest.raises(ExceptionGroup):
+            async with aio.open_engine(tmp_path) as engine:
+                monkeypatch.setattr(batcher.Batcher, "_hand_over", lambda _: 1 / 0)
+                start = asyncio.create_task(engine.start("it", "anything"))
+                await asyncio.Event().wait()
+        with pytest.raises(durable.StoreError, match="Nothing was stored"):
+            await asyncio.wait_for(start, 20)
 
     asyncio.run(main())
 

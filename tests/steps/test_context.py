@@ -13,6 +13,7 @@ import trio
 import trio_durable as durable
 from tests.world import crash
 from trio_durable import aio
+from trio_durable._steps.steps import Steps
 from trio_durable.testing import crash_test, replay
 
 tenant = contextvars.ContextVar("tenant", default=None)
@@ -207,6 +208,23 @@ async def test_a_hook_that_fails_afterwards_loses_no_result(tmp_path, caplog, st
     async with durable.open_engine(tmp_path, [step], around_step=[clumsy]) as engine:
         assert await engine.run("it", step) == "the hook's"
     assert "no more room for reports" in caplog.text
+
+
+async def test_a_lease_that_comes_back_runs_no_step_without_its_hooks(tmp_path, monkeypatch):
+    log, answers = [], iter([False])
+    monkeypatch.setattr(Steps, "may_start", lambda _: next(answers, True))
+
+    @durable.function
+    async def step() -> None:
+        log.append("step")
+
+    def hook(info):
+        log.append("hook")
+        return contextlib.nullcontext()
+
+    async with durable.open_engine(tmp_path, [step], around_step=[hook]) as engine:
+        await engine.run("it", step)
+    assert log == ["hook", "step"]
 
 
 async def test_a_plain_step_reports_and_stops_with_no_trio(world):

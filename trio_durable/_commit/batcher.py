@@ -249,6 +249,10 @@ class Batcher:
                     await self._pump.park()
         finally:
             self.writer.members.remove(self)
+            # If a fault has ended it, no cancel reaches the asyncio tasks that wait.
+            self.close()
+            for end in list(self._writes.since):
+                end()
         # The store must not be closed under a thread that reads its map.
         if self.store.local:
             for _ in range(_READERS):
