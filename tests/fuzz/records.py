@@ -45,6 +45,7 @@ READERS = [
     items.decode_named_value,
     items.decode_held_inputs,
     items.decode_receipt,
+    items.decode_late_answer,
     items.decode_request,
 ]
 
