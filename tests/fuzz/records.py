@@ -45,7 +45,7 @@ READERS = [
     items.decode_named_value,
     items.decode_held_inputs,
     items.decode_receipt,
-    items.decode_late_answer,
+    items.decode_late_reply,
     items.decode_request,
 ]
 

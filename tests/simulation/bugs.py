@@ -6,13 +6,12 @@ from msgspec.structs import replace
 
 from trio_durable._core.journal import Journal
 from trio_durable._records import keys, requests
-from trio_durable._records.execution import FINAL
 from trio_durable._steps.attempt import Attempt
 from trio_durable._steps.steps import Steps
 from trio_durable._stores.interface import Transaction
 from trio_durable._transitions import asks, lifecycle, limiters, rerun, schedules, signals
 from trio_durable._transitions.append import append
-from trio_durable._transitions.basics import existing, set_alarm
+from trio_durable._transitions.basics import existing
 from trio_durable._transitions.sweep import sweep
 from trio_durable._worker import appends, sweeper
 from trio_durable._worker.worker import Claim
@@ -190,8 +189,5 @@ def a_limit_that_waits_for_a_locked_waiter(patch):
 
 
 @breaks("everything finishes", only=Pauses)
-def a_child_that_never_tells_its_locked_parent(patch):
-    def set_unless_finished(txn, execution, at):
-        set_alarm(txn, execution, None if execution.status in FINAL else at)
-
-    patch.setattr(lifecycle, "set_alarm", set_unless_finished)
+def a_reply_that_never_reaches_a_workflow_that_was_locked(patch):
+    patch.setattr(signals, "move_alarm", lambda *_: None)

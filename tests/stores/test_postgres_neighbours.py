@@ -5,6 +5,7 @@ import trio
 
 import trio_durable as durable
 from tests.internals import runtime_of
+from trio_durable._records import keys
 
 from .test_conformance import WAIT
 
@@ -86,13 +87,27 @@ async def test_a_child_ends_while_its_parent_is_locked(engine, lock, then):
     await engine.resolve(child, "go", "done")
     assert await (await engine.get(child)).result() == "done"
     if then == "purge":
-        assert await engine.purge(older_than=0) == 0
+        assert await engine.purge(older_than=0) == 1
     unlock()
     if then == "cancel":
         await engine.cancel("parent")
         await until(engine, "suspended", 0)
     else:
         assert await handle.result() == ["done"]
+
+
+async def test_many_children_of_a_locked_parent_leave_one_alarm(engine, lock, monkeypatch):
+    monkeypatch.setattr("trio_durable._transitions.signals._LATE_AT_ONCE", 7)
+    handle = await engine.start("parent", parent, 20)
+    [_, *children] = await until(engine, "suspended", 21)
+    unlock = lock("parent")
+    async with trio.open_nursery() as nursery:
+        for child in children:
+            nursery.start_soon(engine.resolve, child, "go", child)
+    await until(engine, "resolved", 20)
+    assert len(await runtime_of(engine).batcher.read(lambda r: r.scan(keys.ALARM))) == 1
+    unlock()
+    assert await handle.result() == children
 
 
 @pytest.mark.parametrize("action", ["cancel", "terminate", "pause"])

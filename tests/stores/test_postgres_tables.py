@@ -300,8 +300,9 @@ async def test_an_open_snapshot_does_not_make_busy_workers_slower(postgres_url, 
     assert many / 200 < 4 * few / 20, (few, many)  # Walking the old rows makes it 8 or 9.
 
 
-def test_floors_are_forgotten_when_a_crash_may_have_reused_transaction_ids(
-    direct, postgres_url, postgres_cluster, opened
+@pytest.mark.parametrize("crash", [True, False], ids=["a crash", "a start from a backup"])
+def test_floors_are_forgotten_when_transaction_ids_may_come_again(
+    direct, postgres_url, postgres_cluster, opened, crash
 ):
     def alarms(txn):
         return txn.scan(keys.ALARM)
@@ -312,7 +313,7 @@ def test_floors_are_forgotten_when_a_crash_may_have_reused_transaction_ids(
     table = f"{schema_of(postgres_url)}.contents"
     postgres_cluster.sql(f"INSERT INTO {table} VALUES ('A0', '', NULL, '3')")
     assert len(direct.write(alarms)) == 1
-    postgres_cluster.restart(crash=True)
+    postgres_cluster.restart(crash=crash)
     assert len(direct.write(alarms)) == 2
 
 

@@ -69,11 +69,12 @@ class Receipt(msgspec.Struct, array_like=True, frozen=True, gc=False):
     arguments: bytes = b""
 
 
-class LateAnswer(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """An answer whose asker was locked when it was given."""
+class LateReply(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A child's outcome or a request's answer, for a workflow that was locked when it came."""
 
-    asker: Parent
+    link: Parent
     signal: Signal
+    of_child: bool
 
 
 class HandlerParameter(msgspec.Struct, frozen=True, gc=False):
@@ -288,5 +289,5 @@ decode_worker_load = msgspec.msgpack.Decoder(WorkerLoad).decode
 encode_json = msgspec.json.encode
 decode_request = msgspec.json.Decoder(Request).decode
 decode_receipt = msgspec.msgpack.Decoder(Receipt).decode
-decode_late_answer = msgspec.msgpack.Decoder(LateAnswer).decode
+decode_late_reply = msgspec.msgpack.Decoder(LateReply).decode
 decode_handlers = msgspec.json.Decoder(dict[str, list[HandlerParameter]]).decode

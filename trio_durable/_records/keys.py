@@ -54,7 +54,7 @@ SCHEDULE = b"S"  # + name
 TRASH = b"T"  # + serial
 PROFILE = b"V"  # + worker
 WORKER = b"W"  # + time + worker
-LATE_ANSWER = b"Y"  # + digest of where it is to go
+LATE = b"Y"  # + digest of an id; and that + digest of a reply key
 
 # Under a limit's or a throttle's own key:
 LIMITER = b"v"  # + time. Each change has a new key, as PostgreSQL would walk one key's old values.
@@ -63,7 +63,7 @@ HOLDER = b"h"  # + serial + reply key
 TURNS = b"f"  # + priority + digest of a fair_by key
 CHARGE = b"s"  # + expiry + ticket
 
-# The kind of an alarm is one of these, HELD, LATE_ANSWER, LIMIT, RATE or SCHEDULE.
+# The kind of an alarm is one of these, HELD, LATE, LIMIT, RATE or SCHEDULE.
 EXECUTION = b"e"
 CHILD = b"C"  # + what it is to take from its parent + the number of the parent's retries + its id
 

@@ -36,9 +36,7 @@ class Upgrade(NamedTuple):
 
 UPGRADES: tuple[Upgrade, ...] = (
     Upgrade(2, "naming the holders of limits.", format2.upgrade),
-    Upgrade(
-        3, "indexing executions, and converting old waiters and messages.", format3.upgrade
-    ),
+    Upgrade(3, "indexing executions, and converting old waiters and messages.", format3.upgrade),
 )
 
 

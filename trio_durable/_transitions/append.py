@@ -212,7 +212,9 @@ def _cancel_child(txn: Transaction, execution: Execution, key: bytes, cancelled:
     if lifecycle.put_off(txn, lifecycle.Steer.CANCEL, execution, cleanup.child, cancelled):
         return
     child = txn.execution(cleanup.child)
-    if child is None or is_stand_in(child) or (child.status in FINAL and child.alarm_at is None):
+    if child is None or child.status in FINAL or is_stand_in(child):
+        if signals.is_late(txn, Parent(execution.id, execution.token, key)):
+            return
         # Its record was lost or damaged, and its link to this parent too, so it will never answer.
         remove_cleanup(txn, execution, key)
         signals.post(txn, execution, key, Signal(txn.now, OutcomeKind.CANCELLED, b""))

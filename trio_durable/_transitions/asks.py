@@ -16,11 +16,9 @@ from .._errors import Blocked, Conflict, LimitExceeded
 from .._records import keys
 from .._records.execution import Execution, Parent, Status, encode_record
 from .._records.items import (
-    LateAnswer,
     Receipt,
     Request,
     Signal,
-    decode_late_answer,
     decode_receipt,
     decode_request,
     decode_signal,
@@ -28,11 +26,11 @@ from .._records.items import (
 )
 from .._records.journal import OutcomeKind
 from .._records.requests import Answer, Question
-from .._stores.damage import exists, load, load_all, pages
-from .._stores.interface import Busy, Reader, Transaction, topic_of
+from .._stores.damage import load, load_all, pages
+from .._stores.interface import Reader, Transaction, topic_of
 from .._values import Codec, digest_of, plain, same_digest, same_untyped_arguments, spellings
-from .basics import existing, linked, move_alarm
-from .signals import post, refuse_if_finished
+from .basics import existing
+from .signals import is_late, post, refuse_if_finished, reply
 
 KEYED_ANSWER_SECONDS = 30 * 86400
 # Its asker is waiting for it, so this need only outlast a pause or an outage.
@@ -82,7 +80,7 @@ def ask_from_workflow(txn: Transaction, question: Question, asker: Parent) -> Si
     execution = existing(txn, question.id)
     asked = _keys_of(execution, question.request_id)
     found = _earlier(txn, asked, question)
-    if exists(txn, _late_key(asker)):
+    if is_late(txn, asker):
         return None
     if isinstance(found, Signal):
         return replace(found, at=txn.now, ending=_for_asker(found.ending))
@@ -217,29 +215,8 @@ def _settle(
         )
         txn.topics.add(topic_of(news_of(execution.id, request_id)))
     for link in receipt.askers:
-        reply = LateAnswer(link, replace(signal, ending=_for_asker(signal.ending)))
-        try:
-            _deliver(txn, reply)
-        except Busy:
-            txn.put(_late_key(link), encode_record(reply))
-            move_alarm(txn, _late_key(link), None, txn.now)
-
-
-def on_alarm(txn: Transaction, key: bytes) -> None:
-    """Deliver an answer whose asker was locked."""
-    if reply := load(txn, key, decode_late_answer):
-        _deliver(txn, reply)
-    txn.delete(key)
-
-
-def _deliver(txn: Transaction, reply: LateAnswer) -> None:
-    # Even an asker that has failed gets it, or its retry would ask a second time.
-    if asker := linked(txn, reply.asker):
-        post(txn, asker, reply.asker.key, reply.signal)
-
-
-def _late_key(asker: Parent) -> bytes:
-    return keys.LATE_ANSWER + keys.digest(asker.key.hex(), asker.token)
+        # Even one that has failed gets it, or its retry would ask a second time.
+        reply(txn, link, replace(signal, ending=_for_asker(signal.ending)))
 
 
 def _for_asker(ending: OutcomeKind) -> OutcomeKind:

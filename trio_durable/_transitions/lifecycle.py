@@ -12,22 +12,20 @@ from .._records.execution import FINAL, Crashes, Execution, Holds, Mending, Stat
 from .._records.items import Signal
 from .._records.journal import Finished, OutcomeKind, Started
 from .._records.requests import Continue
-from .._stores.damage import is_stand_in, passed_over
-from .._stores.interface import Busy, Transaction, topic_of
+from .._stores.damage import is_stand_in
+from .._stores.interface import Transaction, topic_of
 from . import activity, asks, held, limiters, progress, queries, signals
 from .basics import (
     add_to_lists,
     cleanups_of,
     enqueue,
     existing,
-    has_cleanup,
     is_locked,
     is_paused,
     linked,
     list_ending,
     move_alarm,
     never_ran,
-    remove_cleanup,
     set_alarm,
     set_retrying,
     set_status,
@@ -98,10 +96,7 @@ def on_alarm(txn: Transaction, id: str) -> Execution | None:
     execution = txn.execution(id)
     if execution is None or execution.alarm_at is None or execution.alarm_at > txn.now:
         return None
-    if execution.status in FINAL:
-        set_alarm(txn, execution, None)
-        _tell_parent(txn, execution, outcome_of(txn, execution))
-    elif execution.holds.permits_owed:
+    if execution.holds.permits_owed:
         limiters.ask_for_owed(txn, execution)
     elif never_ran(execution) and execution.deadline is not None and execution.deadline <= txn.now:
         if not finish(txn, execution, OutcomeKind.TIMED_OUT):
@@ -253,30 +248,8 @@ def finish(txn: Transaction, execution: Execution, ending: OutcomeKind, data: by
         asks.turn_away(txn, execution)
     if execution.origin.schedule is not None:
         wake_schedule(txn, execution.origin.schedule)
-    try:
-        return _tell_parent(txn, execution, Signal(txn.now, ending, data))
-    except Busy:
-        # No other finished execution has an alarm, and no purge takes one that has.
-        set_alarm(txn, execution, txn.now)
-        return True
-
-
-def _tell_parent(txn: Transaction, execution: Execution, outcome: Signal) -> bool:
     link = execution.origin.parent
-    # A child that was retried alone ends again after its parent has stopped waiting for it.
-    if not (link and (parent := linked(txn, link)) and has_cleanup(txn, parent, link.key)):
-        return False
-    remove_cleanup(txn, parent, link.key)
-    signals.post(txn, parent, link.key, outcome)
-    return True
-
-
-def outcome_of(txn: Transaction, child: Execution) -> Signal:
-    """What a finished child's parent is to be told. An outcome that is lost counts as a cancel."""
-    with passed_over(keys.of(child.serial, keys.JOURNAL)):
-        if finished := queries.outcome(txn, child):
-            return Signal(txn.now, finished.ending, finished.data)
-    return Signal(txn.now, OutcomeKind.CANCELLED, b"")
+    return bool(link and signals.reply(txn, link, Signal(txn.now, ending, data), of_child=True))
 
 
 def continue_as_new(txn: Transaction, execution: Execution, request: Continue) -> str:

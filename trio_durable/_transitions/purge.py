@@ -63,10 +63,7 @@ def _purge(txn: Transaction, finished_by: float, size: int) -> Purged:
         txn.delete(keys.FINISHED + key)
         try:
             execution = find_listed(txn, serial, id)
-            is_wanted = execution and execution.status in FINAL and execution.alarm_at is not None
-        except Busy:
-            execution, is_wanted = None, True
-        if is_wanted:  # It is locked, or has yet to tell its parent. The next purge looks again.
+        except Busy:  # The next purge looks again.
             txn.put(keys.finished(math.nextafter(finished_by, math.inf), serial), id or b"")
             continue
         if execution:

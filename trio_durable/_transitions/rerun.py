@@ -111,8 +111,13 @@ def _await(txn: Transaction, parent: Execution, key: bytes, child: Execution) ->
         moved = replace(link, id=parent.id)
         child.origin = replace(child.origin, parent=moved, started_by=parent.id)
         txn.save(child)
-    if child.status in FINAL:
-        signals.post(txn, parent, key, lifecycle.outcome_of(txn, child))
+    if link:  # An outcome from before the retry may still be on its way.
+        txn.delete(signals.late_key(link))
+    finished: Finished | None = Finished(txn.now, OutcomeKind.CANCELLED)  # If its outcome is lost.
+    with passed_over(keys.of(child.serial, keys.JOURNAL)):
+        finished = queries.outcome(txn, child)
+    if finished:
+        signals.post(txn, parent, key, Signal(txn.now, finished.ending, finished.data))
     else:
         add_cleanup(txn, parent, key, Cleanup(child=child.id))
 

@@ -79,7 +79,6 @@ def _new_messages(
 
 
 def _start_afresh(txn: Transaction, old: Execution, draft: Execution, arguments: bytes) -> None:
-    lifecycle.on_alarm(txn, old.id)  # It may have yet to tell its parent.
     remove_from_lists(txn, old)
     txn.remove(old)
     last = old if old.status is Status.RESOLVED else _relist(txn, old)

@@ -8,24 +8,36 @@ from msgspec.structs import replace
 
 from .._errors import Conflict, SerializationError
 from .._records import keys
-from .._records.execution import FINAL, Execution, Status, encode_record
+from .._records.execution import FINAL, Execution, Parent, Status, encode_record
 from .._records.items import (
     Expected,
+    LateReply,
     Signal,
     UnfitInput,
     decode_expected,
+    decode_late_reply,
     decode_signal,
     decode_unfit_input,
 )
 from .._records.journal import Called, Kind, OutcomeKind, Settled
 from .._records.requests import Expect, SetAside
-from .._stores.damage import decoded, is_stand_in, load, pages
-from .._stores.interface import WORK, Reader, Transaction
+from .._stores.damage import decoded, exists, is_stand_in, load, pages
+from .._stores.interface import WORK, Busy, Reader, Transaction
 from .._values import Expectation, describe_error, digest_of, same_digest, same_plain, spellings
 from . import queries
-from .basics import enqueue, existing, groups_under, never_ran
+from .basics import (
+    enqueue,
+    existing,
+    groups_under,
+    has_cleanup,
+    linked,
+    move_alarm,
+    never_ran,
+    remove_cleanup,
+)
 
 _MESSAGES_PER_FETCH = 16
+_LATE_AT_ONCE = 200
 _DELIVERED = (OutcomeKind.VALUE, OutcomeKind.ERROR)
 
 # Whether a stored value and a new one mean the same.
@@ -64,6 +76,53 @@ def _waits_for(txn: Transaction, execution: Execution, key: bytes) -> bool:
     # Waking it for nothing is harmless, so a damaged list of waits counts as a match.
     waits = load(txn, keys.of(execution.serial, keys.WAITS), bytes)
     return waits is None or key in waits
+
+
+def reply(txn: Transaction, link: Parent, signal: Signal, *, of_child: bool = False) -> bool:
+    """Give a workflow an answer, or its child's outcome. Say whether it is there to take that.
+
+    What comes for a locked one waits in a list, which has one alarm and a lock of its own.
+    """
+    late = LateReply(link, signal, of_child)
+    try:
+        return _deliver(txn, late)
+    except Busy:
+        txn.lock(name := keys.LATE + keys.digest(link.id))
+        txn.put(late_key(link), encode_record(late))
+        move_alarm(txn, name, None, 0)
+        return True
+
+
+def _deliver(txn: Transaction, late: LateReply) -> bool:
+    execution, key = linked(txn, late.link), late.link.key
+    # A child that was retried alone ends again after its parent has stopped waiting for it.
+    if execution is None or (late.of_child and not has_cleanup(txn, execution, key)):
+        return False
+    if late.of_child:
+        remove_cleanup(txn, execution, key)
+    post(txn, execution, key, late.signal)
+    return True
+
+
+def deliver_late(txn: Transaction, name: bytes) -> None:
+    """Deliver some of what came for an execution while it was locked."""
+    txn.lock(name)
+    for key, late in islice(pages(txn, name, decode_late_reply), _LATE_AT_ONCE):
+        if late:
+            _deliver(txn, late)
+        txn.delete(name + key)
+    if txn.salvage(name, limit=1):
+        move_alarm(txn, name, None, 0)
+
+
+def late_key(link: Parent) -> bytes:
+    """The key under which a reply waits for a locked workflow."""
+    return keys.LATE + keys.digest(link.id) + keys.digest(link.key.hex(), link.token)
+
+
+def is_late(reader: Reader, link: Parent) -> bool:
+    """Whether a reply has been given, and has yet to arrive."""
+    return exists(reader, late_key(link))
 
 
 def fetch(txn: Transaction, execution: Execution, watches: dict[bytes, bytes]) -> list[Found]:

@@ -22,7 +22,7 @@ from .._records.items import WorkerLoad, WorkerProfile, decode_worker_load
 from .._stores.damage import decoded
 from .._stores.interface import WORK, Busy, Transaction
 from ..scheduling._policy import Policy
-from . import activity, asks, held, lifecycle, limiters, schedules, workers
+from . import activity, held, lifecycle, limiters, schedules, signals, workers
 from .basics import find_listed, set_alarm
 
 T = TypeVar("T")
@@ -225,7 +225,7 @@ def _alarm_chore(alarm: bytes) -> Chore:
         keys.SCHEDULE: f"schedule {name!r}",
         keys.CHILD: f"the steering of execution {alarm[18:].decode(errors='replace')!r}",
         keys.HELD: f"the input held for {name!r}",
-        keys.LATE_ANSWER: "the answer to a workflow's request",
+        keys.LATE: "what came for a workflow while it was locked",
         keys.LIMIT: f"the limit whose name has the digest {alarm[9:].hex()}",
         keys.RATE: f"the throttle whose name has the digest {alarm[9:].hex()}",
     }.get(kind, f"execution {name!r}")
@@ -255,8 +255,8 @@ def _fire(alarm: bytes, txn: Transaction, swept: Swept) -> None:
     elif kind == keys.HELD:
         if dropped := held.on_alarm(txn, name.decode()):
             swept.expired.append((name.decode(), dropped))
-    elif kind == keys.LATE_ANSWER:
-        asks.on_alarm(txn, kind + name)
+    elif kind == keys.LATE:
+        signals.deliver_late(txn, kind + name)
     elif kind in (keys.LIMIT, keys.RATE):
         limiters.on_alarm(txn, kind + name)
     elif line := schedules.on_alarm(txn, name.decode()):

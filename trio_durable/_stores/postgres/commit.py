@@ -59,7 +59,7 @@ INSERT INTO writers SELECT $1::text, 0, coalesce(json_object_agg(key, sum), '{}'
 RETURNING counts::text
 """
 _NAME_LIFE = "INSERT INTO news VALUES (-1, '0', ARRAY[$1::text]) ON CONFLICT DO NOTHING"
-_READ_LIFE = "SELECT payloads[1] || xmin FROM news WHERE slot = -1"
+_LIFE = "SELECT server_life()"
 _VOID = "UPDATE writers SET number = number + 2 WHERE name = $1::text AND number = $2::int8"
 _NUMBER = "SELECT number FROM writers WHERE name = $1::text AND number > $2::int8"
 
@@ -279,24 +279,32 @@ class Receipts:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
         self._name: str | None = None
-        self.life = ""
-        """What names the server's life, as of its row's making."""
         self._number = 0
         self._totals: Counter[str] = Counter()
         # The totals that the commit on its way would leave.
         self._sent: Counter[str] | None = None
 
-    def prepare(self, connection: Connection) -> None:
-        """Before a write, settle any commit that was left in doubt, and make a row if need be."""
+    def prepare(self, connection: Connection) -> str | None:
+        """Before a write, settle any commit that was left in doubt.
+
+        If it then has to make a row, it gives the server's life, as the writer knows nothing yet.
+        """
         if self._sent is not None:
             self._ask(connection)
         if self._name is None:
             name = os.urandom(8).hex()
-            [(totals,)], _, [(self.life,)], _ = self._connector.begin(
-                connection, WRITING, (_ENROL, name), (_NAME_LIFE, name), (_READ_LIFE,), COMMIT
+            [(totals,)], _, [(life,)], _ = self._connector.begin(
+                connection,
+                WRITING,
+                (_ENROL, name),
+                (_NAME_LIFE, name),
+                (_LIFE,),
+                COMMIT,
             )
             self._name, self._number = name, 0
             self._totals = Counter(msgspec.json.decode(totals))
+            return str(life)
+        return None
 
     def stamp(self, count_changes: Counter[str]) -> tuple[Parameter, ...]:
         """The writer, number and totals of the next commit, which is in doubt until `settle`."""

@@ -138,12 +138,21 @@ BEGIN
     ) head ORDER BY priority, ticket, serial;
 END $$;
 
+-- It is null after a crash. The start and the row's own transaction tell a restored copy apart.
+CREATE FUNCTION server_life() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT payloads[1] || xmin || date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)
+        FROM news WHERE slot = -1);
+END $$;
+
 -- Every write begins with this, which refuses one whose floors are from another life of the server.
 CREATE FUNCTION join_writers(space int8, life text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock_shared(space::int4, -2);
-    PERFORM FROM news WHERE slot = -1 AND payloads[1] || xmin = life;
-    IF NOT FOUND THEN RAISE 'the server has restarted' USING ERRCODE = '40TD0'; END IF;
+    IF server_life() IS DISTINCT FROM life THEN
+        RAISE 'the server has restarted' USING ERRCODE = '40TD0';
+    END IF;
 END $$;
 
 -- Takes a write's locks, and says whether all that it read still stands. It waits for no row and

@@ -146,9 +146,8 @@ class PostgresStore(Store):
 
     def _write(self, change: Callable[[Transaction], T], ids: set[str], *, alone: bool) -> T:
         def attempt(connection: Connection) -> outcome.Outcome[T]:
-            self._receipts.prepare(connection)
-            if self._cache.life != self._receipts.life:
-                self._cache = Cache(self._receipts.life)
+            if life := self._receipts.prepare(connection):
+                self._cache = Cache(life)
             try:
                 return self._until_it_stands(change, ids, alone, connection)
             except Fault as fault:
@@ -249,7 +248,7 @@ class PostgresStore(Store):
             stored = True
         receipts.settle(committed=stored)
         if stored and session.alone:
-            self._cache = Cache()
+            self._cache = Cache(self._cache.life)
         elif stored:
             txn.remember()
         return stored
