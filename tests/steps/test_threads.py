@@ -178,7 +178,7 @@ async def test_a_thread_that_was_told_to_stop_takes_no_other_step(tmp_path, desk
         assert await handle.status() == "running"  # The abandoned thread still counts.
         desk.open.set()
         assert await handle.result() == looks.name
-        await trio.testing.wait_all_threads_completed()
+    assert trio.testing.active_thread_count() == 0
 
 
 async def test_a_step_fails_if_the_system_has_no_thread_for_it(tmp_path, desk, monkeypatch):

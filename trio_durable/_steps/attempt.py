@@ -92,7 +92,8 @@ class Attempt:
         self._loop = fn.loop or options.loop
         # A `def` wrapper around async code may block, as one that calls `asyncio.run` does. Only
         # one whose step names a loop is known to belong there.
-        self._on_loop = fn.on_loop or (fn.loop is not None and is_async(fn.plain))
+        self._is_async = fn.on_loop or (hasattr(fn.plain, "__wrapped__") and is_async(fn.plain))
+        self._on_loop = fn.on_loop or (fn.loop is not None and self._is_async)
 
     def start(self) -> None:
         """Have it run soon."""
@@ -129,7 +130,7 @@ class Attempt:
     def _launch(self, context: contextvars.Context) -> None:
         if self._on_loop and self._loop == "asyncio":
             self._task = AsyncioCall(self._perform, self._judge, context)
-        elif self._on_loop or is_async(self.fn.plain):
+        elif self._is_async:
             code = self._perform if self._on_loop else self._call_wrapper
             context.run(self.steps.host.nursery.start_soon, self._in_trio_task, code)
         else:

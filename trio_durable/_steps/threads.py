@@ -1,7 +1,7 @@
 """The engine's own threads for plain ``def`` steps, given out by priority.
 
 Each is one call of `trio.to_thread.run_sync`, so `trio.from_thread` works in a step. It takes call
-after call with no trip through the event loop, and ends when it has had none for a moment.
+after call with no trip through the event loop, and ends when it has had none for a second.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ from ..scheduling._policy import Policy, WaitQueue
 
 logger = logging.getLogger("trio_durable")
 
-_IDLE_SECONDS = 0.1
+_IDLE_SECONDS = 1
 _LONG_WAIT_SECONDS = 10
 _WARNING_SPACING = 600
 
