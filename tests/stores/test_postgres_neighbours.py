@@ -1,10 +1,14 @@
 """A locked row holds up none of the executions that have to do with it."""
 
+import time
+from itertools import pairwise
+
 import pytest
 import trio
 
 import trio_durable as durable
 from tests.internals import runtime_of
+from trio_durable._commit.writer import commit
 from trio_durable._records import keys
 
 from .test_conformance import WAIT
@@ -169,14 +173,34 @@ async def test_a_workflow_serves_others_while_one_asker_is_locked(engine, lock):
     assert await locked.result() == 1
 
 
-async def test_a_purge_leaves_only_the_locked_one_for_next_time(engine, lock):
+@pytest.mark.parametrize("batch", [1, 200])
+async def test_a_purge_leaves_only_the_locked_one_for_next_time(engine, lock, monkeypatch, batch):
+    monkeypatch.setattr("trio_durable._api.runtime.FULL_BATCH", batch)
     for id in "abc":
         await engine.start(id, wait).delay(999)
         await engine.cancel(id)
+    ended = (await (await engine.get("b")).describe()).finished_at
     unlock = lock("a")
     assert await engine.purge(older_than=0) == 2
+    assert [each.id async for each in engine.executions(finished_until=ended)] == ["a"]
     unlock()
     assert await engine.purge(older_than=0) == 1
+
+
+async def test_retrying_locked_alarms_keeps_no_sweep_out(engine, by_hand, monkeypatch):
+    swept = []
+
+    def slow_commit(store, batches):
+        time.sleep(0.1)  # So that more retries fall due during each write.
+        swept.append(any(batch.sweep for batch in batches))
+        return commit(store, batches)
+
+    for n in range(8):
+        await engine.start(str(n), "elsewhere").delay(1 + n / 8)
+    by_hand("SELECT FROM executions FOR UPDATE")
+    monkeypatch.setattr("trio_durable._commit.writer.commit", slow_commit)
+    assert await engine.run("by an alarm", parent, 0).delay(3) == []
+    assert False in swept and (False, False) not in pairwise(swept)
 
 
 async def test_a_schedule_ticks_while_its_last_execution_is_locked(engine, lock):

@@ -427,10 +427,17 @@ def on_child_alarm(txn: Transaction, name: bytes) -> None:
 
 
 def steer_the_rest(txn: Transaction) -> bool:
-    """Steer some of the children that were left for later, and say whether there may be more."""
+    """Steer some of the children that were left for later, and say whether there may be more.
+
+    It leaves a locked one to the workers. Only a pause waits for it, to keep its promise.
+    """
     prefix = keys.ALARM + keys.time(0) + keys.CHILD
-    left = txn.salvage(prefix, limit=CHILDREN_AT_ONCE)
-    for name, _ in left:
+    left = [
+        name
+        for name, _ in txn.salvage(prefix, limit=CHILDREN_AT_ONCE)
+        if name[:1] == Steer.PAUSE.value or not is_locked(txn, name[9:].decode())
+    ]
+    for name in left:
         txn.delete(prefix + name)
         on_child_alarm(txn, name)
     return bool(left)

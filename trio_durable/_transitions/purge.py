@@ -3,7 +3,6 @@
 No live execution needs a finished one: a child's result is copied to its parent when it ends.
 """
 
-import math
 from typing import NamedTuple
 
 from .._records import keys
@@ -54,27 +53,32 @@ def _purge(txn: Transaction, finished_by: float, size: int) -> Purged:
         if not budget:
             return Purged(0, more=True)
         txn.delete(keys.TRASH + serial)
-    deleted = 0
-    oldest = txn.salvage(keys.FINISHED, limit=size)
-    for key, id in oldest:
-        if (finished_at := keys.time_at_start_of(key)) > finished_by:
-            return Purged(deleted, False, finished_at)
-        serial = key[8:]
-        txn.delete(keys.FINISHED + key)
-        try:
-            execution = find_listed(txn, serial, id)
-        except Busy:  # The next purge looks again.
-            txn.put(keys.finished(math.nextafter(finished_by, math.inf), serial), id or b"")
-            continue
-        if execution:
-            if not _remove_record(txn, execution, finished_at):
+    deleted, after = 0, None
+    locked: list[float] = []
+    # Another round only makes up for those that were locked, which stay for the next purge.
+    while oldest := txn.salvage(keys.FINISHED, after=after, limit=size):
+        after, is_full, size = oldest[-1][0], len(oldest) == size, 0
+        for key, id in oldest:
+            if (finished_at := keys.time_at_start_of(key)) > finished_by:
+                return Purged(deleted, False, min([finished_at, *locked]))
+            serial = key[8:]
+            try:
+                execution = find_listed(txn, serial, id)
+            except Busy:
+                locked.append(finished_at)
+                size += 1
                 continue
-            deleted += 1
-        budget -= txn.clear(keys.of(serial), budget)
-        if not budget:
-            txn.put(keys.TRASH + serial, b"")
-            return Purged(deleted, more=True)
-    return Purged(deleted, more=len(oldest) == size)
+            txn.delete(keys.FINISHED + key)
+            if execution and not _remove_record(txn, execution, finished_at):
+                continue
+            deleted += execution is not None
+            budget -= txn.clear(keys.of(serial), budget)
+            if not budget:
+                txn.put(keys.TRASH + serial, b"")
+                return Purged(deleted, more=True)
+        if not (is_full and size):
+            return Purged(deleted, is_full, min(locked, default=None))
+    return Purged(deleted, False, min(locked, default=None))
 
 
 def _remove_record(txn: Transaction, execution: Execution, finished_at: float) -> bool:

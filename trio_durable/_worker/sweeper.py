@@ -27,6 +27,7 @@ logger = logging.getLogger("trio_durable")
 _OUTAGE = (Unavailable, CommitInDoubt)
 # How soon to try again what another session has locked.
 _BUSY_SECONDS = 0.25
+_LONGEST_BUSY_SECONDS = 5
 _FOLD_SECONDS = 60
 _LONGEST_DELAY = 60.0
 _REPEAT_LOG_SECONDS = 3600
@@ -117,7 +118,7 @@ class Sweeper:
         self._resting = False
         self._folded_at = -math.inf
         self._setbacks = Setbacks()
-        self._careful = False
+        self._careful = self._owes_sweep = False
         # For the next batch, and in the one that is on its way.
         self._chores: list[Chore] = []
         self._chores_sent: list[Chore] = []
@@ -156,10 +157,12 @@ class Sweeper:
         """
         if self._resting or not (batch.operations or (self._forced and not brief)):
             return
-        self._chores += self._setbacks.due(self._batcher.store.now())
+        if not self._owes_sweep:  # Or chores that fall due in turn would keep every sweep out.
+            self._chores += self._setbacks.due(self._batcher.store.now())
         self._chores_sent, self._chores = self._chores, []
         batch.operations += [functools.partial(do_chore, chore=each) for each in self._chores_sent]
-        if any(each.key for each in self._chores_sent):
+        self._owes_sweep = any(each.key for each in self._chores_sent)
+        if self._owes_sweep:
             return  # The next sweep is to know which of them failed.
         slots = self._slots
         claims = ((each.token, each.epoch) for each in held)
@@ -189,6 +192,8 @@ class Sweeper:
         rest = len(results) - len(chores)
         failed: list[tuple[Chore, str]] = []
         done: set[bytes] = set()
+        # Trying many that are locked must not take up the worker's time.
+        pause = min(_BUSY_SECONDS * max(1, len(self._setbacks.until) / 50), _LONGEST_BUSY_SECONDS)
         for chore, result in zip(chores, results[rest:], strict=True):
             if isinstance(result, Swept):
                 done.add(chore.key)
@@ -197,7 +202,7 @@ class Sweeper:
                 continue
             self._recover = True
             if chore.key and isinstance(result, Busy):
-                self._setbacks.pause(chore, self._batcher.store.now() + _BUSY_SECONDS)
+                self._setbacks.pause(chore, self._batcher.store.now() + pause)
             elif chore.key and not isinstance(result, _OUTAGE):
                 failed.append((chore, _reason(result)))
                 if chore.schedule is not None:

@@ -39,7 +39,7 @@ from .reader import Floor, Items, Row, Scan, scanned, scanning
 LISTS = (keys.ALARM, keys.FINISHED, keys.NOTICE, keys.WORKER)
 # A limiter has lists of its own too, which its lock guards.
 _LIMITERS = (keys.LIMIT, keys.RATE)
-_LIMITER_LISTS = (keys.LIMITER, keys.QUEUE, keys.CHARGE)
+_LIMITER_LISTS = (keys.LIMITER, keys.QUEUE, keys.CHARGE, keys.HOLDER)
 _LIMITER_PART = 1 + keys.DIGEST_BYTES
 # Too many, or changed by too many, to be worth remembering.
 FORGETTABLE = (keys.EXECUTION, keys.HELD, keys.LIMIT, keys.RATE, keys.SCHEDULE)
