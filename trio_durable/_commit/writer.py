@@ -219,7 +219,12 @@ class _Sharing:
         with self._lock:
             writer = self._writers.get(file_identity(self._location))
             if writer is None:
-                writer = self._open(cipher, create, upgrade)
+                store = open_store(self._location, create=create, keys=cipher, upgrade=upgrade)
+                try:
+                    writer = self._writers[file_identity(self._location)] = SharedWriter(store)
+                except BaseException:
+                    store.close()
+                    raise
             elif cipher_of(writer.store) != cipher:
                 raise StoreError(
                     "this process has the store open with other keys; give every engine and "
@@ -227,16 +232,6 @@ class _Sharing:
                 )
             writer.users += 1
             return writer
-
-    def _open(self, cipher: Cipher, create: bool, upgrade: bool) -> SharedWriter:
-        store = open_store(self._location, create=create, keys=cipher, upgrade=upgrade)
-        try:
-            writer = SharedWriter(store)
-        except BaseException:
-            store.close()
-            raise
-        self._writers[file_identity(self._location)] = writer
-        return writer
 
     def leave(self, writer: SharedWriter) -> None:
         with self._lock:

@@ -118,7 +118,7 @@ class Recorder:
             )
         ):
             came = "the code made " + show_call(id, kind, name, arguments)
-            self._stop(mismatch(recorded, came, _other_remedy(recorded, id, kind, name)))
+            self._stop(mismatch(recorded, came, _other_remedy(recorded, id, kind)))
         checks_type = recorded.expects and journal.position >= self._trusted
         if reads and checks_type and (why := changed_bytes(recorded.expects, reads)):
             self._stop(unfit(recorded, SerializationError(why), _TRUST))
@@ -217,12 +217,11 @@ def _values_among(entries: list[Recorded]) -> set[tuple[str, str]]:
     return {(x.id, x.name) for x in entries if type(x) is Called and x.kind is Kind.VALUE}
 
 
-def _other_remedy(recorded: Recorded, id: str, kind: Kind, name: str) -> str:
+def _other_remedy(recorded: Recorded, id: str, kind: Kind) -> str:
     if kind is Kind.VALUE:
         return _TRUST
-    renamed = type(recorded) is Called and (recorded.id, recorded.kind) == (id, kind)
-    if renamed and kind in (Kind.STEP, Kind.WORKFLOW, Kind.RPC, Kind.DETACH):
-        assert isinstance(recorded, Called)
+    is_function = kind in (Kind.STEP, Kind.WORKFLOW, Kind.RPC, Kind.DETACH)
+    if is_function and type(recorded) is Called and (recorded.id, recorded.kind) == (id, kind):
         return f". If it was renamed, declare @durable.function(aliases=[{recorded.name!r}])"
     return ""
 

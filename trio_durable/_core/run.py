@@ -54,13 +54,6 @@ class Branches(Protocol):
         """Make every branch unwind."""
 
 
-class Running(Protocol):
-    """An attempt of a step that a task has."""
-
-    def abandon(self) -> None:
-        """The run is closed, so whatever the attempt does will not be recorded."""
-
-
 class Effects:
     """Starting a step is an effect, and so is cancelling one.
 
@@ -77,8 +70,9 @@ class Effects:
         # had by `due_since`, as that may cancel them.
         self.due: list[Action] = []
         self.due_since = 0.0
-        # The run may neither suspend nor write its exit while any is here.
-        self.running: dict[Running, None] = {}
+        # What abandons each attempt that is under way. Until there is none, the run may neither
+        # suspend nor write its exit.
+        self.running: dict[Action, None] = {}
 
     def after_flush(self, effect: Action, deferred: bool = False) -> None:
         """Do something once everything that it depends on is on the disk."""
@@ -387,8 +381,8 @@ class Run:
                 if each.arrived is not None and each.call.kind is Kind.STEP:
                     self.keep(each.call.id, each.arrived)
         if not isinstance(exit_reason, requests.Block):
-            for attempt in self.effects.running:
-                attempt.abandon()
+            for abandon in self.effects.running:
+                abandon()
 
     def keep(self, call_id: str, result: bytes) -> None:
         """If the run has blocked, save a step's result for the next, so that it isn't repeated.

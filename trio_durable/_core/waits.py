@@ -282,6 +282,7 @@ class Throttle(NamedTuple):
     cost: float
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Answered(Pending):
     """A command that the store answers. Once made it is seen through.
 
@@ -289,11 +290,8 @@ class Answered(Pending):
     the answer must stay in the store until the write that records it, which consumes it.
     """
 
+    command: Answerable = attrs.field()
     _sent = False
-
-    def __init__(self, calls: OpenCalls, call: Called, command: Answerable) -> None:
-        super().__init__(calls, call)
-        self.command = command
 
     def begin(self) -> None:
         """Send the command."""
@@ -389,18 +387,16 @@ class Throttles:
         self._requests, self._passed = [], None
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Child(Answered):
     """A child execution that its caller waits for, even after cancelling it."""
 
-    def __init__(
-        self,
-        calls: OpenCalls,
-        call: Called,
-        command: requests.StartChild,
-        throttles: Sequence[Throttle],
-    ) -> None:
-        super().__init__(calls, call, command)
-        self._throttles = Throttles(self, throttles, command.child.priority, self._send)
+    command: requests.StartChild = attrs.field()
+    _wanted: Sequence[Throttle] = attrs.field()
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        self._throttles = Throttles(self, self._wanted, self.command.child.priority, self._send)
 
     def begin(self) -> None:
         """Start the child, once the throttles allow."""
@@ -418,20 +414,13 @@ class Child(Answered):
         super().record(ending, data)
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Asking(Pending):
     """A request to an execution. A cancel or timeout ends only the wait for its answer."""
 
-    def __init__(
-        self,
-        calls: OpenCalls,
-        call: Called,
-        question: requests.Question,
-        misfit: Callable[[bytes], bytes | None],
-    ) -> None:
-        """``misfit`` gives the error to record for an answer that isn't of the wanted type."""
-        super().__init__(calls, call)
-        self._misfit = misfit
-        self._command = requests.PutQuestion(keys.reply(call.id), question)
+    _command: requests.PutQuestion = attrs.field()
+    # Gives the error to record for an answer that isn't of the wanted type.
+    _misfit: Callable[[bytes], bytes | None] = attrs.field()
 
     def begin(self) -> None:
         """Send the request. The store ignores it if an earlier run did."""

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
+import attrs
 import outcome
 import trio
 
@@ -204,18 +205,17 @@ _LOOK_SECONDS = 1
 _FRAMES_SHOWN = 30
 
 
+@attrs.define
 class _WatchedLoop:
     """Asks one loop for a sign of life, from another thread."""
 
-    def __init__(
-        self, name: str, thread: int | None, call_soon: Callable[[Callable[[], None]], object]
-    ) -> None:
-        self._name = name
-        self._thread = thread or 0
-        self._call_soon = call_soon
-        self._asked = self._logged = False
-        # Counted in looks, so that a pause of the whole process doesn't count.
-        self.silent_seconds: float = 0
+    _name: str
+    _thread: int | None
+    _call_soon: Callable[[Callable[[], None]], object]
+    _asked: bool = False
+    _logged: bool = False
+    # Counted in looks, so that a pause of the whole process doesn't count.
+    silent_seconds: float = 0
 
     def _answer(self) -> None:
         if self._logged:
@@ -231,7 +231,7 @@ class _WatchedLoop:
             return
         self.silent_seconds += _LOOK_SECONDS
         if self.silent_seconds >= STUCK_SECONDS and not self._logged:
-            frame = sys._current_frames().get(self._thread)  # noqa: SLF001
+            frame = sys._current_frames().get(self._thread or 0)  # noqa: SLF001
             stack = list(traceback.walk_stack(frame)) if frame else []
             if not any(_package_of(each) == "bdb" for each, _ in stack):
                 self._logged = True

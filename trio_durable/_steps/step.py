@@ -89,7 +89,7 @@ class Step(Pending):
         self._running = attempt = Attempt(
             steps, self._fn, self.call, self.attempt, self._priority, self._decode, self._ended
         )
-        steps.run.effects.running[attempt] = None
+        steps.run.effects.running[attempt.abandon] = None
         attempt.start()
 
     def stop(self, ending: OutcomeKind) -> None:
@@ -108,7 +108,7 @@ class Step(Pending):
         # The failure's traceback leads back to the attempt, and a cycle would keep the whole run
         # in memory until a full collection.
         run, self._running, attempt.failure = steps.run, None, None
-        del run.effects.running[attempt]
+        del run.effects.running[attempt.abandon]
         if attempt.missing_dependency is not None:
             self._put_back()
             run.drain(

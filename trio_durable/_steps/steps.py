@@ -9,7 +9,7 @@ import subprocess
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 import trio
@@ -20,8 +20,6 @@ from .._core.run import Run
 from .._core.states import RunState
 from .._errors import leaves
 from .._functions.function import Definition, Loop
-from .._records.execution import Execution
-from .._records.journal import Called
 from .._records.requests import Block, Release
 from .._stores.interface import Store
 from .._values import Codec
@@ -36,17 +34,8 @@ logger = logging.getLogger("trio_durable")
 _WORKING = frozenset({RunState.LIVE, RunState.IDLE})
 
 
-class AttemptView(Protocol):
-    """An attempt, as the testing tools see it."""
-
-    execution: Execution
-    call: Called
-    number: int
-    fn: Definition
-
-
-# The testing tools' way around each attempt, in a trio task. Awaiting the second argument runs it.
-Intercept = Callable[[AttemptView, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+# The testing tools' way around each `Attempt`, in a trio task. The second argument runs it.
+Intercept = Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 # One of the user's `around_step`, which takes an `Info`.
 Hook = Callable[[Any], contextlib.AbstractContextManager[object]]

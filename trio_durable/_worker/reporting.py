@@ -65,10 +65,6 @@ class Reporter:
         context = self._contexts.fresh(execution.context)
         context.run(logger.log, level, "execution %r %s", execution.id, text)
 
-    def held_up(self, execution: Execution, error: Exception) -> None:
-        """The execution's progress can't be recorded, which those who wait for it must learn."""
-        self._watches.held_up(execution.id, error)
-
     def started(self, new: Execution) -> None:
         """Say, once, that a function on one of this worker's targets isn't among its own."""
         route = new.route

@@ -9,6 +9,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Protocol
 
+import attrs
 import trio
 
 from .._core.events import Action
@@ -125,18 +126,16 @@ class Slots:
 _MOST_LINGERING = 1000
 
 
+@attrs.define
 class Lingering:
     """Suspends each run when its time is up, or when too many newer ones have come."""
 
-    def __init__(
-        self, seconds: float, slots: int, now: Callable[[], float], timers: Timers
-    ) -> None:
-        self._seconds = seconds
-        self._most = max(_MOST_LINGERING, slots)
-        self._now = now
-        self._timers = timers
-        # The action of each one's timer, oldest first.
-        self._runs: OrderedDict[Run, Action] = OrderedDict()
+    _seconds: float
+    _slots: int
+    _now: Callable[[], float]
+    _timers: Timers
+    # The action of each one's timer, oldest first.
+    _runs: OrderedDict[Run, Action] = attrs.Factory(OrderedDict)
 
     def add(self, run: Run) -> None:
         """A run is idle. If it was already, its time stays as it was."""
@@ -145,7 +144,7 @@ class Lingering:
         elif run not in self._runs:
             self._runs[run] = suspend = partial(self._suspend, run)
             self._timers.set(suspend, self._now() + self._seconds)
-            if len(self._runs) > self._most:
+            if len(self._runs) > max(_MOST_LINGERING, self._slots):
                 self._suspend(next(iter(self._runs)))
 
     def discard(self, run: Run) -> None:

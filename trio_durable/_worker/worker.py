@@ -431,7 +431,7 @@ class Claim:
             self._lent_slot, self._tenure = True, None
             self._give_up_slot()
         if not isinstance(error, Busy):  # Those who wait for it need only wait longer.
-            worker.reporter.held_up(self.execution, error)
+            worker.batcher.watches.held_up(self.execution.id, error)
 
     def try_again(self) -> None:
         """Send the held append once it has a slot, since storing it starts steps."""
@@ -448,7 +448,7 @@ class Claim:
         if isinstance(error, StoreError) and (self.execution.serial or not isinstance(error, Busy)):
             if self.first_write is not None:
                 self.first_write.give(error)
-            self._worker.reporter.held_up(self.execution, error)
+            self._worker.batcher.watches.held_up(self.execution.id, error)
             # The store may show the execution as this worker's, though no claim holds it.
             self._worker.sweeper.failed(error)
         self.drop()

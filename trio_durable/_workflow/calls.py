@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Generator, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
+import attrs
 import msgspec
 import trio
 from msgspec.structs import replace
@@ -242,22 +243,16 @@ def local_call(
     return StepCall(workflow, fn, signature, *signature.encode_step(args, kwargs, twin))
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class _LocalCall(Call[Any]):
-    def __init__(
-        self,
-        workflow: Workflow,
-        fn: Definition,
-        signature: Signature,
-        arguments: bytes,
-        decode: Callable[[bytes], Arguments] | None = None,
-    ) -> None:
-        self._workflow = workflow
-        self._decode = decode or signature.decode
-        self._name = fn.name
-        self._fn = fn
-        self._signature = signature
-        self._arguments = arguments
-        self._forgettable = False
+    _workflow: Workflow = attrs.field()
+    _fn: Definition = attrs.field()
+    _signature: Signature = attrs.field()
+    _arguments: bytes = attrs.field()
+    _decode: Callable[[bytes], Arguments] | None = attrs.field(default=None)
+
+    def __attrs_post_init__(self) -> None:
+        self._name, self._forgettable = self._fn.name, False
 
 
 class StepCall(_LocalCall):
@@ -283,7 +278,7 @@ class StepCall(_LocalCall):
             call,
             workflow.steps,
             fn,
-            self._decode,
+            self._decode or signature.decode,
             signature.result,
             self._retry or fn.retry,
             self._throttles,
@@ -527,9 +522,9 @@ class AskCall(Call[T_co]):
             request_id = keys.request_id(self._name, self._key)
         to, arguments = plain(field_of(call, "id")), field_of(call, "arguments")
         question = Question(to, self._name, arguments, request_id, bool(self._key))
-        data = await workflow.wait(
-            waits.Asking(workflow.calls, call, question, self._misfit), branch
-        )
+        command = requests.PutQuestion(keys.reply(call.id), question)
+        asking = waits.Asking(workflow.calls, call, command, self._misfit)
+        data = await workflow.wait(asking, branch)
         decode = whole(plain) if self._shape is None else self._shape.decode_completed
         return workflow.recorder.decode(call, decode, data)
 

@@ -16,6 +16,7 @@ from time import perf_counter
 from types import AsyncGeneratorType
 from typing import Any, NoReturn, Protocol
 
+import attrs
 import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
@@ -76,15 +77,14 @@ class Generators:
             self._trios_finalizer(generator)
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Numbering:
     """The ids of the calls that one branch, or one task of an asyncio workflow, makes."""
 
+    id: str = attrs.field()
+    _calls = 0
     # Values that it was given which trusted history lacks. See `Recorder.lacks_value`.
     stand_ins = 0
-
-    def __init__(self, id: str) -> None:
-        self.id = id
-        self._calls = 0
 
     def peek_id(self) -> str:
         """The id that its next call would get."""
@@ -96,8 +96,18 @@ class Numbering:
         return f"{self.id}.{self._calls}"
 
 
+@attrs.define(eq=False, repr=False, slots=False, auto_attribs=False)
 class Branch(Numbering):
     """It is carried by a trio task of its own, and runs only while it has the turn."""
+
+    order: int = attrs.field()
+    priority: int = attrs.field()
+    # The nursery that it runs in, and those that it has open, the innermost last.
+    nursery: BranchGroup | None = attrs.field()
+    opened: list[BranchGroup] = attrs.field(init=False, factory=list)
+    generators: Generators = attrs.field(init=False, factory=Generators)
+    _ready: deque["Branch"] = attrs.field()
+    _marked: list["Branch"] = attrs.field()
 
     task: Task | None = None
     # Covers it alone, if the workflow holds its future and so may stop it.
@@ -126,25 +136,6 @@ class Branch(Numbering):
     error: BaseException | None = None
     seen = False
     waiters: "ParkingLot | None" = None
-
-    def __init__(
-        self,
-        id: str,
-        order: int,
-        priority: int,
-        nursery: BranchGroup | None,
-        ready: deque["Branch"],
-        marked: list["Branch"],
-    ) -> None:
-        super().__init__(id)
-        self.order = order
-        self.priority = priority
-        # The nursery that it runs in, and those that it has open, the innermost last.
-        self.nursery = nursery
-        self.opened: list[BranchGroup] = []
-        self.generators = Generators()
-        self._ready = ready
-        self._marked = marked
 
     def wake(self) -> None:
         """End its wait, and put it at the back of the queue for the turn."""

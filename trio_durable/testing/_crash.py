@@ -28,8 +28,9 @@ from .._portal import running_asyncio_loop
 from .._records.execution import FINAL, Route, Status
 from .._records.journal import Finished, OutcomeKind
 from .._records.requests import Block, Finish
+from .._steps.attempt import Attempt
 from .._steps.loops import run_on_asyncio
-from .._steps.steps import AttemptView, Intercept
+from .._steps.steps import Intercept
 from .._stores.interface import Store
 from .._transitions.basics import existing
 from .._transitions.find import Filter
@@ -248,7 +249,7 @@ class Round:
                 )
 
     async def _intercept(
-        self, inner: Intercept | None, attempt: AttemptView, code: Callable[[], Awaitable[Any]]
+        self, inner: Intercept | None, attempt: Attempt, code: Callable[[], Awaitable[Any]]
     ) -> Any:
         # Steps that run side by side then end in an order that varies with the seed.
         for _ in range(self._random.choice([0, 0, 3, 9, 20])):

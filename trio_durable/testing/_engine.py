@@ -23,8 +23,7 @@ from .._errors import NotFound
 from .._functions.function import AnyFunction, Definition, Function, definition_of, is_async
 from .._pool import refuse_unknown_options
 from .._portal import call_in_trio
-from .._steps.attempt import Info
-from .._steps.steps import AttemptView
+from .._steps.attempt import Attempt, Info
 from .._stores.interface import Store
 from .._stores.lmdb import LmdbStore
 from .._values import Codec
@@ -69,7 +68,7 @@ def options_for_tests(
     settings = _VirtualOptions(functions, **options)
     settings.time = time = time or VirtualTime()
 
-    async def intercept(attempt: AttemptView, code: Callable[[], Awaitable[Any]]) -> Any:
+    async def intercept(attempt: Attempt, code: Callable[[], Awaitable[Any]]) -> Any:
         in_trio = attempt.fn.on_loop and (attempt.fn.loop or settings.loop) == "trio"
         try:
             return await time.wait_for(f"step {attempt.call.name!r}", code, in_trio=in_trio)
