@@ -303,7 +303,7 @@ async def test_what_a_process_had_started_ends_with_it():
     await eventually(lambda: is_gone(program))
 
 
-async def test_no_watchdog_outlasts_its_process():
+async def test_each_process_has_a_watchdog_for_as_long_as_it_lives():
     def children():
         with subprocess.Popen(["ps", "-A", "-o", "pid=,ppid="], stdout=subprocess.PIPE) as ps:
             pairs = [tuple(map(int, line.split())) for line in ps.stdout]
@@ -313,8 +313,10 @@ async def test_no_watchdog_outlasts_its_process():
     async with open_work(size=1) as scheduler:
         with pytest.raises(WorkerDied):
             await scheduler.run("die")
-        await scheduler.run("pid")
-        assert len(children() - before) == 2
+        worker = await scheduler.run("pid")
+        [watchdog] = children() - before - {worker}
+        os.kill(watchdog, signal.SIGKILL)
+        await eventually(lambda: len(children() - before - {watchdog}) == 2)
     assert children() <= before
 
 

@@ -187,7 +187,7 @@ class Supervisor:
                 stack.callback(stopped.set)
                 async with trio.open_nursery() as keepers:
                     for _ in range(size):
-                        keepers.start_soon(self._keep, send)
+                        keepers.start_soon(self._keep, keepers, send)
 
         failure = None
         async with trio.open_nursery() as nursery:
@@ -211,13 +211,15 @@ class Supervisor:
             raise failure
 
     @enable_ki_protection
-    async def _keep(self, first_start: trio.MemorySendChannel[DurableError | None]) -> None:
+    async def _keep(
+        self, nursery: trio.Nursery, first_start: trio.MemorySendChannel[DurableError | None]
+    ) -> None:
         """Keep one process alive. Only its first start may fail for good."""
         backoff, started_once = Backoff(), False
         while True:
             began = trio.current_time()
             try:
-                async with self._process() as (process, link):
+                async with self._process(nursery) as (process, link):
                     if not started_once:
                         first_start.send_nowait(None)
                     started_once, self._last_problem = True, ""
@@ -236,11 +238,11 @@ class Supervisor:
             await trio.sleep(backoff.next())
 
     @contextlib.asynccontextmanager
-    async def _process(self) -> AsyncIterator[tuple[trio.Process, Link]]:
+    async def _process(self, nursery: trio.Nursery) -> AsyncIterator[tuple[trio.Process, Link]]:
         """One process and its watchdog, from a successful start until both have ended."""
         async with contextlib.AsyncExitStack() as stack:
-            # Its own stack, so that the watchdog is there for as long as the process is stopping.
-            last = await stack.enter_async_context(contextlib.AsyncExitStack())
+            # It ends last, so that the watchdog is there for as long as the process is stopping.
+            stack.callback((watching := trio.CancelScope(shield=True)).cancel)
             try:
                 ours, theirs = socket.socketpair()
                 link = Link(ours)
@@ -251,9 +253,8 @@ class Supervisor:
                         command, pass_fds=[theirs.fileno()], cwd=self._directory
                     )
                 stack.push_async_callback(_stop, process, self.grace + EXIT_SECONDS)
-                command = ["-I", "-S", "-c", _WATCHDOG, str(os.getpid()), str(process.pid)]
-                quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-                last.push_async_callback(_kill, await _open_python(command, **quiet))
+                watchdog = await _open_watchdog(process)
+                nursery.start_soon(_keep_watch, process, watchdog, watching)
             except OSError as error:
                 raise LoadError(f"a worker process can't be started: {error}") from None
             await self._start(process, link)
@@ -292,6 +293,28 @@ async def _open_python(arguments: list[str], **options: Any) -> trio.Process:
             [sys.executable, *arguments], stdin=subprocess.PIPE, start_new_session=True, **options
         )
     return process
+
+
+async def _open_watchdog(process: trio.Process) -> trio.Process:
+    command = ["-I", "-S", "-c", _WATCHDOG, str(os.getpid()), str(process.pid)]
+    return await _open_python(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+@enable_ki_protection
+async def _keep_watch(
+    process: trio.Process, watchdog: trio.Process, scope: trio.CancelScope
+) -> None:
+    """Replace a process's watchdog whenever that dies, until the scope is cancelled."""
+    with scope:
+        while True:
+            try:
+                await watchdog.wait()
+            finally:
+                await _kill(watchdog)
+            while watchdog.returncode is not None:
+                await trio.sleep(0.1)
+                with contextlib.suppress(OSError):
+                    watchdog = await _open_watchdog(process)
 
 
 async def _stop(process: trio.Process, seconds: float) -> None:
