@@ -642,3 +642,19 @@ async def test_recorded_bytes_block_rather_than_be_read_as_text(world, source):
     async with engine_for("bytes | None") as engine:
         await engine.resume("x")
         assert await (await engine.get("x")).result() == "[b'hi']"
+
+
+async def test_a_step_that_failed_as_bytes_can_be_mended_to_text(world):
+    def engine_for(type):
+        source = FETCHING.replace("SOURCE", "ctx.run(fetch)").replace('b"hi"', '"hi"')
+        app = deploy(source.replace("TYPE", type))
+        return world.engine([app.flow], linger=0)
+
+    async with engine_for("bytes") as engine:
+        with pytest.raises(SerializationError):
+            await engine.run("x", "flow")
+    async with engine_for("str") as engine:
+        await engine.retry("x")
+        await trio.sleep(1)
+        await engine.resolve("x", "go", None)  # So it replays the result.
+        assert await (await engine.get("x")).result() == "['hi']"

@@ -67,6 +67,7 @@ class Recorder:
     # Before this position, the history stands where the code gives other arguments.
     _trusted: int = attrs.field()
     _trusted_values: set[tuple[str, str]] | None = None
+    _endings: dict[str, OutcomeKind] | None = None
     _calls = 0
 
     def call(
@@ -121,11 +122,27 @@ class Recorder:
             self._stop(mismatch(recorded, came, _other_remedy(recorded, id, kind)))
         checks_type = recorded.expects and journal.position >= self._trusted
         if reads and checks_type and (why := changed_bytes(recorded.expects, reads)):
-            self._stop(unfit(recorded, SerializationError(why), _TRUST))
+            self._retype(recorded, reads, why)
         if recorded.arguments != arguments:
             recorded = self._reconcile(recorded, arguments, signature)
         journal.consume()
         return recorded
+
+    def _retype(self, call: Called, reads: Shape, why: str) -> None:
+        """Bytes have become text, or the reverse. Block if a value of the old type may be read."""
+        journal, id = self._journal, f"bytes {call.id}"
+        if self._endings is None:
+            self._endings = {it.id: it.ending for it in journal.rest() if type(it) is Settled}
+        ending = self._endings.get(call.id)
+        if ending is None and call.kind is Kind.STEP:  # Today's code will make its result.
+            places = bytes_in(reads) or b"{}"
+            if journal.completed(id)[-1:] != [places]:
+                journal.complete(Completed(self._now(), id, places))
+        elif ending in (None, OutcomeKind.VALUE) and (
+            not (retyped := journal.completed(id)) or changed_bytes(retyped[-1], reads)
+        ):
+            remedy = ". If nothing has been sent as the old type, resume with --trust-history"
+            self._stop(unfit(call, SerializationError(why), remedy if ending is None else ""))
 
     def _reconcile(self, recorded: Called, arguments: bytes, signature: Signature | None) -> Called:
         same = self._codec.same_untyped if signature is None else signature.same

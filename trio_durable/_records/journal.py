@@ -116,6 +116,7 @@ class Completed(_Entry, tag=8, frozen=True):
     """The value of call ``id``, with its generated defaults filled in. It holds from here on.
 
     An empty id stands for the start's arguments, and "tags" for the tags that the code first read.
+    "bytes ID" has where a step's result holds bytes, if its type changed while it was open.
     Like `Patched` it is no event, so replay skips it.
     """
 
