@@ -210,32 +210,6 @@ async def test_a_hook_that_fails_afterwards_loses_no_result(tmp_path, caplog, st
     assert "no more room for reports" in caplog.text
 
 
-@pytest.mark.parametrize("loop", ["trio", "asyncio"])
-async def test_hooks_cover_what_a_plain_step_gives_to_await(tmp_path, loop):
-    log = []
-
-    @contextlib.contextmanager
-    def hook(info):
-        token = request.set("the hook's")
-        try:
-            yield
-        except KeyError as error:
-            request.reset(token)
-            log.append(error.args[0])
-
-    async def real():
-        raise KeyError(request.get())
-
-    @durable.function
-    def step() -> None:
-        return real()
-
-    async with durable.open_engine(tmp_path, [step], around_step=[hook], loop=loop) as engine:
-        with pytest.raises(KeyError):
-            await engine.run("it", step)
-    assert log == ["the hook's"]
-
-
 async def test_a_lease_that_comes_back_runs_no_step_without_its_hooks(tmp_path, monkeypatch):
     log, answers = [], iter([False])
     monkeypatch.setattr(Steps, "may_start", lambda _: next(answers, True))

@@ -179,8 +179,8 @@ class Attempt:
         return self._thread
 
     def _thread_returned(self, result: outcome.Outcome[Any]) -> None:
-        if self._on_loop and self._thread and isinstance(result, outcome.Value):
-            rest = partial(self._await_rest, self._thread.context, *result.value)
+        if self._on_loop and isinstance(result, outcome.Value):
+            rest = partial(self._await_on_its_loop, result.value)
             self.steps.host.nursery.start_soon(self._in_trio_task, rest)
         else:
             self._judge(result)
@@ -257,17 +257,10 @@ class Attempt:
             return await result if hasattr(result, "__await__") else result
 
     def _in_thread(self) -> Any:
-        """An awaitable comes with the hooks, which stay open for `_await_rest`."""
-        with contextlib.ExitStack() as hooks:
-            hooks.enter_context(self._enter_hooks())
+        with self._enter_hooks():
             result = self._call()
-            self._on_loop = inspect.isawaitable(result)
-            return (result, hooks.pop_all()) if self._on_loop else result
-
-    async def _await_rest(self, context: contextvars.Context, result: Any, hooks: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            stack.push(partial(context.run, hooks.__exit__))  # Where their variables were set.
-            return await self._await_on_its_loop(result)
+        self._on_loop = inspect.isawaitable(result)
+        return result
 
     def _call(self) -> Any:
         fn = self.fn
