@@ -658,3 +658,30 @@ async def test_a_step_that_failed_as_bytes_can_be_mended_to_text(world):
         await trio.sleep(1)
         await engine.resolve("x", "go", None)  # So it replays the result.
         assert await (await engine.get("x")).result() == "['hi']"
+
+
+async def test_bytes_that_a_retry_has_kept_block_rather_than_be_read_as_text(world):
+    def flow_for(type):
+        @durable.function
+        async def scan() -> type:
+            await trio.sleep(1)
+            return b"hi"
+
+        @durable.function
+        async def fail() -> None:
+            raise OSError
+
+        @durable.function(name="flow")
+        async def flow(ctx: durable.Context) -> None:
+            _, error = await ctx.gather(ctx.run(scan), ctx.run(fail), return_exceptions=True)
+            raise error
+
+        return flow
+
+    async with world.engine([flow_for(bytes)]) as engine:
+        with pytest.raises(OSError):
+            await engine.run("x", "flow")
+    async with world.engine([flow_for(str)]) as engine:
+        await engine.retry("x")
+        with pytest.raises(Blocked, match="was declared as bytes"):
+            await (await engine.get("x")).result()

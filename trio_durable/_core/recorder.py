@@ -66,6 +66,8 @@ class Recorder:
     _close: Callable[[Block], None] = attrs.field()
     # Before this position, the history stands where the code gives other arguments.
     _trusted: int = attrs.field()
+    # The open calls whose results a retry has kept.
+    _kept: Container[str] = attrs.field()
     _trusted_values: set[tuple[str, str]] | None = None
     _endings: dict[str, OutcomeKind] | None = None
     _calls = 0
@@ -133,7 +135,7 @@ class Recorder:
         journal, id = self._journal, f"bytes {call.id}"
         if self._endings is None:
             self._endings = {it.id: it.ending for it in journal.rest() if type(it) is Settled}
-        ending = self._endings.get(call.id)
+        ending = OutcomeKind.VALUE if call.id in self._kept else self._endings.get(call.id)
         if ending is None and call.kind is Kind.STEP:  # Today's code will make its result.
             places = bytes_in(reads) or b"{}"
             if journal.completed(id)[-1:] != [places]:

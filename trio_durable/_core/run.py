@@ -128,11 +128,11 @@ class Run:
         # The record as it was claimed. Its position and status go out of date.
         self.execution = execution
         self.journal = Journal(recorded, execution.position)
-        self.recorder = Recorder(
-            self.journal, codec, host.now, self.close, execution.mending.trusted
-        )
         self.effects = Effects(self.journal, host)
         self.calls = OpenCalls(self.journal, host.now)
+        self.recorder = Recorder(
+            self.journal, codec, host.now, self.close, execution.mending.trusted, self.calls.kept
+        )
         # Why the whole execution was cancelled, once that has been delivered.
         self.interrupted: OutcomeKind | None = None
         # While it drains, how it means to leave. From then on how it did: None writes nothing.

@@ -301,7 +301,8 @@ class Claim:
         self._workflow = Workflow(run, worker.options.registry, steps)
         self._started: Started | None = run.begin(self._workflow.turns, arguments)
         if saved is not None:
-            steps.checkpoints, run.calls.kept = saved.checkpoints, saved.results
+            steps.checkpoints = saved.checkpoints
+            run.calls.kept.update(saved.results)
         if worker.observer is not None and self._started is not None:
             self._telemetry = RunTelemetry(worker.observer, self._workflow, self._started.at)
         if self._noticed:

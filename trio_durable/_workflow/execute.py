@@ -170,7 +170,7 @@ async def dry_replay(
     entries = iter(journal[:-1] if type(last) is Finished else journal)
     codec, clock = registry.codec, cast(RunHost, SimpleNamespace(now=lambda: last.at))
     run = _DryRun(clock, codec, execution, entries)
-    recorder = _DryRecorder(run.journal, codec, clock.now, run.close, execution.mending.trusted)
+    recorder = _DryRecorder(run.journal, codec, clock.now, run.close, execution.mending.trusted, ())
     run.ended, run.recorder, recorder.run = ended, recorder, run
     fatal: list[BaseException] = []
 
