@@ -282,3 +282,19 @@ async def test_without_it_the_log_tells_of_retries_blocks_and_recoveries(world, 
         pass
     for news in ("attempt 1 of step 'charge' failed", "'nap' is blocked", "recovering 1 exec"):
         assert news in caplog.text
+
+
+async def test_a_span_has_the_error_of_what_a_def_step_gives_to_await(tmp_path):
+    async def later():
+        raise ValueError("no stock")
+
+    @durable.function(name="gives")
+    def gives():
+        return later()
+
+    _, exporter = traced()
+    async with durable.open_engine(tmp_path, [gives]) as engine:
+        with pytest.raises(ValueError):
+            await engine.run("one", gives)
+    spans = [span for span in exporter.get_finished_spans() if span.name == "step gives"]
+    assert spans[-1].status.description == "ValueError: no stock"

@@ -180,7 +180,7 @@ class Attempt:
 
     def _thread_returned(self, result: outcome.Outcome[Any]) -> None:
         if self._on_loop and isinstance(result, outcome.Value):
-            rest = partial(self._await_on_its_loop, result.value)
+            rest = partial(self._await_rest, result.value)
             self.steps.host.nursery.start_soon(self._in_trio_task, rest)
         else:
             self._judge(result)
@@ -261,6 +261,11 @@ class Attempt:
             result = self._call()
         self._on_loop = inspect.isawaitable(result)
         return result
+
+    async def _await_rest(self, result: Awaitable[Any]) -> Any:
+        """Hooks belong to the thread, so a second span has this part's time and error."""
+        with self.steps.span(Info(self)) if self.steps.span else _NO_HOOKS:
+            return await self._await_on_its_loop(result)
 
     def _call(self) -> Any:
         fn = self.fn

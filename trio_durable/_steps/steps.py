@@ -130,6 +130,8 @@ class Steps:
         self.host = host
         self.run = run
         self.hooks = host.options.around_step
+        # Telemetry's hook, if there is one, which is also the first of those.
+        self.span: Hook | None = None
         self.codec = codec
         # The latest checkpoint of each open call, by its id.
         self.checkpoints: dict[str, bytes] = {}

@@ -92,6 +92,7 @@ class RunTelemetry:
         self._settled: list[tuple[Called, Settled]] = []
         workflow.entered = self._workflows
         workflow.calls.settled = self._settled
+        workflow.steps.span = self._around
         workflow.steps.hooks = (self._around, *workflow.steps.hooks)
 
     def _around(self, info: Info) -> AbstractContextManager[None]:
