@@ -84,8 +84,7 @@ class Array(Form):
         if value.nbytes > walk.room:  # Before a view of few bytes is written out in full.
             walk.charge(value.nbytes)
         if value.dtype.names:  # The gaps between its fields hold whatever was in that memory.
-            fields, value = value, numpy.zeros(value.shape, value.dtype)
-            value[...] = fields
+            value = _copy_fields(value, numpy.zeros(value.shape, value.dtype))
         content = _BYTES.dump(value.tobytes(), walk)
         return {"dtype": _dump_dtype(value.dtype), "shape": list(value.shape), "bytes": content}
 
@@ -117,6 +116,15 @@ class Array(Form):
                     found = numpy.array(items, wanted)
         self._check(found.dtype)
         return found
+
+
+def _copy_fields(source: Any, target: Any) -> Any:
+    """One at a time, since numpy may copy the gaps along with a whole record."""
+    for name in source.dtype.names or ():
+        _copy_fields(source[name], target[name])
+    if not source.dtype.names:
+        target[...] = source
+    return target
 
 
 def _dump_dtype(dtype: Any) -> Any:
