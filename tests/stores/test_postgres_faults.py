@@ -150,8 +150,10 @@ def test_reconnecting_outlasts_a_lack_of_threads(proxied, postgres_proxy, monkey
 @pytest.mark.parametrize("crash", [False, True])
 @pytest.mark.slow
 def test_a_restart_under_load_loses_and_doubles_nothing(
-    postgres_cluster, postgres_url, opened, crash
+    postgres_cluster, postgres_url, opened, crash, monkeypatch
 ):
+    # A restart syncs every test's tables, which on a busy disk can outlast the usual wait.
+    monkeypatch.setattr(TIMEOUT, 120)
     stores = [opened(postgres_url) for _ in range(3)]
     busy, restarted = threading.Barrier(4), threading.Event()
 
